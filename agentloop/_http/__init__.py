@@ -1,0 +1,1 @@
+"""Connection leases and bounded reads: every HTTP byte the package takes passes here."""

@@ -1,0 +1,1 @@
+"""Tools: plain functions made callable by a model."""

@@ -1,0 +1,1 @@
+"""One turn: the agent, the loop, its workers and its events."""

@@ -1,0 +1,1 @@
+"""Frozen values and their JSON form. Nothing here does I/O."""

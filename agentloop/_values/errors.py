@@ -1,0 +1,167 @@
+"""Every error that agentloop raises on purpose."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+if TYPE_CHECKING:
+    from .results import TurnResult
+
+ModelErrorKind = Literal[
+    "auth",
+    "rate_limit",
+    "quota",
+    "context_overflow",
+    "not_found",
+    "bad_request",
+    "server",
+    "network",
+    "protocol",
+]
+
+
+class AgentloopError(Exception):
+    """The root of agentloop's errors. `str(error)` says what happened and what to do.
+
+    Attributes:
+        message: What happened.
+        code: A stable string to branch on.
+        details: Plain data about this occurrence.
+        next_action: What to do, naming the exact setting or flag.
+        result: The `TurnResult`, when a turn failed with this error.
+    """
+
+    code: str = "error"
+    result: "TurnResult[Any] | None" = None
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        details: Mapping[str, Any] | None = None,
+        next_action: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.code
+        self.details = dict(details or {})
+        self.next_action = next_action
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.next_action}".strip()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Exception's own way calls __init__ with `args` alone, which loses required keywords.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class ConfigError(AgentloopError, ValueError):
+    """An argument or setting cannot work. Raised before anything runs."""
+
+    code = "invalid_config"
+
+
+class ToolDefinitionError(ConfigError, TypeError):
+    """A function cannot be made into a tool, or a type into a schema."""
+
+    code = "invalid_tool"
+
+
+class HistoryError(AgentloopError, ValueError):
+    """A history is ill-formed, or dumped messages or events cannot be read."""
+
+    code = "invalid_history"
+
+
+class ToolError(AgentloopError):
+    """Raise this in a tool to give the model an error result with this text."""
+
+    code = "tool_error"
+
+
+_MODEL_REMEDIES: dict[ModelErrorKind, str] = {
+    "auth": "Check the model's api_key=, or the provider's key variable.",
+    "rate_limit": "Try again later, or raise the model's retry=Retry(attempts=...).",
+    "quota": "Add credit with the provider, or use another model.",
+    "context_overflow": "Send a shorter history=, or use a model with a larger context.",
+    "not_found": "Check the model's name and base_url=.",
+    "bad_request": "Change the setting or content that the provider names.",
+    "server": "Try again later, or raise the model's retry=Retry(attempts=...).",
+    "network": "Check that the server is up, and the model's base_url= and proxy variables.",
+    "protocol": "Check that base_url= points to an API that speaks this model's wire format.",
+}
+
+
+class ModelError(AgentloopError):
+    """A model call failed. Its `code` is `"model_"` followed by its `kind`.
+
+    Attributes:
+        kind: What went wrong, the same for every provider.
+        status: The HTTP status, if the failure came with one.
+        retry_after: Seconds that the provider asked us to wait, if it did.
+        retryable: Whether the same request may succeed later. Follows from `kind` unless given.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: ModelErrorKind,
+        status: int | None = None,
+        retry_after: float | None = None,
+        retryable: bool | None = None,
+        details: Mapping[str, Any] | None = None,
+        next_action: str = "",
+    ) -> None:
+        if kind not in _MODEL_REMEDIES:
+            raise ValueError(f"kind={kind!r} is not one of {', '.join(_MODEL_REMEDIES)}.")
+        super().__init__(
+            message,
+            code=f"model_{kind}",
+            details={**(details or {}), "kind": kind, "status": status, "retry_after": retry_after},
+            next_action=next_action or _MODEL_REMEDIES[kind],
+        )
+        self.kind = kind
+        self.status = status
+        self.retry_after = retry_after
+        self.retryable = (
+            kind in ("rate_limit", "server", "network") if retryable is None else retryable
+        )
+
+
+def format_size(size: int) -> str:
+    for unit, factor in (("MiB", 2**20), ("KiB", 2**10)):
+        if size >= factor and size % factor == 0:
+            return f"{size // factor} {unit}"
+    return f"{size:,} bytes"
+
+
+class PayloadTooLargeError(AgentloopError):
+    """Something passed its cap in bytes. `details` has `max_bytes` and `observed_bytes`."""
+
+    code = "payload_too_large"
+
+    @classmethod
+    def past(cls, what: str, *, max_bytes: int, observed_bytes: int, next_action: str) -> Self:
+        """Say that `what`, such as "The reply", passed `max_bytes`."""
+        return cls(
+            f"{what} passed {format_size(max_bytes)}.",
+            details={"max_bytes": max_bytes, "observed_bytes": observed_bytes},
+            next_action=next_action,
+        )
+
+
+class LimitExceededError(AgentloopError):
+    """A turn reached one of its `Limits`. `details` has `setting` and `limit`."""
+
+    code = "limit_exceeded"
+
+    @classmethod
+    def for_setting(cls, setting: str, limit: int) -> Self:
+        """Say that the turn needs more than the `Limits` field `setting` allows."""
+        return cls(
+            f"The turn needs more than {setting}={limit:,} allows.",
+            code=f"{setting}_exceeded",
+            details={"setting": setting, "limit": limit},
+            next_action=f"Raise Limits({setting}=...) or ask for less.",
+        )

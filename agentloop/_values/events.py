@@ -1,0 +1,118 @@
+"""What a running turn tells its consumer. Later releases may add classes and fields."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+from .messages import Content, FinishReason, text_of
+from .results import ErrorInfo, TurnStatus
+from .usage import Usage
+
+
+@attrs.frozen(kw_only=True)
+class Event:
+    """The base of all events.
+
+    Attributes:
+        turn_id: The turn that it came from.
+        step: The model call that it belongs to, from 1; 0 before the first.
+        seq: 1, 2, 3... within its turn, with no gaps.
+    """
+
+    turn_id: str = ""
+    step: int = 0
+    seq: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class TurnStarted(Event):
+    """The first event of every turn."""
+
+
+@attrs.frozen(kw_only=True)
+class StepStarted(Event):
+    """The model is about to be asked."""
+
+
+@attrs.frozen(kw_only=True)
+class TextDelta(Event):
+    """A piece of the reply's visible text."""
+
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class ReasoningDelta(Event):
+    """A piece of the model's reasoning."""
+
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class ToolCallDelta(Event):
+    """A piece of the JSON arguments of a call that the model is still writing."""
+
+    call_id: str
+    name: str
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class Retrying(Event):
+    """An attempt failed and another follows in `delay` seconds. This step's deltas are void."""
+
+    attempt: int
+    delay: float
+    error: ErrorInfo
+
+
+@attrs.frozen(kw_only=True)
+class StepFinished(Event):
+    """The reply is whole and its calls are done. `usage` is this step's alone."""
+
+    finish_reason: FinishReason
+    usage: Usage
+
+
+@attrs.frozen(kw_only=True)
+class ToolStarted(Event):
+    """A call is about to run."""
+
+    call_id: str
+    name: str
+    arguments: Mapping[str, Any] = attrs.field(hash=False)
+
+
+@attrs.frozen(kw_only=True)
+class CustomEvent(Event):
+    """What a tool passed to `emit`. `value` is a JSON snapshot."""
+
+    call_id: str
+    name: str
+    value: Any = attrs.field(hash=False)
+
+
+@attrs.frozen(kw_only=True)
+class ToolFinished(Event):
+    """A call has its result. A call that a stop interrupts gets none."""
+
+    call_id: str
+    name: str
+    status: Literal["ok", "error"]
+    content: tuple[Content, ...]
+
+    @property
+    def text(self) -> str:
+        """The text parts of `content`, one to a line."""
+        return text_of(self.content)
+
+
+@attrs.frozen(kw_only=True)
+class TurnFinished(Event):
+    """The last event of every turn, sent once all its work has ended."""
+
+    status: TurnStatus
+    stop_reason: str | None = None
+    usage: Usage = attrs.field(factory=Usage)
+    error: ErrorInfo | None = None

@@ -1,0 +1,63 @@
+"""What makes a history well-formed: each call has one result, next, in call order."""
+
+from collections.abc import Sequence
+
+from .errors import HistoryError
+from .messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+
+_REMEDY = (
+    "Pass a turn's result.messages whole, or cut it only just before a UserMessage, "
+    "so that each call keeps its result."
+)
+
+
+def _ill_formed(index: int, problem: str, next_action: str = _REMEDY) -> HistoryError:
+    return HistoryError(
+        f"The history is ill-formed at message {index}: {problem}.",
+        details={"index": index},
+        next_action=next_action,
+    )
+
+
+def unanswered_error(index: int, call: ToolCall) -> HistoryError:
+    return _ill_formed(index, f"call {call.id!r} to {call.name!r} has no result")
+
+
+def find_open_calls(messages: Sequence[Message]) -> list[ToolCall]:
+    """The last reply's calls that have no result yet. Any other flaw raises `HistoryError`."""
+    expected: list[ToolCall] = []  # reversed, so the next is last
+    skipped: list[ToolCall] = []
+    for index, message in enumerate(messages):
+        if isinstance(message, ToolResultMessage):
+            while expected and expected[-1].id != message.call_id:
+                skipped.append(expected.pop())
+            if not expected:
+                late = any(call.id == message.call_id for call in skipped)
+                flaw = "is out of call order" if late else "answers no open call"
+                raise _ill_formed(index, f"the result for {message.call_id!r} {flaw}")
+            expected.pop()
+        elif not isinstance(message, Message):
+            raise _ill_formed(
+                index,
+                f"a {type(message).__name__} is not a message",
+                "Pass a turn's result.messages, what load_messages returns, or UserMessage, "
+                "AssistantMessage and ToolResultMessage values.",
+            )
+        elif skipped or expected:
+            raise unanswered_error(index, skipped[0] if skipped else expected[-1])
+        elif isinstance(message, AssistantMessage):
+            expected = list(reversed(message.calls))
+    return skipped + expected[::-1]
+
+
+def not_run(call: ToolCall, why: str = "the turn ended before it began") -> ToolResultMessage:
+    return ToolResultMessage(call.id, call.name, f"This call was not run: {why}.", status="not_run")
+
+
+def interrupted(call: ToolCall) -> ToolResultMessage:
+    return ToolResultMessage(
+        call.id,
+        call.name,
+        "This call was interrupted and may have had effects. Check before repeating it.",
+        status="interrupted",
+    )

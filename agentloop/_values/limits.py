@@ -1,0 +1,72 @@
+"""The caps on one turn."""
+
+from typing import Any
+
+import attrs
+
+from .errors import ConfigError, PayloadTooLargeError
+
+
+def require_count(setting: str, value: object, *, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ConfigError(
+            f"{setting}={value!r} cannot work.",
+            next_action=f"Set {setting} to a whole number of at least {minimum}.",
+        )
+
+
+def require_seconds(setting: str, value: object, *, allow_zero: bool = False) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and (value > 0 or (allow_zero and value == 0))):  # type: ignore[operator]
+        raise ConfigError(
+            f"{setting}={value!r} cannot work.",
+            next_action=f"Set {setting} to a number of seconds, "
+            f"{'zero or more' if allow_zero else 'above zero'}.",
+        )
+
+
+def _at_least(minimum: int) -> Any:
+    def validate(_: object, field: "attrs.Attribute[int]", value: object) -> None:
+        require_count(field.name, value, minimum=minimum)
+
+    return validate
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    """The caps on one turn.
+
+    Attributes:
+        max_steps: Model calls. The last one still runs its tools.
+        max_tool_calls: Tool calls. A batch that would pass it runs none.
+        max_total_tokens: Input plus output tokens, checked before each model call.
+        max_tool_workers: Calls that run at once. The rest wait, in order.
+        event_buffer: Events that may wait for the consumer. Past it, senders wait.
+        max_event_bytes: One custom event, as JSON. Past it, `emit` raises.
+        max_response_bytes: Any one event or JSON body, and all that is kept from one stream.
+        max_tool_result_bytes: The text of one result. Past it, the middle is left out.
+        max_tool_binary_bytes: The images and files of one result, which are never cut.
+        max_request_bytes: One encoded request.
+    """
+
+    max_steps: int = attrs.field(default=64, validator=_at_least(1))
+    max_tool_calls: int = attrs.field(default=1000, validator=_at_least(0))
+    max_total_tokens: int | None = attrs.field(
+        default=None, validator=attrs.validators.optional(_at_least(1))
+    )
+    max_tool_workers: int = attrs.field(default=16, validator=_at_least(1))
+    event_buffer: int = attrs.field(default=64, validator=_at_least(1))
+    max_event_bytes: int = attrs.field(default=2**20, validator=_at_least(1))
+    max_response_bytes: int = attrs.field(default=16 * 2**20, validator=_at_least(1))
+    max_tool_result_bytes: int = attrs.field(default=256 * 2**10, validator=_at_least(1))
+    max_tool_binary_bytes: int = attrs.field(default=16 * 2**20, validator=_at_least(1))
+    max_request_bytes: int = attrs.field(default=64 * 2**20, validator=_at_least(1))
+
+
+def reply_too_large(max_bytes: int, observed_bytes: int) -> PayloadTooLargeError:
+    return PayloadTooLargeError.past(
+        "The reply",
+        max_bytes=max_bytes,
+        observed_bytes=observed_bytes,
+        next_action="Raise Limits(max_response_bytes=...) or ask for less.",
+    )

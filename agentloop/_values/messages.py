@@ -1,0 +1,211 @@
+"""Messages and their parts, neutral between providers.
+
+`signature` and `provider_data` belong to whoever wrote the reply (`AssistantMessage.origin`).
+They go back to that provider unchanged, and to no other.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from . import json
+from .errors import ConfigError
+
+FinishReason: TypeAlias = Literal[
+    "stop", "tool_calls", "length", "refusal", "continue", "interrupted"
+]
+ResultStatus: TypeAlias = Literal["ok", "error", "interrupted", "not_run"]
+ProviderData: TypeAlias = Mapping[str, Any]
+
+
+def _text(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"Text must be a str, not {type(text).__name__}.")
+    return json.mend_surrogates(text)
+
+
+@attrs.frozen
+class TextPart:
+    """Plain text."""
+
+    text: str = attrs.field(converter=_text)
+    provider_data: ProviderData | None = attrs.field(
+        default=None, kw_only=True, repr=False, hash=False
+    )
+
+
+def _size_only(data: bytes) -> str:
+    return f"<{len(data):,} bytes>"
+
+
+@attrs.frozen
+class ImagePart:
+    """An image's bytes, with a media type such as `"image/png"`."""
+
+    data: bytes = attrs.field(repr=_size_only, validator=attrs.validators.instance_of(bytes))
+    media_type: str
+
+
+@attrs.frozen
+class FilePart:
+    """A document's bytes, with a media type such as `"application/pdf"`."""
+
+    data: bytes = attrs.field(repr=_size_only, validator=attrs.validators.instance_of(bytes))
+    media_type: str
+    name: str | None = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class ReasoningPart:
+    """A model's reasoning, and the signature that lets its provider take it back."""
+
+    text: str = attrs.field(converter=_text)
+    signature: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    provider_data: ProviderData | None = attrs.field(
+        default=None, kw_only=True, repr=False, hash=False
+    )
+
+
+@attrs.frozen
+class ProviderPart:
+    """A block that agentloop does not model, such as a provider's own web search."""
+
+    provider_data: ProviderData = attrs.field(repr=False, hash=False)
+
+
+def _arguments_json(arguments: Mapping[str, Any] | str) -> str:
+    return _text(arguments) if isinstance(arguments, str) else json.dumps(arguments).decode()
+
+
+@attrs.frozen
+class ToolCall:
+    """A model's request to run a tool. `arguments` is a mapping, or JSON text.
+
+    Attributes:
+        arguments_json: The arguments as the model wrote them, which may not be valid JSON.
+        idempotency_key: Ours, unique to this call, and the same whenever the history is resumed.
+    """
+
+    id: str
+    name: str
+    # Kept as text, so that no tool or consumer can change the history through it.
+    arguments_json: str = attrs.field(default="{}", alias="arguments", converter=_arguments_json)
+    idempotency_key: str = attrs.field(default="", kw_only=True, repr=False)
+    provider_data: ProviderData | None = attrs.field(
+        default=None, kw_only=True, repr=False, hash=False
+    )
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A fresh copy of the arguments; empty if the model did not write a JSON object."""
+        return parse_arguments(self.arguments_json) or {}
+
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """The JSON object in `text`, or `None` if it is cut off, too deep or something else."""
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    could_be_deep = len(text) > 2 * json.MAX_KEPT_DEPTH
+    if could_be_deep and json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
+        return None
+    if not isinstance(value, dict):
+        return None
+    if "\\ud" in text or "\\uD" in text:  # may be half a surrogate pair
+        try:
+            value = json.loads(json.dumps(value))
+        except TypeError:
+            return None
+    return value  # type: ignore[no-any-return]
+
+
+Content: TypeAlias = TextPart | ImagePart | FilePart
+ReplyPart: TypeAlias = TextPart | ReasoningPart | ToolCall | ProviderPart
+Prompt: TypeAlias = str | Content | Sequence[str | Content]
+
+
+def _as_parts(content: object, allowed: Any, hint: str) -> tuple[Any, ...]:
+    items = content if isinstance(content, list | tuple) else (content,)
+    parts = tuple(TextPart(item) if isinstance(item, str) else item for item in items)
+    for part in parts:
+        if not isinstance(part, allowed):
+            raise ConfigError(
+                f"This message cannot hold a value of type {type(part).__name__}.",
+                next_action=f"Pass a string, or a list of strings, {hint}.",
+            )
+    return parts
+
+
+def as_content(content: Prompt) -> tuple[Content, ...]:
+    return _as_parts(content, Content, "TextPart, ImagePart and FilePart")
+
+
+def _as_reply_parts(content: str | Sequence[str | ReplyPart]) -> tuple[ReplyPart, ...]:
+    return _as_parts(content, ReplyPart, "TextPart, ReasoningPart and ToolCall")
+
+
+def text_of(parts: Iterable[object], separator: str = "\n") -> str:
+    return separator.join([part.text for part in parts if isinstance(part, TextPart)])
+
+
+@attrs.frozen
+class UserMessage:
+    """What the user said. `content` takes a string or a sequence of parts."""
+
+    content: tuple[Content, ...] = attrs.field(converter=as_content)
+
+    @property
+    def text(self) -> str:
+        """The text parts, one to a line."""
+        return text_of(self.content)
+
+
+@attrs.frozen
+class AssistantMessage:
+    """One reply of a model.
+
+    Attributes:
+        finish_reason: Why it ended. `"interrupted"` is a reply that a stop or failure cut short;
+            with `"continue"` the provider asks to be called again.
+        model: The name of the model that was asked.
+        origin: The wire format and host that wrote it, and may be sent its signatures.
+    """
+
+    content: tuple[ReplyPart, ...] = attrs.field(converter=_as_reply_parts)
+    finish_reason: FinishReason = attrs.field(default="stop", kw_only=True)
+    model: str = attrs.field(default="", kw_only=True)
+    origin: str = attrs.field(default="", kw_only=True, repr=False)
+
+    @property
+    def text(self) -> str:
+        """The visible text, without reasoning."""
+        return text_of(self.content, "")
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        """The tool calls, in order."""
+        return tuple([part for part in self.content if isinstance(part, ToolCall)])
+
+
+@attrs.frozen
+class ToolResultMessage:
+    """The answer to one tool call.
+
+    Attributes:
+        status: `"interrupted"` began and may have had effects; `"not_run"` never began.
+    """
+
+    call_id: str
+    name: str
+    content: tuple[Content, ...] = attrs.field(converter=as_content)
+    status: ResultStatus = attrs.field(default="ok", kw_only=True)
+
+    @property
+    def text(self) -> str:
+        """The text parts, one to a line."""
+        return text_of(self.content)
+
+
+Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage

@@ -1,0 +1,152 @@
+"""The stored form of messages and events: versioned JSON objects, tagged by `type`.
+
+Tags and field names are a released format. Add to them; never rename or remove one.
+A reader ignores fields that it does not know.
+"""
+
+import functools
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import msgspec
+
+from . import events, json, messages
+from .errors import HistoryError
+from .events import Event
+from .messages import Message
+
+FORMAT_VERSION = 1
+
+_PARTS: dict[str, type] = {
+    "text": messages.TextPart,
+    "image": messages.ImagePart,
+    "file": messages.FilePart,
+    "reasoning": messages.ReasoningPart,
+    "tool_call": messages.ToolCall,
+    "provider": messages.ProviderPart,
+}
+_MESSAGES: dict[str, type] = {
+    "user": messages.UserMessage,
+    "assistant": messages.AssistantMessage,
+    "tool_result": messages.ToolResultMessage,
+}
+_EVENTS: dict[str, type] = {
+    "turn_started": events.TurnStarted,
+    "step_started": events.StepStarted,
+    "text_delta": events.TextDelta,
+    "reasoning_delta": events.ReasoningDelta,
+    "tool_call_delta": events.ToolCallDelta,
+    "retrying": events.Retrying,
+    "step_finished": events.StepFinished,
+    "tool_started": events.ToolStarted,
+    "custom": events.CustomEvent,
+    "tool_finished": events.ToolFinished,
+    "turn_finished": events.TurnFinished,
+}
+_TAGS = {cls: tag for table in (_PARTS, _MESSAGES, _EVENTS) for tag, cls in table.items()}
+
+
+def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
+    tag = _TAGS.get(type(value))
+    if tag not in allowed:
+        names = ", ".join(cls.__name__ for cls in allowed.values())
+        raise TypeError(f"Cannot dump a {type(value).__name__}. Pass one of {names}.")
+    plain: dict[str, Any] = {"type": tag}
+    for field in attrs.fields(type(value)):
+        item = getattr(value, field.name)
+        if field.name == "content":
+            item = [_to_plain(part, _PARTS) for part in item]
+        if item is not None or field.default is not None:
+            plain[field.alias] = item
+    return plain
+
+
+@functools.cache
+def _field_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.alias: hints[field.name] for field in attrs.fields(cls)}
+
+
+def _from_plain(plain: Any, allowed: Mapping[str, type]) -> Any:
+    tag = plain.get("type") if isinstance(plain, dict) else None
+    if not isinstance(tag, str) or tag not in allowed:
+        raise ValueError(f"{str(tag)[:40]!r} is not one of the types {', '.join(allowed)}")
+    values = {}
+    for name, hint in _field_types(allowed[tag]).items():
+        if name not in plain:
+            continue
+        try:
+            if name == "content":
+                parts = msgspec.convert(plain[name], list)
+                values[name] = tuple(_from_plain(part, _PARTS) for part in parts)
+            else:
+                values[name] = msgspec.convert(plain[name], hint)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{tag}.{name}: {error}") from None
+    return allowed[tag](**values)
+
+
+def _unreadable(writer: str, problem: object) -> HistoryError:
+    return HistoryError(
+        f"This is not what {writer} writes: {problem}.",
+        code="unreadable_dump",
+        next_action=f"Pass the whole text that {writer} returned.",
+    )
+
+
+def _open_document(data: str | bytes, writer: str) -> dict[str, Any]:
+    if not isinstance(data, str | bytes | bytearray):
+        raise _unreadable(writer, f"it is a {type(data).__name__}, not JSON text")
+    try:
+        if isinstance(data, bytes) and data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            data = data.decode("utf-16")  # as PowerShell's ">" saves it
+        document = json.loads(data)
+    except ValueError as error:
+        raise _unreadable(writer, error) from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if not isinstance(version, int):
+        raise _unreadable(writer, 'it is not an object with a "version"')
+    if version > FORMAT_VERSION:
+        raise HistoryError(
+            f"This dump has format version {version}; this release reads {FORMAT_VERSION}.",
+            code="newer_format",
+            details={"version": version},
+            next_action="Upgrade agentloop.",
+        )
+    return typing.cast("dict[str, Any]", document)
+
+
+def dump_messages(messages: Iterable[Message]) -> str:
+    """Write messages as one line of versioned JSON, provider signatures included."""
+    plain = [_to_plain(message, _MESSAGES) for message in messages]
+    return json.dumps({"version": FORMAT_VERSION, "messages": plain}).decode()
+
+
+def load_messages(data: str | bytes) -> tuple[Message, ...]:
+    """Read what `dump_messages` wrote, in this or any earlier release, or raise `HistoryError`."""
+    items = _open_document(data, "dump_messages").get("messages")
+    if not isinstance(items, list):
+        raise _unreadable("dump_messages", 'it has no "messages" list')
+    loaded: list[Message] = []
+    for index, item in enumerate(items):
+        try:
+            loaded.append(_from_plain(item, _MESSAGES))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _unreadable("dump_messages", f"in message {index}, {error}") from None
+    return tuple(loaded)
+
+
+def dump_event(event: Event) -> str:
+    """Write an event as one line of versioned JSON."""
+    return json.dumps({"version": FORMAT_VERSION, **_to_plain(event, _EVENTS)}).decode()
+
+
+def load_event(data: str | bytes) -> Event:
+    """Read what `dump_event` wrote, in this or any earlier release, or raise `HistoryError`."""
+    document = _open_document(data, "dump_event")
+    try:
+        return typing.cast("Event", _from_plain(document, _EVENTS))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise _unreadable("dump_event", error) from None

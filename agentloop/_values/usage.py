@@ -1,0 +1,50 @@
+"""Token counts."""
+
+from collections.abc import Mapping
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """Tokens as the providers reported them. Add two with `+`.
+
+    Attributes:
+        input_tokens: Includes `cache_read_tokens` and `cache_write_tokens`.
+        output_tokens: Includes `reasoning_tokens`.
+        requests: Model calls, failed attempts included.
+        by_model: The same counts for each model name, for pricing.
+    """
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    requests: int = 0
+    by_model: Mapping[str, "Usage"] = attrs.field(factory=dict, repr=False, hash=False)
+
+    @property
+    def total_tokens(self) -> int:
+        """Input plus output."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        by_model = dict(self.by_model)
+        for name, usage in other.by_model.items():
+            by_model[name] = by_model[name] + usage if name in by_model else usage
+        return Usage(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cache_read_tokens=self.cache_read_tokens + other.cache_read_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+            requests=self.requests + other.requests,
+            by_model=by_model,
+        )
+
+
+def as_one_request(usage: Usage, model: str) -> Usage:
+    """`usage`, counted as one request to `model`."""
+    own = attrs.evolve(usage, requests=1, by_model={})
+    return attrs.evolve(own, by_model={model: own})

@@ -1,0 +1,53 @@
+"""What a wire format must provide. Transport, retries and bounds are not its business."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .reply import Reply
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """A model's options, as its format needs them to encode a request.
+
+    Attributes:
+        model: The model's name.
+        vendor: Whose dialect to speak, such as `"mistral"`; empty for an unknown server.
+        origin: Replies with this origin get their signatures and provider data replayed.
+        extra_body: Merged over the request's top-level fields; `None` removes a field.
+    """
+
+    model: str
+    vendor: str = ""
+    origin: str = ""
+    max_tokens: int | None = None
+    temperature: float | None = None
+    extra_body: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+class Decoder(abc.ABC):
+    """Writes one streamed response into a `Reply`.
+
+    Attributes:
+        complete: The reply is whole, though usage or an error may still follow.
+        ended: The stream has said that nothing more follows.
+    """
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+        self.complete = False
+        self.ended = False
+
+    @abc.abstractmethod
+    def read_event(self, data: bytes) -> None:
+        """Take the data of one server-sent event. A failure raises `ModelError`."""
+
+    @abc.abstractmethod
+    def read_document(self, data: bytes) -> None:
+        """Take a whole JSON body, from a server that did not stream."""
+
+    def close(self) -> None:  # noqa: B027
+        """Write anything held back. Called once, at the end of a complete stream."""

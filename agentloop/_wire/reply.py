@@ -1,0 +1,288 @@
+"""A reply while it is being written.
+
+The turn owns the `Reply` and the model writes into it, so whatever arrived before a stop or a
+failure is still there. Writing is synchronous; only `flush` waits for the consumer.
+"""
+
+from collections import deque
+from collections.abc import Container, Mapping
+from typing import Any, Literal, Protocol
+
+import trio
+
+from .._values import json
+from .._values.errors import ModelError
+from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
+from .._values.limits import Limits, reply_too_large
+from .._values.messages import (
+    AssistantMessage,
+    FinishReason,
+    ProviderData,
+    ProviderPart,
+    ReasoningPart,
+    ReplyPart,
+    TextPart,
+    ToolCall,
+)
+from .._values.usage import Usage
+
+DraftKind = Literal["text", "reasoning", "call", "provider"]
+
+# Charged for each part, so that a stream of endless empty parts also reaches the cap.
+_PART_OVERHEAD = 512
+_FREE_PARTS = 8
+# Of a reply that passed the cap only this much is kept: all of it could not be sent again.
+_OVERSIZED_HEAD = 64 * 2**10
+
+
+class DeltaSink(Protocol):
+    def offer(self, event: Event) -> bool:
+        """Send the event if there is room."""
+
+    async def send(self, event: Event) -> None:
+        """Send the event, waiting for room."""
+
+
+class _Meter:
+    """What a reply and its drafts share. Apart from `Reply`, so that they form no cycle."""
+
+    __slots__ = ("max_bytes", "size", "unsent")
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.size = 0
+        self.unsent: deque[Event] = deque()
+
+    def charge(self, size: int) -> None:
+        self.size += size
+        if self.size > self.max_bytes:
+            raise reply_too_large(self.max_bytes, self.size)
+
+
+class Draft:
+    """One part of a reply, still growing.
+
+    Attributes:
+        name: For a call, the tool's name.
+        signature: For reasoning, its signature.
+    """
+
+    __slots__ = (
+        "_data_size",
+        "_half",
+        "_meter",
+        "_utf8",
+        "call_id",
+        "kind",
+        "name",
+        "provider_data",
+        "signature",
+    )
+
+    def __init__(self, kind: DraftKind, meter: _Meter) -> None:
+        self.kind = kind
+        self.call_id = ""
+        self.name = ""
+        self.signature: str | None = None
+        self.provider_data: ProviderData | None = None
+        self._meter = meter
+        self._utf8 = bytearray()  # a list of tiny strings would take many times their size
+        self._half = ""
+        self._data_size = 0
+
+    def __len__(self) -> int:
+        return len(self._utf8)
+
+    @property
+    def text(self) -> str:
+        """All that was appended."""
+        return self._utf8.decode("utf-8", "ignore")
+
+    def append(self, text: str) -> None:
+        """Add to the text, or to a call's JSON arguments, and queue the delta event."""
+        try:
+            data = (self._half + text).encode()
+        except UnicodeEncodeError:
+            # The halves of one character may come in two deltas: hold back a leading half.
+            text, self._half = self._half + text, ""
+            if "\ud800" <= text[-1] <= "\udbff":
+                text, self._half = text[:-1], text[-1]
+            text = json.mend_surrogates(text)
+            data = text.encode()
+        if not data:
+            return
+        self._meter.charge(len(data))
+        self._utf8 += data
+        if self.kind == "text":
+            self._meter.unsent.append(TextDelta(text=text))
+        elif self.kind == "reasoning":
+            self._meter.unsent.append(ReasoningDelta(text=text))
+        elif self.kind == "call":
+            self._meter.unsent.append(
+                ToolCallDelta(call_id=self.call_id, name=self.name, text=text)
+            )
+
+    def keep(self, provider_data: ProviderData) -> None:
+        """Set what must go back to the provider with this part, counting it toward the cap."""
+        if json.is_deeper_than(provider_data, json.MAX_KEPT_DEPTH):
+            raise ModelError("The reply holds JSON that is nested too deeply.", kind="protocol")
+        encoded = json.dumps(provider_data)
+        self._meter.charge(len(encoded) - self._data_size)
+        self._data_size = len(encoded)
+        self.provider_data = json.loads(encoded)
+
+    def _close(self) -> None:
+        if self._half:
+            self._half = ""
+            self.append("\ufffd")
+
+
+class Reply:
+    """Where a model writes its answer.
+
+    Writing past `max_bytes` raises `PayloadTooLargeError`.
+
+    Attributes:
+        usage: Set it as soon as it is known, so that a stopped or failed attempt is counted.
+        finish_reason: Set it if the reply was cut by `"length"`, or is a `"refusal"`.
+        origin: Names whoever may be sent this reply's signatures and provider data.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_bytes: int = Limits().max_response_bytes,
+        sink: DeltaSink | None = None,
+        taken_ids: Container[str] = (),
+    ) -> None:
+        self.usage = Usage()
+        self.finish_reason: FinishReason = "stop"
+        self.origin = ""
+        self._meter = _Meter(max_bytes)
+        self._sink = sink
+        self._taken_ids = taken_ids
+        self._own_ids: set[str] = set()
+        self._drafts: list[Draft] = []
+
+    @property
+    def size(self) -> int:
+        """Bytes counted toward the cap so far."""
+        return self._meter.size
+
+    def add_text(self, text: str) -> None:
+        """Add visible text."""
+        if text:
+            self._continue("text").append(text)
+
+    def add_reasoning(self, text: str) -> None:
+        """Add reasoning."""
+        if text:
+            self._continue("reasoning").append(text)
+
+    def add_call(self, name: str, arguments: Mapping[str, Any] | str, *, id: str = "") -> None:
+        """Add a whole tool call. An id that is missing or already used gets a new one."""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments).decode()
+        self.start_call(name, id=id).append(text)
+
+    def start(self, kind: DraftKind) -> Draft:
+        """Begin a new part, to stream into. One of kind `"provider"` sends no deltas."""
+        self._meter.charge(_PART_OVERHEAD if len(self._drafts) >= _FREE_PARTS else 1)
+        self._drafts.append(Draft(kind, self._meter))
+        return self._drafts[-1]
+
+    def start_call(self, name: str, *, id: str = "") -> Draft:
+        """Begin a tool call, to stream its JSON arguments into."""
+        draft = self.start("call")
+        self.charge(len(name) + len(id))
+        draft.name = json.mend_surrogates(name)
+        draft.call_id = self._unique_id(json.mend_surrogates(id))
+        return draft
+
+    def charge(self, size: int) -> None:
+        """Count toward the cap what is held outside the drafts, such as a signature."""
+        self._meter.charge(size)
+
+    async def flush(self) -> None:
+        """Send the deltas written so far, waiting for a slow consumer. A full checkpoint."""
+        await trio.lowlevel.checkpoint()
+        await self._send_unsent()
+
+    def flush_nowait(self) -> bool:
+        """Send the deltas that there is room for, and say whether that was all."""
+        unsent = self._meter.unsent
+        if self._sink is None:
+            unsent.clear()
+            return True
+        offer = self._sink.offer
+        while unsent and offer(unsent[0]):
+            unsent.popleft()
+        return not unsent
+
+    async def _send_unsent(self) -> None:
+        while not self.flush_nowait():
+            assert self._sink is not None
+            await self._sink.send(self._meter.unsent.popleft())
+
+    def _continue(self, kind: DraftKind) -> Draft:
+        if self._drafts and self._drafts[-1].kind == kind:
+            return self._drafts[-1]
+        return self.start(kind)
+
+    def _unique_id(self, wanted: str) -> str:
+        candidate, number = wanted, len(self._own_ids)
+        while not candidate or candidate in self._own_ids or candidate in self._taken_ids:
+            number += 1
+            candidate = f"{wanted or 'call'}_{number}"
+        self._own_ids.add(candidate)
+        return candidate
+
+    def to_message(self, model: str = "", *, key_prefix: str = "") -> AssistantMessage:
+        """The finished reply. The turn calls this; a model need not."""
+        parts: list[ReplyPart] = []
+        for index, draft in enumerate(self._drafts):
+            draft._close()
+            if draft.kind != "call":
+                parts += _as_part(draft)
+            elif self.finish_reason != "refusal":
+                # No arguments at all means none are needed, unless the limit cut them off.
+                was_cut = self.finish_reason == "length" and draft is self._drafts[-1]
+                text = draft.text
+                call = ToolCall(
+                    draft.call_id,
+                    json.mend_surrogates(draft.name),
+                    text if text.strip() or was_cut else "{}",
+                    idempotency_key=f"{key_prefix}-{index}" if key_prefix else "",
+                    provider_data=draft.provider_data,
+                )
+                parts.append(call)
+        reason = self.finish_reason
+        if reason in ("stop", "tool_calls"):
+            reason = "tool_calls" if self._own_ids else "stop"
+        return AssistantMessage(parts, finish_reason=reason, model=model, origin=self.origin)
+
+    def _to_partial_message(self, model: str) -> AssistantMessage | None:
+        """The text and reasoning so far. Calls and provider blocks may be incomplete, so go."""
+        parts: list[ReplyPart] = []
+        room = _OVERSIZED_HEAD if self.size > self._meter.max_bytes else self.size
+        for draft in self._drafts:
+            if draft.kind == "text" and len(draft) and room > 0:
+                parts.append(TextPart(draft._utf8[:room].decode("utf-8", "ignore")))
+                room -= len(draft)
+            elif draft.kind == "reasoning" and len(draft) <= room:
+                parts += _as_part(draft)
+                room -= len(draft)
+        if not parts:
+            return None
+        return AssistantMessage(parts, finish_reason="interrupted", model=model, origin=self.origin)
+
+
+def _as_part(draft: Draft) -> list[ReplyPart]:
+    data = draft.provider_data
+    if draft.kind == "provider":
+        return [ProviderPart(data)] if data else []
+    if not (len(draft) or draft.signature or data):
+        return []
+    if draft.kind == "text":
+        return [TextPart(draft.text, provider_data=data)]
+    signature = draft.signature and json.mend_surrogates(draft.signature)
+    return [ReasoningPart(draft.text, signature=signature, provider_data=data)]

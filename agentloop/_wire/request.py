@@ -1,0 +1,45 @@
+"""What a model is asked."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import attrs
+
+from .._values.limits import Limits
+from .._values.messages import Message
+
+if TYPE_CHECKING:
+    from .._http.leases import Lease
+
+
+@attrs.frozen(kw_only=True)
+class ToolSpec:
+    """A tool as the model sees it. `schema` is the JSON Schema of its arguments."""
+
+    name: str
+    description: str
+    schema: Mapping[str, Any] = attrs.field(hash=False)
+
+
+def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
+    return tuple(messages)
+
+
+def _tools(tools: Iterable[ToolSpec]) -> tuple[ToolSpec, ...]:
+    return tuple(tools)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """One question to a model. Every call in `messages` has its result."""
+
+    messages: tuple[Message, ...] = attrs.field(converter=_messages)
+    instructions: str = ""
+    tools: tuple[ToolSpec, ...] = attrs.field(default=(), converter=_tools)
+    limits: Limits = attrs.field(default=Limits(), repr=False)
+    # The turn's connections, so that they survive from step to step.
+    _lease: "Lease | None" = attrs.field(default=None, eq=False, repr=False)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        return attrs.evolve(self, **changes)
