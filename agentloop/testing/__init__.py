@@ -1,0 +1,16 @@
+"""Test agents with no provider: scripted models, in process or over loopback HTTP."""
+
+from ._history import check_history
+from ._model import ScriptedModel
+from ._script import Call, Finish, Wait
+from ._server import ModelServer, open_model_server
+
+__all__ = [
+    "Call",
+    "Finish",
+    "ModelServer",
+    "ScriptedModel",
+    "Wait",
+    "check_history",
+    "open_model_server",
+]

@@ -1,0 +1,168 @@
+"""A loopback server that plays a script as streamed Chat Completions."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import AsyncIterator, Sequence
+
+import h11
+import trio
+from trio_util import AsyncValue
+
+from .._values.errors import ModelError
+from .._values.groups import bare_errors
+from .._values.limits import Limits, require_count
+from .._wire.request import Request
+from ._chat_replies import ChunkWriter, error_body, error_event, error_headers, error_status
+from ._chat_requests import decode_request
+from ._connection import Connection
+from ._script import (
+    Item,
+    ReplyFunction,
+    Script,
+    ScriptedReply,
+    ScriptExhaustedError,
+    Wait,
+    estimate_input,
+)
+
+_PATH = "/v1/chat/completions"
+_STREAM_HEADERS = [("content-type", "text/event-stream"), ("cache-control", "no-cache")]
+_MAX_REQUEST_BYTES = Limits().max_request_bytes
+
+
+class ModelServer:
+    """What `open_model_server` gives.
+
+    Attributes:
+        base_url: For a model's `base_url=`.
+        requests: The requests that could be decoded; none with `record=False`.
+        connections: How many connections were accepted.
+    """
+
+    def __init__(self, script: Script, *, port: int, max_request_bytes: int) -> None:
+        self.base_url = f"http://127.0.0.1:{port}/v1"
+        self.requests: list[Request] = script.requests
+        self.connections = 0
+        self._script = script
+        self._max_request_bytes = max_request_bytes
+        self._open = AsyncValue(0)
+        self._numbers = itertools.count(1)
+
+    @property
+    def open_connections(self) -> int:
+        """How many connections are open now."""
+        return int(self._open.value)
+
+    async def wait_disconnected(self) -> None:
+        """Wait until no connection is open."""
+        await self._open.wait_value(0)
+
+    async def _serve(self, stream: trio.SocketStream) -> None:
+        self.connections += 1
+        self._open.value += 1
+        connection = Connection(stream)
+        try:
+            while await self._exchange(connection) and connection.start_next():
+                pass
+        finally:
+            self._open.value -= 1
+
+    async def _exchange(self, connection: Connection) -> bool:
+        """Answer one request, and say whether the client is still there."""
+        try:
+            try:
+                head, body = await connection.read_request(self._max_request_bytes)
+            except ModelError as error:
+                await _refuse(connection, error)
+                await connection.discard_rest(_MAX_REQUEST_BYTES)
+                return False
+            with bare_errors():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_cancel_on_hangup, connection, nursery.cancel_scope)
+                    await self._answer(connection, head, body)
+                    nursery.cancel_scope.cancel()
+                    return True
+        except trio.BrokenResourceError:
+            pass
+        return False
+
+    async def _answer(self, connection: Connection, head: h11.Request, body: bytearray) -> None:
+        try:
+            if head.method != b"POST" or head.target.partition(b"?")[0] != _PATH.encode():
+                raise ModelError(f"This server answers only POST {_PATH}.", kind="not_found")
+            model, request = decode_request(body)
+            body.clear()
+            items = await self._script.reply_to(request)
+        except ScriptExhaustedError as error:
+            await _refuse(connection, ModelError(str(error), kind="bad_request"))
+        except ModelError as error:
+            await _refuse(connection, error)
+        else:
+            tokens = estimate_input(request)
+            writer = ChunkWriter(model, number=next(self._numbers), input_tokens=tokens)
+            await _play(connection, items, writer)
+
+
+async def _cancel_on_hangup(connection: Connection, scope: trio.CancelScope) -> None:
+    await connection.wait_for_hangup()
+    scope.cancel()
+
+
+def _as_model_error(error: BaseException) -> ModelError:
+    if isinstance(error, ModelError):
+        return error
+    return ModelError(f"{type(error).__name__}: {error}", kind="server")
+
+
+async def _refuse(connection: Connection, error: ModelError) -> None:
+    body = error_body(error)
+    headers = [("content-type", "application/json"), ("content-length", str(len(body)))]
+    await connection.begin(error_status(error), headers + error_headers(error))
+    await connection.end(body)
+
+
+async def _play(connection: Connection, items: Sequence[Item], writer: ChunkWriter) -> None:
+    if items and isinstance(items[0], BaseException):
+        error = _as_model_error(items[0])
+        # No status means a cut or garbled stream to a client, so those are played as one.
+        if error.status or error.kind not in ("network", "protocol"):
+            await _refuse(connection, error)
+            return
+    await connection.begin(200, _STREAM_HEADERS)
+    await connection.write(writer.begin())
+    for item in items:
+        if isinstance(item, BaseException):
+            error = _as_model_error(item)
+            if error.kind != "network":  # a response left unfinished closes its connection
+                await connection.end(error_event(error))
+            return
+        if isinstance(item, Wait):
+            await trio.sleep(item.seconds)
+        else:
+            await connection.write(writer.write(item))
+    await connection.end(writer.end())
+
+
+@contextlib.asynccontextmanager
+async def open_model_server(
+    *replies: ScriptedReply | ReplyFunction,
+    record: bool = True,
+    max_request_bytes: int = _MAX_REQUEST_BYTES,
+) -> AsyncIterator[ModelServer]:
+    """Serve a script, as `ScriptedModel` takes it, on a free loopback port.
+
+    Leaving the block closes every connection. If a reply function raises anything but a
+    `ModelError`, the block is cancelled and raises it.
+    """
+    require_count("max_request_bytes", max_request_bytes)
+    script = Script(replies, record=record)
+    (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    with listener.socket, bare_errors():
+        port = listener.socket.getsockname()[1]
+        server = ModelServer(script, port=port, max_request_bytes=max_request_bytes)
+        async with trio.open_nursery() as nursery:
+            serve = functools.partial(trio.serve_listeners, handler_nursery=nursery)
+            await nursery.start(serve, server._serve, [listener], name="model server")
+            yield server
+            nursery.cancel_scope.cancel()
