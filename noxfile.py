@@ -1,0 +1,63 @@
+"""The project's checks. `nox` runs the quick ones and `nox --list` shows them all."""
+
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "uv|venv"
+
+PYPROJECT = nox.project.load_toml("pyproject.toml")
+SUITES = [
+    Path(folder)
+    for folder in PYPROJECT["tool"]["pytest"]["ini_options"]["norecursedirs"]
+    if folder.startswith("tests/") and Path(folder).is_dir()
+]
+
+
+def requirements(*groups: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PYPROJECT, *groups)
+
+
+def package() -> str:
+    """This project with every extra. Never editable, so that tests see what users get."""
+    extras = ",".join(PYPROJECT["project"].get("optional-dependencies", ()))
+    return f".[{extras}]" if extras else "."
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check every file with ruff."""
+    session.install(*requirements("lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the source with mypy, strictly."""
+    session.install(package(), *requirements("types"))
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run pytest against the installed package."""
+    session.install(package(), *requirements("test"))
+    session.run("pytest", *session.posargs)
+
+
+def add_suite(folder: Path) -> None:
+    """Give `folder` a session, which also installs the dependency group of its name, if any."""
+    groups = {"test", folder.name} & PYPROJECT["dependency-groups"].keys()
+
+    def suite(session: nox.Session) -> None:
+        session.install(package(), *requirements(*sorted(groups)))
+        session.run("pytest", "--capture=no", str(folder), *session.posargs)
+
+    suite.__doc__ = f"Run the tests in {folder.as_posix()}."
+    nox.session(suite, name=folder.name, default=folder.name == "packaging")
+
+
+for folder in SUITES:
+    add_suite(folder)
