@@ -1,0 +1,146 @@
+"""What a running tool knows of its turn."""
+
+from typing import Any, Generic, Protocol
+
+import trio
+from typing_extensions import TypeVar
+
+from .._values import json
+from .._values.errors import AgentloopError, PayloadTooLargeError
+from .._values.events import CustomEvent, Event
+from .._values.limits import Limits
+from .._values.messages import ToolCall
+
+DepsT_co = TypeVar("DepsT_co", covariant=True, default=Any)
+
+
+class EventSink(Protocol):
+    def offer(self, event: Event) -> bool: ...
+
+    async def wait_for_room(self) -> None: ...
+
+
+class RunningTurn(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def deps(self) -> Any: ...
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def stop_reason(self) -> str | None: ...
+
+    @property
+    def outbox(self) -> EventSink: ...
+
+
+class ToolContext(Generic[DepsT_co]):
+    """Given to a tool whose first parameter has this type."""
+
+    __slots__ = ("__weakref__", "_call", "_returned", "_token", "_turn")
+
+    def __init__(self, turn: RunningTurn, call: ToolCall) -> None:
+        self._turn = turn
+        self._call = call
+        self._returned = False
+        self._token = trio.lowlevel.current_trio_token()
+
+    def __repr__(self) -> str:
+        return f"<ToolContext of call {self.call_id!r} in turn {self.turn_id!r}>"
+
+    @property
+    def deps(self) -> DepsT_co:
+        """What the turn was given as `deps=`."""
+        return self._turn.deps  # type: ignore[no-any-return]
+
+    @property
+    def call_id(self) -> str:
+        """The id of this call, as in its events."""
+        return self._call.id
+
+    @property
+    def turn_id(self) -> str:
+        """The id of the turn."""
+        return self._turn.id
+
+    @property
+    def idempotency_key(self) -> str:
+        """Unique to this call, and the same after a resume. Pass it to APIs that take one."""
+        return self._call.idempotency_key
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the turn is stopping, set before any `finally` runs; `None` if it is not."""
+        return self._turn.stop_reason
+
+    async def emit(self, name: str, value: object = None) -> None:
+        """Send a `CustomEvent` with a JSON snapshot of `value`.
+
+        A full checkpoint. It waits while the consumer is behind, except once the turn is
+        stopping: then, even under a shield, an event that does not fit is dropped and counted.
+
+        Raises:
+            TypeError: `value` cannot be encoded as JSON.
+            PayloadTooLargeError: It passes `Limits.max_event_bytes`.
+            AgentloopError: The tool has already returned.
+        """
+        await self._send(self._snapshot(name, value))
+
+    def emit_from_thread(self, name: str, value: object = None) -> None:
+        """`emit`, for a sync tool or another thread. Blocks while the consumer is behind.
+
+        In the tool's own thread, a stop or timeout raises `trio.Cancelled` here: let it pass.
+        """
+        if trio.lowlevel.in_trio_run():
+            raise AgentloopError(
+                "emit_from_thread was called on Trio's thread.",
+                code="wrong_thread",
+                next_action="In an async tool, use `await ctx.emit(...)`.",
+            )
+        event = self._snapshot(name, value)
+        try:
+            trio.from_thread.check_cancelled()
+        except RuntimeError:  # a thread that Trio did not start has no task to borrow
+            trio.from_thread.run(self._send, event, trio_token=self._token)
+        else:
+            trio.from_thread.run(self._send, event)
+
+    def _snapshot(self, name: str, value: object) -> CustomEvent:
+        self._require_running()
+        if not isinstance(name, str):
+            raise TypeError(
+                f"An event's name is a str, not {type(name).__name__}: emit(name, value)."
+            )
+        encoded = json.dumps(value)
+        size, max_bytes = len(encoded) + len(name), self._turn.limits.max_event_bytes
+        if size > max_bytes:
+            raise PayloadTooLargeError.past(
+                f"The event {name[:80]!r}",
+                max_bytes=max_bytes,
+                observed_bytes=size,
+                next_action="Raise Limits(max_event_bytes=...) or emit less at a time.",
+            )
+        snapshot = json.loads(encoded)
+        if size > 2 * json.MAX_KEPT_DEPTH and json.is_deeper_than(snapshot, json.MAX_KEPT_DEPTH):
+            raise TypeError(f"The value is nested more than {json.MAX_KEPT_DEPTH} levels deep.")
+        return CustomEvent(call_id=self._call.id, name=json.mend_surrogates(name), value=snapshot)
+
+    async def _send(self, event: CustomEvent) -> None:
+        await trio.lowlevel.checkpoint()
+        outbox = self._turn.outbox
+        # Checked after every wait: a task that outlives the tool must not follow ToolFinished.
+        self._require_running()
+        while not outbox.offer(event):
+            await outbox.wait_for_room()
+            self._require_running()
+
+    def _require_running(self) -> None:
+        if self._returned:
+            raise AgentloopError(
+                f"The tool {self._call.name!r} has returned, so it can no longer emit.",
+                code="call_finished",
+                next_action="Emit before returning, and keep the tool's tasks in its own nursery.",
+            )

@@ -1,0 +1,66 @@
+"""Getting one reply from the model: attempts, their usage, and what a cut one leaves."""
+
+from .._values.errors import ModelError
+from .._values.events import Retrying
+from .._values.messages import AssistantMessage
+from .._values.results import describe_error
+from .._values.usage import Usage, as_one_request
+from .._wire.reply import Reply
+from .._wire.request import Request
+from ..models._protocol import Model
+from ..models._retry import with_retries
+from .state import TurnState
+
+
+class Question:
+    """One step's model call. However `ask` ends, what arrived is in the transcript."""
+
+    def __init__(self, state: TurnState, request: Request) -> None:
+        self.usage = Usage()
+        self._state = state
+        self._request = request
+        self._unfinished: tuple[Reply, str] | None = None
+
+    async def ask(self, model: Model) -> AssistantMessage:
+        transcript = self._state.transcript
+        try:
+            message = await with_retries(model, self._attempt, self._announce_retry)
+        except BaseException:
+            if self._unfinished is not None:
+                reply, name = self._unfinished
+                if partial := reply._to_partial_message(name):
+                    transcript.add_reply(partial)
+            raise
+        finally:
+            self._unfinished = None
+        transcript.add_reply(message)
+        return message
+
+    async def _attempt(self, model: Model) -> AssistantMessage:
+        state = self._state
+        reply = Reply(
+            max_bytes=state.limits.max_response_bytes,
+            sink=state.outbox,
+            taken_ids=state.transcript.call_ids,
+        )
+        self._unfinished = reply, model.name
+        try:
+            await model.respond(self._request, reply)
+            message = reply.to_message(
+                model.name, key_prefix=f"{state.key_prefix}-{state.outbox.step}"
+            )
+        except Exception:
+            await reply._send_unsent()  # what came before the failure is still news
+            raise
+        finally:
+            spent = as_one_request(reply.usage, model.name)
+            self.usage += spent
+            state.usage += spent
+        await reply._send_unsent()
+        return message
+
+    async def _announce_retry(self, attempt: int, delay: float, error: ModelError) -> None:
+        await self._state.outbox.send(
+            Retrying(attempt=attempt, delay=delay, error=describe_error(error))
+        )
+        self._unfinished = None

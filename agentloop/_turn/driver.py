@@ -1,0 +1,112 @@
+"""The task that owns a turn's work: it starts the loop, sees any stop first, and ends the turn."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import trio
+
+from .._http.leases import Lease
+from .._values.errors import AgentloopError
+from .._values.events import TurnFinished
+from .._values.groups import bare_errors, lone_leaf, without_cancelled
+from .._values.results import TurnResult, TurnStatus, describe_error
+from .loop import Loop, Plan
+from .state import TurnState, logger
+
+SLOW_REAP_SECONDS = 5
+
+
+class Driver:
+    def __init__(self, plan: Plan, state: TurnState) -> None:
+        self.state = state
+        self.result: TurnResult[Any] | None = None
+        self.finished = trio.Event()
+        self._plan = plan
+        self._loop_ended = trio.Event()
+        self._output: object = None
+
+    async def drive(self) -> None:
+        lease = Lease()
+        try:
+            with self.state.scope, bare_errors():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._run_loop, lease, nursery.cancel_scope, name="loop")
+                    await self._watch_for_stop()
+        finally:
+            try:
+                await lease.aclose()
+            finally:
+                self._finish()
+
+    async def _run_loop(self, lease: Lease, watch: trio.CancelScope) -> None:
+        state = self.state
+        try:
+            self._output = await Loop(self._plan, state, lease).take_steps()
+        except BaseException as raised:
+            error = without_cancelled(raised)
+            if not isinstance(error, Exception):
+                state.note_stop("cancelled")
+                raise
+            lone = lone_leaf(error)
+            state.fail(lone if isinstance(lone, Exception) else error)
+        finally:
+            error = lone = None  # type: ignore[assignment]  # or they form a cycle with this frame
+            state.work_ended = True
+            self._loop_ended.set()
+            watch.cancel()
+
+    async def _watch_for_stop(self) -> None:
+        def note_cancellation(_: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
+            # Trio calls this inside cancel() itself, before any task runs again. That is how a
+            # tool's `finally` already sees the reason when it was the host that cancelled.
+            self.state.note_stop("cancelled")
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        try:
+            await trio.lowlevel.wait_task_rescheduled(note_cancellation)
+        finally:
+            if not self._loop_ended.is_set():
+                self.state.outbox.release_senders()
+                await self._report_slow_reaping()
+
+    async def _report_slow_reaping(self) -> None:
+        with trio.move_on_after(SLOW_REAP_SECONDS, shield=True):
+            await self._loop_ended.wait()
+            return
+        logger.warning(
+            "Turn %s is still waiting for %s, %d s after its stop. "
+            "Trio cannot interrupt a thread or shielded code.",
+            self.state.id,
+            ", ".join(f"tool {name!r}" for name in self.state.running.values()) or "the model",
+            SLOW_REAP_SECONDS,
+        )
+
+    def _finish(self) -> None:
+        state = self.state
+        status: TurnStatus = "completed"
+        if state.stopping:
+            status = "stopped" if state.error is None else "failed"
+        state.transcript.close_calls()
+        reply = state.transcript.last_reply
+        self.result = result = TurnResult(
+            turn_id=state.id,
+            status=status,
+            text=reply.text if reply else "",
+            finish_reason=reply.finish_reason if reply else None,
+            messages=tuple(state.transcript.messages),
+            usage=state.usage,
+            stop_reason=state.stop_reason if status == "stopped" else None,
+            error=state.error,
+            output=self._output,
+        )
+        if isinstance(state.error, AgentloopError):
+            state.error.result = result
+        state.outbox.close(
+            TurnFinished(
+                status=status,
+                stop_reason=result.stop_reason,
+                usage=result.usage,
+                error=None if state.error is None else describe_error(state.error),
+            )
+        )
+        self.finished.set()

@@ -1,0 +1,141 @@
+"""A turn's events, on their way to its consumer.
+
+Invariants:
+
+- An event gets its `seq` as it enters, never before, so a sender that is cancelled while it waits
+  leaves no gap.
+- At most `capacity` events are unread, plus those that `put` forced into the tail: one for each
+  call that ended while the turn was stopping.
+- Once `stopping` is set, nobody waits here.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+
+import trio
+
+from .._values.events import Event, TurnFinished
+
+_set_frozen = object.__setattr__
+
+
+class Outbox:
+    def __init__(self, turn_id: str, capacity: int) -> None:
+        self.step = 0
+        self.seq = 0
+        self.unread = 0
+        self.dropped = 0
+        self.stopping = False
+        self._turn_id = turn_id
+        self._capacity = capacity
+        self._sender, self._receiver = trio.open_memory_channel[Event](capacity)
+        self._tail: deque[Event] = deque()
+        self._last: TurnFinished | None = None
+        self._room = trio.lowlevel.ParkingLot()
+        self._discarders = 0
+        self._read_since_yield = 0
+
+    @property
+    def senders_waiting(self) -> int:
+        return len(self._room)
+
+    def offer(self, event: Event) -> bool:
+        """Send the event, or drop it if the turn is stopping. False if it has to wait."""
+        if self.unread < self._capacity:
+            self.put(event)
+        elif self.stopping:
+            self.dropped += 1
+        else:
+            return False
+        return True
+
+    async def send(self, event: Event) -> None:
+        while not self.offer(event):
+            await self.wait_for_room()
+
+    async def wait_for_room(self) -> None:
+        """Return once an event fits or the turn is stopping. Not a checkpoint unless it waits."""
+        while self.unread >= self._capacity and not self.stopping:
+            await self._room.park()
+
+    def put(self, event: Event) -> None:
+        """Send the event whether or not there is room."""
+        self._stamp(event)
+        if self._discarders:
+            return
+        if self._tail or self.unread >= self._capacity:
+            self._tail.append(event)
+        else:
+            self._sender.send_nowait(event)
+        self.unread += 1
+
+    def release_senders(self) -> None:
+        self.stopping = True
+        self._room.unpark_all()
+
+    def close(self, last: TurnFinished) -> None:
+        self._stamp(last)
+        self._last = last
+        self._sender.close()
+        self.release_senders()
+
+    def _stamp(self, event: Event) -> None:
+        # Nobody has seen the event yet, so it is still ours to complete.
+        self.seq += 1
+        _set_frozen(event, "turn_id", self._turn_id)
+        _set_frozen(event, "step", self.step)
+        _set_frozen(event, "seq", self.seq)
+
+    async def receive(self) -> Event:
+        """The next event; after the last one, raises `StopAsyncIteration`."""
+        self._read_since_yield += 1
+        if self.unread and self._read_since_yield >= self._capacity:
+            self._read_since_yield = 0
+            await trio.lowlevel.checkpoint()
+        if self.unread:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            event = self._take()
+            if event is not None:
+                return event
+        self._read_since_yield = 0
+        self._room.unpark_all()  # whoever was woken last may have left without sending
+        try:
+            event = await self._receiver.receive()
+        except trio.EndOfChannel:
+            return self._take() or self._take_last()
+        self._count_read()
+        return event
+
+    def _take(self) -> Event | None:
+        try:
+            event = self._receiver.receive_nowait()
+        except (trio.WouldBlock, trio.EndOfChannel):
+            if not self._tail:
+                return None
+            event = self._tail.popleft()
+        self._count_read()
+        return event
+
+    def _count_read(self) -> None:
+        self.unread -= 1
+        if self._room:
+            self._room.unpark()
+
+    def _take_last(self) -> Event:
+        last, self._last = self._last, None
+        if last is None:
+            raise StopAsyncIteration from None
+        return last
+
+    @contextlib.contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Throw away every event but the last, so that no sender waits."""
+        while self._take() is not None:
+            pass
+        self._room.unpark_all()
+        self._discarders += 1
+        try:
+            yield
+        finally:
+            self._discarders -= 1

@@ -1,0 +1,126 @@
+"""A turn's history as it grows. Every change is synchronous, so no cancellation can split one."""
+
+from collections.abc import Iterable
+
+import attrs
+
+from .._values.errors import ConfigError, HistoryError
+from .._values.history import find_open_calls, not_run
+from .._values.messages import (
+    AssistantMessage,
+    Message,
+    Prompt,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+
+
+def user_message(prompt: Prompt) -> UserMessage:
+    message = UserMessage(prompt)
+    if all(isinstance(part, TextPart) and not part.text.strip() for part in message.content):
+        raise ConfigError(
+            "The prompt is empty.",
+            code="empty_prompt",
+            next_action="Pass some text, or prompt=None to go on from history=.",
+        )
+    return message
+
+
+class Transcript:
+    """The history, with the last reply's results held by index until they are all in.
+
+    Attributes:
+        calls: The calls of the last reply, while they are open.
+        results: For each of `calls`, its result so far.
+        prompts: User messages that wait for the open calls to be answered.
+        last_reply: The newest reply that this turn got.
+    """
+
+    def __init__(self, history: Iterable[Message], prompt: Prompt | None, key_prefix: str) -> None:
+        if isinstance(history, str | bytes) or not isinstance(history, Iterable):
+            raise HistoryError(
+                f"history= is a {type(history).__name__}, not a sequence of messages.",
+                next_action="Pass result.messages, or load_messages(text) for a dump.",
+            )
+        self.messages = list(history)
+        self.prompts = [] if prompt is None else [user_message(prompt)]
+        self.calls: tuple[ToolCall, ...] = ()
+        self.results: list[ToolResultMessage | None] = []
+        self.last_reply: AssistantMessage | None = None
+        if find_open_calls(self.messages):
+            self._reopen_calls(key_prefix)
+        elif prompt is None:
+            self._require_question()
+        self.call_ids = {
+            call.id
+            for message in self.messages
+            if isinstance(message, AssistantMessage)
+            for call in message.calls
+        }
+
+    def _reopen_calls(self, key_prefix: str) -> None:
+        given: list[ToolResultMessage] = []  # reversed, so the next is last
+        while isinstance(reply := self.messages.pop(), ToolResultMessage):
+            given.append(reply)
+        assert isinstance(reply, AssistantMessage)
+        parts = [
+            attrs.evolve(part, idempotency_key=f"{key_prefix}-0-{index}")
+            if isinstance(part, ToolCall) and not part.idempotency_key
+            else part
+            for index, part in enumerate(reply.content)
+        ]
+        reply = attrs.evolve(reply, content=parts)
+        self.messages.append(reply)
+        self.calls = reply.calls
+        self.results = [
+            given.pop() if given and given[-1].call_id == call.id else None for call in self.calls
+        ]
+
+    def _require_question(self) -> None:
+        asked = self.to_send()
+        if not asked or (
+            isinstance(asked[-1], AssistantMessage) and asked[-1].finish_reason != "continue"
+        ):
+            raise ConfigError(
+                "There is no prompt, and nothing in history= awaits an answer.",
+                code="empty_prompt",
+                next_action="Pass a prompt.",
+            )
+
+    def to_send(self) -> list[Message]:
+        """The history to ask about. A reply cut short at its end is asked for afresh."""
+        end = len(self.messages)
+        while end and _was_cut_short(self.messages[end - 1]):
+            end -= 1
+        return self.messages[:end]
+
+    def add_reply(self, reply: AssistantMessage) -> None:
+        self.messages.append(reply)
+        self.last_reply = reply
+        self.calls = reply.calls
+        self.results = [None] * len(self.calls)
+        self.call_ids.update([call.id for call in self.calls])
+
+    def answer(self, index: int, result: ToolResultMessage) -> None:
+        self.results[index] = result
+
+    def open_indexes(self) -> list[int]:
+        return [index for index, result in enumerate(self.results) if result is None]
+
+    def close_calls(self) -> None:
+        """Answer what is still open as "not run", then add the waiting prompts."""
+        for call, result in zip(self.calls, self.results, strict=True):
+            self.messages.append(result or not_run(call))
+        self.calls, self.results = (), []
+        self.messages += self.prompts
+        self.prompts = []
+
+
+def _was_cut_short(message: Message) -> bool:
+    return (
+        isinstance(message, AssistantMessage)
+        and message.finish_reason == "interrupted"
+        and not message.calls
+    )

@@ -1,0 +1,132 @@
+"""A turn as its caller sees it."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable
+from typing import Generic, Self
+
+import attrs
+import trio
+
+from .._values.errors import AgentloopError, ConfigError
+from .._values.events import Event, TurnStarted
+from .._values.groups import bare_errors
+from .._values.results import OutputT, TurnResult
+from .driver import Driver
+from .state import logger
+
+
+@attrs.frozen(kw_only=True)
+class TurnStatistics:
+    """A snapshot of one turn.
+
+    Attributes:
+        step: The current model call, from 1.
+        tools_running: Calls that have begun and not ended.
+        events_sent: The `seq` of the newest event.
+        events_buffered: Events that wait for the consumer.
+        events_dropped: Events that found no room while the turn was stopping.
+        senders_waiting: Tasks that wait for the consumer.
+    """
+
+    step: int
+    tools_running: int
+    events_sent: int
+    events_buffered: int
+    events_dropped: int
+    senders_waiting: int
+
+
+class Turn(Generic[OutputT]):
+    """One request, running from the moment its block is entered. Iterate it for its events."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._outbox = driver.state.outbox
+
+    def __repr__(self) -> str:
+        result = self._driver.result
+        return f"<Turn {self.id!r}, {result.status if result else 'running'}>"
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[Event]:
+        return self._outbox.receive()
+
+    @property
+    def id(self) -> str:
+        """The `turn_id=` that was passed, or a random one."""
+        return self._driver.state.id
+
+    @property
+    def result(self) -> TurnResult[OutputT]:
+        """How the turn ended. Readable from `TurnFinished` on, and always after the block."""
+        if self._driver.result is None:
+            raise AgentloopError(
+                "The turn is still running, so it has no result.",
+                code="turn_running",
+                next_action="Use `await turn.wait()`, or read turn.result after the block.",
+            )
+        return self._driver.result
+
+    def stop(self, reason: str = "stopped") -> None:
+        """Cancel the turn's work, and nothing else. The first reason wins.
+
+        This returns at once; `wait()`, `TurnFinished` or the block's end says that all is reaped.
+        """
+        self._driver.state.stop(str(reason))
+
+    async def wait(self) -> TurnResult[OutputT]:
+        """Wait until the turn has ended, discarding every event but `TurnFinished`.
+
+        This never raises the turn's error. Cancelling the wait alone does not stop the turn.
+        """
+        with self._outbox.discarding():
+            await self._driver.finished.wait()
+        return self.result
+
+    def statistics(self) -> TurnStatistics:
+        """What the turn is doing now."""
+        outbox = self._outbox
+        return TurnStatistics(
+            step=outbox.step,
+            tools_running=len(self._driver.state.running),
+            events_sent=outbox.seq,
+            events_buffered=outbox.unread,
+            events_dropped=outbox.dropped,
+            senders_waiting=outbox.senders_waiting,
+        )
+
+
+def require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError(
+            "agentloop runs on Trio, and this code is not in a Trio task.",
+            code="not_trio",
+            next_action="Start it with trio.run(main). From asyncio, use "
+            "`await asyncio.to_thread(trio.run, main)`.",
+        )
+
+
+@contextlib.asynccontextmanager
+async def run_in_block(driver: Driver) -> AsyncIterator[Turn[OutputT]]:
+    """Run the turn beside the caller's block, and reap it before the block ends."""
+    state = driver.state
+    state.outbox.put(TurnStarted())
+    try:
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(driver.drive, name=f"turn:{state.id}")
+                try:
+                    yield Turn(driver)
+                finally:
+                    cancelled = trio.current_effective_deadline() == -float("inf")
+                    state.stop("cancelled" if cancelled else "stopped")
+        if state.error is not None:
+            await trio.lowlevel.checkpoint_if_cancelled()  # the host's cancellation wins
+    except BaseException as winner:
+        if state.error is not None and winner is not state.error:
+            logger.error("Turn %s failed, but its block did too", state.id, exc_info=state.error)
+        raise
+    if state.error is not None:
+        raise state.error
