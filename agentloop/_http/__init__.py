@@ -1,1 +1,1 @@
-"""Connection leases and bounded reads: every HTTP byte the package takes passes here."""
+"""Connections and bounded reads. Importing `leases` alone does not load httpx."""

@@ -1,0 +1,9 @@
+"""Models: the ones that ship, and what you need to write your own."""
+
+from .._wire.reply import Reply
+from .._wire.request import Request, ToolSpec
+from ._openai_chat import OpenAIChat
+from ._protocol import Model
+from ._retry import Retry
+
+__all__ = ["Model", "OpenAIChat", "Reply", "Request", "Retry", "ToolSpec"]

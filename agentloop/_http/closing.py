@@ -1,0 +1,25 @@
+"""Closing that must happen even under cancellation."""
+
+import logging
+from typing import Protocol
+
+import trio
+
+logger = logging.getLogger("agentloop")
+
+# Closing a socket waits for no peer, so only a caller's own transport could take this long.
+_CLOSE_SECONDS = 1.0
+
+
+class Closable(Protocol):
+    async def aclose(self) -> None: ...
+
+
+async def close_quietly(resource: Closable) -> None:
+    """Close under a bounded shield. A failure is logged, so that it hides no other error."""
+    with trio.move_on_after(_CLOSE_SECONDS, shield=True):
+        try:
+            await resource.aclose()
+        except Exception as error:
+            # Only the class: the text may hold a URL or a header.
+            logger.warning("Closing a connection raised %s.", type(error).__name__)

@@ -1,0 +1,166 @@
+"""The one way that an HTTP body is read: in bounded pieces, and closed however the read ends."""
+
+import contextlib
+import gc
+from collections.abc import AsyncIterator, Callable
+from types import AsyncGeneratorType
+from typing import Self
+
+import httpx
+import trio
+
+from .._values.errors import PayloadTooLargeError
+from .closing import close_quietly
+from .inflate import Inflater, UnreadableBodyError
+
+# Makes the error from the cap and the size that passed it.
+TooLarge = Callable[[int, int], PayloadTooLargeError]
+
+_PIECE_BYTES = 64 * 2**10
+# More than httpcore buffers: one read of 64 KiB, at six bytes or more for each chunk.
+_UNWIND_BYTES = 2 * _PIECE_BYTES
+_UNWIND_CHUNKS = 2**14
+# A socket read is a checkpoint, but a chunk that is already buffered, or mocked, is not.
+_CHUNKS_PER_CHECKPOINT = 512
+
+
+class Body:
+    """A response's decompressed body. Use it with `async with`, which closes the response.
+
+    The connection can be used again only if the body was read to its end.
+    """
+
+    def __init__(self, response: httpx.Response) -> None:
+        self._response = response
+        self._chunks: AsyncIterator[bytes] | None = None
+        self._inflater: Inflater | None = None
+        self._held = memoryview(b"")  # what is left of a chunk that was larger than a piece
+        self._count = 0
+
+    async def __aenter__(self) -> Self:
+        try:
+            self._begin()
+        except BaseException:
+            await close_quietly(self._response)
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        chunks, self._chunks = self._chunks, None
+        try:
+            if chunks is not None:
+                await _unwind(chunks)
+        finally:
+            await close_quietly(self._response)
+
+    def _begin(self) -> None:
+        response = self._response
+        with contextlib.suppress(httpx.ResponseNotRead):
+            self._held = memoryview(response.content)  # httpx has already decompressed this
+            return
+        if response.is_stream_consumed:
+            raise httpx.StreamConsumed
+        if response.is_closed:
+            raise httpx.StreamClosed
+        self._inflater = Inflater.for_encoding(response.headers.get("content-encoding", ""))
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        # `aiter_raw` would add a generator to every chunk, and close without a shield.
+        response.is_stream_consumed = True
+        self._chunks = aiter(response.stream)
+
+    async def read(self) -> bytes:
+        """The next piece, of at most 64 KiB; empty at the end. Not always a checkpoint.
+
+        Raises `UnreadableBodyError`, or httpx's error if the connection fails.
+        """
+        inflater = self._inflater
+        while True:
+            if inflater is not None and (piece := inflater.take(_PIECE_BYTES)):
+                if len(piece) == _PIECE_BYTES:  # one chunk may inflate a thousandfold
+                    await trio.lowlevel.checkpoint()
+                return piece
+            if self._held:
+                await trio.lowlevel.checkpoint()
+                piece, self._held = bytes(self._held[:_PIECE_BYTES]), self._held[_PIECE_BYTES:]
+            elif self._chunks is None:
+                if inflater is not None:
+                    inflater.finish()
+                return b""
+            else:
+                self._count += 1
+                if not self._count % _CHUNKS_PER_CHECKPOINT:
+                    await trio.lowlevel.checkpoint()
+                try:
+                    piece = await anext(self._chunks)
+                except StopAsyncIteration:
+                    self._chunks = None
+                    continue
+                if len(piece) > _PIECE_BYTES:
+                    self._held = memoryview(piece)
+                    continue
+            if inflater is not None:
+                inflater.feed(piece)
+            elif piece:
+                return piece
+
+
+async def _unwind(chunks: AsyncIterator[bytes]) -> None:
+    """End httpx's nested generators, each of which would warn if it were dropped unfinished.
+
+    Closing the outermost does not reach the others, but a `Cancelled` from the innermost does.
+    """
+    # Shielded, so that the `Cancelled` is this scope's own. Being cancelled, it cannot wait.
+    with trio.CancelScope(shield=True) as scope, contextlib.suppress(Exception):
+        scope.cancel()
+        size = 0
+        for _ in range(_UNWIND_CHUNKS):
+            size += len(await anext(chunks))
+            if size > _UNWIND_BYTES:
+                break
+        await _close_nested(chunks)
+
+
+async def _close_nested(iterator: object) -> None:
+    """Close generators from the inside out, for a source that never reaches a checkpoint."""
+    if isinstance(iterator, AsyncGeneratorType):
+        try:
+            for inner in gc.get_referents(iterator):
+                await _close_nested(inner)
+        finally:
+            await iterator.aclose()
+
+
+def refuse_declared_size(response: httpx.Response, max_bytes: int, too_large: TooLarge) -> None:
+    """Raise if Content-Length already says that the body passes the cap."""
+    try:
+        declared = int(response.headers.get("content-length", ""))
+    except ValueError:
+        return
+    if declared > max_bytes:
+        raise too_large(max_bytes, declared)
+
+
+async def read_whole(response: httpx.Response, *, max_bytes: int, too_large: TooLarge) -> bytes:
+    """Read and close a response whose body, once decompressed, must fit in `max_bytes`."""
+    data = bytearray()
+    async with Body(response) as body:
+        await trio.lowlevel.checkpoint()
+        refuse_declared_size(response, max_bytes, too_large)
+        while piece := await body.read():
+            if len(data) + len(piece) > max_bytes:
+                raise too_large(max_bytes, len(data) + len(piece))
+            data += piece
+    return bytes(data)
+
+
+async def read_head(response: httpx.Response, *, max_bytes: int, seconds: float) -> bytes:
+    """Read what arrives of the first `max_bytes`, and close. A stall or a failure just ends it."""
+    data = bytearray()
+    with (
+        trio.move_on_after(seconds),
+        contextlib.suppress(httpx.HTTPError, OSError, UnreadableBodyError),
+    ):
+        async with Body(response) as body:
+            while len(data) < max_bytes and (piece := await body.read()):
+                data += piece
+    return bytes(data[:max_bytes])

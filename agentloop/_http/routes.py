@@ -1,0 +1,90 @@
+"""How an origin is reached: through which proxy, and trusting which certificates."""
+
+import functools
+import ipaddress
+import os
+import ssl
+import urllib.request
+from typing import Self
+
+import attrs
+import httpx
+
+from .._values.errors import ConfigError
+
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=1, keepalive_expiry=60)
+
+
+@attrs.frozen
+class Route:
+    """An origin, and the proxy that the environment names for it."""
+
+    scheme: str
+    host: str
+    port: int
+    proxy: str = attrs.field(repr=False)
+
+    @classmethod
+    def to(cls, url: httpx.URL) -> Self:
+        port = url.port or (443 if url.scheme == "https" else 80)
+        return cls(url.scheme, url.host, port, _find_proxy(url.scheme, url.host, port))
+
+    def make_transport(self) -> httpx.AsyncHTTPTransport:
+        context = _trusting_context() if self.scheme == "https" else _unused_context()
+        proxy_context = _trusting_context() if self.proxy.startswith("https:") else None
+        try:
+            proxy = httpx.Proxy(self.proxy, ssl_context=proxy_context) if self.proxy else None
+            return httpx.AsyncHTTPTransport(verify=context, proxy=proxy, limits=_LIMITS)
+        except ImportError:
+            problem, remedy = "names a SOCKS proxy", "Run `pip install 'httpx[socks]'`"
+        except (ValueError, httpx.InvalidURL):
+            problem, remedy = "is not a proxy's URL", "Set it to one like http://HOST:PORT"
+        # Outside the handler, whose error quotes the URL with its password.
+        raise ConfigError(
+            f"{self.scheme.upper()}_PROXY or ALL_PROXY {problem}.",
+            next_action=f"{remedy}, or add {self.host} to NO_PROXY.",
+        )
+
+
+def _find_proxy(scheme: str, host: str, port: int) -> str:
+    proxies = urllib.request.getproxies_environment()
+    proxy = (proxies.get(scheme) or proxies.get("all") or "").strip()
+    exempt = (entry.strip().lower() for entry in proxies.get("no", "").split(","))
+    if not proxy or any(_covers(entry, host, port) for entry in exempt if entry):
+        return ""
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _covers(entry: str, host: str, port: int) -> bool:
+    """Whether an entry of NO_PROXY (`*`, a domain, an address or a network) covers the host."""
+    if entry == "*":
+        return True
+    if entry.count(":") == 1 or "]:" in entry:
+        entry = entry.removesuffix(f":{port}")
+    try:
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        return f".{host}".endswith(f".{entry.lstrip('*.')}")
+
+
+def _trusting_context() -> ssl.SSLContext:
+    return _load_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@functools.lru_cache(maxsize=1)
+def _load_context(file: str | None, directory: str | None) -> ssl.SSLContext:
+    """Shared, since loading takes tens of milliseconds. httpx reads the variables itself."""
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise ConfigError(
+            f"The certificates in {file or directory or 'the default bundle'} "
+            f"cannot be loaded: {error}.",
+            next_action="Point SSL_CERT_FILE at a PEM file, or unset it.",
+        ) from None
+
+
+@functools.cache
+def _unused_context() -> ssl.SSLContext:
+    """For plain HTTP, where httpx would still load every certificate. It trusts nobody."""
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -1,0 +1,118 @@
+"""Sending one request, on a lease or on a caller's client. The caller bounds the time."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Self
+
+import httpx
+
+from .closing import Closable, close_quietly
+from .leases import Lease
+from .routes import Route
+
+_PIECE_BYTES = 256 * 2**10
+_DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+
+
+async def post(
+    url: httpx.URL, headers: Mapping[str, str], body: bytes, *, via: Lease | httpx.AsyncClient
+) -> httpx.Response:
+    """Give the response with its body unread, following no redirect. Read it with `Body`."""
+    upload = _Upload(body)
+    if not isinstance(via, Lease):
+        request = via.build_request("POST", url, headers=headers, content=body, timeout=None)
+        request.stream = upload
+        return await via.send(request, stream=True, follow_redirects=False)
+    framing = {"host": url.netloc.decode(), "content-length": str(len(body))}
+    try:
+        return await _send(
+            via, httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
+        )
+    finally:
+        # httpx holds the request for as long as the response streams.
+        upload.data = b""
+
+
+async def _send(lease: Lease, request: httpx.Request) -> httpx.Response:
+    route = Route.to(request.url)
+    while True:
+        transport = lease.take(route)
+        dialling = request.extensions["trace"] = _Dialling()
+        try:
+            response = await transport.handle_async_request(request)
+        except BaseException as error:
+            # A pool that was interrupted may keep a half-made connection for good.
+            await close_quietly(transport)
+            if dialling.socket is not None:
+                await close_quietly(dialling.socket)
+            # A server may close an idle connection just as we use it.
+            if dialling.began or not isinstance(error, _DROPPED):
+                raise
+        else:
+            assert isinstance(response.stream, httpx.AsyncByteStream)
+            response.stream = _LeasedStream(response.stream, lease, route, transport)
+            return response
+
+
+class _Dialling:
+    """Notes a new connection. httpcore leaves its socket open if a TLS handshake is cancelled."""
+
+    def __init__(self) -> None:
+        self.began = False
+        self.socket: Closable | None = None
+
+    async def __call__(self, event: str, info: Mapping[str, Any]) -> None:
+        if event.endswith(".connect_tcp.started"):
+            self.began = True
+        elif event.endswith(".connect_tcp.complete"):
+            self.socket = info["return_value"]
+
+
+class _Upload(httpx.AsyncByteStream):
+    """A request body. httpx's own is a generator, which warns if a stop interrupts the sending."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def __aiter__(self) -> AsyncIterator[bytes]:  # type: ignore[override]
+        return _Pieces(self)
+
+
+class _Pieces:
+    def __init__(self, upload: _Upload) -> None:
+        self._upload = upload
+        self._offset = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        piece = self._upload.data[self._offset : self._offset + _PIECE_BYTES]
+        if not piece:
+            raise StopAsyncIteration
+        self._offset += len(piece)
+        return piece
+
+
+class _LeasedStream(httpx.AsyncByteStream):
+    """A response body whose closing returns the transport to its lease."""
+
+    def __init__(
+        self,
+        stream: httpx.AsyncByteStream,
+        lease: Lease,
+        route: Route,
+        transport: httpx.AsyncHTTPTransport,
+    ) -> None:
+        self._stream = stream
+        self._lease = lease
+        self._route = route
+        self._transport = transport
+
+    def __aiter__(self) -> AsyncIterator[bytes]:  # type: ignore[override]
+        return aiter(self._stream)
+
+    async def aclose(self) -> None:
+        try:
+            await self._stream.aclose()
+        finally:
+            await self._lease.give_back(self._route, self._transport)

@@ -1,0 +1,156 @@
+"""Where a request goes, and which key may go there."""
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+
+import attrs
+
+from .._values.errors import ConfigError, ModelError
+
+_VENDORS_BY_HOST = {
+    "api.anthropic.com": "anthropic",
+    "api.cerebras.ai": "cerebras",
+    "api.deepseek.com": "deepseek",
+    "api.fireworks.ai": "fireworks",
+    "api.groq.com": "groq",
+    "api.mistral.ai": "mistral",
+    "api.openai.com": "openai",
+    "api.together.xyz": "together",
+    "api.x.ai": "xai",
+    "codestral.mistral.ai": "mistral",
+    "generativelanguage.googleapis.com": "google",
+    "openrouter.ai": "openrouter",
+}
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+
+
+@attrs.frozen(kw_only=True)
+class Service:
+    """A vendor's own URL, and the variables that its SDK reads."""
+
+    base_url: str
+    key_variable: str
+    url_variable: str
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Endpoint:
+    """A base URL and the key for it, which is empty if none is to be sent."""
+
+    base: SplitResult
+    key: str
+
+    @property
+    def host(self) -> str:
+        return self.base.hostname or ""
+
+    @property
+    def vendor(self) -> str:
+        # Regions are subdomains, such as eu.api.openai.com.
+        parent = self.host.partition(".")[2]
+        return _VENDORS_BY_HOST.get(self.host) or _VENDORS_BY_HOST.get(parent, "")
+
+    @property
+    def basic_token(self) -> str:
+        """The URL's user and password as an Authorization header carries them, or empty."""
+        return _basic_token(self.base)
+
+    def url(self, path: str) -> str:
+        """The URL of `path`, with both queries and without the user and password."""
+        path, _, query = path.partition("?")
+        query = "&".join(filter(None, [self.base.query, query]))
+        return f"{public_url(self.base).rstrip('/')}/{path}{'?' if query else ''}{query}"
+
+
+def find_endpoint(service: Service, base_url: str | None, api_key: str | None) -> Endpoint:
+    """Fill in from the environment. Its key never goes to a `base_url=` argument."""
+    if base_url is not None:
+        base = parse_base_url(base_url, "base_url=")
+    else:
+        url = os.environ.get(service.url_variable, "").strip() or service.base_url
+        base = parse_base_url(url, service.url_variable)
+        if api_key is None:
+            api_key = clean_header(os.environ.get(service.key_variable, ""), service.key_variable)
+            if not api_key and base.hostname == urlsplit(service.base_url).hostname:
+                raise ModelError(
+                    f"{service.key_variable} is not set.",
+                    kind="auth",
+                    next_action=f"Set {service.key_variable} or pass api_key=. "
+                    "For a server of your own, pass base_url=.",
+                )
+    if not api_key and base.hostname == urlsplit(service.base_url).hostname:
+        raise ModelError(
+            f"There is no key for {base.hostname}.",
+            kind="auth",
+            next_action=f"Pass a key as api_key=. {service.key_variable} is read only when "
+            "api_key= and base_url= are both left out.",
+        )
+    return Endpoint(base=base, key=api_key or "")
+
+
+def parse_base_url(url: object, setting: str) -> SplitResult:
+    """Split a URL, or raise an error that does not quote it, since it may hold a password."""
+    try:
+        if isinstance(url, str) and re.fullmatch(r"[^\x00-\x20\x7f]+", url.strip()):
+            base = urlsplit(url.strip())
+            if base.scheme in ("http", "https") and base.hostname and base.port != 0:
+                return base
+    except ValueError:
+        pass
+    raise ConfigError(
+        f"{setting} is not an http:// or https:// URL with a valid host and port.",
+        next_action=f"Set {setting} to the API's root, such as http://localhost:8080/v1.",
+    )
+
+
+def public_url(url: SplitResult) -> str:
+    """The URL without the parts that may be secret: user, password and query."""
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def secrets_in(url: SplitResult) -> list[str]:
+    """What `public_url` leaves out, in each form that a server may have seen."""
+    found = [url.username or "", url.password or ""]
+    found += [pair.partition("=")[2] for pair in url.query.split("&")]
+    found += [value for _, value in parse_qsl(url.query)]
+    return [*found, *map(unquote, found), _basic_token(url)]
+
+
+def _basic_token(url: SplitResult) -> str:
+    if not (url.username or url.password):
+        return ""
+    pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+    return base64.b64encode(pair.encode()).decode()
+
+
+def clean_header(value: object, setting: str) -> str:
+    """Strip what a file or a paste leaves around a value, and refuse what HTTP cannot carry."""
+    if isinstance(value, str):
+        value = value.strip().strip("\ufeff\u200b").strip()
+        if _HEADER_VALUE.fullmatch(value):
+            return value
+    raise ConfigError(
+        f"{setting} cannot be sent in a header.",
+        next_action=f"Set {setting} to a string of ASCII characters on one line.",
+    )
+
+
+def clean_headers(headers: Mapping[str, str] | None) -> Mapping[str, str]:
+    """Check `extra_headers=`, and put its names in lower case so that they replace ours."""
+    if headers is None:
+        return {}
+    if not isinstance(headers, Mapping) or not all(
+        isinstance(name, str) and _HEADER_NAME.fullmatch(name) for name in headers
+    ):
+        raise ConfigError(
+            "extra_headers= is not a mapping with header names as its keys.",
+            next_action='Set extra_headers= to a dict such as {"X-Title": "My app"}.',
+        )
+    return {
+        name.lower(): clean_header(value, f"extra_headers[{name!r}]")
+        for name, value in headers.items()
+    }

@@ -1,0 +1,171 @@
+"""What every model behind an HTTP API shares: its options, and the making of one attempt."""
+
+import abc
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import attrs
+
+from .._http.leases import Lease
+from .._values import json
+from .._values.errors import AgentloopError, ConfigError, PayloadTooLargeError
+from .._values.limits import require_count, require_seconds
+from .._wire.format import Decoder, Settings
+from .._wire.reply import Reply
+from .._wire.request import Request
+from ._endpoint import (
+    Endpoint,
+    Service,
+    clean_header,
+    clean_headers,
+    find_endpoint,
+    parse_base_url,
+    public_url,
+    secrets_in,
+)
+from ._retry import Retry
+from ._secrets import scrub
+
+if TYPE_CHECKING:
+    import httpx
+
+
+def _clean_key(key: str | None) -> str | None:
+    return None if key is None else clean_header(key, "api_key=")
+
+
+def _show_url(url: str | None) -> str:
+    return repr(url and public_url(parse_base_url(url, "base_url=")))
+
+
+def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    try:
+        copy = json.loads(json.dumps({} if body is None else body))
+    except TypeError:
+        copy = None
+    if not isinstance(copy, dict):
+        raise ConfigError(
+            "extra_body= is not a JSON object.",
+            next_action='Set extra_body= to a dict of plain values, such as {"top_p": 0.9}.',
+        )
+    return copy
+
+
+@attrs.frozen
+class HTTPModel(abc.ABC):
+    """A wire format's subclass gives the path, the key's header, the encoding and the decoder."""
+
+    _format: ClassVar[str]
+    _service: ClassVar[Service]
+
+    name: str
+    base_url: str | None = attrs.field(default=None, kw_only=True, repr=_show_url)
+    api_key: str | None = attrs.field(default=None, kw_only=True, repr=False, converter=_clean_key)
+    retry: Retry = attrs.field(default=Retry(), kw_only=True, repr=False)
+    client: "httpx.AsyncClient | None" = attrs.field(default=None, kw_only=True, repr=False)
+    idle_timeout: float = attrs.field(default=300.0, kw_only=True, repr=False)
+    progress_timeout: float = attrs.field(default=900.0, kw_only=True, repr=False)
+    max_tokens: int | None = attrs.field(default=None, kw_only=True, repr=False)
+    temperature: float | None = attrs.field(default=None, kw_only=True, repr=False)
+    extra_body: Mapping[str, Any] = attrs.field(
+        default=None, kw_only=True, repr=False, hash=False, converter=_copy_body
+    )
+    extra_headers: Mapping[str, str] = attrs.field(
+        default=None, kw_only=True, repr=False, hash=False, converter=clean_headers
+    )
+
+    def __attrs_post_init__(self) -> None:
+        _require(isinstance(self.name, str) and self.name.strip(), "name", "the model's name")
+        _require(isinstance(self.retry, Retry), "retry=", "a Retry, such as Retry(attempts=5)")
+        require_seconds("idle_timeout", self.idle_timeout)
+        require_seconds("progress_timeout", self.progress_timeout)
+        if self.base_url is not None:
+            parse_base_url(self.base_url, "base_url=")
+        if self.max_tokens is not None:
+            require_count("max_tokens", self.max_tokens)
+        if self.temperature is not None:
+            is_number = isinstance(self.temperature, int | float)
+            _require(
+                is_number and 0 <= self.temperature < 1e6, "temperature=", "a number from 0 up"
+            )
+        if self.client is not None:
+            import httpx
+
+            _require(isinstance(self.client, httpx.AsyncClient), "client=", "an httpx.AsyncClient")
+
+    @abc.abstractmethod
+    def _path(self) -> str:
+        """What follows the base URL, with no leading slash. It may have a query."""
+
+    @abc.abstractmethod
+    def _headers(self, key: str) -> dict[str, str]:
+        """The format's own headers, named in lower case. `key` is empty if there is none."""
+
+    @abc.abstractmethod
+    def _encode(self, request: Request, settings: Settings) -> bytes:
+        """The request's JSON body."""
+
+    @abc.abstractmethod
+    def _decoder(self, reply: Reply) -> Decoder:
+        """A decoder for one response."""
+
+    async def respond(self, request: Request, reply: Reply) -> None:
+        """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
+        from ._exchange import Exchange  # httpx is slow to import
+
+        endpoint = find_endpoint(self._service, self.base_url, self.api_key)
+        reply.origin = f"{self._format}:{endpoint.host}"
+        lease = request._lease or Lease()
+        exchange = Exchange(
+            url=endpoint.url(self._path()),
+            headers=self._all_headers(endpoint),
+            body=self._body(request, endpoint, reply.origin),
+            via=self.client or lease,
+            decoder=self._decoder(reply),
+            max_bytes=request.limits.max_response_bytes,
+            idle_timeout=self.idle_timeout,
+            progress_timeout=self.progress_timeout,
+        )
+        try:
+            await exchange.run()
+        except AgentloopError as error:
+            values = self.extra_headers.values()
+            tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
+            in_urls = [*secrets_in(endpoint.base), *exchange.proxy_secrets()]
+            scrub(error, [endpoint.key, *values, *tokens, *in_urls])
+            raise
+        finally:
+            if lease is not request._lease:
+                await lease.aclose()
+
+    def _all_headers(self, endpoint: Endpoint) -> dict[str, str]:
+        basic = {"authorization": f"Basic {token}"} if (token := endpoint.basic_token) else {}
+        return {**basic, **self._headers(endpoint.key), **self.extra_headers}
+
+    def _body(self, request: Request, endpoint: Endpoint, origin: str) -> bytes:
+        settings = Settings(
+            model=self.name,
+            vendor=endpoint.vendor,
+            origin=origin,
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            extra_body=self.extra_body,
+        )
+        body = self._encode(request, settings)
+        size = len(body)
+        if size > request.limits.max_request_bytes:
+            del body  # the traceback keeps this frame
+            raise PayloadTooLargeError.past(
+                "The request",
+                max_bytes=request.limits.max_request_bytes,
+                observed_bytes=size,
+                next_action="Send a shorter history=, or raise Limits(max_request_bytes=...).",
+            )
+        return body
+
+
+def _require(holds: object, setting: str, wanted: str) -> None:
+    if not holds:
+        raise ConfigError(
+            f"The model's {setting} cannot work.", next_action=f"Set {setting} to {wanted}."
+        )

@@ -1,0 +1,51 @@
+"""OpenAI's Chat Completions API, which most other servers also speak."""
+
+import attrs
+
+from .._wire import chat
+from .._wire.format import Decoder, Settings
+from .._wire.reply import Reply
+from .._wire.request import Request
+from ._endpoint import Service
+from ._http_model import HTTPModel
+
+
+@attrs.frozen
+class OpenAIChat(HTTPModel):
+    """A model on any server that speaks OpenAI's Chat Completions API.
+
+    It is a frozen value that holds no connection, so any number of turns may share it.
+
+    Attributes:
+        name: The model's name, as the server knows it.
+        base_url: The API's root, such as `http://localhost:8080/v1`. By default
+            `OPENAI_BASE_URL`, or else OpenAI's.
+        api_key: By default `OPENAI_API_KEY`, which is never sent to a `base_url=` argument.
+        retry: How failures are tried again.
+        client: An `httpx.AsyncClient` to send with. It is never closed.
+        idle_timeout: Seconds that the server may send nothing.
+        progress_timeout: Seconds that it may add nothing to the reply. Pings do not reset it.
+        max_tokens: The most tokens in one reply.
+        temperature: Sent only if given.
+        extra_body: Merged over the request's top-level fields; `None` removes a field.
+        extra_headers: Merged over the request's headers. Their values are treated as secrets.
+    """
+
+    _format = "openai-chat"
+    _service = Service(
+        base_url="https://api.openai.com/v1",
+        key_variable="OPENAI_API_KEY",
+        url_variable="OPENAI_BASE_URL",
+    )
+
+    def _path(self) -> str:
+        return "chat/completions"
+
+    def _headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    def _encode(self, request: Request, settings: Settings) -> bytes:
+        return chat.encode(request, settings)
+
+    def _decoder(self, reply: Reply) -> Decoder:
+        return chat.ChatDecoder(reply)

@@ -1,0 +1,41 @@
+"""Turning `"provider:name"` into a model."""
+
+import inspect
+from collections.abc import Callable, Mapping
+
+from .._values.errors import ConfigError
+from ._openai_chat import OpenAIChat
+from ._protocol import Model
+
+_PROVIDERS: Mapping[str, Callable[[str], Model]] = {
+    "openai-chat": OpenAIChat,
+}
+
+
+def resolve_model(model: Model | str) -> Model:
+    """Give back a `Model`, or make the one that a string names."""
+    if isinstance(model, str):
+        provider, colon, name = (part.strip() for part in model.partition(":"))
+        if not colon:
+            raise _refuse(f"model={model!r} names no provider.")
+        if provider not in _PROVIDERS:
+            raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
+        if not name:
+            raise _refuse(f"model={model!r} has no model name after the colon.")
+        return _PROVIDERS[provider](name)
+    if inspect.isclass(model):
+        raise _refuse(f"model= is the class {model.__name__}, not an instance of it.")
+    if not isinstance(model, Model):
+        raise _refuse(f"model= is of type {type(model).__name__}, which is not a Model.")
+    return model
+
+
+def _refuse(problem: str, *, code: str | None = None) -> ConfigError:
+    forms = ", ".join(f'"{provider}:NAME"' for provider in _PROVIDERS)
+    return ConfigError(
+        problem,
+        code=code,
+        details={"providers": list(_PROVIDERS)},
+        next_action=f"Set model= to {forms}, to OpenAIChat(NAME, base_url=...) for any compatible "
+        "server, or to an object with a `name` and an async `respond(request, reply)`.",
+    )
