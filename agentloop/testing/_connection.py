@@ -39,7 +39,7 @@ class Connection:
         unread = len(self._http.trailing_data[0])
         try:
             while unread <= _MAX_UNREAD and (data := await self._stream.receive_some()):
-                self._http.receive_data(data)
+                self._http.receive_data(bytes(data))
                 unread += len(data)
         except trio.BrokenResourceError:
             pass
@@ -75,7 +75,7 @@ class Connection:
     async def _next_event(self) -> object:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
-                self._http.receive_data(await self._stream.receive_some())
+                self._http.receive_data(bytes(await self._stream.receive_some()))
         except h11.RemoteProtocolError as error:
             raise ModelError(
                 "The request is not valid HTTP.", kind="bad_request", status=error.error_status_hint

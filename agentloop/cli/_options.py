@@ -1,0 +1,77 @@
+"""The flags that choose a model."""
+
+import argparse
+import os
+import re
+from typing import TYPE_CHECKING
+
+import attrs
+
+from .._values.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ..models import Model
+
+_FLAGS = {"base_url=": "--base-url", "api_key=": "--api-key-env"}
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", help="a real model: PROVIDER:NAME, or with --base-url the name on that server"
+    )
+    parser.add_argument(
+        "--base-url", metavar="URL", help="an OpenAI-compatible API, usually ending in /v1"
+    )
+    parser.add_argument(
+        "--api-key-env", metavar="NAME", help="the environment variable that holds the key"
+    )
+
+
+def name_flags(next_action: str) -> str:
+    """The library's advice names keywords; a user of the command has flags."""
+    for keyword, flag in _FLAGS.items():
+        next_action = re.sub(rf"\b{keyword}(\.\.\.)?", flag, next_action)
+    return next_action
+
+
+def choose_model(options: argparse.Namespace) -> "Model | None":
+    """The model that the flags name, if they name one."""
+    if options.model is None:
+        if options.base_url is not None or options.api_key_env is not None:
+            raise ConfigError(
+                "--base-url and --api-key-env need a model.",
+                next_action="Add --model NAME, or leave them out.",
+            )
+        return None
+
+    from ..models import OpenAIChat
+    from ..models._http_model import HTTPModel
+    from ..models._providers import resolve_model
+
+    key = None if options.api_key_env is None else _read_key(options.api_key_env)
+    if options.base_url is not None:
+        return OpenAIChat(options.model, base_url=options.base_url, api_key=key)
+    try:
+        model = resolve_model(options.model)
+    except ConfigError as error:
+        forms = ", ".join(f"{provider}:NAME" for provider in error.details.get("providers", ()))
+        raise ConfigError(
+            error.message.replace("model=", "--model "),
+            code=error.code,
+            next_action=f"Set --model to {forms}, or add --base-url URL for any compatible server.",
+        ) from None
+    if key is not None and isinstance(model, HTTPModel):
+        return attrs.evolve(model, api_key=key)
+    return model
+
+
+def _read_key(variable: str) -> str:
+    if key := os.environ.get(variable, "").strip():
+        return key
+    # Anything but a usual variable name may be the key itself, passed by mistake.
+    is_name = re.fullmatch(r"[A-Z_][A-Z0-9_]{0,39}", variable)
+    what = f"The variable {variable}" if is_name else "The variable that --api-key-env names"
+    raise ConfigError(
+        f"{what} is not set, or is empty.",
+        next_action="Export the key in a variable, and give --api-key-env its name, not the key.",
+    )
