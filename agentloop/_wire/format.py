@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from .reply import Reply
+from .sse import EventData
 
 
 @attrs.frozen(kw_only=True)
@@ -42,12 +43,12 @@ class Decoder(abc.ABC):
         self.ended = False
 
     @abc.abstractmethod
-    def read_event(self, data: bytes) -> None:
+    def read_event(self, data: EventData) -> None:
         """Take the data of one server-sent event. A failure raises `ModelError`."""
 
     @abc.abstractmethod
-    def read_document(self, data: bytes) -> None:
-        """Take a whole JSON body, from a server that did not stream."""
+    def read_document(self, data: EventData) -> None:
+        """Take a whole JSON body, from a server that did not stream, and set `complete`."""
 
     def close(self) -> None:  # noqa: B027
         """Write anything held back. Called once, at the end of a complete stream."""

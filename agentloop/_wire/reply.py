@@ -202,6 +202,11 @@ class Reply:
         """Count toward the cap what is held outside the drafts, such as a signature."""
         self._meter.charge(size)
 
+    def close(self) -> None:
+        """Write out any half character that was held back, so the deltas add up to the text."""
+        for draft in self._drafts:
+            draft._close()
+
     async def flush(self) -> None:
         """Send the deltas written so far, waiting for a slow consumer. A full checkpoint."""
         await trio.lowlevel.checkpoint()
@@ -238,9 +243,9 @@ class Reply:
 
     def to_message(self, model: str = "", *, key_prefix: str = "") -> AssistantMessage:
         """The finished reply. The turn calls this; a model need not."""
+        self.close()
         parts: list[ReplyPart] = []
         for index, draft in enumerate(self._drafts):
-            draft._close()
             if draft.kind != "call":
                 parts += _as_part(draft)
             elif self.finish_reason != "refusal":

@@ -1,0 +1,229 @@
+"""A Chat Completions response, written into a `Reply`."""
+
+from typing import Any
+
+from ..._values import json
+from ..._values.errors import ModelError
+from ..._values.messages import FinishReason
+from ..._values.usage import Usage
+from .. import failures
+from ..format import Decoder
+from ..reply import Reply
+from ..sse import EventData
+from .calls import CallAssembler
+from .shapes import CallFragment, Choice, Chunk, Delta, parse_chunk
+
+_ENDINGS: dict[FinishReason, str] = {
+    # The reply itself knows whether it has calls, which servers often misreport.
+    "stop": "stop tool_calls function_call tool_use end_turn stop_sequence eos eos_token",
+    "length": "length max_tokens model_length model_context_window_exceeded",
+    "refusal": "content_filter refusal safety sensitive",
+}
+_FINISH_REASONS = {name: reason for reason, names in _ENDINGS.items() for name in names.split()}
+_SERVER_FAULTS = ("error", "abort", "network_error", "insufficient_system_resource")
+_DETAIL_OVERHEAD = 256
+
+
+class ChatDecoder(Decoder):
+    """Reads chunks, or one whole completion."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._calls = CallAssembler(reply)
+        self._details = _ReasoningDetails(reply)
+        self._extra_content: Any = None
+        self._has_reasoning = False
+        self._has_deltas = False
+
+    def read_event(self, data: EventData) -> None:
+        if len(data) < 16 and data.strip() in (b"[DONE]", b""):
+            if data.strip():
+                self.complete = self.ended = True
+        elif not self.ended:
+            self._read_chunk(parse_chunk(data), data)
+        elif data.startswith(b"{"):  # only usage or an error can still matter
+            chunk = parse_chunk(data)
+            chunk.choices = []
+            self._read_chunk(chunk, data)
+
+    def read_document(self, data: EventData) -> None:
+        chunk = parse_chunk(data)
+        self._read_chunk(chunk, data)
+        if not any(choice.message or choice.delta for choice in chunk.choices or ()):
+            said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
+            raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+        self.complete = self.ended = True
+
+    def close(self) -> None:
+        kept = {"reasoning_details": self._details.take(), "extra_content": self._extra_content}
+        if kept := {field: value for field, value in kept.items() if value}:
+            self.reply.start("provider").keep(kept)
+
+    def _read_chunk(self, chunk: Chunk, data: EventData) -> None:
+        if chunk.usage:
+            self._read_usage(chunk.usage)
+        if isinstance(chunk.x_groq, dict):
+            self._read_usage(chunk.x_groq.get("usage"))
+            chunk.error = chunk.error or chunk.x_groq.get("error")
+        if chunk.choices is None:
+            _raise_if_error(json.loads(data))
+            return
+        for choice in chunk.choices:
+            if choice.delta is not None:
+                self._has_deltas = True
+                self._read_delta(choice.delta, False)
+            elif choice.message is not None and not self._has_deltas:
+                self._read_delta(choice.message, True)
+            if choice.finish_reason or choice.usage or choice.error:
+                self._read_ending(choice, chunk)
+        if chunk.error:
+            raise failures.from_event(chunk.error)
+
+    def _read_delta(self, delta: Delta, is_whole: bool) -> None:
+        if delta.reasoning_content:  # some send the same text in both fields
+            self._add_reasoning(delta.reasoning_content, "reasoning_content")
+        elif delta.reasoning and isinstance(delta.reasoning, str):
+            self._add_reasoning(delta.reasoning, "reasoning")
+        if delta.reasoning_details:
+            for detail in delta.reasoning_details:
+                text = self._details.read(detail)
+                if not (delta.reasoning or delta.reasoning_content):
+                    self._add_reasoning(text, "reasoning")
+        if isinstance(delta.content, str):
+            self.reply.add_text(delta.content)
+        elif delta.content:
+            self._read_blocks(delta.content)
+        if delta.refusal:
+            self.reply.finish_reason = "refusal"
+            self.reply.add_text(delta.refusal)
+        if delta.tool_calls:
+            for fragment in delta.tool_calls:
+                self._calls.read(fragment, is_whole=is_whole)
+        elif delta.function_call:
+            self._calls.read(CallFragment(function=delta.function_call))
+        if delta.extra_content:
+            self._extra_content = delta.extra_content
+
+    def _read_blocks(self, blocks: list[Any]) -> None:
+        for block in blocks:
+            kind = "text" if isinstance(block, str) else block.get("type", "text")
+            if kind == "text":
+                self.reply.add_text(_text_in(block))
+            elif kind == "thinking":
+                self._add_reasoning(_text_in(block.get("thinking")), "thinking")
+            elif kind == "refusal":
+                self.reply.finish_reason = "refusal"
+                self.reply.add_text(_text_in(block.get("refusal")))
+
+    def _add_reasoning(self, text: str, field: str) -> None:
+        if text and not self._has_reasoning:
+            self._has_reasoning = True
+            if field != "reasoning_content":  # which the encoder assumes
+                self.reply.start("reasoning").keep({"field": field})
+        self.reply.add_reasoning(text)
+
+    def _read_ending(self, choice: Choice, chunk: Chunk) -> None:
+        self._read_usage(choice.usage)
+        if error := choice.error or chunk.error:
+            raise failures.from_event(error)
+        if not choice.finish_reason:
+            return
+        given = choice.finish_reason.lower()
+        if given not in _FINISH_REASONS:
+            raise ModelError(
+                f"The reply ended with finish_reason {failures.printable(given, limit=100)!r}.",
+                kind="server" if given in _SERVER_FAULTS else "protocol",
+            )
+        if self.reply.finish_reason == "stop":  # a later "stop" does not undo a cut or a refusal
+            self.reply.finish_reason = _FINISH_REASONS[given]
+        self.complete = True
+
+    def _read_usage(self, usage: Any) -> None:
+        prompt, completion = _count(usage, "prompt_tokens"), _count(usage, "completion_tokens")
+        if not (prompt or completion):
+            return
+        prompt_details = usage.get("prompt_tokens_details")
+        self.reply.usage = Usage(
+            input_tokens=prompt,
+            # xAI and Gemini count reasoning in the total but not in the completion.
+            output_tokens=max(completion, _count(usage, "total_tokens") - prompt if prompt else 0),
+            cache_read_tokens=_count(prompt_details, "cached_tokens")
+            or _count(usage, "prompt_cache_hit_tokens")
+            or _count(usage, "cached_tokens"),
+            cache_write_tokens=_count(prompt_details, "cache_write_tokens"),
+            reasoning_tokens=_count(usage.get("completion_tokens_details"), "reasoning_tokens")
+            or _count(usage, "reasoning_tokens"),
+        )
+
+
+class _ReasoningDetails:
+    """OpenRouter's signed reasoning, which streams in fragments but must go back as blocks."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._blocks: list[tuple[dict[str, Any], bytearray]] = []
+        self._size = 0
+
+    def read(self, detail: dict[str, Any]) -> str:
+        """Take one fragment, and return its readable text."""
+        field = _text_field(detail)
+        text = _text_in(detail.get(field))
+        if not self._continues(detail):
+            self._charge(_DETAIL_OVERHEAD)
+            self._blocks.append(({}, bytearray()))
+        block, utf8 = self._blocks[-1]
+        for name, value in detail.items():
+            value = "" if name == field else value
+            if name not in block or (value and value != block[name]):
+                self._charge(len(json.dumps({name: value})))
+                block[name] = value
+        piece = text.encode("utf-8", "surrogatepass")
+        self._charge(len(piece))
+        utf8 += piece
+        return text
+
+    def take(self) -> list[dict[str, Any]]:
+        """The whole blocks, which no longer count toward the cap here."""
+        self._charge(-self._size)
+        return [
+            {**block, _text_field(block): utf8.decode("utf-8", "surrogatepass")} if utf8 else block
+            for block, utf8 in self._blocks
+        ]
+
+    def _continues(self, detail: dict[str, Any]) -> bool:
+        if not self._blocks or "data" in detail:  # an encrypted block comes whole
+            return False
+        last = self._blocks[-1][0]
+        if last.get("signature") and detail.get("text"):  # a signature closes its block
+            return False
+        return all(last.get(name) == detail.get(name) for name in ("type", "index"))
+
+    def _charge(self, size: int) -> None:
+        self._size += size
+        self._reply.charge(size)
+
+
+def _text_field(detail: dict[str, Any]) -> str:
+    return "summary" if detail.get("type") == "reasoning.summary" else "text"
+
+
+def _text_in(value: Any) -> str:
+    """The text of a string, a text block or a list of them."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, list):
+        return "".join([_text_in(item) for item in value])
+    return _text_in(value.get("text"))
+
+
+def _count(counts: Any, name: str) -> int:
+    # An odd count is not worth losing the reply for.
+    value = counts.get(name) if isinstance(counts, dict) else None
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+
+
+def _raise_if_error(event: dict[str, Any]) -> None:
+    """An object with no choices is usage, a ping, or an error in one of several shapes."""
+    is_error = "error" in (event.get("object"), event.get("type"))
+    if is_error or event.get("error") or event.get("detail") or {"code", "message"} <= event.keys():
+        raise failures.from_event(event)

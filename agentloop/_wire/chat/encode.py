@@ -1,0 +1,192 @@
+"""A `Request` as a Chat Completions body."""
+
+import base64
+import mimetypes
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ..._values import json
+from ..._values.errors import ConfigError
+from ..._values.messages import (
+    AssistantMessage,
+    Content,
+    FilePart,
+    Message,
+    ProviderPart,
+    ReasoningPart,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+)
+from .. import replay
+from ..format import Settings
+from ..request import Request, ToolSpec
+
+_Json = dict[str, Any]
+
+_OPENAI = ("openai", "azure")
+_VALID_IDS = {"mistral": re.compile(r"[A-Za-z0-9]{9}")} | dict.fromkeys(
+    _OPENAI, re.compile(r".{1,40}")
+)
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+_TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
+# Gemini refuses a call that has no signature; this is its documented stand-in for one.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+def encode(request: Request, settings: Settings) -> bytes:
+    """The JSON body of a streaming request."""
+    vendor = settings.vendor
+    history = replay.prepare(
+        request.messages, origin=settings.origin, valid_id=_VALID_IDS.get(vendor, replay.ANY_ID)
+    )
+    messages = _messages(history, vendor)
+    if request.instructions.strip():
+        messages.insert(0, {"role": "system", "content": request.instructions})
+    limit_field = "max_completion_tokens" if vendor in _OPENAI else "max_tokens"
+    body: _Json = {
+        "model": settings.model,
+        "messages": messages,
+        "tools": [_tool(tool) for tool in request.tools] or None,
+        "stream": True,
+        limit_field: settings.max_tokens,
+        "temperature": settings.temperature,
+        **settings.extra_body,
+    }
+    if body["stream"] and vendor != "mistral":  # which refuses it, and sends usage unasked
+        body.setdefault("stream_options", {"include_usage": True})
+    if body.get("n") not in (None, 1):
+        raise ConfigError(
+            "A turn can follow only one reply at a time.",
+            next_action='Remove "n" from extra_body=, and run several turns instead.',
+        )
+    return json.dumps({name: value for name, value in body.items() if value is not None})
+
+
+def _tool(tool: ToolSpec) -> _Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.schema}
+    return {"type": "function", "function": function}
+
+
+def _messages(history: Iterable[Message], vendor: str) -> list[_Json]:
+    messages: list[_Json] = []
+    # All that the user side says before the next reply goes as one message: nothing may come
+    # between a step's results, and many chat templates refuse two user messages in a row.
+    said: list[Content] = []
+    for message in history:
+        if isinstance(message, ToolResultMessage):
+            messages.append(_result(message, said))
+        elif not isinstance(message, AssistantMessage):
+            said += message.content
+        elif reply := _reply(message, vendor):
+            if said:
+                _add_user(messages, said, vendor)
+                said = []
+            messages.append(reply)
+    if said:
+        _add_user(messages, said, vendor)
+    return messages
+
+
+def _result(result: ToolResultMessage, said: list[Content]) -> _Json:
+    """A tool message, which holds only text. Images and files are added to `said`."""
+    lines = []
+    for part in result.content:
+        if isinstance(part, TextPart):
+            lines.append(part.text)
+        elif (text := _file_as_text(part)) is not None:
+            lines.append(text)
+        else:
+            lines.append(f"[{part.media_type}: attached to the next user message]")
+            said += (TextPart(f"From the result of {result.name} ({result.call_id}):"), part)
+    text = "\n".join(lines)
+    content = text if result.status == "ok" else f"Error: {text}"  # the format has no flag for it
+    return {"role": "tool", "tool_call_id": result.call_id, "content": content}
+
+
+def _add_user(messages: list[_Json], said: list[Content], vendor: str) -> None:
+    if vendor == "mistral" and messages and messages[-1]["role"] == "tool":
+        messages.append({"role": "assistant", "content": "OK."})  # it refuses user after tool
+    blocks = [_block(part, vendor) for part in said]
+    texts = [block["text"] for block in blocks if block["type"] == "text"]
+    # A plain string where that will do, since text-only servers take nothing else.
+    content = "\n\n".join(texts) if len(texts) == len(blocks) else blocks
+    messages.append({"role": "user", "content": content})
+
+
+def _file_as_text(part: Content) -> str | None:
+    """A text file's contents. Sent as a file, anything but a PDF is refused."""
+    if not (isinstance(part, FilePart) and part.media_type.startswith(_TEXT_TYPES)):
+        return None
+    if part.data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = part.data.decode("utf-16", "replace")
+    else:
+        try:
+            text = part.data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = part.data.decode("cp1252", "replace")  # as Excel saves a CSV
+    return f"[File: {part.name or part.media_type}]\n{text}"
+
+
+def _block(part: Content, vendor: str) -> _Json:
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    if (text := _file_as_text(part)) is not None:
+        return {"type": "text", "text": text}
+    data = base64.b64encode(part.data).decode()
+    if audio_format := _AUDIO_FORMATS.get(part.media_type):
+        return {"type": "input_audio", "input_audio": {"data": data, "format": audio_format}}
+    url = f"data:{part.media_type};base64,{data}"
+    if not isinstance(part, FilePart) or part.media_type.startswith("image/"):
+        return {"type": "image_url", "image_url": {"url": url}}
+    if vendor == "mistral":
+        return {"type": "document_url", "document_url": url}
+    name = part.name or f"document{mimetypes.guess_extension(part.media_type) or ''}"
+    return {"type": "file", "file": {"filename": name, "file_data": url}}
+
+
+def _reply(message: AssistantMessage, vendor: str) -> _Json | None:
+    text = reasoning = ""
+    reasoning_field = "reasoning_content"
+    calls: list[_Json] = []
+    reply: _Json = {"role": "assistant", "content": None}
+    for part in message.content:
+        if isinstance(part, TextPart):
+            text += part.text
+        elif isinstance(part, ToolCall):
+            calls.append(_call(part))
+        elif isinstance(part, ReasoningPart):
+            reasoning += part.text
+            reasoning_field = (part.provider_data or {}).get("field", reasoning_field)
+        elif isinstance(part, ProviderPart):
+            reply.update(part.provider_data)
+    if text.strip():
+        reply["content"] = text
+    elif not calls:
+        return None
+    if calls:
+        reply["tool_calls"] = calls
+        if vendor == "deepseek":  # which wants the field even when someone else made the call
+            reply["reasoning_content"] = ""
+        elif vendor in ("gemini", "google"):
+            calls[0].setdefault("extra_content", _UNSIGNED)
+    if reasoning and "reasoning_details" not in reply:
+        _add_reasoning(reply, reasoning, reasoning_field)
+    return reply
+
+
+def _add_reasoning(reply: _Json, reasoning: str, field: str) -> None:
+    """Put reasoning back where it came from: servers refuse each other's fields."""
+    if field != "thinking":
+        reply[field] = reasoning
+        return
+    blocks: list[_Json] = [{"type": "thinking", "thinking": [{"type": "text", "text": reasoning}]}]
+    if reply["content"]:
+        blocks.append({"type": "text", "text": reply["content"]})
+    reply["content"] = blocks
+
+
+def _call(call: ToolCall) -> _Json:
+    function = {"name": call.name, "arguments": call.arguments_json}
+    return {"id": call.id, "type": "function", "function": function, **(call.provider_data or {})}

@@ -1,0 +1,205 @@
+"""A provider's error, in any wire format, as a `ModelError`.
+
+Codes are trusted before statuses and statuses before wording: Gemini's passing rate limit and
+OpenAI's spent credit are both a 429 that says "You exceeded your current quota".
+"""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import attrs
+
+from .._values import json
+from .._values.errors import ModelError, ModelErrorKind
+
+_MAX_BODY = 64 * 2**10
+_MAX_MESSAGE = 2000
+
+# Codes are compared in lower case, without "_" or "-". These hold whatever the status is.
+_DECISIVE_CODES: dict[ModelErrorKind, str] = {
+    "quota": "insufficientquota insufficientbalance insufficientcredits billingerror "
+    "billinghardlimitreached billingnotactive exceededcurrentquotaerror arrearage",
+    "context_overflow": "contextlengthexceeded exceedcontextsizeerror toomanyprompttokens "
+    "requesttoolarge",
+    "auth": "invalidapikey apikeyinvalid apikeyexpired authenticationerror unauthenticated",
+    "not_found": "modelnotfound deploymentnotfound",
+}
+# These stand in for a status, which an error inside a stream lacks.
+_GENERAL_CODES: dict[ModelErrorKind, str] = {
+    "rate_limit": "ratelimiterror ratelimitexceeded ratelimitreached resourceexhausted "
+    "toomanyrequests",
+    "auth": "permissionerror permissiondenied",
+    "not_found": "notfounderror notfound",
+    "bad_request": "invalidrequesterror invalidargument invalidprompt badrequesterror "
+    "failedprecondition contentfilter contentpolicyviolation",
+}
+_STATUSES: dict[int, ModelErrorKind] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    404: "not_found",
+    405: "not_found",
+    407: "auth",
+    408: "server",
+    409: "server",
+    413: "context_overflow",
+    429: "rate_limit",
+    498: "server",  # Groq has no capacity
+}
+_OVERFLOW_WORDING = (
+    r"(prompt|input|messages?) (is |are )?too long|maximum (context|prompt|model) length"
+    r"|exceed.{0,40}(context (length|window|size|limit)|maximum number of tokens)"
+    r"|context (length|window|size).{0,20}exceeded|reduce the length of the messages"
+)
+# For the providers that give these no code of their own, only a plain "bad request".
+_WORDING: dict[ModelErrorKind, str] = {
+    "context_overflow": _OVERFLOW_WORDING,
+    "auth": r"(incorrect|invalid) api[ -]?key|api[ -]?key (is )?(not valid|invalid|expired)",
+    "quota": r"credit balance is too low|insufficient (balance|credits)",
+}
+
+
+@attrs.define
+class _Report:
+    """What an error body says, wherever in it the provider put that."""
+
+    messages: list[str] = attrs.Factory(list)
+    codes: list[str] = attrs.Factory(list)
+    status: int | None = None
+    retry_after: float | None = None
+
+    def read(self, value: object, depth: int = 0) -> None:
+        if isinstance(value, str):
+            if value.strip() and not any(value in message for message in self.messages):
+                self.messages.append(value[:_MAX_BODY])
+        elif depth > 4:
+            return
+        elif isinstance(value, list):
+            for item in value[:5]:
+                self.read(item, depth + 1)
+        elif isinstance(value, dict):
+            for key in ("error", "message", "msg", "detail", "details", "metadata", "raw"):
+                self.read(value.get(key), depth + 1)
+            for key in ("code", "reason", "type", "status", "status_code"):
+                self._read_code(value.get(key))
+            if isinstance(delay := value.get("retryDelay"), str):
+                self.retry_after = _seconds(delay.removesuffix("s"))
+
+    def _read_code(self, code: object) -> None:
+        if isinstance(code, int | str):
+            if re.fullmatch(r"[45][0-9][0-9]", str(code)):
+                self.status = self.status or int(code)
+            elif isinstance(code, str) and code not in ("", "error"):
+                self.codes.append(printable(code, limit=100))
+
+
+def from_response(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:
+    """The error for a response that is not a success. `headers` has lower-case keys."""
+    if 300 <= status < 400:
+        return ModelError(
+            f"The server answered {status}, a redirect, which is not followed.",
+            kind="protocol",
+            status=status,
+            next_action="Set base_url= to the API's final address; check http against https.",
+        )
+    return _to_error(f"The server answered {status}", parse_body(body), status, headers)
+
+
+def from_event(error_value: object) -> ModelError:
+    """The error for a failure reported inside a successful response, given as decoded JSON."""
+    return _to_error("The server reported an error in its reply", error_value, None, {})
+
+
+def parse_body(body: bytes | bytearray) -> Any:
+    """An error body as JSON if it is that, else as the text that a person would want from it."""
+    body = body[:_MAX_BODY].strip().removeprefix(b"data:")
+    try:
+        return json.loads(body)
+    except ValueError:
+        text = body.decode("utf-8", "replace")
+    if text.startswith("<"):
+        heading = re.search(r"<(?:title|h1)[^<>]{0,200}>([^<]+)", text, re.IGNORECASE)
+        return heading[1] if heading else "a web page"
+    return text
+
+
+def printable(text: str, *, limit: int = _MAX_MESSAGE) -> str:
+    """Someone else's text as one bounded line that is safe in a terminal or a log."""
+    kept = text[:limit]
+    if len(text) > limit:
+        # Drop the word that was cut: half of an echoed key could not be recognised and hidden.
+        whole = kept.rpartition(" ")[0]
+        kept = (whole if len(kept) - len(whole) <= 256 else kept) + " ..."
+    return " ".join("".join(char if char.isprintable() else " " for char in kept).split())
+
+
+def _to_error(
+    lead: str, value: object, status: int | None, headers: Mapping[str, str]
+) -> ModelError:
+    report = _Report()
+    report.read(value)
+    said = printable(" - ".join(report.messages) or ", ".join(report.codes))
+    message = f"{lead}: {said}" if said else lead
+    details = {"provider_code": report.codes[0]} if report.codes else {}
+    if request_id := headers.get("x-request-id") or headers.get("request-id"):
+        details["request_id"] = printable(request_id, limit=100)
+    delays = [delay for delay in (_header_delay(headers), report.retry_after) if delay is not None]
+    return ModelError(
+        message if message.endswith((".", "!", "?")) else f"{message}.",
+        kind=_classify(status or report.status, report.codes, said),
+        status=status,
+        retry_after=max(delays, default=None),
+        details=details,
+    )
+
+
+def _classify(status: int | None, codes: list[str], said: str) -> ModelErrorKind:
+    plain_codes = {re.sub("[_-]", "", code).lower() for code in codes}
+    if kind := _kind_of_codes(plain_codes, _DECISIVE_CODES):
+        return kind
+    if status is None:
+        kind = _kind_of_codes(plain_codes, _GENERAL_CODES) or "server"
+    else:
+        kind = _STATUSES.get(status, "bad_request" if 400 <= status < 500 else "server")
+    if kind == "bad_request" or (kind == "server" and status in (None, 500)):
+        for worded_kind, pattern in _WORDING.items():
+            if re.search(pattern, said, re.IGNORECASE):
+                return worded_kind
+    return kind
+
+
+def _kind_of_codes(codes: set[str], table: Mapping[ModelErrorKind, str]) -> ModelErrorKind | None:
+    return next((kind for kind, known in table.items() if codes & set(known.split())), None)
+
+
+def _seconds(text: str) -> float | None:
+    try:
+        seconds = float(text)
+    except ValueError:
+        return None
+    return seconds if math.isfinite(seconds) and seconds >= 0 else None
+
+
+def _timestamp(text: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _header_delay(headers: Mapping[str, str]) -> float | None:
+    if (milliseconds := _seconds(headers.get("retry-after-ms", ""))) is not None:
+        return milliseconds / 1000
+    value = headers.get("retry-after", "")
+    if (seconds := _seconds(value)) is not None:
+        return seconds
+    if (moment := _timestamp(value)) is None:
+        return None
+    # By the server's own clock where it gives one, since ours may differ.
+    return max(0.0, moment - (_timestamp(headers.get("date", "")) or time.time()))

@@ -1,0 +1,117 @@
+"""The body of a successful response, turned into calls on a format's `Decoder`."""
+
+from typing import NoReturn
+
+import msgspec
+
+from .._values.errors import ModelError
+from .._values.limits import reply_too_large
+from . import failures
+from .format import Decoder
+from .sse import EventData, SSEParser
+
+# What reading JSON of the wrong shape raises, so that decoders need not check each field.
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    msgspec.DecodeError,
+)
+_PADDING = b"\xef\xbb\xbf \t\r\n"  # a byte order mark, or blank lines sent to keep a request alive
+
+
+class ResponseReader:
+    """Reads an event stream or one JSON document, however its bytes are split.
+
+    The first byte decides which it is, since servers mislabel both. The only exceptions that
+    leave here are `ModelError` and `PayloadTooLargeError`.
+    """
+
+    def __init__(self, decoder: Decoder, *, content_type: str, max_bytes: int) -> None:
+        self._decoder = decoder
+        self._content_type = content_type
+        self._max_bytes = max_bytes
+        self._events: SSEParser | None = None
+        self._document = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        """Take the next bytes of the body, already decompressed."""
+        try:
+            if self._events is not None:
+                self._events.feed(data)
+            elif self._document:
+                self._extend_document(data)
+            else:
+                self._begin(data.lstrip(_PADDING))
+        except _MALFORMED as error:
+            raise _malformed(error) from None
+
+    def finish(self) -> None:
+        """Take the end of the body. A reply that is not whole raises a retryable error."""
+        try:
+            if self._events is not None:
+                self._finish_events(self._events)
+            elif self._document:
+                self._finish_document()
+            if not self._decoder.complete:
+                raise ModelError("The response ended before the reply was whole.", kind="network")
+            self._decoder.close()
+            self._decoder.reply.close()
+        except _MALFORMED as error:
+            raise _malformed(error) from None
+
+    def _begin(self, data: bytes) -> None:
+        if data.startswith((b"{", b"[")):
+            self._extend_document(data)
+        elif data.startswith(b"<"):
+            raise ModelError("The server sent a web page, not a model's reply.", kind="protocol")
+        elif data:
+            self._events = SSEParser(self._decoder.read_event, _fail, max_bytes=self._max_bytes)
+            self._events.feed(data)
+
+    def _extend_document(self, data: bytes) -> None:
+        size = len(self._document) + len(data)
+        if size > self._max_bytes:
+            self._document = bytearray()
+            raise reply_too_large(self._max_bytes, size)
+        self._document += data
+
+    def _finish_events(self, events: SSEParser) -> None:
+        try:
+            events.finish()
+        except _MALFORMED:
+            return  # Cut inside an event: what came before decides whether the reply is whole.
+        if not events.saw_field and "event-stream" not in self._content_type.lower():
+            label = failures.printable(self._content_type, limit=100) or "unlabelled data"
+            raise ModelError(
+                f"The server sent {label} that is neither an event stream nor JSON.",
+                kind="protocol",
+            )
+
+    def _finish_document(self) -> None:
+        document, self._document = self._document, bytearray()
+        try:
+            self._decoder.read_document(document)
+        except _MALFORMED:
+            if not _is_cut_json(document):
+                raise
+
+
+def _is_cut_json(document: bytearray) -> bool:
+    try:
+        msgspec.json.decode(document, type=msgspec.Raw)
+    except msgspec.DecodeError as error:
+        return "truncated" in str(error) or document.endswith((b"-", b".", b"e", b"E", b"+"))
+    return False
+
+
+def _fail(data: EventData) -> NoReturn:
+    raise failures.from_event(failures.parse_body(data))
+
+
+def _malformed(error: Exception) -> ModelError:
+    problem = failures.printable(f"{type(error).__name__}: {error}", limit=200)
+    return ModelError(f"The reply is not in the expected format ({problem}).", kind="protocol")

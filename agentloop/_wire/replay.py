@@ -1,0 +1,138 @@
+"""A history made fit to send, whatever the wire format and however its turns ended.
+
+What is sent for a message depends only on the messages before it, so each request begins as the
+last one did and providers' prompt caches keep working. A message that needs no change is reused.
+"""
+
+import hashlib
+import re
+from collections import deque
+from collections.abc import Iterable
+
+import attrs
+
+from .._values.messages import (
+    AssistantMessage,
+    Content,
+    Message,
+    ReasoningPart,
+    ReplyPart,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+    parse_arguments,
+)
+
+ANY_ID = re.compile(r".+")
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_NO_CONTENT = (TextPart("(empty)"),)
+
+
+def prepare(
+    messages: Iterable[Message], *, origin: str, valid_id: re.Pattern[str] = ANY_ID
+) -> list[Message]:
+    """`messages` as a provider will accept them.
+
+    - No text is blank, unless it carries provider data, and no message is empty. A reply that
+      is only reasoning is left out.
+    - Reasoning, signatures and provider data are kept only in replies from `origin`.
+    - Each call has a legal name, a JSON object as arguments, and an id that is unique and
+      matches `valid_id`. A replacement id is nine letters and digits, which suits everyone.
+    """
+    ids = _CallIds(valid_id)
+    prepared: list[Message] = []
+    for message in messages:
+        if isinstance(message, AssistantMessage):
+            parts = _reply_parts(message, message.origin == origin, ids)
+            if parts != message.content:
+                message = attrs.evolve(message, content=parts)
+            for part in parts:
+                if not isinstance(part, ReasoningPart):
+                    prepared.append(message)
+                    break
+            continue
+        if isinstance(message, ToolResultMessage):
+            call_id, name = ids.for_result(message.call_id), _legal_name(message.name)
+            if call_id != message.call_id or name != message.name:
+                message = attrs.evolve(message, call_id=call_id, name=name)
+        content = _without_blanks(message.content)
+        if content != message.content:
+            message = attrs.evolve(message, content=content)
+        prepared.append(message)
+    return prepared
+
+
+class _CallIds:
+    """Gives each call the id to send, and its result the same."""
+
+    def __init__(self, valid: re.Pattern[str]) -> None:
+        self._valid = valid
+        self._used: set[str] = set()
+        self._unanswered: deque[tuple[str, str]] = deque()
+
+    def for_call(self, given: str) -> str:
+        sent, salt = given, len(self._used)
+        if given in self._used or not self._valid.fullmatch(given):
+            while sent == given or sent in self._used:
+                sent = hashlib.sha256(f"{salt}:{given!a}".encode()).hexdigest()[:9]
+                salt += 1
+        self._used.add(sent)
+        self._unanswered.append((given, sent))
+        return sent
+
+    def for_result(self, given: str) -> str:
+        while self._unanswered:  # results come in call order
+            call_id, sent = self._unanswered.popleft()
+            if call_id == given:
+                return sent
+        return given
+
+
+def _is_blank(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def _without_blanks(content: tuple[Content, ...]) -> tuple[Content, ...]:
+    kept = [part for part in content if not (isinstance(part, TextPart) and _is_blank(part.text))]
+    return tuple(kept) or _NO_CONTENT
+
+
+def _legal_name(name: str) -> str:
+    # A model can invent a name that its own provider then refuses to be sent.
+    if _TOOL_NAME.fullmatch(name):
+        return name
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "unnamed"
+
+
+def _reply_parts(message: AssistantMessage, is_own: bool, ids: _CallIds) -> tuple[ReplyPart, ...]:
+    parts: list[ReplyPart] = []
+    gap = ""  # blank text, which may be all that parts two words
+    for part in message.content:
+        if isinstance(part, ToolCall):
+            parts.append(_call(part, is_own, ids))
+        elif isinstance(part, TextPart):
+            if is_own and part.provider_data:
+                parts.append(part)
+            elif _is_blank(part.text):
+                gap += part.text
+                continue
+            else:
+                parts.append(TextPart(gap + part.text) if gap or part.provider_data else part)
+            gap = ""
+        elif is_own:
+            parts.append(part)
+    return tuple(parts)
+
+
+def _call(call: ToolCall, is_own: bool, ids: _CallIds) -> ToolCall:
+    call_id, name = ids.for_call(call.id), _legal_name(call.name)
+    arguments = "{}" if parse_arguments(call.arguments_json) is None else call.arguments_json
+    data = call.provider_data if is_own else None
+    if (call_id, name, arguments, data) == (
+        call.id,
+        call.name,
+        call.arguments_json,
+        call.provider_data,
+    ):
+        return call
+    return ToolCall(call_id, name, arguments, provider_data=data)
