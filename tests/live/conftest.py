@@ -31,7 +31,9 @@ class LlamaServer:
         [slot] = httpx.get(f"{self.url}/slots", timeout=60).raise_for_status().json()
         return slot["is_processing"]
 
-    def wait_until_idle(self):
+    def wait_until_cancelled(self, count):
+        # An idle slot alone could mean that the reply simply ran to its end.
+        wait_until(lambda: self.count_cancellations() >= count, "a cancellation", seconds=30)
         wait_until(lambda: not self.is_busy(), "the slot to be freed", seconds=30)
 
     def count_cancellations(self):

@@ -10,6 +10,12 @@ from agentloop.testing import check_history
 # Each model class, and the path that its base_url ends with.
 BASE_PATHS = {OpenAIChat: "/v1"}
 
+# Without an example, a model this small recites the tool's schema instead of calling it.
+CALL_EXAMPLE = """To call a tool, reply like this:
+<tool_call>
+{"name": "get_time", "arguments": {"city": "Oslo"}}
+</tool_call>"""
+
 
 @pytest.fixture(params=BASE_PATHS, ids=lambda model_class: model_class.__name__)
 def model(request, llama):
@@ -26,11 +32,12 @@ async def test_tool_calling_turn(model):
         cities.append(city)
         return f"It is 18 degrees and sunny in {city}."
 
-    agent = Agent(model, tools=[get_weather])
+    agent = Agent(model, tools=[get_weather], instructions=CALL_EXAMPLE)
     deltas = []
     with trio.fail_after(300):
-        prompt = "What is the weather in Paris? Use the get_weather tool."
-        async with agent.open_turn(prompt) as turn:
+        async with agent.open_turn(
+            "What is the weather in Paris? Use the get_weather tool."
+        ) as turn:
             async for event in turn:
                 match event:
                     case ToolStarted(name=name, arguments=arguments):
@@ -73,9 +80,7 @@ async def test_stop_in_mid_reply(model, llama):
     assert stopped.text.startswith("".join(deltas))
     assert stopped.messages[-1].text == stopped.text
 
-    await trio.to_thread.run_sync(llama.wait_until_idle)
-    # An idle slot alone could mean that the reply simply ran to its end.
-    assert llama.count_cancellations() > cancellations
+    await trio.to_thread.run_sync(llama.wait_until_cancelled, cancellations + 1)
     print("  the server cancelled the request, and its slot is free")
 
     with trio.fail_after(300):

@@ -70,6 +70,6 @@ def test_demo_runs_once_installed(source, request, tmp_path, outside_environment
     run(*install, cwd=tmp_path, env=outside_environment)
 
     scripts = venv / ("Scripts" if os.name == "nt" else "bin")
-    output = run(scripts / "agentloop", "demo", cwd=tmp_path).lower()
-    for word in ("scripted", "stopped", "completed"):
-        assert word in output
+    output = run(scripts / "agentloop", "demo", cwd=tmp_path)
+    for words in ("model is scripted", "turn stopped", "cleaned up", "turn completed"):
+        assert words in output
