@@ -9,6 +9,7 @@ from .shapes import CallFragment, Function
 
 # Asking whether a call's arguments are whole parses them; a bound keeps the stream linear.
 _MAX_PROBES = 16
+_MAX_NAME = 1024
 
 
 @attrs.define
@@ -45,7 +46,7 @@ class CallAssembler:
         elif name and name != call.draft.name:
             self._reply.charge(len(name))
             so_far = call.draft.name
-            call.draft.name = name if name.startswith(so_far) else so_far + name
+            call.draft.name = (name if name.startswith(so_far) else so_far + name)[:_MAX_NAME]
         elif name and len(arguments) > 1 and _is_resent(call, arguments):
             arguments = ""
         if fragment.extra_content:  # Gemini's thought signature

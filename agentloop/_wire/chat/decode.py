@@ -34,6 +34,7 @@ class ChatDecoder(Decoder):
         self._extra_content: Any = None
         self._has_reasoning = False
         self._has_deltas = False
+        self._has_other_events = False
 
     def read_event(self, data: EventData) -> None:
         if len(data) < 16 and data.strip() in (b"[DONE]", b""):
@@ -55,6 +56,8 @@ class ChatDecoder(Decoder):
         self.complete = self.ended = True
 
     def close(self) -> None:
+        if self._has_other_events and not (self._has_deltas or self.reply.size):
+            raise ModelError("The stream has events, but no chat chunks.", kind="protocol")
         kept = {"reasoning_details": self._details.take(), "extra_content": self._extra_content}
         if kept := {field: value for field, value in kept.items() if value}:
             self.reply.start("provider").keep(kept)
@@ -67,6 +70,7 @@ class ChatDecoder(Decoder):
             chunk.error = chunk.error or chunk.x_groq.get("error")
         if chunk.choices is None:
             _raise_if_error(json.loads(data))
+            self._has_other_events |= not chunk.usage
             return
         for choice in chunk.choices:
             if choice.delta is not None:
