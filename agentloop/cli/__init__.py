@@ -50,6 +50,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout again as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _abandon_stdout()
         return _PIPE_CLOSED
+    except OSError as error:
+        _abandon_stdout()
+        print(f"agentloop: {printable(str(error))}", file=sys.stderr)
+        print("Check that the output and TMPDIR can be written, and have room.", file=sys.stderr)
+        return 1
+
+
+def _abandon_stdout() -> None:
+    """Python flushes stdout again as it exits, and would complain if that failed."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -105,3 +105,12 @@ def test_bad_flags_say_what_to_do(capsys, flags, advice):
     assert main(["demo", *flags]) == 2
     out, err = capsys.readouterr()
     assert (out, advice in err, "sk-secret" in err) == ("", True, False)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_reported(env):
+    """As a cause and a remedy."""
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(DEMO, env=env, stdout=full, stderr=subprocess.PIPE, text=True)
+    message, advice = done.stderr.splitlines()
+    assert (done.returncode, "No space left" in message, "have room" in advice) == (1, True, True)
