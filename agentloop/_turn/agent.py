@@ -114,7 +114,6 @@ class Agent(Generic[DepsT, OutputT]):
 
     @contextlib.asynccontextmanager
     async def _open(self, prompt: Prompt | None, **options: Any) -> AsyncIterator[Turn[OutputT]]:
-        turn: Turn[OutputT]
         async with run_in_block(self._prepare(prompt, **options)) as turn:
             yield turn
 

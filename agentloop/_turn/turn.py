@@ -1,8 +1,9 @@
 """A turn as its caller sees it."""
 
 import contextlib
+import math
 from collections.abc import AsyncIterator, Awaitable
-from typing import Generic, Self
+from typing import Any, Generic, Self
 
 import attrs
 import trio
@@ -109,7 +110,7 @@ def require_trio() -> None:
 
 
 @contextlib.asynccontextmanager
-async def run_in_block(driver: Driver) -> AsyncIterator[Turn[OutputT]]:
+async def run_in_block(driver: Driver) -> AsyncIterator[Turn[Any]]:
     """Run the turn beside the caller's block, and reap it before the block ends."""
     state = driver.state
     state.outbox.put(TurnStarted())
@@ -120,7 +121,7 @@ async def run_in_block(driver: Driver) -> AsyncIterator[Turn[OutputT]]:
                 try:
                     yield Turn(driver)
                 finally:
-                    cancelled = trio.current_effective_deadline() == -float("inf")
+                    cancelled = trio.current_effective_deadline() == -math.inf
                     state.stop("cancelled" if cancelled else "stopped")
         if state.error is not None:
             await trio.lowlevel.checkpoint_if_cancelled()  # the host's cancellation wins

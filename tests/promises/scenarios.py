@@ -1,0 +1,64 @@
+"""Random turns: what the model says, what the tools do, how the caller reads and interrupts."""
+
+import attrs
+from hypothesis import strategies as st
+
+TOOL_KINDS = {
+    "plain": {},
+    "sequential": {"sequential": True},
+    "timed": {"timeout": 2.5},
+    "uninterruptible": {"interruptible": False, "timeout": 2.5},
+}
+
+
+@attrs.frozen
+class CallPlan:
+    kind: str
+    emits: int
+    seconds: int
+    outcome: str
+    cleanup_emits: int
+
+
+@attrs.frozen
+class StepPlan:
+    failed_attempts: int
+    deltas: int
+    calls: list[CallPlan]
+
+
+@attrs.frozen
+class Scenario:
+    steps: list[StepPlan]
+    ending: str
+    event_buffer: int
+    workers: int
+    reader_delay: float
+    interruption: str
+    point: float  # as a share of the scheduling points of an uninterrupted run
+
+
+calls = st.builds(
+    CallPlan,
+    kind=st.sampled_from(list(TOOL_KINDS)),
+    emits=st.integers(0, 5),
+    seconds=st.integers(0, 3),
+    outcome=st.sampled_from(["ok", "huge", "tool_error", "crash", "crash_in_cleanup", "swallow"]),
+    cleanup_emits=st.integers(0, 2),
+)
+steps = st.builds(
+    StepPlan,
+    failed_attempts=st.integers(0, 1),
+    deltas=st.integers(0, 3),
+    calls=st.lists(calls, min_size=1, max_size=4),
+)
+scenarios = st.builds(
+    Scenario,
+    steps=st.lists(steps, min_size=1, max_size=3),
+    ending=st.sampled_from(["answer", "answer", "model_error", "oversized"]),
+    event_buffer=st.sampled_from([1, 2, 5, 64]),
+    workers=st.sampled_from([1, 2, 16]),
+    reader_delay=st.sampled_from([0, 0.25, 100]),
+    interruption=st.sampled_from(["stop", "cancel", "break", "raise"]),
+    point=st.integers(0, 100).map(lambda percent: percent / 100),
+)
