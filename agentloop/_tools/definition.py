@@ -1,0 +1,285 @@
+"""`Tool`, and the ways to make one from a function."""
+
+import functools
+import inspect
+import math
+import re
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, Generic, Self, TypedDict, Unpack, overload
+
+import attrs
+import trio
+from typing_extensions import ParamSpec, TypeVar
+
+from .._values import json
+from .._values.errors import ConfigError, ToolDefinitionError, ToolError
+from .._values.limits import require_seconds
+from .._wire.request import ToolSpec
+from .context import ToolContext
+from .schema import located
+from .shapes import MismatchError
+from .signature import Binder, layers_of, read_function
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any, covariant=True)
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
+# What OpenAI, Anthropic and Gemini all accept.
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Tool(Generic[P, R]):
+    """A function that a model may call. Make one with `tool`. Calling it calls the function."""
+
+    spec: ToolSpec
+    function: Callable[P, R]
+    is_async: bool
+    timeout: float | None = None
+    limiter: trio.CapacityLimiter | None = None
+    sequential: bool = False
+    interruptible: bool = True
+    _binder: Binder
+    _needs_instance: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.timeout is not None:
+            require_seconds("timeout", self.timeout)
+        if not isinstance(self.limiter, trio.CapacityLimiter | None):
+            raise ConfigError(
+                f"Tool {self.name!r} has limiter={self.limiter!r}, which cannot work.",
+                next_action="Set limiter to a trio.CapacityLimiter.",
+            )
+        if not self.interruptible and self.timeout in (None, math.inf):
+            raise ConfigError(
+                f"Tool {self.name!r} has interruptible=False, so a stop could wait for ever.",
+                next_action="Set timeout= to a finite number of seconds.",
+            )
+
+    @property
+    def name(self) -> str:
+        """The name that the model calls it by."""
+        return self.spec.name
+
+    @property
+    def description(self) -> str:
+        """What the model is told that it does."""
+        return self.spec.description
+
+    @property
+    def schema(self) -> Mapping[str, Any]:
+        """The JSON Schema of its arguments."""
+        return self.spec.schema
+
+    @property
+    def __wrapped__(self) -> Callable[P, R]:
+        return self.function
+
+    def bind(self, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Callable[[], R]:
+        """The call that `arguments` ask for. Raises `ToolError` to tell the model what is wrong."""
+        try:
+            return self._binder.bind(self.function, ctx, arguments)
+        except MismatchError as error:
+            raise ToolError(
+                f"Invalid arguments for {self.name}:\n{error}\nCorrect them and call it again.",
+                code="invalid_arguments",
+            ) from None
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tool[Concatenate[T, Q], R]", instance: T, owner: type | None = None
+    ) -> "Tool[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        function: Any = self.function
+        if isinstance(function, classmethod):
+            method = function.__get__(instance, owner)
+        elif self._needs_instance and instance is not None:
+            method = types.MethodType(function, instance)
+        else:
+            return self
+        return attrs.evolve(self, function=method, needs_instance=False)
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    schema: Mapping[str, Any] | None
+    timeout: float | None
+    limiter: trio.CapacityLimiter | None
+    sequential: bool
+    interruptible: bool
+
+
+@overload
+def tool(fn: Callable[Q, T], **options: Unpack[_Options]) -> Tool[Q, T]: ...
+@overload
+def tool(**options: Unpack[_Options]) -> Callable[[Callable[Q, T]], Tool[Q, T]]: ...
+def tool(fn: Any = None, **options: Any) -> Any:
+    """Make a tool from a function, or a copy of a tool with other options. Also a decorator.
+
+    Args:
+        fn: An async or sync function, method, partial or callable object.
+        name: What the model calls it. By default the function's name.
+        description: What the model is told. By default the docstring.
+        schema: A raw JSON Schema. The call is then `fn(**arguments)`, with values unchecked.
+        timeout: Seconds of running. It cannot interrupt a thread.
+        limiter: A `trio.CapacityLimiter` to share between turns.
+        sequential: Earlier calls finish before it starts, and later ones wait for it.
+        interruptible: If false, a begun call finishes despite a stop. Needs `timeout`.
+
+    Raises:
+        ToolDefinitionError: The function, or one of its parameters, cannot work as a tool.
+        ConfigError: An option cannot work.
+    """
+    if unknown := options.keys() - _Options.__optional_keys__:
+        raise ToolDefinitionError(
+            f"tool() has no option {min(unknown)!r}.",
+            next_action=f"Use one of {', '.join(_Options.__annotations__)}.",
+        )
+    if fn is None:
+        return functools.partial(tool, **options)
+    if inspect.ismethod(fn) and isinstance(fn.__func__, Tool):  # @classmethod above @tool
+        fn = fn.__func__.__get__(fn.__self__)
+    name, description, schema = (options.pop(k, None) for k in ("name", "description", "schema"))
+    if isinstance(fn, Tool):
+        base = fn
+        if schema is not None:
+            options["binder"] = _define(fn.function, fn.name, validate=False)._binder
+    else:
+        base = _define(fn, name, validate=schema is None)
+    if not isinstance(description, str | None):
+        raise ConfigError(
+            f"description={description!r} cannot work.", next_action="Set description to a string."
+        )
+    spec = ToolSpec(
+        name=base.name if name is None else _checked_name(name),
+        description=base.description if description is None else description,
+        schema=base.schema if schema is None else _checked_schema(schema, base.name),
+    )
+    return attrs.evolve(base, spec=spec, **options)
+
+
+def _define(function: Any, name: str | None, *, validate: bool) -> Tool:
+    if isinstance(function, staticmethod):
+        function = function.__func__
+    target = function.__func__ if isinstance(function, classmethod) else function
+    if not callable(target):
+        raise ToolDefinitionError(
+            f"A value of type {type(function).__name__} cannot be a tool.",
+            next_action="Pass the function itself, without calling it. "
+            "Give options by keyword, as in tool(name=...).",
+        )
+    layers = layers_of(target)
+    name = _checked_name(_default_name(layers) if name is None else name)
+    # The outermost function decides: a sync wrapper may run an async function to its end.
+    entry = next((layer for layer in layers if inspect.isfunction(layer)), layers[-1])
+    if inspect.isgeneratorfunction(entry) or inspect.isasyncgenfunction(entry):
+        raise ToolDefinitionError(
+            f"Tool {name!r} is a generator, but a tool gives one result.",
+            next_action="Return the result, and report progress with ToolContext.emit.",
+        )
+    needs_instance = isinstance(function, classmethod) or _is_unbound_method(layers)
+    try:
+        description, binder = read_function(
+            types.MethodType(target, object()) if needs_instance else target, validate=validate
+        )
+    except ToolDefinitionError as error:
+        raise located(f"Tool {name!r}", error) from error.__cause__
+    inherited = next((layer for layer in layers if isinstance(layer, Tool)), None)
+    spec = ToolSpec(name=name, description=description, schema=binder.arguments.schema)
+    fields: dict[str, Any] = {
+        "function": function,
+        "is_async": any(map(inspect.iscoroutinefunction, layers[: layers.index(entry) + 1])),
+        "binder": binder,
+        "needs_instance": needs_instance,
+    }
+    if inherited:  # a partial of a tool must not lose its timeout or limiter
+        spec = attrs.evolve(spec, description=inherited.description)
+        return attrs.evolve(inherited, spec=spec, **fields)
+    return Tool(spec=spec, **fields)
+
+
+def _is_unbound_method(layers: list[Any]) -> bool:
+    if any(isinstance(layer, types.MethodType | functools.partial) for layer in layers):
+        return False
+    if not inspect.isfunction(written := layers[-1]):
+        return False
+    if len(layers) > 1 and type(layers[-2]).__call__ is written:
+        return False
+    scope = written.__qualname__.rpartition(".")[0]
+    first = written.__code__.co_varnames[: min(1, written.__code__.co_argcount)]
+    return bool(scope) and not scope.endswith("<locals>") and first in (("self",), ("cls",))
+
+
+def _default_name(layers: list[Any]) -> str:
+    for layer in layers:
+        if isinstance(layer, Tool):
+            return layer.name
+        if isinstance(name := getattr(layer, "__name__", None), str):
+            return name
+        if not isinstance(layer, functools.partial) and not hasattr(layer, "__wrapped__"):
+            break
+    return type(layer).__name__
+
+
+def _checked_name(name: object) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ToolDefinitionError(
+            f"Providers would refuse the tool name {name!r}.",
+            next_action="Use tool(fn, name=...) with 1 to 64 ASCII letters, digits, _ or -, "
+            "starting with a letter or _.",
+        )
+    return name
+
+
+def _checked_schema(schema: object, name: str) -> dict[str, Any]:
+    try:
+        copy = json.loads(json.dumps(schema))
+    except TypeError:
+        copy = None
+    if not isinstance(copy, dict) or copy.setdefault("type", "object") != "object":
+        raise ToolDefinitionError(
+            f"Tool {name!r} has a schema that does not describe an object in JSON.",
+            next_action='Set schema to a dict such as {"type": "object", "properties": {...}}.',
+        )
+    return copy
+
+
+def as_tools(items: Sequence[Tool | Callable[..., Any]]) -> tuple[Tool, ...]:
+    """The tools of an agent, with plain functions wrapped and no name used twice."""
+    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
+        raise ConfigError(
+            f"tools= needs a list, not a value of type {type(items).__name__}.",
+            next_action="Pass tools=[first, second].",
+        )
+    tools: dict[str, Tool] = {}
+    for item in items:
+        if item is None:  # which `tool` would take for its decorator form
+            raise ToolDefinitionError(
+                "None cannot be a tool.", next_action="Remove it from tools=."
+            )
+        each = item if isinstance(item, Tool) else tool(item)
+        if each._needs_instance:
+            raise ToolDefinitionError(
+                f"Tool {each.name!r} is a method without its object.",
+                next_action=f"Take it from an instance: tools=[instance.{each.name}].",
+            )
+        if each.name in tools:
+            raise ConfigError(
+                f"Two tools are named {each.name!r}.",
+                next_action="Rename one with tool(fn, name=...).",
+            )
+        tools[each.name] = each
+    return tuple(tools.values())

@@ -1,0 +1,76 @@
+"""Types that pydantic validates. Reached only when the user has imported pydantic."""
+
+from typing import Any
+
+from .._values import json
+from .._values.errors import ToolDefinitionError
+from .shapes import MismatchError, Schema, Shape, reread
+
+_SCHEMA_MAPS = ("properties", "patternProperties")
+_DATA = ("default", "enum", "const", "examples", "required")
+
+
+def pydantic_shape(annotation: Any, definitions: dict[str, Schema]) -> Shape:
+    """Adds to `definitions` those that are recursive, and inlines the others."""
+    import pydantic
+
+    try:
+        adapter = pydantic.TypeAdapter(annotation)
+        source = adapter.json_schema()
+    except (pydantic.PydanticUserError, NameError) as error:
+        raise ToolDefinitionError(
+            f"pydantic cannot describe it: {str(error).splitlines()[0]}",
+            next_action="Give each of the model's fields a type that has a JSON form.",
+        ) from error
+    schema = _inline(source, definitions)
+    expects = "an object" if schema.get("type", "object") == "object" else f"a {schema['type']}"
+
+    def convert(value: Any, coerce: bool) -> Any:
+        if coerce and schema.get("type") in ("object", "array"):
+            value = reread(value)
+        try:
+            # As JSON, so that a strict model still takes dates and tuples.
+            return adapter.validate_json(json.dumps(value))
+        except pydantic.ValidationError as error:
+            raise MismatchError([(each["loc"], each["msg"]) for each in error.errors()]) from None
+
+    return Shape(schema, convert, expects)
+
+
+def free_name(name: str, definitions: dict[str, Schema]) -> str:
+    """Reserve a key in `definitions`; two classes may share a name."""
+    while name in definitions:
+        name += "_"
+    definitions[name] = {}
+    return name
+
+
+def _inline(source: Schema, definitions: dict[str, Schema]) -> Schema:
+    targets = source.pop("$defs", {})
+    recursive: dict[str, str] = {}
+
+    def visit(node: Any, open_names: tuple[str, ...]) -> Any:
+        if isinstance(node, list):
+            return [visit(item, open_names) for item in node]
+        if not isinstance(node, dict):
+            return node
+        result: Schema = {}
+        for key, value in node.items():
+            if key in _SCHEMA_MAPS:
+                result[key] = {name: visit(each, open_names) for name, each in value.items()}
+            elif key not in ("title", "$ref", "discriminator"):
+                result[key] = value if key in _DATA else visit(value, open_names)
+        if "$ref" not in node:
+            return result
+        name = node["$ref"].rpartition("/")[2]
+        if name in open_names or name in recursive:
+            if name not in recursive:
+                recursive[name] = free_name(name, definitions)
+            return {"$ref": f"#/$defs/{recursive[name]}"} | result
+        target = visit(targets[name], (*open_names, name))
+        if name in recursive:
+            definitions[recursive[name]] = target
+        return target | result
+
+    schema: Schema = visit(source, ())
+    return schema

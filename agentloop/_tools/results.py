@@ -1,0 +1,73 @@
+"""From what a tool returned to the parts that the model is sent."""
+
+import attrs
+
+from .._values import json
+from .._values.errors import ToolError, format_size
+from .._values.limits import Limits
+from .._values.messages import Content, TextPart
+
+
+def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
+    """Raises `TypeError` if it has no JSON form, and `ToolError` if binary parts pass their cap."""
+    parts = _as_parts(value)
+    size = sum([len(part.data) for part in parts if not isinstance(part, TextPart)])
+    if size > limits.max_tool_binary_bytes:
+        raise ToolError(
+            f"The tool ran, but its images and files came to {format_size(size)}, "
+            f"past the cap of {format_size(limits.max_tool_binary_bytes)}.",
+            code="max_tool_binary_bytes_exceeded",
+            details={"max_bytes": limits.max_tool_binary_bytes, "observed_bytes": size},
+            next_action="Ask for less, or raise Limits(max_tool_binary_bytes=...).",
+        )
+    return _shortened(parts, limits.max_tool_result_bytes)
+
+
+def _as_parts(value: object) -> tuple[Content, ...]:
+    if isinstance(value, str | Content):
+        return (_as_part(value),)
+    if isinstance(value, list | tuple) and any(isinstance(item, Content) for item in value):
+        return tuple([_as_part(item) for item in value])
+    return (_as_part(value),)
+
+
+def _as_part(value: object) -> Content:
+    if isinstance(value, Content):
+        return value
+    # str.__str__ gives a subclass's plain text, such as a StrEnum's value.
+    return TextPart(str.__str__(value) if isinstance(value, str) else json.dumps(value).decode())
+
+
+def _size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def _head(text: str, size: int) -> str:
+    return text[:size].encode()[:size].decode(errors="ignore") if size > 0 else ""
+
+
+def _tail(text: str, size: int) -> str:
+    return text[-size:].encode()[-size:].decode(errors="ignore") if size > 0 else ""
+
+
+def _shortened(parts: tuple[Content, ...], cap: int) -> tuple[Content, ...]:
+    """Cut the middle out of the text, taken as one across all parts."""
+    sizes = [_size(part.text) if isinstance(part, TextPart) else 0 for part in parts]
+    total = sum(sizes)
+    if total <= cap:
+        return parts
+    marker = f"\n[... middle left out: the whole text is {total:,} bytes ...]\n"
+    room = cap - len(marker) if cap >= len(marker) else cap
+    head_end, tail_start = room - room // 2, total - room // 2
+    kept: list[Content] = []
+    end = 0
+    for part, size in zip(parts, sizes, strict=True):
+        start, end = end, end + size
+        if not isinstance(part, TextPart) or end <= head_end or start >= tail_start:
+            kept.append(part)
+            continue
+        text = _head(part.text, head_end - start) + marker + _tail(part.text, end - tail_start)
+        marker = ""
+        if text:
+            kept.append(attrs.evolve(part, text=text))
+    return tuple(kept)

@@ -1,0 +1,266 @@
+"""From a type to its JSON Schema, and from decoded JSON to a value of that type."""
+
+import collections
+import datetime
+import enum
+import inspect
+import pathlib
+import types
+import typing
+import uuid
+from collections import abc
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import attrs
+import typing_extensions
+
+from .._values import json
+from .._values.errors import ToolDefinitionError
+from . import shapes
+from .constraints import constrained, described, is_pydantic_field, needs_pydantic
+from .hints import names_seen_by, resolve
+from .pydantic_types import free_name, pydantic_shape
+from .records import NO_DEFAULT, is_record, members_of
+from .shapes import Field, MismatchError, Schema, Shape
+
+
+def _formatted(kind: type, name: str, expects: str) -> Shape:
+    return shapes.scalar(kind, {"type": "string", "format": name}, expects)
+
+
+_SCALARS: dict[Any, Shape] = {
+    Any: shapes.ANY,
+    object: shapes.ANY,
+    type(None): shapes.scalar(type(None), {"type": "null"}, "null"),
+    str: shapes.scalar(str, {"type": "string"}, "a string"),
+    int: shapes.scalar(int, {"type": "integer"}, "an integer"),
+    float: shapes.scalar(float, {"type": "number"}, "a number"),
+    bool: shapes.scalar(bool, {"type": "boolean"}, "true or false"),
+    bytes: shapes.scalar(bytes, {"type": "string", "contentEncoding": "base64"}, "base64 text"),
+    datetime.date: _formatted(datetime.date, "date", 'a date such as "2025-01-31"'),
+    datetime.time: _formatted(datetime.time, "time", 'a time such as "09:30:00"'),
+    datetime.datetime: _formatted(
+        datetime.datetime, "date-time", 'a date and time such as "2025-01-31T09:30:00Z"'
+    ),
+    datetime.timedelta: _formatted(datetime.timedelta, "duration", 'a duration such as "PT90M"'),
+    uuid.UUID: _formatted(uuid.UUID, "uuid", "a UUID"),
+    Decimal: _formatted(Decimal, "decimal", 'a decimal number such as "19.99"'),
+}
+_ARRAYS: dict[Any, Any] = {
+    **dict.fromkeys([list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable], list),
+    **dict.fromkeys([set, abc.Set, abc.MutableSet], set),
+    **{kind: kind for kind in (frozenset, tuple, collections.deque)},
+}
+_MAPPINGS: dict[Any, Any] = {
+    **dict.fromkeys([dict, abc.Mapping, abc.MutableMapping], dict),
+    collections.OrderedDict: collections.OrderedDict,
+}
+_QUALIFIERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
+
+
+def _unsupported(annotation: object, why: str = "has no JSON form") -> ToolDefinitionError:
+    return ToolDefinitionError(
+        f"{inspect.formatannotation(annotation)} {why}.",
+        next_action="Use a scalar, container, enum, dataclass, attrs class, TypedDict or "
+        "pydantic model. Pass what the model should not choose through ToolContext.deps "
+        "or functools.partial.",
+    )
+
+
+def located(where: str, error: ToolDefinitionError) -> ToolDefinitionError:
+    return ToolDefinitionError(f"{where}: {error.message}", next_action=error.next_action)
+
+
+def _substitute(annotation: Any, bound: dict[Any, Any]) -> Any:
+    if isinstance(annotation, typing.TypeVar):
+        return bound.get(annotation, annotation)
+    if bound and get_origin(annotation) and (free := getattr(annotation, "__parameters__", ())):
+        return annotation[tuple(bound.get(each, each) for each in free)]
+    return annotation
+
+
+def _is_alias(value: object) -> bool:
+    return type(value).__name__ == "TypeAliasType"  # typing's, or its backport
+
+
+class Compiler:
+    """Makes shapes that share one `$defs`, which holds only the recursive types."""
+
+    def __init__(self) -> None:
+        self._definitions: dict[str, Schema] = {}
+        self._open: list[Any] = []
+        self._keys: dict[Any, str] = {}
+        self._recursive: dict[Any, Shape] = {}
+
+    def root_schema(self, shape: Shape) -> Schema:
+        """The self-contained schema, sharing nothing with any other."""
+        definitions = {"$defs": self._definitions} if self._definitions else {}
+        schema: Schema = json.loads(json.dumps(shape.schema | definitions))
+        return schema
+
+    def field(self, annotation: Any, required: bool, default: Any, description: str = "") -> Field:
+        """A parameter or member. A description in the annotation wins over `description`."""
+        metadata, fill = [description], None
+        if get_origin(annotation) is Annotated:
+            annotation, *inner = get_args(annotation)
+            metadata += inner
+        if is_pydantic_field(default):
+            metadata.append(default)
+            required, default = True, NO_DEFAULT
+        for info in metadata:
+            if required and is_pydantic_field(info):
+                required, default, fill = _pydantic_default(info)
+        shape = self.shape(annotation, tuple(metadata))
+        if default is not NO_DEFAULT and default is not None:
+            with suppress(TypeError, MismatchError):  # a sentinel is not the model's business
+                plain = json.loads(json.dumps(default))
+                if isinstance(plain, str | int | float | list):
+                    shape = attrs.evolve(shape, schema=shape.schema | {"default": plain})
+        return Field(shape, required, fill)
+
+    def shape(self, annotation: Any, metadata: tuple[Any, ...] = ()) -> Shape:
+        return described(self._constrained(annotation, metadata), metadata)
+
+    def _constrained(self, annotation: Any, metadata: tuple[Any, ...]) -> Shape:
+        origin: Any = get_origin(annotation)
+        arguments = get_args(annotation)
+        if origin is Annotated:
+            return described(
+                self._constrained(arguments[0], arguments[1:] + metadata), arguments[1:]
+            )
+        if origin in _QUALIFIERS:
+            return self._constrained(arguments[0], metadata)
+        if isinstance(annotation, typing.NewType):
+            return self._constrained(annotation.__supertype__, metadata)
+        if needs_pydantic(metadata):
+            return pydantic_shape(Annotated[annotation, *metadata], self._definitions)
+        if origin in (typing.Union, types.UnionType):
+            return shapes.union(
+                [self._constrained(a, () if a is type(None) else metadata) for a in arguments]
+            )
+        return constrained(self._bare(annotation, origin or annotation, arguments), metadata)
+
+    def _bare(self, annotation: Any, kind: Any, arguments: tuple[Any, ...]) -> Shape:
+        if kind is None or kind is typing.LiteralString:
+            return _SCALARS[str if kind else type(None)]
+        if isinstance(kind, typing.TypeVar):
+            options = kind.__constraints__ or (kind.__bound__ or Any,)
+            return self.shape(typing.Union[options])  # noqa: UP007
+        if kind is Literal or kind is typing_extensions.Literal:
+            return _choice(annotation, arguments)
+        if _is_alias(kind):
+            bound = dict(zip(kind.__type_params__, arguments, strict=False))
+            target = resolve(kind.__value__, names_seen_by(kind) | {kind.__name__: kind})
+            return self._named(annotation, lambda: self.shape(_substitute(target, bound)))
+        if not isinstance(kind, type):
+            raise _unsupported(annotation)
+        if kind in _SCALARS:
+            return _SCALARS[kind]
+        if kind is tuple and hasattr(annotation, "__args__") and ... not in arguments:
+            return shapes.fixed_tuple([self.shape(each) for each in arguments])
+        if build := _ARRAYS.get(kind):
+            item = self.shape(arguments[0] if arguments else Any)
+            unique = build in (set, frozenset)
+            if unique and arguments and (get_origin(arguments[0]) or arguments[0]).__hash__ is None:
+                raise _unsupported(annotation, "has items that cannot be hashed")
+            return shapes.array(item, build, unique=unique)
+        if build := _MAPPINGS.get(kind):
+            key, item = [self.shape(each) for each in arguments or (Any, Any)]
+            for option in key.schema.get("anyOf", [key.schema]):
+                if option.get("type", "string") not in ("string", "integer"):
+                    raise _unsupported(annotation, "has keys that are not strings or integers")
+            return shapes.mapping(key, item, build)
+        if issubclass(kind, enum.Enum):
+            return _choice(annotation, tuple(kind))
+        if issubclass(kind, pathlib.PurePath) or (kind.__module__, kind.__name__) == _TRIO_PATH:
+            return _path(kind)
+        if hasattr(kind, "__get_pydantic_core_schema__") or hasattr(kind, "__pydantic_validator__"):
+            return pydantic_shape(annotation, self._definitions)
+        if is_record(kind) and not kind.__module__.startswith(("trio.", "agentloop._tools.")):
+            return self._named(annotation, lambda: self._record(kind, arguments))
+        raise _unsupported(annotation)
+
+    def _named(self, annotation: Any, make: Callable[[], Shape]) -> Shape:
+        recursive = self._recursive
+        if annotation in self._open or annotation in recursive:
+            if annotation not in self._keys:
+                self._keys[annotation] = free_name(annotation.__name__, self._definitions)
+            return Shape(
+                {"$ref": f"#/$defs/{self._keys[annotation]}"},
+                lambda value, coerce: recursive[annotation].convert(value, coerce),
+                f"a {annotation.__name__}",
+            )
+        self._open.append(annotation)
+        shape = make()
+        self._open.pop()
+        if annotation in self._keys:
+            recursive[annotation] = shape
+            self._definitions[self._keys[annotation]] = shape.schema
+        return shape
+
+    def _record(self, cls: Any, arguments: tuple[Any, ...]) -> Shape:
+        bound = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
+        fields, keywords, where = {}, {}, cls.__name__
+        try:
+            for member in members_of(cls):
+                where = f"{cls.__name__}.{member.key}"
+                annotation = _substitute(member.annotation, bound)
+                fields[member.key] = self.field(annotation, member.required, member.default)
+                keywords[member.key], where = member.keyword, cls.__name__
+        except ToolDefinitionError as error:
+            raise located(where, error) from None
+
+        def build(members: dict[str, Any]) -> Any:
+            return cls(**{name: v for key, v in members.items() if (name := keywords[key])})
+
+        shape = shapes.record(fields, build)
+        doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
+        is_generated = doc.startswith(f"{cls.__name__}(") or doc == cls.__name__
+        return shape if is_generated else described(shape, [doc])
+
+
+_TRIO_PATH = ("trio", "Path")
+
+
+def _pydantic_default(info: Any) -> tuple[bool, Any, Callable[[], Any] | None]:
+    if info.is_required():
+        return True, NO_DEFAULT, None
+    shown = NO_DEFAULT if info.default_factory else info.default
+    return False, shown, lambda: info.get_default(call_default_factory=True)
+
+
+def _choice(annotation: Any, options: tuple[Any, ...]) -> Shape:
+    pairs = [(each.value if isinstance(each, enum.Enum) else each, each) for each in options]
+    if not pairs or any(type(v) not in (str, int, float, bool, type(None)) for v, _ in pairs):
+        raise _unsupported(annotation, "needs values that are strings, numbers or booleans")
+    return shapes.choice(pairs)
+
+
+def _path(kind: type) -> Shape:
+    text = _SCALARS[str]
+    return Shape(text.schema, lambda value, coerce: kind(text.convert(value, coerce)), "a path")
+
+
+@attrs.frozen(eq=False)
+class TypeSchema:
+    """A type's self-contained JSON Schema, and the way from JSON that fits it to a value."""
+
+    schema: Schema
+    _shape: Shape
+
+    def convert(self, value: object) -> Any:
+        """Validate and convert decoded JSON, or raise `MismatchError`."""
+        try:
+            return self._shape.convert(value, True)
+        except RecursionError:
+            raise MismatchError.saying("nested too deeply; send something flatter") from None
+
+
+def schema_for(annotation: Any) -> TypeSchema:
+    """Raises `ToolDefinitionError` for a type that has no JSON form."""
+    compiler = Compiler()
+    shape = compiler.shape(annotation)
+    return TypeSchema(compiler.root_schema(shape), shape)

@@ -1,0 +1,285 @@
+"""Shapes: a JSON Schema together with the converter that enforces it.
+
+A converter takes decoded JSON and `coerce`. Without `coerce` it accepts what the schema does;
+with it, also a value of another JSON type that has one reading, such as "3" for an integer.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeAlias
+
+import attrs
+import msgspec
+
+from .._values import json
+
+Schema: TypeAlias = dict[str, Any]
+Path: TypeAlias = tuple[str | int, ...]
+
+MAX_PROBLEMS = 8
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def show(value: object, length: int = 60) -> str:
+    return clip(json.dumps(value).decode(), length)
+
+
+class MismatchError(ValueError):
+    """A value does not fit its type. The text is for the model, and is bounded in length."""
+
+    def __init__(self, problems: Sequence[tuple[Path, str]]) -> None:
+        self.problems = problems[:MAX_PROBLEMS]
+
+    @classmethod
+    def saying(cls, problem: str) -> Self:
+        return cls([((), problem)])
+
+    @classmethod
+    def expected(cls, what: str, value: object) -> Self:
+        return cls.saying(f"expected {what}, got {show(value)}")
+
+    def under(self, key: str | int) -> list[tuple[Path, str]]:
+        return [((key, *path), problem) for path, problem in self.problems]
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"- {_format_path(path)}: {clip(problem, 400)}" for path, problem in self.problems
+        )
+
+
+def _format_path(path: Path) -> str:
+    steps = [f"[{key}]" if isinstance(key, int) else f".{clip(key, 60)}" for key in path]
+    return clip("".join(steps).removeprefix("."), 150) or "value"
+
+
+@attrs.frozen
+class Shape:
+    """`expects` finishes the sentence "expected ..."."""
+
+    schema: Schema
+    convert: Callable[[Any, bool], Any]
+    expects: str
+
+
+ANY = Shape({}, lambda value, coerce: value, "any JSON value")
+
+
+def reread(value: object) -> Any:
+    """The value that a string spells as JSON; anything else as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, TypeError):
+            decoded = json.loads(json.dumps(json.loads(value)))  # mends escaped surrogates
+            spells_null = decoded is not None or value.strip() == "null"  # not an overflow
+            if spells_null and not json.is_deeper_than(decoded, json.MAX_KEPT_DEPTH):
+                return decoded
+    return value
+
+
+def _require(kind: type, expects: str, value: Any, coerce: bool) -> Any:
+    if isinstance(value, kind):
+        return value
+    if coerce and isinstance(decoded := reread(value), kind):
+        return decoded
+    raise MismatchError.expected(expects, value)
+
+
+def _whole(value: Any) -> Any:
+    # JSON Schema counts 3.0 as an integer.
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def scalar(kind: type, schema: Schema, expects: str) -> Shape:
+    def convert(value: Any, coerce: bool) -> Any:
+        if type(value) is kind:
+            return value
+        candidate = value
+        if coerce and kind is str and type(value) is int:  # not floats: 1.10 has lost its zero
+            return str(value)
+        if coerce and kind in (int, float, bool, type(None)):
+            candidate = reread(value.lower()) if isinstance(value, str) else value
+        try:
+            return msgspec.convert(_whole(candidate) if kind is int else candidate, kind)
+        except (ValueError, OverflowError, msgspec.ValidationError):
+            raise MismatchError.expected(expects, value) from None
+
+    return Shape(schema, convert, expects)
+
+
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+
+
+def choice(options: Sequence[tuple[Any, Any]]) -> Shape:
+    """One of several JSON scalars, each paired with what it stands for."""
+    values = [value for value, _ in options]
+    kinds = {_JSON_TYPES[type(value)] for value in values}
+    expects = f"one of {show(values, 300)}"
+    meanings = {(type(_whole(value)), value): meaning for value, meaning in options}
+
+    def convert(value: Any, coerce: bool) -> Any:
+        readings = [value]
+        if coerce:
+            readings.append(str(value) if type(value) is int else reread(value))
+        for reading in readings:
+            with suppress(KeyError, TypeError):
+                return meanings[type(_whole(reading)), reading]
+        raise MismatchError.expected(expects, value)
+
+    typed = {"type": kinds.pop()} if len(kinds) == 1 else {}
+    return Shape({**typed, "enum": values}, convert, expects)
+
+
+def union(members: Sequence[Shape]) -> Shape:
+    """The first member that fits as it is, or else the only reading that coercion finds."""
+    expects = " or ".join(dict.fromkeys(member.expects for member in members))
+    real = [member for member in members if member.schema.get("type") != "null"]
+    # Tried first, so that `float | int` leaves 3 an int.
+    ordered = sorted(members, key=lambda member: member.schema.get("type") != "integer")
+
+    def convert(value: Any, coerce: bool) -> Any:
+        readings, errors = [], []
+        for member in ordered:
+            try:
+                return member.convert(value, False)
+            except MismatchError as error:
+                errors.append(error)
+        if coerce:
+            errors = []
+            for member in ordered:
+                try:
+                    readings.append(member.convert(value, True))
+                except MismatchError as error:
+                    errors.append(error)
+            if readings and all(reading == readings[0] for reading in readings[1:]):
+                return readings[0]
+        # A member of the right JSON type has more to say than the list of members does.
+        near = [error for error in errors if error.problems[0][0]]
+        if near and not readings:
+            raise min(near, key=lambda error: len(error.problems))
+        if len(real) == 1 and not readings:
+            return real[0].convert(value, coerce)
+        raise MismatchError.expected(expects, value)
+
+    schemas = [member.schema for member in members]
+    return Shape({"anyOf": schemas}, convert, expects)
+
+
+def _convert_at(key: str | int, shape: Shape, value: Any, coerce: bool) -> Any:
+    try:
+        return shape.convert(value, coerce)
+    except MismatchError as error:
+        raise MismatchError(error.under(key)) from None
+
+
+def array(item: Shape, build: Callable[[list[Any]], Any], *, unique: bool = False) -> Shape:
+    def convert(value: Any, coerce: bool) -> Any:
+        values = _require(list, "an array", value, coerce)
+        items = [_convert_at(index, item, each, coerce) for index, each in enumerate(values)]
+        try:
+            return build(items)
+        except TypeError:  # a set of unhashable items
+            raise MismatchError.expected("an array of strings or numbers", value) from None
+
+    schema = {"type": "array", "items": item.schema, **({"uniqueItems": True} if unique else {})}
+    return Shape(schema, convert, "an array")
+
+
+def fixed_tuple(items: Sequence[Shape]) -> Shape:
+    expects = f"an array of {len(items)} items"
+
+    def convert(value: Any, coerce: bool) -> Any:
+        values = _require(list, expects, value, coerce)
+        if len(values) != len(items):
+            raise MismatchError.expected(expects, value)
+        return tuple([_convert_at(i, item, values[i], coerce) for i, item in enumerate(items)])
+
+    schemas = [item.schema for item in items]
+    # Providers refuse an array without "items", even beside "prefixItems".
+    schema: Schema = {"type": "array", "minItems": len(items), "maxItems": len(items)}
+    if all(each == schemas[0] for each in schemas):
+        schema["items"] = schemas[0] if schemas else {}
+    else:
+        schema |= {"prefixItems": schemas, "items": {"anyOf": schemas}}
+    return Shape(schema, convert, expects)
+
+
+def mapping(key: Shape, item: Shape, build: Callable[[dict[Any, Any]], Any]) -> Shape:
+    def convert(value: Any, coerce: bool) -> Any:
+        return build(
+            {
+                _convert_at(name, key, name, True): _convert_at(name, item, each, coerce)
+                for name, each in _require(dict, "an object", value, coerce).items()
+            }
+        )
+
+    schema: Schema = {"type": "object", "additionalProperties": item.schema or True}
+    if key.schema.get("type") == "integer":
+        names = [str(number) for number in key.schema.get("enum", ())]
+        schema["propertyNames"] = {"enum": names} if names else {"pattern": "^(0|-?[1-9][0-9]*)$"}
+    elif key.schema not in ({}, {"type": "string"}):
+        schema["propertyNames"] = key.schema
+    return Shape(schema, convert, "an object")
+
+
+@attrs.frozen
+class Field:
+    """A member of a record. `fill` makes its default, when the record's owner would not."""
+
+    shape: Shape
+    required: bool
+    fill: Callable[[], Any] | None = None
+
+
+def record(
+    fields: Mapping[str, Field],
+    build: Callable[[dict[str, Any]], Any] | None = None,
+    *,
+    extra: Shape | None = None,
+) -> Shape:
+    """An object with named members. Other names are refused, unless `extra` gives their shape."""
+
+    def convert(value: Any, coerce: bool) -> Any:
+        given = _require(dict, "an object", value, coerce)
+        members: dict[str, Any] = {}
+        problems: list[tuple[Path, str]] = []
+        for name, field in fields.items():
+            if name in given:
+                try:
+                    members[name] = field.shape.convert(given[name], coerce)
+                    continue
+                except MismatchError as error:
+                    # Models often send null to mean "left out".
+                    if field.required or not coerce or given[name] is not None:
+                        problems += error.under(name)
+            elif field.required:
+                problems.append(((name,), f"missing; send {field.shape.expects}"))
+            if field.fill:
+                members[name] = field.fill()
+        for name in given:
+            if name in fields or len(problems) >= MAX_PROBLEMS:
+                continue
+            if extra is None:
+                known = f"the names are {', '.join(fields)}" if fields else "none is taken"
+                problems.append(((name,), f"unknown, so leave it out; {known}"))
+                continue
+            try:
+                members[name] = extra.convert(given[name], coerce)
+            except MismatchError as error:
+                problems += error.under(name)
+        if problems:
+            raise MismatchError(problems)
+        try:
+            return build(members) if build else members
+        except (ValueError, TypeError) as error:  # the class's own validators
+            raise MismatchError.saying(str(error.args[0] if error.args else "invalid")) from None
+
+    schema: Schema = {
+        "type": "object",
+        "properties": {name: field.shape.schema for name, field in fields.items()},
+    }
+    if required := [name for name, field in fields.items() if field.required]:
+        schema["required"] = required
+    schema["additionalProperties"] = False if extra is None else extra.schema or True
+    return Shape(schema, convert, "an object")

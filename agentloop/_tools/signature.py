@@ -1,0 +1,177 @@
+"""What a callable takes, and how a model's arguments become a call to it."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import attrs
+from typing_extensions import Unpack
+
+from .._values.errors import ToolDefinitionError
+from . import shapes
+from .context import ToolContext
+from .docstrings import read_docstring
+from .hints import names_seen_by, nested_classes, resolve
+from .records import members_of
+from .schema import Compiler, TypeSchema, located
+from .shapes import Field, MismatchError
+
+
+def layers_of(function: Any) -> list[Any]:
+    """`function`, then whatever it calls through, down to the function that the user wrote."""
+    layers = [function]
+    while len(layers) < 100:  # __wrapped__ can form a cycle
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif inspect.isfunction(type(function).__call__) and not inspect.isclass(function):
+            function = type(function).__call__
+        else:
+            break
+        layers.append(function)
+    return layers
+
+
+def _is_context(annotation: Any, names: Mapping[str, Any]) -> bool:
+    if isinstance(annotation, str):
+        # By its text first: it, or its deps type, may be imported only for type checkers.
+        if re.match(r"['\"]?(?:\w+\.)*ToolContext\b", annotation):
+            return True
+        try:
+            annotation = resolve(annotation.partition("[")[0], names)
+            if annotation is Annotated or annotation is Union:
+                return False
+        except ToolDefinitionError:
+            return False
+    origin = get_origin(annotation) or annotation
+    if origin is ToolContext:
+        return True
+    if type(origin).__name__ == "TypeAliasType":
+        return _is_context(origin.__value__, names)
+    is_wrapper = origin in (Annotated, Union, type(int | None))
+    return is_wrapper and _is_context(get_args(annotation)[0], names)
+
+
+@attrs.frozen(kw_only=True)
+class Binder:
+    """Turns a model's arguments into a call.
+
+    Attributes:
+        context: The parameter that takes the `ToolContext`, if any.
+        positional: The positional-only parameters that the model fills.
+        reserved: Names that already have a value, which the model must not replace.
+    """
+
+    arguments: TypeSchema
+    context: Parameter | None
+    positional: tuple[Parameter, ...]
+    reserved: frozenset[str]
+
+    def bind(self, function: Any, ctx: object, arguments: dict[str, Any]) -> Callable[[], Any]:
+        """Raises `MismatchError`."""
+        keywords = self.arguments.convert(arguments)
+        if taken := self.reserved.intersection(keywords):
+            raise MismatchError([((name,), "unknown, so leave it out") for name in sorted(taken)])
+        values = [keywords.pop(each.name, each.default) for each in self.positional]
+        if self.context and self.context.kind is Parameter.KEYWORD_ONLY:
+            keywords[self.context.name] = ctx
+        elif self.context:
+            values.insert(0, ctx)
+        return functools.partial(function, *values, **keywords)
+
+
+def read_function(function: Any, *, validate: bool) -> tuple[str, Binder]:
+    """Its description and binder. Without `validate`, only the arguments' names are checked."""
+    layers = layers_of(function)
+    description, notes = read_docstring(_docstring(layers))
+    names = names_seen_by(layers[-1])
+    bound: set[str] = set()
+    for layer in layers:
+        if isinstance(layer, functools.partial):
+            bound.update(layer.keywords)
+        elif inspect.ismethod(layer):
+            owner = layer.__self__
+            names |= nested_classes(owner if isinstance(owner, type) else type(owner))
+    parameters = [each for each in _parameters(function, validate) if each.name not in bound]
+    context = None
+    if parameters and _is_context(parameters[0].annotation, names):
+        context = parameters.pop(0)
+
+    compiler, extra = Compiler(), None
+    fields: dict[str, Field] = {}
+    for parameter in parameters:
+        name, default = parameter.name, parameter.default
+        try:
+            annotation = _annotation(parameter, names) if validate else Any
+            if parameter.kind is Parameter.VAR_KEYWORD and get_origin(annotation) is Unpack:
+                for each in members_of(get_args(annotation)[0]):
+                    if each.key not in bound:
+                        fields[each.key] = compiler.field(
+                            each.annotation, each.required, each.default, notes.get(each.key, "")
+                        )
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                extra = compiler.shape(annotation)
+            elif parameter.kind is not Parameter.VAR_POSITIONAL:
+                required = default is Parameter.empty
+                fields[name] = compiler.field(annotation, required, default, notes.get(name, ""))
+        except ToolDefinitionError as error:
+            raise located(f"parameter {name!r}", error) from error.__cause__
+
+    # `self`, the context and what a partial binds by position would collide with **kwargs.
+    written = _parameters(layers[-1], False) if extra else []
+    named = {each.name for each in written if each.kind is Parameter.POSITIONAL_OR_KEYWORD}
+    shape = shapes.record(fields, extra=extra)
+    return description, Binder(
+        arguments=TypeSchema(compiler.root_schema(shape), shape),
+        context=context,
+        positional=tuple(each for each in parameters if each.kind is Parameter.POSITIONAL_ONLY),
+        reserved=frozenset(
+            bound | (named - fields.keys()) | ({context.name} if context else set())
+        ),
+    )
+
+
+def _docstring(layers: list[Any]) -> str | None:
+    for layer in layers:
+        if isinstance(layer, functools.partial):
+            text = vars(layer).get("__doc__")
+        elif inspect.isroutine(layer) and getattr(layer, "__name__", "") != "__call__":
+            text = inspect.getdoc(layer)
+        else:
+            text = layer.__doc__
+        is_object = layer is not layers[-1] and type(layer).__call__ is layers[-1]
+        if text and not (is_object and layers[-1].__doc__):
+            return str(text)
+    return None
+
+
+def _parameters(function: Any, needed: bool) -> list[Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError) as error:
+        if not needed:
+            return [Parameter("arguments", Parameter.VAR_KEYWORD)]
+        raise ToolDefinitionError(
+            f"its signature cannot be read ({error}).",
+            next_action="Wrap it in a function with named parameters, or pass schema=.",
+        ) from None
+
+
+def _annotation(parameter: Parameter, names: Mapping[str, Any]) -> Any:
+    if parameter.kind is Parameter.VAR_POSITIONAL:
+        raise ToolDefinitionError(
+            "a model sends arguments by name, so it cannot fill *args.",
+            next_action="Take a list instead. If this is a decorator's wrapper, "
+            "use functools.wraps.",
+        )
+    if _is_context(parameter.annotation, names):
+        raise ToolDefinitionError(
+            "a ToolContext is given only to the first parameter.", next_action="Move it first."
+        )
+    return Any if parameter.annotation is Parameter.empty else resolve(parameter.annotation, names)
