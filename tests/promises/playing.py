@@ -47,7 +47,8 @@ class Play(trio.abc.Instrument):
         self.emitted = collections.defaultdict(list)
         self.begun, self.cleaned, self.returned = [], [], []
         self.begun_after_stop, self.reasons_seen = [], set()
-        self.interrupted_at = self.last_cleanup_at = None
+        self.interrupted_at = None
+        self.due_by = 0  # the earliest interruption that the clean-ups so far were prompt for
         self.leaving = False
         self.unreaped_at_finish = None
         self.most_buffered = 0
@@ -105,7 +106,8 @@ class Play(trio.abc.Instrument):
                 for _ in range(plan.cleanup_emits):
                     await self.emit(ctx)
             self.cleaned.append(ctx.call_id)
-            self.last_cleanup_at = trio.current_time()
+            grace = 2.5 if plan.kind == "uninterruptible" else 0
+            self.due_by = max(self.due_by, trio.current_time() - grace)
         if plan.outcome == "tool_error":
             raise ToolError("no")
         if plan.outcome == "crash":

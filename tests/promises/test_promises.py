@@ -28,9 +28,8 @@ def reaped(play):
     assert not play.unreaped_at_exit
     assert not play.unreaped_at_finish
     assert not play.begun_after_stop
-    if play.interrupted_at is not None and play.last_cleanup_at is not None:
-        # Only an uninterruptible tool's timeout may pass, however slow the reader.
-        assert play.last_cleanup_at <= play.interrupted_at + 2.5
+    # No time passes between a stop and the clean-ups, however slow the reader.
+    assert play.interrupted_at is None or play.due_by <= play.interrupted_at
     reason = {"stop": "asked", "cancel": "cancelled"}.get(play.scenario.interruption, "stopped")
     assert play.reasons_seen <= {reason}
     assert play.turn.result.stop_reason in (reason, None)
