@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import NoneType
 from typing import Any, Generic, Self, overload
@@ -50,7 +50,7 @@ class Agent(Generic[DepsT, OutputT]):
         self,
         model: Model | str,
         *,
-        tools: Iterable[Tool | Callable[..., Any]] = (),
+        tools: Sequence[Tool | Callable[..., Any]] = (),
         instructions: str | Callable[[DepsT], str | Awaitable[str]] = "",
         deps_type: type[DepsT] = NoneType,  # type: ignore[assignment]
         limits: Limits = Limits(),  # noqa: B008
