@@ -1,5 +1,6 @@
 """What `Annotated` says about a value: msgspec.Meta, annotated_types, pydantic's Field, text."""
 
+import math
 import operator
 import re
 import sys
@@ -16,6 +17,8 @@ from .shapes import MismatchError, Schema, Shape
 
 
 def _is_multiple(value: Any, step: Any) -> bool:
+    if isinstance(value, Decimal) and abs(value.adjusted()) > 1000:  # too slow to expand
+        return False
     return Fraction(str(value)) % Fraction(str(step)) == 0
 
 
@@ -133,6 +136,6 @@ def _with_rule(shape: Shape, name: str, bound: Any) -> Shape:
     schema = shape.schema
     if keyword in schema and schema[keyword] != stated:
         schema = schema | {"allOf": [*schema.get("allOf", ()), {keyword: stated}]}
-    elif keyword:
+    elif keyword and stated not in (math.inf, -math.inf):
         schema = schema | {keyword: stated}
     return Shape(schema, convert, expects)

@@ -74,6 +74,10 @@ class Tool(Generic[P, R]):
         return self.spec.schema
 
     @property
+    def __name__(self) -> str:
+        return self.spec.name
+
+    @property
     def __wrapped__(self) -> Callable[P, R]:
         return self.function
 
@@ -190,6 +194,12 @@ def _define(function: Any, name: str | None, *, validate: bool) -> Tool:
             f"Tool {name!r} is a generator, but a tool gives one result.",
             next_action="Return the result, and report progress with ToolContext.emit.",
         )
+    inherited = next((layer for layer in layers if isinstance(layer, Tool)), None)
+    if inherited and validate and not inherited._binder.validates:
+        raise ToolDefinitionError(
+            f"Tool {name!r} wraps a tool whose raw schema may no longer fit.",
+            next_action="Pass schema= again, without what the wrapper supplies.",
+        )
     needs_instance = isinstance(function, classmethod) or _is_unbound_method(layers)
     try:
         description, binder = read_function(
@@ -197,7 +207,6 @@ def _define(function: Any, name: str | None, *, validate: bool) -> Tool:
         )
     except ToolDefinitionError as error:
         raise located(f"Tool {name!r}", error) from error.__cause__
-    inherited = next((layer for layer in layers if isinstance(layer, Tool)), None)
     spec = ToolSpec(name=name, description=description, schema=binder.arguments.schema)
     fields: dict[str, Any] = {
         "function": function,
@@ -225,8 +234,6 @@ def _is_unbound_method(layers: list[Any]) -> bool:
 
 def _default_name(layers: list[Any]) -> str:
     for layer in layers:
-        if isinstance(layer, Tool):
-            return layer.name
         if isinstance(name := getattr(layer, "__name__", None), str):
             return name
         if not isinstance(layer, functools.partial) and not hasattr(layer, "__wrapped__"):

@@ -57,7 +57,8 @@ def _shortened(parts: tuple[Content, ...], cap: int) -> tuple[Content, ...]:
     if total <= cap:
         return parts
     marker = f"\n[... middle left out: the whole text is {total:,} bytes ...]\n"
-    room = cap - len(marker) if cap >= len(marker) else cap
+    marker = marker if len(marker) <= cap else ""
+    room = cap - len(marker)
     head_end, tail_start = room - room // 2, total - room // 2
     kept: list[Content] = []
     end = 0

@@ -115,7 +115,7 @@ class Compiler:
                 required, default, fill = _pydantic_default(info)
         shape = self.shape(annotation, tuple(metadata))
         if default is not NO_DEFAULT and default is not None:
-            with suppress(TypeError, MismatchError):  # a sentinel is not the model's business
+            with suppress(TypeError):  # a sentinel is not the model's business
                 plain = json.loads(json.dumps(default))
                 if isinstance(plain, str | int | float | list):
                     shape = attrs.evolve(shape, schema=shape.schema | {"default": plain})
@@ -179,7 +179,7 @@ class Compiler:
             return _path(kind)
         if hasattr(kind, "__get_pydantic_core_schema__") or hasattr(kind, "__pydantic_validator__"):
             return pydantic_shape(annotation, self._definitions)
-        if is_record(kind) and not kind.__module__.startswith(("trio.", "agentloop._tools.")):
+        if is_record(kind) and kind.__module__.partition(".")[0] != "trio":  # a lock is not data
             return self._named(annotation, lambda: self._record(kind, arguments))
         raise _unsupported(annotation)
 
@@ -188,11 +188,7 @@ class Compiler:
         if annotation in self._open or annotation in recursive:
             if annotation not in self._keys:
                 self._keys[annotation] = free_name(annotation.__name__, self._definitions)
-            return Shape(
-                {"$ref": f"#/$defs/{self._keys[annotation]}"},
-                lambda value, coerce: recursive[annotation].convert(value, coerce),
-                f"a {annotation.__name__}",
-            )
+            return shapes.reference(self._keys[annotation], lambda: recursive[annotation])
         self._open.append(annotation)
         shape = make()
         self._open.pop()

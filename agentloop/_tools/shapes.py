@@ -6,6 +6,7 @@ with it, also a value of another JSON type that has one reading, such as "3" for
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Self, TypeAlias
 
 import attrs
@@ -134,9 +135,10 @@ def choice(options: Sequence[tuple[Any, Any]]) -> Shape:
 def union(members: Sequence[Shape]) -> Shape:
     """The first member that fits as it is, or else the only reading that coercion finds."""
     expects = " or ".join(dict.fromkeys(member.expects for member in members))
-    real = [member for member in members if member.schema.get("type") != "null"]
-    # Tried first, so that `float | int` leaves 3 an int.
-    ordered = sorted(members, key=lambda member: member.schema.get("type") != "integer")
+    # Integers first, so that `float | int` leaves 3 an int.
+    ranks = {"integer": -1, "null": 1}
+    ordered = sorted(members, key=lambda member: ranks.get(str(member.schema.get("type")), 0))
+    is_optional = len(members) == 2 and ordered[1].schema.get("type") == "null"
 
     def convert(value: Any, coerce: bool) -> Any:
         readings, errors = [], []
@@ -144,26 +146,51 @@ def union(members: Sequence[Shape]) -> Shape:
             try:
                 return member.convert(value, False)
             except MismatchError as error:
-                errors.append(error)
+                errors.append(MismatchError(error.problems))  # a copy holds no frames
         if coerce:
             errors = []
             for member in ordered:
                 try:
                     readings.append(member.convert(value, True))
                 except MismatchError as error:
-                    errors.append(error)
+                    errors.append(MismatchError(error.problems))
             if readings and all(reading == readings[0] for reading in readings[1:]):
                 return readings[0]
         # A member of the right JSON type has more to say than the list of members does.
         near = [error for error in errors if error.problems[0][0]]
         if near and not readings:
-            raise min(near, key=lambda error: len(error.problems))
-        if len(real) == 1 and not readings:
-            return real[0].convert(value, coerce)
+            raise MismatchError(min([error.problems for error in near], key=len))
+        if is_optional and not readings:
+            raise MismatchError(errors[0].problems)
         raise MismatchError.expected(expects, value)
 
     schemas = [member.schema for member in members]
     return Shape({"anyOf": schemas}, convert, expects)
+
+
+_outcomes: ContextVar[dict[object, tuple[object, Any]]] = ContextVar("agentloop.outcomes")
+
+
+def reference(key: str, target: Callable[[], Shape]) -> Shape:
+    """A recursive type, met again inside itself."""
+
+    def convert(value: Any, coerce: bool) -> Any:
+        # Each member of a union tries the same subtree, which would take exponential time.
+        outcomes = _outcomes.get({})
+        token = _outcomes.set(outcomes)
+        seen = (key, id(value), coerce)
+        try:
+            if seen not in outcomes:  # the entry keeps `value`, so that its id is not reused
+                outcomes[seen] = value, target().convert(value, coerce)
+        except MismatchError as error:
+            outcomes[seen] = value, MismatchError(error.problems)
+        finally:
+            _outcomes.reset(token)
+        if isinstance(outcome := outcomes[seen][1], MismatchError):
+            raise MismatchError(outcome.problems)
+        return outcome
+
+    return Shape({"$ref": f"#/$defs/{key}"}, convert, f"a {key}")
 
 
 def _convert_at(key: str | int, shape: Shape, value: Any, coerce: bool) -> Any:

@@ -5,10 +5,10 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from inspect import Parameter
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, Unpack, get_args, get_origin
 
 import attrs
-from typing_extensions import Unpack
+import typing_extensions
 
 from .._values.errors import ToolDefinitionError
 from . import shapes
@@ -18,6 +18,8 @@ from .hints import names_seen_by, nested_classes, resolve
 from .records import members_of
 from .schema import Compiler, TypeSchema, located
 from .shapes import Field, MismatchError
+
+_UNPACK = (Unpack, typing_extensions.Unpack)  # two objects on Python 3.11
 
 
 def layers_of(function: Any) -> list[Any]:
@@ -41,21 +43,19 @@ def layers_of(function: Any) -> list[Any]:
 def _is_context(annotation: Any, names: Mapping[str, Any]) -> bool:
     if isinstance(annotation, str):
         # By its text first: it, or its deps type, may be imported only for type checkers.
-        if re.match(r"['\"]?(?:\w+\.)*ToolContext\b", annotation):
+        if re.match(r"['\"]?(?:\w+\.|Optional\[|Annotated\[)*ToolContext\b", annotation):
             return True
         try:
             annotation = resolve(annotation.partition("[")[0], names)
-            if annotation is Annotated or annotation is Union:
-                return False
         except ToolDefinitionError:
             return False
-    origin = get_origin(annotation) or annotation
+    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin is ToolContext:
         return True
     if type(origin).__name__ == "TypeAliasType":
         return _is_context(origin.__value__, names)
     is_wrapper = origin in (Annotated, Union, type(int | None))
-    return is_wrapper and _is_context(get_args(annotation)[0], names)
+    return is_wrapper and bool(arguments) and _is_context(arguments[0], names)
 
 
 @attrs.frozen(kw_only=True)
@@ -72,6 +72,7 @@ class Binder:
     context: Parameter | None
     positional: tuple[Parameter, ...]
     reserved: frozenset[str]
+    validates: bool
 
     def bind(self, function: Any, ctx: object, arguments: dict[str, Any]) -> Callable[[], Any]:
         """Raises `MismatchError`."""
@@ -109,7 +110,7 @@ def read_function(function: Any, *, validate: bool) -> tuple[str, Binder]:
         name, default = parameter.name, parameter.default
         try:
             annotation = _annotation(parameter, names) if validate else Any
-            if parameter.kind is Parameter.VAR_KEYWORD and get_origin(annotation) is Unpack:
+            if parameter.kind is Parameter.VAR_KEYWORD and get_origin(annotation) in _UNPACK:
                 for each in members_of(get_args(annotation)[0]):
                     if each.key not in bound:
                         fields[each.key] = compiler.field(
@@ -130,6 +131,7 @@ def read_function(function: Any, *, validate: bool) -> tuple[str, Binder]:
     return description, Binder(
         arguments=TypeSchema(compiler.root_schema(shape), shape),
         context=context,
+        validates=validate,
         positional=tuple(each for each in parameters if each.kind is Parameter.POSITIONAL_ONLY),
         reserved=frozenset(
             bound | (named - fields.keys()) | ({context.name} if context else set())
