@@ -73,7 +73,7 @@ class _Upload(httpx.AsyncByteStream):
     def __init__(self, data: bytes) -> None:
         self.data = data
 
-    def __aiter__(self) -> AsyncIterator[bytes]:  # type: ignore[override]
+    def __aiter__(self) -> AsyncIterator[bytes]:
         return _Pieces(self)
 
 
@@ -108,7 +108,7 @@ class _LeasedStream(httpx.AsyncByteStream):
         self._route = route
         self._transport = transport
 
-    def __aiter__(self) -> AsyncIterator[bytes]:  # type: ignore[override]
+    def __aiter__(self) -> AsyncIterator[bytes]:
         return aiter(self._stream)
 
     async def aclose(self) -> None:

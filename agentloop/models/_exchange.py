@@ -129,6 +129,9 @@ class Exchange:
                 kind="network" if error.code == "body_truncated" else "protocol",
                 next_action='Try again, or set extra_headers={"Accept-Encoding": "identity"}.',
             )
+        if isinstance(error, httpx.HTTPStatusError):  # from a hook on the caller's client
+            response = error.response
+            return failures.from_response(response.status_code, dict(response.headers), b"")
         cause = _root_cause(error)
         reason = (str(cause) or type(cause).__name__)[:300].rstrip(".")
         remedy, retryable = "", True

@@ -1,6 +1,5 @@
 """Keeping keys out of errors, whatever a server echoes."""
 
-import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -40,7 +39,9 @@ def _hide_one(text: str, secret: str) -> str:
     head = secret[:_TELLING_LENGTH]
     kept: list[str] = []
     while (start := text.find(head)) >= 0:
-        length = len(os.path.commonprefix([secret, text[start : start + len(secret)]]))
+        length = len(head)
+        while length < len(secret) and text.startswith(secret[length], start + length):
+            length += 1
         kept.append(text[:start])
         text = text[start + length :]
     return _MARK.join([*kept, text])

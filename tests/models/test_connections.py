@@ -1,0 +1,302 @@
+"""Real sockets: reuse, closing, backpressure, TLS and proxies."""
+
+import base64
+import contextlib
+import gc
+import socket
+import ssl
+import tracemalloc
+
+import httpx
+import pytest
+import trio
+import trio.testing
+import trustme
+
+from agentloop import ConfigError, ModelError, TextDelta, UserMessage
+from agentloop._http.leases import Lease
+from agentloop.models import Reply, Request
+from tests.models.servers import (
+    CALL,
+    END,
+    HEAD,
+    HELLO,
+    agent_at,
+    chunked,
+    receive_request,
+    serving,
+    text,
+    whole,
+)
+
+
+@pytest.fixture(scope="module")
+def authority():
+    return trustme.CA()
+
+
+@pytest.fixture
+def untrusted_tls(authority):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    return context
+
+
+@pytest.fixture
+def tls(authority, untrusted_tls, tmp_path, monkeypatch):
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    return untrusted_tls
+
+
+@pytest.fixture
+def refusing_address():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
+
+
+async def collect_garbage():
+    """Anything left open warns here, which fails the test."""
+    gc.collect()
+    await trio.testing.wait_all_tasks_blocked()
+
+
+@pytest.mark.parametrize("secure", [False, True])
+async def test_steps_share_a_connection(secure, tls):
+    """Three steps use one connection, send back no cookie, and close it at the end."""
+    with_cookie = whole(CALL).replace(b"OK\r\n", b"OK\r\nset-cookie: a=b\r\n")
+    replies = with_cookie, whole(CALL), whole(HELLO)
+    async with serving(*replies, tls=tls if secure else None) as server:
+        assert (await agent_at(server.url).run("go")).text == "hello"
+        await server.all_closed()
+    assert server.connections == 1
+    assert [request.target for request in server.requests] == [b"/v1/chat/completions"] * 3
+    assert not {b"cookie", b"authorization"} & dict(server.requests[1].headers).keys()
+
+
+async def test_dropped_reused_connection_is_retried_silently():
+    """With retries off, a hang-up on a reused connection still costs nothing."""
+    async with serving(whole(CALL), None, whole(HELLO)) as server:
+        assert (await agent_at(server.url).run("go")).text == "hello"
+    assert server.connections == 2
+
+
+async def test_dropped_new_connection_is_an_error():
+    """The silent retry happens once: a hang-up on the new connection is reported."""
+    async with serving(whole(CALL), None, None) as server:
+        with pytest.raises(ModelError) as caught:
+            await agent_at(server.url).run("go")
+    assert (caught.value.kind, caught.value.retryable) == ("network", True)
+    assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize("own_client", [False, True])
+@pytest.mark.parametrize("deltas", [1, 3000])
+async def test_stop_in_mid_reply_closes_the_socket(deltas, own_client):
+    """Whether it waits on the server or on the consumer, a stop closes and nothing warns."""
+    async with (
+        serving(HEAD + chunked(*[text("a")] * deltas)) as server,
+        httpx.AsyncClient() as client,
+    ):
+        agent = agent_at(server.url, client=client if own_client else None)
+        async with agent.open_turn("go") as turn:
+            async for event in turn:
+                if isinstance(event, TextDelta):
+                    await trio.testing.wait_all_tasks_blocked()
+                    break
+        await server.all_closed()
+        await collect_garbage()
+        assert not client.is_closed
+    assert turn.result.status == "stopped"
+    assert turn.result.text.startswith("a")
+
+
+@pytest.mark.parametrize(("scheme", "prompt_size"), [("https", 1), ("http", 16 * 2**20)])
+async def test_stop_before_any_response_closes_the_socket(scheme, prompt_size, tls):
+    """A stop in the TLS handshake, or in the upload, leaves nothing open."""
+    began, stopped = trio.Event(), trio.Event()
+
+    async def stall(stream):
+        await stream.receive_some()
+        began.set()
+        await stopped.wait()
+        async for _ in stream:
+            pass
+
+    async with serving(converse=stall) as server:
+        async with agent_at(f"{scheme}://{server.address}").open_turn("x" * prompt_size):
+            await began.wait()
+            await trio.testing.wait_all_tasks_blocked()
+        stopped.set()
+        await server.all_closed()
+        await collect_garbage()
+    assert server.connections == 1
+
+
+async def test_lease_survives_a_cancellation_at_any_point():
+    """However many scheduler ticks a request ran for, the next one on its lease works."""
+
+    async def ask(reply):
+        await model.respond(Request(messages=[UserMessage("go")], lease=lease), reply)
+
+    async with serving(*[whole(HELLO)] * 200) as server:
+        model, lease = agent_at(server.url).model, Lease()
+        for ticks in range(40):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(ask, Reply())
+                for _ in range(ticks):
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+            await ask(reply := Reply())
+            assert reply.to_message().text == "hello"
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await lease.aclose()
+        assert not scope.cancelled_caught
+        await server.all_closed()
+        await collect_garbage()
+
+
+async def test_respond_without_a_turn_closes_its_connection():
+    """A model can be called directly."""
+    async with serving(whole(HELLO)) as server:
+        reply = Reply()
+        await agent_at(server.url).model.respond(Request(messages=[UserMessage("go")]), reply)
+        await server.all_closed()
+    assert (reply.to_message().text, reply.origin) == ("hello", "openai-chat:127.0.0.1")
+
+
+async def test_slow_consumer_blocks_the_server():
+    """The socket is not read while the consumer stalls, and nothing is lost afterwards."""
+    total, sent = 1500, 0
+
+    async def flood(stream):
+        nonlocal sent
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+        await stream.send_all(HEAD)
+        for _ in range(total):
+            await stream.send_all(chunked(text("a" * 10_000)))
+            sent += 1
+        await stream.send_all(chunked(HELLO) + END)
+
+    async with serving(flood) as server, agent_at(server.url).open_turn("go") as turn:
+        await trio.testing.wait_all_tasks_blocked(0.1)
+        assert 0 < sent < total * 0.75
+        received = sum([isinstance(event, TextDelta) async for event in turn])
+    assert received == total + 1
+
+
+async def test_request_body_is_dropped_once_sent():
+    """While a reply streams, the encoded request is no longer in memory."""
+    prompt = "x" * 8 * 2**20
+    async with serving(whole(HELLO), HEAD + chunked(text("a"))) as server:
+        agent = agent_at(server.url)
+        await agent.run("so that imports are not counted")
+        tracemalloc.start()
+        try:
+            async with agent.open_turn(prompt) as turn:
+                async for event in turn:
+                    if isinstance(event, TextDelta):
+                        held, _ = tracemalloc.get_traced_memory()
+                        break
+        finally:
+            tracemalloc.stop()
+    assert held < 2 * 2**20
+
+
+async def test_refused_connection_says_what_to_do(refusing_address):
+    """The error names the address and the setting."""
+    with pytest.raises(ModelError, match=f"Could not connect to http://{refusing_address}") as got:
+        await agent_at(f"http://{refusing_address}").run("go")
+    assert "refused" in got.value.message
+    assert "base_url=" in got.value.next_action
+
+
+async def test_untrusted_certificate_is_not_retried(untrusted_tls):
+    """No request is sent, and the error says how to trust the authority."""
+    async with serving(tls=untrusted_tls) as server:
+        with pytest.raises(ModelError, match=r"certificate.*SSL_CERT_FILE") as caught:
+            await agent_at(server.url).run("go")
+    assert not caught.value.retryable
+    assert not server.requests
+
+
+async def test_https_to_a_plain_server_suggests_http(tls):
+    """The commonest slip with a local server gets its own remedy."""
+
+    async def refuse(stream):
+        await stream.receive_some()
+        await stream.send_all(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    async with serving(converse=refuse) as server:
+        with pytest.raises(ModelError, match="begin base_url= with http://"):
+            await agent_at(f"https://{server.address}").run("go")
+
+
+async def test_missing_certificate_file_names_the_variable(monkeypatch, tmp_path):
+    """It matters only to https: plain HTTP loads no certificates."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    async with serving(whole(HELLO)) as server:
+        assert (await agent_at(server.url).run("go")).text == "hello"
+        with pytest.raises(ConfigError, match="SSL_CERT_FILE"):
+            await agent_at(f"https://{server.address}").run("go")
+
+
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
+async def test_http_goes_through_the_proxy(variable, monkeypatch, refusing_address):
+    """The proxy gets the whole URL, and its own credentials."""
+    async with serving(whole(HELLO)) as proxy:
+        monkeypatch.setenv(variable, f"me:secret@{proxy.address}")
+        assert (await agent_at(f"http://{refusing_address}").run("go")).text == "hello"
+    (request,) = proxy.requests
+    assert request.target.decode() == f"http://{refusing_address}/chat/completions"
+    token = base64.b64encode(b"me:secret")
+    assert dict(request.headers)[b"proxy-authorization"] == b"Basic " + token
+
+
+async def test_https_is_tunnelled_once(monkeypatch, tls):
+    """Two steps share one CONNECT."""
+    tunnels = []
+
+    async def pump(source, sink, scope):
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for data in source:
+                await sink.send_all(data)
+        scope.cancel()
+
+    async def tunnel(stream):
+        tunnels.append((await receive_request(stream)).target.decode())
+        port = int(server.address.partition(":")[2])
+        async with await trio.open_tcp_stream("127.0.0.1", port) as far, trio.open_nursery() as n:
+            await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+            n.start_soon(pump, stream, far, n.cancel_scope)
+            n.start_soon(pump, far, stream, n.cancel_scope)
+
+    async with (
+        serving(whole(CALL), whole(HELLO), tls=tls) as server,
+        serving(converse=tunnel) as proxy,
+    ):
+        monkeypatch.setenv("HTTPS_PROXY", f"http://{proxy.address}")
+        assert (await agent_at(server.url).run("go")).text == "hello"
+        await proxy.all_closed()
+    assert tunnels == [server.address]
+
+
+@pytest.mark.parametrize("exempt", ["*", "a.test, 127.0.0.1", "127.0.0.0/8", "{address}"])
+async def test_no_proxy_is_honoured(exempt, monkeypatch, refusing_address):
+    """A wildcard, a list, a network and a host with its port all go direct."""
+    monkeypatch.setenv("HTTP_PROXY", f"http://{refusing_address}")
+    async with serving(whole(HELLO)) as server:
+        with pytest.raises(ModelError, match=r"through the proxy.*NO_PROXY"):
+            await agent_at(server.url).run("go")
+        monkeypatch.setenv("NO_PROXY", exempt.format(address=server.address))
+        assert (await agent_at(server.url).run("go")).text == "hello"
+
+
+async def test_invalid_proxy_is_not_quoted(monkeypatch, refusing_address):
+    """The error names the variable, not its password."""
+    monkeypatch.setenv("HTTP_PROXY", f"ftp://me:hunter2@{refusing_address}")
+    with pytest.raises(ConfigError, match="HTTP_PROXY") as caught:
+        await agent_at(f"http://{refusing_address}").run("go")
+    assert "hunter2" not in str(caught.value)
