@@ -154,8 +154,10 @@ async def _invoke(tool: Tool, bound: Callable[[], Any]) -> object:
         if tool.is_async:
             return await bound()
         # A limiter of its own, so that no other turn's threads can hold this one up.
-        value = await trio.to_thread.run_sync(
-            bound, limiter=trio.CapacityLimiter(1), thread_name=f"tool:{tool.name}"
+        (value,) = await trio.to_thread.run_sync(
+            lambda: (bound(),),  # boxed: a sync wrapper may return a coroutine, which Trio refuses
+            limiter=trio.CapacityLimiter(1),
+            thread_name=f"tool:{tool.name}",
         )
         return await value if inspect.isawaitable(value) else value
     raise ToolError(
