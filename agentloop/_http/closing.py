@@ -1,11 +1,10 @@
 """Closing that must happen even under cancellation."""
 
-import logging
 from typing import Protocol
 
 import trio
 
-logger = logging.getLogger("agentloop")
+from .._values.log import logger
 
 # Closing a socket waits for no peer, so only a caller's own transport could take this long.
 _CLOSE_SECONDS = 1.0

@@ -41,7 +41,7 @@ def names_seen_by(owner: Any) -> dict[str, Any]:
         while frame := frame and frame.f_back:
             is_outer = qualified.startswith(frame.f_code.co_qualname + ".")
             if is_outer and frame.f_globals is module_names:
-                scopes.append(frame.f_locals)
+                scopes.append(_locals_of(frame))
         for scope in reversed(scopes):
             names.update(scope)
     if isinstance(owner, types.FunctionType):
@@ -51,6 +51,17 @@ def names_seen_by(owner: Any) -> dict[str, Any]:
     elif isinstance(owner, type):
         names |= nested_classes(owner)
     return names | {each.__name__: each for each in getattr(owner, "__type_params__", ())}
+
+
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    names = dict(snapshot)
+    # Before 3.13 a function's frame keeps this snapshot, and with it all that its variables held.
+    # A debugger writes the snapshot back, so then it must stay.
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if sys.version_info < (3, 13) and is_function and frame.f_trace is None:
+        snapshot.clear()
+    return names
 
 
 def nested_classes(cls: type) -> dict[str, Any]:

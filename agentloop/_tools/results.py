@@ -5,11 +5,12 @@ import attrs
 from .._values import json
 from .._values.errors import ToolError, format_size
 from .._values.limits import Limits
+from .._values.log import logger
 from .._values.messages import Content, TextPart
 
 
 def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
-    """Raises `TypeError` if it has no JSON form, and `ToolError` if binary parts pass their cap."""
+    """Raises `ToolError` if it has no JSON form, or if binary parts pass their cap."""
     parts = _as_parts(value)
     size = sum([len(part.data) for part in parts if not isinstance(part, TextPart)])
     if size > limits.max_tool_binary_bytes:
@@ -34,8 +35,16 @@ def _as_parts(value: object) -> tuple[Content, ...]:
 def _as_part(value: object) -> Content:
     if isinstance(value, Content):
         return value
-    # str.__str__ gives a subclass's plain text, such as a StrEnum's value.
-    return TextPart(str.__str__(value) if isinstance(value, str) else json.dumps(value).decode())
+    if isinstance(value, str):
+        return TextPart(str.__str__(value))  # a subclass's plain text, such as a StrEnum's value
+    try:
+        return TextPart(json.dumps(value).decode())
+    except TypeError as error:
+        logger.error("A tool returned a value that has no JSON form", exc_info=error)
+        raise ToolError(
+            "The tool ran, but its result could not be encoded as JSON (TypeError). "
+            "Do not repeat it; tell the user."
+        ) from None
 
 
 def _size(text: str) -> int:

@@ -7,6 +7,7 @@ with it, also a value of another JSON type that has one reading, such as "3" for
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from datetime import datetime, time
 from typing import Any, Self, TypeAlias
 
 import attrs
@@ -104,6 +105,9 @@ def scalar(kind: type, schema: Schema, expects: str) -> Shape:
         try:
             return msgspec.convert(_whole(candidate) if kind is int else candidate, kind)
         except (ValueError, OverflowError, msgspec.ValidationError):
+            if coerce and kind in (time, datetime) and isinstance(value, str) and ":" in value:
+                with suppress(ValueError):  # msgspec wants the seconds, which models leave out
+                    return (time if kind is time else datetime).fromisoformat(value)
             raise MismatchError.expected(expects, value) from None
 
     return Shape(schema, convert, expects)

@@ -176,4 +176,9 @@ def _annotation(parameter: Parameter, names: Mapping[str, Any]) -> Any:
         raise ToolDefinitionError(
             "a ToolContext is given only to the first parameter.", next_action="Move it first."
         )
+    if parameter.name == "ctx" and parameter.annotation is Parameter.empty:
+        raise ToolDefinitionError(
+            "it has no type, so the model would be asked to fill it.",
+            next_action="Annotate it as ToolContext, or as Any if the model should fill it.",
+        )
     return Any if parameter.annotation is Parameter.empty else resolve(parameter.annotation, names)

@@ -1,6 +1,7 @@
 """An agent: a model, its tools and its limits, as one frozen value."""
 
 import contextlib
+import inspect
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -55,8 +56,10 @@ class Agent(Generic[DepsT, OutputT]):
         deps_type: type[DepsT] = NoneType,  # type: ignore[assignment]
         limits: Limits = Limits(),  # noqa: B008
     ) -> None:
-        if not (isinstance(instructions, str) or callable(instructions)):
-            raise _wrong_type("instructions", instructions, "a str, or a function of the deps")
+        if not (isinstance(instructions, str) or _takes_one_argument(instructions)):
+            raise _wrong_type(
+                "instructions", instructions, "a str, or a function that takes the deps"
+            )
         if not isinstance(limits, Limits):
             raise _wrong_type("limits", limits, "Limits(...)")
         self.__attrs_init__(resolve_model(model), as_tools(tools), instructions, deps_type, limits)
@@ -169,6 +172,16 @@ class Agent(Generic[DepsT, OutputT]):
             transcript=Transcript(history, prompt, key_prefix),
         )
         return Driver(self._plan, state)
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # a builtin, whose signature is unknown
+        pass
+    return True
 
 
 def _allows_none(deps_type: type) -> bool:

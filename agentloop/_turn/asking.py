@@ -1,6 +1,10 @@
 """Getting one reply from the model: attempts, their usage, and what a cut one leaves."""
 
-from .._values.errors import ModelError
+import inspect
+
+import trio
+
+from .._values.errors import ConfigError, ModelError
 from .._values.events import Retrying
 from .._values.messages import AssistantMessage
 from .._values.results import describe_error
@@ -45,12 +49,16 @@ class Question:
         )
         self._unfinished = reply, model.name
         try:
-            await model.respond(self._request, reply)
+            await _respond(model, self._request, reply)
             message = reply.to_message(
                 model.name, key_prefix=f"{state.key_prefix}-{state.outbox.step}"
             )
-        except Exception:
-            await reply._send_unsent()  # what came before the failure is still news
+        except Exception as error:
+            try:
+                await reply._send_unsent()  # what came before the failure is still news
+            except trio.Cancelled:
+                state.fail(error)  # which logs it, since the stop came first
+                raise
             raise
         finally:
             spent = as_one_request(reply.usage, model.name)
@@ -64,3 +72,12 @@ class Question:
             Retrying(attempt=attempt, delay=delay, error=describe_error(error))
         )
         self._unfinished = None
+
+
+async def _respond(model: Model, request: Request, reply: Reply) -> None:
+    responding: object = model.respond(request, reply)
+    if not inspect.isawaitable(responding) or await responding is not None:
+        raise ConfigError(
+            f"The respond method of model {model.name!r} yields, returns a value or is not async.",
+            next_action="Make it an `async def` that writes its answer with reply.add_text(...).",
+        )

@@ -1,22 +1,22 @@
 """Running one step's tool calls: side by side, started in order, each with exactly one result."""
 
-import inspect
-import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import trio
 
 from .._tools.context import ToolContext
 from .._tools.definition import Tool
+from .._tools.invoking import invoke
 from .._tools.results import to_content
 from .._values.errors import ToolError
 from .._values.events import ToolFinished, ToolStarted
 from .._values.groups import bare_errors, lone_leaf, without_cancelled
 from .._values.history import interrupted
+from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
-from .state import TurnState, logger
+from .state import TurnState
 
 
 class CallRunner:
@@ -52,33 +52,43 @@ class CallRunner:
             yield batch
 
     async def _work(self, batch: deque[int], slots: trio.Semaphore) -> None:
-        # Trio starts tasks in any order, so each takes the next call rather than a given one.
-        index = batch.popleft()
-        call = self._state.transcript.calls[index]
-        tool = self._tools.get(call.name)
-        trio.lowlevel.current_task().name = f"tool:{call.name}"
+        state = self._state
         try:
+            # Trio runs tasks in any order, so each takes the next call once it is able to begin.
+            await state.outbox.wait_for_room()
+            index = batch.popleft()
+            call = state.transcript.calls[index]
+            tool = self._tools.get(call.name)
+            trio.lowlevel.current_task().name = f"tool:{call.name}"
             if tool is None or tool.limiter is None:
                 result = await self._begin(index, call, tool)
             else:
-                async with tool.limiter:
-                    result = await self._begin(index, call, tool)
+                result = await self._begin_limited(index, call, tool, tool.limiter)
             if result is not None:
                 await self._report(result)
         except Exception as error:
-            self._state.fail(error)
+            state.fail(error)
         except BaseException:
-            self._state.stop("cancelled")  # for a KeyboardInterrupt; otherwise already so
+            state.stop("cancelled")  # for a KeyboardInterrupt; otherwise already so
             raise
         finally:
             slots.release()
+
+    async def _begin_limited(
+        self, index: int, call: ToolCall, tool: Tool, limiter: trio.CapacityLimiter
+    ) -> ToolResultMessage | None:
+        # Other turns share the limiter, so it is never held while waiting for our consumer.
+        while True:
+            async with limiter:
+                if self._state.outbox.has_room():
+                    return await self._begin(index, call, tool)
+            await self._state.outbox.wait_for_room()
 
     async def _begin(
         self, index: int, call: ToolCall, tool: Tool | None
     ) -> ToolResultMessage | None:
         """Run the call and record its result; `None` if a stop came first or interrupted it."""
         state = self._state
-        await state.outbox.wait_for_room()
         if state.stopping:
             return None
         state.outbox.put(ToolStarted(call_id=call.id, name=call.name, arguments=call.arguments))
@@ -116,7 +126,7 @@ class CallRunner:
         try:
             if tool is None:
                 raise ToolError(self._no_such_tool(call.name))
-            value = await _invoke(tool, tool.bind(context, _arguments_of(call)))
+            value = await invoke(tool, tool.bind(context, _arguments_of(call)))
             return ToolResultMessage(call.id, call.name, to_content(value, state.limits))
         except BaseException as raised:
             error = without_cancelled(raised)
@@ -144,26 +154,6 @@ def _arguments_of(call: ToolCall) -> dict[str, Any]:
             "Call it again with complete JSON, shorter if need be."
         )
     return arguments
-
-
-async def _invoke(tool: Tool, bound: Callable[[], Any]) -> object:
-    # A shield is bounded: a tool that is not interruptible always has a timeout.
-    with trio.CancelScope(
-        relative_deadline=tool.timeout or math.inf, shield=not tool.interruptible
-    ):
-        if tool.is_async:
-            return await bound()
-        # A limiter of its own, so that no other turn's threads can hold this one up.
-        (value,) = await trio.to_thread.run_sync(
-            lambda: (bound(),),  # boxed: a sync wrapper may return a coroutine, which Trio refuses
-            limiter=trio.CapacityLimiter(1),
-            thread_name=f"tool:{tool.name}",
-        )
-        return await value if inspect.isawaitable(value) else value
-    raise ToolError(
-        f"The call timed out after {tool.timeout:g} s and may have had effects. "
-        "Ask for less at a time, or go on without it."
-    )
 
 
 def _explain(call: ToolCall, error: BaseException) -> str:

@@ -9,9 +9,10 @@ from .._http.leases import Lease
 from .._values.errors import AgentloopError
 from .._values.events import TurnFinished
 from .._values.groups import bare_errors, lone_leaf, without_cancelled
+from .._values.log import logger
 from .._values.results import TurnResult, TurnStatus, describe_error
 from .loop import Loop, Plan
-from .state import TurnState, logger
+from .state import TurnState
 
 SLOW_REAP_SECONDS = 5
 

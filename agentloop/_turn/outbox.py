@@ -54,9 +54,13 @@ class Outbox:
         while not self.offer(event):
             await self.wait_for_room()
 
+    def has_room(self) -> bool:
+        """Whether an event fits, or nobody waits any more because the turn is stopping."""
+        return self.unread < self._capacity or self.stopping
+
     async def wait_for_room(self) -> None:
-        """Return once an event fits or the turn is stopping. Not a checkpoint unless it waits."""
-        while self.unread >= self._capacity and not self.stopping:
+        """Not a checkpoint unless it waits."""
+        while not self.has_room():
             await self._room.park()
 
     def put(self, event: Event) -> None:

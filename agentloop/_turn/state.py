@@ -1,16 +1,14 @@
 """What the driver, the loop and the workers of one turn share, and how they are stopped."""
 
-import logging
 from typing import Any
 
 import trio
 
 from .._values.limits import Limits
+from .._values.log import logger
 from .._values.usage import Usage
 from .outbox import Outbox
 from .transcript import Transcript
-
-logger = logging.getLogger("agentloop")
 
 
 class TurnState:

@@ -11,9 +11,9 @@ import trio
 from .._values.errors import AgentloopError, ConfigError
 from .._values.events import Event, TurnStarted
 from .._values.groups import bare_errors
+from .._values.log import logger
 from .._values.results import OutputT, TurnResult
 from .driver import Driver
-from .state import logger
 
 
 @attrs.frozen(kw_only=True)

@@ -1,7 +1,7 @@
 """JSON in and out, for values that came from a model, a server or a user's tool."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -29,6 +29,8 @@ def _encode_other(value: object) -> object:
             return str.__str__(value) if isinstance(value, str) else plain(value)
     if callable(model_dump := getattr(value, "model_dump", None)):  # pydantic
         return model_dump(mode="json")
+    if isinstance(value, Collection):
+        return list(value)
     raise TypeError(f"{type(value).__name__} cannot be encoded as JSON")
 
 

@@ -5,7 +5,7 @@ They go back to that provider unchanged, and to no other.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import attrs
 
@@ -17,6 +17,20 @@ FinishReason: TypeAlias = Literal[
 ]
 ResultStatus: TypeAlias = Literal["ok", "error", "interrupted", "not_run"]
 ProviderData: TypeAlias = Mapping[str, Any]
+
+
+def _one_of(literal: Any) -> Any:
+    """A validator: a value outside the `Literal` could be dumped, but never loaded again."""
+    allowed = get_args(literal)
+
+    def validate(_: object, field: "attrs.Attribute[str]", value: object) -> None:
+        if value not in allowed:
+            raise ConfigError(
+                f"{field.name}={value!r} cannot work.",
+                next_action=f"Set {field.name} to one of {', '.join(allowed)}.",
+            )
+
+    return validate
 
 
 def _text(text: str) -> str:
@@ -174,7 +188,9 @@ class AssistantMessage:
     """
 
     content: tuple[ReplyPart, ...] = attrs.field(converter=_as_reply_parts)
-    finish_reason: FinishReason = attrs.field(default="stop", kw_only=True)
+    finish_reason: FinishReason = attrs.field(
+        default="stop", kw_only=True, validator=_one_of(FinishReason)
+    )
     model: str = attrs.field(default="", kw_only=True)
     origin: str = attrs.field(default="", kw_only=True, repr=False)
 
@@ -200,7 +216,7 @@ class ToolResultMessage:
     call_id: str
     name: str
     content: tuple[Content, ...] = attrs.field(converter=as_content)
-    status: ResultStatus = attrs.field(default="ok", kw_only=True)
+    status: ResultStatus = attrs.field(default="ok", kw_only=True, validator=_one_of(ResultStatus))
 
     @property
     def text(self) -> str:

@@ -4,6 +4,7 @@ The turn owns the `Reply` and the model writes into it, so whatever arrived befo
 failure is still there. Writing is synchronous; only `flush` waits for the consumer.
 """
 
+import operator
 from collections import deque
 from collections.abc import Container, Mapping
 from typing import Any, Literal, Protocol
@@ -11,7 +12,7 @@ from typing import Any, Literal, Protocol
 import trio
 
 from .._values import json
-from .._values.errors import ModelError
+from .._values.errors import ConfigError, ModelError
 from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 from .._values.limits import Limits, reply_too_large
 from .._values.messages import (
@@ -33,6 +34,10 @@ _PART_OVERHEAD = 512
 _FREE_PARTS = 8
 # Of a reply that passed the cap only this much is kept: all of it could not be sent again.
 _OVERSIZED_HEAD = 64 * 2**10
+_NO_USAGE = Usage()
+_counts = operator.attrgetter(
+    "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "reasoning_tokens"
+)
 
 
 class DeltaSink(Protocol):
@@ -155,7 +160,7 @@ class Reply:
         sink: DeltaSink | None = None,
         taken_ids: Container[str] = (),
     ) -> None:
-        self.usage = Usage()
+        self._usage = _NO_USAGE
         self.finish_reason: FinishReason = "stop"
         self.origin = ""
         self._meter = _Meter(max_bytes)
@@ -163,6 +168,19 @@ class Reply:
         self._taken_ids = taken_ids
         self._own_ids: set[str] = set()
         self._drafts: list[Draft] = []
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage
+
+    @usage.setter
+    def usage(self, usage: Usage) -> None:
+        if not isinstance(usage, Usage) or {*map(type, _counts(usage))} != {int}:
+            raise ConfigError(
+                f"reply.usage cannot be {usage!r}.",
+                next_action="Set it to a Usage(...) whose counts are all whole numbers.",
+            )
+        self._usage = usage
 
     @property
     def size(self) -> int:

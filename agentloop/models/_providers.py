@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from .._values.errors import ConfigError
 from ._openai_chat import OpenAIChat
 from ._protocol import Model
+from ._retry import Retry
 
 _PROVIDERS: Mapping[str, Callable[[str], Model]] = {
     "openai-chat": OpenAIChat,
@@ -27,6 +28,11 @@ def resolve_model(model: Model | str) -> Model:
         raise _refuse(f"model= is the class {model.__name__}, not an instance of it.")
     if not isinstance(model, Model):
         raise _refuse(f"model= is of type {type(model).__name__}, which is not a Model.")
+    if not isinstance(getattr(model, "retry", None), Retry | None):
+        raise ConfigError(
+            f"The retry attribute of model {model.name!r} is not a Retry.",
+            next_action="Set it to Retry(attempts=...), or remove it.",
+        )
     return model
 
 

@@ -1,10 +1,14 @@
 """The loop: steps, calls, limits, failures and bad input."""
 
 import asyncio
+import datetime
+import gc
+import weakref
 
 import attrs
 import pytest
 import trio
+import trio.testing
 
 from agentloop import (
     Agent,
@@ -249,3 +253,78 @@ def test_asyncio_is_told_what_to_do():
     with pytest.raises(ConfigError, match=r"trio\.run"):
         asyncio.run(agent.run("go"))
     assert asyncio.run(asyncio.to_thread(trio.run, agent.run, "go")).output == "hi"
+
+
+async def test_waiting_calls_keep_their_order_behind_a_slow_reader():
+    """No worker overtakes one that waits for room."""
+    begun = []
+
+    async def note(number: int):
+        begun.append(number)
+
+    model = ScriptedModel([Call("note", {"number": number}) for number in range(60)], "done")
+    async with Agent(model, tools=[note], limits=Limits(event_buffer=2)).open_turn("go") as turn:
+        async for _ in turn:
+            await trio.lowlevel.checkpoint()
+    assert begun == list(range(60))
+
+
+@pytest.mark.parametrize("event_buffer", [3, 4, 5])
+async def test_a_stalled_reader_does_not_hold_a_shared_limiter(event_buffer, autojump_clock):
+    """Only a running tool does."""
+    tools = [tool(nap, limiter=trio.CapacityLimiter(1))]
+    stalled = Agent(
+        ScriptedModel(naps(1, 1)), tools=tools, limits=Limits(event_buffer=event_buffer)
+    )
+    async with stalled.open_turn("go"):
+        await trio.sleep(10)
+        with trio.fail_after(10):
+            await Agent(ScriptedModel(naps(1), "done"), tools=tools).run("go")
+
+
+async def test_asyncio_cancellation_in_a_thread_is_only_that_tools_failure():
+    """It is not the turn's cancellation."""
+
+    def bridge():
+        raise asyncio.CancelledError
+
+    assert statuses(await agent_calling(bridge).run("go")) == ["error"]
+
+
+async def test_a_turn_is_freed_without_the_cycle_collector():
+    """Even when a sync tool raised."""
+
+    class Deps:
+        pass
+
+    def refuse(ctx: ToolContext):
+        raise ToolError("no")
+
+    deps = Deps()
+    alive = weakref.ref(deps)
+    gc.disable()
+    try:
+        await agent_calling(refuse).run("go", deps=deps)
+        del deps
+        await trio.testing.wait_all_tasks_blocked(0.01)
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+async def test_ordinary_values_pass_both_ways():
+    """Times without seconds come in; any collection goes out."""
+
+    def slots(at: datetime.time):
+        return {at.isoformat(): 1}.keys()
+
+    model = ScriptedModel(Call("slots", {"at": "10:00"}), "done")
+    assert tool_results(await Agent(model, tools=[slots]).run("go"))[0].text == '["10:00:00"]'
+
+
+def test_slips_in_an_agents_definition_are_refused():
+    """Before any turn runs."""
+    with pytest.raises(ConfigError, match="Annotate it as ToolContext"):
+        tool(lambda ctx: None, name="f")
+    with pytest.raises(ConfigError, match="takes the deps"):
+        Agent(ScriptedModel(), instructions=lambda: "Be brief.")

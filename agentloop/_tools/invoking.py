@@ -1,0 +1,48 @@
+"""Calling a tool's function: in a task or a thread, within its timeout."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from .._values.errors import ToolError
+from .definition import Tool
+
+
+async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
+    # The shield is bounded: a tool that is not interruptible always has a timeout.
+    with trio.CancelScope(
+        relative_deadline=tool.timeout or math.inf, shield=not tool.interruptible
+    ):
+        if tool.is_async:
+            return await bound()
+        value = await _in_thread(bound, f"tool:{tool.name}")
+        return await value if inspect.isawaitable(value) else value
+    raise ToolError(
+        f"The call timed out after {tool.timeout:g} s and may have had effects. "
+        "Ask for less at a time, or go on without it."
+    )
+
+
+async def _in_thread(bound: Callable[[], Any], name: str) -> object:
+    # The outcome goes round Trio, which would refuse the coroutine that a sync wrapper returns,
+    # and whose frames would tie an exception, and so the whole turn, into a reference cycle.
+    values: list[object] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            values.append(bound())
+        except BaseException as error:
+            errors.append(error)
+
+    # A limiter of its own, so that no other turn's threads can hold this one up.
+    await trio.to_thread.run_sync(run, limiter=trio.CapacityLimiter(1), thread_name=name)
+    if not errors:
+        return values.pop()
+    if (asyncio := sys.modules.get("asyncio")) and isinstance(errors[0], asyncio.CancelledError):
+        raise RuntimeError("The tool's own asyncio task was cancelled.") from errors.pop()
+    raise errors.pop()
