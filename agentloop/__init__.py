@@ -1,5 +1,7 @@
 """An LLM agent loop on Trio's structured concurrency."""
 
+from ._scheduler.handle import TurnHandle
+from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
 from ._tools.definition import Tool, tool
 from ._turn.agent import Agent
@@ -11,6 +13,8 @@ from ._values.errors import (
     LimitExceededError,
     ModelError,
     PayloadTooLargeError,
+    SchedulerBusyError,
+    SchedulerClosedError,
     ToolDefinitionError,
     ToolError,
 )
@@ -67,6 +71,10 @@ __all__ = [
     "ReasoningDelta",
     "ReasoningPart",
     "Retrying",
+    "Scheduler",
+    "SchedulerBusyError",
+    "SchedulerClosedError",
+    "SchedulerStatistics",
     "StepFinished",
     "StepStarted",
     "TextDelta",
@@ -82,6 +90,7 @@ __all__ = [
     "ToolStarted",
     "Turn",
     "TurnFinished",
+    "TurnHandle",
     "TurnResult",
     "TurnStarted",
     "TurnStatistics",
@@ -91,5 +100,6 @@ __all__ = [
     "dump_messages",
     "load_event",
     "load_messages",
+    "open_scheduler",
     "tool",
 ]

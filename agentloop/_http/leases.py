@@ -11,6 +11,7 @@ from .closing import close_quietly
 if TYPE_CHECKING:
     import httpx
 
+    from .pool import Pool
     from .routes import Route
 
 
@@ -20,15 +21,19 @@ class Lease:
     It costs nothing until it is used, and stays fit for use after a cancelled request.
     """
 
-    __slots__ = ("__weakref__", "_closed", "_idle")
+    __slots__ = ("__weakref__", "_closed", "_idle", "_pool")
 
-    def __init__(self) -> None:
+    def __init__(self, pool: "Pool | None" = None) -> None:
+        self._pool = pool
         self._idle: dict[Route, httpx.AsyncHTTPTransport] = {}
         self._closed = False
 
     def take(self, route: "Route") -> "httpx.AsyncHTTPTransport":
         """A transport for one request. The caller must `give_back` or close it."""
-        return self._idle.pop(route, None) or route.make_transport()
+        transport = self._idle.pop(route, None)
+        if transport is None and self._pool is not None:
+            transport = self._pool.take(route)
+        return transport or route.make_transport()
 
     async def give_back(self, route: "Route", transport: "httpx.AsyncHTTPTransport") -> None:
         """Keep a transport whose response has been closed."""
@@ -38,7 +43,11 @@ class Lease:
             self._idle[route] = transport
 
     async def aclose(self) -> None:
-        """Close the connections. Prompt, safe under cancellation, and never raises."""
+        """Pass the connections to the pool, or close them. Prompt, even under cancellation."""
         self._closed = True
         while self._idle:
-            await close_quietly(self._idle.popitem()[1])
+            route, transport = self._idle.popitem()
+            if self._pool is None:
+                await close_quietly(transport)
+            else:
+                await self._pool.give_back(route, transport)

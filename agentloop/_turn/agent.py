@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import NoneType
-from typing import Any, Generic, Self, overload
+from typing import Any, Generic, Self, TypedDict, Unpack, overload
 
 import attrs
 from typing_extensions import TypeVar
@@ -25,6 +25,13 @@ from .transcript import Transcript
 from .turn import Turn, require_trio, run_in_block
 
 DepsT = TypeVar("DepsT", default=None)
+
+
+class TurnOptions(TypedDict, total=False):
+    """A turn's keywords other than `deps`, for the overloads that say whether it is required."""
+
+    history: Iterable[Message]
+    turn_id: str | None
 
 
 @attrs.frozen(init=False, eq=False)
@@ -77,21 +84,12 @@ class Agent(Generic[DepsT, OutputT]):
 
     @overload
     def open_turn(
-        self: "Agent[None, OutputT]",
-        prompt: Prompt | None,
-        *,
-        history: Iterable[Message] = (),
-        turn_id: str | None = None,
+        self: "Agent[None, OutputT]", prompt: Prompt | None, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[Turn[OutputT], None]: ...
 
     @overload
     def open_turn(
-        self,
-        prompt: Prompt | None,
-        *,
-        history: Iterable[Message] = (),
-        deps: DepsT,
-        turn_id: str | None = None,
+        self, prompt: Prompt | None, *, deps: DepsT, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[Turn[OutputT], None]: ...
 
     def open_turn(
@@ -122,21 +120,12 @@ class Agent(Generic[DepsT, OutputT]):
 
     @overload
     async def run(
-        self: "Agent[None, OutputT]",
-        prompt: Prompt | None,
-        *,
-        history: Iterable[Message] = (),
-        turn_id: str | None = None,
+        self: "Agent[None, OutputT]", prompt: Prompt | None, **options: Unpack[TurnOptions]
     ) -> TurnResult[OutputT]: ...
 
     @overload
     async def run(
-        self,
-        prompt: Prompt | None,
-        *,
-        history: Iterable[Message] = (),
-        deps: DepsT,
-        turn_id: str | None = None,
+        self, prompt: Prompt | None, *, deps: DepsT, **options: Unpack[TurnOptions]
     ) -> TurnResult[OutputT]: ...
 
     async def run(

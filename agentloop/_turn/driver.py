@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 import trio
 
 from .._http.leases import Lease
+from .._http.pool import Pool
 from .._values.errors import AgentloopError
-from .._values.events import TurnFinished
+from .._values.events import TurnFinished, TurnStarted
 from .._values.groups import bare_errors, lone_leaf, without_cancelled
 from .._values.log import logger
 from .._values.results import TurnResult, TurnStatus, describe_error
@@ -18,16 +19,27 @@ SLOW_REAP_SECONDS = 5
 
 
 class Driver:
+    """
+    Attributes:
+        pool: Where connections come from and go back to, if a scheduler keeps any.
+        on_end: Called as the turn ends, before anyone can see its result.
+    """
+
     def __init__(self, plan: Plan, state: TurnState) -> None:
         self.state = state
         self.result: TurnResult[Any] | None = None
         self.finished = trio.Event()
+        self.pool: Pool | None = None
+        self.on_end: Callable[[TurnStatus], None] | None = None
         self._plan = plan
         self._loop_ended = trio.Event()
         self._output: object = None
 
+    def announce(self) -> None:
+        self.state.outbox.put(TurnStarted())
+
     async def drive(self) -> None:
-        lease = Lease()
+        lease = Lease(self.pool)
         try:
             with self.state.scope, bare_errors():
                 async with trio.open_nursery() as nursery:
@@ -110,4 +122,6 @@ class Driver:
                 error=None if state.error is None else describe_error(state.error),
             )
         )
+        if self.on_end is not None:
+            self.on_end(status)
         self.finished.set()

@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from .._values.errors import AgentloopError, ConfigError
-from .._values.events import Event, TurnStarted
+from .._values.events import Event
 from .._values.groups import bare_errors
 from .._values.log import logger
 from .._values.results import OutputT, TurnResult
@@ -113,7 +113,7 @@ def require_trio() -> None:
 async def run_in_block(driver: Driver) -> AsyncIterator[Turn[Any]]:
     """Run the turn beside the caller's block, and reap it before the block ends."""
     state = driver.state
-    state.outbox.put(TurnStarted())
+    driver.announce()
     try:
         with bare_errors():
             async with trio.open_nursery() as nursery:

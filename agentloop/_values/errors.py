@@ -165,3 +165,15 @@ class LimitExceededError(AgentloopError):
             details={"setting": setting, "limit": limit},
             next_action=f"Raise Limits({setting}=...) or ask for less.",
         )
+
+
+class SchedulerBusyError(AgentloopError):
+    """Every slot is taken and the line is full. `details` has `max_turns` and `max_waiting`."""
+
+    code = "scheduler_busy"
+
+
+class SchedulerClosedError(AgentloopError):
+    """A shutdown began before the turn had a slot. `details` has its `reason`."""
+
+    code = "scheduler_closed"

@@ -1,0 +1,1 @@
+"""Many turns: admission, shared connections and shutdown."""

@@ -1,0 +1,107 @@
+"""Who runs, who waits and who is refused. All of it is synchronous, so no slot is ever in transit.
+
+Invariants: at most `max_turns` seats run, and none waits while fewer do.
+"""
+
+from collections import OrderedDict
+
+import trio
+from trio_util import AsyncValue
+
+from .._turn.state import TurnState
+from .._values.errors import ConfigError, SchedulerBusyError, SchedulerClosedError
+
+
+class Seat:
+    """A turn's place with the scheduler.
+
+    Attributes:
+        ready: Set once the turn has a slot, or has been stopped or refused and needs none.
+    """
+
+    def __init__(self, state: TurnState) -> None:
+        self.state = state
+        self.ready = trio.Event()
+
+
+class Admission:
+    def __init__(self, max_turns: int, max_waiting: int) -> None:
+        self.max_turns = max_turns
+        self.max_waiting = max_waiting
+        self.closed_for: str | None = None
+        self.refused = 0
+        self.running: set[Seat] = set()
+        self.waiting: OrderedDict[Seat, None] = OrderedDict()
+        self._seats: dict[str, Seat] = {}
+        self._is_empty = AsyncValue(True)
+
+    def enter(self, state: TurnState) -> Seat:
+        """Give the turn a slot or a place in line, or raise. The caller must `leave`."""
+        if self.closed_for is not None:
+            raise self._refuse_closed()
+        if state.id in self._seats:
+            raise ConfigError(
+                f"A turn with the id {state.id!r} has not ended yet.",
+                code="duplicate_turn_id",
+                next_action="Pass another turn_id=, or leave it out.",
+            )
+        seat = Seat(state)
+        if len(self.running) < self.max_turns:
+            self._admit(seat)
+        elif len(self.waiting) < self.max_waiting:
+            self.waiting[seat] = None
+        else:
+            self.refused += 1
+            raise SchedulerBusyError(
+                f"{len(self.running):,} turns are running and {len(self.waiting):,} are waiting.",
+                details={"max_turns": self.max_turns, "max_waiting": self.max_waiting},
+                next_action="Try again later, or raise open_scheduler(max_turns=...) "
+                "or open_scheduler(max_waiting=...).",
+            )
+        self._seats[state.id] = seat
+        self._is_empty.value = False
+        return seat
+
+    def leave(self, seat: Seat) -> None:
+        del self._seats[seat.state.id]
+        self.waiting.pop(seat, None)
+        self.running.discard(seat)
+        if self.waiting and len(self.running) < self.max_turns:
+            self._admit(self.waiting.popitem(last=False)[0])
+        self._is_empty.value = not self._seats
+
+    def stop(self, seat: Seat, reason: str) -> None:
+        seat.state.stop(reason)
+        self.waiting.pop(seat, None)
+        seat.ready.set()
+
+    def find(self, turn_id: str) -> Seat | None:
+        return self._seats.get(turn_id)
+
+    def close(self, reason: str) -> None:
+        """Refuse those who wait, and all who come later."""
+        if self.closed_for is None:
+            self.closed_for = reason
+        while self.waiting:
+            seat, _ = self.waiting.popitem(last=False)
+            seat.state.fail(self._refuse_closed())
+            seat.ready.set()
+
+    def stop_all(self, reason: str) -> None:
+        for seat in list(self._seats.values()):
+            self.stop(seat, reason)
+
+    async def wait_empty(self) -> None:
+        await self._is_empty.wait_value(True)
+
+    def _admit(self, seat: Seat) -> None:
+        self.running.add(seat)
+        seat.ready.set()
+
+    def _refuse_closed(self) -> SchedulerClosedError:
+        self.refused += 1
+        return SchedulerClosedError(
+            f"The scheduler has been shut down ({self.closed_for}).",
+            details={"reason": self.closed_for},
+            next_action="Send the turn to another instance, or use a new open_scheduler().",
+        )

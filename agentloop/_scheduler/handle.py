@@ -1,0 +1,36 @@
+"""A background turn as its starter sees it."""
+
+from collections.abc import Callable
+from typing import Generic
+
+from .._turn.driver import Driver
+from .._values.results import OutputT, TurnResult
+
+
+class TurnHandle(Generic[OutputT]):
+    """A turn that runs in the scheduler's task tree. Dropping the handle does not stop it."""
+
+    def __init__(self, driver: Driver, stop: Callable[[str], None]) -> None:
+        self._driver = driver
+        self._stop = stop
+
+    def __repr__(self) -> str:
+        return f"<TurnHandle {self.id!r}>"
+
+    @property
+    def id(self) -> str:
+        """The turn's id, which `Scheduler.stop` takes."""
+        return self._driver.state.id
+
+    def stop(self, reason: str = "stopped") -> None:
+        """As `Turn.stop`. It also ends a turn that still waits for a slot."""
+        self._stop(str(reason))
+
+    async def wait(self) -> TurnResult[OutputT]:
+        """Wait until the turn has ended. This never raises the turn's error.
+
+        Cancelling the wait does not stop the turn.
+        """
+        await self._driver.finished.wait()
+        assert self._driver.result is not None
+        return self._driver.result
