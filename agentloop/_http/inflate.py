@@ -2,16 +2,9 @@
 
 import zlib
 
-from .._values.errors import AgentloopError
+from .._values.errors import UnreadableBodyError
 
 ACCEPT_ENCODING = "gzip, deflate"
-
-
-class UnreadableBodyError(AgentloopError):
-    """A body cannot be decompressed.
-
-    Its `code` is `"body_truncated"`, `"body_corrupt"` or `"unknown_encoding"`.
-    """
 
 
 def _unreadable(problem: str, code: str) -> UnreadableBodyError:

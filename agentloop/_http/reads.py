@@ -9,9 +9,9 @@ from typing import Self
 import httpx
 import trio
 
-from .._values.errors import PayloadTooLargeError
+from .._values.errors import PayloadTooLargeError, UnreadableBodyError
 from .closing import close_quietly
-from .inflate import Inflater, UnreadableBodyError
+from .inflate import Inflater
 
 # Makes the error from the cap and the size that passed it.
 TooLarge = Callable[[int, int], PayloadTooLargeError]

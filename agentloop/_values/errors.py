@@ -151,6 +151,25 @@ class PayloadTooLargeError(AgentloopError):
         )
 
 
+class UnreadableBodyError(AgentloopError):
+    """An HTTP body cannot be decompressed or decoded.
+
+    Its `code` is `"body_truncated"`, `"body_corrupt"`, `"unknown_encoding"` or `"invalid_json"`.
+    """
+
+    code = "body_corrupt"
+
+
+class PaginationError(AgentloopError):
+    """Paging passed a cap or went in a circle. `details` has the `pages` and `items` so far.
+
+    Its `code` is `"max_pages_exceeded"`, `"max_items_exceeded"`, `"max_bytes_exceeded"` or
+    `"repeated_cursor"`.
+    """
+
+    code = "pagination_failed"
+
+
 class LimitExceededError(AgentloopError):
     """A turn reached one of its `Limits`. `details` has `setting` and `limit`."""
 

@@ -7,12 +7,12 @@ from urllib.parse import urlsplit
 import attrs
 import httpx
 
-from .._http.inflate import ACCEPT_ENCODING, UnreadableBodyError
+from .._http.inflate import ACCEPT_ENCODING
 from .._http.leases import Lease
 from .._http.reads import Body, read_head, refuse_declared_size
 from .._http.routes import Route
 from .._http.sending import post
-from .._values.errors import ConfigError, ModelError
+from .._values.errors import ConfigError, ModelError, UnreadableBodyError
 from .._values.limits import reply_too_large
 from .._wire import failures
 from .._wire.format import Decoder

@@ -1,0 +1,174 @@
+"""Running a command that leaves nothing behind."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+import attrs
+import trio
+
+from .._tools.context import ToolContext
+from .._values.errors import ConfigError
+from .._values.groups import bare_errors
+from .._values.json import mend_surrogates
+from .._values.limits import require_count, require_seconds
+from ._launch import StrPath, launch
+from ._output import HeadAndTail, Lines
+from ._process_group import Process, end_group, in_own_thread, wait_for_leader
+
+_READ_BYTES = 64 * 2**10
+_FULL_PIPE_BYTES = 2**20  # the most that Linux lets an ordinary process make a pipe hold
+_MAX_GRACE = 60
+
+
+@attrs.frozen(kw_only=True)
+class CommandResult:
+    """How a command ended. A tool can return it as it is.
+
+    Attributes:
+        returncode: The exit status, or minus the signal that ended it.
+        stdout: Its head and tail, as UTF-8 with U+FFFD for what is not. A marker shows a cut.
+        stderr: Likewise.
+        stdout_cut_bytes: How much of the middle of `stdout` was left out.
+        stderr_cut_bytes: Likewise.
+        timed_out: Whether `timeout` passed before it had ended and its events were sent.
+    """
+
+    returncode: int
+    stdout: str
+    stderr: str
+    stdout_cut_bytes: int = 0
+    stderr_cut_bytes: int = 0
+    timed_out: bool = False
+
+
+async def run_command(
+    argv: Sequence[StrPath],
+    *,
+    ctx: ToolContext[Any] | None = None,
+    cwd: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: str | bytes | None = None,
+    timeout: float | None = None,  # noqa: ASYNC109 (a cancel scope would lose the output)
+    max_output_bytes: int = 64 * 2**10,
+    grace: float = 1.0,
+) -> CommandResult:
+    """Run a program, with no shell, in a process group of its own.
+
+    However this ends, cancellation included, the whole group is gone first. A process that has
+    moved to another group or session is out of reach. A failing status raises nothing.
+
+    Args:
+        argv: The program and its arguments.
+        ctx: If given, each line is emitted as a custom event named "stdout" or "stderr".
+        cwd: The folder to run in.
+        env: The whole environment. By default, this process's.
+        stdin: The whole input. By default, none.
+        timeout: Seconds until the group is ended, time blocked in `emit` included.
+        max_output_bytes: What is kept of each of stdout and stderr.
+        grace: Seconds between SIGTERM and SIGKILL, at most 60.
+
+    Raises:
+        ConfigError: An argument cannot work, or the program cannot be started.
+    """
+    require_count("max_output_bytes", max_output_bytes, minimum=0)
+    if timeout is not None:
+        require_seconds("timeout", timeout)
+    require_seconds("grace", grace, allow_zero=True)
+    if grace > _MAX_GRACE:
+        raise ConfigError(
+            f"grace={grace!r} would hold up a stop for too long.",
+            next_action=f"Set grace to at most {_MAX_GRACE} seconds.",
+        )
+    data = _encode_input(stdin)
+    deadline = trio.current_time() + (timeout or math.inf)
+    process = await in_own_thread(lambda: launch(argv, cwd, env, feed=bool(data)))
+    with contextlib.ExitStack() as pipes:
+        for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
+            pipes.enter_context(pipe)
+        return await _Run(process, ctx, deadline).finish(data, max_output_bytes, grace)
+
+
+def _encode_input(stdin: object) -> bytes:
+    if isinstance(stdin, str):
+        return mend_surrogates(stdin).encode()
+    if stdin is None or isinstance(stdin, bytes | bytearray):
+        return bytes(stdin or b"")
+    raise ConfigError(
+        f"stdin cannot be a {type(stdin).__name__}.", next_action="Set stdin= to a str or bytes."
+    )
+
+
+class _Run:
+    def __init__(self, process: Process, ctx: ToolContext[Any] | None, deadline: float) -> None:
+        self._process = process
+        self._ctx = ctx
+        self._deadline = deadline
+        self._timed_out = False
+        self._ended = False
+
+    async def finish(self, data: bytes, max_output_bytes: int, grace: float) -> CommandResult:
+        process = self._process
+        assert process.stdout is not None
+        assert process.stderr is not None
+        stdout, stderr = HeadAndTail(max_output_bytes), HeadAndTail(max_output_bytes)
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                try:
+                    nursery.start_soon(self._drain, "stdout", process.stdout, stdout)
+                    nursery.start_soon(self._drain, "stderr", process.stderr, stderr)
+                    if process.stdin is not None:
+                        nursery.start_soon(self._feed, process.stdin, data)
+                    with trio.move_on_at(self._deadline) as scope:
+                        await wait_for_leader(process)
+                    self._timed_out |= scope.cancelled_caught
+                finally:
+                    await end_group(process, grace)
+                # A process that left the group may hold a pipe open for ever.
+                self._ended = True
+                for pipe in (process.stdin, process.stdout, process.stderr):
+                    if pipe is not None and not pipe.closed:
+                        trio.lowlevel.notify_closing(pipe)
+        return CommandResult(
+            returncode=-9 if process.returncode is None else process.returncode,
+            stdout=stdout.text(),
+            stderr=stderr.text(),
+            stdout_cut_bytes=stdout.cut,
+            stderr_cut_bytes=stderr.cut,
+            timed_out=self._timed_out,
+        )
+
+    async def _feed(self, pipe: IO[bytes], data: bytes) -> None:
+        os.set_blocking(pipe.fileno(), False)
+        rest = memoryview(data)
+        with pipe, contextlib.suppress(BrokenPipeError, trio.ClosedResourceError):
+            while rest and not self._ended:
+                await trio.lowlevel.wait_writable(pipe)
+                rest = rest[pipe.write(rest) or 0 :]
+
+    async def _drain(self, name: str, pipe: IO[bytes], kept: HeadAndTail) -> None:
+        os.set_blocking(pipe.fileno(), False)
+        lines = Lines()
+        is_last = False
+        while not is_last:
+            if not self._ended:
+                with contextlib.suppress(trio.ClosedResourceError):
+                    await trio.lowlevel.wait_readable(pipe)
+            is_last = self._ended
+            data = pipe.read(_FULL_PIPE_BYTES if is_last else _READ_BYTES)  # None: nothing yet
+            if data == b"":
+                break
+            if data:
+                kept.add(data)
+                await self._emit(name, lines, data)
+        await self._emit(name, lines, b"")
+
+    async def _emit(self, name: str, lines: Lines, data: bytes) -> None:
+        if self._ctx is None or self._timed_out:
+            return
+        with trio.move_on_at(self._deadline) as scope:
+            for line in lines.split(data):
+                await self._ctx.emit(name, line)
+        self._timed_out |= scope.cancelled_caught

@@ -1,0 +1,82 @@
+"""Starting a command, and saying clearly why one cannot start."""
+
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from .._values.errors import ConfigError
+from ._process_group import Process
+
+StrPath = str | os.PathLike[str]
+
+
+def launch(
+    argv: Sequence[StrPath], cwd: StrPath | None, env: Mapping[str, str] | None, *, feed: bool
+) -> Process:
+    """Start the leader of a new session. Blocks until the program is loaded."""
+    _check(argv, cwd, env)
+    try:
+        return subprocess.Popen(
+            argv,
+            bufsize=0,
+            stdin=subprocess.PIPE if feed else subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=cwd,
+            env=env,
+            start_new_session=True,
+        )
+    except OSError as error:
+        if cwd is not None and error.filename in (cwd, os.fspath(cwd)):
+            raise ConfigError(
+                f"The folder {os.fspath(cwd)!r} cannot be entered: {error.strerror}.",
+                code="command_not_started",
+                details={"errno": error.errno},
+                next_action="Set cwd= to a folder that exists.",
+            ) from error
+        raise ConfigError(
+            f"The program {os.fspath(argv[0])!r} cannot be started: {error.strerror}.",
+            code="command_not_started",
+            details={"errno": error.errno},
+            next_action="Check that argv[0] is only the name or path of an installed, executable "
+            "program. Send long input as stdin=.",
+        ) from error
+
+
+def _check(argv: object, cwd: object, env: object) -> None:
+    if os.name != "posix":
+        raise ConfigError(
+            "run_command needs POSIX process groups, which this system lacks.",
+            next_action="Use trio.run_process here.",
+        )
+    if isinstance(argv, str | bytes) or not isinstance(argv, Sequence) or not argv:
+        raise ConfigError(
+            "argv must be a list of a program and its arguments: no shell splits a string.",
+            next_action='Pass argv as a list, such as ["git", "status"].',
+        )
+    for index, argument in enumerate(argv):
+        _require_text(f"argv[{index}]", argument)
+    if cwd is not None:
+        _require_text("cwd", cwd)
+    if env is None:
+        return
+    if not isinstance(env, Mapping) or any("=" in str(name) for name in env):
+        raise ConfigError(
+            "env must map names, which have no '=', to values.",
+            next_action='Set env= to a dict, such as {**os.environ, "NAME": "value"}.',
+        )
+    for name, value in env.items():
+        _require_text("a name in env", name)
+        _require_text(f"env[{name!r}]", value)
+
+
+def _require_text(setting: str, value: object) -> None:
+    try:
+        if isinstance(value, str | bytes | os.PathLike) and b"\0" not in os.fsencode(value):
+            return
+    except UnicodeEncodeError:
+        pass
+    raise ConfigError(
+        f"The {type(value).__name__} given as {setting} cannot be passed to a program.",
+        next_action=f"Set {setting} to a string or path with no NUL or lone surrogate.",
+    )
