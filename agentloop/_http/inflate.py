@@ -5,6 +5,7 @@ import zlib
 from .._values.errors import UnreadableBodyError
 
 ACCEPT_ENCODING = "gzip, deflate"
+_MAX_BARREN_BYTES = 4 * 2**20
 
 
 def _unreadable(problem: str, code: str) -> UnreadableBodyError:
@@ -22,6 +23,7 @@ class Inflater:
         self._is_gzip = is_gzip
         self._input = b""
         self._member: zlib._Decompress | None = None
+        self._barren = 0
 
     @classmethod
     def for_encoding(cls, header: str) -> "Inflater | None":
@@ -36,6 +38,10 @@ class Inflater:
 
     def feed(self, data: bytes) -> None:
         """Add input. Call it only once `take` has run dry."""
+        # Caps count output, so input that gives none needs a cap of its own.
+        self._barren += len(data)
+        if self._barren > _MAX_BARREN_BYTES:
+            raise _unreadable("goes on and on, but decompresses to nothing", "body_corrupt")
         self._input += data
 
     def take(self, max_bytes: int) -> bytes:
@@ -45,6 +51,8 @@ class Inflater:
                 output = member.decompress(self._input, max_bytes)
             except zlib.error:
                 raise _unreadable("is not valid compressed data", "body_corrupt") from None
+            # Real data gives back about a byte or more for each one taken.
+            self._barren = max(0, self._barren - 2 * len(output))
             if not member.eof:
                 self._input = member.unconsumed_tail
                 return output

@@ -77,3 +77,16 @@ async def test_encodings_exactly_at_the_cap(encoding):
 async def test_bad_json(body):
     """Empty, invalid and deep JSON are typed errors."""
     assert (await fetch(reply(body), read_json)).code == "invalid_json"
+
+
+async def test_endless_input_that_inflates_to_nothing_is_refused():
+    """No output ever reaches the cap, so the input has a cap too."""
+
+    class EmptyMembers(httpx.AsyncByteStream):
+        async def __aiter__(self):
+            while True:
+                yield gzip.compress(b"") + b"\0" * 60_000
+
+    response = httpx.Response(200, headers={"content-encoding": "gzip"}, stream=EmptyMembers())
+    with pytest.raises(UnreadableBodyError, match="decompresses to nothing"):
+        await read_bytes(response, max_bytes=1000)
