@@ -1,5 +1,7 @@
 """Test agents with no provider: scripted models, in process or over loopback HTTP."""
 
+from ._cancellation import check_cancellation
+from ._findings import CancellationCheckError, CancellationReport
 from ._history import check_history
 from ._model import ScriptedModel
 from ._script import Call, Finish, Wait
@@ -7,10 +9,13 @@ from ._server import ModelServer, open_model_server
 
 __all__ = [
     "Call",
+    "CancellationCheckError",
+    "CancellationReport",
     "Finish",
     "ModelServer",
     "ScriptedModel",
     "Wait",
+    "check_cancellation",
     "check_history",
     "open_model_server",
 ]

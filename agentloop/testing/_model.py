@@ -49,6 +49,13 @@ class ScriptedModel:
     def __repr__(self) -> str:
         return f"ScriptedModel(name={self.name!r})"
 
+    def _rewound(self) -> "ScriptedModel":
+        """A copy that starts from the first reply."""
+        fresh = copy.copy(self)
+        fresh._script = self._script.rewound()
+        fresh.requests = fresh._script.requests
+        return fresh
+
     async def respond(self, request: Request, reply: Reply) -> None:
         """Play the next reply into `reply`."""
         await trio.lowlevel.checkpoint_if_cancelled()

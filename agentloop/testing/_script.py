@@ -1,5 +1,6 @@
 """Scripts: what a fake model says, whichever way it is asked."""
 
+import copy
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -104,8 +105,14 @@ class Script:
         self._function: ReplyFunction | None = None
         if len(replies) == 1 and callable(replies[0]) and not isinstance(replies[0], type):
             self._function, replies = replies[0], ()
-        self._replies = deque(_as_items(reply) for reply in replies)
+        self._all_replies = tuple(_as_items(reply) for reply in replies)
+        self._replies = deque(self._all_replies)
         self._length = len(replies)
+
+    def rewound(self) -> "Script":
+        fresh = copy.copy(self)
+        fresh.requests, fresh._replies = [], deque(self._all_replies)
+        return fresh
 
     async def reply_to(self, request: Request) -> tuple[Item, ...]:
         if self._record:

@@ -1,0 +1,164 @@
+"""`check_cancellation`: the same turn again and again, cancelled at each point in turn."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._turn.agent import Agent
+from .._values.errors import ConfigError
+from .._values.limits import require_count, require_seconds
+from .._values.messages import Message, Prompt
+from .._values.results import TurnResult
+from ._findings import UNCANCELLED, CancellationCheckError, CancellationReport, Finding
+from ._internals import seeded_scheduling
+from ._trial import Setup, Trial
+from ._watching import noting_threads_and_processes
+
+_ONE_AT_A_TIME = threading.Lock()  # a check patches state that the whole process shares
+
+
+def check_cancellation(
+    agent: Agent[Any, Any] | Callable[[], object],
+    prompt: Prompt | None,
+    *,
+    history: Iterable[Message] = (),
+    deps: object = None,
+    make_deps: Callable[[], object] | None = None,
+    invariant: Callable[[TurnResult[Any], Any], object] | None = None,
+    cleanup_timeout: float = 5,
+    trial_timeout: float = 30,
+    real_time: bool = False,
+    max_points: int = 200,
+    seed: int = 0,
+    replay: str | None = None,
+) -> CancellationReport:
+    """Run a turn, then cancel it at each scheduling point, by `stop()` and by the host's scope.
+
+    Call it without `await`, from anywhere. The tools really run, many times.
+
+    Args:
+        agent: An agent, or a function that makes one for each trial, as `make_deps` does.
+        prompt: As for `Agent.run`.
+        history: As for `Agent.run`.
+        deps: One value for all trials.
+        make_deps: Makes fresh deps for each trial. It may be async, or give a context manager.
+        invariant: Called with the result and the deps after each turn. It fails by raising, or
+            by returning something false other than `None`. It may be async.
+        cleanup_timeout: Seconds that a tool may take to end, once cancelled.
+        trial_timeout: Real seconds after which a trial counts as hung.
+        real_time: Use the real clock, as tools with real sockets need.
+        max_points: Past this many points, an even sample is tried.
+        seed: Chooses the order in which ready tasks run.
+        replay: Try only this point, as a failure names it, and raise any original exception.
+
+    Raises:
+        CancellationCheckError: Something was found. It is an `AssertionError`.
+    """
+    __tracebackhide__ = True  # pytest then shows the user's test, not this function
+    require_seconds("cleanup_timeout", cleanup_timeout)
+    require_seconds("trial_timeout", trial_timeout)
+    require_count("max_points", max_points)
+    require_count("seed", seed, minimum=0)
+    _check_options(deps, make_deps, invariant, replay)
+    setup = Setup(
+        make_agent=agent if callable(agent) else lambda: agent,
+        prompt=prompt,
+        history=tuple(history),
+        make_deps=make_deps or _giving(deps),
+        invariant=invariant,
+        cleanup_timeout=cleanup_timeout,
+        trial_timeout=trial_timeout,
+        real_time=real_time,
+    )
+    with _ONE_AT_A_TIME, seeded_scheduling(seed), noting_threads_and_processes():
+        findings, report, note = _replay(setup, replay) if replay else _explore(setup, max_points)
+    if not findings:
+        return report
+    failure = CancellationCheckError(findings, report, note)
+    if not replay:
+        raise failure
+    for finding in findings:
+        if finding.error is not None and finding.cause != "swallowed":
+            finding.error.add_note(str(failure))
+            raise finding.error
+    raise failure from findings[0].error
+
+
+def _explore(setup: Setup, max_points: int) -> tuple[list[Finding], CancellationReport, str]:
+    trial = Trial(setup, UNCANCELLED)
+    trial.run()
+    points, findings, tools = trial.steps, list(trial.findings), _tools_of(trial)
+    steps = [] if findings else _spread(points, max_points)
+    trials, note = 0, ""
+    for point in (f"{way}@{step}" for step in steps for way in ("stop", "scope")):
+        trial = Trial(setup, point)
+        trial.run()
+        trials += 1
+        findings += trial.findings
+        if trial.stuck:
+            note = "A turn would not end, so the check stopped there."
+            break
+    report = CancellationReport(
+        points=points,
+        points_tried=(trials + 1) // 2,
+        trials=trials + 1,
+        tools=tools,
+        sampled=0 < len(steps) < points,
+    )
+    return findings, report, note
+
+
+def _replay(setup: Setup, point: str) -> tuple[list[Finding], CancellationReport, str]:
+    trial = Trial(setup, point)
+    trial.run()
+    step = int(point.partition("@")[2] or 0)
+    if trial.steps < step and not trial.findings:
+        raise ConfigError(
+            f"replay={point!r} was never reached: the turn has {trial.steps} points.",
+            next_action="Remove replay= to check every point of the turn as it is now.",
+        )
+    report = CancellationReport(
+        points=trial.steps, points_tried=min(step, 1), trials=1, tools=_tools_of(trial)
+    )
+    return trial.findings, report, ""
+
+
+def _tools_of(trial: Trial) -> tuple[str, ...]:
+    return tuple(sorted({call.tool.name for call in trial.calls}))
+
+
+def _spread(points: int, max_points: int) -> list[int]:
+    """The middle point of each of `max_points` equal stretches, or every point."""
+    count = min(points, max_points)
+    return [(2 * index + 1) * points // (2 * count) + 1 for index in range(count)]
+
+
+def _giving(deps: object) -> Callable[[], object]:
+    async def give() -> object:  # awaited, so that deps which are a context manager stay as given
+        return deps
+
+    return give
+
+
+def _check_options(deps: object, make_deps: object, invariant: object, replay: object) -> None:
+    if deps is not None and make_deps is not None:
+        raise ConfigError(
+            "deps= and make_deps= were both given.",
+            next_action="Keep make_deps= for fresh deps in each trial, or deps= to share one.",
+        )
+    for setting, value, wanted in (
+        ("make_deps", make_deps, "no arguments"),
+        ("invariant", invariant, "the result and the deps"),
+    ):
+        if value is not None and not callable(value):
+            raise ConfigError(
+                f"{setting}= cannot be this {type(value).__name__}.",
+                next_action=f"Set {setting} to a function of {wanted}, without calling it.",
+            )
+    pattern = rf"(stop|scope)@[1-9][0-9]*|{UNCANCELLED}"
+    if replay is not None and not re.fullmatch(pattern, str(replay)):
+        raise ConfigError(
+            f"replay={replay!r} names no point.",
+            next_action='Copy replay= from a failure, as in replay="stop@17".',
+        )

@@ -1,0 +1,105 @@
+"""What `check_cancellation` found, and how it is told."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import attrs
+
+from .._values.errors import AgentloopError
+
+Cause: TypeAlias = Literal[
+    "swallowed", "overstayed", "leaked", "raised", "history", "invariant", "failed", "no_tool"
+]
+UNCANCELLED = "uncancelled"
+
+_REMEDIES: dict[Cause, str] = {
+    "swallowed": "Let trio.Cancelled pass: catch Exception, or end the handler with `raise`.",
+    "overstayed": "Bound clean-up with trio.move_on_after(..., shield=True), call "
+    "trio.from_thread.check_cancelled() in a thread, or raise cleanup_timeout=.",
+    "leaked": "Keep tasks in the tool's own nursery; end threads and processes in a `finally`.",
+    "raised": "Make the clean-up work wherever the tool was interrupted.",
+    "history": "Give each call exactly one result.",
+    "invariant": "Undo half-done work in a shielded `finally`, or set interruptible=False.",
+    "failed": "The turn must work and end by itself. For real sockets, set real_time=True.",
+    "no_tool": "Script a Call(name, arguments) that one of the agent's tools accepts.",
+}
+
+
+@attrs.frozen(kw_only=True)
+class Finding:
+    """One fault at one point.
+
+    Attributes:
+        cause: Its kind.
+        problem: What happened, in words.
+        point: The value of `replay=` that shows it again.
+        tool: The tool at fault, if one is.
+        places: Where the tools concerned were suspended, as `name at file:line`.
+        error: The exception behind it, if there is one.
+    """
+
+    cause: Cause
+    problem: str
+    point: str
+    tool: str | None = None
+    places: tuple[str, ...] = ()
+    error: BaseException | None = attrs.field(default=None, repr=False, eq=False)
+
+
+@attrs.frozen(kw_only=True)
+class CancellationReport:
+    """What a check tried.
+
+    Attributes:
+        points: The scheduling points in the uncancelled turn.
+        points_tried: How many of them were cancelled at.
+        trials: The turns that were run.
+        tools: The names of the tools that ran.
+        sampled: There were more points than `max_points`.
+    """
+
+    points: int
+    points_tried: int
+    trials: int
+    tools: tuple[str, ...]
+    sampled: bool = False
+
+    def __str__(self) -> str:
+        sample = " (an even sample)" if self.sampled else ""
+        return (
+            f"Cancelled at {self.points_tried} of {self.points} points{sample}, in {self.trials} "
+            f"turn{'s' * (self.trials != 1)}. Tools run: {', '.join(self.tools) or 'none'}."
+        )
+
+
+class CancellationCheckError(AgentloopError, AssertionError):
+    """`check_cancellation` found faults: `findings` has each, and `report` what was tried."""
+
+    code = "cancellation_check_failed"
+
+    def __init__(self, findings: Sequence[Finding], report: CancellationReport, note: str) -> None:
+        groups: dict[object, list[Finding]] = {}
+        for finding in findings:
+            groups.setdefault((finding.cause, finding.tool), []).append(finding)
+        heading = f"Found {len(groups)} problem{'s' * (len(groups) > 1)}. {report} {note}".strip()
+        super().__init__("\n\n".join([heading, *map(_describe, groups.values())]))
+        self.findings = tuple(findings)
+        self.report = report
+        self.next_action = f'Pass replay="{findings[0].point}" to see the first one alone.'
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def _describe(group: list[Finding]) -> str:
+    first = group[0]
+    points = dict.fromkeys(finding.point for finding in group)
+    places = dict.fromkeys(place for finding in group for place in finding.places)
+    others = f" (and {len(points) - 1} more)" if len(points) > 1 else ""
+    lines = [
+        first.problem + (" The turn was not cancelled." if first.point == UNCANCELLED else ""),
+        *(f"where: {place}" for place in places),
+        f"fix:   {_REMEDIES[first.cause]}",
+        f'again: replay="{first.point}"{others}',
+    ]
+    return "\n  ".join(lines)

@@ -1,0 +1,99 @@
+"""Every look that `check_cancellation` takes inside Trio, which has no public way to them."""
+
+import contextlib
+import os
+import random
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import trio
+from trio.lowlevel import Task
+
+_LIBRARIES = tuple(
+    str(Path(file).parent) + os.sep for file in (trio.__file__, Path(__file__).parent)
+)
+_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
+
+
+@contextlib.contextmanager
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class _RandomPerThread(threading.local):
+    def __init__(self, seed: int) -> None:
+        self._source = random.Random(seed)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._source, name)
+
+
+@contextlib.contextmanager
+def seeded_scheduling(seed: int) -> Iterator[None]:
+    """Each new thread gets the same order of tasks, whatever other Trio runs are doing."""
+    run = sys.modules["trio._core._run"]
+    with (
+        patched(run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
+        patched(run, "_r", _RandomPerThread(seed)),
+    ):
+        yield
+
+
+def incoming_cancellation(task: Task) -> trio.Cancelled | None:
+    """The `Cancelled` that the task's next step begins with."""
+    error = getattr(task._next_send, "error", None)
+    return error if isinstance(error, trio.Cancelled) else None
+
+
+def scopes_around(task: Task) -> Iterator[trio.CancelScope]:
+    """From the innermost outward."""
+    status: Any = task._cancel_status
+    while status is not None:
+        yield status._scope
+        status = status.parent
+
+
+def frames_of(task: Task) -> list[FrameType]:
+    """From the outermost inward."""
+    return [frame for frame, _ in task.iter_await_frames()]
+
+
+def waits_for_real_work(task: Task) -> bool:
+    return any(
+        frame.f_code is trio.to_thread.run_sync.__code__
+        or frame.f_globals.get("__name__") in ("trio._subprocess", "trio._unix_pipes")
+        for frame in frames_of(task)
+    )
+
+
+def awaited_thread(task: Task) -> Callable[[], bool] | None:
+    """If the task is waiting for a thread, a test of whether that still runs."""
+    for frame in frames_of(task):
+        if frame.f_code is trio.to_thread.run_sync.__code__:
+            limiter, token = frame.f_locals.get("limiter"), frame.f_locals.get("placeholder")
+            if isinstance(limiter, trio.CapacityLimiter):
+                return lambda: token in limiter.statistics().borrowers
+    return None
+
+
+def place_in(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The innermost `file:line` in the user's code, or failing that in a package of theirs."""
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in frames
+        if not frame.f_code.co_filename.startswith(_LIBRARIES)
+    ]
+    if not places:
+        return None
+    file, line = ([place for place in places if not place[0].startswith(_INSTALLED)] or places)[-1]
+    return f"{file.removeprefix(str(Path.cwd()) + os.sep)}:{line}"
