@@ -7,6 +7,7 @@ import msgspec
 from .._values.errors import ModelError
 from .._values.limits import reply_too_large
 from . import failures
+from .density import check_density
 from .format import Decoder
 from .sse import EventData, SSEParser
 
@@ -93,6 +94,7 @@ class ResponseReader:
 
     def _finish_document(self) -> None:
         document, self._document = self._document, bytearray()
+        check_density(document, self._max_bytes)
         try:
             self._decoder.read_document(document)
         except _MALFORMED:

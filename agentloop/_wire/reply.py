@@ -26,6 +26,7 @@ from .._values.messages import (
     ToolCall,
 )
 from .._values.usage import Usage
+from .density import ValueCounter, check_values, count_values
 
 DraftKind = Literal["text", "reasoning", "call", "provider"]
 
@@ -51,17 +52,22 @@ class DeltaSink(Protocol):
 class _Meter:
     """What a reply and its drafts share. Apart from `Reply`, so that they form no cycle."""
 
-    __slots__ = ("max_bytes", "size", "unsent")
+    __slots__ = ("max_bytes", "size", "unsent", "values")
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.size = 0
+        self.values = 0
         self.unsent: deque[Event] = deque()
 
     def charge(self, size: int) -> None:
         self.size += size
         if self.size > self.max_bytes:
             raise reply_too_large(self.max_bytes, self.size)
+
+    def charge_values(self, count: int) -> None:
+        self.values += count
+        check_values(self.values, self.max_bytes)
 
 
 class Draft:
@@ -73,7 +79,9 @@ class Draft:
     """
 
     __slots__ = (
+        "_counter",
         "_data_size",
+        "_data_values",
         "_half",
         "_meter",
         "_utf8",
@@ -93,7 +101,8 @@ class Draft:
         self._meter = meter
         self._utf8 = bytearray()  # a list of tiny strings would take many times their size
         self._half = ""
-        self._data_size = 0
+        self._data_size = self._data_values = 0
+        self._counter = ValueCounter() if kind == "call" else None
 
     def __len__(self) -> int:
         return len(self._utf8)
@@ -117,6 +126,8 @@ class Draft:
         if not data:
             return
         self._meter.charge(len(data))
+        if self._counter is not None:  # arguments are decoded later
+            self._meter.charge_values(self._counter.feed(data))
         self._utf8 += data
         if self.kind == "text":
             self._meter.unsent.append(TextDelta(text=text))
@@ -133,7 +144,9 @@ class Draft:
             raise ModelError("The reply holds JSON that is nested too deeply.", kind="protocol")
         encoded = json.dumps(provider_data)
         self._meter.charge(len(encoded) - self._data_size)
-        self._data_size = len(encoded)
+        values = count_values(encoded)
+        self._meter.charge_values(values - self._data_values)
+        self._data_size, self._data_values = len(encoded), values
         self.provider_data = json.loads(encoded)
 
     def _close(self) -> None:
@@ -216,9 +229,10 @@ class Reply:
         draft.call_id = self._unique_id(json.mend_surrogates(id))
         return draft
 
-    def charge(self, size: int) -> None:
-        """Count toward the cap what is held outside the drafts, such as a signature."""
+    def charge(self, size: int, *, values: int = 0) -> None:
+        """Count toward the cap what is held outside the drafts: bytes, and decoded JSON values."""
         self._meter.charge(size)
+        self._meter.charge_values(values)
 
     def close(self) -> None:
         """Write out any half character that was held back, so the deltas add up to the text."""

@@ -7,6 +7,7 @@ far plus the line so far never passes `max_bytes`.
 from collections.abc import Callable
 
 from .._values.limits import reply_too_large
+from .density import check_density
 
 EventData = bytes | bytearray
 
@@ -27,6 +28,7 @@ class SSEParser:
         self._on_event = on_event
         self._on_error = on_error
         self._max_bytes = max_bytes
+        self._max_shortcut = min(max_bytes, _SLICE)
         self._line = bytearray()
         self._data: EventData = b""
         self._is_error = False
@@ -38,7 +40,7 @@ class SSEParser:
         """Take the next bytes of the stream."""
         if (
             self._between_events
-            and 8 < len(data) <= self._max_bytes
+            and 8 < len(data) <= self._max_shortcut
             and data.find(_LF) == len(data) - 2
             and data[-1] == _LF
             and data[:6] == b"data: "
@@ -122,4 +124,5 @@ class SSEParser:
             self._is_error = False
             self._on_error(data)
         elif data:
+            check_density(data, self._max_bytes)
             self._on_event(data)

@@ -7,6 +7,7 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
+from ..density import count_values
 from ..format import Decoder
 from ..reply import Reply
 from ..sse import EventData
@@ -166,7 +167,7 @@ class _ReasoningDetails:
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
         self._blocks: list[tuple[dict[str, Any], bytearray]] = []
-        self._size = 0
+        self._size = self._values = 0
 
     def read(self, detail: dict[str, Any]) -> str:
         """Take one fragment, and return its readable text."""
@@ -179,7 +180,8 @@ class _ReasoningDetails:
         for name, value in detail.items():
             value = "" if name == field else value
             if name not in block or (value and value != block[name]):
-                self._charge(len(json.dumps({name: value})))
+                encoded = json.dumps({name: value})
+                self._charge(len(encoded), count_values(encoded))
                 block[name] = value
         piece = text.encode("utf-8", "surrogatepass")
         self._charge(len(piece))
@@ -188,7 +190,7 @@ class _ReasoningDetails:
 
     def take(self) -> list[dict[str, Any]]:
         """The whole blocks, which no longer count toward the cap here."""
-        self._charge(-self._size)
+        self._charge(-self._size, -self._values)
         return [
             {**block, _text_field(block): utf8.decode("utf-8", "surrogatepass")} if utf8 else block
             for block, utf8 in self._blocks
@@ -202,9 +204,10 @@ class _ReasoningDetails:
             return False
         return all(last.get(name) == detail.get(name) for name in ("type", "index"))
 
-    def _charge(self, size: int) -> None:
+    def _charge(self, size: int, values: int = 0) -> None:
         self._size += size
-        self._reply.charge(size)
+        self._values += values
+        self._reply.charge(size, values=values)
 
 
 def _text_field(detail: dict[str, Any]) -> str:
