@@ -234,7 +234,7 @@ def test_real_sockets_processes_and_events():
 
     model = ScriptedModel([Call("talk"), Call("spawn"), Call("report")], "Done.")
     agent = Agent(model, tools=[talk, spawn, report])
-    assert len(check_cancellation(agent, "go", real_time=True).tools) == 3
+    assert len(check_cancellation(agent, "go", real_time=True, max_points=12).tools) == 3
 
 
 def test_async_invariant_replays_its_assertion():
