@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager
@@ -14,7 +15,7 @@ from .._http.pool import Pool
 from .._turn.agent import Agent, DepsT, TurnOptions
 from .._turn.driver import Driver
 from .._turn.turn import Turn, require_trio, run_in_block
-from .._values.errors import SchedulerClosedError
+from .._values.errors import ConfigError, SchedulerClosedError
 from .._values.groups import bare_errors, lone_leaf, without_cancelled
 from .._values.limits import require_count, require_seconds
 from .._values.log import logger
@@ -22,6 +23,8 @@ from .._values.messages import Message, Prompt
 from .._values.results import OutputT, TurnStatus
 from .admission import Admission, Seat
 from .handle import TurnHandle
+
+_CANCELLED_REAP_SECONDS = 30
 
 
 @attrs.frozen(kw_only=True)
@@ -94,7 +97,7 @@ class Scheduler:
     async def _open(
         self, agent: Agent[Any, Any], prompt: Prompt | None, **options: Any
     ) -> AsyncIterator[Turn[Any]]:
-        driver = agent._prepare(prompt, **options)
+        driver = _prepare(agent, prompt, **options)
         seat = self._seat(driver)
         try:
             await seat.ready.wait()
@@ -138,7 +141,7 @@ class Scheduler:
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown has begun.
         """
-        driver = agent._prepare(prompt, history=history, deps=deps, turn_id=turn_id)
+        driver = _prepare(agent, prompt, history=history, deps=deps, turn_id=turn_id)
         await trio.lowlevel.checkpoint()
         seat = self._seat(driver)
         self._nursery.start_soon(_run_in_background, driver, seat, name=f"turn:{driver.state.id}")
@@ -146,6 +149,10 @@ class Scheduler:
 
     def stop(self, turn_id: str, reason: str = "stopped") -> bool:
         """Stop a running or waiting turn. False if there is no such turn, or it has ended."""
+        if not isinstance(turn_id, str):
+            raise ConfigError(
+                f"turn_id is a {type(turn_id).__name__}, not a str.", next_action="Pass its .id."
+            )
         seat = self._admission.find(turn_id)
         if seat is not None:
             self._admission.stop(seat, str(reason))
@@ -154,19 +161,32 @@ class Scheduler:
     async def shutdown(self, *, grace: float = 0, reason: str = "shutdown") -> None:
         """Refuse new and waiting turns, and stop those still running after `grace` seconds.
 
-        Returns once every turn is reaped, without waiting for callers' blocks. Cancelling this
-        call cuts the grace short.
+        Returns once every turn is reaped, without waiting for callers' blocks. If this call is
+        cancelled, the shutdown goes on.
         """
         require_seconds("grace", grace, allow_zero=True)
+        reason = str(reason)
         self._admission.close(reason)
-        try:
-            if grace:
-                with trio.move_on_after(grace):
-                    await self._admission.wait_empty()
-        finally:
+        if grace and self._admission.running:
+            self._nursery.start_soon(self._stop_after, grace, reason, name="shutdown grace")
+        else:
             self._admission.stop_all(reason)
         await self._admission.wait_empty()
         await self._pool.aclose()
+
+    async def _stop_after(self, grace: float, reason: str) -> None:
+        await trio.sleep(grace)
+        self._admission.stop_all(reason)
+
+    async def _leave(self) -> None:
+        if trio.current_effective_deadline() == -math.inf:
+            self._admission.stop_all("cancelled")
+        try:
+            await self.shutdown()
+        finally:
+            # Attached turns live in other task trees, so our nursery does not wait for them.
+            with trio.move_on_after(_CANCELLED_REAP_SECONDS, shield=True):
+                await self._admission.wait_empty()
 
     def statistics(self) -> SchedulerStatistics:
         """What the scheduler is doing now."""
@@ -191,6 +211,15 @@ class Scheduler:
     def _unseat(self, seat: Seat, status: TurnStatus) -> None:
         self._ended[status] += 1
         self._admission.leave(seat)
+
+
+def _prepare(agent: Agent[Any, Any], prompt: Prompt | None, **options: Any) -> Driver:
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            f"The first argument is a {type(agent).__name__}, not an Agent.",
+            next_action="Pass the agent first, then the prompt.",
+        )
+    return agent._prepare(prompt, **options)
 
 
 async def _run_in_background(driver: Driver, seat: Seat) -> None:
@@ -235,8 +264,8 @@ async def open_scheduler(
                 yield scheduler
             except BaseException as error:
                 try:
-                    await scheduler.shutdown()
+                    await scheduler._leave()
                 finally:
                     raise error  # the body's own, even if the wait was cancelled
-            await scheduler.shutdown()
+            await scheduler._leave()
             nursery.cancel_scope.cancel()

@@ -71,7 +71,8 @@ ANY = Shape({}, lambda value, coerce: value, "any JSON value")
 
 def reread(value: object) -> Any:
     """The value that a string spells as JSON; anything else as it is."""
-    if isinstance(value, str):
+    # Not a long one: JSON packed inside a string has escaped the reply's count of values.
+    if isinstance(value, str) and len(value) <= 256 * 2**10:
         with suppress(ValueError, TypeError):
             decoded = json.loads(json.dumps(json.loads(value)))  # mends escaped surrogates
             spells_null = decoded is not None or value.strip() == "null"  # not an overflow

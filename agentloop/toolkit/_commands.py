@@ -82,6 +82,10 @@ async def run_command(
             f"grace={grace!r} would hold up a stop for too long.",
             next_action=f"Set grace to at most {_MAX_GRACE} seconds.",
         )
+    if ctx is not None and not hasattr(ctx, "emit"):
+        raise ConfigError(
+            f"ctx cannot be a {type(ctx).__name__}.", next_action="Pass the tool's ToolContext."
+        )
     data = _encode_input(stdin)
     deadline = trio.current_time() + (timeout or math.inf)
     process = await in_own_thread(lambda: launch(argv, cwd, env, feed=bool(data)))
@@ -125,12 +129,7 @@ class _Run:
                         await wait_for_leader(process)
                     self._timed_out |= scope.cancelled_caught
                 finally:
-                    await end_group(process, grace)
-                # A process that left the group may hold a pipe open for ever.
-                self._ended = True
-                for pipe in (process.stdin, process.stdout, process.stderr):
-                    if pipe is not None and not pipe.closed:
-                        trio.lowlevel.notify_closing(pipe)
+                    await self._end(grace)
         return CommandResult(
             returncode=-9 if process.returncode is None else process.returncode,
             stdout=stdout.text(),
@@ -139,6 +138,17 @@ class _Run:
             stderr_cut_bytes=stderr.cut,
             timed_out=self._timed_out,
         )
+
+    async def _end(self, grace: float) -> None:
+        process = self._process
+        try:
+            await end_group(process, grace)
+        finally:
+            # A process that left the group may hold a pipe open for ever.
+            self._ended = True
+            for pipe in (process.stdin, process.stdout, process.stderr):
+                if pipe is not None and not pipe.closed:
+                    trio.lowlevel.notify_closing(pipe)
 
     async def _feed(self, pipe: IO[bytes], data: bytes) -> None:
         os.set_blocking(pipe.fileno(), False)
@@ -150,6 +160,19 @@ class _Run:
 
     async def _drain(self, name: str, pipe: IO[bytes], kept: HeadAndTail) -> None:
         os.set_blocking(pipe.fileno(), False)
+        try:
+            await self._keep(name, pipe, kept)
+        except trio.Cancelled:
+            # A child that writes as it cleans up must not block on a full pipe.
+            with (
+                trio.move_on_after(_MAX_GRACE, shield=True),
+                contextlib.suppress(trio.ClosedResourceError),
+            ):
+                while not self._ended and pipe.read(_READ_BYTES) != b"":
+                    await trio.lowlevel.wait_readable(pipe)
+            raise
+
+    async def _keep(self, name: str, pipe: IO[bytes], kept: HeadAndTail) -> None:
         lines = Lines()
         is_last = False
         while not is_last:

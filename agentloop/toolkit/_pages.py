@@ -127,9 +127,13 @@ class _Items(AsyncIterator[T]):
     def __init__(self, pages: _Pages[T]) -> None:
         self._pages = pages
         self._page: Iterator[T] = iter(())
+        self._one_reader = trio.Lock()
 
     async def __anext__(self) -> T:
-        await trio.lowlevel.checkpoint()
+        async with self._one_reader:  # or two tasks would each fetch the same page
+            return await self._next()
+
+    async def _next(self) -> T:
         while True:
             for item in self._page:
                 self._pages.items += 1
@@ -160,7 +164,10 @@ def _encode(what: str, value: object) -> bytes:
 
 def _digest(cursor: object) -> bytes:
     encoded = _encode("A cursor", str(cursor) if isinstance(cursor, httpx.URL) else cursor)
-    return hashlib.sha256(json.dumps(_sorted_keys(json.loads(encoded)))).digest()
+    plain = json.loads(encoded)
+    if json.is_deeper_than(plain, json.MAX_KEPT_DEPTH):
+        raise _misshapen("returned a cursor that is nested too deeply")
+    return hashlib.sha256(json.dumps(_sorted_keys(plain))).digest()
 
 
 def _sorted_keys(value: object) -> object:

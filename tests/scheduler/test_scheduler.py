@@ -130,6 +130,40 @@ async def test_shutdown_returns_early_and_a_cancelled_one_still_stops(autojump_c
         with trio.move_on_after(1):
             await scheduler.shutdown(grace=30, reason="deploy")
         assert (await handle.wait()).stop_reason == "deploy"
+        assert trio.current_time() == 35
+
+
+async def test_a_cancelled_scheduler_waits_for_attached_turns_elsewhere(autojump_clock, nursery):
+    """So that what is closed after it is no longer in use."""
+
+    async def tidy():
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(2)
+
+    async def handler():
+        async with scheduler.open_turn(agent_calling(tidy), "go") as turn:
+            await turn.wait()
+
+    with trio.move_on_after(1):
+        async with open_scheduler() as scheduler:
+            nursery.start_soon(handler)
+            await trio.sleep_forever()
+    assert (trio.current_time(), scheduler.statistics().running) == (3, 0)
+
+
+async def test_slips_in_a_call_are_named():
+    """And any reason closes the scheduler."""
+    async with open_scheduler() as scheduler:
+        with pytest.raises(ConfigError, match="agent first"):
+            await scheduler.start_turn("go", taking(1))
+        handle = await scheduler.start_turn(taking(math.inf), "go")
+        with pytest.raises(ConfigError, match=r"\.id"):
+            scheduler.stop(handle)
+        await scheduler.shutdown(reason=None)
+        assert scheduler.statistics().closed
 
 
 @pytest.mark.parametrize("how", ["return", "raise", "cancel"])
@@ -146,7 +180,10 @@ async def test_leaving_the_block_reaps_every_background_turn(how, autojump_clock
         assert how == "raise"
     running, waiting = [await handle.wait() for handle in handles]
     assert running.stop_reason == ("cancelled" if how == "cancel" else "shutdown")
-    assert waiting.usage.requests == 0
+    assert (waiting.status, waiting.usage.requests) == (
+        "stopped" if how == "cancel" else "failed",
+        0,
+    )
     assert scheduler.statistics().running == 0
 
 

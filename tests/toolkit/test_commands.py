@@ -144,3 +144,15 @@ async def test_stopping_a_turn_ends_the_group():
                 turn.stop()
     assert turn.result.status == "stopped"
     assert not is_running(pid)
+
+
+async def test_a_stopped_child_may_write_while_it_cleans_up(tmp_path):
+    """Its pipes are still drained during the grace."""
+    script = "trap 'head -c 300000 /dev/zero; touch done; exit' TERM; echo up; while :; do :; done"
+
+    async def stop():
+        scope.cancel()
+
+    with trio.CancelScope() as scope:
+        await run_command(["/bin/sh", "-c", script], ctx=Listener(stop), cwd=tmp_path, grace=5)
+    assert (tmp_path / "done").exists()

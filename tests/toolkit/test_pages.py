@@ -83,3 +83,22 @@ async def test_misshapen_page(page):
     """The error points to fetch_page."""
     with pytest.raises(ConfigError, match="fetch_page"):
         await collect_items(playing(page))
+
+
+async def test_workers_can_share_one_iterator():
+    """Each item goes to exactly one of them."""
+    seen = []
+
+    async def fetch(cursor):
+        await trio.lowlevel.checkpoint()
+        page = cursor or 0
+        return [page], page + 1 if page < 3 else None
+
+    async def work():
+        seen.extend([item async for item in items])
+
+    items = iter_items(fetch)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(work)
+        nursery.start_soon(work)
+    assert sorted(seen) == [0, 1, 2, 3]
