@@ -1,5 +1,6 @@
 """`check_cancellation`: the same turn again and again, cancelled at each point in turn."""
 
+import inspect
 import re
 import threading
 from collections.abc import Callable, Iterable
@@ -75,7 +76,7 @@ def check_cancellation(
         findings, report, note = _replay(setup, replay) if replay else _explore(setup, max_points)
     if not findings:
         return report
-    failure = CancellationCheckError(findings, report, note)
+    failure = CancellationCheckError(findings, report, note, replayed=bool(replay))
     if not replay:
         raise failure
     for finding in findings:
@@ -86,27 +87,48 @@ def check_cancellation(
 
 
 def _explore(setup: Setup, max_points: int) -> tuple[list[Finding], CancellationReport, str]:
-    trial = Trial(setup, UNCANCELLED)
-    trial.run()
-    points, findings, tools = trial.steps, list(trial.findings), _tools_of(trial)
+    first = Trial(setup, UNCANCELLED)
+    first.run()
+    points, findings, tools = first.steps, list(first.findings), _tools_of(first)
     steps = [] if findings else _spread(points, max_points)
     trials, note = 0, ""
-    for point in (f"{way}@{step}" for step in steps for way in ("stop", "scope")):
+    reached: set[int] = set()
+    for step, point in ((step, f"{way}@{step}") for step in steps for way in ("stop", "scope")):
         trial = Trial(setup, point)
         trial.run()
         trials += 1
         findings += trial.findings
         if trial.stuck:
             note = "A turn would not end, so the check stopped there."
+            reached.update([step] if trial.steps >= step else [])
             break
+        if _differs(first, trial, step):
+            problem = "The turn differs between trials, so some of it was never cancelled."
+            findings.append(Finding(cause="differs", problem=problem, point=point))
+        elif trial.steps >= step:
+            reached.add(step)
     report = CancellationReport(
         points=points,
-        points_tried=(trials + 1) // 2,
+        points_tried=len(reached),
         trials=trials + 1,
         tools=tools,
         sampled=0 < len(steps) < points,
     )
     return findings, report, note
+
+
+def _differs(first: Trial, later: Trial, step: int) -> bool:
+    """Whether `later` took another course than the uncancelled turn, before `step`."""
+    if first.exact and not any(call.work for call in first.calls):
+        return later.progress[:step] != first.progress[:step]
+    # Real time shifts the points, so only a turn that ran to its end can be compared.
+    if later.steps >= step:
+        return False
+    ran, expected = (
+        {(call.tool.name, call.tool.is_async and call.waited) for call in trial.calls}
+        for trial in (later, first)
+    )
+    return not expected <= ran
 
 
 def _replay(setup: Setup, point: str) -> tuple[list[Finding], CancellationReport, str]:
@@ -147,14 +169,19 @@ def _check_options(deps: object, make_deps: object, invariant: object, replay: o
             "deps= and make_deps= were both given.",
             next_action="Keep make_deps= for fresh deps in each trial, or deps= to share one.",
         )
-    for setting, value, wanted in (
-        ("make_deps", make_deps, "no arguments"),
-        ("invariant", invariant, "the result and the deps"),
+    for setting, value, count, wanted in (
+        ("make_deps", make_deps, 0, "no arguments"),
+        ("invariant", invariant, 2, "the result and the deps"),
     ):
         if value is not None and not callable(value):
             raise ConfigError(
                 f"{setting}= cannot be this {type(value).__name__}.",
                 next_action=f"Set {setting} to a function of {wanted}, without calling it.",
+            )
+        if callable(value) and not _takes(value, count):
+            raise ConfigError(
+                f"{setting}= cannot be called with {count} arguments.",
+                next_action=f"Set {setting} to a function of {wanted}.",
             )
     pattern = rf"(stop|scope)@[1-9][0-9]*|{UNCANCELLED}"
     if replay is not None and not re.fullmatch(pattern, str(replay)):
@@ -162,3 +189,13 @@ def _check_options(deps: object, make_deps: object, invariant: object, replay: o
             f"replay={replay!r} names no point.",
             next_action='Copy replay= from a failure, as in replay="stop@17".',
         )
+
+
+def _takes(function: Callable[..., object], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except ValueError:  # a built-in such as `set` has no signature
+        return True
+    except TypeError:
+        return False
+    return True

@@ -8,7 +8,15 @@ import attrs
 from .._values.errors import AgentloopError
 
 Cause: TypeAlias = Literal[
-    "swallowed", "overstayed", "leaked", "raised", "history", "invariant", "failed", "no_tool"
+    "swallowed",
+    "overstayed",
+    "leaked",
+    "raised",
+    "history",
+    "invariant",
+    "failed",
+    "no_tool",
+    "differs",
 ]
 UNCANCELLED = "uncancelled"
 
@@ -22,7 +30,11 @@ _REMEDIES: dict[Cause, str] = {
     "invariant": "Undo half-done work in a shielded `finally`, or set interruptible=False.",
     "failed": "The turn must work and end by itself. For real sockets, set real_time=True.",
     "no_tool": "Script a Call(name, arguments) that one of the agent's tools accepts.",
+    "differs": "Keep no state between trials: use make_deps= or an agent factory.",
 }
+BLOCKED = "Move blocking clean-up to a thread and shorten it, or raise cleanup_timeout=."
+CONVERTED = "Let trio.Cancelled pass: catch Exception, not BaseException or trio.Cancelled."
+NO_DEPS = "No deps were given: if a tool needs them, set make_deps= or deps=."
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +48,7 @@ class Finding:
         tool: The tool at fault, if one is.
         places: Where the tools concerned were suspended, as `name at file:line`.
         error: The exception behind it, if there is one.
+        fix: What to do about it.
     """
 
     cause: Cause
@@ -44,6 +57,10 @@ class Finding:
     tool: str | None = None
     places: tuple[str, ...] = ()
     error: BaseException | None = attrs.field(default=None, repr=False, eq=False)
+    fix: str = ""
+
+    def __attrs_post_init__(self) -> None:
+        object.__setattr__(self, "fix", self.fix or _REMEDIES[self.cause])
 
 
 @attrs.frozen(kw_only=True)
@@ -52,7 +69,7 @@ class CancellationReport:
 
     Attributes:
         points: The scheduling points in the uncancelled turn.
-        points_tried: How many of them were cancelled at.
+        points_tried: How many of them were reached, and cancelled at.
         trials: The turns that were run.
         tools: The names of the tools that ran.
         sampled: There were more points than `max_points`.
@@ -77,21 +94,29 @@ class CancellationCheckError(AgentloopError, AssertionError):
 
     code = "cancellation_check_failed"
 
-    def __init__(self, findings: Sequence[Finding], report: CancellationReport, note: str) -> None:
+    def __init__(
+        self,
+        findings: Sequence[Finding],
+        report: CancellationReport,
+        note: str,
+        *,
+        replayed: bool = False,
+    ) -> None:
         groups: dict[object, list[Finding]] = {}
         for finding in findings:
-            groups.setdefault((finding.cause, finding.tool), []).append(finding)
+            groups.setdefault((finding.cause, finding.tool, finding.fix), []).append(finding)
         heading = f"Found {len(groups)} problem{'s' * (len(groups) > 1)}. {report} {note}".strip()
-        super().__init__("\n\n".join([heading, *map(_describe, groups.values())]))
+        problems = (_describe(group, replayed) for group in groups.values())
+        super().__init__("\n\n".join([heading, *problems]))
         self.findings = tuple(findings)
         self.report = report
-        self.next_action = f'Pass replay="{findings[0].point}" to see the first one alone.'
+        self.next_action = findings[0].fix
 
     def __str__(self) -> str:
         return self.message
 
 
-def _describe(group: list[Finding]) -> str:
+def _describe(group: list[Finding], replayed: bool) -> str:
     first = group[0]
     points = dict.fromkeys(finding.point for finding in group)
     places = dict.fromkeys(place for finding in group for place in finding.places)
@@ -99,7 +124,24 @@ def _describe(group: list[Finding]) -> str:
     lines = [
         first.problem + (" The turn was not cancelled." if first.point == UNCANCELLED else ""),
         *(f"where: {place}" for place in places),
-        f"fix:   {_REMEDIES[first.cause]}",
-        f'again: replay="{first.point}"{others}',
+        f"fix:   {first.fix}",
     ]
+    if not replayed and first.cause != "differs":  # one trial alone cannot differ
+        lines.append(f'again: replay="{first.point}"{others}')
     return "\n  ".join(lines)
+
+
+def fix_for(error: BaseException, *, has_deps: bool) -> str:
+    """The remedy for an error that no cancellation caused."""
+    own = error.next_action if isinstance(error, AgentloopError) else ""
+    if "deps" in own:
+        return f"{own} For fresh deps in each trial, set make_deps=."
+    if own or has_deps:
+        return own or _REMEDIES["failed"]
+    return f"{NO_DEPS} {_REMEDIES['failed']}"
+
+
+def summary(error: BaseException) -> str:
+    text = error.message if isinstance(error, AgentloopError) else str(error)
+    first_line = text.partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")

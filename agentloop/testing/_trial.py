@@ -5,6 +5,7 @@ import contextvars
 import inspect
 import math
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +21,7 @@ from .._values.errors import ConfigError, HistoryError, ToolError
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.messages import Message, Prompt, ToolResultMessage
 from .._values.results import TurnResult
-from ._findings import UNCANCELLED, Cause, Finding
+from ._findings import BLOCKED, CONVERTED, UNCANCELLED, Cause, Finding, fix_for, summary
 from ._history import check_history
 from ._internals import incoming_cancellation, place_in, waits_for_real_work
 from ._model import ScriptedModel
@@ -29,6 +30,8 @@ from ._watching import CURRENT_CALL, WatchedCall, led_to, watch
 _MAX_DROPPED = 100  # past this, a tool is retrying its cancellation for ever
 _SETTLING_STEPS = 20  # for a task that was told to end, and needs only to be run
 _LAST_CHANCE_SECONDS = 1
+# How the loop's answer begins when it refuses a call's name or arguments.
+_REFUSALS = ("There is no tool named ", "Invalid arguments for ", "The call was not run: its arg")
 
 
 @attrs.frozen(kw_only=True)
@@ -48,6 +51,8 @@ class Trial(trio.abc.Instrument):
     Attributes:
         steps: The scheduling points so far: steps of any task while the turn was running.
         stuck: The turn could not be ended, so its thread is parked for good.
+        progress: How many calls had begun, and how many were running, at each point.
+        exact: Nothing kept its own time, so the same turn has the same points.
     """
 
     def __init__(self, setup: Setup, point: str) -> None:
@@ -55,6 +60,10 @@ class Trial(trio.abc.Instrument):
         self.calls: list[WatchedCall] = []
         self.steps = 0
         self.stuck = False
+        self.progress: list[tuple[int, int]] = []
+        self.exact = not setup.real_time
+        self._has_deps = False
+        self._timed_step: tuple[WatchedCall, float] | None = None
         self._setup = setup
         self._point = point
         self._way, _, step = point.partition("@")
@@ -115,6 +124,8 @@ class Trial(trio.abc.Instrument):
         if self.stuck:
             self._park()
         call, cancelled = task.context.get(CURRENT_CALL), incoming_cancellation(task)
+        if call is not None and call.running and self._cancelled.is_set():
+            self._timed_step = (call, time.perf_counter())
         if call is None or cancelled is None:
             return
         call.note_abandoned_thread(task)
@@ -126,11 +137,17 @@ class Trial(trio.abc.Instrument):
             call.received[task] = cancelled
 
     def after_task_step(self, task: Task) -> None:
+        if self._timed_step is not None:
+            (timed, began), self._timed_step = self._timed_step, None
+            timed.blocked += min(time.perf_counter(), timed.ended_at) - began
+        if (current := task.context.get(CURRENT_CALL)) is not None:
+            current.waited = True
         self._notice_dropped_cancellation()
         self._pace_clock(task)
         if self._turn is None or task.name.startswith("<"):  # Trio's own tasks
             return
         self.steps += 1
+        self.progress.append((len(self.calls), sum(call.running for call in self.calls)))
         if self.steps == self._cancel_step:
             for call in self.calls:
                 call.interrupted_at = call.place() if call.running else None
@@ -156,6 +173,7 @@ class Trial(trio.abc.Instrument):
         self._in_real_work.discard(task)
         if task in self._tasks and waits_for_real_work(task):
             self._in_real_work.add(task)
+            self.exact = False
         if bool(self._in_real_work) != bool(self._clock.rate):
             self._clock.rate = 1 if self._in_real_work else 0
             self._clock.autojump_threshold = math.inf if self._in_real_work else 0
@@ -164,6 +182,7 @@ class Trial(trio.abc.Instrument):
         with trio.CancelScope() as teardown:
             async with contextlib.AsyncExitStack() as stack:
                 deps = await _entered(self._setup.make_deps, stack)
+                self._has_deps = deps is not None
                 agent = self._watched(await _entered(self._setup.make_agent, stack))
                 result = await self._take_turn(agent, deps)
                 await self._judge(result, deps)
@@ -200,14 +219,10 @@ class Trial(trio.abc.Instrument):
         await self._cancelled.wait()
         allowance = self._setup.cleanup_timeout
         due = self._cancelled_at + allowance + 1e-6  # to take exactly the allowance is fine
-
-        def grace(call: WatchedCall) -> float:
-            return 0 if call.tool.interruptible else call.tool.timeout or 0
-
         await trio.sleep_until(due)
-        for call in sorted(self.calls, key=grace):
+        for call in sorted(self.calls, key=lambda call: call.grace):
             if call.running:
-                await trio.sleep_until(due + grace(call))
+                await trio.sleep_until(due + call.grace)
             if call.running:
                 call.overstayed = True
                 problem = f"overstayed cleanup_timeout={allowance:g}"
@@ -228,11 +243,10 @@ class Trial(trio.abc.Instrument):
                 self._judge_call(call)
                 self._find_leaks(call)
         if result.error is not None:
-            self._add("failed", f"The turn failed with {_summary(result.error)}", result.error)
-        elif self._point == UNCANCELLED and not self.calls:
-            told = [each.text for each in result.messages if isinstance(each, ToolResultMessage)]
-            why = f" The model was told: {told[-1]!r}" if told else ""
-            self._add("no_tool", f"No tool ran, so there is nothing to check.{why}")
+            fix = fix_for(result.error, has_deps=self._has_deps)
+            self._add("failed", f"The turn failed with {summary(result.error)}", result.error, fix)
+        elif self._point == UNCANCELLED:
+            self._find_calls_not_run(result)
         try:
             check_history(result.messages)
         except HistoryError as error:
@@ -247,9 +261,24 @@ class Trial(trio.abc.Instrument):
             except (KeyboardInterrupt, SystemExit, trio.Cancelled):
                 raise
             except BaseException as error:  # pytest.fail does not raise an Exception
-                self._add("invariant", f"The invariant raised {_summary(error)}", error)
+                self._add("invariant", f"The invariant raised {summary(error)}", error)
+
+    def _find_calls_not_run(self, result: TurnResult[Any]) -> None:
+        earlier = set(map(id, self._setup.history))
+        refused = [
+            f"The call to {each.name!r} was refused: {each.text!r}"
+            for each in result.messages
+            if isinstance(each, ToolResultMessage) and id(each) not in earlier
+            if each.status == "error" and each.text.startswith(_REFUSALS)
+        ]
+        nothing = [] if self.calls else ["No tool ran, so there is nothing to check."]
+        if nothing or refused:
+            self._add("no_tool", "\n  ".join(nothing + refused))
 
     def _judge_call(self, call: WatchedCall) -> None:
+        if call.blocked > self._setup.cleanup_timeout + call.grace:
+            problem = f"blocked the loop past cleanup_timeout={self._setup.cleanup_timeout:g}"
+            self._blame(call, "overstayed", problem, call.interrupted_at, fix=BLOCKED)
         error = without_cancelled(call.error) if call.error else None
         if call.dropped or (call.received and call.error is None):
             caught = (call.dropped or list(call.received.values()))[0]
@@ -261,10 +290,13 @@ class Trial(trio.abc.Instrument):
         place = place_in(traceback.walk_tb(error.__traceback__))
         while_cancelled = led_to(lambda each: isinstance(each, trio.Cancelled), error)
         if self._cancelled.is_set() and (call.received or while_cancelled):
-            problem = f"raised {_summary(error)} in its clean-up, at {place}"
-            self._blame(call, "raised", problem, call.interrupted_at, error)
+            problem = f"raised {summary(error)} in its clean-up, at {place}"
+            converted = isinstance(error, ToolError) or isinstance(error.__cause__, trio.Cancelled)
+            fix = CONVERTED if converted else ""
+            self._blame(call, "raised", problem, call.interrupted_at, error, fix)
         elif not isinstance(error, ToolError):
-            self._blame(call, "failed", f"raised {_summary(error)}", place, error)
+            fix = fix_for(error, has_deps=self._has_deps)
+            self._blame(call, "failed", f"raised {summary(error)}", place, error, fix)
 
     def _find_leaks(self, call: WatchedCall) -> None:
         for task in self._tasks:
@@ -293,6 +325,7 @@ class Trial(trio.abc.Instrument):
         problem: str,
         place: str | None,
         error: BaseException | None = None,
+        fix: str = "",
     ) -> None:
         name = call.tool.name
         self.findings.append(
@@ -303,17 +336,22 @@ class Trial(trio.abc.Instrument):
                 tool=name,
                 places=(f"{name} at {place}",) if place else (),
                 error=error,
+                fix=fix,
             )
         )
 
-    def _add(self, cause: Cause, problem: str, error: BaseException | None = None) -> None:
+    def _add(
+        self, cause: Cause, problem: str, error: BaseException | None = None, fix: str = ""
+    ) -> None:
         places = tuple(
             f"{call.tool.name} at {call.interrupted_at}"
             for call in self.calls
             if call.interrupted_at
         )
         self.findings.append(
-            Finding(cause=cause, problem=problem, point=self._point, places=places, error=error)
+            Finding(
+                cause=cause, problem=problem, point=self._point, places=places, error=error, fix=fix
+            )
         )
 
 
@@ -324,8 +362,3 @@ async def _entered(make: Callable[[], object], stack: contextlib.AsyncExitStack)
     if isinstance(made, contextlib.AbstractContextManager):
         return stack.enter_context(made)
     return await made if inspect.isawaitable(made) else made
-
-
-def _summary(error: BaseException) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}".removesuffix(": ")

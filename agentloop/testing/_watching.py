@@ -4,9 +4,11 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import math
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -41,6 +43,8 @@ class WatchedCall:
         scope: Directly around an async tool; a cancellation from outside must pass through it.
         received: The latest such cancellation in each of the call's tasks.
         dropped: Those that were caught, with the tool going on to its next checkpoint.
+        waited: It has been suspended at least once.
+        blocked: Real seconds for which its steps held the loop, once the turn was cancelled.
     """
 
     tool: Tool
@@ -49,11 +53,19 @@ class WatchedCall:
     thread_id: int | None = None
     running: bool = True
     overstayed: bool = False
+    waited: bool = False
+    blocked: float = 0
+    ended_at: float = math.inf
     error: BaseException | None = None
     interrupted_at: str | None = None
     received: dict[Task, trio.Cancelled] = attrs.Factory(dict)
     dropped: list[trio.Cancelled] = attrs.Factory(list)
     work: list[Work] = attrs.Factory(list)
+
+    @property
+    def grace(self) -> float:
+        """Seconds that it may run on top of the clean-up allowance."""
+        return 0 if self.tool.interruptible else self.tool.timeout or 0
 
     def place(self) -> str | None:
         if self.thread_id is not None and (frame := sys._current_frames().get(self.thread_id)):
@@ -85,6 +97,7 @@ class WatchedCall:
             raise
         finally:
             self.running, self.thread_id = False, None
+            self.ended_at = time.perf_counter()
             CURRENT_CALL.reset(token)
 
 

@@ -1,6 +1,7 @@
 """check_cancellation finds each kind of fault, and raises no false alarm."""
 
 import asyncio
+import re
 import runpy
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from agentloop import Agent, ConfigError, ToolContext, tool
+from agentloop import Agent, ConfigError, ToolContext, ToolError, tool
 from agentloop.testing import Call, CancellationCheckError, ScriptedModel, check_cancellation
 
 ROOT = Path(__file__).parents[2]
@@ -104,7 +105,9 @@ def test_example_prints_what_the_docs_show(capsys, monkeypatch):
     runpy.run_path("examples/check_your_tools.py", run_name="__main__")
     printed = capsys.readouterr().out
     assert printed.startswith("Found 3 problems.")
-    assert printed in (ROOT / "docs/checking-cancellation.md").read_text()
+    page = (ROOT / "docs/checking-cancellation.md").read_text()
+    moving = re.compile(r"(?<=@)\d+| \(and \d+ more\)|\d+ of \d+ points, in \d+")
+    assert moving.sub("", printed) in moving.sub("", page)
 
 
 @pytest.mark.parametrize(
@@ -176,12 +179,12 @@ def test_replay_raises_the_original():
         (Agent(ScriptedModel("Hi.")), "No tool ran"),
         (Agent(ScriptedModel(Call("nap")), tools=[nap]), "ran out of replies"),
         (calling(lambda: 1 / 0), "ZeroDivisionError"),
-        (calling(trio.sleep_forever), "trial_timeout=0.5"),
+        (calling(trio.sleep_forever), "trial_timeout=0.3"),
     ],
 )
 def test_uncancelled_turn_must_work(agent, text):
     """A turn that proves nothing does not pass."""
-    assert text in str(failure_of(agent, trial_timeout=0.5))
+    assert text in str(failure_of(agent, trial_timeout=0.3))
 
 
 def test_inside_loops_with_a_sample():
@@ -198,7 +201,15 @@ def test_inside_loops_with_a_sample():
 
 
 @pytest.mark.parametrize(
-    "options", [{"replay": "x"}, {"replay": "stop@999"}, {"max_points": 0}, {"make_deps": 1}]
+    "options",
+    [
+        {"replay": "x"},
+        {"replay": "stop@999"},
+        {"max_points": 0},
+        {"make_deps": 1},
+        {"make_deps": lambda extra: 1},
+        {"invariant": lambda deps: True},
+    ],
 )
 def test_bad_options(options):
     """The error names the setting."""
@@ -210,7 +221,7 @@ def test_thread_keeps_real_time():
     """Virtual time neither jumps past a thread nor excuses a slow one."""
 
     def slow():
-        time.sleep(0.1)
+        time.sleep(0.05)
 
     failure = failure_of(calling(slow), cleanup_timeout=0.01)
     assert {each.cause for each in failure.findings} == {"overstayed"}
@@ -248,3 +259,78 @@ def test_async_invariant_replays_its_assertion():
     with pytest.raises(AssertionError, match="by the host") as caught:
         check_cancellation(calling(nap), "go", invariant=invariant, replay=points[-1])
     assert caught.type is AssertionError
+
+
+@pytest.mark.parametrize("real_time", [False, True])
+@pytest.mark.parametrize("stateful", ["tool", "script"])
+def test_turn_that_differs_does_not_pass(stateful, real_time):
+    """Points that later trials never reach are not counted."""
+    replies, pauses = iter([Call("work")]), iter(range(10))
+
+    async def work():
+        for _ in pauses:
+            await trio.lowlevel.checkpoint()
+
+    agent = calling(work)
+    if stateful == "script":
+        agent = agent.replace(model=ScriptedModel(lambda request: next(replies, "Done.")))
+    failure = failure_of(agent, real_time=real_time)
+    assert {each.cause for each in failure.findings} == {"differs"}
+    assert failure.report.points_tried < failure.report.points
+    assert "make_deps= or an agent factory" in str(failure)
+
+
+@pytest.mark.parametrize("real_time", [False, True])
+def test_blocking_cleanup_overstays(real_time):
+    """No timer can fire while the loop is blocked, so the steps are timed."""
+
+    async def blocks():
+        try:
+            await trio.sleep(0.005)
+        except trio.Cancelled:
+            time.sleep(0.06)  # noqa: ASYNC251
+            raise
+
+    failure = failure_of(calling(blocks), cleanup_timeout=0.05, real_time=real_time)
+    assert "'work' blocked the loop" in str(failure)
+    assert {each.cause for each in failure.findings} == {"overstayed"}
+
+
+@pytest.mark.parametrize("call", [Call("npa"), Call("nap", {"q": 1}), Call("nap", "{")])
+def test_refused_call_is_reported(call):
+    """Another tool having run does not hide it."""
+    agent = Agent(ScriptedModel(Call("nap"), call, "Done."), tools=[nap])
+    assert f"{call.name!r} was refused" in str(failure_of(agent))
+
+
+async def needs_deps(ctx: ToolContext[set]):
+    ctx.deps.add(1)
+
+
+async def converts():
+    try:
+        await nap()
+    except BaseException:
+        raise ToolError("failed") from None
+
+
+@pytest.mark.parametrize(
+    ("agent", "fix"),
+    [
+        (calling(needs_deps), "make_deps="),
+        (calling(converts), "catch Exception"),
+        (Agent(ScriptedModel(Call("nap")), tools=[nap]), "Add a reply"),
+    ],
+)
+def test_fix_fits_the_cause(agent, fix):
+    """The remedy is the one for this mistake, and the replay argument is given once."""
+    failure = failure_of(agent)
+    assert fix in failure.next_action
+    assert f"fix:   {failure.next_action}" in str(failure)
+    assert f"{failure} {failure.next_action}".count("replay=") == 1
+
+
+def test_replay_does_not_suggest_itself():
+    """The user has just typed it."""
+    point = failure_of(calling(goes_on)).findings[0].point
+    assert "replay=" not in str(failure_of(calling(goes_on), replay=point))
