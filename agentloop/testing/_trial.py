@@ -120,6 +120,10 @@ class Trial(trio.abc.Instrument):
     def task_exited(self, task: Task) -> None:
         self._tasks.pop(task, None)
 
+    def before_io_wait(self, timeout: float) -> None:
+        if self.stuck:  # with nothing to jump to, a virtual clock would spin for ever
+            self._park()
+
     def before_task_step(self, task: Task) -> None:
         if self.stuck:
             self._park()
