@@ -106,7 +106,7 @@ def test_example_prints_what_the_docs_show(capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert printed.startswith("Found 3 problems.")
     page = (ROOT / "docs/checking-cancellation.md").read_text()
-    moving = re.compile(r"(?<=@)\d+| \(and \d+ more\)|\d+ of \d+ points, in \d+")
+    moving = re.compile(r"(?<=[@:])\d+| \(and \d+ more\)|\d+ of \d+ points, in \d+")
     assert moving.sub("", printed) in moving.sub("", page)
 
 
