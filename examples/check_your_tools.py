@@ -1,12 +1,20 @@
 """Catch three planted cancellation bugs, replay one, and pass the fixed tools. Runs offline."""
 
 import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import trio
 
 from agentloop import Agent, ToolContext, tool
-from agentloop.testing import Call, CancellationCheckError, ScriptedModel, check_cancellation
+from agentloop.testing import (
+    Call,
+    CancellationCheckError,
+    CancellationReport,
+    ScriptedModel,
+    check_cancellation,
+)
 
 
 @dataclass
@@ -17,7 +25,7 @@ class Bank:
 
 
 @contextlib.asynccontextmanager
-async def open_bank():
+async def open_bank() -> AsyncIterator[Bank]:
     async with trio.open_nursery() as nursery:
         yield Bank(nursery)
 
@@ -59,15 +67,15 @@ async def fixed_export() -> None:
         done.set()
 
 
-BUGGY = [fetch_rate, transfer, export]
-FIXED = [
+BUGGY: list[Callable[..., Any]] = [fetch_rate, transfer, export]
+FIXED: list[Callable[..., Any]] = [
     tool(fixed_fetch_rate, name="fetch_rate"),
     tool(transfer, interruptible=False, timeout=10),
     tool(fixed_export, name="export"),
 ]
 
 
-def check(tools, replay=None):
+def check(tools: Sequence[Callable[..., Any]], replay: str | None = None) -> CancellationReport:
     model = ScriptedModel(Call("fetch_rate"), Call("transfer"), Call("export"), "Done.")
     return check_cancellation(
         Agent(model, tools=tools, deps_type=Bank),
@@ -78,7 +86,7 @@ def check(tools, replay=None):
     )
 
 
-def main():
+def main() -> None:
     try:
         check(BUGGY)
     except CancellationCheckError as failure:
