@@ -11,7 +11,7 @@ import pytest
 # Last, so that `tests` and `examples` can be imported but an installed agentloop still wins.
 sys.path.append(str(Path(__file__).parent.parent))
 
-VENDOR_PREFIXES = ("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_")
+VENDOR_PREFIXES = ("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_OPENAI_", "OLLAMA_")
 CLEARED_SUFFIXES = ("_API_KEY", "_BASE_URL", "_PROXY")
 
 

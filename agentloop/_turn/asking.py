@@ -11,6 +11,7 @@ from .._values.results import describe_error
 from .._values.usage import Usage, as_one_request
 from .._wire.reply import Reply
 from .._wire.request import Request
+from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from ..models._retry import with_retries
 from .state import TurnState
@@ -28,7 +29,7 @@ class Question:
     async def ask(self, model: Model) -> AssistantMessage:
         transcript = self._state.transcript
         try:
-            message = await with_retries(model, self._attempt, self._announce_retry)
+            message = await with_retries(candidates_of(model), self._attempt, self._announce_retry)
         except BaseException:
             if self._unfinished is not None:
                 reply, name = self._unfinished

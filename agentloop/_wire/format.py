@@ -18,6 +18,8 @@ class Settings:
         model: The model's name.
         vendor: Whose dialect to speak, such as `"mistral"`; empty for an unknown server.
         origin: Replies with this origin get their signatures and provider data replayed.
+        tool_choice: `"auto"`, `"none"`, `"required"` or the name of one of the request's tools.
+            `None` leaves it to the provider, and is always so for a request without tools.
         extra_body: Merged over the request's top-level fields; `None` removes a field.
     """
 
@@ -26,6 +28,8 @@ class Settings:
     origin: str = ""
     max_tokens: int | None = None
     temperature: float | None = None
+    reasoning_effort: str | None = None
+    tool_choice: str | None = None
     extra_body: Mapping[str, Any] = attrs.field(factory=dict)
 
 

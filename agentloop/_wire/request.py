@@ -31,11 +31,18 @@ def _tools(tools: Iterable[ToolSpec]) -> tuple[ToolSpec, ...]:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """One question to a model. Every call in `messages` has its result."""
+    """One question to a model. Every call in `messages` has its result.
+
+    Attributes:
+        output_schema: The JSON Schema, of an object, that the final reply's text should fit.
+        tool_choice: `"auto"`, `"none"`, `"required"` or a tool's name. Overrides the model's.
+    """
 
     messages: tuple[Message, ...] = attrs.field(converter=_messages)
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = attrs.field(default=(), converter=_tools)
+    output_schema: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
+    tool_choice: str | None = None
     limits: Limits = attrs.field(default=Limits(), repr=False)
     # The turn's connections, so that they survive from step to step.
     _lease: "Lease | None" = attrs.field(default=None, eq=False, repr=False)

@@ -9,32 +9,10 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 import attrs
 
 from .._values.errors import ConfigError, ModelError
+from ._services import DIALECTS_BY_HOST, Service
 
-_VENDORS_BY_HOST = {
-    "api.anthropic.com": "anthropic",
-    "api.cerebras.ai": "cerebras",
-    "api.deepseek.com": "deepseek",
-    "api.fireworks.ai": "fireworks",
-    "api.groq.com": "groq",
-    "api.mistral.ai": "mistral",
-    "api.openai.com": "openai",
-    "api.together.xyz": "together",
-    "api.x.ai": "xai",
-    "codestral.mistral.ai": "mistral",
-    "generativelanguage.googleapis.com": "google",
-    "openrouter.ai": "openrouter",
-}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
-
-
-@attrs.frozen(kw_only=True)
-class Service:
-    """A vendor's own URL, and the variables that its SDK reads."""
-
-    base_url: str
-    key_variable: str
-    url_variable: str
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -43,6 +21,7 @@ class Endpoint:
 
     base: SplitResult
     key: str
+    dialect: str
 
     @property
     def host(self) -> str:
@@ -52,7 +31,7 @@ class Endpoint:
     def vendor(self) -> str:
         # Regions are subdomains, such as eu.api.openai.com.
         parent = self.host.partition(".")[2]
-        return _VENDORS_BY_HOST.get(self.host) or _VENDORS_BY_HOST.get(parent, "")
+        return self.dialect or DIALECTS_BY_HOST.get(self.host) or DIALECTS_BY_HOST.get(parent, "")
 
     @property
     def basic_token(self) -> str:
@@ -68,28 +47,48 @@ class Endpoint:
 
 def find_endpoint(service: Service, base_url: str | None, api_key: str | None) -> Endpoint:
     """Fill in from the environment. Its key never goes to a `base_url=` argument."""
+    variables = " or ".join(service.key_variables)
     if base_url is not None:
         base = parse_base_url(base_url, "base_url=")
     else:
-        url = os.environ.get(service.url_variable, "").strip() or service.base_url
-        base = parse_base_url(url, service.url_variable)
-        if api_key is None:
-            api_key = clean_header(os.environ.get(service.key_variable, ""), service.key_variable)
-            if not api_key and base.hostname == urlsplit(service.base_url).hostname:
-                raise ModelError(
-                    f"{service.key_variable} is not set.",
-                    kind="auth",
-                    next_action=f"Set {service.key_variable} or pass api_key=. "
-                    "For a server of your own, pass base_url=.",
-                )
-    if not api_key and base.hostname == urlsplit(service.base_url).hostname:
+        base = _base_from_environment(service)
+    reads_variables = base_url is None and api_key is None
+    if reads_variables:
+        keys = (clean_header(os.environ.get(name, ""), name) for name in service.key_variables)
+        api_key = next(filter(None, keys), "")
+    is_vendors = base.hostname == urlsplit(service.base_url).hostname
+    if not api_key and service.needs_key and is_vendors:
+        if reads_variables:
+            raise ModelError(
+                f"{variables} is not set.",
+                kind="auth",
+                next_action=f"Set {variables} or pass api_key=. "
+                "For a server of your own, pass base_url=.",
+            )
         raise ModelError(
             f"There is no key for {base.hostname}.",
             kind="auth",
-            next_action=f"Pass a key as api_key=. {service.key_variable} is read only when "
+            next_action=f"Pass a key as api_key=. {variables} is read only when "
             "api_key= and base_url= are both left out.",
         )
-    return Endpoint(base=base, key=api_key or "")
+    return Endpoint(base=base, key=api_key or "", dialect=service.dialect)
+
+
+def _base_from_environment(service: Service) -> SplitResult:
+    variable = service.url_variable
+    url = os.environ.get(variable, "").strip()
+    if not url and not service.base_url:
+        raise ConfigError(
+            f"{variable} is not set.",
+            next_action=f"Set {variable} to your resource's URL, or pass base_url= and api_key=.",
+        )
+    if url and service.default_port and "://" not in url:
+        host, slash, path = url.partition("/")
+        port = "" if re.search(r":\d+$", host) else f":{service.default_port}"
+        url = f"http://{'127.0.0.1' if host.startswith(':') else ''}{host}{port}{slash}{path}"
+    base = parse_base_url(url or service.base_url, variable)
+    path = base.path.rstrip("/")
+    return base if path.endswith("/v1") else base._replace(path=path + service.url_suffix)
 
 
 def parse_base_url(url: object, setting: str) -> SplitResult:

@@ -10,12 +10,12 @@ from .._http.leases import Lease
 from .._values import json
 from .._values.errors import AgentloopError, ConfigError, PayloadTooLargeError
 from .._values.limits import require_count, require_seconds
+from .._values.messages import ToolResultMessage
 from .._wire.format import Decoder, Settings
 from .._wire.reply import Reply
 from .._wire.request import Request
 from ._endpoint import (
     Endpoint,
-    Service,
     clean_header,
     clean_headers,
     find_endpoint,
@@ -25,9 +25,13 @@ from ._endpoint import (
 )
 from ._retry import Retry
 from ._secrets import scrub
+from ._services import SERVICES
 
 if TYPE_CHECKING:
     import httpx
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_TOOL_CHOICES = '"auto", "none", "required" or the name of one of the agent\'s tools'
 
 
 def _clean_key(key: str | None) -> str | None:
@@ -56,9 +60,10 @@ class HTTPModel(abc.ABC):
     """A wire format's subclass gives the path, the key's header, the encoding and the decoder."""
 
     _format: ClassVar[str]
-    _service: ClassVar[Service]
+    _default_provider: ClassVar[str]
 
     name: str
+    provider: str | None = attrs.field(default=None, kw_only=True)
     base_url: str | None = attrs.field(default=None, kw_only=True, repr=_show_url)
     api_key: str | None = attrs.field(default=None, kw_only=True, repr=False, converter=_clean_key)
     retry: Retry = attrs.field(default=Retry(), kw_only=True, repr=False)
@@ -67,6 +72,8 @@ class HTTPModel(abc.ABC):
     progress_timeout: float = attrs.field(default=900.0, kw_only=True, repr=False)
     max_tokens: int | None = attrs.field(default=None, kw_only=True, repr=False)
     temperature: float | None = attrs.field(default=None, kw_only=True, repr=False)
+    reasoning_effort: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    tool_choice: str | None = attrs.field(default=None, kw_only=True, repr=False)
     extra_body: Mapping[str, Any] = attrs.field(
         default=None, kw_only=True, repr=False, hash=False, converter=_copy_body
     )
@@ -77,6 +84,14 @@ class HTTPModel(abc.ABC):
     def __attrs_post_init__(self) -> None:
         _require(isinstance(self.name, str) and self.name.strip(), "name", "the model's name")
         _require(isinstance(self.retry, Retry), "retry=", "a Retry, such as Retry(attempts=5)")
+        speakers = [name for name, service in SERVICES.items() if self._format in service.formats]
+        _require(self.provider in (None, *speakers), "provider=", f"one of {', '.join(speakers)}")
+        _require(
+            self.reasoning_effort in (None, *_EFFORTS),
+            "reasoning_effort=",
+            f"one of {', '.join(_EFFORTS)}",
+        )
+        _require(isinstance(self.tool_choice, str | None), "tool_choice=", _TOOL_CHOICES)
         require_seconds("idle_timeout", self.idle_timeout)
         require_seconds("progress_timeout", self.progress_timeout)
         if self.base_url is not None:
@@ -113,7 +128,8 @@ class HTTPModel(abc.ABC):
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
         from ._exchange import Exchange  # httpx is slow to import
 
-        endpoint = find_endpoint(self._service, self.base_url, self.api_key)
+        service = SERVICES[self.provider or self._default_provider]
+        endpoint = find_endpoint(service, self.base_url, self.api_key)
         reply.origin = f"{self._format}:{endpoint.host}"
         lease = request._lease or Lease()
         exchange = Exchange(
@@ -142,6 +158,18 @@ class HTTPModel(abc.ABC):
         basic = {"authorization": f"Basic {token}"} if (token := endpoint.basic_token) else {}
         return {**basic, **self._headers(endpoint.key), **self.extra_headers}
 
+    def _tool_choice(self, request: Request) -> str | None:
+        choice = request.tool_choice or self.tool_choice
+        if choice is None or not request.tools:
+            return None
+        if choice in ("auto", "none"):
+            return choice
+        names = [tool.name for tool in request.tools]
+        _require(choice in ("required", *names), "tool_choice=", _TOOL_CHOICES)
+        # Forced at every step, the model could never answer.
+        has_called = bool(request.messages) and isinstance(request.messages[-1], ToolResultMessage)
+        return None if has_called and request.tool_choice is None else choice
+
     def _body(self, request: Request, endpoint: Endpoint, origin: str) -> bytes:
         settings = Settings(
             model=self.name,
@@ -149,6 +177,8 @@ class HTTPModel(abc.ABC):
             origin=origin,
             max_tokens=self.max_tokens,
             temperature=self.temperature,
+            reasoning_effort=self.reasoning_effort,
+            tool_choice=self._tool_choice(request),
             extra_body=self.extra_body,
         )
         body = self._encode(request, settings)

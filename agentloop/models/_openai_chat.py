@@ -6,7 +6,6 @@ from .._wire import chat
 from .._wire.format import Decoder, Settings
 from .._wire.reply import Reply
 from .._wire.request import Request
-from ._endpoint import Service
 from ._http_model import HTTPModel
 
 
@@ -18,6 +17,7 @@ class OpenAIChat(HTTPModel):
 
     Attributes:
         name: The model's name, as the server knows it.
+        provider: Whose URL, variables and dialect to use, such as `"groq"`. By default OpenAI's.
         base_url: The API's root, such as `http://localhost:8080/v1`. By default
             `OPENAI_BASE_URL`, or else OpenAI's.
         api_key: By default `OPENAI_API_KEY`, which is never sent to a `base_url=` argument.
@@ -27,16 +27,14 @@ class OpenAIChat(HTTPModel):
         progress_timeout: Seconds that it may add nothing to the reply. Pings do not reset it.
         max_tokens: The most tokens in one reply.
         temperature: Sent only if given.
+        reasoning_effort: From `"none"` to `"max"`; models differ in which they take.
+        tool_choice: `"auto"`, `"none"`, or, until a call is made, `"required"` or a tool's name.
         extra_body: Merged over the request's top-level fields; `None` removes a field.
         extra_headers: Merged over the request's headers. Their values are treated as secrets.
     """
 
     _format = "openai-chat"
-    _service = Service(
-        base_url="https://api.openai.com/v1",
-        key_variable="OPENAI_API_KEY",
-        url_variable="OPENAI_BASE_URL",
-    )
+    _default_provider = "openai"
 
     def _path(self) -> str:
         return "chat/completions"

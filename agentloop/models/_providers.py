@@ -1,16 +1,15 @@
 """Turning `"provider:name"` into a model."""
 
 import inspect
-from collections.abc import Callable, Mapping
 
 from .._values.errors import ConfigError
+from ._http_model import HTTPModel
 from ._openai_chat import OpenAIChat
 from ._protocol import Model
 from ._retry import Retry
+from ._services import SERVICES
 
-_PROVIDERS: Mapping[str, Callable[[str], Model]] = {
-    "openai-chat": OpenAIChat,
-}
+_CLASSES: dict[str, type[HTTPModel]] = {cls._format: cls for cls in (OpenAIChat,)}
 
 
 def resolve_model(model: Model | str) -> Model:
@@ -19,11 +18,11 @@ def resolve_model(model: Model | str) -> Model:
         provider, colon, name = (part.strip() for part in model.partition(":"))
         if not colon:
             raise _refuse(f"model={model!r} names no provider.")
-        if provider not in _PROVIDERS:
+        if provider not in SERVICES:
             raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
         if not name:
             raise _refuse(f"model={model!r} has no model name after the colon.")
-        return _PROVIDERS[provider](name)
+        return _CLASSES[SERVICES[provider].formats[0]](name, provider=provider)
     if inspect.isclass(model):
         raise _refuse(f"model= is the class {model.__name__}, not an instance of it.")
     if not isinstance(model, Model):
@@ -37,11 +36,11 @@ def resolve_model(model: Model | str) -> Model:
 
 
 def _refuse(problem: str, *, code: str | None = None) -> ConfigError:
-    forms = ", ".join(f'"{provider}:NAME"' for provider in _PROVIDERS)
     return ConfigError(
         problem,
         code=code,
-        details={"providers": list(_PROVIDERS)},
-        next_action=f"Set model= to {forms}, to OpenAIChat(NAME, base_url=...) for any compatible "
-        "server, or to an object with a `name` and an async `respond(request, reply)`.",
+        details={"providers": list(SERVICES)},
+        next_action=f'Set model= to "PROVIDER:NAME" with one of {", ".join(SERVICES)}; to '
+        "OpenAIChat(NAME, base_url=...) for any compatible server; or to an object with a `name` "
+        "and an async `respond(request, reply)`.",
     )

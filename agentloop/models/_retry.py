@@ -1,7 +1,7 @@
 """Trying a failed model call again."""
 
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 import attrs
@@ -55,28 +55,30 @@ def _delay_after(number: int, error: ModelError, retry: Retry | None) -> float |
 
 
 async def with_retries(
-    model: Model,
+    models: Sequence[Model],
     attempt: Callable[[Model], Awaitable[T]],
     on_retry: Callable[[int, float, ModelError], Awaitable[None]],
 ) -> T:
-    """Call `attempt(model)` until it succeeds or `model.retry` says to give up.
+    """Call `attempt(model)` until it succeeds: as each model's `retry` allows, then the next.
 
     `on_retry` gets the failed attempt's number, the delay and the error. A wait that would
     outlast the caller's deadline is not begun: the error is raised while it can still be seen.
     """
-    retry = getattr(model, "retry", None)
-    number = 0
+    place = failures = own_failures = 0
     while True:
-        number += 1
         try:
-            return await attempt(model)
+            return await attempt(models[place])
         except ModelError as error:
-            if error.retryable:
-                # A stop is not a deadline that leaves too little time: it ends the turn as a stop.
-                await trio.lowlevel.checkpoint_if_cancelled()
-            delay = _delay_after(number, error, retry if isinstance(retry, Retry) else None)
-            if delay is None:
+            if not (error.retryable or error.kind == "quota"):
                 raise
-            await on_retry(number, delay, error)
+            failures, own_failures = failures + 1, own_failures + 1
+            # A stop is not a deadline that leaves too little time: it ends the turn as a stop.
+            await trio.lowlevel.checkpoint_if_cancelled()
+            delay = _delay_after(own_failures, error, getattr(models[place], "retry", None))
+            if delay is None:
+                place, own_failures, delay = place + 1, 0, 0.0
+                if place == len(models):
+                    raise
+            await on_retry(failures, delay, error)
         # Outside the handler, so that the error and its frames are already freed.
         await trio.sleep(delay)

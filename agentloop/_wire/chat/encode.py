@@ -1,7 +1,5 @@
 """A `Request` as a Chat Completions body."""
 
-import base64
-import mimetypes
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +9,6 @@ from ..._values.errors import ConfigError
 from ..._values.messages import (
     AssistantMessage,
     Content,
-    FilePart,
     Message,
     ProviderPart,
     ReasoningPart,
@@ -19,7 +16,7 @@ from ..._values.messages import (
     ToolCall,
     ToolResultMessage,
 )
-from .. import replay
+from .. import media, replay
 from ..format import Settings
 from ..request import Request, ToolSpec
 
@@ -30,7 +27,6 @@ _VALID_IDS = {"mistral": re.compile(r"[A-Za-z0-9]{9}")} | dict.fromkeys(
     _OPENAI, re.compile(r".{1,40}")
 )
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
-_TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 # Gemini refuses a call that has no signature; this is its documented stand-in for one.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -95,7 +91,7 @@ def _result(result: ToolResultMessage, said: list[Content]) -> _Json:
     for part in result.content:
         if isinstance(part, TextPart):
             lines.append(part.text)
-        elif (text := _file_as_text(part)) is not None:
+        elif (text := media.file_as_text(part)) is not None:
             lines.append(text)
         else:
             lines.append(f"[{part.media_type}: attached to the next user message]")
@@ -115,35 +111,24 @@ def _add_user(messages: list[_Json], said: list[Content], vendor: str) -> None:
     messages.append({"role": "user", "content": content})
 
 
-def _file_as_text(part: Content) -> str | None:
-    """A text file's contents. Sent as a file, anything but a PDF is refused."""
-    if not (isinstance(part, FilePart) and part.media_type.startswith(_TEXT_TYPES)):
-        return None
-    if part.data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = part.data.decode("utf-16", "replace")
-    else:
-        try:
-            text = part.data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = part.data.decode("cp1252", "replace")  # as Excel saves a CSV
-    return f"[File: {part.name or part.media_type}]\n{text}"
-
-
 def _block(part: Content, vendor: str) -> _Json:
     if isinstance(part, TextPart):
         return {"type": "text", "text": part.text}
-    if (text := _file_as_text(part)) is not None:
+    if (text := media.file_as_text(part)) is not None:
         return {"type": "text", "text": text}
-    data = base64.b64encode(part.data).decode()
     if audio_format := _AUDIO_FORMATS.get(part.media_type):
-        return {"type": "input_audio", "input_audio": {"data": data, "format": audio_format}}
-    url = f"data:{part.media_type};base64,{data}"
-    if not isinstance(part, FilePart) or part.media_type.startswith("image/"):
+        return {
+            "type": "input_audio",
+            "input_audio": {"data": media.as_base64(part), "format": audio_format},
+        }
+    url = media.data_url(part)
+    if media.is_image(part):
         return {"type": "image_url", "image_url": {"url": url}}
     if vendor == "mistral":
         return {"type": "document_url", "document_url": url}
-    name = part.name or f"document{mimetypes.guess_extension(part.media_type) or ''}"
-    return {"type": "file", "file": {"filename": name, "file_data": url}}
+    if part.media_type != "application/pdf" and vendor in _OPENAI:
+        raise media.cannot_carry(part, "Chat Completions", "text, an image, a PDF, WAV or MP3")
+    return {"type": "file", "file": {"filename": media.file_name(part), "file_data": url}}
 
 
 def _reply(message: AssistantMessage, vendor: str) -> _Json | None:

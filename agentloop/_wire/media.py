@@ -1,0 +1,49 @@
+"""Images and files, as the formats carry them."""
+
+import base64
+import mimetypes
+
+from .._values.errors import ModelError
+from .._values.messages import Content, FilePart, ImagePart
+
+_TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
+
+
+def file_as_text(part: Content) -> str | None:
+    """A text file's contents. Sent as a file, anything but a PDF is usually refused."""
+    if not (isinstance(part, FilePart) and part.media_type.startswith(_TEXT_TYPES)):
+        return None
+    if part.data.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = part.data.decode("utf-16", "replace")
+    else:
+        try:
+            text = part.data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = part.data.decode("cp1252", "replace")  # as Excel saves a CSV
+    return f"[File: {part.name or part.media_type}]\n{text}"
+
+
+def is_image(part: ImagePart | FilePart) -> bool:
+    return isinstance(part, ImagePart) or part.media_type.startswith("image/")
+
+
+def as_base64(part: ImagePart | FilePart) -> str:
+    return base64.b64encode(part.data).decode()
+
+
+def data_url(part: ImagePart | FilePart) -> str:
+    return f"data:{part.media_type};base64,{as_base64(part)}"
+
+
+def file_name(part: ImagePart | FilePart) -> str:
+    name = part.name if isinstance(part, FilePart) else None
+    return name or f"document{mimetypes.guess_extension(part.media_type) or ''}"
+
+
+def cannot_carry(part: ImagePart | FilePart, api: str, accepted: str) -> ModelError:
+    return ModelError(
+        f"{api} cannot carry {part.media_type[:80]!r}, which a prompt or tool result holds.",
+        kind="bad_request",
+        details={"media_type": part.media_type[:80]},
+        next_action=f"Convert it to {accepted}, or use a model that takes it.",
+    )

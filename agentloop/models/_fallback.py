@@ -1,0 +1,50 @@
+"""Several models, tried in order."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from .._values.errors import ConfigError
+from .._wire.reply import Reply
+from .._wire.request import Request
+from ._protocol import Model
+from ._providers import resolve_model
+
+
+@attrs.frozen(init=False)
+class Fallback:
+    """Moves on to the next model once one has used up its retries, or its quota.
+
+    Each step starts again from the first. A stop, and a failure that another try would not mend,
+    such as a bad key or request, end the turn as they would with one model.
+    """
+
+    models: tuple[Model, ...]
+
+    def __init__(self, *models: Model | str) -> None:
+        if not models:
+            raise ConfigError(
+                "Fallback has no models.", next_action="Pass Fallback(first, second)."
+            )
+        self.__attrs_init__(tuple(_flatten(models)))
+
+    @property
+    def name(self) -> str:
+        """The first model's name. Replies and usage name the model that was really asked."""
+        return self.models[0].name
+
+    async def respond(self, request: Request, reply: Reply) -> None:
+        """Not for calling: moving on must void a reply's deltas, which only the turn can do."""
+        raise ConfigError(
+            "A Fallback cannot be asked from inside another model.",
+            next_action="Put it outermost: Agent(Fallback(wrap(first), wrap(second))).",
+        )
+
+
+def _flatten(models: tuple[Model | str, ...]) -> Iterator[Model]:
+    for model in map(resolve_model, models):
+        yield from candidates_of(model)
+
+
+def candidates_of(model: Model) -> tuple[Model, ...]:
+    return model.models if isinstance(model, Fallback) else (model,)
