@@ -33,6 +33,17 @@ class Settings:
     extra_body: Mapping[str, Any] = attrs.field(factory=dict)
 
 
+def merge_body(body: Mapping[str, Any], extra_body: Mapping[str, Any]) -> dict[str, Any]:
+    """`extra_body` over `body`, without the fields that are `None`.
+
+    A list of `"tools"`, such as a provider's own web search, is added to the agent's.
+    """
+    merged = {**body, **extra_body}
+    if body.get("tools") and isinstance(extra_body.get("tools"), list):
+        merged["tools"] = [*body["tools"], *extra_body["tools"]]
+    return {name: value for name, value in merged.items() if value is not None}
+
+
 class Decoder(abc.ABC):
     """Writes one streamed response into a `Reply`.
 
