@@ -3,13 +3,20 @@
 import inspect
 
 from .._values.errors import ConfigError
+from ._gemini import Gemini
 from ._http_model import HTTPModel
 from ._openai_chat import OpenAIChat
 from ._protocol import Model
 from ._retry import Retry
 from ._services import SERVICES
 
-_CLASSES: dict[str, type[HTTPModel]] = {cls._format: cls for cls in (OpenAIChat,)}
+_CLASSES: dict[str, type[HTTPModel]] = {
+    cls._format: cls
+    for cls in (
+        Gemini,
+        OpenAIChat,
+    )
+}
 
 
 def resolve_model(model: Model | str) -> Model:

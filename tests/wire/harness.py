@@ -11,9 +11,10 @@ import pytest
 
 from agentloop import Agent, ModelError
 from agentloop._wire.chat import ChatDecoder
+from agentloop._wire.gemini import GeminiDecoder
 from agentloop._wire.reader import ResponseReader
 from agentloop._wire.reply import Reply
-from agentloop.models import OpenAIChat, Retry
+from agentloop.models import Gemini, OpenAIChat, Retry
 
 SSE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
@@ -34,7 +35,14 @@ class Format:
     last_reply: bytes  # a plain answer, to end a turn whose first reply called tools
 
 
-FORMATS = {"chat": Format(OpenAIChat, ChatDecoder, sse(chunk("stop", content="Done.")))}
+FORMATS = {
+    "gemini": Format(
+        Gemini,
+        GeminiDecoder,
+        sse({"candidates": [{"content": {"parts": [{"text": "Done."}]}, "finishReason": "STOP"}]}),
+    ),
+    "chat": Format(OpenAIChat, ChatDecoder, sse(chunk("stop", content="Done."))),
+}
 
 
 def load_rows(folder):

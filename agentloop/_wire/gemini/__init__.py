@@ -1,0 +1,6 @@
+"""Google's Gemini format: `streamGenerateContent`."""
+
+from .decode import GeminiDecoder
+from .encode import encode
+
+__all__ = ["GeminiDecoder", "encode"]

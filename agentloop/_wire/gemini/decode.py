@@ -1,0 +1,173 @@
+"""A Gemini response, written into a `Reply`.
+
+A signature must go back on the part that carried it, so a signed part is never joined to another.
+"""
+
+from typing import Any
+
+import msgspec
+
+from ..._values import json
+from ..._values.errors import ModelError
+from ..._values.messages import FinishReason
+from ..._values.usage import Usage
+from .. import failures
+from ..format import Decoder
+from ..reply import Draft, DraftKind, Reply
+from ..sse import EventData
+from .shapes import Candidate, Chunk, as_chunk, parse_chunk
+
+_ENDINGS: dict[FinishReason, str] = {
+    "stop": "STOP",
+    "length": "MAX_TOKENS",
+    "refusal": "SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII MODEL_ARMOR "
+    "IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT IMAGE_RECITATION",
+}
+_FINISH_REASONS = {name: reason for reason, names in _ENDINGS.items() for name in names.split()}
+# The model's own slips, which another attempt may not repeat.
+_MODEL_FAULTS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
+_TEXT_FIELDS = frozenset(("text", "thought", "thoughtSignature"))
+# Reading the running count costs more than the delta beside it. The first chunks and the last
+# are always read, so only a long reply that is cut short can lag, by fewer chunks than this.
+_USAGE_INTERVAL = 16
+
+
+class GeminiDecoder(Decoder):
+    """Reads chunks, one whole response, or an array of chunks."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._unsigned: Draft | None = None  # the last part, if more text may join it
+        self._unread_usage: msgspec.Raw | None = None
+        self._usages = 0
+
+    def read_event(self, data: EventData) -> None:
+        if len(data) < 16 and data.strip() in (b"[DONE]", b""):  # which some gateways add
+            return
+        self._read_chunk(parse_chunk(data))
+
+    def read_document(self, data: EventData) -> None:
+        document = json.loads(data)
+        has_reply = False
+        for event in document if isinstance(document, list) else [document]:
+            chunk = as_chunk(event)
+            self._read_chunk(chunk)
+            has_reply |= any(candidate.content for candidate in chunk.candidates or ())
+        if not (has_reply or self.complete):
+            said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
+            raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+        self.ended = True
+
+    def close(self) -> None:
+        self._read_usage()
+
+    def _read_chunk(self, chunk: Chunk) -> None:
+        if chunk.usage_metadata:
+            self._unread_usage = chunk.usage_metadata
+            self._usages = count = self._usages + 1
+            if count < _USAGE_INTERVAL or not count % _USAGE_INTERVAL or self.complete:
+                self._read_usage()
+        if chunk.candidates:
+            candidate = chunk.candidates[0]
+            if candidate.content is not None:
+                for part in candidate.content.parts or ():
+                    draft = self._unsigned
+                    if len(part) == 1 and draft is not None and draft.kind == "text":  # noqa: SIM102
+                        if text := part.get("text"):
+                            draft.append(text)
+                            continue
+                    self._read_part(part)
+            if candidate.finish_reason and not chunk.error:
+                self._read_ending(candidate, candidate.finish_reason.upper())
+        if chunk.error:
+            self._read_usage()
+            raise failures.from_event(chunk.error)
+        if chunk.prompt_feedback and chunk.prompt_feedback.get("blockReason"):
+            self.reply.finish_reason = "refusal"
+            self.complete = True
+
+    def _read_part(self, part: dict[str, Any]) -> None:
+        part = {name: value for name, value in part.items() if value is not None}
+        if "functionCall" in part:
+            self._unsigned = None
+            self._read_call(part)
+        elif "text" in part or part.keys() <= _TEXT_FIELDS:
+            self._read_text(part)
+        else:
+            self._unsigned = None
+            self.reply.start("provider").keep(part)
+
+    def _read_text(self, part: dict[str, Any]) -> None:
+        text = part.pop("text", "")
+        kind: DraftKind = "reasoning" if part.pop("thought", False) else "text"
+        if not (signature := part.get("thoughtSignature")):
+            if text:
+                if self._unsigned is None or self._unsigned.kind != kind:
+                    self._unsigned = self.reply.start(kind)
+                self._unsigned.append(text)
+            return
+        if not isinstance(signature, str):
+            raise TypeError("thoughtSignature is not a string")
+        self._unsigned = None
+        draft = self.reply.start(kind)
+        if kind == "text":
+            draft.keep(part)
+        else:
+            self.reply.charge(len(signature.encode("utf-8", "replace")))
+            draft.signature = signature
+        draft.append(text)
+
+    def _read_call(self, part: dict[str, Any]) -> None:
+        call = part.pop("functionCall")
+        if call.get("willContinue") or call.get("partialArgs"):
+            raise ModelError(
+                "The server sent a call's arguments in pieces, which cannot be read.",
+                kind="protocol",
+                next_action='Remove "streamFunctionCallArguments" from extra_body=.',
+            )
+        given_id, arguments = str(call.get("id") or ""), call.get("args")
+        draft = self.reply.start_call(call.get("name") or "", id=given_id)
+        if given_id:  # ours may differ, and an id that Gemini did not give is not sent
+            part["id"] = given_id
+        if part:
+            draft.keep(part)
+        if arguments is not None:
+            draft.append(
+                arguments if isinstance(arguments, str) else json.dumps(arguments).decode()
+            )
+
+    def _read_ending(self, candidate: Candidate, given: str) -> None:
+        if given == "FINISH_REASON_UNSPECIFIED":  # the enum's zero: it has not finished
+            return
+        self._read_usage()
+        if given not in _FINISH_REASONS:
+            said = failures.printable(str(candidate.finish_message or ""), limit=400)
+            named = failures.printable(given, limit=100)
+            raise ModelError(
+                f"The reply ended with finishReason {named!r}. {said}".rstrip(),
+                kind="server" if given in _MODEL_FAULTS else "protocol",
+            )
+        if self.reply.finish_reason == "stop":  # a later STOP does not undo a cut or a refusal
+            self.reply.finish_reason = _FINISH_REASONS[given]
+        self.complete = True
+
+    def _read_usage(self) -> None:
+        unread, self._unread_usage = self._unread_usage, None
+        if unread is None or not isinstance(usage := json.loads(bytes(unread)), dict):
+            return
+        # An odd count is not worth losing the reply for.
+        counts = {
+            name: int(value)
+            for name, value in usage.items()
+            if isinstance(value, int | float) and 0 < value < 2**53
+        }
+        if not counts:
+            return
+        thoughts = counts.get("thoughtsTokenCount", 0)
+        self.reply.usage = Usage(
+            input_tokens=counts.get("promptTokenCount", 0)
+            + counts.get("toolUsePromptTokenCount", 0),
+            output_tokens=counts.get("candidatesTokenCount", 0) + thoughts,
+            cache_read_tokens=counts.get("cachedContentTokenCount", 0),
+            reasoning_tokens=thoughts,
+        )
