@@ -38,17 +38,16 @@ class SSEParser:
 
     def feed(self, data: bytes) -> None:
         """Take the next bytes of the stream."""
-        if (
-            self._between_events
-            and 8 < len(data) <= self._max_shortcut
-            and data.find(_LF) == len(data) - 2
-            and data[-1] == _LF
-            and data[:6] == b"data: "
-            and _CR not in data
-        ):  # A live stream mostly arrives as one whole event to a read.
-            self.saw_field = True
-            self._on_event(data[6:-2])
-            return
+        if self._between_events and 8 < len(data) <= self._max_shortcut and data[-1] == _LF:
+            # A live stream mostly arrives as one whole event to a read.
+            lines = data.splitlines()
+            if len(lines) == 3 and lines[0][:7] == b"event: " and lines[0].find(b"error") < 0:
+                del lines[0]
+            if len(lines) == 2 and not lines[1] and lines[0][:6] == b"data: ":
+                self.saw_field = True
+                if event := lines[0][6:]:
+                    self._on_event(event)
+                return
         for start in range(0, len(data), _SLICE):
             self._split(data[start : start + _SLICE])
         self._between_events = not (self._line or self._data or self._is_error)

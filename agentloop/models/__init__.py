@@ -2,10 +2,21 @@
 
 from .._wire.reply import Reply
 from .._wire.request import Request, ToolSpec
+from ._anthropic import Anthropic
 from ._fallback import Fallback
 from ._gemini import Gemini
 from ._openai_chat import OpenAIChat
 from ._protocol import Model
 from ._retry import Retry
 
-__all__ = ["Fallback", "Gemini", "Model", "OpenAIChat", "Reply", "Request", "Retry", "ToolSpec"]
+__all__ = [
+    "Anthropic",
+    "Fallback",
+    "Gemini",
+    "Model",
+    "OpenAIChat",
+    "Reply",
+    "Request",
+    "Retry",
+    "ToolSpec",
+]

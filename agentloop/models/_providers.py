@@ -3,6 +3,7 @@
 import inspect
 
 from .._values.errors import ConfigError
+from ._anthropic import Anthropic
 from ._gemini import Gemini
 from ._http_model import HTTPModel
 from ._openai_chat import OpenAIChat
@@ -13,6 +14,7 @@ from ._services import SERVICES
 _CLASSES: dict[str, type[HTTPModel]] = {
     cls._format: cls
     for cls in (
+        Anthropic,
         Gemini,
         OpenAIChat,
     )

@@ -10,11 +10,12 @@ import httpx
 import pytest
 
 from agentloop import Agent, ModelError
+from agentloop._wire.anthropic import AnthropicDecoder
 from agentloop._wire.chat import ChatDecoder
 from agentloop._wire.gemini import GeminiDecoder
 from agentloop._wire.reader import ResponseReader
 from agentloop._wire.reply import Reply
-from agentloop.models import Gemini, OpenAIChat, Retry
+from agentloop.models import Anthropic, Gemini, OpenAIChat, Retry
 
 SSE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
@@ -43,6 +44,16 @@ FORMATS = {
     ),
     "chat": Format(OpenAIChat, ChatDecoder, sse(chunk("stop", content="Done."))),
 }
+FORMATS["anthropic"] = Format(
+    Anthropic,
+    AnthropicDecoder,
+    sse(
+        {
+            "type": "message_start",
+            "message": {"content": [{"type": "text", "text": "Done."}], "stop_reason": "end_turn"},
+        }
+    ),
+)
 
 
 def load_rows(folder):

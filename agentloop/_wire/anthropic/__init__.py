@@ -1,0 +1,6 @@
+"""Anthropic's Messages format."""
+
+from .decode import AnthropicDecoder
+from .encode import encode
+
+__all__ = ["AnthropicDecoder", "encode"]

@@ -1,0 +1,231 @@
+"""A Messages response, written into a `Reply`."""
+
+from typing import Any
+
+from ..._values import json
+from ..._values.errors import ModelError
+from ..._values.messages import FinishReason, parse_arguments
+from ..._values.usage import Usage
+from .. import failures
+from ..density import ValueCounter, count_values
+from ..format import Decoder
+from ..reply import Reply
+from ..sse import EventData
+from .shapes import Delta, Event, parse_event
+
+_FINISH_REASONS: dict[str, FinishReason] = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "stop",  # the reply itself knows whether it has calls
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "pause_turn": "continue",
+    "refusal": "refusal",
+}
+_COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+    "thinking_tokens",
+)
+_FIELD_OVERHEAD = 256
+
+
+class AnthropicDecoder(Decoder):
+    """Reads a stream's events, or one whole message."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._open: dict[int, _Block] = {}
+        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._container = ""
+        self._has_begun = False
+
+    def read_event(self, data: EventData) -> None:
+        event = parse_event(data)
+        if event.type != "content_block_delta":
+            self._read_other(event, data)
+            return
+        delta = event.delta
+        block = self._open.get(event.index) or self._start_unannounced(event)
+        if delta.type == "text_delta" and block.type == "text":
+            block.draft.append(delta.text or "")
+        else:
+            block.read(delta, data)
+
+    def read_document(self, data: EventData) -> None:
+        message = json.loads(data)
+        if not isinstance(message.get("content"), list):
+            if message.get("type") == "error" or message.get("error") or message.get("message"):
+                raise failures.from_event(message)
+            said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
+            raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+        self._read_message(message)
+        self.complete = self.ended = True
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+        if self._container:
+            self.reply.start("provider").keep({"container": self._container})
+
+    def _read_other(self, event: Event, data: EventData) -> None:
+        if event.type == "content_block_start":
+            self._stop(event.index)
+            self._open[event.index] = _Block(self.reply, event.content_block)
+        elif event.type == "content_block_stop":
+            self._stop(event.index)
+        elif event.type == "message_start":
+            if self._has_begun and self.reply.size:  # a gateway's retry, spliced in
+                raise ModelError("The reply began again before it had ended.", kind="network")
+            self._read_message(event.message)
+        elif event.type == "message_delta":
+            self._read_usage(event.usage)
+            self._read_ending(event.delta.stop_reason, event.delta.container)
+        elif event.type == "message_stop":
+            self.complete = self.ended = True
+        elif event.type == "error" or (event.error and not event.type):
+            raise failures.from_event(json.loads(data))
+
+    def _start_unannounced(self, event: Event) -> "_Block":
+        kind = event.delta.type.removesuffix("_delta")
+        if kind not in ("text", "thinking"):
+            raise ModelError("The reply adds to a block that is not open.", kind="protocol")
+        block = self._open[event.index] = _Block(self.reply, {"type": kind})
+        return block
+
+    def _stop(self, index: int) -> None:
+        if block := self._open.pop(index, None):
+            block.close()
+
+    def _read_message(self, message: dict[str, Any]) -> None:
+        self._has_begun = True
+        self._read_usage(message.get("usage"))
+        for start in message.get("content") or ():
+            _Block(self.reply, start).close()
+        self._read_ending(message.get("stop_reason"), message.get("container"))
+
+    def _read_ending(self, reason: str | None, container: Any) -> None:
+        if isinstance(container, dict) and isinstance(container.get("id"), str):
+            self._container = container["id"]
+        if not reason:
+            return
+        if reason not in _FINISH_REASONS:
+            said = failures.printable(str(reason), limit=100)
+            raise ModelError(f"The reply ended with stop_reason {said!r}.", kind="protocol")
+        if self.reply.finish_reason == "stop":
+            self.reply.finish_reason = _FINISH_REASONS[reason]
+        self.complete = True
+
+    def _read_usage(self, usage: Any) -> None:
+        if not isinstance(usage, dict):
+            return
+        if isinstance(details := usage.get("output_tokens_details"), dict):
+            usage = {**details, **usage}
+        for name in _COUNTS:  # each is a running total, and may be left out
+            if isinstance(count := usage.get(name), int | float) and 0 < count < 2**53:
+                self._counts[name] = int(count)
+        uncached, output, cache_read, cache_write, thinking = self._counts.values()
+        self.reply.usage = Usage(
+            input_tokens=uncached + cache_read + cache_write,
+            output_tokens=output,
+            cache_read_tokens=cache_read,
+            cache_write_tokens=cache_write,
+            reasoning_tokens=thinking,
+        )
+
+
+class _Block:
+    """One content block. What must go back with it reaches its draft only once it is closed."""
+
+    def __init__(self, reply: Reply, start: dict[str, Any]) -> None:
+        self.type = start["type"]
+        if not isinstance(self.type, str):
+            raise TypeError("a block's type is not a string")
+        self._reply = reply
+        self._start = start
+        self._streamed: dict[str, bytearray] = {}
+        self._citations: list[Any] = []
+        self._counter = ValueCounter()
+        self._size = self._values = 0
+        if self.type == "tool_use":
+            self.draft = reply.start_call(start["name"], id=start.get("id") or "")
+        elif self.type == "text":
+            self.draft = reply.start("text")
+            self.draft.append(start.pop("text", None) or "")
+        elif self.type in ("thinking", "redacted_thinking"):
+            self.draft = reply.start("reasoning")
+            self.draft.append(start.pop("thinking", None) or "")
+        else:
+            self.draft = reply.start("provider")
+        self._hold(start)
+
+    def read(self, delta: Delta, data: EventData) -> None:
+        if delta.type == "input_json_delta" and self.type == "tool_use":
+            self.draft.append(delta.partial_json or "")
+        elif delta.type == "thinking_delta" and self.type == "thinking":
+            self.draft.append(delta.thinking or "")
+        elif delta.type == "signature_delta":
+            self._extend("signature", delta.signature or "")
+        elif delta.type == "citations_delta":
+            self._charge(_FIELD_OVERHEAD)
+            self._hold(delta.citation)
+            self._citations.append(delta.citation)
+        elif delta.type == "input_json_delta":
+            self._charge(0, self._counter.feed(self._extend("input", delta.partial_json or "")))
+        elif self.draft.kind == "provider":  # such as a compaction's summary
+            for name, value in json.loads(data)["delta"].items():
+                if name != "type" and isinstance(value, str):
+                    self._extend(name, value)
+
+    def close(self) -> None:
+        self._charge(-self._size, -self._values)  # the draft counts what it keeps
+        block, draft = self._start, self.draft
+        streamed = {
+            name: utf8.decode("utf-8", "surrogatepass") for name, utf8 in self._streamed.items()
+        }
+        if self.type == "text":
+            if citations := [*(block.get("citations") or ()), *self._citations]:
+                draft.keep({"citations": citations})
+        elif self.type == "thinking":
+            if signature := streamed.get("signature") or block.get("signature"):
+                draft.signature = json.mend_surrogates(signature)
+                self._reply.charge(len(signature))
+            else:
+                draft.keep({"type": "thinking"})  # whole, from a server that does not sign
+        elif self.type == "tool_use":
+            self._close_call()
+        else:
+            if text := streamed.pop("input", "").strip():
+                block["input"] = parse_arguments(text)
+                if block["input"] is None:  # cut off, so it never ran
+                    return
+            draft.keep(block | streamed)
+
+    def _close_call(self) -> None:
+        block = self._start
+        if not len(self.draft) and block.get("input"):
+            self.draft.append(json.dumps(block["input"]).decode())
+        if block.get("caller") == {"type": "direct"}:
+            del block["caller"]
+        if kept := {name: block[name] for name in ("caller", "toolset_name") if block.get(name)}:
+            self.draft.keep(kept)
+
+    def _extend(self, name: str, text: str) -> bytes:
+        if name not in self._streamed:
+            self._charge(len(name) + _FIELD_OVERHEAD)
+            self._streamed[name] = bytearray()
+        piece = text.encode("utf-8", "surrogatepass")
+        self._charge(len(piece))
+        self._streamed[name] += piece
+        return piece
+
+    def _hold(self, value: object) -> None:
+        encoded = json.dumps(value)
+        self._charge(len(encoded), count_values(encoded))
+
+    def _charge(self, size: int, values: int = 0) -> None:
+        self._size += size
+        self._values += values
+        self._reply.charge(size, values=values)

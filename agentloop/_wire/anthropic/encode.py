@@ -1,0 +1,83 @@
+"""A `Request` as a Messages body."""
+
+import re
+from typing import Any
+
+from ..._values import json
+from ..format import Settings, merge_body
+from ..request import Request, ToolSpec
+from .history import encode_history
+from .schema import reduce_schema
+
+_Json = dict[str, Any]
+
+_MAX_TOKENS = 32_000  # the API wants a limit, and every model since Claude 3.7 allows this one
+_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
+# Up to Claude 4.5, thinking takes a budget of tokens instead of an effort.
+_TAKES_BUDGET = re.compile(r"claude-(3|[a-z]+-4([-.][015])?(?![-.]?\d{1,2}\b))")
+_MIN_BUDGET = 1024
+_BUDGETS = {"minimal": _MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
+
+
+def encode(request: Request, settings: Settings, *, cache_ttl: str | None = None) -> bytes:
+    """The JSON body of a streaming request."""
+    messages, container = encode_history(request.messages, settings)
+    max_tokens = settings.max_tokens or _MAX_TOKENS
+    thinking, output_config = _thinking(settings, max_tokens)
+    system = [request.instructions] if request.instructions.strip() else []
+    if request.output_schema is not None:
+        if schema := reduce_schema(request.output_schema):
+            output_config["format"] = {"type": "json_schema", "schema": schema}
+        else:
+            wanted = json.dumps(request.output_schema).decode()
+            system.append(f"Your final answer must be only JSON that fits this schema: {wanted}")
+    system_blocks: list[_Json] = [{"type": "text", "text": text} for text in system]
+    tools = [_tool(tool) for tool in request.tools]
+    cache = {"type": "ephemeral", "ttl": cache_ttl} if cache_ttl else None
+    if cache and (shared := system_blocks or tools):
+        shared[-1]["cache_control"] = cache  # what other conversations can reuse
+    body = {
+        "model": settings.model,
+        "max_tokens": max_tokens,
+        "stream": True,
+        "tools": tools or None,
+        "system": system_blocks or None,
+        "messages": messages,
+        "tool_choice": _tool_choice(settings.tool_choice),
+        "thinking": thinking,
+        "output_config": output_config or None,
+        "temperature": settings.temperature,
+        "cache_control": cache,  # the server moves this mark, so no message changes
+        "container": container,
+    }
+    extra = dict(settings.extra_body)
+    if isinstance(extra.get("output_config"), dict):  # an effort must not displace the schema
+        extra["output_config"] = merge_body(output_config, extra["output_config"])
+    return json.dumps(merge_body(body, extra))
+
+
+def _tool(tool: ToolSpec) -> _Json:
+    description = {"description": tool.description} if tool.description else {}
+    return {"name": tool.name, **description, "input_schema": {"type": "object", **tool.schema}}
+
+
+def _tool_choice(choice: str | None) -> _Json | None:
+    if choice is None:
+        return None
+    return {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
+
+
+def _thinking(settings: Settings, max_tokens: int) -> tuple[_Json | None, _Json]:
+    """The `thinking` field, and what the effort adds to `output_config`."""
+    effort = settings.reasoning_effort
+    if effort is None:
+        return None, {}
+    if effort == "none":
+        return {"type": "disabled"}, {}
+    thinking: _Json = {"type": "adaptive"}
+    config = {"effort": "low" if effort == "minimal" else effort}
+    if _TAKES_BUDGET.search(settings.model):
+        budget = min(_BUDGETS.get(effort, max_tokens), max_tokens * 3 // 4)
+        thinking, config = {"type": "enabled", "budget_tokens": max(budget, _MIN_BUDGET)}, {}
+    is_forced = settings.tool_choice not in (None, "auto", "none")  # refused along with thinking
+    return None if is_forced else thinking, config

@@ -1,0 +1,51 @@
+"""Anthropic's Messages API."""
+
+from typing import Literal
+
+import attrs
+
+from .._wire import anthropic
+from .._wire.format import Decoder, Settings
+from .._wire.reply import Reply
+from .._wire.request import Request
+from ._http_model import HTTPModel, _require
+
+
+@attrs.frozen
+class Anthropic(HTTPModel):
+    """A model on Anthropic's Messages API, or on a server that imitates it.
+
+    It is a frozen value that holds no connection. Options not listed are as in `OpenAIChat`.
+
+    Attributes:
+        base_url: The server's root, without `/v1`. By default `ANTHROPIC_BASE_URL`, or else
+            Anthropic's.
+        api_key: By default `ANTHROPIC_API_KEY`, which is never sent to a `base_url=` argument.
+        max_tokens: The most tokens in one reply, thinking included. By default 32,000.
+        reasoning_effort: Turns thinking on, except in a step whose `tool_choice` forces a call.
+        cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`. Writing to the cache costs extra.
+        extra_body: Merged over the request's top-level fields; `None` removes a field. Its
+            `"tools"`, such as Anthropic's web search, are added to the agent's.
+    """
+
+    _format = "anthropic"
+    _default_provider = "anthropic"
+
+    cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        _require(self.cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
+
+    def _path(self) -> str:
+        return "v1/messages"
+
+    def _headers(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
+
+    def _encode(self, request: Request, settings: Settings) -> bytes:
+        ttl = "1h" if self.cache == "1h" else "5m"
+        return anthropic.encode(request, settings, cache_ttl=ttl if self.cache else None)
+
+    def _decoder(self, reply: Reply) -> Decoder:
+        return anthropic.AnthropicDecoder(reply)
