@@ -6,6 +6,7 @@ from ._anthropic import Anthropic
 from ._fallback import Fallback
 from ._gemini import Gemini
 from ._openai_chat import OpenAIChat
+from ._openai_responses import OpenAIResponses
 from ._protocol import Model
 from ._retry import Retry
 
@@ -15,6 +16,7 @@ __all__ = [
     "Gemini",
     "Model",
     "OpenAIChat",
+    "OpenAIResponses",
     "Reply",
     "Request",
     "Retry",

@@ -7,6 +7,7 @@ from ._anthropic import Anthropic
 from ._gemini import Gemini
 from ._http_model import HTTPModel
 from ._openai_chat import OpenAIChat
+from ._openai_responses import OpenAIResponses
 from ._protocol import Model
 from ._retry import Retry
 from ._services import SERVICES
@@ -17,6 +18,7 @@ _CLASSES: dict[str, type[HTTPModel]] = {
         Anthropic,
         Gemini,
         OpenAIChat,
+        OpenAIResponses,
     )
 }
 

@@ -15,7 +15,8 @@ from agentloop._wire.chat import ChatDecoder
 from agentloop._wire.gemini import GeminiDecoder
 from agentloop._wire.reader import ResponseReader
 from agentloop._wire.reply import Reply
-from agentloop.models import Anthropic, Gemini, OpenAIChat, Retry
+from agentloop._wire.responses import ResponsesDecoder
+from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses, Retry
 
 SSE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
@@ -37,6 +38,13 @@ class Format:
 
 
 FORMATS = {
+    "responses": Format(
+        OpenAIResponses,
+        ResponsesDecoder,
+        sse(
+            {"type": "response.output_text.delta", "delta": "Done."}, {"type": "response.completed"}
+        ),
+    ),
     "gemini": Format(
         Gemini,
         GeminiDecoder,

@@ -1,0 +1,193 @@
+"""A `Request` as a Responses body. Nothing is stored, so each item goes back whole."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..._values import json
+from ..._values.messages import (
+    AssistantMessage,
+    Content,
+    ProviderPart,
+    ReasoningPart,
+    ReplyPart,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+)
+from .. import media, replay
+from ..format import Settings, merge_body
+from ..request import Request, ToolSpec
+from .strict import is_strict
+
+_Json = dict[str, Any]
+
+_OPENAI = ("openai", "azure")
+_VALID_ID = re.compile(r".{1,64}")
+_NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
+
+
+def encode(request: Request, settings: Settings) -> bytes:
+    """The JSON body of a streaming request."""
+    items: list[_Json] = []
+    for message in replay.prepare(request.messages, origin=settings.origin, valid_id=_VALID_ID):
+        if isinstance(message, AssistantMessage):
+            items += _reply(message, settings.vendor)
+        elif isinstance(message, ToolResultMessage):
+            items.append(_result(message))
+        else:
+            items.append({"type": "message", "role": "user", "content": _content(message.content)})
+    can_encrypt = settings.vendor != "groq" and not _NEVER_REASONS.match(settings.model)
+    body = {
+        "model": settings.model,
+        "instructions": request.instructions if request.instructions.strip() else None,
+        "tools": [_tool(tool) for tool in request.tools] or None,
+        "input": items,
+        "stream": True,
+        "store": False,
+        "include": ["reasoning.encrypted_content"] if can_encrypt else None,
+        "tool_choice": _tool_choice(settings.tool_choice),
+        "text": _output_format(request.output_schema),
+        "reasoning": {"effort": settings.reasoning_effort} if settings.reasoning_effort else None,
+        "max_output_tokens": settings.max_tokens,
+        "temperature": settings.temperature,
+    }
+    return json.dumps(merge_body(body, _beside_ours(settings.extra_body, body)))
+
+
+def _beside_ours(extra_body: Mapping[str, Any], body: _Json) -> _Json:
+    """Asking for a summary, a verbosity or sources must not undo our share of the same field."""
+    extra = dict(extra_body)
+    for name in ("reasoning", "text"):
+        if body[name] and isinstance(extra.get(name), dict):
+            extra[name] = merge_body(body[name], extra[name])
+    if body["include"] and isinstance(extra.get("include"), list):
+        others = [name for name in extra["include"] if name not in body["include"]]
+        extra["include"] = body["include"] + others
+    return extra
+
+
+def _tool(tool: ToolSpec) -> _Json:
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.schema,
+        "strict": is_strict(tool.schema),  # left out, it would make optional arguments required
+    }
+
+
+def _tool_choice(choice: str | None) -> str | _Json | None:
+    if choice in (None, "auto", "none", "required"):
+        return choice
+    return {"type": "function", "name": choice}
+
+
+def _output_format(schema: Mapping[str, Any] | None) -> _Json | None:
+    if schema is None:
+        return None
+    wanted = {"name": "output", "schema": schema, "strict": is_strict(schema)}
+    return {"format": {"type": "json_schema", **wanted}}
+
+
+def _content(parts: tuple[Content, ...], separator: str = "\n\n") -> str | list[_Json]:
+    blocks = [_block(part) for part in parts]
+    texts = [block["text"] for block in blocks if block["type"] == "input_text"]
+    # A plain string where that will do, since text-only servers take nothing else.
+    return separator.join(texts) if len(texts) == len(blocks) else blocks
+
+
+def _block(part: Content) -> _Json:
+    if isinstance(part, TextPart):
+        return {"type": "input_text", "text": part.text}
+    if (text := media.file_as_text(part)) is not None:
+        return {"type": "input_text", "text": text}
+    if media.is_image(part):
+        return {"type": "input_image", "image_url": media.data_url(part), "detail": "auto"}
+    if part.media_type != "application/pdf":
+        raise media.cannot_carry(part, "The Responses API", "text, an image or a PDF")
+    name = media.file_name(part)
+    return {"type": "input_file", "filename": name, "file_data": media.data_url(part)}
+
+
+def _result(result: ToolResultMessage) -> _Json:
+    output = _content(result.content, "\n")
+    if result.status != "ok":  # the format has no flag for it
+        label = {"type": "input_text", "text": "Error:"}
+        output = f"Error: {output}" if isinstance(output, str) else [label, *output]
+    return {"type": "function_call_output", "call_id": result.call_id, "output": output}
+
+
+def _reply(message: AssistantMessage, vendor: str) -> list[_Json]:
+    """OpenAI ties reasoning to the next item by their ids, and refuses either one alone."""
+    parts = _sendable(message, vendor)
+    reasoning = [part for part in message.content if isinstance(part, ReasoningPart)]
+    with_ids = bool(reasoning) and len(reasoning) == sum(
+        isinstance(part, ReasoningPart) for part in parts
+    )
+    items = [_item(part, with_ids) for part in parts]
+    if vendor == "deepseek":  # which wants nothing between calls and their results
+        items.sort(key=lambda item: item.get("type") == "function_call")
+    return items
+
+
+def _sendable(message: AssistantMessage, vendor: str) -> list[ReplyPart]:
+    """The parts that can go back. Reasoning needs whatever came directly after it."""
+    answered = {
+        str(part.provider_data.get("call_id"))
+        for part in message.content
+        if isinstance(part, ProviderPart) and _is_output(part.provider_data)
+    }
+    is_whole = message.finish_reason not in ("interrupted", "refusal")  # which lose their calls
+    kept: list[ReplyPart] = []
+    follower: ReplyPart | None = None
+    for part in reversed(message.content):
+        if isinstance(part, ReasoningPart):
+            if is_whole and follower is not None and _can_replay(part, follower, vendor):
+                kept.append(part)
+        elif _is_left_out(part, answered):
+            # Other servers put an empty message between reasoning and its call.
+            follower = None if vendor in _OPENAI else follower
+        else:
+            kept.append(follower := part)
+    return kept[::-1]
+
+
+def _is_output(item: Mapping[str, Any]) -> bool:
+    return str(item.get("type")).endswith("_output")
+
+
+def _is_left_out(part: ReplyPart, answered: set[str]) -> bool:
+    if isinstance(part, ProviderPart):  # one that waits for an answer would be refused for ever
+        item = part.provider_data
+        waits = bool(item.get("call_id")) and str(item["call_id"]) not in answered
+        return waits or item.get("type") == "mcp_approval_request"
+    return isinstance(part, TextPart) and not part.text.strip()
+
+
+def _can_replay(part: ReasoningPart, follower: ReplyPart, vendor: str) -> bool:
+    data = part.provider_data or {}
+    if vendor in _OPENAI:
+        return bool(part.signature and data.get("id") and (follower.provider_data or {}).get("id"))
+    # With only a summary the server would look for it by id. Open models take their own words.
+    return bool(part.signature or data.get("content"))
+
+
+def _item(part: ReplyPart, with_ids: bool) -> _Json:
+    data = dict(part.provider_data or {})
+    if isinstance(part, ProviderPart):
+        data.pop("created_by", None)  # sent, but not taken back
+        return data
+    if isinstance(part, ReasoningPart):
+        signature = {"encrypted_content": part.signature} if part.signature else {}
+        return {"type": "reasoning", "summary": [], **data, **signature}
+    if not with_ids:
+        data.pop("id", None)
+    if isinstance(part, ToolCall):
+        call = {"call_id": part.id, "name": part.name, "arguments": part.arguments_json}
+        return {"type": "function_call", **data, **call}
+    message = {"type": "message", "role": "assistant", **data}
+    if "id" not in data:
+        return {**message, "content": part.text}
+    block = {"type": "output_text", "text": part.text, "annotations": []}
+    return {**message, "status": "completed", "content": [block]}

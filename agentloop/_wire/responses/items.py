@@ -1,0 +1,163 @@
+"""A response's output items, each a part of the reply.
+
+An item is told up to three times: in deltas, when it is done, and in the final response. Servers
+leave out any of these, and leave out, repeat or change its id and its index.
+"""
+
+from collections import defaultdict, deque
+from typing import Any
+
+import attrs
+
+from ..._values import json
+from ..reply import Draft, DraftKind, Reply
+
+_Json = dict[str, Any]
+_KINDS: dict[str, DraftKind] = {
+    "message": "text",
+    "reasoning": "reasoning",
+    "function_call": "call",
+}
+_KEPT_FIELDS = {
+    "text": ("id", "phase"),
+    "reasoning": ("id", "summary", "content"),
+    "call": ("id", "namespace", "caller"),
+}
+_KEY_OVERHEAD = 128
+
+
+@attrs.define(eq=False)
+class Item:
+    draft: Draft
+    is_done: bool = False
+    section: object = None  # which paragraph of reasoning is streaming
+    first_arguments: str = ""  # a placeholder, unless no others come
+
+
+class Items:
+    """Finds the item that each event is about, or starts one."""
+
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._all: list[Item] = []
+        # By kind, id and index, where None stands for any: the latest such item.
+        self._by_key: dict[tuple[DraftKind, object, object], Item] = {}
+
+    def streaming(self, kind: DraftKind, item_id: object, index: object) -> Item:
+        """The item that a delta belongs to."""
+        item = self.find(kind, item_id, index)
+        return item if item and not item.is_done else self._start(kind, {"id": item_id}, index)
+
+    def find(self, kind: DraftKind, item_id: object, index: object) -> Item | None:
+        get = self._by_key.get
+        if item_id and (item := get((kind, item_id, index)) or get((kind, item_id, None))):
+            return item
+        item = get((kind, None, index))
+        if item is None and index is not None:
+            return None
+        return item if item and not item.is_done else None
+
+    def add(self, data: _Json, index: object) -> None:
+        item = self._start(_kind_of(data), data, index)
+        if item.draft.kind == "call":
+            item.first_arguments = _arguments(data)
+            self._reply.charge(len(item.first_arguments))
+
+    def finish(self, data: _Json, index: object) -> None:
+        kind = _kind_of(data)
+        item = self.find(kind, _id_of(data), index)
+        if item is None or (item.is_done and self._is_another_call(data)):
+            item = self._start(kind, data, index)
+        self._fill(item, data)
+
+    def finish_all(self, output: list[_Json]) -> None:
+        """Take from the final response whatever the stream left out."""
+        known = [self._known(data) for data in output]
+        matched = set(known)
+        others: defaultdict[str, deque[Item]] = defaultdict(deque)
+        for item in self._all:
+            if item not in matched:
+                others[item.draft.kind].append(item)
+        for data, found in zip(output, known, strict=True):
+            kind = _kind_of(data)
+            if found is None and others[kind]:
+                found = others[kind].popleft()
+            self._fill(found or self._start(kind, data, None), data)
+        for item in self._all:
+            if not len(item.draft):
+                item.draft.append(item.first_arguments)
+
+    def _known(self, data: _Json) -> Item | None:
+        item_id = data.get("call_id") or data.get("id")
+        return self._by_key.get((_kind_of(data), item_id, None)) if item_id else None
+
+    def _is_another_call(self, data: _Json) -> bool:
+        return bool(data.get("call_id")) and self._known(data) is None
+
+    def _start(self, kind: DraftKind, data: _Json, index: object) -> Item:
+        if kind == "call":
+            call_id = str(data.get("call_id") or data.get("id") or "")
+            item = Item(self._reply.start_call(data.get("name") or "", id=call_id))
+        else:
+            item = Item(self._reply.start(kind))
+        self._all.append(item)
+        self._reply.charge(len(str(index)))
+        for item_id in (None, data.get("id"), data.get("call_id")):
+            if item_id:
+                self._reply.charge(_KEY_OVERHEAD + len(str(item_id)))
+            self._by_key[kind, item_id, index] = self._by_key[kind, item_id, None] = item
+        return item
+
+    def _fill(self, item: Item, data: _Json) -> None:
+        draft = item.draft
+        if draft.kind == "reasoning" and not draft.signature:
+            # Not from `add`, where it may be only the beginning.
+            signature = json.mend_surrogates(data.get("encrypted_content") or "")
+            self._reply.charge(len(signature))
+            draft.signature = signature or None
+        if item.is_done:
+            return
+        item.is_done = True
+        if draft.kind == "provider":
+            draft.keep(data)
+            return
+        if draft.kind == "text":
+            _append_rest(draft, self._message_text(data.get("content") or []))
+        elif draft.kind == "call":
+            if not draft.name:
+                draft.name = json.mend_surrogates(data.get("name") or "")
+                self._reply.charge(len(draft.name))
+            _append_rest(draft, _arguments(data))
+        elif not len(draft):
+            blocks = data.get("summary") or data.get("content") or []
+            draft.append("\n\n".join([block.get("text") or "" for block in blocks]))
+        if kept := {name: data[name] for name in _KEPT_FIELDS[draft.kind] if data.get(name)}:
+            draft.keep(kept)
+
+    def _message_text(self, content: str | list[_Json]) -> str:
+        if isinstance(content, str):
+            return content
+        if any(block.get("refusal") for block in content):
+            self._reply.finish_reason = "refusal"
+        return "".join([block.get("text") or block.get("refusal") or "" for block in content])
+
+
+def _kind_of(data: _Json) -> DraftKind:
+    return _KINDS.get(data.get("type", "message"), "provider")
+
+
+def _id_of(data: _Json) -> object:
+    return data.get("id") or data.get("call_id")
+
+
+def _arguments(data: _Json) -> str:
+    arguments = data.get("arguments")
+    if isinstance(arguments, str):
+        return arguments
+    return "" if arguments is None else json.dumps(arguments).decode()
+
+
+def _append_rest(draft: Draft, whole: str) -> None:
+    so_far = draft.text
+    if len(whole) > len(so_far) and whole.startswith(so_far):
+        draft.append(whole[len(so_far) :])

@@ -1,0 +1,36 @@
+"""OpenAI's Responses API."""
+
+import attrs
+
+from .._wire import responses
+from .._wire.format import Decoder, Settings
+from .._wire.reply import Reply
+from .._wire.request import Request
+from ._http_model import HTTPModel
+
+
+@attrs.frozen
+class OpenAIResponses(HTTPModel):
+    """A model on OpenAI's Responses API, or on a server that speaks it.
+
+    It takes the same options as `OpenAIChat`. The server is asked to store nothing: reasoning
+    comes back encrypted, stays in the history, and is sent again only to the same host.
+
+    In `extra_body`, `"tools"`, `"include"`, `"reasoning"` and `"text"` add to what is sent, so
+    `{"reasoning": {"summary": "auto"}}` asks for summaries and keeps `reasoning_effort`.
+    """
+
+    _format = "openai-responses"
+    _default_provider = "openai"
+
+    def _path(self) -> str:
+        return "responses"
+
+    def _headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    def _encode(self, request: Request, settings: Settings) -> bytes:
+        return responses.encode(request, settings)
+
+    def _decoder(self, reply: Reply) -> Decoder:
+        return responses.ResponsesDecoder(reply)
