@@ -6,6 +6,7 @@ far plus the line so far never passes `max_bytes`.
 
 from collections.abc import Callable
 
+from .._values.errors import ModelError
 from .._values.limits import reply_too_large
 from .density import check_density
 
@@ -56,6 +57,8 @@ class SSEParser:
         """Deliver a last event that has no blank line after it."""
         if self._line:
             self._read_line(self._take_line())
+        if self._is_error and _is_cut(self._data):
+            raise ModelError("The response ended inside a report of an error.", kind="network")
         self._dispatch()
 
     def _split(self, data: bytes) -> None:
@@ -125,3 +128,9 @@ class SSEParser:
         elif data:
             check_density(data, self._max_bytes)
             self._on_event(data)
+
+
+def _is_cut(data: EventData) -> bool:
+    """Whether this is nothing, or only the start of a JSON object."""
+    data = data.strip()
+    return not data or data.count(b"{") > data.count(b"}")
