@@ -120,37 +120,41 @@ def _result(result: ToolResultMessage) -> _Json:
 
 def _reply(message: AssistantMessage, vendor: str) -> list[_Json]:
     """OpenAI ties reasoning to the next item by their ids, and refuses either one alone."""
-    parts = _sendable(message, vendor)
-    reasoning = [part for part in message.content if isinstance(part, ReasoningPart)]
-    with_ids = bool(reasoning) and len(reasoning) == sum(
-        isinstance(part, ReasoningPart) for part in parts
-    )
-    items = [_item(part, with_ids) for part in parts]
+    items: list[_Json] = []
+    after_reasoning: bool | None = None  # whether the latest reasoning, if any, was sent
+    for part, can_go in zip(message.content, _sendable(message, vendor), strict=True):
+        if isinstance(part, ReasoningPart):
+            after_reasoning = can_go
+        elif isinstance(part, ProviderPart) and after_reasoning is False and vendor in _OPENAI:
+            continue  # it cannot go without its id
+        if can_go:
+            items.append(_item(part, with_id=bool(after_reasoning)))
     if vendor == "deepseek":  # which wants nothing between calls and their results
         items.sort(key=lambda item: item.get("type") == "function_call")
     return items
 
 
-def _sendable(message: AssistantMessage, vendor: str) -> list[ReplyPart]:
-    """The parts that can go back. Reasoning needs whatever came directly after it."""
+def _sendable(message: AssistantMessage, vendor: str) -> list[bool]:
+    """Whether each part can go back. Reasoning needs whatever came directly after it."""
     answered = {
         str(part.provider_data.get("call_id"))
         for part in message.content
         if isinstance(part, ProviderPart) and _is_output(part.provider_data)
     }
     is_whole = message.finish_reason not in ("interrupted", "refusal")  # which lose their calls
-    kept: list[ReplyPart] = []
+    verdicts: list[bool] = []
     follower: ReplyPart | None = None
     for part in reversed(message.content):
         if isinstance(part, ReasoningPart):
-            if is_whole and follower is not None and _can_replay(part, follower, vendor):
-                kept.append(part)
-        elif _is_left_out(part, answered):
-            # Other servers put an empty message between reasoning and its call.
-            follower = None if vendor in _OPENAI else follower
+            can_go = is_whole and follower is not None and _can_replay(part, follower, vendor)
         else:
-            kept.append(follower := part)
-    return kept[::-1]
+            can_go = not _is_left_out(part, answered)
+        if can_go:
+            follower = part
+        elif vendor in _OPENAI:  # other servers put an empty message before a call
+            follower = None
+        verdicts.append(can_go)
+    return verdicts[::-1]
 
 
 def _is_output(item: Mapping[str, Any]) -> bool:
@@ -173,15 +177,14 @@ def _can_replay(part: ReasoningPart, follower: ReplyPart, vendor: str) -> bool:
     return bool(part.signature or data.get("content"))
 
 
-def _item(part: ReplyPart, with_ids: bool) -> _Json:
+def _item(part: ReplyPart, *, with_id: bool) -> _Json:
     data = dict(part.provider_data or {})
     if isinstance(part, ProviderPart):
-        data.pop("created_by", None)  # sent, but not taken back
-        return data
+        return _as_input(data)
     if isinstance(part, ReasoningPart):
         signature = {"encrypted_content": part.signature} if part.signature else {}
         return {"type": "reasoning", "summary": [], **data, **signature}
-    if not with_ids:
+    if not with_id:
         data.pop("id", None)
     if isinstance(part, ToolCall):
         call = {"call_id": part.id, "name": part.name, "arguments": part.arguments_json}
@@ -191,3 +194,13 @@ def _item(part: ReplyPart, with_ids: bool) -> _Json:
         return {**message, "content": part.text}
     block = {"type": "output_text", "text": part.text, "annotations": []}
     return {**message, "status": "completed", "content": [block]}
+
+
+def _as_input(item: _Json) -> _Json:
+    """An unmodelled item, without what the API sends but does not list as input."""
+    item.pop("created_by", None)
+    action = item.get("action")
+    if isinstance(action, dict) and isinstance(sources := action.get("sources"), list):
+        pages = [source for source in sources if isinstance(source, dict) and "url" in source]
+        item["action"] = {**action, "sources": pages}
+    return item

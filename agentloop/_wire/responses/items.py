@@ -29,6 +29,7 @@ _KEY_OVERHEAD = 128
 @attrs.define(eq=False)
 class Item:
     draft: Draft
+    index: object
     is_done: bool = False
     section: object = None  # which paragraph of reasoning is streaming
     first_arguments: str = ""  # a placeholder, unless no others come
@@ -52,10 +53,10 @@ class Items:
         get = self._by_key.get
         if item_id and (item := get((kind, item_id, index)) or get((kind, item_id, None))):
             return item
-        item = get((kind, None, index))
-        if item is None and index is not None:
+        item = get((kind, None, index)) or get((kind, None, None))
+        if item is None or item.is_done:
             return None
-        return item if item and not item.is_done else None
+        return item if index is None or item.index in (None, index) else None
 
     def add(self, data: _Json, index: object) -> None:
         item = self._start(_kind_of(data), data, index)
@@ -97,9 +98,9 @@ class Items:
     def _start(self, kind: DraftKind, data: _Json, index: object) -> Item:
         if kind == "call":
             call_id = str(data.get("call_id") or data.get("id") or "")
-            item = Item(self._reply.start_call(data.get("name") or "", id=call_id))
+            item = Item(self._reply.start_call(data.get("name") or "", id=call_id), index)
         else:
-            item = Item(self._reply.start(kind))
+            item = Item(self._reply.start(kind), index)
         self._all.append(item)
         self._reply.charge(len(str(index)))
         for item_id in (None, data.get("id"), data.get("call_id")):
