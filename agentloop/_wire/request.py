@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 
+from .._values import json
 from .._values.limits import Limits
 from .._values.messages import Message
 
@@ -50,3 +51,10 @@ class Request:
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields changed."""
         return attrs.evolve(self, **changes)
+
+
+def instructions_with_schema(request: Request) -> str:
+    """The instructions, asking in words for `output_schema`."""
+    schema = json.dumps(request.output_schema).decode()
+    wish = f"Give your final answer as JSON alone, fitting this JSON Schema:\n{schema}"
+    return f"{request.instructions}\n\n{wish}".lstrip()

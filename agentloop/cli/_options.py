@@ -49,7 +49,9 @@ def choose_model(options: argparse.Namespace) -> "Model | None":
     from ..models._providers import resolve_model
 
     key = None if options.api_key_env is None else _read_key(options.api_key_env)
-    if options.base_url is not None:
+    # Only a format's name is a prefix here: "mistral:7b" is also a model on a local server.
+    names_format = options.model.startswith(("openai:", "openai-chat:", "anthropic:", "gemini:"))
+    if options.base_url is not None and not names_format:
         return OpenAIChat(options.model, base_url=options.base_url, api_key=key)
     try:
         model = resolve_model(options.model)
@@ -60,9 +62,8 @@ def choose_model(options: argparse.Namespace) -> "Model | None":
             code=error.code,
             next_action=f"Set --model to {forms}, or add --base-url URL for any compatible server.",
         ) from None
-    if key is not None and isinstance(model, HTTPModel):
-        return attrs.evolve(model, api_key=key)
-    return model
+    assert isinstance(model, HTTPModel)
+    return attrs.evolve(model, base_url=options.base_url, api_key=key)
 
 
 def _read_key(variable: str) -> str:

@@ -164,5 +164,5 @@ def test_retry_needs_an_attempt():
 @pytest.mark.parametrize("model", ["gpt", "nobody:gpt", "openai-chat:", None, OpenAIChat])
 def test_unusable_model_lists_what_works(model):
     """It fails when the agent is made."""
-    with pytest.raises(ConfigError, match='"openai-chat:NAME"'):
+    with pytest.raises(ConfigError, match=r"PROVIDER:NAME.*anthropic"):
         Agent(model)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import re
 import tracemalloc
 
 import pytest
@@ -102,7 +101,7 @@ def slots(value):
 def test_any_shape_gives_a_reply_or_a_model_error(stream, value, data):
     """Any one value of a good stream may be replaced with any other."""
     format, body = stream
-    events = [json.loads(line) for line in re.findall(rb"(?m)^data: ?(\{.*)$", body)]
+    events = [json.loads(event) for event in parse([body], 2**24) if event.startswith(b"{")]
     places = list(slots(events))
     container, key = places[data.draw(st.integers(0, len(places) - 1))]
     container[key] = value

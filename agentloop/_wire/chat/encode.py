@@ -17,8 +17,8 @@ from ..._values.messages import (
     ToolResultMessage,
 )
 from .. import media, replay
-from ..format import Settings
-from ..request import Request, ToolSpec
+from ..format import Settings, merge_body
+from ..request import Request, ToolSpec, instructions_with_schema
 
 _Json = dict[str, Any]
 
@@ -26,6 +26,8 @@ _OPENAI = ("openai", "azure")
 _VALID_IDS = {"mistral": re.compile(r"[A-Za-z0-9]{9}")} | dict.fromkeys(
     _OPENAI, re.compile(r".{1,40}")
 )
+# These refuse a response_format beside tools, or then never call one.
+_FORMAT_EXCLUDES_TOOLS = ("deepseek", "google", "groq", "mistral", "ollama")
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 # Gemini refuses a call that has no signature; this is its documented stand-in for one.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -38,26 +40,57 @@ def encode(request: Request, settings: Settings) -> bytes:
         request.messages, origin=settings.origin, valid_id=_VALID_IDS.get(vendor, replay.ANY_ID)
     )
     messages = _messages(history, vendor)
-    if request.instructions.strip():
-        messages.insert(0, {"role": "system", "content": request.instructions})
-    limit_field = "max_completion_tokens" if vendor in _OPENAI else "max_tokens"
-    body: _Json = {
+    response_format, instructions = _output_format(request, vendor)
+    if instructions.strip():
+        messages.insert(0, {"role": "system", "content": instructions})
+    effort = settings.reasoning_effort
+    own: _Json = {
         "model": settings.model,
         "messages": messages,
         "tools": [_tool(tool) for tool in request.tools] or None,
+        "tool_choice": _tool_choice(settings.tool_choice),
+        "response_format": response_format,
         "stream": True,
-        limit_field: settings.max_tokens,
+        "max_completion_tokens" if vendor in _OPENAI else "max_tokens": settings.max_tokens,
         "temperature": settings.temperature,
-        **settings.extra_body,
     }
-    if body["stream"] and vendor != "mistral":  # which refuses it, and sends usage unasked
-        body.setdefault("stream_options", {"include_usage": True})
+    if effort and vendor == "openrouter":
+        own["reasoning"] = {"effort": effort}
+    else:
+        own["reasoning_effort"] = effort
+    # Mistral refuses the option, and sends usage unasked.
+    if settings.extra_body.get("stream", True) and vendor != "mistral":
+        own["stream_options"] = {"include_usage": True}
+    body = merge_body(own, settings.extra_body)
     if body.get("n") not in (None, 1):
         raise ConfigError(
             "A turn can follow only one reply at a time.",
             next_action='Remove "n" from extra_body=, and run several turns instead.',
         )
-    return json.dumps({name: value for name, value in body.items() if value is not None})
+    return json.dumps(body)
+
+
+def _output_format(request: Request, vendor: str) -> tuple[_Json | None, str]:
+    """The `response_format`, and the instructions, which carry the schema where it cannot."""
+    schema = request.output_schema
+    if schema is None:
+        return None, request.instructions
+    if request.tools and vendor in _FORMAT_EXCLUDES_TOOLS:
+        return None, instructions_with_schema(request)
+    if vendor == "deepseek":
+        return {"type": "json_object"}, instructions_with_schema(request)
+    # OpenAI shows the model the schema; other servers may only constrain it, or do nothing.
+    instructions = request.instructions if vendor in _OPENAI else instructions_with_schema(request)
+    return {
+        "type": "json_schema",
+        "json_schema": {"name": "output", "schema": schema},
+    }, instructions
+
+
+def _tool_choice(choice: str | None) -> _Json | str | None:
+    if choice in (None, "auto", "none", "required"):
+        return choice
+    return {"type": "function", "function": {"name": choice}}
 
 
 def _tool(tool: ToolSpec) -> _Json:
