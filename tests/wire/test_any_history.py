@@ -81,7 +81,9 @@ def write_responses(parts, is_too_long, mark):
                 start = {"type": "web_search_call", "id": f"ws_{mark()}", "status": "in_progress"}
                 delta, end = None, {"status": "completed", "action": {"type": "search"}}
             case Call(id, name, arguments):
-                start = {"type": "function_call", "id": f"fc_{mark()}", "call_id": id, "name": name}
+                # Without a call id the item's id stands in, and may then go to anyone.
+                item_id = f"fc_{mark() if id else mark().upper()}"
+                start = {"type": "function_call", "id": item_id, "call_id": id, "name": name}
                 start["arguments"] = ""
                 delta, end = ("function_call_arguments", arguments), {"arguments": arguments}
         yield {"type": "response.output_item.added", "output_index": index, "item": start}
