@@ -88,6 +88,7 @@ def llama(outside_environment, tmp_path_factory):
         *(program, "--model", model, "--host", "127.0.0.1", "--port", str(port), "--offline"),
         *("--threads", "1", "--ctx-size", "2048", "--parallel", "1", "--slots"),
         *("--temp", "0", "--n-predict", "200"),
+        "--no-cache-prompt",  # or a reply depends on which test ran before
         # The model's own template drops tools.
         *("--jinja", "--chat-template-file", HERE / "tools.jinja"),
     ]

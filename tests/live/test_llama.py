@@ -4,11 +4,11 @@ import pytest
 import trio
 
 from agentloop import Agent, TextDelta, ToolFinished, ToolStarted
-from agentloop.models import OpenAIChat
+from agentloop.models import Anthropic, OpenAIChat, OpenAIResponses
 from agentloop.testing import check_history
 
 # Each model class, and the path that its base_url ends with.
-BASE_PATHS = {OpenAIChat: "/v1"}
+BASE_PATHS = {OpenAIChat: "/v1", OpenAIResponses: "/v1", Anthropic: ""}
 
 # Without an example, a model this small recites the tool's schema instead of calling it.
 CALL_EXAMPLE = """To call a tool, reply like this:
