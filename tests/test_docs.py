@@ -1,24 +1,30 @@
 """Every Python block in the README and the manual runs, each by itself."""
 
-import queue
 import re
 import runpy
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-import trio
 
-from agentloop.testing import open_model_server
+from agentloop import Agent
+from tests.wire.harness import FORMATS, SSE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```py(?:thon)?\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 # The prefix of each vendor's variables, and the path that its base URL ends with.
-VENDORS = {"OPENAI": "/v1", "ANTHROPIC": "", "GEMINI": ""}
+VENDORS = {"OPENAI": "/v1", "ANTHROPIC": "", "GEMINI": "", "GOOGLE_GEMINI": ""}
+ENDPOINTS = {
+    "/chat/completions": "chat",
+    "/responses": "responses",
+    "/messages": "anthropic",
+    ":streamGenerateContent": "gemini",
+}
 
 
 def find_blocks(page):
@@ -30,32 +36,53 @@ def find_blocks(page):
         yield pytest.param(source, id=f"{page.relative_to(ROOT).as_posix()}:{line}")
 
 
+class PlainAnswer(BaseHTTPRequestHandler):
+    """Gives one line of text, in the format that the path asks for."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["content-length"]))
+        for ending, format in ENDPOINTS.items():
+            if self.path.partition("?")[0].endswith(ending):
+                self.send_response(200)
+                self.send_header("content-type", SSE)
+                self.send_header("content-length", str(len(FORMATS[format].last_reply)))
+                self.send_header("connection", "close")
+                self.end_headers()
+                self.wfile.write(FORMATS[format].last_reply)
+                return
+        self.send_error(404)
+
+
 @pytest.fixture(scope="module")
 def model_server_url():
-    """A scripted server in a thread of its own, since the blocks call `trio.run` themselves."""
-    started, scope = queue.Queue(1), trio.CancelScope()
-
-    async def serve():
-        with scope:
-            async with open_model_server(lambda request: "A scripted reply.") as server:
-                started.put((server.base_url, trio.lowlevel.current_trio_token()))
-                await trio.sleep_forever()
-
-    with ThreadPoolExecutor(1) as pool:
-        serving = pool.submit(trio.run, serve)
-        serving.add_done_callback(lambda _: started.put(None))
-        base_url, token = started.get() or serving.result()
-        yield base_url.removesuffix("/v1")
-        token.run_sync_soon(scope.cancel)
+    """A server in a thread of its own, since the blocks call `trio.run` themselves."""
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), PlainAnswer) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        serving = pool.submit(server.serve_forever)
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
         serving.result()
 
 
-@pytest.mark.parametrize("source", [block for page in PAGES for block in find_blocks(page)])
-def test_block_runs(source, model_server_url, tmp_path, monkeypatch):
-    """A block runs as a script in an empty folder; hosted models are played on loopback."""
+@pytest.fixture
+def hosted_models(model_server_url, monkeypatch):
     for vendor, path in VENDORS.items():
         monkeypatch.setenv(f"{vendor}_BASE_URL", model_server_url + path)
         monkeypatch.setenv(f"{vendor}_API_KEY", "test-key")
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic", "gemini"])
+async def test_blocks_may_name_a_hosted_model(provider, hosted_models):
+    """The stand-in server answers in each wire format."""
+    result = await Agent(f"{provider}:any").run("Hello")
+    assert (result.status, result.text) == ("completed", "Done.")
+
+
+@pytest.mark.parametrize("source", [block for page in PAGES for block in find_blocks(page)])
+def test_block_runs(source, hosted_models, tmp_path, monkeypatch):
+    """A block runs as a script in an empty folder; hosted models are played on loopback."""
     script = tmp_path / "block.py"
     script.write_text(source, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
@@ -64,7 +91,8 @@ def test_block_runs(source, model_server_url, tmp_path, monkeypatch):
 
 
 def test_ci_runs_the_readme_test_command():
-    """The last line of `.ci/run` is a command that the README gives."""
-    command = (ROOT / ".ci" / "run").read_text(encoding="utf-8").splitlines()[-1]
-    assert "nox" in command
-    assert command in PAGES[0].read_text(encoding="utf-8").splitlines()
+    """`.ci/run` runs a command that the README gives, and then the interop session."""
+    script = (ROOT / ".ci" / "run").read_text(encoding="utf-8")
+    first, second = re.findall(r"^ *(.*bin/nox.*)$", script, re.MULTILINE)
+    assert first in PAGES[0].read_text(encoding="utf-8").splitlines()
+    assert second.endswith("nox -s interop")
