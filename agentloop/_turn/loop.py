@@ -84,6 +84,7 @@ class Loop:
             messages=self._state.transcript.to_send(),
             instructions=self._instructions,
             tools=self._plan.specs,
+            step=self._state.outbox.step,
             limits=self._state.limits,
             lease=self._lease,
         )

@@ -4,6 +4,7 @@
 They go back to that provider unchanged, and to no other.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -49,6 +50,16 @@ class TextPart:
     )
 
 
+def _media_type(given: str) -> str:
+    media_type = given.partition(";")[0].strip().lower() if isinstance(given, str) else ""
+    if not re.fullmatch(r"[\w.+-]+/[\w.+-]+", media_type):
+        raise ConfigError(
+            f"media_type={given!r} is not a media type.",
+            next_action='Set media_type to one such as "image/png" or "application/pdf".',
+        )
+    return "image/jpeg" if media_type == "image/jpg" else media_type
+
+
 def _size_only(data: bytes) -> str:
     return f"<{len(data):,} bytes>"
 
@@ -58,7 +69,7 @@ class ImagePart:
     """An image's bytes, with a media type such as `"image/png"`."""
 
     data: bytes = attrs.field(repr=_size_only, validator=attrs.validators.instance_of(bytes))
-    media_type: str
+    media_type: str = attrs.field(converter=_media_type)
 
 
 @attrs.frozen
@@ -66,7 +77,7 @@ class FilePart:
     """A document's bytes, with a media type such as `"application/pdf"`."""
 
     data: bytes = attrs.field(repr=_size_only, validator=attrs.validators.instance_of(bytes))
-    media_type: str
+    media_type: str = attrs.field(converter=_media_type)
     name: str | None = attrs.field(default=None, kw_only=True)
 
 

@@ -60,8 +60,11 @@ _OVERFLOW_WORDING = (
 _WORDING: dict[ModelErrorKind, str] = {
     "context_overflow": _OVERFLOW_WORDING,
     "auth": r"(incorrect|invalid) api[ -]?key|api[ -]?key (is )?(not valid|invalid|expired)",
-    "quota": r"credit balance is too low|insufficient (balance|credits)",
+    "quota": r"credit balance is too low|insufficient (balance|credits)"
+    r"|reached your specified API usage limits",
 }
+# xAI's 429 for exhausted credit has no code. Narrow, since other 429s also speak of quotas.
+_SPENT_WORDING = "used all available credits"
 
 
 @attrs.define
@@ -166,6 +169,10 @@ def _classify(status: int | None, codes: list[str], said: str) -> ModelErrorKind
         kind = _kind_of_codes(plain_codes, _GENERAL_CODES) or "server"
     else:
         kind = _STATUSES.get(status, "bad_request" if 400 <= status < 500 else "server")
+    if status == 413 and "ratelimitexceeded" in plain_codes:  # Groq's tokens per minute
+        return "rate_limit"
+    if _SPENT_WORDING in said:
+        return "quota"
     if kind == "bad_request" or (kind == "server" and status in (None, 500)):
         for worded_kind, pattern in _WORDING.items():
             if re.search(pattern, said, re.IGNORECASE):

@@ -3,8 +3,18 @@
 import base64
 import mimetypes
 
+import attrs
+
 from .._values.errors import ModelError
-from .._values.messages import Content, FilePart, ImagePart
+from .._values.messages import (
+    AssistantMessage,
+    Content,
+    FilePart,
+    ImagePart,
+    Message,
+    TextPart,
+    UserMessage,
+)
 
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 
@@ -42,8 +52,27 @@ def file_name(part: ImagePart | FilePart) -> str:
 
 def cannot_carry(part: ImagePart | FilePart, api: str, accepted: str) -> ModelError:
     return ModelError(
-        f"{api} cannot carry {part.media_type[:80]!r}, which a prompt or tool result holds.",
+        f"{api} cannot carry {part.media_type!r}, which a prompt or tool result holds.",
         kind="bad_request",
-        details={"media_type": part.media_type[:80]},
-        next_action=f"Convert it to {accepted}, or use a model that takes it.",
+        details={"media_type": part.media_type},
+        next_action=f"Convert it to {accepted}, "
+        "use a model that takes it, or go on with a new prompt.",
     )
+
+
+def leave_out_earlier(messages: tuple[Message, ...], media_type: str) -> tuple[Message, ...]:
+    """Put a note in place of such parts before the newest prompt, so a conversation can go on."""
+    prompts = [index for index, message in enumerate(messages) if isinstance(message, UserMessage)]
+    newest = prompts[-1] if prompts else 0
+    note = TextPart(f"[{media_type} left out: this model cannot read it]")
+
+    def without(message: Message) -> Message:
+        if isinstance(message, AssistantMessage):
+            return message
+        parts = [
+            part if isinstance(part, TextPart) or part.media_type != media_type else note
+            for part in message.content
+        ]
+        return attrs.evolve(message, content=parts)
+
+    return (*map(without, messages[:newest]), *messages[newest:])

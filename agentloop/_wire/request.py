@@ -37,6 +37,7 @@ class Request:
     Attributes:
         output_schema: The JSON Schema, of an object, that the final reply's text should fit.
         tool_choice: `"auto"`, `"none"`, `"required"` or a tool's name. Overrides the model's.
+        step: Which of its turn's model calls this is, from 1.
     """
 
     messages: tuple[Message, ...] = attrs.field(converter=_messages)
@@ -44,6 +45,7 @@ class Request:
     tools: tuple[ToolSpec, ...] = attrs.field(default=(), converter=_tools)
     output_schema: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
     tool_choice: str | None = None
+    step: int = 1
     limits: Limits = attrs.field(default=Limits(), repr=False)
     # The turn's connections, so that they survive from step to step.
     _lease: "Lease | None" = attrs.field(default=None, eq=False, repr=False)

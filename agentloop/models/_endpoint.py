@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
@@ -28,6 +29,12 @@ class Endpoint:
         return self.base.hostname or ""
 
     @property
+    def route(self) -> str:
+        """Tells apart the providers behind one gateway. Hashed, as a path may name an account."""
+        path = self.base.path.rstrip("/").removesuffix("/v1")
+        return f"/{zlib.crc32(path.encode()):08x}" if path else ""
+
+    @property
     def vendor(self) -> str:
         # Regions are subdomains, such as eu.api.openai.com.
         parent = self.host.partition(".")[2]
@@ -50,6 +57,8 @@ def find_endpoint(service: Service, base_url: str | None, api_key: str | None) -
     variables = " or ".join(service.key_variables)
     if base_url is not None:
         base = parse_base_url(base_url, "base_url=")
+        if not base.path.strip("/"):
+            base = base._replace(path=service.url_suffix)
     else:
         base = _base_from_environment(service)
     reads_variables = base_url is None and api_key is None

@@ -8,10 +8,11 @@ import attrs
 
 from .._http.leases import Lease
 from .._values import json
-from .._values.errors import AgentloopError, ConfigError, PayloadTooLargeError
+from .._values.errors import AgentloopError, ConfigError, ModelError, PayloadTooLargeError
 from .._values.limits import require_count, require_seconds
-from .._values.messages import ToolResultMessage
+from .._values.messages import UserMessage
 from .._wire.format import Decoder, Settings
+from .._wire.media import leave_out_earlier
 from .._wire.reply import Reply
 from .._wire.request import Request
 from ._endpoint import (
@@ -130,7 +131,7 @@ class HTTPModel(abc.ABC):
 
         service = SERVICES[self.provider or self._default_provider]
         endpoint = find_endpoint(service, self.base_url, self.api_key)
-        reply.origin = f"{self._format}:{endpoint.host}"
+        reply.origin = f"{self._format}:{endpoint.host}{endpoint.route}"
         lease = request._lease or Lease()
         exchange = Exchange(
             url=endpoint.url(self._path()),
@@ -145,6 +146,9 @@ class HTTPModel(abc.ABC):
         try:
             await exchange.run()
         except AgentloopError as error:
+            if isinstance(error, ModelError) and error.status in (404, 405):
+                asked = f"{public_url(endpoint.base).rstrip('/')}/{self._path().partition('?')[0]}"
+                error.next_action += f" The request went to {asked}."
             values = self.extra_headers.values()
             tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
             in_urls = [*secrets_in(endpoint.base), *exchange.proxy_secrets()]
@@ -167,8 +171,18 @@ class HTTPModel(abc.ABC):
         names = [tool.name for tool in request.tools]
         _require(choice in ("required", *names), "tool_choice=", _TOOL_CHOICES)
         # Forced at every step, the model could never answer.
-        has_called = bool(request.messages) and isinstance(request.messages[-1], ToolResultMessage)
-        return None if has_called and request.tool_choice is None else choice
+        is_first = request.step == 1 and isinstance(request.messages[-1], UserMessage)
+        return choice if is_first or request.tool_choice else None
+
+    def _encode_what_it_can(self, request: Request, settings: Settings) -> bytes:
+        while True:
+            try:
+                return self._encode(request, settings)
+            except ModelError as error:
+                messages = leave_out_earlier(request.messages, error.details.get("media_type", ""))
+                if messages == request.messages:
+                    raise
+                request = request.replace(messages=messages)
 
     def _body(self, request: Request, endpoint: Endpoint, origin: str) -> bytes:
         settings = Settings(
@@ -181,7 +195,7 @@ class HTTPModel(abc.ABC):
             tool_choice=self._tool_choice(request),
             extra_body=self.extra_body,
         )
-        body = self._encode(request, settings)
+        body = self._encode_what_it_can(request, settings)
         size = len(body)
         if size > request.limits.max_request_bytes:
             del body  # the traceback keeps this frame

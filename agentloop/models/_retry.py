@@ -65,10 +65,13 @@ async def with_retries(
     outlast the caller's deadline is not begun: the error is raised while it can still be seen.
     """
     place = failures = own_failures = 0
+    given_up: list[dict[str, object]] = []
     while True:
         try:
             return await attempt(models[place])
         except ModelError as error:
+            if given_up:
+                error.details["earlier_models"] = list(given_up)
             if not (error.retryable or error.kind == "quota"):
                 raise
             failures, own_failures = failures + 1, own_failures + 1
@@ -76,6 +79,7 @@ async def with_retries(
             await trio.lowlevel.checkpoint_if_cancelled()
             delay = _delay_after(own_failures, error, getattr(models[place], "retry", None))
             if delay is None:
+                given_up.append({"model": models[place].name, "kind": error.kind})
                 place, own_failures, delay = place + 1, 0, 0.0
                 if place == len(models):
                     raise

@@ -48,6 +48,7 @@ async def test_the_last_failure_is_raised(autojump_clock):
     with pytest.raises(ModelError) as caught:
         await Agent(Fallback(failing("server"), failing("quota"))).run("go")
     assert (caught.value.kind, caught.value.result.usage.requests) == ("quota", 3)
+    assert caught.value.details["earlier_models"] == [{"model": "first", "kind": "server"}]
 
 
 async def test_a_stop_does_not_move_on():

@@ -157,7 +157,7 @@ async def test_a_foreign_history_is_made_legal():
 
 async def test_bad_input_names_its_remedy():
     """Media that the API cannot take and an unknown cache lifetime are refused unsent."""
-    played = await run(history=[UserMessage([FilePart(b"x", "audio/wav")])])
+    played = await run(prompt=FilePart(b"x", "audio/wav"))
     assert (played.requests, played.result.error.kind) == ([], "bad_request")
     with pytest.raises(ConfigError, match="cache="):
         Anthropic("m", cache="1d")
@@ -213,7 +213,7 @@ def test_output_schema(field, reduced):
     validate(MessageCreateParamsStreaming, body)
     if reduced is None:
         assert "output_config" not in body
-        assert json.loads(body["system"][0]["text"].partition(": ")[2]) == schema
+        assert json.loads(body["system"][0]["text"].splitlines()[-1]) == schema
     else:
         closed = {**inner, "properties": {"a": reduced}, "additionalProperties": False}
         assert body["output_config"]["format"]["schema"] == closed

@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from ..._values import json
+from ..._values.errors import ConfigError
 from ..format import Settings, merge_body
-from ..request import Request, ToolSpec
+from ..request import Request, ToolSpec, instructions_with_schema
 from .history import encode_history
 from .schema import reduce_schema
 
@@ -29,8 +30,7 @@ def encode(request: Request, settings: Settings, *, cache_ttl: str | None = None
         if schema := reduce_schema(request.output_schema):
             output_config["format"] = {"type": "json_schema", "schema": schema}
         else:
-            wanted = json.dumps(request.output_schema).decode()
-            system.append(f"Your final answer must be only JSON that fits this schema: {wanted}")
+            system = [instructions_with_schema(request)]
     system_blocks: list[_Json] = [{"type": "text", "text": text} for text in system]
     tools = [_tool(tool) for tool in request.tools]
     cache = {"type": "ephemeral", "ttl": cache_ttl} if cache_ttl else None
@@ -77,6 +77,11 @@ def _thinking(settings: Settings, max_tokens: int) -> tuple[_Json | None, _Json]
     thinking: _Json = {"type": "adaptive"}
     config = {"effort": "low" if effort == "minimal" else effort}
     if _TAKES_BUDGET.search(settings.model):
+        if max_tokens <= _MIN_BUDGET:
+            raise ConfigError(
+                f"This model's thinking needs more than {_MIN_BUDGET:,} output tokens.",
+                next_action="Raise max_tokens=, or leave reasoning_effort= out.",
+            )
         budget = min(_BUDGETS.get(effort, max_tokens), max_tokens * 3 // 4)
         thinking, config = {"type": "enabled", "budget_tokens": max(budget, _MIN_BUDGET)}, {}
     is_forced = settings.tool_choice not in (None, "auto", "none")  # refused along with thinking

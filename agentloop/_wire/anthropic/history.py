@@ -141,7 +141,7 @@ def _block(part: Content) -> _Json:
         return _text(part.text)
     if (text := media.file_as_text(part)) is not None:
         return _text(text)
-    media_type = part.media_type.lower().replace("/jpg", "/jpeg")
+    media_type = part.media_type
     if media_type not in (*_IMAGE_TYPES, "application/pdf"):
         raise media.cannot_carry(part, "Anthropic's API", "text, a PDF, JPEG, PNG, GIF or WebP")
     source = {"type": "base64", "media_type": media_type, "data": media.as_base64(part)}
