@@ -3,8 +3,9 @@
 from ._scheduler.handle import TurnHandle
 from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
-from ._tools.definition import Tool, tool
+from ._tools.definition import Tool, client_tool, tool
 from ._turn.agent import Agent
+from ._turn.hooks import ModelContext, ModelHook, NextModel, NextTool, ToolHook
 from ._turn.turn import Turn, TurnStatistics
 from ._values.errors import (
     AgentloopError,
@@ -12,6 +13,7 @@ from ._values.errors import (
     HistoryError,
     LimitExceededError,
     ModelError,
+    OutputError,
     PaginationError,
     PayloadTooLargeError,
     SchedulerBusyError,
@@ -25,8 +27,10 @@ from ._values.events import (
     Event,
     ReasoningDelta,
     Retrying,
+    Steered,
     StepFinished,
     StepStarted,
+    SubagentEvent,
     TextDelta,
     ToolCallDelta,
     ToolFinished,
@@ -48,6 +52,7 @@ from ._values.messages import (
     ToolResultMessage,
     UserMessage,
 )
+from ._values.pausing import Answer, Approve, Deny, PendingCall, Provide
 from ._values.results import ErrorInfo, TurnResult
 from ._values.serial import dump_event, dump_messages, load_event, load_messages
 from ._values.usage import Usage
@@ -55,9 +60,12 @@ from ._values.usage import Usage
 __all__ = [
     "Agent",
     "AgentloopError",
+    "Answer",
+    "Approve",
     "AssistantMessage",
     "ConfigError",
     "CustomEvent",
+    "Deny",
     "ErrorInfo",
     "Event",
     "FilePart",
@@ -66,10 +74,17 @@ __all__ = [
     "LimitExceededError",
     "Limits",
     "Message",
+    "ModelContext",
     "ModelError",
+    "ModelHook",
+    "NextModel",
+    "NextTool",
+    "OutputError",
     "PaginationError",
     "PayloadTooLargeError",
+    "PendingCall",
     "Prompt",
+    "Provide",
     "ProviderPart",
     "ReasoningDelta",
     "ReasoningPart",
@@ -78,8 +93,10 @@ __all__ = [
     "SchedulerBusyError",
     "SchedulerClosedError",
     "SchedulerStatistics",
+    "Steered",
     "StepFinished",
     "StepStarted",
+    "SubagentEvent",
     "TextDelta",
     "TextPart",
     "Tool",
@@ -89,6 +106,7 @@ __all__ = [
     "ToolDefinitionError",
     "ToolError",
     "ToolFinished",
+    "ToolHook",
     "ToolResultMessage",
     "ToolStarted",
     "Turn",
@@ -100,6 +118,7 @@ __all__ = [
     "UnreadableBodyError",
     "Usage",
     "UserMessage",
+    "client_tool",
     "dump_event",
     "dump_messages",
     "load_event",

@@ -70,8 +70,8 @@ class Admission:
             self._admit(self.waiting.popitem(last=False)[0])
         self._is_empty.value = not self._seats
 
-    def stop(self, seat: Seat, reason: str) -> None:
-        seat.state.stop(reason)
+    def stop(self, seat: Seat, reason: str, after_step: bool = False) -> None:
+        seat.state.stop(reason, after_step=after_step and seat in self.running)
         self.waiting.pop(seat, None)
         seat.ready.set()
 

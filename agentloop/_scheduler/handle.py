@@ -4,13 +4,15 @@ from collections.abc import Callable
 from typing import Generic
 
 from .._turn.driver import Driver
+from .._turn.turn import Turn
+from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
 
 
 class TurnHandle(Generic[OutputT]):
     """A turn that runs in the scheduler's task tree. Dropping the handle does not stop it."""
 
-    def __init__(self, driver: Driver, stop: Callable[[str], None]) -> None:
+    def __init__(self, driver: Driver, stop: Callable[[str, bool], None]) -> None:
         self._driver = driver
         self._stop = stop
 
@@ -22,9 +24,13 @@ class TurnHandle(Generic[OutputT]):
         """The turn's id, which `Scheduler.stop` takes."""
         return self._driver.state.id
 
-    def stop(self, reason: str = "stopped") -> None:
+    def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
         """As `Turn.stop`. It also ends a turn that still waits for a slot."""
-        self._stop(str(reason))
+        self._stop(str(reason), after_step)
+
+    def steer(self, prompt: Prompt) -> bool:
+        """As `Turn.steer`."""
+        return Turn[OutputT](self._driver).steer(prompt)
 
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended. This never raises the turn's error.

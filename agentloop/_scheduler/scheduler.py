@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack, overload
 
@@ -20,6 +20,7 @@ from .._values.groups import bare_errors, lone_leaf, without_cancelled
 from .._values.limits import require_count, require_seconds
 from .._values.log import logger
 from .._values.messages import Message, Prompt
+from .._values.pausing import Answer
 from .._values.results import OutputT, TurnStatus
 from .admission import Admission, Seat
 from .handle import TurnHandle
@@ -81,6 +82,7 @@ class Scheduler:
         *,
         history: Iterable[Message] = (),
         deps: Any = None,
+        answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
     ) -> AbstractAsyncContextManager[Turn[OutputT], Any]:
         """As `Agent.open_turn`, in the caller's task tree. Entering the block waits for a slot.
@@ -91,23 +93,28 @@ class Scheduler:
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown began before the turn had a slot.
         """
-        return self._open(agent, prompt, history=history, deps=deps, turn_id=turn_id)
+        return self._open(
+            agent, prompt, history=history, deps=deps, answers=answers, turn_id=turn_id
+        )
 
     @contextlib.asynccontextmanager
     async def _open(
         self, agent: Agent[Any, Any], prompt: Prompt | None, **options: Any
     ) -> AsyncIterator[Turn[Any]]:
         driver = _prepare(agent, prompt, **options)
-        seat = self._seat(driver)
+        if driver.state.parent is None:  # a child works in its parent's slot, or it could deadlock
+            await self._wait_for_slot(self._seat(driver))
+        async with run_in_block(driver) as turn:
+            yield turn
+
+    async def _wait_for_slot(self, seat: Seat) -> None:
         try:
             await seat.ready.wait()
-            if isinstance(driver.state.error, SchedulerClosedError):
-                raise driver.state.error
+            if isinstance(seat.state.error, SchedulerClosedError):
+                raise seat.state.error
         except BaseException:
             self._admission.leave(seat)
             raise
-        async with run_in_block(driver) as turn:
-            yield turn
 
     @overload
     async def start_turn(
@@ -131,6 +138,7 @@ class Scheduler:
         *,
         history: Iterable[Message] = (),
         deps: Any = None,
+        answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
     ) -> TurnHandle[OutputT]:
         """Start a turn in the scheduler's task tree, and return at once, slot or no slot.
@@ -141,13 +149,21 @@ class Scheduler:
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown has begun.
         """
-        driver = _prepare(agent, prompt, history=history, deps=deps, turn_id=turn_id)
+        driver = _prepare(
+            agent,
+            prompt,
+            history=history,
+            deps=deps,
+            answers=answers,
+            turn_id=turn_id,
+            is_independent=True,
+        )
         await trio.lowlevel.checkpoint()
         seat = self._seat(driver)
         self._nursery.start_soon(_run_in_background, driver, seat, name=f"turn:{driver.state.id}")
         return TurnHandle(driver, functools.partial(self._admission.stop, seat))
 
-    def stop(self, turn_id: str, reason: str = "stopped") -> bool:
+    def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
         """Stop a running or waiting turn. False if there is no such turn, or it has ended."""
         if not isinstance(turn_id, str):
             raise ConfigError(
@@ -155,7 +171,7 @@ class Scheduler:
             )
         seat = self._admission.find(turn_id)
         if seat is not None:
-            self._admission.stop(seat, str(reason))
+            self._admission.stop(seat, str(reason), after_step)
         return seat is not None
 
     async def shutdown(self, *, grace: float = 0, reason: str = "shutdown") -> None:
@@ -204,7 +220,7 @@ class Scheduler:
 
     def _seat(self, driver: Driver) -> Seat:
         seat = self._admission.enter(driver.state)
-        driver.pool = self._pool
+        driver.state.pool = self._pool
         driver.on_end = functools.partial(self._unseat, seat)
         return seat
 

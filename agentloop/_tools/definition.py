@@ -5,7 +5,7 @@ import inspect
 import math
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, Self, TypedDict, Unpack, overload
 
 import attrs
@@ -26,6 +26,8 @@ R = TypeVar("R", default=Any, covariant=True)
 Q = ParamSpec("Q")
 T = TypeVar("T")
 
+Approval = bool | Callable[[ToolContext[Any], dict[str, Any]], bool | Awaitable[bool]]
+
 # What OpenAI, Anthropic and Gemini all accept.
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
@@ -41,6 +43,9 @@ class Tool(Generic[P, R]):
     limiter: trio.CapacityLimiter | None = None
     sequential: bool = False
     interruptible: bool = True
+    needs_approval: Approval = False
+    idempotent: bool = False
+    runs_on_client: bool = False
     _binder: Binder
     _needs_instance: bool = False
 
@@ -51,6 +56,11 @@ class Tool(Generic[P, R]):
             raise ConfigError(
                 f"Tool {self.name!r} has limiter={self.limiter!r}, which cannot work.",
                 next_action="Set limiter to a trio.CapacityLimiter.",
+            )
+        if not (isinstance(self.needs_approval, bool) or callable(self.needs_approval)):
+            raise ConfigError(
+                f"Tool {self.name!r} has needs_approval={self.needs_approval!r}.",
+                next_action="Set needs_approval to a bool, or a function of (ctx, arguments).",
             )
         if not self.interruptible and self.timeout in (None, math.inf):
             raise ConfigError(
@@ -78,6 +88,11 @@ class Tool(Generic[P, R]):
         return self.spec.name
 
     @property
+    def can_pause(self) -> bool:
+        """Whether a call to it may end a turn as `"paused"`."""
+        return self.runs_on_client or self.needs_approval is not False
+
+    @property
     def __wrapped__(self) -> Callable[P, R]:
         return self.function
 
@@ -86,10 +101,20 @@ class Tool(Generic[P, R]):
         try:
             return self._binder.bind(self.function, ctx, arguments)
         except MismatchError as error:
-            raise ToolError(
-                f"Invalid arguments for {self.name}:\n{error}\nCorrect them and call it again.",
-                code="invalid_arguments",
-            ) from None
+            raise self._invalid(error) from None
+
+    def read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The values that the function would get, defaults included. Raises as `bind` does."""
+        try:
+            return {**self._binder.defaults, **self._binder.read(arguments)}
+        except MismatchError as error:
+            raise self._invalid(error) from None
+
+    def _invalid(self, error: MismatchError) -> ToolError:
+        return ToolError(
+            f"Invalid arguments for {self.name}:\n{error}\nCorrect them and call it again.",
+            code="invalid_arguments",
+        )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -124,6 +149,8 @@ class _Options(TypedDict, total=False):
     limiter: trio.CapacityLimiter | None
     sequential: bool
     interruptible: bool
+    needs_approval: Approval
+    idempotent: bool
 
 
 @overload
@@ -142,6 +169,9 @@ def tool(fn: Any = None, **options: Any) -> Any:
         limiter: A `trio.CapacityLimiter` to share between turns.
         sequential: Earlier calls finish before it starts, and later ones wait for it.
         interruptible: If false, a begun call finishes despite a stop. Needs `timeout`.
+        needs_approval: Pause the turn before it runs: a bool, or a sync or async function of
+            `(ctx, arguments)`, which gets the arguments as the tool would.
+        idempotent: Recovery after a crash may run it again.
 
     Raises:
         ToolDefinitionError: The function, or one of its parameters, cannot work as a tool.
@@ -173,6 +203,25 @@ def tool(fn: Any = None, **options: Any) -> Any:
         schema=base.schema if schema is None else _checked_schema(schema, base.name),
     )
     return attrs.evolve(base, spec=spec, **options)
+
+
+def client_tool(
+    name: str, *, description: str = "", schema: Mapping[str, Any] | None = None
+) -> Tool:
+    """A tool that the caller runs. A call to it pauses the turn until `Provide` gives its result.
+
+    Args:
+        name: What the model calls it.
+        description: What the model is told.
+        schema: The JSON Schema of its arguments, which are passed on unchecked. By default, none.
+    """
+    schema = {"type": "object", "properties": {}} if schema is None else schema
+    made = tool(_run_by_client, name=name, description=description, schema=schema)
+    return attrs.evolve(made, runs_on_client=True)
+
+
+async def _run_by_client(**arguments: Any) -> None:
+    raise ToolError("Only the client can run this tool.")
 
 
 def _define(function: Any, name: str | None, *, validate: bool) -> Tool:

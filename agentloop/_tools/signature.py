@@ -73,12 +73,18 @@ class Binder:
     positional: tuple[Parameter, ...]
     reserved: frozenset[str]
     validates: bool
+    defaults: Mapping[str, Any]
+
+    def read(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Raises `MismatchError`."""
+        keywords: dict[str, Any] = self.arguments.convert(arguments)
+        if taken := self.reserved.intersection(keywords):
+            raise MismatchError([((name,), "unknown, so leave it out") for name in sorted(taken)])
+        return keywords
 
     def bind(self, function: Any, ctx: object, arguments: dict[str, Any]) -> Callable[[], Any]:
         """Raises `MismatchError`."""
-        keywords = self.arguments.convert(arguments)
-        if taken := self.reserved.intersection(keywords):
-            raise MismatchError([((name,), "unknown, so leave it out") for name in sorted(taken)])
+        keywords = self.read(arguments)
         values = [keywords.pop(each.name, each.default) for each in self.positional]
         if self.context and self.context.kind is Parameter.KEYWORD_ONLY:
             keywords[self.context.name] = ctx
@@ -132,6 +138,7 @@ def read_function(function: Any, *, validate: bool) -> tuple[str, Binder]:
         arguments=TypeSchema(compiler.root_schema(shape), shape),
         context=context,
         validates=validate,
+        defaults={each.name: each.default for each in parameters if each.default is not each.empty},
         positional=tuple(each for each in parameters if each.kind is Parameter.POSITIONAL_ONLY),
         reserved=frozenset(
             bound | (named - fields.keys()) | ({context.name} if context else set())

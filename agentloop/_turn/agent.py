@@ -3,26 +3,37 @@
 import contextlib
 import inspect
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import NoneType
-from typing import Any, Generic, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
 import attrs
+import trio
 from typing_extensions import TypeVar
 
-from .._tools.definition import Tool, as_tools
-from .._values.errors import ConfigError
+from .._tools.context import ToolContext
+from .._tools.definition import Tool, as_tools, tool
+from .._tools.output import OutputReader
+from .._values.errors import AgentloopError, ConfigError, ToolError
 from .._values.limits import Limits
+from .._values.log import logger
 from .._values.messages import Message, Prompt
+from .._values.pausing import Answer
 from .._values.results import OutputT, TurnResult
 from ..models._protocol import Model
 from ..models._providers import resolve_model
+from .approvals import apply_answers
 from .driver import Driver
-from .loop import Plan
+from .family import current_parent
+from .hooks import Hook, as_hooks, methods_of
+from .plan import Plan
 from .state import TurnState
 from .transcript import Transcript
 from .turn import Turn, require_trio, run_in_block
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 DepsT = TypeVar("DepsT", default=None)
 
@@ -31,6 +42,7 @@ class TurnOptions(TypedDict, total=False):
     """A turn's keywords other than `deps`, for the overloads that say whether it is required."""
 
     history: Iterable[Message]
+    answers: Mapping[str, Answer] | None
     turn_id: str | None
 
 
@@ -44,14 +56,18 @@ class Agent(Generic[DepsT, OutputT]):
         instructions: The system prompt, or a function of the deps that gives it, called once for
             each turn. Never stored in history.
         deps_type: The type of the `deps=` that each turn must be given.
+        output: The type of the answer. Any but `str` is read as JSON from the final reply.
         limits: The caps on each turn.
+        hooks: Objects with `around_model` or `around_tool`. The first is outermost.
     """
 
     model: Model
     tools: tuple[Tool, ...]
     instructions: str | Callable[[DepsT], str | Awaitable[str]]
     deps_type: type[DepsT]
+    output: "TypeForm[OutputT]"
     limits: Limits = attrs.field(repr=False)
+    hooks: tuple[Hook, ...] = attrs.field(repr=False)
     _plan: Plan = attrs.field(init=False, repr=False)
 
     def __init__(
@@ -61,7 +77,9 @@ class Agent(Generic[DepsT, OutputT]):
         tools: Sequence[Tool | Callable[..., Any]] = (),
         instructions: str | Callable[[DepsT], str | Awaitable[str]] = "",
         deps_type: type[DepsT] = NoneType,  # type: ignore[assignment]
+        output: "TypeForm[OutputT]" = str,  # type: ignore[assignment]
         limits: Limits = Limits(),  # noqa: B008
+        hooks: Sequence[Hook] = (),
     ) -> None:
         if not (isinstance(instructions, str) or _takes_one_argument(instructions)):
             raise _wrong_type(
@@ -69,18 +87,54 @@ class Agent(Generic[DepsT, OutputT]):
             )
         if not isinstance(limits, Limits):
             raise _wrong_type("limits", limits, "Limits(...)")
-        self.__attrs_init__(resolve_model(model), as_tools(tools), instructions, deps_type, limits)
+        reader = _reader_for(output)
+        self.__attrs_init__(
+            resolve_model(model),
+            as_tools(tools),
+            instructions,
+            deps_type,
+            reader.annotation if reader else output,
+            limits,
+            as_hooks(hooks),
+        )
         plan = Plan(
             model=self.model,
             instructions=instructions,
-            tools={tool.name: tool for tool in self.tools},
-            specs=tuple(tool.spec for tool in self.tools),
+            tools={each.name: each for each in self.tools},
+            specs=tuple(each.spec for each in self.tools),
+            output=reader,
+            model_hooks=methods_of(self.hooks, "around_model"),
+            tool_hooks=methods_of(self.hooks, "around_tool"),
+            watchers=methods_of(self.hooks, "_turn_started"),
         )
         object.__setattr__(self, "_plan", plan)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these arguments changed. Cheap: no schema is built again."""
-        return attrs.evolve(self, **changes)
+        return attrs.evolve(self, **{"output": self._plan.output or str, **changes})
+
+    def as_tool(self, *, name: str, description: str) -> Tool:
+        """This agent as a tool that takes a `prompt` and runs a turn of its own.
+
+        That turn gets the caller's deps, draws on its budget and stops with it. Its events arrive
+        in `SubagentEvent`. Its output is the result; if it fails, the result is an error.
+        """
+        if pausing := [each.name for each in self.tools if each.can_pause]:
+            raise ConfigError(
+                f"A sub-agent cannot pause, but its tool {pausing[0]!r} can.",
+                next_action="Give that tool to the top agent, or ask approval for the whole "
+                "sub-agent: tool(agent.as_tool(...), needs_approval=True).",
+            )
+
+        async def delegate(ctx: ToolContext, prompt: str) -> object:
+            try:
+                return (await self.run(prompt, deps=ctx.deps)).output
+            except AgentloopError as error:
+                await trio.lowlevel.checkpoint_if_cancelled()  # it may have failed this turn too
+                logger.warning("Sub-agent %r failed: %s", name, error)
+                raise ToolError(f"The sub-agent failed: {error.message}") from None
+
+        return tool(delegate, name=name, description=description)
 
     @overload
     def open_turn(
@@ -98,6 +152,7 @@ class Agent(Generic[DepsT, OutputT]):
         *,
         history: Iterable[Message] = (),
         deps: Any = None,
+        answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
     ) -> AbstractAsyncContextManager[Turn[OutputT], Any]:
         """Run one turn beside an `async with` block, which gets the `Turn`.
@@ -109,9 +164,10 @@ class Agent(Generic[DepsT, OutputT]):
             prompt: A string or a sequence of parts; `None` goes on from `history` as it stands.
             history: An earlier turn's `result.messages`.
             deps: What tools get as `ctx.deps`.
+            answers: For a paused history, an `Approve`, `Deny` or `Provide` by call id.
             turn_id: Names the turn in its events. Random by default.
         """
-        return self._open(prompt, history=history, deps=deps, turn_id=turn_id)
+        return self._open(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
 
     @contextlib.asynccontextmanager
     async def _open(self, prompt: Prompt | None, **options: Any) -> AsyncIterator[Turn[OutputT]]:
@@ -134,14 +190,24 @@ class Agent(Generic[DepsT, OutputT]):
         *,
         history: Iterable[Message] = (),
         deps: Any = None,
+        answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
     ) -> TurnResult[OutputT]:
         """`open_turn` without the events. A failed turn raises its error."""
-        async with self.open_turn(prompt, history=history, deps=deps, turn_id=turn_id) as turn:
+        async with self.open_turn(
+            prompt, history=history, deps=deps, answers=answers, turn_id=turn_id
+        ) as turn:
             return await turn.wait()
 
     def _prepare(
-        self, prompt: Prompt | None, *, history: Iterable[Message], deps: Any, turn_id: str | None
+        self,
+        prompt: Prompt | None,
+        *,
+        history: Iterable[Message],
+        deps: Any,
+        answers: Mapping[str, Answer] | None,
+        turn_id: str | None,
+        is_independent: bool = False,
     ) -> Driver:
         """Check a turn's arguments and build it, without starting anything."""
         require_trio()
@@ -153,14 +219,24 @@ class Agent(Generic[DepsT, OutputT]):
         if turn_id is not None and not (isinstance(turn_id, str) and turn_id):
             raise _wrong_type("turn_id", turn_id, "a str that is not empty")
         key_prefix = os.urandom(12).hex()
+        transcript = Transcript(history, prompt, key_prefix)
+        apply_answers(transcript, answers, self._plan.tools, self.limits)
         state = TurnState(
             id=turn_id or f"turn_{os.urandom(12).hex()}",
             key_prefix=key_prefix,
             deps=deps,
             limits=self.limits,
-            transcript=Transcript(history, prompt, key_prefix),
+            transcript=transcript,
+            parent=None if is_independent else current_parent(),
         )
+        state.check_depth()
         return Driver(self._plan, state)
+
+
+def _reader_for(output: Any) -> OutputReader | None:
+    if output is str:
+        return None
+    return output if isinstance(output, OutputReader) else OutputReader(output)  # from `replace`
 
 
 def _takes_one_argument(function: Any) -> bool:

@@ -1,78 +1,150 @@
-"""Getting one reply from the model: attempts, their usage, and what a cut one leaves."""
+"""Getting one reply from the model: attempts, hooks, usage, and what a cut attempt leaves."""
 
+import functools
 import inspect
 
+import attrs
 import trio
 
 from .._values.errors import ConfigError, ModelError
 from .._values.events import Retrying
-from .._values.messages import AssistantMessage
-from .._values.results import describe_error
+from .._values.history import find_open_calls, unanswered_error
+from .._values.messages import AssistantMessage, ReasoningPart, TextPart, ToolCall
+from .._values.results import ErrorInfo, describe_error
 from .._values.usage import Usage, as_one_request
 from .._wire.reply import Reply
 from .._wire.request import Request
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from ..models._retry import with_retries
+from .hooks import ModelContext, chain
+from .plan import Plan
 from .state import TurnState
+
+_ASKED_AGAIN = ErrorInfo(code="asked_again", message="A hook set the reply aside.")
 
 
 class Question:
     """One step's model call. However `ask` ends, what arrived is in the transcript."""
 
-    def __init__(self, state: TurnState, request: Request) -> None:
+    def __init__(self, plan: Plan, state: TurnState, request: Request) -> None:
         self.usage = Usage()
+        self._plan = plan
         self._state = state
         self._request = request
-        self._unfinished: tuple[Reply, str] | None = None
+        self._retries = 0
+        self._is_asking = False
+        # The reply whose deltas the consumer has seen, and the name of its model.
+        self._shown: tuple[Reply, str] | None = None
 
-    async def ask(self, model: Model) -> AssistantMessage:
+    async def ask(self) -> AssistantMessage:
         transcript = self._state.transcript
+        models = candidates_of(self._plan.model)
         try:
-            message = await with_retries(candidates_of(model), self._attempt, self._announce_retry)
+            message = await with_retries(models, self._attempt, self._announce_retry)
         except BaseException:
-            if self._unfinished is not None:
-                reply, name = self._unfinished
-                if partial := reply._to_partial_message(name):
-                    transcript.add_reply(partial)
+            if self._shown and (partial := self._shown[0]._to_partial_message(self._shown[1])):
+                transcript.add_reply(partial)
             raise
         finally:
-            self._unfinished = None
+            self._shown = None
         transcript.add_reply(message)
         return message
 
     async def _attempt(self, model: Model) -> AssistantMessage:
+        if not self._plan.model_hooks:
+            return await self._call(model, self._request)
+        context: ModelContext = ModelContext(self._state, model)
+        innermost = functools.partial(self._call_for_hook, context)
+        ask = chain(self._plan.model_hooks, context, innermost, AssistantMessage)
+        return await self._adopt(await ask(self._request), model)
+
+    async def _call_for_hook(self, context: ModelContext, request: Request) -> AssistantMessage:
+        if self._is_asking or not isinstance(request, Request):
+            raise ConfigError(
+                "A hook's call_next takes a Request, and one at a time.",
+                next_action="In around_model, use `await call_next(request)`.",
+            )
+        if request.messages is not self._request.messages and (
+            unanswered := find_open_calls(request.messages)
+        ):
+            raise unanswered_error(len(request.messages), unanswered[0])
+        self._is_asking, before = True, self.usage
+        self.usage = Usage()
+        try:
+            if self._shown and self._shown[0].size:
+                await self._void(0, _ASKED_AGAIN)
+            return await self._call(context.model, request)
+        finally:
+            context.usage += self.usage
+            self._is_asking, self.usage = False, before + self.usage
+
+    async def _call(self, model: Model, request: Request) -> AssistantMessage:
+        state = self._state
+        reply = self._new_reply(model)
+        try:
+            await _respond(model, request, reply)
+            message = reply.to_message(model.name, key_prefix=self._key_prefix)
+        except Exception as error:
+            try:
+                await reply._send_unsent()  # what came before the failure is still news
+            except trio.Cancelled:
+                if state.stopping:
+                    state.fail(error)  # which logs it, since the stop came first
+                raise
+            raise
+        finally:
+            spent = as_one_request(reply.usage, model.name)
+            self.usage += spent
+            state.spend(spent)
+        await reply._send_unsent()
+        return message
+
+    async def _adopt(self, message: AssistantMessage, model: Model) -> AssistantMessage:
+        """Make what the hooks gave as good as a model's reply: streamed, with unique ids."""
+        if self._shown is None or not self._shown[0].size:  # a hook answered by itself
+            reply = self._new_reply(model)
+            for part in message.content:
+                if isinstance(part, TextPart):
+                    reply.add_text(part.text)
+                elif isinstance(part, ReasoningPart):
+                    reply.add_reasoning(part.text)
+            await reply._send_unsent()
+        ids = Reply(taken_ids=self._state.transcript.call_ids)
+        parts = [
+            attrs.evolve(
+                part,
+                id=ids._unique_id(part.id),
+                idempotency_key=f"{self._key_prefix}-{index}",
+                approved=False,
+            )
+            if isinstance(part, ToolCall)
+            else part
+            for index, part in enumerate(message.content)
+        ]
+        return attrs.evolve(message, content=parts)
+
+    @property
+    def _key_prefix(self) -> str:
+        return f"{self._state.key_prefix}-{self._state.outbox.step}"
+
+    def _new_reply(self, model: Model) -> Reply:
         state = self._state
         reply = Reply(
             max_bytes=state.limits.max_response_bytes,
             sink=state.outbox,
             taken_ids=state.transcript.call_ids,
         )
-        self._unfinished = reply, model.name
-        try:
-            await _respond(model, self._request, reply)
-            message = reply.to_message(
-                model.name, key_prefix=f"{state.key_prefix}-{state.outbox.step}"
-            )
-        except Exception as error:
-            try:
-                await reply._send_unsent()  # what came before the failure is still news
-            except trio.Cancelled:
-                state.fail(error)  # which logs it, since the stop came first
-                raise
-            raise
-        finally:
-            spent = as_one_request(reply.usage, model.name)
-            self.usage += spent
-            state.usage += spent
-        await reply._send_unsent()
-        return message
+        self._shown = reply, model.name
+        return reply
 
-    async def _announce_retry(self, attempt: int, delay: float, error: ModelError) -> None:
-        await self._state.outbox.send(
-            Retrying(attempt=attempt, delay=delay, error=describe_error(error))
-        )
-        self._unfinished = None
+    async def _announce_retry(self, _: int, delay: float, error: ModelError) -> None:
+        await self._void(delay, describe_error(error))
+
+    async def _void(self, delay: float, error: ErrorInfo) -> None:
+        self._retries += 1
+        await self._state.outbox.send(Retrying(attempt=self._retries, delay=delay, error=error))
+        self._shown = None
 
 
 async def _respond(model: Model, request: Request, reply: Reply) -> None:

@@ -1,71 +1,92 @@
 """Running one step's tool calls: side by side, started in order, each with exactly one result."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import trio
 
-from .._tools.context import ToolContext
-from .._tools.definition import Tool
-from .._tools.invoking import invoke
-from .._tools.results import to_content
-from .._values.errors import ToolError
 from .._values.events import ToolFinished, ToolStarted
-from .._values.groups import bare_errors, lone_leaf, without_cancelled
-from .._values.history import interrupted
-from .._values.log import logger
-from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
+from .._values.groups import bare_errors
+from .._values.messages import ToolCall, ToolResultMessage
+from .._values.pausing import PendingCall
+from .approvals import find_hold
+from .executing import Execution
+from .plan import Plan
 from .state import TurnState
 
 
 class CallRunner:
-    def __init__(self, state: TurnState, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, plan: Plan, state: TurnState) -> None:
+        self._plan = plan
         self._state = state
-        self._tools = tools
 
-    async def answer(self, indexes: list[int]) -> None:
-        """Run these calls of the last reply. However this ends, the transcript knows what ran."""
-        slots = trio.Semaphore(self._state.limits.max_tool_workers)
+    async def report_answers(self) -> None:
+        """Send the events of the calls that the caller answered: denied, or run on a client."""
+        transcript, outbox = self._state.transcript, self._state.outbox
+        for index in transcript.answered_by_caller:
+            await outbox.wait_for_room()
+            outbox.put(_started(transcript.calls[index]))
+            await self._report(transcript.results[index])
+
+    async def answer(self, indexes: list[int]) -> tuple[PendingCall, ...]:
+        """Run these calls of the last reply, and return those that must wait for the caller."""
+        pending: list[PendingCall] = []
         for batch in self._between_barriers(indexes):
-            with bare_errors():
-                async with trio.open_nursery() as nursery:
-                    for _ in range(len(batch)):
-                        try:
-                            slots.acquire_nowait()
-                        except trio.WouldBlock:
-                            await slots.acquire()
-                        nursery.start_soon(self._work, batch, slots, name="tool")
+            is_held_up = bool(pending)
+            ready: deque[int] = deque()
+            for index in batch:
+                call = self._state.transcript.calls[index]
+                hold = await find_hold(self._state, call, self._plan.tools.get(call.name))
+                if kind := hold or ("waiting" if is_held_up else None):
+                    pending.append(
+                        PendingCall(id=call.id, name=call.name, arguments=call.arguments, kind=kind)
+                    )
+                else:
+                    ready.append(index)
+            await self._run_side_by_side(ready)
+        return tuple(pending)
 
-    def _between_barriers(self, indexes: list[int]) -> Iterator[deque[int]]:
-        batch: deque[int] = deque()
+    def _between_barriers(self, indexes: list[int]) -> Iterator[list[int]]:
+        batch: list[int] = []
         for index in indexes:
-            tool = self._tools.get(self._state.transcript.calls[index].name)
+            tool = self._plan.tools.get(self._state.transcript.calls[index].name)
             if tool is not None and tool.sequential:
                 if batch:
                     yield batch
-                yield deque([index])
-                batch = deque()
+                yield [index]
+                batch = []
             else:
                 batch.append(index)
         if batch:
             yield batch
 
-    async def _work(self, batch: deque[int], slots: trio.Semaphore) -> None:
+    async def _run_side_by_side(self, ready: deque[int]) -> None:
+        slots = trio.Semaphore(self._state.limits.max_tool_workers)
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                for _ in range(len(ready)):
+                    try:
+                        slots.acquire_nowait()
+                    except trio.WouldBlock:
+                        await slots.acquire()
+                    nursery.start_soon(self._work, ready, slots, name="tool")
+
+    async def _work(self, ready: deque[int], slots: trio.Semaphore) -> None:
         state = self._state
         try:
             # Trio runs tasks in any order, so each takes the next call once it is able to begin.
             await state.outbox.wait_for_room()
-            index = batch.popleft()
+            index = ready.popleft()
             call = state.transcript.calls[index]
-            tool = self._tools.get(call.name)
+            tool = self._plan.tools.get(call.name)
             trio.lowlevel.current_task().name = f"tool:{call.name}"
-            if tool is None or tool.limiter is None:
-                result = await self._begin(index, call, tool)
-            else:
-                result = await self._begin_limited(index, call, tool, tool.limiter)
-            if result is not None:
-                await self._report(result)
+            try:
+                if tool is None or tool.limiter is None:
+                    await self._begin(index, call)
+                else:
+                    await self._begin_limited(index, call, tool.limiter)
+            finally:
+                await self._report(state.transcript.results[index])
         except Exception as error:
             state.fail(error)
         except BaseException:
@@ -75,37 +96,33 @@ class CallRunner:
             slots.release()
 
     async def _begin_limited(
-        self, index: int, call: ToolCall, tool: Tool, limiter: trio.CapacityLimiter
-    ) -> ToolResultMessage | None:
+        self, index: int, call: ToolCall, limiter: trio.CapacityLimiter
+    ) -> None:
         # Other turns share the limiter, so it is never held while waiting for our consumer.
         while True:
             async with limiter:
                 if self._state.outbox.has_room():
-                    return await self._begin(index, call, tool)
+                    return await self._begin(index, call)
             await self._state.outbox.wait_for_room()
 
-    async def _begin(
-        self, index: int, call: ToolCall, tool: Tool | None
-    ) -> ToolResultMessage | None:
-        """Run the call and record its result; `None` if a stop came first or interrupted it."""
+    async def _begin(self, index: int, call: ToolCall) -> None:
+        """Run the call and record its result, unless a stop came first."""
         state = self._state
         if state.stopping:
-            return None
-        state.outbox.put(ToolStarted(call_id=call.id, name=call.name, arguments=call.arguments))
-        # Prefilled, so that any exit from here on says "may have had effects".
-        state.transcript.answer(index, interrupted(call))
+            return
+        state.outbox.put(_started(call))
+        execution = Execution(self._plan, state, call)
+        state.transcript.answer(index, execution.result)
         state.running[index] = call.name
-        context: ToolContext = ToolContext(state, call)
         try:
-            result = await self._execute(context, call, tool)
+            await execution.run()
         finally:
-            context._returned = True
             del state.running[index]
-        if result is not None:
-            state.transcript.answer(index, result)
-        return result
+            state.transcript.answer(index, execution.result)
 
-    async def _report(self, result: ToolResultMessage) -> None:
+    async def _report(self, result: ToolResultMessage | None) -> None:
+        if result is None or result.status not in ("ok", "error"):
+            return
         outbox = self._state.outbox
         try:
             await outbox.wait_for_room()
@@ -119,46 +136,6 @@ class CallRunner:
                 )
             )
 
-    async def _execute(
-        self, context: ToolContext, call: ToolCall, tool: Tool | None
-    ) -> ToolResultMessage | None:
-        state = self._state
-        try:
-            if tool is None:
-                raise ToolError(self._no_such_tool(call.name))
-            value = await invoke(tool, tool.bind(context, _arguments_of(call)))
-            return ToolResultMessage(call.id, call.name, to_content(value, state.limits))
-        except BaseException as raised:
-            error = without_cancelled(raised)
-            if not isinstance(error, Exception):
-                raise
-            if state.stopping and (tool is None or tool.interruptible):
-                logger.error("Tool %r raised while being stopped", call.name, exc_info=error)
-                return None
-            content = to_content(_explain(call, lone_leaf(error)), state.limits)
-            return ToolResultMessage(call.id, call.name, content, status="error")
-        finally:
-            error = None  # or this frame and the traceback form a cycle
 
-    def _no_such_tool(self, name: str) -> str:
-        if not self._tools:
-            return f"There is no tool named {name[:80]!r}, nor any other. Answer without one."
-        return f"There is no tool named {name[:80]!r}. Use one of: {', '.join(self._tools)}."
-
-
-def _arguments_of(call: ToolCall) -> dict[str, Any]:
-    arguments = parse_arguments(call.arguments_json)
-    if arguments is None:
-        raise ToolError(
-            "The call was not run: its arguments were cut off, or are not a valid JSON object. "
-            "Call it again with complete JSON, shorter if need be."
-        )
-    return arguments
-
-
-def _explain(call: ToolCall, error: BaseException) -> str:
-    if isinstance(error, ToolError):
-        return str(error) or "The tool failed."
-    logger.error("Tool %r failed in call %r", call.name, call.id, exc_info=error)
-    # Only the class name: the exception's text may hold secrets.
-    return f"The tool failed with {type(error).__name__}. Try another way, or tell the user."
+def _started(call: ToolCall) -> ToolStarted:
+    return ToolStarted(call_id=call.id, name=call.name, arguments=call.arguments)

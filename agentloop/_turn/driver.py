@@ -6,13 +6,15 @@ from typing import Any, NoReturn
 import trio
 
 from .._http.leases import Lease
-from .._http.pool import Pool
 from .._values.errors import AgentloopError
 from .._values.events import TurnFinished, TurnStarted
 from .._values.groups import bare_errors, lone_leaf, without_cancelled
 from .._values.log import logger
 from .._values.results import TurnResult, TurnStatus, describe_error
-from .loop import Loop, Plan
+from .family import parenting
+from .hooks import ModelContext
+from .loop import Loop
+from .plan import Plan
 from .state import TurnState
 
 SLOW_REAP_SECONDS = 5
@@ -21,7 +23,6 @@ SLOW_REAP_SECONDS = 5
 class Driver:
     """
     Attributes:
-        pool: Where connections come from and go back to, if a scheduler keeps any.
         on_end: Called as the turn ends, before anyone can see its result.
     """
 
@@ -29,7 +30,6 @@ class Driver:
         self.state = state
         self.result: TurnResult[Any] | None = None
         self.finished = trio.Event()
-        self.pool: Pool | None = None
         self.on_end: Callable[[TurnStatus], None] | None = None
         self._plan = plan
         self._loop_ended = trio.Event()
@@ -39,7 +39,8 @@ class Driver:
         self.state.outbox.put(TurnStarted())
 
     async def drive(self) -> None:
-        lease = Lease(self.pool)
+        lease = Lease(self.state.pool)
+        watchers = self._start_watchers()
         try:
             with self.state.scope, bare_errors():
                 async with trio.open_nursery() as nursery:
@@ -49,16 +50,30 @@ class Driver:
             try:
                 await lease.aclose()
             finally:
-                self._finish()
+                result = self._finish()
+                for tell in reversed(watchers):
+                    tell(result)
+
+    def _start_watchers(self) -> list[Callable[[TurnResult[Any]], None]]:
+        started = []
+        try:
+            for watch in self._plan.watchers:
+                started.append(watch(ModelContext(self.state, self._plan.model)))
+        except Exception as error:
+            self.state.fail(error)
+        return started
 
     async def _run_loop(self, lease: Lease, watch: trio.CancelScope) -> None:
         state = self.state
         try:
-            self._output = await Loop(self._plan, state, lease).take_steps()
+            loop = Loop(self._plan, state, lease)
+            with parenting(state, None):
+                await loop.take_steps()
+            self._output = loop.output
         except BaseException as raised:
             error = without_cancelled(raised)
             if not isinstance(error, Exception):
-                state.note_stop("cancelled")
+                state.note_stop(state.cancellation_reason())
                 raise
             lone = lone_leaf(error)
             state.fail(lone if isinstance(lone, Exception) else error)
@@ -72,14 +87,14 @@ class Driver:
         def note_cancellation(_: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
             # Trio calls this inside cancel() itself, before any task runs again. That is how a
             # tool's `finally` already sees the reason when it was the host that cancelled.
-            self.state.note_stop("cancelled")
+            self.state.note_stop(self.state.cancellation_reason())
             return trio.lowlevel.Abort.SUCCEEDED
 
         try:
             await trio.lowlevel.wait_task_rescheduled(note_cancellation)
         finally:
             if not self._loop_ended.is_set():
-                self.state.outbox.release_senders()
+                self.state.outbox.wake_senders()
                 await self._report_slow_reaping()
 
     async def _report_slow_reaping(self) -> None:
@@ -94,22 +109,23 @@ class Driver:
             SLOW_REAP_SECONDS,
         )
 
-    def _finish(self) -> None:
+    def _finish(self) -> TurnResult[Any]:
         state = self.state
-        status: TurnStatus = "completed"
+        status: TurnStatus = "paused" if state.pending else "completed"
         if state.stopping:
             status = "stopped" if state.error is None else "failed"
-        state.transcript.close_calls()
+        pending = state.pending if status == "paused" else ()
         reply = state.transcript.last_reply
         self.result = result = TurnResult(
             turn_id=state.id,
             status=status,
             text=reply.text if reply else "",
             finish_reason=reply.finish_reason if reply else None,
-            messages=tuple(state.transcript.messages),
+            messages=state.transcript.finish(paused=status == "paused"),
             usage=state.usage,
             stop_reason=state.stop_reason if status == "stopped" else None,
             error=state.error,
+            pending=pending,
             output=self._output,
         )
         if isinstance(state.error, AgentloopError):
@@ -119,9 +135,11 @@ class Driver:
                 status=status,
                 stop_reason=result.stop_reason,
                 usage=result.usage,
+                pending=pending,
                 error=None if state.error is None else describe_error(state.error),
             )
         )
         if self.on_end is not None:
             self.on_end(status)
         self.finished.set()
+        return result

@@ -1,68 +1,69 @@
 """The agent loop: ask the model, answer its calls, and go on until it has nothing to call."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
 
-import attrs
 import trio
 
 from .._http.leases import Lease
-from .._tools.definition import Tool
-from .._values.errors import ConfigError, LimitExceededError
-from .._values.events import StepFinished, StepStarted
-from .._values.messages import AssistantMessage
-from .._wire.request import Request, ToolSpec
-from ..models._protocol import Model
+from .._tools.shapes import MismatchError
+from .._values.errors import ConfigError, LimitExceededError, OutputError
+from .._values.events import Steered, StepFinished, StepStarted
+from .._values.messages import AssistantMessage, UserMessage
+from .._values.pausing import PendingCall
+from .._wire.request import Request
 from .asking import Question
 from .calls import CallRunner
+from .plan import Plan
 from .state import TurnState
 
 
-@attrs.frozen(kw_only=True)
-class Plan:
-    """An agent as the loop needs it, worked out once and shared by all its turns."""
-
-    model: Model
-    instructions: str | Callable[[Any], str | Awaitable[str]]
-    tools: Mapping[str, Tool]
-    specs: tuple[ToolSpec, ...]
-
-
 class Loop:
+    """
+    Attributes:
+        output: The model's answer, once it has given one.
+    """
+
     def __init__(self, plan: Plan, state: TurnState, lease: Lease) -> None:
+        self.output: object = None
         self._plan = plan
         self._state = state
         self._lease = lease
-        self._runner = CallRunner(state, plan.tools)
+        self._runner = CallRunner(plan, state)
         self._instructions = ""
-        self._calls_made = 0
+        self._pending: tuple[PendingCall, ...] = ()
+        self._invalid_outputs = 0
 
-    async def take_steps(self) -> object:
-        """Run until the model answers, and return the answer."""
-        state = self._state
+    async def take_steps(self) -> None:
+        """Run until the model answers, a call needs the caller, or a stop is due."""
+        state, transcript = self._state, self._state.transcript
         await trio.lowlevel.checkpoint_if_cancelled()
         self._instructions = await self._write_instructions()
-        if not state.transcript.prompts:  # a new prompt sets the history's open calls aside
-            await self._answer_calls()
-        for _ in range(state.limits.max_steps):
+        await self._runner.report_answers()
+        await self._answer_calls()
+        while state.stop_reason is None:
+            if self._pending and not (transcript.prompts or transcript.steers):
+                state.pending = self._pending
+                return
             reply = await self._take_step()
-            if not reply.calls and reply.finish_reason != "continue":
-                return reply.text
-        raise LimitExceededError.for_setting("max_steps", state.limits.max_steps)
+            has_more = reply.calls or reply.finish_reason == "continue" or transcript.steers
+            if not has_more and self._accept(reply):
+                return
+        state.note_stop(state.stop_reason)
 
     async def _take_step(self) -> AssistantMessage:
         state = self._state
-        budget = state.limits.max_total_tokens
-        if budget is not None and state.usage.total_tokens >= budget:
-            raise LimitExceededError.for_setting("max_total_tokens", budget)
+        if state.outbox.step >= state.limits.max_steps:
+            raise LimitExceededError.for_setting("max_steps", state.limits.max_steps)
+        state.check_tokens()
         await state.outbox.wait_for_room()
         await trio.lowlevel.checkpoint_if_cancelled()
         state.outbox.step += 1
         state.outbox.put(StepStarted())
         state.transcript.close_calls()
-        question = Question(state, self._request())
-        reply = await question.ask(self._plan.model)
+        while steer := state.transcript.take_steer():
+            await state.outbox.send(Steered(content=steer.content))
+        question = Question(self._plan, state, self._request())
+        reply = await question.ask()
         await self._answer_calls()
         await state.outbox.send(
             StepFinished(finish_reason=reply.finish_reason, usage=question.usage)
@@ -70,22 +71,44 @@ class Loop:
         return reply
 
     async def _answer_calls(self) -> None:
-        state = self._state
-        if indexes := state.transcript.open_indexes():
-            self._calls_made += len(indexes)
-            if self._calls_made > state.limits.max_tool_calls:
-                raise LimitExceededError.for_setting("max_tool_calls", state.limits.max_tool_calls)
-            await self._runner.answer(indexes)
+        self._pending = ()
+        if indexes := self._state.transcript.open_indexes():
+            self._state.claim_calls(len(indexes))
+            self._pending = await self._runner.answer(indexes)
         # A tool may have swallowed its cancellation; the turn stops all the same.
         await trio.lowlevel.checkpoint_if_cancelled()
 
+    def _accept(self, reply: AssistantMessage) -> bool:
+        """Take the reply as the answer, or queue a prompt that says what is wrong with it."""
+        reader = self._plan.output
+        if reader is None:
+            self.output = reply.text
+            return True
+        if reply.finish_reason in ("length", "refusal"):
+            raise OutputError.unfinished(reply.finish_reason)
+        try:
+            self.output = reader.read(reply.text)
+        except MismatchError as error:
+            self._invalid_outputs += 1
+            if self._invalid_outputs > self._state.limits.max_output_retries:
+                raise OutputError.invalid(str(error), self._invalid_outputs) from None
+            self._state.transcript.prompts.append(
+                UserMessage(
+                    f"That answer is invalid:\n{error}\nReply with the corrected JSON only."
+                )
+            )
+            return False
+        return True
+
     def _request(self) -> Request:
+        plan, state = self._plan, self._state
         return Request(
-            messages=self._state.transcript.to_send(),
+            messages=state.transcript.to_send(),
             instructions=self._instructions,
-            tools=self._plan.specs,
-            step=self._state.outbox.step,
-            limits=self._state.limits,
+            tools=plan.specs,
+            output_schema=plan.output.schema if plan.output else None,
+            step=state.outbox.step,
+            limits=state.limits,
             lease=self._lease,
         )
 

@@ -12,12 +12,25 @@ Invariants:
 import contextlib
 from collections import deque
 from collections.abc import Iterator
+from typing import Protocol
 
 import trio
 
 from .._values.events import Event, TurnFinished
 
 _set_frozen = object.__setattr__
+
+
+class Tap(Protocol):
+    """Gets every event too, even those that the consumer discards, and can hold senders up."""
+
+    def blocker(self) -> trio.lowlevel.ParkingLot | None:
+        """Where senders must wait until it has room; `None` if it has."""
+
+    def wake(self) -> None:
+        """Wake all who wait there, so that they look again."""
+
+    def record(self, event: Event) -> None: ...
 
 
 class Outbox:
@@ -27,6 +40,7 @@ class Outbox:
         self.unread = 0
         self.dropped = 0
         self.stopping = False
+        self.tap: Tap | None = None
         self._turn_id = turn_id
         self._capacity = capacity
         self._sender, self._receiver = trio.open_memory_channel[Event](capacity)
@@ -42,7 +56,7 @@ class Outbox:
 
     def offer(self, event: Event) -> bool:
         """Send the event, or drop it if the turn is stopping. False if it has to wait."""
-        if self.unread < self._capacity:
+        if self.unread < self._capacity and (self.tap is None or self.tap.blocker() is None):
             self.put(event)
         elif self.stopping:
             self.dropped += 1
@@ -56,12 +70,20 @@ class Outbox:
 
     def has_room(self) -> bool:
         """Whether an event fits, or nobody waits any more because the turn is stopping."""
-        return self.unread < self._capacity or self.stopping
+        return self.blocker() is None
+
+    def blocker(self) -> trio.lowlevel.ParkingLot | None:
+        """Where a sender has to wait, if it has to."""
+        if self.stopping:
+            return None
+        if self.unread >= self._capacity:
+            return self._room
+        return None if self.tap is None else self.tap.blocker()
 
     async def wait_for_room(self) -> None:
         """Not a checkpoint unless it waits."""
-        while not self.has_room():
-            await self._room.park()
+        while (lot := self.blocker()) is not None:
+            await lot.park()
 
     def put(self, event: Event) -> None:
         """Send the event whether or not there is room."""
@@ -74,15 +96,17 @@ class Outbox:
             self._sender.send_nowait(event)
         self.unread += 1
 
-    def release_senders(self) -> None:
-        self.stopping = True
+    def wake_senders(self) -> None:
         self._room.unpark_all()
+        if self.tap is not None:
+            self.tap.wake()
 
     def close(self, last: TurnFinished) -> None:
         self._stamp(last)
         self._last = last
         self._sender.close()
-        self.release_senders()
+        self.stopping = True
+        self._room.unpark_all()
 
     def _stamp(self, event: Event) -> None:
         # Nobody has seen the event yet, so it is still ours to complete.
@@ -90,6 +114,8 @@ class Outbox:
         _set_frozen(event, "turn_id", self._turn_id)
         _set_frozen(event, "step", self.step)
         _set_frozen(event, "seq", self.seq)
+        if self.tap is not None:
+            self.tap.record(event)
 
     async def receive(self) -> Event:
         """The next event; after the last one, raises `StopAsyncIteration`."""

@@ -1,6 +1,8 @@
 """A turn's history as it grows. Every change is synchronous, so no cancellation can split one."""
 
+from collections import deque
 from collections.abc import Iterable
+from typing import cast
 
 import attrs
 
@@ -35,6 +37,8 @@ class Transcript:
         calls: The calls of the last reply, while they are open.
         results: For each of `calls`, its result so far.
         prompts: User messages that wait for the open calls to be answered.
+        steers: The same, from `steer`.
+        answered_by_caller: The indexes of the calls whose results came as `answers=`.
         last_reply: The newest reply that this turn got.
     """
 
@@ -46,6 +50,8 @@ class Transcript:
             )
         self.messages = list(history)
         self.prompts = [] if prompt is None else [user_message(prompt)]
+        self.steers: deque[UserMessage] = deque()
+        self.answered_by_caller: list[int] = []
         self.calls: tuple[ToolCall, ...] = ()
         self.results: list[ToolResultMessage | None] = []
         self.last_reply: AssistantMessage | None = None
@@ -105,6 +111,27 @@ class Transcript:
 
     def answer(self, index: int, result: ToolResultMessage) -> None:
         self.results[index] = result
+
+    def replace_call(self, index: int, call: ToolCall) -> None:
+        reply = self.messages[-1]
+        assert isinstance(reply, AssistantMessage)
+        parts = [call if part is self.calls[index] else part for part in reply.content]
+        self.messages[-1] = reply = attrs.evolve(reply, content=parts)
+        self.calls = reply.calls
+
+    def take_steer(self) -> UserMessage | None:
+        """Move the oldest steer into the history."""
+        if not self.steers:
+            return None
+        self.messages.append(self.steers.popleft())
+        return cast("UserMessage", self.messages[-1])
+
+    def finish(self, *, paused: bool) -> tuple[Message, ...]:
+        """The history to hand back. Only a paused one lacks results."""
+        if paused:
+            return (*self.messages, *filter(None, self.results))
+        self.close_calls()
+        return (*self.messages, *self.steers)
 
     def open_indexes(self) -> list[int]:
         return [index for index, result in enumerate(self.results) if result is None]

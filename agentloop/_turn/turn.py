@@ -12,8 +12,10 @@ from .._values.errors import AgentloopError, ConfigError
 from .._values.events import Event
 from .._values.groups import bare_errors
 from .._values.log import logger
+from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
 from .driver import Driver
+from .transcript import user_message
 
 
 @attrs.frozen(kw_only=True)
@@ -70,12 +72,25 @@ class Turn(Generic[OutputT]):
             )
         return self._driver.result
 
-    def stop(self, reason: str = "stopped") -> None:
+    def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
         """Cancel the turn's work, and nothing else. The first reason wins.
 
         This returns at once; `wait()`, `TurnFinished` or the block's end says that all is reaped.
+        With `after_step`, the current reply and its tools finish first, unless a plain `stop()`
+        follows.
         """
-        self._driver.state.stop(str(reason))
+        self._driver.state.stop(str(reason), after_step=after_step)
+
+    def steer(self, prompt: Prompt) -> bool:
+        """Add a user message before the next model call, forcing one if need be.
+
+        False if the turn is ending or on its last step, or 16 such messages are waiting. What is
+        accepted always ends up in the history.
+        """
+        state, message = self._driver.state, user_message(prompt)
+        if accepted := state.can_steer():
+            state.transcript.steers.append(message)
+        return accepted
 
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended, discarding every event but `TurnFinished`.
@@ -113,6 +128,7 @@ def require_trio() -> None:
 async def run_in_block(driver: Driver) -> AsyncIterator[Turn[Any]]:
     """Run the turn beside the caller's block, and reap it before the block ends."""
     state = driver.state
+    await state.outbox.wait_for_room()  # only a sub-agent can lack it: its parent may be full
     driver.announce()
     try:
         with bare_errors():
@@ -122,7 +138,7 @@ async def run_in_block(driver: Driver) -> AsyncIterator[Turn[Any]]:
                     yield Turn(driver)
                 finally:
                     cancelled = trio.current_effective_deadline() == -math.inf
-                    state.stop("cancelled" if cancelled else "stopped")
+                    state.stop(state.cancellation_reason() if cancelled else "stopped")
         if state.error is not None:
             await trio.lowlevel.checkpoint_if_cancelled()  # the host's cancellation wins
     except BaseException as winner:

@@ -83,7 +83,7 @@ _MODEL_REMEDIES: dict[ModelErrorKind, str] = {
     "auth": "Check the model's api_key=, or the provider's key variable.",
     "rate_limit": "Try again later, or raise the model's retry=Retry(attempts=...).",
     "quota": "Add credit with the provider, or use another model.",
-    "context_overflow": "Send a shorter history=, or use a model with a larger context.",
+    "context_overflow": "Add the hook agentloop.hooks.TrimHistory, or send a shorter history=.",
     "not_found": "Check the model's name and base_url=.",
     "bad_request": "Change the setting or content that the provider names.",
     "server": "Try again later, or raise the model's retry=Retry(attempts=...).",
@@ -183,6 +183,36 @@ class LimitExceededError(AgentloopError):
             code=f"{setting}_exceeded",
             details={"setting": setting, "limit": limit},
             next_action=f"Raise Limits({setting}=...) or ask for less.",
+        )
+
+
+class OutputError(AgentloopError):
+    """The model gave no answer of the agent's `output=` type."""
+
+    code = "invalid_output"
+
+    @classmethod
+    def invalid(cls, problem: str, attempts: int) -> Self:
+        """Say what was wrong with the last of `attempts` answers."""
+        return cls(
+            f"The model's answer is still invalid after {attempts} tries:\n{problem}\n",
+            details={"attempts": attempts, "problem": problem},
+            next_action="Raise Limits(max_output_retries=...), or make output= simpler.",
+        )
+
+    @classmethod
+    def unfinished(cls, finish_reason: str) -> Self:
+        """Say that the answer was cut by `"length"`, or was a `"refusal"`."""
+        if finish_reason == "length":
+            return cls(
+                "The model's answer was cut off by its output limit.",
+                code="output_truncated",
+                next_action="Raise the model's max_tokens=, or ask for less.",
+            )
+        return cls(
+            "The model refused to answer.",
+            code="output_refused",
+            next_action="Read error.result.text for its reason, and change the prompt.",
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import attrs
 
 from .messages import Content, FinishReason, text_of
+from .pausing import PendingCall
 from .results import ErrorInfo, TurnStatus
 from .usage import Usage
 
@@ -109,10 +110,31 @@ class ToolFinished(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Steered(Event):
+    """A message from `steer` has entered the history, for this step's model call."""
+
+    content: tuple[Content, ...]
+
+    @property
+    def text(self) -> str:
+        """The text parts of `content`, one to a line."""
+        return text_of(self.content)
+
+
+@attrs.frozen(kw_only=True)
+class SubagentEvent(Event):
+    """An event of a turn that was opened inside the call `call_id`."""
+
+    call_id: str
+    event: Event
+
+
+@attrs.frozen(kw_only=True)
 class TurnFinished(Event):
     """The last event of every turn, sent once all its work has ended."""
 
     status: TurnStatus
     stop_reason: str | None = None
     usage: Usage = attrs.field(factory=Usage)
+    pending: tuple[PendingCall, ...] = ()
     error: ErrorInfo | None = None

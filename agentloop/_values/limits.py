@@ -40,6 +40,8 @@ class Limits:
         max_steps: Model calls. The last one still runs its tools.
         max_tool_calls: Tool calls. A batch that would pass it runs none.
         max_total_tokens: Input plus output tokens, checked before each model call.
+        max_depth: Levels of sub-agents. They count toward this and the two limits above.
+        max_output_retries: Times that an invalid typed answer goes back to the model.
         max_tool_workers: Calls that run at once. The rest wait, in order.
         event_buffer: Events that may wait for the consumer. Past it, senders wait.
         max_event_bytes: One custom event, as JSON. Past it, `emit` raises.
@@ -54,6 +56,8 @@ class Limits:
     max_total_tokens: int | None = attrs.field(
         default=None, validator=attrs.validators.optional(_at_least(1))
     )
+    max_depth: int = attrs.field(default=4, validator=_at_least(0))
+    max_output_retries: int = attrs.field(default=2, validator=_at_least(0))
     max_tool_workers: int = attrs.field(default=16, validator=_at_least(1))
     event_buffer: int = attrs.field(default=64, validator=_at_least(1))
     max_event_bytes: int = attrs.field(default=2**20, validator=_at_least(1))

@@ -110,6 +110,7 @@ class ToolCall:
     Attributes:
         arguments_json: The arguments as the model wrote them, which may not be valid JSON.
         idempotency_key: Ours, unique to this call, and the same whenever the history is resumed.
+        approved: The caller has approved it, so it will not pause again.
     """
 
     id: str
@@ -117,6 +118,7 @@ class ToolCall:
     # Kept as text, so that no tool or consumer can change the history through it.
     arguments_json: str = attrs.field(default="{}", alias="arguments", converter=_arguments_json)
     idempotency_key: str = attrs.field(default="", kw_only=True, repr=False)
+    approved: bool = attrs.field(default=False, kw_only=True, repr=False)
     provider_data: ProviderData | None = attrs.field(
         default=None, kw_only=True, repr=False, hash=False
     )

@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from .errors import AgentloopError
 from .messages import FinishReason, Message
+from .pausing import PendingCall
 from .usage import Usage
 
 OutputT = TypeVar("OutputT", covariant=True, default=str)
@@ -44,9 +45,10 @@ class TurnResult(Generic[OutputT]):
         text: The visible text of this turn's last reply, even a partial one.
         finish_reason: Why that reply ended; `None` if there was no reply.
         messages: The whole history, including what was passed in.
-        usage: This turn's tokens, failed attempts included.
+        usage: This turn's tokens, with its sub-agents' and its failed attempts'.
         stop_reason: Why it was stopped; `None` unless the status is `"stopped"`.
         error: Why it failed; `None` unless the status is `"failed"`.
+        pending: The calls that wait for `answers=`; empty unless the status is `"paused"`.
     """
 
     turn_id: str
@@ -57,6 +59,7 @@ class TurnResult(Generic[OutputT]):
     usage: Usage
     stop_reason: str | None = None
     error: Exception | None = None
+    pending: tuple[PendingCall, ...] = ()
     _output: OutputT = attrs.field(repr=False, hash=False)
 
     @property

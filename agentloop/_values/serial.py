@@ -43,6 +43,8 @@ _EVENTS: dict[str, type] = {
     "tool_started": events.ToolStarted,
     "custom": events.CustomEvent,
     "tool_finished": events.ToolFinished,
+    "steered": events.Steered,
+    "subagent": events.SubagentEvent,
     "turn_finished": events.TurnFinished,
 }
 _TAGS = {cls: tag for table in (_PARTS, _MESSAGES, _EVENTS) for tag, cls in table.items()}
@@ -58,6 +60,8 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
         item = getattr(value, field.name)
         if field.name == "content":
             item = [_to_plain(part, _PARTS) for part in item]
+        elif field.name == "event":
+            item = _to_plain(item, _EVENTS)
         if item is not None or field.default is not None:
             plain[field.alias] = item
     return plain
@@ -81,6 +85,8 @@ def _from_plain(plain: Any, allowed: Mapping[str, type]) -> Any:
             if name == "content":
                 parts = msgspec.convert(plain[name], list)
                 values[name] = tuple(_from_plain(part, _PARTS) for part in parts)
+            elif name == "event":
+                values[name] = _from_plain(plain[name], _EVENTS)
             else:
                 values[name] = msgspec.convert(plain[name], hint)
         except msgspec.ValidationError as error:

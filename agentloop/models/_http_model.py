@@ -203,7 +203,8 @@ class HTTPModel(abc.ABC):
                 "The request",
                 max_bytes=request.limits.max_request_bytes,
                 observed_bytes=size,
-                next_action="Send a shorter history=, or raise Limits(max_request_bytes=...).",
+                next_action="Add the hook agentloop.hooks.TrimHistory, send a shorter history=, "
+                "or raise Limits(max_request_bytes=...).",
             )
         return body
 

@@ -15,12 +15,15 @@ from agentloop import (
     HistoryError,
     ImagePart,
     ModelError,
+    PendingCall,
     ProviderPart,
     ReasoningDelta,
     ReasoningPart,
     Retrying,
+    Steered,
     StepFinished,
     StepStarted,
+    SubagentEvent,
     TextDelta,
     TextPart,
     ToolCall,
@@ -68,6 +71,11 @@ EVENTS = [
     ToolStarted(call_id="a", name="find", arguments={"q": None}),
     CustomEvent(call_id="a", name="progress", value=None),
     ToolFinished(call_id="a", name="find", status="ok", content=MESSAGES[0].content),
+    Steered(content=MESSAGES[0].content),
+    SubagentEvent(call_id="a", event=SubagentEvent(call_id="b", event=TextDelta(text="x", seq=3))),
+    TurnFinished(
+        status="paused", pending=(PendingCall(id="a", name="f", arguments={}, kind="client"),)
+    ),
     TurnFinished(status="failed", usage=USAGE, error=ERROR),
 ]
 

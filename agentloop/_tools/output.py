@@ -1,0 +1,65 @@
+"""A typed answer, read as JSON from the final reply's text."""
+
+import contextlib
+import re
+from typing import Any
+
+from .._values import json
+from .._values.errors import ToolDefinitionError
+from .schema import located, schema_for
+from .shapes import MismatchError
+
+_FENCED = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+
+
+class OutputReader:
+    """
+    Attributes:
+        schema: What the model is asked for. Providers want an object, so any other type is asked
+            for as `{"value": ...}`, and accepted with or without that wrapper.
+    """
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+        try:
+            self._type = schema_for(annotation)
+        except ToolDefinitionError as error:
+            raise located("output=", error) from None
+        self.schema = inner = dict(self._type.schema)
+        self._is_wrapped = inner.get("type") != "object"
+        if self._is_wrapped:
+            definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
+            self.schema = {
+                "type": "object",
+                "properties": {"value": inner},
+                "required": ["value"],
+                "additionalProperties": False,
+                **definitions,
+            }
+
+    def read(self, text: str) -> Any:
+        """The value, or a `MismatchError` whose text is for the model."""
+        value = _json_in(text)
+        if self._is_wrapped and isinstance(value, dict) and value.keys() == {"value"}:
+            try:
+                return self._type.convert(value["value"])
+            except MismatchError:
+                with contextlib.suppress(MismatchError):  # an answer that has such a field itself
+                    return self._type.convert(value)
+                raise
+        return self._type.convert(value)
+
+
+def _json_in(text: str) -> Any:
+    # Models without a JSON mode put a code fence around it, and often a sentence before.
+    blocks = _FENCED.findall(text) if 0 < text.count("```") <= 8 else []
+    problem = ""
+    for candidate in [text, *blocks] if len(blocks) == 1 else [text]:
+        try:
+            value = json.loads(candidate)
+            if not json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
+                return json.loads(json.dumps(value))  # mends escaped surrogates
+            problem = "it is nested too deeply"
+        except (ValueError, TypeError) as error:
+            problem = str(error)
+    raise MismatchError.saying(f"not valid JSON ({problem})")

@@ -1,0 +1,129 @@
+"""Which calls must wait for the caller, and what the caller's answers do to them."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from .._tools.context import ToolContext
+from .._tools.definition import Tool
+from .._tools.results import to_content
+from .._values.errors import ConfigError, ToolError
+from .._values.history import not_run
+from .._values.limits import Limits
+from .._values.log import logger
+from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
+from .._values.pausing import Answer, Approve, Deny, PendingKind, Provide
+from .state import TurnState
+from .transcript import Transcript
+
+
+async def find_hold(state: TurnState, call: ToolCall, tool: Tool | None) -> PendingKind | None:
+    """Why the call cannot run yet; `None` if it can, or is bound to fail without running."""
+    if tool is None or not tool.can_pause or (call.approved and not tool.runs_on_client):
+        return None
+    arguments = parse_arguments(call.arguments_json)
+    if arguments is None:
+        return None
+    try:
+        # As the tool would get them, so that "5000" cannot slip past a rule about 5000.
+        values = tool.read_arguments(arguments)
+    except ToolError:
+        return None
+    except Exception:
+        logger.exception("Checking the arguments of tool %r failed", call.name)
+        return "approval"
+    if tool.runs_on_client:
+        return "client"
+    if callable(tool.needs_approval):
+        context: ToolContext = ToolContext(state, call)
+        context._returned = True  # the call has not started, so nothing may be emitted for it
+        try:
+            verdict = tool.needs_approval(context, values)
+            if not (await verdict if inspect.isawaitable(verdict) else verdict):
+                return None
+        except Exception:
+            logger.exception("The needs_approval of tool %r failed, so it is asked", call.name)
+    return "approval"
+
+
+def apply_answers(
+    transcript: Transcript,
+    answers: Mapping[str, Answer] | None,
+    tools: Mapping[str, Tool],
+    limits: Limits,
+) -> None:
+    """Write the answers into the transcript, so that not even a stop at once can lose one."""
+    answers = {} if answers is None else answers
+    if not isinstance(answers, Mapping):
+        raise _refuse("answers= is not a mapping.", "Pass answers={call.id: Approve()}.")
+    indexes = transcript.open_indexes()
+    open_ids = [transcript.calls[index].id for index in indexes]
+    for call_id in answers:
+        if open_ids.count(call_id) != 1:
+            raise _refuse(
+                f"answers= names {call_id!r}, which is not one pending call of history=.",
+                f"Use the ids in result.pending: {', '.join(open_ids)}."
+                if open_ids
+                else "Pass the paused turn's result.messages as history=.",
+            )
+    for index in indexes:
+        call = transcript.calls[index]
+        if call.id in answers:
+            _apply(transcript, index, answers[call.id], tools.get(call.name), limits)
+        elif transcript.prompts:
+            transcript.answer(index, not_run(call, "the user moved on"))
+
+
+def _apply(
+    transcript: Transcript, index: int, answer: Answer, tool: Tool | None, limits: Limits
+) -> None:
+    call = transcript.calls[index]
+    on_client = tool is not None and tool.runs_on_client
+    if isinstance(answer, Approve) and not on_client:
+        arguments = call.arguments_json if answer.arguments is None else answer.arguments
+        edited = _edited(call, arguments, tool if answer.arguments is not None else None)
+        transcript.replace_call(index, edited)
+        return
+    value: object
+    if isinstance(answer, Deny):
+        value = ToolError(f"This call was denied, so it was not run. {answer.reason}".strip())
+    elif isinstance(answer, Provide) and on_client:
+        value = answer.value
+    else:
+        raise _refuse(
+            f"Call {call.id!r} to {call.name!r} cannot take a {type(answer).__name__}.",
+            f"Answer it with {'Provide(value)' if on_client else 'Approve()'} or Deny(reason).",
+        )
+    failed = isinstance(value, ToolError)
+    try:
+        content = to_content(str(value) if failed else value, limits)
+    except ToolError as error:
+        raise _refuse(
+            f"The value for call {call.id!r} is too large, or has no JSON form.",
+            error.next_action or "Provide text, parts or plain data.",
+        ) from None
+    result = ToolResultMessage(call.id, call.name, content, status="error" if failed else "ok")
+    transcript.answer(index, result)
+    transcript.answered_by_caller.append(index)
+
+
+def _edited(call: ToolCall, arguments: Any, checker: Tool | None) -> ToolCall:
+    try:
+        edited = attrs.evolve(call, arguments=arguments, approved=True)
+        if checker is not None:
+            if (parsed := parse_arguments(edited.arguments_json)) is None:
+                raise TypeError("they are not a JSON object")
+            checker.read_arguments(parsed)
+    except (ToolError, TypeError) as error:
+        problem = str(error).removesuffix("\nCorrect them and call it again.")
+        raise _refuse(
+            f"The edited arguments of call {call.id!r} cannot work. {problem}",
+            "Correct Approve(arguments=...).",
+        ) from None
+    return edited
+
+
+def _refuse(problem: str, remedy: str) -> ConfigError:
+    return ConfigError(problem, code="invalid_answer", next_action=remedy)

@@ -1,0 +1,67 @@
+"""Turns opened inside other turns: their events go up, and their spending is their ancestors'."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import trio
+
+from .._values.events import Event, SubagentEvent, ToolFinished, TurnFinished
+
+if TYPE_CHECKING:
+    from .state import TurnState
+
+
+class Parent:
+    """A turn's link to the call, or the model hook, that it was opened in.
+
+    Any task may inherit the link and outlive the call, so it is emptied when the call ends.
+    """
+
+    __slots__ = ("call_id", "state", "token")
+
+    def __init__(self, state: "TurnState", call_id: str | None) -> None:
+        self.state: TurnState | None = state
+        self.call_id = call_id
+        self.token = trio.lowlevel.current_trio_token()
+
+    def blocker(self) -> trio.lowlevel.ParkingLot | None:
+        return None if self.state is None else self.state.outbox.blocker()
+
+    def wake(self) -> None:
+        if self.state is not None:
+            self.state.outbox.wake_senders()
+
+    def record(self, event: Event) -> None:
+        if self.state is None or self.call_id is None:
+            return
+        outbox, wrapped = self.state.outbox, SubagentEvent(call_id=self.call_id, event=event)
+        while isinstance(event, SubagentEvent):
+            event = event.event
+        if isinstance(event, ToolFinished | TurnFinished):
+            outbox.put(wrapped)
+        elif not outbox.offer(wrapped):
+            outbox.dropped += 1
+
+
+_parent = contextvars.ContextVar[Parent | None]("agentloop.parent", default=None)
+
+
+@contextlib.contextmanager
+def parenting(state: "TurnState", call_id: str | None) -> Iterator[None]:
+    """Make turns opened in here children of `state`. Only for a task of our own."""
+    link = Parent(state, call_id)
+    _parent.set(link)
+    try:
+        yield
+    finally:
+        link.state = None
+
+
+def current_parent() -> Parent | None:
+    link = _parent.get()
+    # A sync tool's thread inherits the link too, but a Trio run of its own is a stranger.
+    if link is None or link.state is None or link.token is not trio.lowlevel.current_trio_token():
+        return None
+    return link

@@ -1,0 +1,116 @@
+"""Hooks: the user's code around each model attempt and each tool call."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+
+from .._tools.context import DepsT_co, ToolContext
+from .._values.errors import ConfigError
+from .._values.messages import AssistantMessage, ToolCall, ToolResultMessage
+from .._values.usage import Usage
+from .._wire.request import Request
+from ..models._protocol import Model
+from .state import TurnState
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+NextModel: TypeAlias = Callable[[Request], Awaitable[AssistantMessage]]
+NextTool: TypeAlias = Callable[[ToolCall], Awaitable[ToolResultMessage]]
+
+
+class ModelContext(Generic[DepsT_co]):
+    """What `around_model` knows of its turn and its attempt.
+
+    Attributes:
+        model: The model that this attempt asks.
+        usage: What this attempt has used so far, also after a failure or a stop.
+    """
+
+    def __init__(self, state: TurnState, model: Model) -> None:
+        self.model = model
+        self.usage = Usage()
+        self._state = state
+
+    @property
+    def deps(self) -> DepsT_co:
+        """What the turn was given as `deps=`."""
+        return self._state.deps  # type: ignore[no-any-return]
+
+    @property
+    def turn_id(self) -> str:
+        """The id of the turn."""
+        return self._state.id
+
+    @property
+    def step(self) -> int:
+        """Which of the turn's model calls this is, from 1."""
+        return self._state.outbox.step
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the turn is stopping; `None` if no stop has been asked for."""
+        return self._state.stop_reason
+
+    @property
+    def scratch(self) -> dict[Any, Any]:
+        """Lives as long as the turn. Turns share a hook, so it keeps their state here."""
+        return self._state.scratch
+
+
+class ModelHook(Protocol):
+    """A hook around each attempt to ask the model."""
+
+    async def around_model(
+        self, ctx: ModelContext[Any], request: Request, call_next: NextModel, /
+    ) -> AssistantMessage:
+        """Return the reply, usually `await call_next(request)`."""
+
+
+class ToolHook(Protocol):
+    """A hook around each tool call."""
+
+    async def around_tool(
+        self, ctx: ToolContext[Any], call: ToolCall, call_next: NextTool, /
+    ) -> ToolResultMessage:
+        """Return the result, usually `await call_next(call)`, or raise `ToolError`."""
+
+
+Hook: TypeAlias = ModelHook | ToolHook
+
+
+def as_hooks(hooks: Sequence[Hook]) -> tuple[Hook, ...]:
+    if not isinstance(hooks, Sequence):
+        raise ConfigError("hooks= needs a list.", next_action="Pass hooks=[first, second].")
+    for hook in hooks:
+        methods = [getattr(hook, name, None) for name in ("around_model", "around_tool")]
+        if isinstance(hook, type) or not any(map(callable, methods)):
+            raise ConfigError(
+                f"A {type(hook).__name__} is not a hook.",
+                next_action="Pass in hooks= an instance with around_model or around_tool.",
+            )
+    return tuple(hooks)
+
+
+def methods_of(hooks: Sequence[Hook], name: str) -> tuple[Any, ...]:
+    return tuple(method for hook in hooks if (method := getattr(hook, name, None)))
+
+
+def chain(
+    methods: Sequence[Any], ctx: object, innermost: Callable[[T], Awaitable[R]], gives: type[R]
+) -> Callable[[T], Awaitable[R]]:
+    """`innermost` inside the hooks' methods, the first of them outermost."""
+    call_next = innermost
+    for method in reversed(methods):
+        call_next = functools.partial(_through, method, ctx, call_next, gives)
+    return call_next
+
+
+async def _through(method: Any, ctx: object, call_next: object, gives: type[R], value: object) -> R:
+    result = await method(ctx, value, call_next)
+    if not isinstance(result, gives):
+        raise ConfigError(
+            f"{getattr(method, '__qualname__', 'A hook')} returned a {type(result).__name__}.",
+            next_action=f"Return the {gives.__name__} that `await call_next(...)` gives.",
+        )
+    return result

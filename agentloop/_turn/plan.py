@@ -1,0 +1,31 @@
+"""An agent as the loop needs it, worked out once and shared by all its turns."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import attrs
+
+from .._tools.definition import Tool
+from .._tools.output import OutputReader
+from .._values.results import TurnResult
+from .._wire.request import ToolSpec
+from ..models._protocol import Model
+from .hooks import ModelContext
+
+
+@attrs.frozen(kw_only=True)
+class Plan:
+    """
+    Attributes:
+        output: `None` for plain text.
+        watchers: Told as a turn starts; what each returns is told how it ended. For tracing.
+    """
+
+    model: Model
+    instructions: str | Callable[[Any], str | Awaitable[str]]
+    tools: Mapping[str, Tool]
+    specs: tuple[ToolSpec, ...]
+    output: OutputReader | None
+    model_hooks: tuple[Any, ...]
+    tool_hooks: tuple[Any, ...]
+    watchers: tuple[Callable[[ModelContext[Any]], Callable[[TurnResult[Any]], None]], ...]

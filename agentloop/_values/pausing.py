@@ -1,0 +1,47 @@
+"""What a paused turn waits for, and the answers that let it go on."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+PendingKind: TypeAlias = Literal["approval", "client", "waiting"]
+
+
+@attrs.frozen(kw_only=True)
+class PendingCall:
+    """A call that has no result yet.
+
+    Attributes:
+        kind: `"approval"` needs `Approve` or `Deny`, and `"client"` needs `Provide` or `Deny`.
+            `"waiting"` needs no answer: a sequential tool holds it behind one that does.
+    """
+
+    id: str
+    name: str
+    arguments: Mapping[str, Any] = attrs.field(hash=False)
+    kind: PendingKind
+
+
+@attrs.frozen
+class Approve:
+    """Let the call run. `arguments` replace the model's, are validated, and enter the history."""
+
+    arguments: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
+
+
+@attrs.frozen
+class Deny:
+    """Refuse the call. The model is told `reason`."""
+
+    reason: str = ""
+
+
+@attrs.frozen
+class Provide:
+    """The result of a client tool: anything that a tool may return, or a `ToolError`."""
+
+    value: Any = attrs.field(hash=False)
+
+
+Answer: TypeAlias = Approve | Deny | Provide
