@@ -1,0 +1,225 @@
+"""What the example agents share: a folder of text files, and a command line."""
+
+import argparse
+import codecs
+import contextlib
+import io
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import trio
+
+from agentloop import AgentloopError, ToolContext, ToolError
+from agentloop.models import Anthropic, Gemini, Model, OpenAIChat, OpenAIResponses
+
+MAX_FILE_BYTES = 8 * 2**20
+MAX_PAGE_CHARS = 30_000
+MAX_MATCHES = 200
+NEWLINE = re.compile(r"\r\n|\r|\n")
+# UTF-32 is first because its mark begins with that of UTF-16.
+BOMS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+SKIPPED_FOLDERS = ("node_modules", "__pycache__")
+FLAGS = {
+    "model": "--model ",
+    "base_url": "--base-url",
+    "api_key": "MODEL_API_KEY (with --base-url)",
+}
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A file's text, line endings untouched, with what it takes to save it the same way."""
+
+    text: str
+    encoding: str = "utf-8"
+    bom: bytes = b""
+    whole: bool = True
+
+    @property
+    def lines(self) -> list[str]:
+        return NEWLINE.sub("\n", self.text).removesuffix("\n").split("\n")
+
+
+def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES, legacy: str = "cp1252") -> TextFile:
+    """Read the start of a file: as its BOM says, or as UTF-8, or else as `legacy`."""
+    if not path.is_file():  # Opening a pipe would hang.
+        raise ToolError(f"{path.name} is missing, or is not a file. Check the path.")
+    with path.open("rb") as file:
+        data = file.read(max_bytes)
+        whole = not file.read(1)
+    marked = [name for name in BOMS if data.startswith("\ufeff".encode(name))][:1]
+    bom = "\ufeff".encode(marked[0]) if marked else b""
+    if not data.startswith(b"%PDF-"):
+        for encoding in marked or ["utf-8", legacy]:
+            with contextlib.suppress(UnicodeError):
+                text = codecs.getincrementaldecoder(encoding)().decode(data[len(bom) :], whole)
+                if "\0" not in text:
+                    return TextFile(text, encoding, bom, whole)
+    raise ToolError(f"{path.name} is binary, or in an unknown encoding. Save it as UTF-8 text.")
+
+
+@contextlib.contextmanager
+def inside(root: Path, path: str) -> Iterator[Path]:
+    """Give the real place of `path` if it is under `root`, and explain the block's OS errors."""
+    try:
+        try:
+            target = (root / path).resolve()
+        except (ValueError, RuntimeError):  # A null byte, or a loop of links.
+            raise ToolError(f"{path!r} is not a usable path.") from None
+        if not target.is_relative_to(root.resolve()):
+            raise ToolError(f"{path} is outside the folder. Use a path within it.")
+        yield target
+    except OSError as error:
+        raise ToolError(f"{path}: {error.strerror}.") from error
+
+
+def walk(top: Path) -> Iterator[Path]:
+    """The files under `top` in order, without links, hidden files or installed packages."""
+    if top.is_file():
+        yield top
+    for parent, folders, names in os.walk(top):
+        folders[:] = sorted(f for f in folders if f[0] != "." and f not in SKIPPED_FOLDERS)
+        for name in sorted(names):
+            path = Path(parent, name)
+            if name[0] != "." and not path.is_symlink():
+                yield path
+
+
+def first_matches(root: Path, path: str, find: Callable[[Path, str], Iterator[str]]) -> str:
+    found: list[str] = []
+    with inside(root, path) as top:
+        if not top.exists():
+            raise ToolError(f"{path} does not exist. Leave out the path to look everywhere.")
+        for file in walk(top):
+            trio.from_thread.check_cancelled()  # A stop waits for this thread.
+            for match in find(file, file.relative_to(root.resolve()).as_posix()):
+                if len(found) == MAX_MATCHES:
+                    return "\n".join([*found, "[There are more. Narrow the request.]"])
+                found.append(match)
+    return "\n".join(found) or "Nothing found."
+
+
+def composed(text: str) -> str:
+    """An accented letter can be saved as one character or as two."""
+    return unicodedata.normalize("NFC", text)
+
+
+def list_files(ctx: ToolContext[Path], path: str = ".") -> str:
+    """List the files under a folder, except hidden ones."""
+    return first_matches(ctx.deps, path, lambda file, name: iter([name]))
+
+
+def search(ctx: ToolContext[Path], text: str, path: str = ".") -> str:
+    """Find the lines that contain this literal text, in any case, under a folder or in a file."""
+    wanted = re.compile(r"\s+".join(map(re.escape, composed(text).split())), re.IGNORECASE)
+
+    def find(file: Path, name: str) -> Iterator[str]:
+        try:
+            loaded = load(file)
+        except (ToolError, OSError):
+            return
+        for number, line in enumerate(map(composed, loaded.lines), 1):
+            if match := wanted.search(line):
+                yield f"{name}:{number}: {line[max(0, match.start() - 100) :][:300]}"
+        if not loaded.whole:
+            yield f"[Only the first {MAX_FILE_BYTES:,} bytes of {name} were searched.]"
+
+    return first_matches(ctx.deps, path, find)
+
+
+def read_file(
+    ctx: ToolContext[Path], path: str, first_line: Annotated[int, msgspec.Meta(ge=1)] = 1
+) -> str:
+    """Read a text file. A long one comes a page at a time."""
+    with inside(ctx.deps, path) as target:
+        file = load(target)
+    lines = file.lines
+    page: list[str] = []
+    room = MAX_PAGE_CHARS
+    for number, line in enumerate(lines[first_line - 1 :], first_line):
+        if page and len(line) > room:
+            page.append(f"[Go on with first_line={number}.]")
+            break
+        page.append(line if len(line) <= room else f"{line[:room]}[The line is cut here.]")
+        room -= len(line) + 1
+    if not page:
+        page.append(f"[There are only {len(lines)} lines.]")
+    if not file.whole:
+        page.append(f"[Only the first {MAX_FILE_BYTES:,} bytes of this file can be read.]")
+    if not file.encoding.startswith("utf"):
+        page.append(f"[This file is not UTF-8. It was read as {file.encoding}, a guess.]")
+    return "\n".join(page)
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Spell out every character, other than those in `keep`, that could act on a terminal."""
+    keep += "\xa0\u202f\u3000\u200c\u200d"  # Spaces and joiners that ordinary writing needs.
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def note(text: str) -> None:
+    """Show one line of progress."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def existing_folder(value: str) -> Path:
+    if not Path(value).is_dir():
+        raise argparse.ArgumentTypeError(f"{value!r} is not a folder")
+    return Path(value).resolve()
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=existing_folder)
+    parser.add_argument("--model", required=True, metavar="PROVIDER:NAME")
+    parser.add_argument(
+        "--base-url", metavar="URL", help="another server; its key, if any, is in MODEL_API_KEY"
+    )
+    return parser
+
+
+def choose_model(options: argparse.Namespace) -> Model | str:
+    model: str = options.model
+    if options.base_url is None:
+        return model
+    formats: dict[str, Callable[..., Model]] = {
+        "openai-chat": OpenAIChat,
+        "openai": OpenAIResponses,
+        "anthropic": Anthropic,
+        "gemini": Gemini,
+    }
+    prefix, _, name = model.partition(":")
+    if prefix not in formats:  # "mistral:7b" is also a name on a local server.
+        prefix, name = "openai-chat", model
+    return formats[prefix](name, base_url=options.base_url, api_key=os.getenv("MODEL_API_KEY"))
+
+
+def run_main(main: Callable[[], int]) -> None:
+    """Exit with the status of `main`, or with an error's message and remedy."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = main()
+    except* KeyboardInterrupt:
+        status = 130
+    except* (AgentloopError, OSError) as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        remedy = ". Check the path, its permissions and the free space."
+        text = f"{error}{remedy}" if isinstance(error, OSError) else str(error)
+        # The library's advice names keywords, where these programs have flags.
+        for keyword, flag in FLAGS.items():
+            text = re.sub(rf"(?<!, )\b{keyword}=(\.\.\.)?", flag, text)
+        note(f"Error: {text}")
+        status = 1
+    sys.exit(status)
