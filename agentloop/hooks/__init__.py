@@ -1,0 +1,6 @@
+"""Hooks that keep a long history within a model's context."""
+
+from ._compact import CompactHistory
+from ._trim import TrimHistory
+
+__all__ = ["CompactHistory", "TrimHistory"]

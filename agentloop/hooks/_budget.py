@@ -1,0 +1,156 @@
+"""What a request costs, what it may cost, and how a refusal lowers that."""
+
+import math
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from .._turn.hooks import ModelContext, NextModel
+from .._values import json
+from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
+from .._values.limits import require_count
+from .._values.messages import (
+    AssistantMessage,
+    Content,
+    FilePart,
+    ImagePart,
+    Message,
+    ProviderPart,
+    ReplyPart,
+    ToolCall,
+)
+from .._wire.media import file_as_text, is_image
+from .._wire.request import Request
+
+CountTokens: TypeAlias = Callable[[str], int]
+
+_MAX_SHRINKS = 5
+_FRAME_TOKENS, _FRAME_BYTES = 4, 40  # a role, an id and punctuation
+_IMAGE_TOKENS = 1600  # providers scale an image down, so its bytes say little
+_PAGE_TOKENS = 2500  # a PDF's page is read both as text and as an image
+
+
+def estimate_tokens(text: str) -> int:
+    """High for English, and about right for code, JSON and Chinese."""
+    return math.ceil(len(text.encode()) / 3)
+
+
+def check_options(max_tokens: int, count_tokens: CountTokens) -> None:
+    require_count("max_tokens", max_tokens)
+    if not callable(count_tokens) or not isinstance(count_tokens("text"), int):
+        raise ConfigError(
+            "count_tokens= does not give an int for a string.",
+            next_action="Pass a function such as count_tokens=lambda text: len(encode(text)).",
+        )
+
+
+class Budget:
+    """One turn's allowance with one model.
+
+    Attributes:
+        room: What the messages may cost, once instructions and tools are paid for.
+    """
+
+    def __init__(self, max_tokens: int, count_tokens: CountTokens) -> None:
+        self.room = 0.0
+        self.count_tokens = count_tokens
+        self._max_tokens = max_tokens
+        self._learned_tokens = self._learned_bytes = math.inf
+        # Each entry holds its message, so that the id is not reused.
+        self._known: dict[int, tuple[Message, int, int]] = {}
+
+    def start(self, request: Request) -> None:
+        """Measure what is new in `request`, and set `room`."""
+        tools = [[tool.name, tool.description, tool.schema] for tool in request.tools]
+        schemas = [json.dumps(item).decode() for item in (*tools, request.output_schema) if item]
+        fixed = sum(map(self.count_tokens, [json.mend_surrogates(request.instructions), *schemas]))
+        if fixed >= self._max_tokens:
+            raise ConfigError(
+                f"The instructions and tools alone take about {fixed:,} tokens, "
+                f"which leaves nothing of max_tokens={self._max_tokens:,}.",
+                next_action="Raise the history hook's max_tokens=, or give the agent fewer tools.",
+            )
+        self.room = min(self._max_tokens - fixed, self._learned_tokens)
+        self._known = {id(message): self._measure(message) for message in request.messages}
+
+    def cost(self, messages: Iterable[Message]) -> float:
+        """Tokens; or, where that is more, the same share of `room` as of the allowed bytes."""
+        per_byte = self.room / self._learned_bytes
+        return sum(max(tokens, size * per_byte) for _, tokens, size in map(self._measure, messages))
+
+    def shrink(self, sent: Sequence[Message], error: Exception) -> bool:
+        """Allow less than `sent`, if `error` says that it was too large."""
+        measures = [self._measure(message) for message in sent]
+        tokens, size = sum(m[1] for m in measures), sum(m[2] for m in measures)
+        if isinstance(error, ModelError) and error.kind == "context_overflow":
+            if error.status == 413:
+                self._learned_bytes = max(1, size / 2)
+            else:
+                self.room = self._learned_tokens = max(1, min(self.room, tokens) / 2)
+            return True
+        if isinstance(error, PayloadTooLargeError) and "max_request_bytes" in error.next_action:
+            share = error.details["max_bytes"] / error.details["observed_bytes"]
+            self._learned_bytes = max(1, size * share * 0.75)
+            return True
+        return False
+
+    def _measure(self, message: Message) -> tuple[Message, int, int]:
+        if known := self._known.get(id(message)):
+            return known
+        parts = [self._measure_part(part) for part in message.content]
+        return (
+            message,
+            _FRAME_TOKENS + sum(tokens for tokens, _ in parts),
+            _FRAME_BYTES + sum(size for _, size in parts),
+        )
+
+    def _measure_part(self, part: Content | ReplyPart) -> tuple[int, int]:
+        if isinstance(part, ImagePart | FilePart):
+            if (text := file_as_text(part)) is None:
+                return _media_tokens(part), len(part.data) * 4 // 3  # as base64
+        elif isinstance(part, ToolCall):
+            text = f"{part.name} {part.arguments_json}"
+        elif isinstance(part, ProviderPart):
+            text = json.dumps(part.provider_data).decode()
+        else:
+            text = part.text
+        return self.count_tokens(text), len(json.dumps(text))
+
+
+def _media_tokens(part: ImagePart | FilePart) -> int:
+    if is_image(part):
+        return _IMAGE_TOKENS
+    # A compressed PDF hides its pages, and other files have none.
+    pages = sum(1 for _ in re.finditer(rb"/Type\s?/Page\b", part.data))
+    return _PAGE_TOKENS * (pages or 1 + len(part.data) // 100_000)
+
+
+def budget_for(
+    ctx: ModelContext, hook: object, max_tokens: int, count_tokens: CountTokens
+) -> Budget:
+    # By model, since what one of a Fallback's models refuses says nothing of the next.
+    key = (hook, "budget", ctx.model.name)
+    budget: Budget = ctx.scratch.setdefault(key, Budget(max_tokens, count_tokens))
+    return budget
+
+
+async def ask_within(
+    budget: Budget,
+    request: Request,
+    fit: Callable[[], Awaitable[list[Message]]],
+    call_next: NextModel,
+) -> AssistantMessage:
+    """Ask with the messages that `fit` gives, and with fewer each time they are too large."""
+    budget.start(request)
+    messages = await fit()
+    for _ in range(_MAX_SHRINKS):
+        try:
+            return await call_next(request.replace(messages=messages))
+        except (ModelError, PayloadTooLargeError) as error:
+            if not budget.shrink(messages, error):
+                raise
+            refused, messages = messages, await fit()
+            if messages == refused:
+                error.next_action = f"The history cannot be cut further. {error.next_action}"
+                raise
+    return await call_next(request.replace(messages=messages))

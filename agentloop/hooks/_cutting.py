@@ -1,0 +1,132 @@
+"""Where a history may be cut, and what is sent after a cut.
+
+A cut is the index of a user message or a reply, never of a result, so calls keep their results.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import attrs
+
+from .._tools.results import to_content
+from .._turn.hooks import ModelContext
+from .._values.limits import Limits
+from .._values.log import logger
+from .._values.messages import Content, Message, TextPart, ToolResultMessage, UserMessage
+from ._budget import Budget
+
+_OPENING = UserMessage("[The start of this conversation is left out.]")
+_LEAST_BYTES = 120  # the marker and a few words
+
+
+class Cuts:
+    """One request's messages, at one budget.
+
+    Attributes:
+        places: Every possible cut, in order.
+    """
+
+    def __init__(
+        self, ctx: ModelContext, hook: object, messages: Sequence[Message], budget: Budget
+    ) -> None:
+        self.messages = messages
+        self.budget = budget
+        self.places = [i for i, m in enumerate(messages) if not isinstance(m, ToolResultMessage)]
+        self._users = [i for i in self.places if isinstance(messages[i], UserMessage)]
+        self._before = [0.0, *itertools.accumulate(budget.cost([m]) for m in messages)]
+        self._prompts = self._find_prompts(ctx, hook)
+
+    def _find_prompts(self, ctx: ModelContext, hook: object) -> list[int]:
+        """The turn's prompt, and the user messages that have followed it."""
+        users = [self.messages[index] for index in self._users]
+        if not users:
+            return []
+        prompt = ctx.scratch.setdefault((hook, "prompt"), users[-1])
+        # By equality if an outer hook has rebuilt the messages.
+        found = [n for n, user in enumerate(users) if user is prompt] or [
+            n for n, user in enumerate(users) if user == prompt
+        ]
+        return self._users[found[-1] if found else -1 :]
+
+    def cost_from(self, cut: int) -> float:
+        return self._before[-1] - self._before[cut]
+
+    def kept_before(self, cut: int) -> list[Message]:
+        """The turn's prompts, or else the question that the reply at `cut` is answering."""
+        if cut == 0:
+            return []
+        kept = [index for index in self._prompts if index < cut]
+        if kept or isinstance(self.messages[cut], UserMessage):
+            return [self.messages[index] for index in kept]
+        earlier = bisect.bisect(self._users, cut)
+        return [self.messages[self._users[earlier - 1]] if earlier else _OPENING]
+
+    def after(self, cut: int) -> list[Message]:
+        return [*self.kept_before(cut), *self.messages[cut:]]
+
+    def fits(self, cut: int, room: float) -> bool:
+        left = room - self.cost_from(cut)
+        return left >= 0 and self.budget.cost(self.kept_before(cut)) <= left
+
+    def trimmed(self, room: float, *, start: int = 0) -> list[Message]:
+        """What is left after the earliest cut that fits.
+
+        Only one cut in each half of `room` is tried, counted from the history's start. So a cut
+        holds while the history grows by that much, in later turns too, with nothing remembered.
+        """
+        stride, tried = max(room / 2, 1), -1.0
+        for cut in self.places:
+            mark = self._before[cut] // stride
+            if cut >= start and mark > tried:
+                tried = mark
+                if self.fits(cut, room):
+                    return self.after(cut)
+        # No stride ends near enough to the newest messages.
+        for cut in self.places:
+            if cut >= start and self.fits(cut, room):
+                return self.after(cut)
+        return self._squeezed(self.after(self.places[-1]), room) if self.places else []
+
+    def _squeezed(self, messages: list[Message], room: float) -> list[Message]:
+        """Shorten the largest results until all fits."""
+
+        def capped(cap: int) -> list[Message]:
+            return [
+                attrs.evolve(m, content=shorten(m.content, cap))
+                if isinstance(m, ToolResultMessage)
+                else m
+                for m in messages
+            ]
+
+        largest = max(sum(map(_size, m.content)) for m in messages)
+        caps = range(_LEAST_BYTES, max(largest, _LEAST_BYTES) + 1)
+        fitting = bisect.bisect(caps, room, key=lambda cap: self.budget.cost(capped(cap)))
+        if not fitting:
+            logger.warning(
+                "The prompt and the newest reply pass the history's budget and are sent whole, "
+                "with hardly any of the tool results. Raise the hook's max_tokens= if you can."
+            )
+        return capped(caps[max(fitting - 1, 0)])
+
+
+def _size(part: object) -> int:
+    if isinstance(part, TextPart):
+        return len(part.text.encode())
+    return max(len(getattr(part, "data", b"")), _LEAST_BYTES + 1)  # so the least cap drops any
+
+
+def shorten(parts: Sequence[Content], max_bytes: int) -> tuple[Content, ...]:
+    """Keep the text's head and tail, and as many images and files as `max_bytes` more allow."""
+    kept: list[Content] = []
+    left = max_bytes
+    for part in parts:
+        if isinstance(part, TextPart):
+            kept.append(part)
+        elif _size(part) <= left:
+            kept.append(part)
+            left -= _size(part)
+        else:
+            kept.append(TextPart(f"[{part.media_type} left out: no room]"))
+    limits = Limits(max_tool_result_bytes=max_bytes, max_tool_binary_bytes=max_bytes)
+    return to_content(kept, limits) if kept else ()
