@@ -1,0 +1,267 @@
+"""OpenTelemetry spans for turns, model calls and tools, under the GenAI conventions."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from ._tools.context import ToolContext
+from ._turn.hooks import ModelContext, NextModel, NextTool
+from ._values import json
+from ._values.errors import AgentloopError, ConfigError
+from ._values.extras import needs_extra
+from ._values.messages import (
+    AssistantMessage,
+    FilePart,
+    ImagePart,
+    Message,
+    ReasoningPart,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+from ._values.results import TurnResult, describe_error
+from ._values.usage import Usage
+from ._wire.request import Request
+from .models._fallback import candidates_of
+from .models._http_model import HTTPModel
+from .models._protocol import Model
+
+with needs_extra("otel"):
+    from opentelemetry import context, trace
+
+__all__ = ["Tracing"]
+
+_MAX_LABEL, _MAX_TEXT, _MAX_ATTRIBUTE_BYTES = 128, 4096, 64 * 2**10
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "openai-chat": "openai",
+    "xai": "x_ai",
+}
+_FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}
+
+
+class Tracing:
+    """A hook that makes a span for the turn, for each model attempt and for each tool call.
+
+    Args:
+        tracer_provider: The global one by default.
+        content: Also record prompts, replies, arguments, results and error messages, cut to size.
+        agent_name: Names the turn's span.
+    """
+
+    def __init__(
+        self,
+        tracer_provider: trace.TracerProvider | None = None,
+        *,
+        content: bool = False,
+        agent_name: str | None = None,
+    ) -> None:
+        if not isinstance(tracer_provider, trace.TracerProvider | None):
+            raise ConfigError(
+                f"tracer_provider= cannot be a {type(tracer_provider).__name__}.",
+                next_action="Pass a TracerProvider as tracer_provider=, or leave it out.",
+            )
+        if not isinstance(content, bool):  # "false", from a variable, must not turn it on
+            raise ConfigError(
+                f"content= cannot be a {type(content).__name__}.",
+                next_action="Pass content=True or content=False.",
+            )
+        self._tracer = trace.get_tracer("agentloop", tracer_provider=tracer_provider)
+        self._content = content
+        self._agent_name = agent_name
+
+    def __repr__(self) -> str:
+        return f"Tracing(content={self._content}, agent_name={self._agent_name!r})"
+
+    def _turn_started(self, ctx: ModelContext) -> Callable[[TurnResult[Any]], None]:
+        attributes = {
+            **_model_attributes(candidates_of(ctx.model)[0]),
+            "gen_ai.agent.name": self._agent_name,
+            "agentloop.turn.id": ctx.turn_id,
+        }
+        span = self._start("invoke_agent", self._agent_name, trace.SpanKind.INTERNAL, attributes)
+        token = context.attach(trace.set_span_in_context(span))
+
+        def end(result: TurnResult[Any]) -> None:
+            span.set_attribute("agentloop.turn.status", result.status)
+            _record_stop(span, result.stop_reason)
+            _record_usage(span, result.usage)
+            if result.finish_reason:
+                span.set_attribute("gen_ai.response.finish_reasons", [result.finish_reason])
+            if result.status == "failed" and result.error is not None:
+                self._record_error(span, result.error)
+            context.detach(token)
+            span.end()
+
+        return end
+
+    async def around_model(
+        self,
+        ctx: ModelContext,
+        request: Request,
+        call_next: NextModel,
+    ) -> AssistantMessage:
+        """Make a `chat` span."""
+        attributes = {
+            **_model_attributes(ctx.model),
+            "gen_ai.request.stream": True,
+            "gen_ai.output.type": None if request.output_schema is None else "json",
+            "agentloop.step": ctx.step,
+        }
+        span = self._start("chat", ctx.model.name, trace.SpanKind.CLIENT, attributes)
+        before = ctx.usage  # an outer hook may ask more than once in an attempt
+        with self._current(span, ctx):
+            if records := self._content and span.is_recording():
+                span.set_attribute("gen_ai.input.messages", _messages_json(request.messages))
+                if request.instructions:
+                    parts = [_part(TextPart(request.instructions))]
+                    span.set_attribute("gen_ai.system_instructions", json.dumps(parts).decode())
+            try:
+                reply = await call_next(request)
+            finally:
+                _record_usage(span, ctx.usage, before)
+            span.set_attribute("gen_ai.response.finish_reasons", [reply.finish_reason])
+            if records:
+                span.set_attribute("gen_ai.output.messages", _messages_json([reply], output=True))
+            return reply
+
+    async def around_tool(
+        self,
+        ctx: ToolContext,
+        call: ToolCall,
+        call_next: NextTool,
+    ) -> ToolResultMessage:
+        """Make an `execute_tool` span."""
+        name = call.name[:_MAX_LABEL]
+        attributes = {
+            "gen_ai.tool.name": name,
+            "gen_ai.tool.call.id": call.id[:_MAX_LABEL],
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.arguments": _clip(call.arguments_json) if self._content else None,
+        }
+        span = self._start("execute_tool", name, trace.SpanKind.INTERNAL, attributes)
+        with self._current(span, ctx):
+            result = await call_next(call)
+            text = _clip(result.text) if self._content else None
+            if result.status == "error":
+                span.set_attribute("error.type", "tool_error")
+                span.set_status(trace.StatusCode.ERROR, text)
+            elif text is not None:
+                span.set_attribute("gen_ai.tool.call.result", text)
+            return result
+
+    def _start(
+        self, operation: str, subject: str | None, kind: trace.SpanKind, attributes: dict[str, Any]
+    ) -> trace.Span:
+        known = {key: value for key, value in attributes.items() if value is not None}
+        return self._tracer.start_span(
+            f"{operation} {subject}" if subject else operation,
+            kind=kind,
+            attributes={"gen_ai.operation.name": operation, **known},
+        )
+
+    @contextlib.contextmanager
+    def _current(self, span: trace.Span, ctx: ModelContext | ToolContext) -> Iterator[None]:
+        # OpenTelemetry's own handling would record an exception's text and traceback.
+        with trace.use_span(
+            span, end_on_exit=True, record_exception=False, set_status_on_exception=False
+        ):
+            try:
+                yield
+            except Exception as error:
+                self._record_error(span, error)
+                raise
+            except BaseException:
+                _record_stop(span, ctx.stop_reason or "cancelled")
+                raise
+
+    def _record_error(self, span: trace.Span, error: Exception) -> None:
+        is_ours = isinstance(error, AgentloopError)
+        info = describe_error(error)
+        span.set_attribute("error.type", info.code if is_ours else type(error).__qualname__)
+        span.set_status(trace.StatusCode.ERROR, _clip(info.message) if self._content else None)
+
+
+def _model_attributes(model: Model) -> dict[str, Any]:
+    attributes: dict[str, Any] = {
+        "gen_ai.request.model": model.name,
+        "gen_ai.provider.name": "custom",
+    }
+    if isinstance(model, HTTPModel):
+        provider = model.provider or model._default_provider
+        attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
+        attributes["gen_ai.request.max_tokens"] = model.max_tokens
+        attributes["gen_ai.request.temperature"] = model.temperature
+        with contextlib.suppress(ValueError):
+            url = urlsplit(model.base_url or "")
+            if url.hostname:
+                attributes["server.port"] = url.port or (443 if url.scheme == "https" else 80)
+                attributes["server.address"] = url.hostname
+    return attributes
+
+
+def _record_stop(span: trace.Span, reason: str | None) -> None:
+    if reason is not None:
+        span.set_attribute("agentloop.stop_reason", reason[:_MAX_LABEL])
+
+
+def _record_usage(span: trace.Span, usage: Usage, before: Usage = Usage()) -> None:  # noqa: B008
+    for name, field in (
+        ("input_tokens", "input_tokens"),
+        ("output_tokens", "output_tokens"),
+        ("cache_read.input_tokens", "cache_read_tokens"),
+        ("cache_creation.input_tokens", "cache_write_tokens"),
+        ("reasoning.output_tokens", "reasoning_tokens"),
+    ):
+        if tokens := getattr(usage, field) - getattr(before, field):
+            span.set_attribute(f"gen_ai.usage.{name}", tokens)
+
+
+def _clip(text: str) -> str:
+    if len(text) <= _MAX_TEXT:
+        return text
+    return f"{text[:_MAX_TEXT]}[... {len(text):,} characters in all]"
+
+
+def _part(part: object) -> dict[str, Any]:
+    match part:
+        case TextPart(text=text):
+            return {"type": "text", "content": _clip(text)}
+        case ReasoningPart(text=text):
+            return {"type": "reasoning", "content": _clip(text)}
+        case ToolCall(id=call_id, name=name, arguments_json=text):
+            arguments = part.arguments if len(text) <= _MAX_TEXT else _clip(text)
+            return {"type": "tool_call", "id": call_id, "name": name, "arguments": arguments}
+        case ToolResultMessage(call_id=call_id, text=text):
+            return {"type": "tool_call_response", "id": call_id, "response": _clip(text)}
+        case ImagePart() | FilePart():
+            return {"type": "omitted", "mime_type": part.media_type, "size": len(part.data)}
+    return {"type": "omitted"}
+
+
+def _messages_json(messages: Sequence[Message], *, output: bool = False) -> str:
+    """The newest messages that fit in an attribute, still as valid JSON."""
+    entries: list[dict[str, Any]] = []
+    left = _MAX_ATTRIBUTE_BYTES
+    for message in reversed(messages):
+        is_result = isinstance(message, ToolResultMessage)
+        role = "tool" if is_result else "user" if isinstance(message, UserMessage) else "assistant"
+        entry: dict[str, Any] = {"role": role, "parts": []}
+        if output and isinstance(message, AssistantMessage):
+            reason = message.finish_reason
+            entry["finish_reason"] = _FINISH_REASONS.get(reason, reason)
+        left -= len(json.dumps(entry)) + 2
+        for part in map(_part, [message] if is_result else message.content):
+            left -= len(json.dumps(part)) + 1
+            if left < 0:
+                break
+            entry["parts"].append(part)
+        if entry["parts"] or left >= 0:
+            entries.append(entry)
+        if left < 0:
+            break
+    return json.dumps(entries[::-1]).decode()

@@ -1,0 +1,153 @@
+"""Spans, as the SDK's in-memory exporter sees them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import trio
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+
+from agentloop import Agent, ModelError, ToolError, Usage, UserMessage
+from agentloop.hooks import TrimHistory
+from agentloop.models import OpenAIChat, Retry
+from agentloop.otel import Tracing
+from agentloop.testing import Call, ScriptedModel, Wait, open_model_server
+
+
+@pytest.fixture
+def provider():
+    provider = TracerProvider(shutdown_on_exit=False)
+    exporter = InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    provider.spans = exporter.get_finished_spans
+    return provider
+
+
+def paths(spans):
+    by_id = {span.context.span_id: span for span in spans}
+
+    def path(span):
+        return f"{path(by_id[span.parent.span_id])}/{span.name}" if span.parent else span.name
+
+    return sorted(map(path, spans))
+
+
+async def test_nesting_under_concurrency(provider, autojump_clock):
+    """Interleaved turns, threads and sub-agents each nest under their own caller."""
+    tracer, hooks = provider.get_tracer("test"), [Tracing(provider)]
+    child = Agent(ScriptedModel(lambda _: [Wait(1), "ok"], name="c"), hooks=hooks)
+
+    def blocking() -> None:
+        tracer.start_span("thread").end()
+
+    async def delegate() -> None:
+        await child.run("go")
+
+    calls = [Wait(1), Call("blocking"), Call("delegate")]
+    model = ScriptedModel(lambda request: calls if request.step == 1 else "ok", name="p")
+    agent = Agent(model, tools=[blocking, delegate], hooks=hooks)
+
+    async def serve(name):
+        with tracer.start_as_current_span(name) as span:
+            async with agent.open_turn("go") as turn:
+                async for _ in turn:
+                    assert trace.get_current_span() is span
+
+    async with trio.open_nursery() as nursery:
+        for name in "abc":
+            nursery.start_soon(serve, name)
+    inside = ["", "/chat p", "/chat p", "/execute_tool blocking", "/execute_tool blocking/thread"]
+    inside += [f"/execute_tool delegate{end}" for end in ("", "/invoke_agent")]
+    inside += ["/execute_tool delegate/invoke_agent/chat c"]
+    expected = [*"abc", *(f"{name}/invoke_agent{end}" for name in "abc" for end in inside)]
+    assert paths(provider.spans()) == sorted(expected)
+
+
+async def test_usage_and_attempts(provider, autojump_clock):
+    """Each request has a span with its own usage, whether a retry or an outer hook made it."""
+    model = ScriptedModel(
+        [Usage(input_tokens=1), ModelError("Busy.", kind="server")],
+        [Usage(input_tokens=2), ModelError("Long.", kind="context_overflow")],
+        ["ok", Usage(input_tokens=4, output_tokens=3, cache_read_tokens=2)],
+        retry=Retry(attempts=2),
+    )
+    hooks = [TrimHistory(max_tokens=9999), Tracing(provider, agent_name="desk")]
+    await Agent(model, hooks=hooks).run("go", history=[UserMessage("x" * 999)])
+    seen = [span.attributes for span in provider.spans()]
+    assert [a["gen_ai.usage.input_tokens"] for a in seen] == [1, 2, 4, 7]
+    errors = [a.get("error.type") for a in seen]
+    assert errors == ["model_server", "model_context_overflow", None, None]
+    assert seen[2]["gen_ai.usage.cache_read.input_tokens"] == 2
+    assert seen[2]["gen_ai.response.finish_reasons"] == ("stop",)
+    assert provider.spans()[-1].name == "invoke_agent desk"
+
+
+@pytest.mark.parametrize("reason", ["enough", "cancelled"])
+@pytest.mark.parametrize(("reply", "count"), [(Wait(99), 2), (Call("hang"), 3)])
+async def test_stopped_turn(provider, autojump_clock, reason, reply, count):
+    """Every span ends, and none is an error."""
+
+    async def hang() -> None:
+        await trio.sleep_forever()
+
+    agent = Agent(ScriptedModel(reply), tools=[hang], hooks=[Tracing(provider)])
+    with trio.move_on_after(2):
+        async with agent.open_turn("go") as turn:
+            await trio.sleep(1)
+            if reason == "enough":
+                turn.stop(reason)
+            await turn.wait()
+    spans = provider.spans()
+    assert [span.status.status_code for span in spans] == [trace.StatusCode.UNSET] * count
+    assert [span.attributes["agentloop.stop_reason"] for span in spans[-2:]] == [reason] * 2
+    assert spans[-1].attributes["agentloop.turn.status"] == "stopped"
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_content_is_opt_in(provider, content):
+    """Content appears only when asked for, keys never, and all names are the conventions'."""
+
+    async def echo(text: str) -> str:
+        return text
+
+    async def refuse() -> None:
+        raise ToolError("PRIVATE")
+
+    calls = ["PRIVATE", Call("echo", {"text": "PRIVATE"}), Call("refuse")]
+    failure = ModelError("PRIVATE sk-0123456789", kind="bad_request", status=400)
+    async with open_model_server(calls, failure) as server:
+        model = OpenAIChat("m", base_url=server.base_url, api_key="sk-0123456789", max_tokens=9)
+        hooks = [Tracing(provider, content=content)]
+        with pytest.raises(ModelError):
+            await Agent(model, tools=[echo, refuse], instructions="PRIVATE", hooks=hooks).run(
+                "PRIVATE"
+            )
+    spans = provider.spans()
+    assert ["PRIVATE" in span.to_json() for span in spans] == [content] * 5
+    assert not any("sk-0123" in span.to_json() for span in spans)
+    errors = [s.attributes["error.type"] for s in spans if not s.status.is_ok]
+    assert errors == ["tool_error", "model_bad_request", "model_bad_request"]
+    assert spans[0].attributes["gen_ai.provider.name"] == "openai"
+    used = {key for span in spans for key in span.attributes if key.startswith("gen_ai.")}
+    assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+
+
+async def test_content_is_bounded(provider):
+    """A long history is cut to valid JSON that ends with the prompt."""
+    agent = Agent(ScriptedModel("ok"), hooks=[Tracing(provider, content=True)])
+    await agent.run("last", history=[UserMessage("é" * 50_000)] * 50)
+    recorded = provider.spans()[0].attributes["gen_ai.input.messages"]
+    assert 50_000 < len(recorded.encode()) <= 65_536
+    assert json.loads(recorded)[-1]["parts"] == [{"type": "text", "content": "last"}]
+
+
+def test_missing_extra_is_named():
+    """Without OpenTelemetry, the import says what to install."""
+    code = "import sys; sys.modules['opentelemetry'] = None; import agentloop.otel"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "[otel]" in done.stderr.splitlines()[-1]
