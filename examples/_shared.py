@@ -217,9 +217,11 @@ def run_main(main: Callable[[], int]) -> None:
             error = error.exceptions[0]
         remedy = ". Check the path, its permissions and the free space."
         text = f"{error}{remedy}" if isinstance(error, OSError) else str(error)
+        if isinstance(error, AgentloopError) and (providers := error.details.get("providers")):
+            text = f"{error.message} Use PROVIDER:NAME with one of {', '.join(providers)}."
         # The library's advice names keywords, where these programs have flags.
         for keyword, flag in FLAGS.items():
-            text = re.sub(rf"(?<!, )\b{keyword}=(\.\.\.)?", flag, text)
+            text = re.sub(rf"\b{keyword}=(\.\.\.)?", flag, text)
         note(f"Error: {text}")
         status = 1
     sys.exit(status)
