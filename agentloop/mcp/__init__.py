@@ -1,0 +1,11 @@
+"""Tools from Model Context Protocol servers. Needs the `mcp` extra."""
+
+from .._values.extras import needs_extra
+
+with needs_extra("mcp"):
+    from mcp import Client as _Client  # noqa: F401 (missing from the SDK before version 2)
+
+from ._open import open_mcp
+from ._session import McpError
+
+__all__ = ["McpError", "open_mcp"]

@@ -1,0 +1,71 @@
+"""From a server's result to parts. No I/O."""
+
+import base64
+import mimetypes
+from urllib.parse import unquote
+
+from mcp import types
+
+from .._values import json
+from .._values.errors import ToolError
+from .._values.messages import Content, FilePart, ImagePart, TextPart
+
+
+def to_parts(result: types.CallToolResult) -> list[Content]:
+    """Raises `ToolError`, with the server's text, for a result that is marked as an error."""
+    parts = [_to_part(block) for block in result.content]
+    structured = result.structured_content
+    if structured is not None and not _is_repeated(structured, _texts(parts)):
+        parts.append(TextPart(json.dumps(structured).decode()))
+    if result.is_error:
+        raise ToolError("\n".join(_texts(parts)) or "The tool failed, and did not say why.")
+    return parts
+
+
+def _texts(parts: list[Content]) -> list[str]:
+    return [part.text for part in parts if isinstance(part, TextPart)]
+
+
+def _to_part(block: types.ContentBlock) -> Content:
+    match block:
+        case types.TextContent():
+            return TextPart(block.text)
+        case types.ImageContent() | types.AudioContent():
+            return _binary(block.data, block.mime_type, None)
+        case types.EmbeddedResource(resource=types.TextResourceContents() as text):
+            return TextPart(f"[Resource {text.uri}]\n{text.text}")
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
+            name = unquote(blob.uri.partition("?")[0].rpartition("/")[2])
+            return _binary(blob.blob, blob.mime_type or mimetypes.guess_type(name)[0], name)
+    link = block.model_dump(by_alias=True, exclude_none=True, exclude={"meta", "icons"})
+    return TextPart(json.dumps(link).decode())
+
+
+def _binary(encoded: str, media_type: str | None, name: str | None) -> Content:
+    media_type = media_type or "application/octet-stream"
+    try:
+        data = base64.b64decode("".join(encoded.split()), validate=True)
+        if media_type.lower().startswith("image/"):
+            return ImagePart(data, media_type)
+        return FilePart(data, media_type, name=name or None)
+    except ValueError:
+        return TextPart("[An attachment is left out: its base64 or media type is invalid.]")
+
+
+def _is_repeated(structured: object, texts: list[str]) -> bool:
+    """Servers usually send the same value as text too, and the model needs it only once."""
+    if any(_says(text, structured) for text in texts):
+        return True
+    if not (texts and isinstance(structured, dict) and len(structured) == 1):
+        return False
+    (value,) = structured.values()  # a wrapper, such as {"result": ...}
+    if isinstance(value, list) and len(value) == len(texts) and all(map(_says, texts, value)):
+        return True
+    return any(_says(text, value) for text in texts)
+
+
+def _says(text: str, value: object) -> bool:
+    try:
+        return bool(text == value or json.loads(text) == value)
+    except ValueError:
+        return False

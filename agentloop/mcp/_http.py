@@ -1,0 +1,155 @@
+"""A server over Streamable HTTP: the SDK's transport, on a client that caps bodies."""
+
+import base64
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from urllib.parse import unquote
+
+import httpx2
+from mcp.client.streamable_http import streamable_http_client
+
+from .._http.closing import close_quietly
+from .._http.reads import _unwind
+from .._values.errors import ConfigError
+from ..toolkit._process_group import in_own_thread
+from ._messages import Streams, too_large
+
+_CONNECT_SECONDS = 30
+# The SDK logs its URL, so it gets this path, and each request gets the real one.
+_STAND_IN = b"/-hidden-"
+# The SDK's errors leave the status out, and these are the ones that tell what to do.
+_TELLING_STATUSES = (401, 403, 429, 502, 503, 504)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+_SHORTEST_PATH_SECRET = 16
+
+
+class _RefusedError(httpx2.RequestError):
+    """The SDK fails only the one call for an error of this kind."""
+
+
+class _QuietURL(httpx2.URL):
+    """Prints as its origin, since the client logs every request's URL."""
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.netloc.decode()}"
+
+
+class HttpServer:
+    remedy = "Check that url= is a running Streamable HTTP endpoint, and the keys in headers=."
+
+    def __init__(self, url: str, headers: Mapping[str, str] | None, max_bytes: int) -> None:
+        self._url = parsed = _checked_url(url)
+        self._headers = httpx2.Headers(_checked_headers(headers))
+        self._max_bytes = max_bytes
+        if parsed.userinfo:
+            basic = base64.b64encode(f"{parsed.username}:{parsed.password}".encode()).decode()
+            self._headers.setdefault("authorization", f"Basic {basic}")
+        values = list(self._headers.values())
+        query = [pair.partition("=")[2] for pair in parsed.query.decode().split("&")]
+        self.secrets: Sequence[str] = [
+            *values,
+            *(value.partition(" ")[2] for value in values),  # a token without its "Bearer"
+            *query,
+            *map(unquote, query),
+            *(part for part in parsed.path.split("/") if len(part) >= _SHORTEST_PATH_SECRET),
+            parsed.password or parsed.username,
+        ]
+        self._headers["accept-encoding"] = "identity"
+        self.label = str(_QuietURL(parsed))
+
+    def explain(self, error: BaseException) -> str | None:
+        cause = error.__cause__
+        if isinstance(cause, _RefusedError):
+            return str(cause)
+        return too_large(self._max_bytes) if "byte limit" in str(error) else None
+
+    def last_words(self) -> str:
+        return ""
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Streams]:
+        client = await in_own_thread(self._new_client)  # loading certificates blocks
+        try:
+            async with streamable_http_client(
+                self.label + _STAND_IN.decode(),
+                http_client=client,
+                max_sse_event_size=self._max_bytes,
+                keep_open_on_network_error=True,
+            ) as streams:
+                yield streams
+        finally:
+            await close_quietly(client)
+
+    def _new_client(self) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers=self._headers,
+            timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
+            # No cap, or one turn's slow calls would hold up another's.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+            event_hooks={"request": [self._address], "response": [self._bound]},
+        )
+
+    async def _address(self, request: httpx2.Request) -> None:
+        url = request.url
+        if url.raw_path == _STAND_IN:
+            url = url.copy_with(raw_path=self._url.raw_path)
+        request.url = _QuietURL(url)
+
+    async def _bound(self, response: httpx2.Response) -> None:
+        status, headers = response.status_code, response.headers
+        if status in _TELLING_STATUSES:
+            raise _RefusedError(f"The server answered HTTP {status}.")
+        if headers.get("content-encoding", "").lower() not in ("", "identity"):
+            raise _RefusedError("The server compressed its reply, though asked not to.")
+        is_events = headers.get("content-type", "").lower().startswith("text/event-stream")
+        if not (is_events and status == 200 and response.request.method != "DELETE"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _Capped(response.stream, self._max_bytes)
+
+
+class _Capped(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream, max_bytes: int) -> None:
+        self._stream, self._max_bytes = stream, max_bytes
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        chunks = aiter(self._stream)
+        try:
+            async for chunk in chunks:
+                size += len(chunk)
+                if size > self._max_bytes:
+                    raise _RefusedError(too_large(self._max_bytes))
+                yield chunk
+        finally:
+            await _unwind(chunks)
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _checked_url(url: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL, TypeError, ValueError):
+        parsed = httpx2.URL(url.strip() if isinstance(url, str) else url)
+        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
+            return parsed
+    raise ConfigError(
+        "url is not an HTTP or HTTPS address.",
+        next_action='Set url= to one such as "http://localhost:8000/mcp".',
+    )
+
+
+def _checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
+    if isinstance(headers, Mapping | None) and all(
+        isinstance(name, str)
+        and isinstance(value, str)
+        and _HEADER_NAME.fullmatch(name)
+        and _HEADER_VALUE.fullmatch(value.strip())
+        for name, value in (headers or {}).items()
+    ):
+        return {name: value.strip() for name, value in (headers or {}).items()}
+    raise ConfigError(
+        "headers holds something that HTTP cannot carry.",
+        next_action="Set headers= to a dict of names to one-line ASCII strings.",
+    )

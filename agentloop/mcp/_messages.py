@@ -1,0 +1,54 @@
+"""What the transports share: the SDK's stream types, and the end of a message's life."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Self
+
+from mcp import types
+from mcp.shared.message import SessionMessage
+
+from .._values.errors import format_size
+
+# The SDK keeps its stream protocols in a private module.
+Streams = tuple[Any, Any]
+
+_SPENT = types.JSONRPCNotification(jsonrpc="2.0", method="spent")
+
+
+def too_large(max_bytes: int) -> str:
+    return (
+        f"The server's message passed {format_size(max_bytes)}. "
+        "Ask for less, or raise open_mcp(max_message_bytes=...)."
+    )
+
+
+@asynccontextmanager
+async def forgetful(transport: AbstractAsyncContextManager[Streams]) -> AsyncIterator[Streams]:
+    async with transport as (incoming, outgoing):
+        yield _Forgetful(incoming), outgoing
+
+
+class _Forgetful:
+    """Empties each message once it is handled, as the SDK's loop holds it until the next."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._last: object = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> object:
+        if isinstance(self._last, SessionMessage):
+            self._last.message, self._last.metadata = _SPENT, None
+        self._last = await anext(self._stream)
+        return self._last
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()

@@ -1,0 +1,88 @@
+"""`open_mcp`."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+import trio
+
+from .._tools.definition import Tool
+from .._values.errors import ConfigError
+from .._values.groups import bare_errors
+from .._values.limits import require_count, require_seconds
+from ..toolkit._launch import StrPath
+from ._http import HttpServer
+from ._session import Server, Session
+from ._stdio import StdioServer
+from ._tools import Choice, ToolOptions
+
+
+@asynccontextmanager
+async def open_mcp(
+    *,
+    command: Sequence[StrPath] | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: StrPath | None = None,
+    url: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    prefix: str = "",
+    include: Choice = True,
+    needs_approval: Choice = False,
+    idempotent: Choice = False,
+    call_timeout: float | None = None,
+    start_timeout: float = 60,
+    max_message_bytes: int = 16 * 2**20,
+    max_pages: int = 100,
+    max_tools: int = 1000,
+    max_listing_bytes: int = 16 * 2**20,
+) -> AsyncIterator[Sequence[Tool]]:
+    """Connect to an MCP server and give its tools, for any number of agents and turns.
+
+    However the block ends, a server started with `command` is gone first, with its process group.
+    A server's failure gives error results, and never cancels the block.
+
+    Args:
+        command: A program and its arguments, to speak to over stdio.
+        env: Variables to add to the few harmless ones that the program inherits.
+        cwd: The folder to run it in.
+        url: A Streamable HTTP endpoint, in place of `command`.
+        headers: Sent with each request.
+        prefix: Put before each tool's name.
+        include: The tools to keep: a bool, the server's names, or a function of `mcp.types.Tool`.
+        needs_approval: The tools that pause for approval, chosen in the same ways.
+        idempotent: The tools that recovery may run again, chosen in the same ways.
+        call_timeout: Seconds for each call.
+        start_timeout: Seconds to start, connect and list the tools.
+        max_message_bytes: The cap on each message from the server.
+        max_pages: The cap on pages of the tool listing.
+        max_tools: The cap on listed tools, before `include`.
+        max_listing_bytes: The cap on the whole listing, as JSON.
+
+    Raises:
+        ConfigError: An argument cannot work, or the program cannot be started.
+        McpError: The server failed, or did not answer in time, before its tools were listed.
+        PaginationError: The listing passed a cap.
+    """
+    require_seconds("start_timeout", start_timeout)
+    require_count("max_message_bytes", max_message_bytes)
+    require_count("max_pages", max_pages)
+    require_count("max_tools", max_tools)
+    require_count("max_listing_bytes", max_listing_bytes)
+    options = ToolOptions(prefix, include, needs_approval, idempotent, call_timeout)
+    server: Server
+    if command is not None and url is None and headers is None:
+        server = StdioServer(command, env, cwd, max_message_bytes)
+    elif url is not None and command is None and env is None and cwd is None:
+        server = HttpServer(url, headers, max_message_bytes)
+    else:
+        raise ConfigError(
+            "open_mcp needs one server, and only the options for its kind.",
+            next_action="Pass command= (with env= and cwd=), or url= (with headers=).",
+        )
+    session = Session(server)
+    with bare_errors():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(session.run, max_pages, max_tools, max_listing_bytes, name="mcp")
+            try:
+                yield options.build(await session.wait_for_listing(start_timeout), session)
+            finally:
+                session.close()

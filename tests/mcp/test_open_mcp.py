@@ -1,0 +1,177 @@
+"""`open_mcp` against a real server. Starting one is slow, so each test checks several things."""
+
+import contextvars
+import gc
+import json
+import logging
+import subprocess
+import sys
+import weakref
+
+import pytest
+import trio
+import trio.testing
+
+from agentloop import (
+    ConfigError,
+    CustomEvent,
+    ImagePart,
+    PaginationError,
+    ToolFinished,
+    open_scheduler,
+)
+from agentloop.mcp import McpError, open_mcp
+from tests.mcp.support import COMMAND, SSE, call, calling, growth_over, serving
+from tests.support import of_type, read_all, read_until, statuses
+
+SECRET = "s3cret-0123456789"
+HELD = contextvars.ContextVar("held")
+
+
+async def check_content(tools):
+    text, image, resource, link, structured = (await call(tools, "mixed")).content
+    assert (text.text, image) == ("hi", ImagePart(b"png", "image/png"))
+    assert resource.text == "[Resource note://a]\ninside"
+    assert json.loads(link.text)["uri"] == "note://b"
+    assert structured.text == '{"n":1}'
+    failed = await call(tools, "mixed", error=True)
+    assert (failed.status, failed.content[0].text[:2]) == ("error", "hi")
+
+
+async def check_cap(tools):
+    refused = await call(tools, "text", size=600_000)
+    assert refused.status == "error"
+    assert "max_message_bytes" in refused.content[0].text
+    assert [part.text for part in (await call(tools, "text", size=2)).content] == ["xx"]
+
+
+async def check_progress(tools):
+    async with calling(tools, "count", to=100).open_turn("go") as turn:
+        *reports, last = of_type(await read_all(turn), CustomEvent, ToolFinished)
+    assert [report.value["progress"] for report in reports] == list(range(100))
+    assert last.status == "ok"
+
+
+async def check_stalled_turn(tools):
+    async with calling(tools, "count", to=500).open_turn("go") as stalled:
+        await read_until(stalled, CustomEvent)
+        assert (await call(tools, "count", to=800)).status == "ok"
+        seen = [event.value["progress"] for event in of_type(await read_all(stalled), CustomEvent)]
+    assert (seen, seen[-1]) == (sorted(seen), 499)
+    assert len(seen) < 400
+
+
+async def check_shutdown(tools):
+    async with open_scheduler() as scheduler:
+        async with scheduler.open_turn(calling(tools, "hang"), "go") as turn:
+            await read_until(turn, CustomEvent)
+            await scheduler.shutdown(grace=0)
+        assert statuses(turn.result) == ["interrupted"]
+    assert (await call(tools, "wait_for_cancel")).content[0].text == "cancelled"
+
+
+async def check_forgotten(tools):
+    held = set()
+    gone, token = weakref.ref(held), HELD.set(held)
+    await call(tools, "text", size=1)
+    HELD.reset(token)
+    del held, token
+    await trio.testing.wait_all_tasks_blocked()
+    gc.collect()
+    assert gone() is None
+    assert await growth_over(tools, 15) < 700_000
+
+
+@pytest.mark.parametrize("kind", ["stdio", SSE])
+async def test_a_session_from_first_call_to_death(kind):
+    """One session survives caps, stalls and a shutdown, and the server's death is a result."""
+    with serving(kind) as server, trio.fail_after(90):
+        async with open_mcp(**server, max_message_bytes=500_000) as tools:
+            await check_content(tools)
+            await check_cap(tools)
+            await check_progress(tools)
+            await check_stalled_turn(tools)
+            await check_shutdown(tools)
+            await check_forgotten(tools)
+            assert (await call(tools, "die")).status == "error"
+            assert (await call(tools, "text", size=1)).status == "error"
+        assert "not run" in (await call(tools, "text", size=1)).content[0].text
+
+
+async def test_options_over_plain_json(caplog):
+    """Names, filters, approvals and caps apply; the body's error is bare; no secret is logged."""
+    caplog.set_level(logging.DEBUG)
+    with serving("json") as server:
+        url = server["url"].replace("//", f"//me:{SECRET}@") + f"?key={SECRET}"
+        async with open_mcp(url=url, headers={"X-Key": SECRET}, max_message_bytes=500_000) as tools:
+            await check_cap(tools)
+            said = [(await call(tools, each.name)).content[0].text for each in tools[-3:]]
+            assert (said, tools[-2].name) == (["a.b", "a_b", "9" * 70], "a_b")
+        async with open_mcp(
+            url=url,
+            prefix="my_",
+            include=["text", "die"],
+            needs_approval=lambda t: not (t.annotations and t.annotations.read_only_hint),
+        ) as tools:
+            assert [each.name for each in tools] == ["my_text", "my_die"]
+            assert (await call(tools, "my_text", size=1)).status == "ok"
+            assert (await calling(tools, "my_die").run("go")).status == "paused"
+        with pytest.raises(KeyError):
+            async with open_mcp(url=url):
+                raise KeyError
+        with pytest.raises(ConfigError, match="no tool named 'dye'"):
+            async with open_mcp(url=url, needs_approval=["dye"]):
+                pass
+        with pytest.raises(PaginationError, match="max_tools"):
+            async with open_mcp(url=url, max_tools=2):
+                pass
+    with pytest.raises(McpError, match="ConnectError") as caught:
+        async with open_mcp(url=url):
+            pass
+    assert "HTTP Request" in caplog.text
+    assert SECRET not in caplog.text + str(caught.value)
+
+
+async def test_a_cancelled_block_reaps_the_family(monkeypatch, caplog):
+    """The server and its child end. It inherited no key, and its stderr was made harmless."""
+    caplog.set_level(logging.INFO)
+    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+    with trio.CancelScope() as scope:
+        async with open_mcp(command=COMMAND, env={"GIVEN": SECRET}) as tools:
+            seen = json.loads((await call(tools, "family")).content[0].text)
+            scope.cancel()
+            await trio.sleep_forever()
+    assert "OPENAI_API_KEY" not in seen["env"]
+    assert r"\x1b[2Jhello [hidden]" in caplog.text
+    for pid in seen["pids"]:
+        state = await trio.run_process(
+            ["ps", "-o", "stat=", "-p", str(pid)], capture_stdout=True, check=False
+        )
+        assert state.stdout.strip()[:1] in (b"", b"Z")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"command": [sys.executable, "-c", "exit('no token')"]}, McpError, "status 1.*no token"),
+        ({"command": ["sleep", "60"], "start_timeout": 0.1}, McpError, "start_timeout"),
+        ({"command": ["/no/such/program"]}, ConfigError, r"command\[0\]"),
+        ({"command": "npx server"}, ConfigError, "command as a list"),
+        ({"url": "localhost/mcp"}, ConfigError, "url="),
+        ({"url": "http://127.0.0.1", "headers": {"a": "b\nc"}}, ConfigError, "headers="),
+        ({"command": COMMAND, "needs_approval": "die"}, ConfigError, "list of names"),
+        ({}, ConfigError, "one server"),
+    ],
+)
+async def test_a_bad_start_says_why(options, error, text):
+    """The error is bare, and names the cause or the setting."""
+    with pytest.raises(error, match=text):
+        async with open_mcp(**options):
+            pass
+
+
+def test_a_missing_sdk_names_the_extra():
+    """The import error has the command that installs it."""
+    code = "import sys; sys.modules['mcp'] = None; import agentloop.mcp"
+    failed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'path/to/agentloop[mcp]'" in failed.stderr
