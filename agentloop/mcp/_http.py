@@ -63,7 +63,9 @@ class HttpServer:
         cause = error.__cause__
         if isinstance(cause, _RefusedError):
             return str(cause)
-        return too_large(self._max_bytes) if "byte limit" in str(error) else None
+        # The SDK passes this one on only as text.
+        is_too_large = f"event exceeded the {self._max_bytes} byte limit" in str(error)
+        return too_large(self._max_bytes) if is_too_large else None
 
     def last_words(self) -> str:
         return ""

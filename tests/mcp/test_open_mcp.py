@@ -117,7 +117,7 @@ async def test_options_over_plain_json(caplog):
             assert (await call(tools, "my_text", size=1)).status == "ok"
             assert (await calling(tools, "my_die").run("go")).status == "paused"
         with pytest.raises(KeyError):
-            async with open_mcp(url=url):
+            async with open_mcp(url=url.replace("/mcp?", "/mcp/?")):  # which redirects
                 raise KeyError
         with pytest.raises(ConfigError, match="no tool named 'dye'"):
             async with open_mcp(url=url, needs_approval=["dye"]):
@@ -130,6 +130,28 @@ async def test_options_over_plain_json(caplog):
             pass
     assert "HTTP Request" in caplog.text
     assert SECRET not in caplog.text + str(caught.value)
+
+
+async def test_credentials_are_sent_and_a_refusal_names_its_status():
+    """What is hidden from logs still reaches the server."""
+    request = bytearray()
+
+    async def refuse(stream):
+        while not request.endswith(b"}"):
+            request.extend(await stream.receive_some())
+        await stream.send_all(b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n")
+
+    async with trio.open_nursery() as nursery:
+        (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        await nursery.start(trio.serve_listeners, refuse, [listener])
+        url = f"http://me:pw@127.0.0.1:{listener.socket.getsockname()[1]}/a/mcp?key=k%2F"
+        with pytest.raises(McpError, match="HTTP 401"):
+            async with open_mcp(url=url, headers={"X-Key": f"{SECRET}\n"}):
+                pass
+        nursery.cancel_scope.cancel()
+    assert request.startswith(b"POST /a/mcp?key=k%2F ")
+    assert b"Basic bWU6cHc=\r\n" in request
+    assert f"X-Key: {SECRET}\r\n".encode() in request
 
 
 async def test_a_cancelled_block_reaps_the_family(monkeypatch, caplog):
