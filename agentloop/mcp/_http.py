@@ -36,6 +36,12 @@ class _QuietURL(httpx2.URL):
         return f"{self.scheme}://{self.netloc.decode()}"
 
 
+async def _hide_response_headers(event: str, logged: dict[str, object]) -> None:
+    """The client logs them at DEBUG, and a redirect's Location repeats the URL's query."""
+    if event.endswith(".receive_response_headers.complete"):
+        logged.clear()
+
+
 class HttpServer:
     remedy = "Check that url= is a running Streamable HTTP endpoint, and the keys in headers=."
 
@@ -98,6 +104,7 @@ class HttpServer:
         if url.raw_path == _STAND_IN:
             url = url.copy_with(raw_path=self._url.raw_path)
         request.url = _QuietURL(url)
+        request.extensions["trace"] = _hide_response_headers
 
     async def _bound(self, response: httpx2.Response) -> None:
         status, headers = response.status_code, response.headers
