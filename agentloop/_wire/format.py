@@ -44,6 +44,12 @@ def merge_body(body: Mapping[str, Any], extra_body: Mapping[str, Any]) -> dict[s
     return {name: value for name, value in merged.items() if value is not None}
 
 
+def token_count(counts: Any, name: str) -> int:
+    """A usable count from a usage object, or 0: an odd one is not worth losing the reply for."""
+    value = counts.get(name) if isinstance(counts, dict) else None
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+
+
 class Decoder(abc.ABC):
     """Writes one streamed response into a `Reply`.
 
@@ -64,6 +70,9 @@ class Decoder(abc.ABC):
     @abc.abstractmethod
     def read_document(self, data: EventData) -> None:
         """Take a whole JSON body, from a server that did not stream, and set `complete`."""
+
+    def settle_usage(self) -> None:  # noqa: B027
+        """Write any usage not yet read. Called however the response ends."""
 
     def close(self) -> None:  # noqa: B027
         """Write anything held back. Called once, at the end of a complete stream."""

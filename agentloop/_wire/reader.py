@@ -1,5 +1,6 @@
 """The body of a successful response, turned into calls on a format's `Decoder`."""
 
+import contextlib
 from typing import NoReturn
 
 import msgspec
@@ -63,6 +64,11 @@ class ResponseReader:
             self._decoder.reply.close()
         except _MALFORMED as error:
             raise _malformed(error) from None
+
+    def settle_usage(self) -> None:
+        """Count all usage that has arrived, whether or not the reply is whole. Never raises."""
+        with contextlib.suppress(*_MALFORMED):
+            self._decoder.settle_usage()
 
     def _begin(self, data: bytes) -> None:
         if data.startswith((b"{", b"[")):

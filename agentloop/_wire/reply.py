@@ -52,11 +52,11 @@ class DeltaSink(Protocol):
 class _Meter:
     """What a reply and its drafts share. Apart from `Reply`, so that they form no cycle."""
 
-    __slots__ = ("max_bytes", "size", "unsent", "values")
+    __slots__ = ("last_block", "max_bytes", "progress", "size", "unsent", "values")
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.size = 0
+        self.size = self.progress = self.last_block = 0
         self.values = 0
         self.unsent: deque[Event] = deque()
 
@@ -74,6 +74,7 @@ class Draft:
     """One part of a reply, still growing.
 
     Attributes:
+        is_finished: For a call, that it was seen to end, so the output limit did not cut it.
         name: For a call, the tool's name.
         signature: For reasoning, its signature.
     """
@@ -86,6 +87,7 @@ class Draft:
         "_meter",
         "_utf8",
         "call_id",
+        "is_finished",
         "kind",
         "name",
         "provider_data",
@@ -96,6 +98,7 @@ class Draft:
         self.kind = kind
         self.call_id = ""
         self.name = ""
+        self.is_finished = False
         self.signature: str | None = None
         self.provider_data: ProviderData | None = None
         self._meter = meter
@@ -129,6 +132,7 @@ class Draft:
         if self._counter is not None:  # arguments are decoded later
             self._meter.charge_values(self._counter.feed(data))
         self._utf8 += data
+        self._meter.progress += len(data)
         if self.kind == "text":
             self._meter.unsent.append(TextDelta(text=text))
         elif self.kind == "reasoning":
@@ -148,6 +152,9 @@ class Draft:
         self._meter.charge_values(values - self._data_values)
         self._data_size, self._data_values = len(encoded), values
         self.provider_data = json.loads(encoded)
+        if self.kind == "provider" and provider_data and hash(encoded) != self._meter.last_block:
+            self._meter.last_block = hash(encoded)  # a server tool's work, unless merely repeated
+            self._meter.progress += len(encoded)
 
     def _close(self) -> None:
         if self._half:
@@ -199,6 +206,15 @@ class Reply:
     def size(self) -> int:
         """Bytes counted toward the cap so far."""
         return self._meter.size
+
+    @property
+    def progress(self) -> int:
+        """Bytes of content so far. Empty parts add none."""
+        return self._meter.progress
+
+    def add_progress(self, size: int) -> None:
+        """Count content that is held outside the drafts for now."""
+        self._meter.progress += size
 
     def add_text(self, text: str) -> None:
         """Add visible text."""
@@ -282,7 +298,7 @@ class Reply:
                 parts += _as_part(draft)
             elif self.finish_reason != "refusal":
                 # No arguments at all means none are needed, unless the limit cut them off.
-                was_cut = self.finish_reason == "length" and draft is self._drafts[-1]
+                was_cut = self.finish_reason == "length" and not draft.is_finished
                 text = draft.text
                 call = ToolCall(
                     draft.call_id,

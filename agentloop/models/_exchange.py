@@ -78,11 +78,17 @@ class Exchange:
         except _TRANSPORT_ERRORS as error:
             if not decoder.complete:
                 raise self._explain(error) from None
+        finally:
+            if reader is not None:
+                reader.settle_usage()
         if response is not None and not response.is_success:
             raise await self._read_failure(response)
         if reader is None or (watchdog.scope.cancelled_caught and not decoder.complete):
             raise watchdog.error(self._server)
-        reader.finish()
+        try:
+            reader.finish()
+        finally:
+            reader.settle_usage()  # the last event may be read only now
         await decoder.reply.flush()
 
     def proxy_secrets(self) -> list[str]:

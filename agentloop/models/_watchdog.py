@@ -31,7 +31,7 @@ class Watchdog:
         """Note that bytes have arrived and been decoded."""
         now = trio.current_time()
         decoder = self._decoder
-        progress = (decoder.reply.size, decoder.complete, decoder.ended)
+        progress = (decoder.reply.progress, decoder.complete, decoder.ended)
         if progress != self._progress:
             self._progress = progress
             if decoder.ended:

@@ -83,8 +83,6 @@ async def test_tool_calling_turn(model, aimock):
     cities = ["Paris", "Tromsø"]
     calls = [{"name": "get_weather", "arguments": json.dumps({"city": city})} for city in cities]
     calling = {"toolCalls": calls}
-    if isinstance(model, Gemini):  # aimock would end with FUNCTION_CALL, where Gemini says STOP
-        calling["finishReason"] = "stop"
     script(aimock, {"response": calling}, {"response": {"content": ANSWER}})
     result, events = await run(Agent(model, tools=[get_weather], instructions="Be brief."))
 

@@ -8,8 +8,8 @@ from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
 from ..density import ValueCounter, count_values
-from ..format import Decoder
-from ..reply import Reply
+from ..format import Decoder, token_count
+from ..reply import Draft, Reply
 from ..sse import EventData
 from .shapes import Delta, Event, parse_event
 
@@ -40,7 +40,8 @@ class AnthropicDecoder(Decoder):
         self._open: dict[int, _Block] = {}
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._container = ""
-        self._has_begun = False
+        self._has_begun = self._has_reason = False
+        self._stopped: Draft | None = None
 
     def read_event(self, data: EventData) -> None:
         event = parse_event(data)
@@ -62,7 +63,7 @@ class AnthropicDecoder(Decoder):
             said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
             raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
         self._read_message(message)
-        self.complete = self.ended = True
+        self.ended = True
 
     def close(self) -> None:
         while self._open:
@@ -72,8 +73,9 @@ class AnthropicDecoder(Decoder):
 
     def _read_other(self, event: Event, data: EventData) -> None:
         if event.type == "content_block_start":
-            self._stop(event.index)
-            self._open[event.index] = _Block(self.reply, event.content_block)
+            if replaced := self._open.pop(event.index, None):
+                replaced.close()
+            self._open[event.index] = self._start(event.content_block)
         elif event.type == "content_block_stop":
             self._stop(event.index)
         elif event.type == "message_start":
@@ -84,7 +86,8 @@ class AnthropicDecoder(Decoder):
             self._read_usage(event.usage)
             self._read_ending(event.delta.stop_reason, event.delta.container)
         elif event.type == "message_stop":
-            self.complete = self.ended = True
+            self.complete |= self._has_reason and not self._open
+            self.ended = True
         elif event.type == "error" or (event.error and not event.type):
             raise failures.from_event(json.loads(data))
 
@@ -92,18 +95,29 @@ class AnthropicDecoder(Decoder):
         kind = event.delta.type.removesuffix("_delta")
         if kind not in ("text", "thinking"):
             raise ModelError("The reply adds to a block that is not open.", kind="protocol")
-        block = self._open[event.index] = _Block(self.reply, {"type": kind})
+        block = self._open[event.index] = self._start({"type": kind})
         return block
 
     def _stop(self, index: int) -> None:
         if block := self._open.pop(index, None):
-            block.close()
+            self._close(block)
+
+    def _start(self, start: dict[str, Any]) -> "_Block":
+        self.complete = False  # an earlier stop reason does not vouch for this block
+        if self._stopped is not None:
+            # A block that the limit cuts is stopped too: only a later one shows that it was whole.
+            self._stopped.is_finished = True
+        return _Block(self.reply, start)
+
+    def _close(self, block: "_Block") -> None:
+        block.close()
+        self._stopped = block.draft
 
     def _read_message(self, message: dict[str, Any]) -> None:
         self._has_begun = True
         self._read_usage(message.get("usage"))
         for start in message.get("content") or ():
-            _Block(self.reply, start).close()
+            self._close(self._start(start))
         self._read_ending(message.get("stop_reason"), message.get("container"))
 
     def _read_ending(self, reason: str | None, container: Any) -> None:
@@ -116,7 +130,7 @@ class AnthropicDecoder(Decoder):
             raise ModelError(f"The reply ended with stop_reason {said!r}.", kind="protocol")
         if self.reply.finish_reason == "stop":
             self.reply.finish_reason = _FINISH_REASONS[reason]
-        self.complete = True
+        self.complete = self._has_reason = True
 
     def _read_usage(self, usage: Any) -> None:
         if not isinstance(usage, dict):
@@ -124,8 +138,8 @@ class AnthropicDecoder(Decoder):
         if isinstance(details := usage.get("output_tokens_details"), dict):
             usage = {**details, **usage}
         for name in _COUNTS:  # each is a running total, and may be left out
-            if isinstance(count := usage.get(name), int | float) and 0 < count < 2**53:
-                self._counts[name] = int(count)
+            if count := token_count(usage, name):
+                self._counts[name] = count
         uncached, output, cache_read, cache_write, thinking = self._counts.values()
         self.reply.usage = Usage(
             input_tokens=uncached + cache_read + cache_write,
@@ -218,6 +232,7 @@ class _Block:
             self._streamed[name] = bytearray()
         piece = text.encode("utf-8", "surrogatepass")
         self._charge(len(piece))
+        self._reply.add_progress(len(piece))
         self._streamed[name] += piece
         return piece
 

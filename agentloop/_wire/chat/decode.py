@@ -8,7 +8,7 @@ from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
 from ..density import count_values
-from ..format import Decoder
+from ..format import Decoder, token_count
 from ..reply import Reply
 from ..sse import EventData
 from .calls import CallAssembler
@@ -144,20 +144,25 @@ class ChatDecoder(Decoder):
         self.complete = True
 
     def _read_usage(self, usage: Any) -> None:
-        prompt, completion = _count(usage, "prompt_tokens"), _count(usage, "completion_tokens")
+        prompt, completion = (
+            token_count(usage, "prompt_tokens"),
+            token_count(usage, "completion_tokens"),
+        )
         if not (prompt or completion):
             return
         prompt_details = usage.get("prompt_tokens_details")
         self.reply.usage = Usage(
             input_tokens=prompt,
             # xAI and Gemini count reasoning in the total but not in the completion.
-            output_tokens=max(completion, _count(usage, "total_tokens") - prompt if prompt else 0),
-            cache_read_tokens=_count(prompt_details, "cached_tokens")
-            or _count(usage, "prompt_cache_hit_tokens")
-            or _count(usage, "cached_tokens"),
-            cache_write_tokens=_count(prompt_details, "cache_write_tokens"),
-            reasoning_tokens=_count(usage.get("completion_tokens_details"), "reasoning_tokens")
-            or _count(usage, "reasoning_tokens"),
+            output_tokens=max(
+                completion, token_count(usage, "total_tokens") - prompt if prompt else 0
+            ),
+            cache_read_tokens=token_count(prompt_details, "cached_tokens")
+            or token_count(usage, "prompt_cache_hit_tokens")
+            or token_count(usage, "cached_tokens"),
+            cache_write_tokens=token_count(prompt_details, "cache_write_tokens"),
+            reasoning_tokens=token_count(usage.get("completion_tokens_details"), "reasoning_tokens")
+            or token_count(usage, "reasoning_tokens"),
         )
 
 
@@ -185,6 +190,7 @@ class _ReasoningDetails:
                 block[name] = value
         piece = text.encode("utf-8", "surrogatepass")
         self._charge(len(piece))
+        self._reply.add_progress(len(piece))
         utf8 += piece
         return text
 
@@ -221,12 +227,6 @@ def _text_in(value: Any) -> str:
     if isinstance(value, list):
         return "".join([_text_in(item) for item in value])
     return _text_in(value.get("text"))
-
-
-def _count(counts: Any, name: str) -> int:
-    # An odd count is not worth losing the reply for.
-    value = counts.get(name) if isinstance(counts, dict) else None
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
 
 
 def _raise_if_error(event: dict[str, Any]) -> None:

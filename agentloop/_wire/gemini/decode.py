@@ -5,20 +5,18 @@ A signature must go back on the part that carried it, so a signed part is never 
 
 from typing import Any
 
-import msgspec
-
 from ..._values import json
 from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
-from ..format import Decoder
+from ..format import Decoder, token_count
 from ..reply import Draft, DraftKind, Reply
 from ..sse import EventData
 from .shapes import Candidate, Chunk, as_chunk, parse_chunk
 
 _ENDINGS: dict[FinishReason, str] = {
-    "stop": "STOP",
+    "stop": "STOP FUNCTION_CALL",
     "length": "MAX_TOKENS",
     "refusal": "SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII MODEL_ARMOR "
     "IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT IMAGE_RECITATION",
@@ -27,9 +25,13 @@ _FINISH_REASONS = {name: reason for reason, names in _ENDINGS.items() for name i
 # The model's own slips, which another attempt may not repeat.
 _MODEL_FAULTS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
 _TEXT_FIELDS = frozenset(("text", "thought", "thoughtSignature"))
-# Reading the running count costs more than the delta beside it. The first chunks and the last
-# are always read, so only a long reply that is cut short can lag, by fewer chunks than this.
-_USAGE_INTERVAL = 16
+_COUNTS = (
+    "promptTokenCount",
+    "toolUsePromptTokenCount",
+    "candidatesTokenCount",
+    "thoughtsTokenCount",
+    "cachedContentTokenCount",
+)
 
 
 class GeminiDecoder(Decoder):
@@ -38,8 +40,8 @@ class GeminiDecoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._unsigned: Draft | None = None  # the last part, if more text may join it
-        self._unread_usage: msgspec.Raw | None = None
-        self._usages = 0
+        self._unread_usage = self._usage_shape = b""
+        self._counts = dict.fromkeys(_COUNTS, 0)
 
     def read_event(self, data: EventData) -> None:
         if len(data) < 16 and data.strip() in (b"[DONE]", b""):  # which some gateways add
@@ -59,14 +61,17 @@ class GeminiDecoder(Decoder):
         self.ended = True
 
     def close(self) -> None:
-        self._read_usage()
+        self.settle_usage()
 
     def _read_chunk(self, chunk: Chunk) -> None:
         if chunk.usage_metadata:
-            self._unread_usage = chunk.usage_metadata
-            self._usages = count = self._usages + 1
-            if count < _USAGE_INTERVAL or not count % _USAGE_INTERVAL or self.complete:
-                self._read_usage()
+            # Decoding the running counts costs more than the delta beside them, so it is put
+            # off for as long as each has the same fields as the last, and so replaces it.
+            usage = bytes(chunk.usage_metadata)
+            shape = usage.translate(None, b"0123456789")
+            if shape != self._usage_shape:
+                self.settle_usage()
+            self._unread_usage, self._usage_shape = usage, shape
         if chunk.candidates:
             candidate = chunk.candidates[0]
             if candidate.content is not None:
@@ -80,7 +85,7 @@ class GeminiDecoder(Decoder):
             if candidate.finish_reason and not chunk.error:
                 self._read_ending(candidate, candidate.finish_reason.upper())
         if chunk.error:
-            self._read_usage()
+            self.settle_usage()
             raise failures.from_event(chunk.error)
         if chunk.prompt_feedback and chunk.prompt_feedback.get("blockReason"):
             self.reply.finish_reason = "refusal"
@@ -139,7 +144,7 @@ class GeminiDecoder(Decoder):
     def _read_ending(self, candidate: Candidate, given: str) -> None:
         if given == "FINISH_REASON_UNSPECIFIED":  # the enum's zero: it has not finished
             return
-        self._read_usage()
+        self.settle_usage()
         if given not in _FINISH_REASONS:
             said = failures.printable(str(candidate.finish_message or ""), limit=400)
             named = failures.printable(given, limit=100)
@@ -151,23 +156,20 @@ class GeminiDecoder(Decoder):
             self.reply.finish_reason = _FINISH_REASONS[given]
         self.complete = True
 
-    def _read_usage(self) -> None:
-        unread, self._unread_usage = self._unread_usage, None
-        if unread is None or not isinstance(usage := json.loads(bytes(unread)), dict):
+    def settle_usage(self) -> None:
+        unread, self._unread_usage = self._unread_usage, b""
+        usage = json.loads(unread) if unread else None
+        given = {name: count for name in _COUNTS if (count := token_count(usage, name))}
+        if not given:
             return
-        # An odd count is not worth losing the reply for.
-        counts = {
-            name: int(value)
-            for name, value in usage.items()
-            if isinstance(value, int | float) and 0 < value < 2**53
-        }
-        if not counts:
-            return
-        thoughts = counts.get("thoughtsTokenCount", 0)
+        prompt_count = given.get("promptTokenCount", 0)
+        if 0 < prompt_count < sum(given.values()) == token_count(usage, "totalTokenCount"):
+            self._counts = dict.fromkeys(_COUNTS, 0)  # it adds up, so what it omits is zero
+        self._counts |= given  # each is a running total, and may be left out
+        prompt, tool_prompt, output, thoughts, cached = self._counts.values()
         self.reply.usage = Usage(
-            input_tokens=counts.get("promptTokenCount", 0)
-            + counts.get("toolUsePromptTokenCount", 0),
-            output_tokens=counts.get("candidatesTokenCount", 0) + thoughts,
-            cache_read_tokens=counts.get("cachedContentTokenCount", 0),
+            input_tokens=prompt + tool_prompt,
+            output_tokens=output + thoughts,
+            cache_read_tokens=cached,
             reasoning_tokens=thoughts,
         )

@@ -9,8 +9,7 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
-from ..chat.decode import _count
-from ..format import Decoder
+from ..format import Decoder, token_count
 from ..reply import DraftKind, Reply
 from ..sse import EventData
 from .items import Items
@@ -88,6 +87,7 @@ class ResponsesDecoder(Decoder):
     def read_document(self, data: EventData) -> None:
         response = json.loads(data)
         if "output" not in response:
+            self._read_usage(response.get("usage"))
             _raise_if_error(response)
             said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
             raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
@@ -116,9 +116,11 @@ class ResponsesDecoder(Decoder):
             status = response.get("status") or status
         if status == "failed" or response.get("error"):
             raise failures.from_event(response.get("error") or "the response failed")
-        self._items.finish_all(response.get("output") or [])
-        if status != "completed":
-            reason = (response.get("incomplete_details") or {}).get("reason") or status
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        is_cut = status != "completed" or bool(reason)
+        self._items.finish_all(response.get("output") or [], is_cut=is_cut)
+        if is_cut or self._items.has_incomplete:
+            reason = reason or (status if is_cut else "length")
             if reason not in _INCOMPLETE_REASONS:
                 raise ModelError(
                     f"The reply ended as {failures.printable(str(reason), limit=100)!r}.",
@@ -129,16 +131,16 @@ class ResponsesDecoder(Decoder):
         self.complete = self.ended = True
 
     def _read_usage(self, usage: Any) -> None:
-        prompt, output = _count(usage, "input_tokens"), _count(usage, "output_tokens")
+        prompt, output = token_count(usage, "input_tokens"), token_count(usage, "output_tokens")
         if not (prompt or output):
             return
         input_details = usage.get("input_tokens_details")
         self.reply.usage = Usage(
             input_tokens=prompt,
             output_tokens=output,
-            cache_read_tokens=_count(input_details, "cached_tokens"),
-            cache_write_tokens=_count(input_details, "cache_write_tokens"),
-            reasoning_tokens=_count(usage.get("output_tokens_details"), "reasoning_tokens"),
+            cache_read_tokens=token_count(input_details, "cached_tokens"),
+            cache_write_tokens=token_count(input_details, "cache_write_tokens"),
+            reasoning_tokens=token_count(usage.get("output_tokens_details"), "reasoning_tokens"),
         )
 
 

@@ -40,6 +40,7 @@ class Items:
 
     def __init__(self, reply: Reply) -> None:
         self._reply = reply
+        self.has_incomplete = False
         self._all: list[Item] = []
         # By kind, id and index, where None stands for any: the latest such item.
         self._by_key: dict[tuple[DraftKind, object, object], Item] = {}
@@ -59,8 +60,11 @@ class Items:
         return item if index is None or item.index in (None, index) else None
 
     def add(self, data: _Json, index: object) -> None:
-        item = self._start(_kind_of(data), data, index)
-        if item.draft.kind == "call":
+        if item := self._announced(data, index):
+            self._reply.charge(len(json.dumps(data)))  # so that endless repeats reach the cap
+        else:
+            item = self._start(_kind_of(data), data, index)
+        if item.draft.kind == "call" and not item.first_arguments:
             item.first_arguments = _arguments(data)
             self._reply.charge(len(item.first_arguments))
 
@@ -71,7 +75,7 @@ class Items:
             item = self._start(kind, data, index)
         self._fill(item, data)
 
-    def finish_all(self, output: list[_Json]) -> None:
+    def finish_all(self, output: list[_Json], *, is_cut: bool) -> None:
         """Take from the final response whatever the stream left out."""
         known = [self._known(data) for data in output]
         matched = set(known)
@@ -83,10 +87,22 @@ class Items:
             kind = _kind_of(data)
             if found is None and others[kind]:
                 found = others[kind].popleft()
-            self._fill(found or self._start(kind, data, None), data)
+            self._fill(found or self._start(kind, data, None), data, is_cut=is_cut)
+        if is_cut or self.has_incomplete:
+            return
         for item in self._all:
             if not len(item.draft):
                 item.draft.append(item.first_arguments)
+
+    def _announced(self, data: _Json, index: object) -> Item | None:
+        """The item that this announces over again. Distinct ones may share an id or an index."""
+        kind, item_id = _kind_of(data), data.get("call_id") or data.get("id")
+        item = self._by_key.get((kind, item_id, index))
+        if item is None or (not item_id and (index is None or item.is_done or len(item.draft))):
+            return None
+        if kind == "call":
+            return item if item.draft.name in ("", data.get("name") or item.draft.name) else None
+        return None if item.is_done else item
 
     def _known(self, data: _Json) -> Item | None:
         item_id = data.get("call_id") or data.get("id")
@@ -109,8 +125,10 @@ class Items:
             self._by_key[kind, item_id, index] = self._by_key[kind, item_id, None] = item
         return item
 
-    def _fill(self, item: Item, data: _Json) -> None:
-        draft = item.draft
+    def _fill(self, item: Item, data: _Json, *, is_cut: bool = False) -> None:
+        draft, status = item.draft, data.get("status")
+        if status == "incomplete" and draft.kind != "provider":
+            self.has_incomplete = is_cut = True
         if draft.kind == "reasoning" and not draft.signature:
             # Not from `add`, where it may be only the beginning.
             signature = json.mend_surrogates(data.get("encrypted_content") or "")
@@ -128,7 +146,10 @@ class Items:
             if not draft.name:
                 draft.name = json.mend_surrogates(data.get("name") or "")
                 self._reply.charge(len(draft.name))
-            _append_rest(draft, _arguments(data))
+            draft.is_finished = status == "completed"
+            arguments = _arguments(data)
+            if draft.is_finished or not is_cut or arguments.strip() != "{}":  # a placeholder
+                _append_rest(draft, arguments)
         elif not len(draft):
             blocks = data.get("summary") or data.get("content") or []
             draft.append("\n\n".join([block.get("text") or "" for block in blocks]))
