@@ -88,7 +88,7 @@ class TurnState:
         if not self.stopping:
             self.error = error
             self.stop("failed")
-        elif error is not self.error:
+        elif not isinstance(error, LimitExceededError):  # which its owner already has
             logger.error("Turn %s raised while it was stopping", self.id, exc_info=error)
 
     def can_steer(self) -> bool:

@@ -1,4 +1,7 @@
-"""Plays one scenario in virtual time, and records everything that the promises speak of."""
+"""Plays one scenario in virtual time, and records everything that the promises speak of.
+
+A turn that pauses is resumed by another, so a play is a chain of turns.
+"""
 
 import collections
 import weakref
@@ -8,13 +11,17 @@ import trio.testing
 
 from agentloop import (
     Agent,
+    Approve,
     AssistantMessage,
+    Deny,
     Limits,
     ModelError,
     ToolContext,
     ToolError,
     TurnFinished,
     Usage,
+    dump_messages,
+    load_messages,
     tool,
 )
 from agentloop.models import Retry
@@ -24,6 +31,7 @@ from tests.support import live_tasks, read_all
 
 RESULT_CAP = 400
 REPLY_CAP = 20_000
+ONE_TOKEN = Usage(input_tokens=1)
 
 
 class BodyError(Exception):
@@ -34,6 +42,22 @@ class Deps:
     pass
 
 
+class SlowHook:
+    """Waits on both sides of everything, so that a stop can land inside a hook."""
+
+    async def around_model(self, ctx, request, call_next):
+        await trio.sleep(0.5)
+        reply = await call_next(request.replace(instructions="edited"))
+        await trio.sleep(0.5)
+        return reply
+
+    async def around_tool(self, ctx, call, call_next):
+        await trio.sleep(0.5)
+        result = await call_next(call)
+        await trio.sleep(0.5)
+        return result
+
+
 class Play(trio.abc.Instrument):
     """One run. With `interrupt_at`, it is interrupted after that many task steps."""
 
@@ -42,60 +66,75 @@ class Play(trio.abc.Instrument):
         self.interrupt_at = interrupt_at
         self.points = 0
         self.turn = None
-        self.events = []
+        self.turns, self.events = [], []
         self.attempts = collections.Counter()
         self.emitted = collections.defaultdict(list)
         self.begun, self.cleaned, self.returned = [], [], []
+        self.approved, self.denied, self.steered = [], [], []
         self.begun_after_stop, self.reasons_seen = [], set()
         self.interrupted_at = None
         self.due_by = 0  # the earliest interruption that the clean-ups so far were prompt for
         self.leaving = False
-        self.unreaped_at_finish = None
+        self.unreaped_at_finish = set()
         self.most_buffered = 0
         self.raised = None
         self.body_cancelled = False
+        limits = Limits(
+            event_buffer=scenario.event_buffer,
+            max_tool_workers=scenario.workers,
+            max_tool_result_bytes=RESULT_CAP,
+            max_response_bytes=REPLY_CAP,
+        )
+        tools = [tool(self.work, name=kind, **options) for kind, options in TOOL_KINDS.items()]
+        child = Agent(ScriptedModel(self.child_reply, record=False), tools=tools[:1], limits=limits)
         self.agent = Agent(
             ScriptedModel(self.reply, retry=Retry(attempts=2), record=False),
-            tools=[tool(self.work, name=kind, **options) for kind, options in TOOL_KINDS.items()],
-            limits=Limits(
-                event_buffer=scenario.event_buffer,
-                max_tool_workers=scenario.workers,
-                max_tool_result_bytes=RESULT_CAP,
-                max_response_bytes=REPLY_CAP,
-            ),
+            tools=[*tools, child.as_tool(name="subagent", description="")],
+            limits=limits,
+            hooks=[SlowHook()] * scenario.hooked,
         )
         trio.run(self.main, clock=trio.testing.MockClock(autojump_threshold=0))
 
     def reply(self, request):
         index = sum(isinstance(message, AssistantMessage) for message in request.messages)
         self.attempts[index] += 1
-        usage = Usage(input_tokens=1)
         if index >= len(self.scenario.steps):
             return {
-                "answer": [usage, "all ", Wait(1), "done"],
-                "model_error": [usage, "all ", ModelError("refused", kind="bad_request")],
-                "oversized": [usage, "x" * REPLY_CAP, "x"],
+                "answer": [ONE_TOKEN, "all ", Wait(1), "done"],
+                "model_error": [ONE_TOKEN, "all ", ModelError("refused", kind="bad_request")],
+                "oversized": [ONE_TOKEN, "x" * REPLY_CAP, "x"],
             }[self.scenario.ending]
         step = self.scenario.steps[index]
         if self.attempts[index] <= step.failed_attempts:
-            return [usage, "void", ModelError("cut", kind="network")]
-        calls = [
-            Call(call.kind, {"step": index, "place": place}, id=f"{index}.{place}")
-            for place, call in enumerate(step.calls)
-        ]
-        return [usage, *["word "] * step.deltas, Wait(1), *calls]
+            return [ONE_TOKEN, "void", ModelError("cut", kind="network")]
+        calls = []
+        for place, call in enumerate(step.calls):
+            name = f"{index}.{place}"
+            calls.append(Call(call.kind, {"prompt": name}, id=name))
+        return [ONE_TOKEN, *["word "] * step.deltas, Wait(1), *calls]
 
-    async def work(self, ctx: ToolContext, step: int, place: int):
-        plan = self.scenario.steps[step].calls[place]
+    def child_reply(self, request):
+        self.attempts["child"] += 1
+        name = request.messages[0].text
+        if len(request.messages) > 1:
+            return [ONE_TOKEN, "child ", Wait(1), "done"]
+        return [ONE_TOKEN, Call("plain", {"prompt": name}, id=f"{name}.child")]
+
+    def plan_of(self, call_id):
+        step, place = map(int, call_id.split(".")[:2])
+        return self.scenario.steps[step].calls[place]
+
+    async def work(self, ctx: ToolContext, prompt: str):
+        plan = self.plan_of(prompt)
         self.begun.append(ctx.call_id)
-        if ctx.stop_reason is not None:
+        if ctx.stop_reason not in (None, "after the step"):
             self.begun_after_stop.append(ctx.call_id)
         try:
             for _ in range(plan.emits):
                 await self.emit(ctx)
             await trio.sleep(plan.seconds)
         except trio.Cancelled:
-            if "timeout" not in TOOL_KINDS[plan.kind]:
+            if "timeout" not in TOOL_KINDS.get(plan.kind, {}):
                 self.reasons_seen.add(ctx.stop_reason)
             if plan.outcome == "crash_in_cleanup":
                 raise OSError from None
@@ -126,12 +165,19 @@ class Play(trio.abc.Instrument):
         self.points += 1
         if self.interrupted_at is None and not self.leaving:
             self.most_buffered = max(self.most_buffered, self.turn.statistics().events_buffered)
+        if self.points in self.scenario.steer_at and self.turn.steer(f"steer {self.points}"):
+            self.steered.append(f"steer {self.points}")
         if self.points == self.interrupt_at:
-            if self.scenario.interruption in ("break", "raise"):
-                self.leaving = True
-                return
+            self.interrupt(self.scenario.interruption)
+
+    def interrupt(self, how):
+        if how in ("break", "raise"):
+            self.leaving = True
+        elif how == "after_step":
+            self.turn.stop("after the step", after_step=True)
+        else:
             self.interrupted_at = trio.current_time()
-            self.turn.stop("asked") if self.scenario.interruption == "stop" else self.host.cancel()
+            self.turn.stop("asked") if how == "stop" else self.host.cancel()
 
     async def main(self):
         async with trio.open_nursery() as nursery:
@@ -141,7 +187,7 @@ class Play(trio.abc.Instrument):
             trio.lowlevel.add_instrument(self)
             with trio.CancelScope() as self.host:
                 try:
-                    await self.read()
+                    await self.take_turns()
                 except Exception as error:
                     self.raised = error
             trio.lowlevel.remove_instrument(self)
@@ -152,21 +198,34 @@ class Play(trio.abc.Instrument):
     async def sibling(self):
         self.sibling_result = await Agent(ScriptedModel([Wait(10**6), "fine"])).run("go")
 
-    async def read(self):
+    async def take_turns(self):
         deps = Deps()
         self.deps_ref = weakref.ref(deps)
-        async with self.agent.open_turn("go", deps=deps) as self.turn:
-            try:
-                await self.read_events()
-            except trio.Cancelled:
-                self.body_cancelled = True
-                raise
+        prompt, history, answers = "go", (), None
+        while True:
+            opened = self.agent.open_turn(prompt, history=history, deps=deps, answers=answers)
+            async with opened as self.turn:
+                self.turns.append(self.turn)
+                try:
+                    await self.read_events()
+                except trio.Cancelled:
+                    self.body_cancelled = True
+                    raise
+            result = self.turn.result
+            if result.status != "paused" or self.interrupted_at is not None:
+                return
+            # One answer at a time, so that the other calls pause again.
+            call = next(call for call in reversed(result.pending) if call.kind == "approval")
+            is_denied = self.plan_of(call.id).outcome == "crash"
+            (self.denied if is_denied else self.approved).append(call.id)
+            prompt, history = None, load_messages(dump_messages(result.messages))
+            answers = {call.id: Deny() if is_denied else Approve()}
 
     async def read_events(self):
         async for event in self.turn:
             self.events.append(event)
             if isinstance(event, TurnFinished):
-                self.unreaped_at_finish = set(self.begun) - set(self.cleaned)
+                self.unreaped_at_finish |= set(self.begun) - set(self.cleaned)
             if self.leaving:
                 self.interrupted_at = trio.current_time()
                 if self.scenario.interruption == "raise":

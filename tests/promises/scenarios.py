@@ -8,6 +8,8 @@ TOOL_KINDS = {
     "sequential": {"sequential": True},
     "timed": {"timeout": 2.5},
     "uninterruptible": {"interruptible": False, "timeout": 2.5},
+    "gated": {"needs_approval": True},
+    "gated_write": {"needs_approval": True, "sequential": True},
 }
 
 
@@ -34,13 +36,15 @@ class Scenario:
     event_buffer: int
     workers: int
     reader_delay: float
+    hooked: bool
+    steer_at: list[int]
     interruption: str
     point: float  # as a share of the scheduling points of an uninterrupted run
 
 
 calls = st.builds(
     CallPlan,
-    kind=st.sampled_from(list(TOOL_KINDS)),
+    kind=st.sampled_from([*TOOL_KINDS, "subagent", "subagent"]),
     emits=st.integers(0, 5),
     seconds=st.integers(0, 3),
     outcome=st.sampled_from(["ok", "huge", "tool_error", "crash", "crash_in_cleanup", "swallow"]),
@@ -59,6 +63,8 @@ scenarios = st.builds(
     event_buffer=st.sampled_from([1, 2, 5, 64]),
     workers=st.sampled_from([1, 2, 16]),
     reader_delay=st.sampled_from([0, 0.25, 100]),
-    interruption=st.sampled_from(["stop", "cancel", "break", "raise"]),
+    hooked=st.booleans(),
+    steer_at=st.lists(st.integers(1, 120), max_size=2),
+    interruption=st.sampled_from(["stop", "after_step", "cancel", "break", "raise"]),
     point=st.integers(0, 100).map(lambda percent: percent / 100),
 )

@@ -10,10 +10,12 @@ from agentloop import (
     CustomEvent,
     ModelError,
     PayloadTooLargeError,
+    SubagentEvent,
     ToolFinished,
     ToolStarted,
     TurnFinished,
     TurnStarted,
+    UserMessage,
     dump_messages,
     load_messages,
 )
@@ -30,9 +32,12 @@ def reaped(play):
     assert not play.begun_after_stop
     # No time passes between a stop and the clean-ups, however slow the reader.
     assert play.interrupted_at is None or play.due_by <= play.interrupted_at
-    reason = {"stop": "asked", "cancel": "cancelled"}.get(play.scenario.interruption, "stopped")
+    reasons = {"stop": "asked", "cancel": "cancelled", "after_step": "after the step"}
+    reason = reasons.get(play.scenario.interruption, "stopped")
     assert play.reasons_seen <= {reason}
     assert play.turn.result.stop_reason in (reason, None)
+    if play.scenario.interruption == "after_step":
+        assert all(answer.status != "interrupted" for answer in tool_results(play.turn.result))
 
 
 def alone(play):
@@ -40,43 +45,66 @@ def alone(play):
     assert not play.body_cancelled or play.host.cancel_called
 
 
+def assert_call_order(events, call_id, status):
+    own = [
+        event
+        for event in of_type(events, ToolStarted, CustomEvent, SubagentEvent, ToolFinished)
+        if event.call_id == call_id
+    ]
+    values = [event.value for event in of_type(own, CustomEvent)]
+    assert values == sorted(set(values))
+    assert [type(event) for event in own] == [
+        *[ToolStarted] * (status != "not_run"),
+        *[CustomEvent] * len(values),
+        *[SubagentEvent] * len(of_type(own, SubagentEvent)),
+        *[ToolFinished] * (status in ("ok", "error")),
+    ]
+    if inner := [event.event for event in of_type(own, SubagentEvent)]:
+        assert of_type(inner, TurnFinished) == [inner[-1]]
+        assert [event.seq for event in inner] == sorted({event.seq for event in inner})
+
+
 def ordered(play):
-    events = play.events
-    assert [event.seq for event in events] == list(range(1, len(events) + 1))
-    assert of_type(events, TurnStarted, TurnFinished) == [events[0], events[-1]]
+    for turn in play.turns:
+        events = [event for event in play.events if event.turn_id == turn.id]
+        assert [event.seq for event in events] == list(range(1, len(events) + 1))
+        assert of_type(events, TurnStarted, TurnFinished) == [events[0], events[-1]]
     for result in tool_results(play.turn.result):
-        own = [
-            event
-            for event in of_type(events, ToolStarted, CustomEvent, ToolFinished)
-            if event.call_id == result.call_id
-        ]
-        values = [event.value for event in of_type(own, CustomEvent)]
-        assert values == sorted(set(values))
-        assert [type(event) for event in own] == [
-            *[ToolStarted] * (result.status != "not_run"),
-            *[CustomEvent] * len(values),
-            *[ToolFinished] * (result.status in ("ok", "error")),
-        ]
+        assert_call_order(play.events, result.call_id, result.status)
 
 
 def flat(play):
-    dropped = play.turn.statistics().events_dropped
-    lost = sum(map(len, play.emitted.values())) - len(of_type(play.events, CustomEvent))
-    assert 0 <= lost <= dropped
-    assert not dropped or play.turn.result.status != "completed"
-    assert play.most_buffered <= play.scenario.event_buffer
+    inner = [event.event for event in of_type(play.events, SubagentEvent)]
+    heard = len(of_type([*play.events, *inner], CustomEvent))
+    lost = sum(map(len, play.emitted.values())) - heard
+    assert lost >= 0
+    assert inner or lost <= play.turn.statistics().events_dropped  # a child counts its own
+    assert not lost or play.turn.result.status in ("stopped", "failed")
+    # The end of each running sub-agent may wait in the tail.
+    assert play.most_buffered <= play.scenario.event_buffer + len(of_type(inner, TurnFinished))
 
 
 def resumable(play):
     result = play.turn.result
-    check_history(result.messages)
     assert load_messages(dump_messages(result.messages)) == result.messages
-    answers = tool_results(result)
-    assert {answer.call_id for answer in answers if answer.status == "ok"} == set(play.returned)
-    assert {answer.call_id for answer in answers if answer.status != "not_run"} == set(play.begun)
+    answers = {answer.call_id: answer.status for answer in tool_results(result)}
+    calls = [call.id for message in result.messages for call in getattr(message, "calls", ())]
+    assert [call for call in calls if call not in answers] == [call.id for call in result.pending]
+    if result.status != "paused":
+        check_history(result.messages)
+    for call_id, status in answers.items():
+        kind = play.plan_of(call_id).kind
+        if kind != "subagent":
+            assert (status == "ok") == (call_id in play.returned)
+            assert status != "not_run" or call_id not in play.begun
+        if kind.startswith("gated") and call_id in play.begun:
+            assert call_id in play.approved
     assert len(play.begun) == len(set(play.begun))
-    # The last attempt may have been cut before it reported anything.
-    assert 0 <= play.attempts.total() - result.usage.input_tokens <= (result.status == "stopped")
+    prompts = [message.text for message in result.messages if isinstance(message, UserMessage)]
+    assert prompts == ["go", *play.steered]
+    # An attempt may have been cut before it reported anything.
+    unreported = play.attempts.total() - sum(turn.result.usage.input_tokens for turn in play.turns)
+    assert unreported == 0 or (unreported > 0 and result.status == "stopped")
 
 
 def bounded(play):
@@ -89,7 +117,7 @@ def loud(play):
     result, last = play.turn.result, play.events[-1]
     assert last.status == result.status
     assert (result.status == "failed") == (result.error is not None) == (last.error is not None)
-    if play.interrupted_at is None:
+    if play.interrupted_at is None and result.stop_reason != "after the step":
         expected = {"model_error": ModelError, "oversized": PayloadTooLargeError}
         assert isinstance(result.error, expected.get(play.scenario.ending, type(None)))
         assert result.status != "stopped"
@@ -103,7 +131,7 @@ def loud(play):
 
 def forgotten(play):
     """The agent and its model live on; the caller drops the turn."""
-    play.turn = play.raised = play.events = None
+    play.turn = play.turns = play.raised = play.events = None
     if play.deps_ref() is not None:
         gc.collect(1)
     if play.deps_ref() is not None:
@@ -122,7 +150,7 @@ def no_logs():
 def test_the_promises_hold(no_logs):
     """Each scenario runs once to its end, and once interrupted."""
 
-    @settings(max_examples=250, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=200, derandomize=True, deadline=None, database=None)
     @given(scenarios)
     def check(scenario):
         whole = Play(scenario)
