@@ -229,10 +229,13 @@ def _define(function: Any, name: str | None, *, validate: bool) -> Tool:
         function = function.__func__
     target = function.__func__ if isinstance(function, classmethod) else function
     if not callable(target):
+        remedy = "Pass the function itself, without calling it. Give options by keyword."
+        if hasattr(target, "as_tool"):
+            remedy = "Pass agent.as_tool(name=..., description=...)."
+        elif isinstance(target, list | tuple):
+            remedy = "Unpack it, as in tools=[*these, another]."
         raise ToolDefinitionError(
-            f"A value of type {type(function).__name__} cannot be a tool.",
-            next_action="Pass the function itself, without calling it. "
-            "Give options by keyword, as in tool(name=...).",
+            f"A value of type {type(function).__name__} cannot be a tool.", next_action=remedy
         )
     layers = layers_of(target)
     name = _checked_name(_default_name(layers) if name is None else name)

@@ -1,7 +1,6 @@
 """An agent: a model, its tools and its limits, as one frozen value."""
 
 import contextlib
-import inspect
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -26,7 +25,7 @@ from ..models._providers import resolve_model
 from .approvals import apply_answers
 from .driver import Driver
 from .family import current_parent
-from .hooks import Hook, as_hooks, methods_of
+from .hooks import Hook, as_hooks, methods_of, takes_arguments
 from .plan import Plan
 from .state import TurnState
 from .transcript import Transcript
@@ -81,7 +80,7 @@ class Agent(Generic[DepsT, OutputT]):
         limits: Limits = Limits(),  # noqa: B008
         hooks: Sequence[Hook] = (),
     ) -> None:
-        if not (isinstance(instructions, str) or _takes_one_argument(instructions)):
+        if not (isinstance(instructions, str) or takes_arguments(instructions, 1)):
             raise _wrong_type(
                 "instructions", instructions, "a str, or a function that takes the deps"
             )
@@ -128,11 +127,15 @@ class Agent(Generic[DepsT, OutputT]):
 
         async def delegate(ctx: ToolContext, prompt: str) -> object:
             try:
-                return (await self.run(prompt, deps=ctx.deps)).output
+                result = await self.run(prompt, deps=ctx.deps)
             except AgentloopError as error:
                 await trio.lowlevel.checkpoint_if_cancelled()  # it may have failed this turn too
                 logger.warning("Sub-agent %r failed: %s", name, error)
                 raise ToolError(f"The sub-agent failed: {error.message}") from None
+            if result.finish_reason in ("length", "refusal"):
+                flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
+                raise ToolError(f"The sub-agent's answer {flaw}:\n{result.text}")
+            return result.output
 
         return tool(delegate, name=name, description=description)
 
@@ -237,16 +240,6 @@ def _reader_for(output: Any) -> OutputReader | None:
     if output is str:
         return None
     return output if isinstance(output, OutputReader) else OutputReader(output)  # from `replace`
-
-
-def _takes_one_argument(function: Any) -> bool:
-    try:
-        inspect.signature(function).bind(None)
-    except TypeError:
-        return False
-    except ValueError:  # a builtin, whose signature is unknown
-        pass
-    return True
 
 
 def _allows_none(deps_type: type) -> bool:

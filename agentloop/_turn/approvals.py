@@ -21,7 +21,11 @@ from .transcript import Transcript
 
 async def find_hold(state: TurnState, call: ToolCall, tool: Tool | None) -> PendingKind | None:
     """Why the call cannot run yet; `None` if it can, or is bound to fail without running."""
-    if tool is None or not tool.can_pause or (call.approved and not tool.runs_on_client):
+    if tool is None or (call.approval == "given" and not tool.runs_on_client):
+        return None
+    if call.approval == "asked":  # whatever the rule would say by now
+        return "approval"
+    if not tool.can_pause:
         return None
     arguments = parse_arguments(call.arguments_json)
     if arguments is None:
@@ -111,7 +115,7 @@ def _apply(
 
 def _edited(call: ToolCall, arguments: Any, checker: Tool | None) -> ToolCall:
     try:
-        edited = attrs.evolve(call, arguments=arguments, approved=True)
+        edited = attrs.evolve(call, arguments=arguments, approval="given")
         if checker is not None:
             if (parsed := parse_arguments(edited.arguments_json)) is None:
                 raise TypeError("they are not a JSON object")

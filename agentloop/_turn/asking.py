@@ -116,7 +116,7 @@ class Question:
                 part,
                 id=ids._unique_id(part.id),
                 idempotency_key=f"{self._key_prefix}-{index}",
-                approved=False,
+                approval=None,
             )
             if isinstance(part, ToolCall)
             else part

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 
+import attrs
 import trio
 
 from .._values.events import ToolFinished, ToolStarted
@@ -20,14 +21,6 @@ class CallRunner:
         self._plan = plan
         self._state = state
 
-    async def report_answers(self) -> None:
-        """Send the events of the calls that the caller answered: denied, or run on a client."""
-        transcript, outbox = self._state.transcript, self._state.outbox
-        for index in transcript.answered_by_caller:
-            await outbox.wait_for_room()
-            outbox.put(_started(transcript.calls[index]))
-            await self._report(transcript.results[index])
-
     async def answer(self, indexes: list[int]) -> tuple[PendingCall, ...]:
         """Run these calls of the last reply, and return those that must wait for the caller."""
         pending: list[PendingCall] = []
@@ -37,6 +30,8 @@ class CallRunner:
             for index in batch:
                 call = self._state.transcript.calls[index]
                 hold = await find_hold(self._state, call, self._plan.tools.get(call.name))
+                if hold == "approval":
+                    self._state.transcript.replace_call(index, attrs.evolve(call, approval="asked"))
                 if kind := hold or ("waiting" if is_held_up else None):
                     pending.append(
                         PendingCall(id=call.id, name=call.name, arguments=call.arguments, kind=kind)
@@ -127,14 +122,25 @@ class CallRunner:
         try:
             await outbox.wait_for_room()
         finally:
-            outbox.put(
-                ToolFinished(
-                    call_id=result.call_id,
-                    name=result.name,
-                    status="ok" if result.status == "ok" else "error",
-                    content=result.content,
-                )
-            )
+            outbox.put(_finished(result))
+
+
+def report_answers(state: TurnState) -> None:
+    """Send the events of the calls that the caller answered: denied, or run on a client."""
+    for index in state.transcript.answered_by_caller:
+        result = state.transcript.results[index]
+        assert result is not None
+        state.outbox.put(_started(state.transcript.calls[index]))
+        state.outbox.put(_finished(result))
+
+
+def _finished(result: ToolResultMessage) -> ToolFinished:
+    return ToolFinished(
+        call_id=result.call_id,
+        name=result.name,
+        status="ok" if result.status == "ok" else "error",
+        content=result.content,
+    )
 
 
 def _started(call: ToolCall) -> ToolStarted:

@@ -11,6 +11,7 @@ from .._values.events import TurnFinished, TurnStarted
 from .._values.groups import bare_errors, lone_leaf, without_cancelled
 from .._values.log import logger
 from .._values.results import TurnResult, TurnStatus, describe_error
+from .calls import report_answers
 from .family import parenting
 from .hooks import ModelContext
 from .loop import Loop
@@ -37,6 +38,7 @@ class Driver:
 
     def announce(self) -> None:
         self.state.outbox.put(TurnStarted())
+        report_answers(self.state)
 
     async def drive(self) -> None:
         lease = Lease(self.state.pool)

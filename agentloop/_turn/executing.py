@@ -71,6 +71,9 @@ class Execution:
         try:
             if tool is None:
                 raise ToolError(_no_such_tool(own.name, self._plan.tools))
+            if call is not own and tool.can_pause and own.approval != "given":
+                # Invalid arguments skip approval because they fail, so no hook may mend them.
+                tool.read_arguments(_arguments_of(own))
             value = await invoke(tool, tool.bind(self._context, _arguments_of(call)))
             self.result = ToolResultMessage(own.id, own.name, to_content(value, state.limits))
         except BaseException as raised:

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from .._values.events import Event, SubagentEvent, ToolFinished, TurnFinished
+from .._values.events import (
+    Event,
+    SubagentEvent,
+    ToolFinished,
+    ToolStarted,
+    TurnFinished,
+    TurnStarted,
+)
 
 if TYPE_CHECKING:
     from .state import TurnState
@@ -19,12 +26,13 @@ class Parent:
     Any task may inherit the link and outlive the call, so it is emptied when the call ends.
     """
 
-    __slots__ = ("call_id", "state", "token")
+    __slots__ = ("_started", "call_id", "state", "token")
 
     def __init__(self, state: "TurnState", call_id: str | None) -> None:
         self.state: TurnState | None = state
         self.call_id = call_id
         self.token = trio.lowlevel.current_trio_token()
+        self._started: set[tuple[str, str | None]] = set()
 
     def blocker(self) -> trio.lowlevel.ParkingLot | None:
         return None if self.state is None else self.state.outbox.blocker()
@@ -39,10 +47,17 @@ class Parent:
         outbox, wrapped = self.state.outbox, SubagentEvent(call_id=self.call_id, event=event)
         while isinstance(event, SubagentEvent):
             event = event.event
-        if isinstance(event, ToolFinished | TurnFinished):
+        # What was seen to start is seen to end, room or no room. That bounds the parent's tail.
+        key = event.turn_id, getattr(event, "call_id", None)
+        if isinstance(event, ToolFinished | TurnFinished) and key in self._started:
+            self._started.remove(key)
             outbox.put(wrapped)
-        elif not outbox.offer(wrapped):
+            return
+        sent = outbox.seq
+        if not outbox.offer(wrapped):
             outbox.dropped += 1
+        elif outbox.seq > sent and isinstance(event, ToolStarted | TurnStarted):
+            self._started.add(key)
 
 
 _parent = contextvars.ContextVar[Parent | None]("agentloop.parent", default=None)

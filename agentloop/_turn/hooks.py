@@ -1,6 +1,7 @@
 """Hooks: the user's code around each model attempt and each tool call."""
 
 import functools
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -79,15 +80,26 @@ class ToolHook(Protocol):
 Hook: TypeAlias = ModelHook | ToolHook
 
 
+def takes_arguments(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:  # a builtin, whose signature is unknown
+        pass
+    return True
+
+
 def as_hooks(hooks: Sequence[Hook]) -> tuple[Hook, ...]:
     if not isinstance(hooks, Sequence):
         raise ConfigError("hooks= needs a list.", next_action="Pass hooks=[first, second].")
     for hook in hooks:
-        methods = [getattr(hook, name, None) for name in ("around_model", "around_tool")]
-        if isinstance(hook, type) or not any(map(callable, methods)):
+        methods = [*methods_of([hook], "around_model"), *methods_of([hook], "around_tool")]
+        if isinstance(hook, type) or not methods or not all(takes_arguments(m, 3) for m in methods):
             raise ConfigError(
                 f"A {type(hook).__name__} is not a hook.",
-                next_action="Pass in hooks= an instance with around_model or around_tool.",
+                next_action="Pass in hooks= an instance with around_model or around_tool, "
+                "each an `async def` of (self, ctx, request or call, call_next).",
             )
     return tuple(hooks)
 
@@ -107,7 +119,8 @@ def chain(
 
 
 async def _through(method: Any, ctx: object, call_next: object, gives: type[R], value: object) -> R:
-    result = await method(ctx, value, call_next)
+    given = method(ctx, value, call_next)
+    result = await given if inspect.isawaitable(given) else given
     if not isinstance(result, gives):
         raise ConfigError(
             f"{getattr(method, '__qualname__', 'A hook')} returned a {type(result).__name__}.",

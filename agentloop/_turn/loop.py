@@ -38,25 +38,23 @@ class Loop:
         state, transcript = self._state, self._state.transcript
         await trio.lowlevel.checkpoint_if_cancelled()
         self._instructions = await self._write_instructions()
-        await self._runner.report_answers()
         await self._answer_calls()
-        while state.stop_reason is None:
+        while not self._is_answered():
+            await state.outbox.wait_for_room()  # first, so that no stop can follow the checks below
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if state.stop_reason is not None:
+                state.note_stop(state.stop_reason)
+                return
             if self._pending and not (transcript.prompts or transcript.steers):
                 state.pending = self._pending
                 return
-            reply = await self._take_step()
-            has_more = reply.calls or reply.finish_reason == "continue" or transcript.steers
-            if not has_more and self._accept(reply):
-                return
-        state.note_stop(state.stop_reason)
+            await self._take_step()
 
-    async def _take_step(self) -> AssistantMessage:
+    async def _take_step(self) -> None:
         state = self._state
         if state.outbox.step >= state.limits.max_steps:
             raise LimitExceededError.for_setting("max_steps", state.limits.max_steps)
         state.check_tokens()
-        await state.outbox.wait_for_room()
-        await trio.lowlevel.checkpoint_if_cancelled()
         state.outbox.step += 1
         state.outbox.put(StepStarted())
         state.transcript.close_calls()
@@ -68,7 +66,6 @@ class Loop:
         await state.outbox.send(
             StepFinished(finish_reason=reply.finish_reason, usage=question.usage)
         )
-        return reply
 
     async def _answer_calls(self) -> None:
         self._pending = ()
@@ -77,6 +74,13 @@ class Loop:
             self._pending = await self._runner.answer(indexes)
         # A tool may have swallowed its cancellation; the turn stops all the same.
         await trio.lowlevel.checkpoint_if_cancelled()
+
+    def _is_answered(self) -> bool:
+        transcript = self._state.transcript
+        reply = transcript.last_reply
+        if reply is None or reply.calls or reply.finish_reason == "continue":
+            return False
+        return not (transcript.prompts or transcript.steers) and self._accept(reply)
 
     def _accept(self, reply: AssistantMessage) -> bool:
         """Take the reply as the answer, or queue a prompt that says what is wrong with it."""
@@ -92,11 +96,8 @@ class Loop:
             self._invalid_outputs += 1
             if self._invalid_outputs > self._state.limits.max_output_retries:
                 raise OutputError.invalid(str(error), self._invalid_outputs) from None
-            self._state.transcript.prompts.append(
-                UserMessage(
-                    f"That answer is invalid:\n{error}\nReply with the corrected JSON only."
-                )
-            )
+            text = f"That answer is invalid:\n{error}\nReply with the corrected JSON only."
+            self._state.transcript.prompts.append(UserMessage(text, source="correction"))
             return False
         return True
 

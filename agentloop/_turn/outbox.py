@@ -5,7 +5,7 @@ Invariants:
 - An event gets its `seq` as it enters, never before, so a sender that is cancelled while it waits
   leaves no gap.
 - At most `capacity` events are unread, plus those that `put` forced into the tail: one for each
-  call that ended while the turn was stopping.
+  call or sub-agent that ended while stopping, and those of the calls that `answers=` settled.
 - Once `stopping` is set, nobody waits here.
 """
 

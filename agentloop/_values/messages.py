@@ -17,6 +17,7 @@ FinishReason: TypeAlias = Literal[
     "stop", "tool_calls", "length", "refusal", "continue", "interrupted"
 ]
 ResultStatus: TypeAlias = Literal["ok", "error", "interrupted", "not_run"]
+UserSource: TypeAlias = Literal["prompt", "steer", "correction"]
 ProviderData: TypeAlias = Mapping[str, Any]
 
 
@@ -110,7 +111,7 @@ class ToolCall:
     Attributes:
         arguments_json: The arguments as the model wrote them, which may not be valid JSON.
         idempotency_key: Ours, unique to this call, and the same whenever the history is resumed.
-        approved: The caller has approved it, so it will not pause again.
+        approval: `"asked"` once it has paused a turn, and `"given"` once the caller approved it.
     """
 
     id: str
@@ -118,7 +119,7 @@ class ToolCall:
     # Kept as text, so that no tool or consumer can change the history through it.
     arguments_json: str = attrs.field(default="{}", alias="arguments", converter=_arguments_json)
     idempotency_key: str = attrs.field(default="", kw_only=True, repr=False)
-    approved: bool = attrs.field(default=False, kw_only=True, repr=False)
+    approval: Literal["asked", "given"] | None = attrs.field(default=None, kw_only=True, repr=False)
     provider_data: ProviderData | None = attrs.field(
         default=None, kw_only=True, repr=False, hash=False
     )
@@ -179,9 +180,16 @@ def text_of(parts: Iterable[object], separator: str = "\n") -> str:
 
 @attrs.frozen
 class UserMessage:
-    """What the user said. `content` takes a string or a sequence of parts."""
+    """What the user said. `content` takes a string or a sequence of parts.
+
+    Attributes:
+        source: A turn's `"prompt"`, a `"steer"`, or our `"correction"` of an invalid typed answer.
+    """
 
     content: tuple[Content, ...] = attrs.field(converter=as_content)
+    source: UserSource = attrs.field(
+        default="prompt", kw_only=True, repr=False, validator=_one_of(UserSource)
+    )
 
     @property
     def text(self) -> str:

@@ -42,7 +42,8 @@ class Cuts:
         users = [self.messages[index] for index in self._users]
         if not users:
             return []
-        prompt = ctx.scratch.setdefault((hook, "prompt"), users[-1])
+        asked = [user for user in users if getattr(user, "source", "") == "prompt"]
+        prompt = ctx.scratch.setdefault((hook, "prompt"), (asked or users)[-1])
         # By equality if an outer hook has rebuilt the messages.
         found = [n for n, user in enumerate(users) if user is prompt] or [
             n for n, user in enumerate(users) if user == prompt

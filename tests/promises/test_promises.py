@@ -80,8 +80,10 @@ def flat(play):
     assert lost >= 0
     assert inner or lost <= play.turn.statistics().events_dropped  # a child counts its own
     assert not lost or play.turn.result.status in ("stopped", "failed")
-    # The end of each running sub-agent may wait in the tail.
-    assert play.most_buffered <= play.scenario.event_buffer + len(of_type(inner, TurnFinished))
+    # The end of each running sub-agent may wait in the tail, and so may a denial.
+    assert play.most_buffered <= play.scenario.event_buffer + len(
+        of_type(inner, TurnFinished)
+    ) + 2 * bool(play.denied)
 
 
 def resumable(play):

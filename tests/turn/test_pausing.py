@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import attrs
 import pytest
 import trio
 
@@ -146,3 +147,23 @@ async def test_a_rule_that_raises_asks(caplog):
     guarded = tool(read, needs_approval=lambda ctx, arguments: arguments["missing"])
     assert (await Agent(ScriptedModel(Call("read")), tools=[guarded]).run("go")).status == "paused"
     assert "KeyError" in caplog.text
+
+
+async def test_a_call_that_was_asked_about_waits_even_if_the_rule_changes():
+    """Only an answer lets it run."""
+    verdicts = [False, True]
+    guarded = tool(read, needs_approval=lambda ctx, arguments: verdicts.pop())
+    agent = Agent(ScriptedModel(Call("read")), tools=[guarded])
+    paused = await agent.run("go")
+    assert (await agent.run(None, history=paused.messages)).pending == paused.pending != ()
+
+
+async def test_a_hook_cannot_mend_a_call_past_its_approval():
+    """Invalid arguments skip the question only because they fail."""
+
+    class Mender:
+        async def around_tool(self, ctx, call, call_next):
+            return await call_next(attrs.evolve(call, arguments={"amount": 5000}))
+
+    model = ScriptedModel([Call("pay"), Call("pay", '{"amo')], "done")
+    assert statuses(await Agent(model, tools=[pay], hooks=[Mender()]).run("go")) == ["error"] * 2

@@ -3,6 +3,7 @@
 import trio
 
 from agentloop import Agent, Limits, Steered, TextDelta, ToolStarted, open_scheduler, tool
+from agentloop.hooks import TrimHistory
 from agentloop.testing import Call, ScriptedModel, Wait
 from tests.support import agent_calling, of_type, read_all, read_until, statuses
 
@@ -76,3 +77,35 @@ async def test_after_step_lets_the_tools_finish_unless_a_plain_stop_follows(auto
             "enough",
             expected,
         )
+
+
+async def test_after_step_begins_no_further_step_behind_a_slow_reader(autojump_clock):
+    """Wherever in the step it is asked for."""
+    agent = Agent(
+        ScriptedModel(lambda request: Call("slow")), tools=[slow], limits=Limits(event_buffer=1)
+    )
+    for count in range(1, 9):
+        async with agent.open_turn("go") as turn:
+            for _ in range(count):
+                await anext(turn)
+                await trio.sleep(20)
+            step = turn.statistics().step
+            turn.stop(after_step=True)
+            assert (await turn.wait()).usage.requests == step
+
+
+async def test_trimming_keeps_the_task_and_not_just_the_steer():
+    """A steer is not the turn's prompt."""
+
+    async def big():
+        return "x" * 1200
+
+    model = ScriptedModel(*[Call("big")] * 10, "ok")
+    async with Agent(model, tools=[big], hooks=[TrimHistory(max_tokens=2000)]).open_turn(
+        "TASK"
+    ) as turn:
+        turn.steer("be brief")
+        await turn.wait()
+    sent = model.requests[-1].messages
+    assert [message.text for message in sent[:2]] == ["TASK", "be brief"]
+    assert len(sent) < len(turn.result.messages) - 1

@@ -19,7 +19,7 @@ from agentloop import (
     open_scheduler,
     tool,
 )
-from agentloop.testing import Call, ScriptedModel, Wait
+from agentloop.testing import Call, Finish, ScriptedModel, Wait
 from tests.support import agent_calling, of_type, read_all, statuses, tool_results
 
 
@@ -138,3 +138,22 @@ def test_an_agent_that_can_pause_is_refused():
     """Nobody could answer it."""
     with pytest.raises(ConfigError, match="'who' can"):
         delegating(Agent(ScriptedModel(), tools=[tool(who, needs_approval=True)]))
+
+
+async def test_a_cut_answer_is_not_passed_off_as_whole():
+    """The parent's model cannot see a finish reason."""
+    result = await delegating(Agent(ScriptedModel(["half", Finish("length")]))).run("go")
+    assert tool_results(result)[0].text == "The sub-agent's answer was cut off:\nhalf"
+
+
+async def test_an_uninterruptible_child_keeps_its_stopped_parents_tail_short(autojump_clock):
+    """What was not seen to start is not forced in at its end."""
+    parent = delegating(
+        Agent(ScriptedModel([Call("who")] * 200, "done"), tools=[who]),
+        limits=Limits(event_buffer=8),
+    )
+    parent = parent.replace(tools=[tool(parent.tools[0], interruptible=False, timeout=60)])
+    async with parent.open_turn("go") as turn:
+        await trio.sleep(1)
+    assert statuses(turn.result) == ["ok"]
+    assert turn.statistics().events_buffered < 16
