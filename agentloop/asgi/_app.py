@@ -1,0 +1,235 @@
+"""The routes, and what each kind of failure looks like to a client."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+
+from .._turn.agent import Agent
+from .._values.errors import AgentloopError, ConfigError
+from .._values.limits import require_seconds
+from .._values.log import logger
+from ._callers import Caller, Thread, check_id
+from ._frames import EventId, Framer, frame, unknown_event_id
+from ._history import read_page
+from ._http import App, ClientGone, Exchange, Receive, Refusal, Request, Scope, Send
+from ._input import read_input
+from ._streaming import stream
+from ._turns import ThreadTurns, Turns, notes_of, store_of, thread_busy
+
+if TYPE_CHECKING:
+    from ..store import TurnRecord
+
+Authenticate: TypeAlias = Callable[[Request], Awaitable[Caller | None]]
+
+_ROUTE = re.compile(r"/|/threads/(.+)/(events|stop|messages)", re.DOTALL)
+_EVERYONE = Caller("anonymous")
+
+
+def create_app(
+    agent: Agent[Any, Any],
+    *,
+    scheduler: Turns | Callable[[], Turns],
+    authenticate: Authenticate | None = None,
+    stop_on_disconnect: bool = False,
+    max_body_bytes: int = 16 * 2**20,
+    keep_alive: float = 15,
+    client_timeout: float = 60,
+) -> App:
+    """An ASGI app that serves `agent` over AG-UI. It must run on Trio.
+
+    Args:
+        agent: What every turn runs.
+        scheduler: A scheduler with a store, or a function that gives one for each request.
+        authenticate: Gives a request's `Caller`, or `None` to refuse it. Without it, everyone is
+            the same caller.
+        stop_on_disconnect: Stop a turn when the client that posted it goes away.
+        max_body_bytes: The largest request body.
+        keep_alive: Seconds of silence after which a stream gets a comment.
+        client_timeout: Seconds that a client has to send its body, and to accept each write.
+    """
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            f"A {type(agent).__name__} cannot be served.", next_action="Set agent to an Agent."
+        )
+    if not callable(scheduler):
+        store_of(scheduler)
+    if not (isinstance(max_body_bytes, int) and max_body_bytes > 0):
+        raise ConfigError(
+            f"max_body_bytes={max_body_bytes!r} cannot work.",
+            next_action="Set max_body_bytes to a whole number above 0.",
+        )
+    require_seconds("keep_alive", keep_alive)
+    require_seconds("client_timeout", client_timeout)
+    return _App(
+        agent,
+        scheduler,
+        authenticate,
+        stop_on_disconnect,
+        max_body_bytes,
+        keep_alive,
+        client_timeout,
+    )
+
+
+@attrs.frozen(eq=False)
+class _App:
+    agent: Agent[Any, Any]
+    scheduler: Turns | Callable[[], Turns]
+    authenticate: Authenticate | None
+    stop_on_disconnect: bool
+    max_body_bytes: int
+    keep_alive: float
+    client_timeout: float
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            for phase in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{phase}.complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            exchange = Exchange(scope, receive, send, self.client_timeout)
+            with contextlib.suppress(ClientGone):
+                try:
+                    await self._route(exchange)
+                except ClientGone:
+                    raise
+                except Exception as error:
+                    await _refuse(exchange, _as_refusal(error))
+
+    async def _route(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if not (route := _ROUTE.fullmatch(request.path)):
+            remedy = "Use POST /, or /threads/{threadId}/ with events, messages or stop."
+            raise Refusal(404, "not_found", "There is no such route.", remedy)
+        thread_id, action = route.groups()
+        method = "GET" if action in ("events", "messages") else "POST"
+        if request.method != method:
+            problem = f"This route takes only {method}."
+            raise Refusal(405, "method_not_allowed", problem, f"Use {method}.", {"allow": method})
+        caller = await self._identify(request)
+        if action is None:
+            return await self._run(exchange, caller)
+        turns = self._turns(caller, check_id("threadId", thread_id))
+        if action == "messages":
+            return await exchange.send_json(await read_page(turns, request.query))
+        if (latest := await turns.latest()) is None:
+            remedy = "Check threadId, or start the thread with POST /."
+            raise Refusal(404, "unknown_thread", "You have no such thread.", remedy)
+        if action == "stop":
+            return await exchange.send_json({"stopped": await turns.stop(latest.id, "user")})
+        return await self._rejoin(exchange, turns, latest)
+
+    async def _identify(self, request: Request) -> Caller:
+        caller: object = await self.authenticate(request) if self.authenticate else _EVERYONE
+        if caller is None:
+            raise Refusal(
+                401,
+                "unauthorized",
+                "The request has no valid credentials.",
+                "Sign in, or send a valid Authorization header.",
+                {"www-authenticate": "Bearer"},
+            )
+        if not isinstance(caller, Caller):
+            raise ConfigError(
+                f"authenticate returned a {type(caller).__name__}.",
+                next_action="Have authenticate= return a Caller, or None.",
+            )
+        return caller
+
+    def _turns(self, caller: Caller, thread_id: str) -> ThreadTurns:
+        scheduler = self.scheduler() if callable(self.scheduler) else self.scheduler
+        return ThreadTurns(self.agent, scheduler, Thread(caller, thread_id))
+
+    async def _run(self, exchange: Exchange, caller: Caller) -> None:
+        run = read_input(await exchange.read_json(self.max_body_bytes))
+        turns, run_id = self._turns(caller, run.thread_id), run.run_id
+        after = _last_seen(exchange.request)
+        record = await turns.find_or_start(run)
+        del run  # it may be megabytes, and the stream may last for hours
+        try:
+            await self._follow(exchange, turns, record, run_id, after)
+        except ClientGone:
+            if self.stop_on_disconnect:
+                await turns.stop(record.id, "disconnected")
+            raise
+
+    async def _rejoin(self, exchange: Exchange, turns: ThreadTurns, record: "TurnRecord") -> None:
+        after = _last_seen(exchange.request)
+        if after and after.turn != record.number:
+            conversation = turns.thread.conversation_id
+            found = await turns.store.read_turns(conversation, after=after.turn - 1, limit=1)
+            if not found:
+                raise unknown_event_id()
+            record = found[0]
+        await self._follow(exchange, turns, record, notes_of(record)["run_id"], after)
+
+    async def _follow(
+        self,
+        exchange: Exchange,
+        turns: ThreadTurns,
+        record: "TurnRecord",
+        run_id: str,
+        after: EventId | None,
+    ) -> None:
+        if after is None or after.turn != record.number:
+            after = EventId(record.number)
+        if after.seq > record.last_seq:
+            raise unknown_event_id()
+        if after.is_last and record.outcome and after.seq == record.last_seq:
+            await exchange.begin(204, {})  # which tells an EventSource not to come back
+            return await exchange.end()
+        revive = functools.partial(turns.revive, record.id)
+        if record.status == "interrupted":
+            await revive()
+        framer = Framer(record.id, turns.thread.id, run_id, after)
+        # From the start, whatever the client has seen: only so can we know what is still open.
+        async with turns.scheduler.follow(record.id) as events:
+            return await stream(
+                exchange, events, framer, keep_alive=self.keep_alive, when_quiet=revive
+            )
+
+
+def _last_seen(request: Request) -> EventId | None:
+    text = request.headers.get("last-event-id") or request.query.get("lastEventId")
+    return EventId.parse(text) if text else None
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, AgentloopError):
+        match code := error.code:
+            case "conversation_busy" | "duplicate_turn_id":
+                return thread_busy()
+            case "scheduler_busy" | "scheduler_closed":
+                problem = "is full" if code == "scheduler_busy" else "is shutting down"
+                remedy = "Send this again after Retry-After seconds."
+                return Refusal(503, code, f"The server {problem}.", remedy, {"retry-after": "2"})
+            case "empty_prompt":
+                return Refusal(
+                    400, code, "There is nothing to answer.", "Send a message with text."
+                )
+            case "invalid_answer":
+                remedy = "Correct the answer, or load the thread's messages to see what is open."
+                return Refusal(400, code, error.message, remedy)
+            case "journal_pruned" | "unknown_turn":
+                remedy = "Load the thread's messages instead."
+                return Refusal(410, code, "That turn's events are no longer kept.", remedy)
+    logger.error("An AG-UI request failed", exc_info=error)
+    remedy = "Try again later. The server's log has the cause."
+    return Refusal(500, "internal_error", "The server could not handle the request.", remedy)
+
+
+async def _refuse(exchange: Exchange, refusal: Refusal) -> None:
+    if exchange.has_begun:
+        code, message = refusal.error["code"], refusal.error["message"]
+        await exchange.write(frame({"type": "RUN_ERROR", "code": code, "message": message}))
+        await exchange.end()
+    else:
+        await exchange.send_json({"error": refusal.error}, refusal.status, refusal.headers)

@@ -1,0 +1,68 @@
+"""Who is asking, and the names in the store that only they can reach."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import attrs
+
+from .._values import json
+from .._values.errors import ConfigError
+from ._http import Refusal
+
+MAX_ID_LENGTH = 256
+
+
+@attrs.frozen
+class Caller:
+    """What `authenticate` returns for a request that it accepts.
+
+    Attributes:
+        id: Owns the threads. Callers with the same id share them.
+        deps: The `deps=` of this request's turn. Never stored.
+        metadata: A JSON object, stored in the turn's metadata.
+    """
+
+    id: str = attrs.field()
+    deps: Any = attrs.field(default=None, repr=False, hash=False)
+    metadata: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
+
+    @id.validator
+    def _check_id(self, _: object, value: object) -> None:
+        if not (isinstance(value, str) and value):
+            raise ConfigError(
+                f"Caller(id={value!r}) names nobody.",
+                next_action="Set id to a string that is not empty, such as str(user.id).",
+            )
+
+
+def check_id(field: str, value: str) -> str:
+    if not (0 < len(value) <= MAX_ID_LENGTH and value.isprintable()):
+        raise Refusal(
+            400,
+            "invalid_request",
+            f"{field} is empty, too long or holds a control character.",
+            f"Set {field} to between 1 and {MAX_ID_LENGTH} printable characters.",
+        )
+    return value
+
+
+@attrs.frozen
+class Thread:
+    """One caller's thread. Every id that goes to the store is made here."""
+
+    caller: Caller
+    id: str
+
+    @property
+    def conversation_id(self) -> str:
+        # Quoting leaves no "/" or "#" in the owner, so no two threads share a name.
+        owner = quote(self.caller.id, safe="@", errors="surrogatepass")
+        if len(owner) >= MAX_ID_LENGTH:
+            owner = "#" + hashlib.sha256(owner.encode()).hexdigest()
+        return f"{owner}/{self.id}"
+
+    def turn_id(self, *request: object) -> str:
+        """The same for the same request, so that the store itself refuses a second copy."""
+        return hashlib.sha256(json.dumps([self.conversation_id, *request])).hexdigest()[:32]

@@ -1,0 +1,176 @@
+"""One HTTP exchange over ASGI, with every read and write bounded in size and time."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, MutableMapping
+from typing import Any, TypeAlias
+from urllib.parse import parse_qsl
+
+import attrs
+import trio
+
+from .._values import json
+
+Json: TypeAlias = dict[str, Any]
+Scope: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
+Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+_WRITE_BYTES = 64 * 1024
+
+
+class ClientGone(Exception):
+    """The client has disconnected, or has stopped reading."""
+
+
+class Refusal(Exception):
+    """An error response. Its words are written for the client."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        next_action: str,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers or {}
+        self.error = {"code": code, "message": message, "nextAction": next_action}
+
+
+class _Headers(Mapping[str, str]):
+    def __init__(self, scope: Scope) -> None:
+        self._values: dict[str, str] = {}
+        for raw_name, raw_value in scope["headers"]:
+            name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
+            if name in self._values:
+                value = self._values[name] + ("; " if name == "cookie" else ", ") + value
+            self._values[name] = value
+
+    def __getitem__(self, name: str) -> str:
+        return self._values[name.lower()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Request:
+    """What `authenticate` is given.
+
+    Attributes:
+        path: Below the point where the app is mounted.
+        headers: Looked up in any case.
+        scope: The ASGI scope, with whatever middleware has put there.
+    """
+
+    method: str
+    path: str
+    headers: Mapping[str, str] = attrs.field(repr=False)
+    query: Mapping[str, str] = attrs.field(repr=False)
+    scope: Scope = attrs.field(repr=False)
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, timeout: float) -> None:
+        path, root = scope["path"], scope.get("root_path", "").rstrip("/")
+        if f"{path}/".startswith(f"{root}/"):
+            path = path[len(root) :]
+        self.request = Request(
+            method=scope["method"],
+            path=path or "/",
+            headers=_Headers(scope),
+            query=dict(parse_qsl(scope.get("query_string", b"").decode("latin-1"))),
+            scope=scope,
+        )
+        self.has_begun = False
+        self._receive = receive
+        self._send = send
+        self._timeout = timeout
+
+    async def read_json(self, max_bytes: int) -> object:
+        media_type = self.request.headers.get("content-type", "").partition(";")[0]
+        # A page on another site cannot send this type without the browser asking us first.
+        if media_type.strip().lower() != "application/json":
+            raise Refusal(
+                415,
+                "unsupported_media_type",
+                "The body is not declared as JSON.",
+                "Send the header Content-Type: application/json.",
+            )
+        try:
+            value = json.loads(await self._read_body(max_bytes))
+            if json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
+                raise ValueError
+            return json.loads(json.dumps(value))  # mends halves of surrogate pairs
+        except (ValueError, TypeError):
+            raise Refusal(
+                400,
+                "invalid_json",
+                "The body is not valid JSON, or is nested too deeply.",
+                "Send an AG-UI RunAgentInput as uncompressed UTF-8 JSON.",
+            ) from None
+
+    async def _read_body(self, max_bytes: int) -> bytearray:
+        body = bytearray()
+        with trio.move_on_after(self._timeout):
+            while True:
+                message = await self._receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientGone
+                body += message.get("body", b"")
+                if len(body) > max_bytes:
+                    raise Refusal(
+                        413,
+                        "body_too_large",
+                        f"The body is over {max_bytes:,} bytes.",
+                        "Send only the new message, or raise create_app(max_body_bytes=...).",
+                    )
+                if not message.get("more_body"):
+                    return body
+        raise Refusal(
+            408,
+            "body_too_slow",
+            f"The body did not arrive within {self._timeout:g} s.",
+            "Send it again, or raise create_app(client_timeout=...).",
+        )
+
+    async def wait_for_disconnect(self) -> None:
+        # Some servers let `send` succeed for ever, so this is the only sign.
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def begin(self, status: int, headers: Mapping[str, str]) -> None:
+        self.has_begun = True
+        fields = {"cache-control": "no-store", "x-content-type-options": "nosniff", **headers}
+        encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
+        await self._deliver({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def write(self, data: bytes) -> None:
+        # In pieces, so that the timeout tells a stalled client from a slow one.
+        for start in range(0, len(data), _WRITE_BYTES):
+            piece = data[start : start + _WRITE_BYTES]
+            await self._deliver({"type": "http.response.body", "body": piece, "more_body": True})
+
+    async def end(self) -> None:
+        await self._deliver({"type": "http.response.body", "body": b""})
+
+    async def send_json(
+        self, value: Json, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        body = json.dumps(value)
+        described = {"content-type": "application/json", "content-length": str(len(body))}
+        await self.begin(status, {**described, **(headers or {})})
+        await self.write(body)
+        await self.end()
+
+    async def _deliver(self, message: Json) -> None:
+        try:
+            with trio.fail_after(self._timeout):
+                await self._send(message)
+        except (trio.TooSlowError, trio.BrokenResourceError, OSError):
+            raise ClientGone from None

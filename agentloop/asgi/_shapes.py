@@ -1,0 +1,83 @@
+"""Our values as AG-UI's, wherever the stream and the history must agree."""
+
+import base64
+from collections.abc import Sequence
+
+from .._values.messages import Content, ImagePart, TextPart, text_of
+from .._values.pausing import PendingCall
+from .._values.results import ErrorInfo
+from ._http import Json
+
+_APPROVAL_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "arguments": {"type": "object"},
+        "reason": {"type": "string"},
+    },
+    "required": ["approved"],
+    "additionalProperties": False,
+}
+_SUBAGENT_FAILED = "The sub-agent failed"
+_FAILURES = {
+    "model_rate_limit": "The model is busy. Try again shortly.",
+    "model_context_overflow": "The conversation is too long for the model. Start a new thread.",
+}
+
+
+def content_of(parts: Sequence[Content]) -> str | list[Json]:
+    if all(isinstance(part, TextPart) for part in parts):
+        return text_of(parts)
+    return [_part(part) for part in parts]
+
+
+def _part(part: Content) -> Json:
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    value = base64.b64encode(part.data).decode()
+    return {
+        "type": "image" if isinstance(part, ImagePart) else "document",
+        "source": {"type": "data", "value": value, "mimeType": part.media_type},
+    }
+
+
+def result_of(call_id: str, status: str, parts: Sequence[Content]) -> Json:
+    content = content_of(parts)
+    if status == "error" and text_of(parts).startswith(_SUBAGENT_FAILED):
+        content = f"{_SUBAGENT_FAILED}."  # the rest quotes its model's error
+    return {
+        "role": "tool",
+        "toolCallId": call_id,
+        "content": content,
+        "metadata": {"status": status},
+    }
+
+
+def result_id(call_id: str) -> str:
+    return f"result-{call_id}"
+
+
+def interrupts_of(pending: Sequence[PendingCall]) -> list[Json]:
+    return [
+        {
+            "id": call.id,
+            "reason": "tool_call",
+            "message": f"Allow {call.name} to run?",
+            "toolCallId": call.id,
+            "responseSchema": _APPROVAL_SCHEMA,
+            "metadata": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in pending
+        if call.kind == "approval"
+    ]
+
+
+def client_calls_of(pending: Sequence[PendingCall]) -> list[str]:
+    return [call.id for call in pending if call.kind == "client"]
+
+
+def failure_of(error: ErrorInfo | None) -> Json:
+    """Only the code is passed on: the message may quote a provider, a URL or a path."""
+    code = error.code if error else "unexpected_error"
+    message = _FAILURES.get(code, f"The turn failed ({code}). The server's log has the cause.")
+    return {"code": code, "message": message}

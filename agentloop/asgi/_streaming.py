@@ -1,0 +1,60 @@
+"""Sending one turn to one client. It reads the journal, so the turn never waits for it."""
+
+from collections.abc import AsyncIterable, Awaitable, Callable
+
+import trio
+
+from .._values.events import Event
+from .._values.groups import bare_errors
+from ._frames import Framer
+from ._http import ClientGone, Exchange
+
+_HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+
+
+async def stream(
+    exchange: Exchange,
+    events: AsyncIterable[Event],
+    framer: Framer,
+    *,
+    keep_alive: float,
+    when_quiet: Callable[[], Awaitable[None]],
+) -> None:
+    """Send the turn to its end, or raise `ClientGone`."""
+    writing = trio.Lock()
+    last_write = trio.current_time()
+
+    async def write(data: bytes) -> None:
+        nonlocal last_write
+        async with writing:
+            await exchange.write(data)
+        last_write = trio.current_time()
+
+    async def send_comments() -> None:
+        while True:
+            await trio.sleep_until(last_write + keep_alive)
+            if trio.current_time() >= last_write + keep_alive:
+                await write(b": keep-alive\n\n")
+                await when_quiet()
+
+    async def watch() -> None:
+        await exchange.wait_for_disconnect()
+        raise ClientGone
+
+    await exchange.begin(200, _HEADERS)
+    await write(framer.begin())
+    try:
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(watch)
+                nursery.start_soon(send_comments)
+                async for event in events:
+                    if data := framer.feed(event):
+                        await write(data)
+                async with writing:  # so that no comment is cut in half
+                    nursery.cancel_scope.cancel()
+    except ExceptionGroup as group:
+        if group.subgroup(ClientGone) is None:
+            raise
+        raise ClientGone from None
+    await exchange.end()

@@ -1,0 +1,192 @@
+"""A turn's events as AG-UI events. No I/O, and the same journal always gives the same stream."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._values import events as ours
+from .._values import json
+from .._values.messages import TextPart
+from ._http import Json
+from ._shapes import client_calls_of, content_of, failure_of, interrupts_of, result_id, result_of
+
+_INTERRUPTED = (TextPart("This call was interrupted, and may have had effects."),)
+
+
+def _custom(name: str, **value: object) -> Json:
+    return {"type": "CUSTOM", "name": f"agentloop.{name}", "value": value}
+
+
+class Translator:
+    """Follows one turn, or one sub-agent's, and closes whatever it opens."""
+
+    def __init__(self, turn_id: str, *, is_subagent: bool = False) -> None:
+        self._turn_id = turn_id
+        # A sub-agent's model may pick the same call ids as its parent's.
+        self._call_prefix = f"{turn_id}-" if is_subagent else ""
+        self._message_id = f"{turn_id}-0"
+        self._message_ids: list[str] = []  # of this attempt, as are the calls
+        self._call_ids: dict[str, None] = {}
+        self._open_calls: list[str] = []
+        self._open_reasoning: str | None = None
+        self._is_text_open = False
+        self._running: dict[str, str] = {}
+        self._children: dict[str, Translator] = {}
+
+    def translate(self, event: ours.Event) -> Iterator[Json]:
+        match event:
+            case ours.TextDelta(text=text) if text:
+                yield from self._text(text)
+            case ours.ReasoningDelta(text=text) if text:
+                yield from self._reasoning(text, event.seq)
+            case ours.ToolCallDelta():
+                yield from self._call(event.call_id, event.name, event.text)
+            case ours.StepStarted() | ours.StepFinished():
+                yield from self._close()
+                self._begin_reply(event.seq)
+            case ours.Retrying():
+                yield from self._close_reply()
+                yield _custom(
+                    "retrying",
+                    messageIds=[self._message_id, *self._message_ids],
+                    toolCallIds=list(self._call_ids),
+                    attempt=event.attempt,
+                    delay=event.delay,
+                    code=event.error.code,
+                )
+                self._begin_reply(event.seq)
+            case ours.ToolStarted():
+                yield from self._announce(event.step, event.call_id, event.name, event.arguments)
+                yield from self._close_reply()
+                call_id = self._call_prefix + event.call_id
+                self._running[call_id] = event.name
+                yield _custom(
+                    "tool_started", toolCallId=call_id, name=event.name, arguments=event.arguments
+                )
+            case ours.CustomEvent(name=name, value=value):
+                metadata = {"toolCallId": self._call_prefix + event.call_id}
+                yield {"type": "CUSTOM", "name": name, "value": value, "metadata": metadata}
+            case ours.ToolFinished():
+                yield self._result(self._call_prefix + event.call_id, event.status, event.content)
+            case ours.Steered():
+                yield _custom("steered", content=content_of(event.content))
+            case ours.SubagentEvent():
+                yield from self._subagent(self._call_prefix + event.call_id, event.event)
+            case ours.TurnFinished():
+                for call in event.pending:
+                    yield from self._announce(event.step, call.id, call.name, call.arguments)
+                yield from self._close()
+
+    def _begin_reply(self, seq: int) -> None:
+        self._message_id = f"{self._turn_id}-{seq}"
+        self._message_ids, self._call_ids = [], {}
+
+    def _text(self, text: str) -> Iterator[Json]:
+        yield from self._close_reasoning()
+        if not self._is_text_open:
+            self._is_text_open = True
+            yield {"type": "TEXT_MESSAGE_START", "messageId": self._message_id, "role": "assistant"}
+        yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": self._message_id, "delta": text}
+
+    def _reasoning(self, text: str, seq: int) -> Iterator[Json]:
+        if self._open_reasoning is None:
+            self._open_reasoning = opened = f"{self._turn_id}-{seq}"
+            self._message_ids.append(opened)
+            yield {"type": "REASONING_START", "messageId": opened}
+            yield {"type": "REASONING_MESSAGE_START", "messageId": opened, "role": "reasoning"}
+        yield {
+            "type": "REASONING_MESSAGE_CONTENT",
+            "messageId": self._open_reasoning,
+            "delta": text,
+        }
+
+    def _call(self, call_id: str, name: str, text: str) -> Iterator[Json]:
+        call_id = self._call_prefix + call_id
+        yield from self._close_reasoning()
+        if call_id not in self._call_ids:
+            self._call_ids[call_id] = None
+            self._open_calls.append(call_id)
+            yield {
+                "type": "TOOL_CALL_START",
+                "toolCallId": call_id,
+                "toolCallName": name,
+                "parentMessageId": self._message_id,
+            }
+        if text:
+            yield {"type": "TOOL_CALL_ARGS", "toolCallId": call_id, "delta": text}
+
+    def _announce(
+        self, step: int, call_id: str, name: str, arguments: Mapping[str, Any]
+    ) -> Iterator[Json]:
+        """Show a call that came with no deltas. Those of step 0 were shown by an earlier run."""
+        if step and self._call_prefix + call_id not in self._call_ids:
+            yield from self._call(call_id, name, json.dumps(arguments).decode())
+
+    def _result(self, call_id: str, status: str, content: tuple[Any, ...]) -> Json:
+        self._running.pop(call_id, None)
+        result = result_of(call_id, status, content)
+        return {"type": "TOOL_CALL_RESULT", "messageId": result_id(call_id), **result}
+
+    def _subagent(self, call_id: str, event: ours.Event) -> Iterator[Json]:
+        run_id = event.turn_id
+        if run_id not in self._children:
+            self._children[run_id] = Translator(run_id, is_subagent=True)
+            yield {
+                "type": "SUBAGENT_STARTED",
+                "subagentRunId": run_id,
+                "name": self._running.get(call_id, "subagent"),
+                "parentToolCallId": call_id,
+            }
+        yield from _attributed(run_id, self._children[run_id].translate(event))
+        if isinstance(event, ours.TurnFinished):
+            yield from self._close_child(run_id, event)
+
+    def _close_child(self, run_id: str, end: ours.TurnFinished | None) -> Iterator[Json]:
+        yield from _attributed(run_id, self._children.pop(run_id)._close())
+        if end and end.status == "completed":
+            yield {"type": "SUBAGENT_FINISHED", "subagentRunId": run_id}
+        else:
+            stopped = {"code": "stopped", "message": "The sub-agent was stopped."}
+            why = failure_of(end.error) if end and end.error else stopped
+            yield {"type": "SUBAGENT_ERROR", "subagentRunId": run_id, **why}
+
+    def _close_reasoning(self) -> Iterator[Json]:
+        if self._open_reasoning is not None:
+            yield {"type": "REASONING_MESSAGE_END", "messageId": self._open_reasoning}
+            yield {"type": "REASONING_END", "messageId": self._open_reasoning}
+            self._open_reasoning = None
+
+    def _close_reply(self) -> Iterator[Json]:
+        yield from self._close_reasoning()
+        if self._is_text_open:
+            yield {"type": "TEXT_MESSAGE_END", "messageId": self._message_id}
+        for call_id in self._open_calls:
+            yield {"type": "TOOL_CALL_END", "toolCallId": call_id}
+        self._is_text_open, self._open_calls = False, []
+
+    def _close(self) -> Iterator[Json]:
+        yield from self._close_reply()
+        for run_id in list(self._children):
+            yield from self._close_child(run_id, None)
+        # A stop or a crash cut these off. With no result, a client would take them for its own.
+        for call_id in list(self._running):
+            yield self._result(call_id, "interrupted", _INTERRUPTED)
+
+
+def _attributed(run_id: str, events: Iterator[Json]) -> Iterator[Json]:
+    for event in events:
+        if event["type"] == "SUBAGENT_STARTED":
+            event.setdefault("parentSubagentRunId", run_id)
+        event.setdefault("subagentRunId", run_id)
+        yield event
+
+
+def last_event(end: ours.TurnFinished, run: Json) -> Json:
+    if end.status == "failed":
+        return {"type": "RUN_ERROR", **failure_of(end.error)}
+    outcome: Json = {"type": "cancelled" if end.status == "stopped" else "success"}
+    if interrupts := interrupts_of(end.pending):
+        outcome = {"type": "interrupt", "interrupts": interrupts}
+    elif calls := client_calls_of(end.pending):
+        outcome["pendingToolCallIds"] = calls
+    usage = {"inputTokens": end.usage.input_tokens, "outputTokens": end.usage.output_tokens}
+    return {"type": "RUN_FINISHED", **run, "outcome": outcome, "usage": [usage]}

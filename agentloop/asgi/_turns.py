@@ -1,0 +1,208 @@
+"""Which turn a request means: a new one, or one that the store already has."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import attrs
+import msgspec
+
+from .._tools.definition import client_tool
+from .._turn.agent import Agent
+from .._values.errors import AgentloopError, ConfigError
+from .._values.pausing import PendingCall
+from ._callers import Thread, check_id
+from ._http import Json, Refusal
+from ._input import ClientTool, RunInput, read_answers, read_content
+
+if TYPE_CHECKING:
+    from ..store import Store, TurnRecord
+
+
+class Turns(Protocol):
+    """All that the app needs of a scheduler."""
+
+    @property
+    def store(self) -> "Store | None": ...
+
+    async def start_turn(
+        self,
+        agent: Agent[Any, Any],
+        prompt: Any,
+        /,
+        *,
+        deps: Any,
+        answers: Any,
+        turn_id: str,
+        conversation_id: str,
+        metadata: Json,
+    ) -> object: ...
+
+    async def resume_turn(
+        self, agent: Agent[Any, Any], turn_id: str, /, *, deps: Any
+    ) -> object: ...
+
+    def follow(self, turn_id: str, /) -> AbstractAsyncContextManager[Any]: ...
+
+    def stop(self, turn_id: str, reason: str, /) -> bool: ...
+
+
+def store_of(scheduler: Turns) -> "Store":
+    if scheduler.store is None:
+        raise ConfigError(
+            "The app's scheduler has no store.",
+            next_action="Open it with open_scheduler(store=...), from agentloop.store.open_store.",
+        )
+    return scheduler.store
+
+
+def notes_of(record: "TurnRecord") -> Json:
+    """What the app stored about the request. A turn that other code started has the defaults."""
+    defaults = {"run_id": record.id, "message_id": None, "tools": [], "calls": []}
+    return {**defaults, **record.metadata.get("ag_ui", {})}
+
+
+def pending_of(record: "TurnRecord | None") -> Sequence[PendingCall]:
+    return record.outcome.pending if record and record.outcome else ()
+
+
+def _tools_of(record: "TurnRecord") -> list[ClientTool]:
+    return msgspec.convert(notes_of(record)["tools"], list[ClientTool])
+
+
+def thread_busy() -> Refusal:
+    return Refusal(
+        409,
+        "thread_busy",
+        "This thread already has a running turn.",
+        "Follow it at threads/{threadId}/events, or stop it, and then send this again.",
+    )
+
+
+@attrs.frozen
+class ThreadTurns:
+    agent: Agent[Any, Any]
+    scheduler: Turns
+    thread: Thread
+
+    @property
+    def store(self) -> "Store":
+        return store_of(self.scheduler)
+
+    async def latest(self) -> "TurnRecord | None":
+        return await self.store.latest_turn(self.thread.conversation_id)
+
+    async def find_or_start(self, run: RunInput) -> "TurnRecord":
+        """Start what the request asks for, unless an earlier copy of it already has."""
+        # Read first: a copy that starts after this is then found by its id, not taken for another.
+        latest = await self.latest()
+        last, asked = run.last_message, None
+        if last is not None and last.role == "user":
+            prompt = read_content(last)
+            message_id = check_id("The message's id", last.id or run.run_id)
+            turn_id = self.thread.turn_id("message", message_id, prompt)
+            if (asked := await self.store.get_turn(turn_id)) is None:
+                return await self._start(run, latest, turn_id, prompt, message_id)
+        resumed = sorted(entry.interrupt_id for entry in run.resume or ())
+        turn_id = self.thread.turn_id("run", run.run_id, resumed, last and last.tool_call_id)
+        if (same := await self.store.get_turn(turn_id)) is not None:
+            return same
+        if asked is None or not set(resumed) <= set(notes_of(asked)["calls"]):
+            return await self._start(run, latest, turn_id)
+        if (
+            latest is not None
+            and latest.status in ("failed", "stopped")
+            and notes_of(latest)["message_id"] == message_id
+            and notes_of(latest)["run_id"] != run.run_id
+            and not resumed
+        ):
+            return await self._start(run, latest, turn_id, None, message_id)  # "try again"
+        return asked
+
+    async def _start(
+        self,
+        run: RunInput,
+        latest: "TurnRecord | None",
+        turn_id: str,
+        prompt: object = None,
+        message_id: str | None = None,
+    ) -> "TurnRecord":
+        if latest is not None and latest.status == "running" and latest.id != turn_id:
+            raise thread_busy()
+        pending, caller = pending_of(latest), self.thread.caller
+        answers = read_answers(run, pending)
+        if not (answers or message_id):
+            raise Refusal(
+                400,
+                "nothing_to_run",
+                "The request has no new user message, and answers nothing that is pending.",
+                "End messages with a user message, or answer an open interrupt or client call.",
+            )
+        tools = list(run.tools or ())
+        if latest is not None:  # a pending call needs its tool, even if the client left it out
+            missing = {call.name for call in pending} - {tool.name for tool in tools}
+            tools += [tool for tool in _tools_of(latest) if tool.name in missing]
+        notes = {
+            "run_id": run.run_id,
+            "message_id": message_id,
+            "tools": msgspec.to_builtins(tools),
+            # The earlier calls whose results this turn's stream will carry.
+            "calls": list(answers) if prompt else [call.id for call in pending],
+        }
+        ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
+        try:
+            await self.scheduler.start_turn(
+                self._agent_with(tools),
+                prompt,
+                deps=caller.deps,
+                answers=answers,
+                turn_id=turn_id,
+                conversation_id=self.thread.conversation_id,
+                metadata={**(caller.metadata or {}), **ours},
+            )
+        except AgentloopError:
+            if await self.store.get_turn(turn_id) is None:  # else a copy got there first
+                raise
+        if (record := await self.store.get_turn(turn_id)) is None:
+            raise thread_busy()  # a copy is being committed
+        return record
+
+    def _agent_with(self, tools: Sequence[ClientTool]) -> Agent[Any, Any]:
+        if not tools:
+            return self.agent
+        made = {tool.name: tool for tool in self.agent.tools}
+        for each in tools:
+            problem = "has the name of another tool" if each.name in made else ""
+            try:
+                made[each.name] = client_tool(
+                    each.name, description=each.description or "", schema=each.parameters or None
+                )
+            except ConfigError:
+                problem = "has an invalid name or schema"
+            if problem:
+                raise Refusal(
+                    400,
+                    "invalid_tool",
+                    f"The client's tool {each.name[:100]!r} {problem}.",
+                    "Give it a name of its own (up to 64 letters, digits, _ or -), and an "
+                    "object's JSON Schema as parameters.",
+                )
+        return self.agent.replace(tools=list(made.values()))
+
+    async def revive(self, turn_id: str) -> None:
+        """Resume the turn if its owner has died."""
+        record = await self.store.get_turn(turn_id)
+        if record is None or record.status != "interrupted":
+            return
+        agent = self._agent_with(_tools_of(record))
+        try:
+            await self.scheduler.resume_turn(agent, turn_id, deps=self.thread.caller.deps)
+        except AgentloopError as error:
+            # In each of these cases another request got there first.
+            if error.code not in ("conversation_busy", "turn_ended", "duplicate_turn_id"):
+                raise
+
+    async def stop(self, turn_id: str, reason: str) -> bool:
+        return self.scheduler.stop(turn_id, reason) or await self.store.request_stop(
+            turn_id, reason
+        )
