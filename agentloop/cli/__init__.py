@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from .._values.errors import AgentloopError, ConfigError
-from ._options import add_model_options, name_flags
+from ._options import add_agent_options, add_model_options, name_flags
 from ._text import printable
 
 __all__ = ["main"]
@@ -20,7 +20,30 @@ _PIPE_CLOSED = 141
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agentloop", description="An LLM agent loop on Trio.")
+    parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    run = commands.add_parser(
+        "run",
+        help="answer one prompt",
+        usage="%(prog)s [options] [module:agent] [PROMPT] [-]",
+        description="Answer one prompt: the answer on stdout, tool activity on stderr.",
+        epilog="Exit codes: 0 answered, 1 failed, 2 bad setting, 3 paused, 4 cut off or refused.",
+    )
+    run.add_argument(
+        "words",
+        nargs="*",
+        metavar="module:agent PROMPT",
+        help="the agent, unless --model is enough; the prompt is read from stdin if absent or -",
+    )
+    add_agent_options(run)
+    run.add_argument("--json", action="store_true", help="print each event as a line of JSON")
+    chat = commands.add_parser(
+        "chat",
+        help="hold a conversation",
+        description="Hold a conversation. Ctrl-C stops a turn, and Ctrl-D leaves.",
+    )
+    chat.add_argument("target", nargs="?", metavar="module:agent", help="or use --model")
+    add_agent_options(chat)
     demo = commands.add_parser(
         "demo",
         help="run two turns side by side and stop one",
@@ -31,12 +54,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """As `parse_args`, which would refuse the prompt in `run app:agent --json PROMPT`."""
+    options, rest = parser.parse_known_args(argv)
+    if options.command == "run":
+        late = argparse.ArgumentParser(prog="agentloop run", usage=argparse.SUPPRESS)
+        late.add_argument("words", nargs="*")
+        options.words += late.parse_args(rest).words
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code. Command NAME is `run` in the module `_NAME`."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     parser = _parser()
-    options = parser.parse_args(argv)
+    options = _parse(parser, argv)
+    if options.version:
+        print("agentloop", _version())
+        return 0
     if options.command is None:
         parser.print_help(sys.stderr)
         return 2
@@ -57,6 +95,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"agentloop: {printable(str(error))}", file=sys.stderr)
         print("Check that the output and TMPDIR can be written, and have room.", file=sys.stderr)
         return 1
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("trio-agentloop")
+    except metadata.PackageNotFoundError:
+        return "(a source tree, not installed)"
 
 
 def _abandon_stdout() -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import traceback
@@ -16,6 +17,12 @@ from ._text import printable
 _FORM = "Name the agent as module:agent or path/to/file.py:agent."
 _DOTTED = r"[^\W\d][\w-]*(?:\.[^\W\d][\w-]*)*"
 _TARGET = re.compile(rf"(?P<source>{_DOTTED}|.+\.py):(?P<attribute>{_DOTTED})")
+
+
+def looks_like_target(word: str) -> bool:
+    """Whether an argument that could also be a prompt names an agent."""
+    match = _TARGET.fullmatch(word)
+    return match is not None and (len(word.split()) == 1 or os.path.isfile(match["source"]))
 
 
 def load_agent(target: str) -> Agent[Any, Any]:

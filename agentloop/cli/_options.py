@@ -76,3 +76,15 @@ def _read_key(variable: str) -> str:
         f"{what} is not set, or is empty.",
         next_action="Export the key in a variable, and give --api-key-env its name, not the key.",
     )
+
+
+def add_agent_options(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    parser.add_argument("--instructions", metavar="TEXT", help="the system prompt")
+    parser.add_argument(
+        "--mcp-config",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="add the tools of the servers in an mcpServers file; may be repeated",
+    )

@@ -1,0 +1,147 @@
+"""`agentloop chat`: a conversation, a line at a time."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+import trio
+
+from .. import Agent, Answer, Approve, Deny, Message, PendingCall, Provide, Turn, TurnResult
+from ._hosting import FAILED, PAUSED, choose_agent, choose_servers, host, reserve_stdout
+from ._input import Lines
+from ._narration import DIM, Narrator, as_json, note, note_failure, note_flaw
+
+
+def run(options: argparse.Namespace) -> int:
+    with reserve_stdout() as out:
+        agent, chat = choose_agent(options.target, options), _Chat(out)
+        return trio.run(host, agent, choose_servers(options), chat.work, chat.absorb_signal)
+
+
+class _InterruptedError(Exception):
+    """Ctrl-C came while a line was awaited."""
+
+
+class _Chat:
+    def __init__(self, out: TextIO) -> None:
+        self._narrator = Narrator(out)
+        self._lines = Lines()
+        self._history: Sequence[Message] = ()
+        self._turn: Turn[Any] | None = None
+        self._reading: trio.CancelScope | None = None
+        self._can_retry = False
+        self._has_input_ended = False
+        self._exit_code = 0
+
+    def absorb_signal(self, number: int) -> bool:
+        if number != signal.SIGINT:
+            return False
+        if self._turn is not None:
+            self._turn.stop("interrupted")
+        elif self._reading is not None and self._lines.is_terminal:
+            self._reading.cancel()
+        else:
+            return False
+        return True
+
+    async def work(self, agent: Agent[Any, Any]) -> int:
+        if self._lines.is_terminal:
+            note("Ctrl-C stops a turn, Ctrl-D leaves, /clear starts afresh.", DIM)
+        while not self._has_input_ended:
+            try:
+                line = await self._ask("\n> ")
+            except _InterruptedError:
+                note("Press Ctrl-D to leave.", DIM)
+                continue
+            if line is None or line.strip() in ("/exit", "/quit"):
+                break
+            await self._obey(agent, line)
+        # A person has seen each failure and moved on; a script has not.
+        return 0 if self._lines.is_terminal else self._exit_code
+
+    async def _obey(self, agent: Agent[Any, Any], line: str) -> None:
+        match line.strip():
+            case "":
+                pass
+            case "/clear":
+                self._history, self._can_retry = (), False
+                note("The history is cleared.", DIM)
+            case "/retry" if not self._can_retry:
+                note("There is no failed or stopped turn to retry.")
+            case "/retry":
+                await self._converse(agent, None)
+            case _:
+                await self._converse(agent, line)
+
+    async def _converse(self, agent: Agent[Any, Any], prompt: str | None) -> None:
+        self._can_retry = True
+        result = await self._take_turn(agent, prompt, None)
+        while result.status == "paused":
+            if self._has_input_ended:  # or a model that insists would be denied for ever
+                note("The turn paused again, and the input has ended.")
+                self._exit_code = self._exit_code or PAUSED
+                return
+            calls = [call for call in result.pending if call.kind != "waiting"]
+            try:
+                answers = {call.id: await self._answer(call) for call in calls}
+            except _InterruptedError:
+                note("Stopped. The waiting calls were not run.")
+                return
+            result = await self._take_turn(agent, None, answers)
+        if result.error is not None:
+            note_failure(result.error)
+            note("The history is kept. /retry tries again.", DIM)
+            self._exit_code = FAILED
+        elif result.status == "stopped":
+            note("Stopped.")
+        else:
+            note_flaw(result)
+            self._can_retry = False
+
+    async def _take_turn(
+        self, agent: Agent[Any, Any], prompt: str | None, answers: dict[str, Answer] | None
+    ) -> TurnResult[Any]:
+        try:
+            async with agent.open_turn(prompt, history=self._history, answers=answers) as turn:
+                self._turn = turn
+                async for event in turn:
+                    self._narrator.show(event)
+        except Exception as error:
+            if self._turn is None or error is not self._turn.result.error:
+                raise
+        finally:
+            self._turn = None
+            self._narrator.end_line()
+        self._history = turn.result.messages
+        return turn.result
+
+    async def _answer(self, call: PendingCall) -> Answer:
+        # What was typed before the question was shown is no answer to it.
+        self._lines.discard_typed_ahead()
+        is_approval = call.kind == "approval"
+        wanted = "approval" if is_approval else "a result from you"
+        note(f"{call.name} needs {wanted}: {as_json(call.arguments)}")
+        reply = await self._ask("Run it? [y/N, or say why not] " if is_approval else "Result: ")
+        reply = (reply or "").strip()
+        if is_approval and reply.lower() in ("y", "yes"):
+            return Approve()
+        if reply and not is_approval:
+            return Provide(reply)
+        return Deny("" if reply.lower() in ("n", "no") else reply)
+
+    async def _ask(self, question: str) -> str | None:
+        if self._lines.is_terminal:
+            print(question, end="", file=sys.stderr, flush=True)
+        line = None
+        try:
+            with trio.CancelScope() as self._reading:
+                line = await self._lines.read()
+                self._has_input_ended = line is None and not self._lines.is_terminal
+                return line
+        finally:
+            self._reading = None
+            if line is None and self._lines.is_terminal:
+                print(file=sys.stderr)
+        raise _InterruptedError

@@ -1,0 +1,101 @@
+"""What `run` and `chat` share: the agent that the flags name, its MCP servers, and signals."""
+
+import argparse
+import contextlib
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TextIO
+
+import trio
+
+from .._turn.agent import Agent, _allows_none
+from .._values.errors import ConfigError
+from .._values.groups import bare_errors
+from ._loading import load_agent
+from ._mcp_config import ServerEntry, read_mcp_config
+from ._mcp_servers import open_servers
+from ._narration import note
+from ._options import choose_model
+from ._text import printable_lines
+
+FAILED, PAUSED, INCOMPLETE = 1, 3, 4
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable_lines(super().format(record))
+
+
+@contextlib.contextmanager
+def reserve_stdout() -> Iterator[TextIO]:
+    """Give the real stdout. What the user's code prints or logs goes to stderr meanwhile."""
+    out, last_resort = sys.stdout, logging.lastResort
+    # A failed tool's traceback may quote the model.
+    logging.lastResort = handler = logging.StreamHandler(sys.stderr)
+    handler.setLevel(logging.WARNING)
+    handler.setFormatter(_PrintableFormatter())
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield out
+    finally:
+        logging.lastResort = last_resort
+
+
+def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, Any]:
+    model = choose_model(options)
+    if target is not None:
+        agent = load_agent(target)
+        agent = agent if model is None else agent.replace(model=model)
+    elif model is not None:
+        agent = Agent(model)
+    else:
+        raise ConfigError(
+            "There is no agent to run.",
+            next_action="Name one as module:agent, or pass --model PROVIDER:NAME.",
+        )
+    if isinstance(agent.deps_type, type) and not _allows_none(agent.deps_type):
+        raise ConfigError(
+            f"{target} needs deps of type {agent.deps_type.__name__}, and this command has none.",
+            next_action="Name an agent without deps_type=, whose tools hold what they need, "
+            "or call agent.run(prompt, deps=...) from a script.",
+        )
+    if options.instructions is not None:
+        agent = agent.replace(instructions=options.instructions)
+    return agent
+
+
+def choose_servers(options: argparse.Namespace) -> list[ServerEntry]:
+    return [entry for path in options.mcp_config for entry in read_mcp_config(path)]
+
+
+async def host(
+    agent: Agent[Any, Any],
+    servers: list[ServerEntry],
+    work: Callable[[Agent[Any, Any]], Awaitable[int]],
+    absorb_signal: Callable[[int], bool],
+) -> int:
+    """Run `work` beside the servers. A signal cancels both, unless `absorb_signal` takes it."""
+    exit_code = 0
+
+    async def watch(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
+        nonlocal exit_code
+        async for number in signals:
+            if scope.cancel_called:
+                note("Still waiting for tools and servers to end.")
+            elif not absorb_signal(number):
+                exit_code = 128 + number
+                scope.cancel()
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        numbers.append(signal.SIGHUP)
+    with trio.open_signal_receiver(*numbers) as signals, bare_errors():
+        async with trio.open_nursery() as nursery:
+            with trio.CancelScope() as scope:
+                nursery.start_soon(watch, signals, scope)
+                async with open_servers(servers, agent.tools) as tools:
+                    exit_code = await work(agent.replace(tools=[*agent.tools, *tools]))
+            nursery.cancel_scope.cancel()
+    return exit_code

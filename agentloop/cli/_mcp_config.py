@@ -1,0 +1,208 @@
+"""The `mcpServers` file of desktop apps and editors."""
+
+import os
+import re
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from .._values.errors import ConfigError
+from ._input import read_bounded
+from ._jsonc import parse_jsonc
+from ._narration import note
+
+_MAX_BYTES = 4 * 2**20
+_EXAMPLE = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}'
+_REFERENCE = re.compile(r"\$\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
+_URL_KEYS = ("url", "serverUrl", "httpUrl")
+_KINDS = {"stdio": "command", "local": "command"} | dict.fromkeys(
+    ("http", "streamablehttp", "remote"), "url"
+)
+# Other apps' keys whose loss changes what a server can do. Any others are passed over in silence.
+_UNSUPPORTED = ("envFile", "oauth", "auth", "headersHelper")
+
+
+@attrs.frozen(kw_only=True)
+class ServerEntry:
+    """
+    Attributes:
+        label: Names the file and the server, for errors.
+        options: Keywords for `open_mcp`.
+        secrets: What `open_mcp` would not know to hide.
+    """
+
+    name: str
+    label: str
+    options: dict[str, Any] = attrs.field(repr=False)
+    secrets: list[str] = attrs.field(repr=False)
+
+
+def read_mcp_config(path: str) -> list[ServerEntry]:
+    text = read_bounded(path, _MAX_BYTES)
+    document = parse_jsonc(text, path) if text.strip() else None
+    holders = [document, document.get("mcp")] if isinstance(document, dict) else []
+    tables = [
+        holder[key]
+        for holder in holders
+        for key in ("mcpServers", "servers")
+        if isinstance(holder, dict) and key in holder
+    ]
+    if not tables or not all(isinstance(table, dict) for table in tables):
+        raise ConfigError(
+            f'{path} has no "mcpServers" or "servers" object.',
+            next_action=f"Write it as {_EXAMPLE}.",
+        )
+    entries = [
+        entry
+        for table in tables
+        for name, fields in table.items()
+        if not (isinstance(fields, str) and name.startswith(("//", "_", "$", "#")))  # a comment
+        if (entry := _Reader(path, name, fields).read())
+    ]
+    if not entries:
+        note(f"{path} has no enabled server.")
+    return entries
+
+
+class _Reader:
+    """Reads one server. Its errors name keys and never values."""
+
+    def __init__(self, path: str, name: str, fields: object) -> None:
+        self._name, self._label = name, f"{path}, server {name!r}"
+        self._secrets: list[str] = []
+        folder = Path(path).expanduser().absolute().parent
+        self._workspace = folder.parent if folder.name in (".vscode", ".cursor") else Path.cwd()
+        if not isinstance(fields, dict):
+            raise self._refuse("it is not an object.", f"Write it as in {_EXAMPLE}.")
+        self._fields = {key: value for key, value in fields.items() if value not in (None, "")}
+
+    def read(self) -> ServerEntry | None:
+        if self._flag("disabled", False) or not self._flag("enabled", True):
+            return None
+        options = self._program() if self._kind() == "command" else self._endpoint()
+        hidden = {*self._list("disabledTools"), *self._list("excludeTools")}
+        kept = self._list("includeTools")
+        options["include"] = lambda each: (
+            each.name not in hidden and each.name in (kept or [each.name])
+        )
+        for key in _UNSUPPORTED:
+            if key in self._fields:
+                note(f'{self._label}: "{key}" is not supported. Use "env" or "headers".')
+        return ServerEntry(
+            name=self._name, label=self._label, options=options, secrets=self._secrets
+        )
+
+    def _kind(self) -> str:
+        present = ["command"] if "command" in self._fields else []
+        present += ["url"] if self._fields.keys() & _URL_KEYS else []
+        declared = self._fields.get("type", self._fields.get("transport"))
+        if declared is None:
+            if len(present) != 1:
+                raise self._refuse(
+                    'it needs either "command" or "url".', "Give it exactly one of them."
+                )
+            return present[0]
+        spelled = re.sub(r"[-_ ]", "", str(declared).lower())
+        if spelled == "sse":
+            raise self._refuse(
+                "the old HTTP+SSE transport is not supported.",
+                'Set "type" to "http" and "url" to its Streamable HTTP endpoint, often /mcp, '
+                'or add "disabled": true.',
+            )
+        if spelled not in _KINDS:
+            raise self._refuse('its "type" is unknown.', 'Set "type" to "stdio" or "http".')
+        if (kind := _KINDS[spelled]) not in present:
+            raise self._refuse(f'its "type" needs "{kind}".', f'Add "{kind}", or remove "type".')
+        return kind
+
+    def _program(self) -> dict[str, Any]:
+        if isinstance(self._fields["command"], list) and self._fields["command"]:
+            words = self._list("command")
+        else:
+            words = self._split(self._path("command"))
+        words += self._list("args")
+        # Keys and database URLs are often passed as arguments, and a failing program repeats them.
+        for word in words[1:]:
+            self._secrets += re.findall(r"://[^/:@]*:([^@]+)@", word)
+            value = word.partition("=")[2] if word.startswith("-") else word
+            self._secrets += [part for part in (value, *value.split()[1:]) if len(part) >= 8]
+        return {
+            "command": [os.path.expanduser(word) for word in words],
+            "env": self._table("env"),
+            "cwd": self._path("cwd") if "cwd" in self._fields else None,
+        }
+
+    def _split(self, command: str) -> list[str]:
+        """Some apps allow a whole command line in "command"."""
+        if shutil.which(command) or (os.sep in command.partition(" ")[0] and self._list("args")):
+            return [command]
+        try:
+            words = shlex.split(command) or [command]
+        except ValueError:
+            raise self._refuse('"command" has an open quote.', 'Put arguments in "args".') from None
+        if re.match(r"\w+=", words[0]):
+            raise self._refuse('"command" begins with a variable.', 'Move it to "env".')
+        return words
+
+    def _endpoint(self) -> dict[str, Any]:
+        key = next(key for key in _URL_KEYS if key in self._fields)
+        return {
+            "url": self._text(self._fields[key], key).strip(),
+            "headers": self._table("headers"),
+        }
+
+    def _flag(self, key: str, default: bool) -> bool:
+        spelled = str(self._fields.get(key, default)).lower()
+        if spelled not in ("true", "false", "1", "0"):
+            raise self._refuse(f'"{key}" is not true or false.', "Set it to one of them.")
+        return spelled in ("true", "1")
+
+    def _path(self, key: str) -> str:
+        return os.path.expanduser(self._text(self._fields[key], key).strip())
+
+    def _list(self, key: str) -> list[str]:
+        items = self._fields.get(key, [])
+        if not isinstance(items, list):
+            raise self._refuse(f'"{key}" is not a list.', f'Write "{key}": ["one", "two"].')
+        return [self._text(item, f"{key}[{index}]") for index, item in enumerate(items)]
+
+    def _table(self, key: str) -> dict[str, str]:
+        table = self._fields.get(key) or {}
+        if not isinstance(table, dict):
+            raise self._refuse(f'"{key}" is not an object.', f'Write "{key}": {{"NAME": "value"}}.')
+        return {name: self._text(item, key) for name, item in table.items() if item is not None}
+
+    def _text(self, value: object, key: str) -> str:
+        if isinstance(value, bool):
+            return str(value).lower()
+        if not isinstance(value, str):
+            raise self._refuse(f'a value in "{key}" is not text.', "Write it as a string.")
+        return _REFERENCE.sub(lambda match: self._look_up(match, key), value)
+
+    def _look_up(self, match: re.Match[str], key: str) -> str:
+        name, default = match[1], match[2]
+        built_in = {"workspaceFolder": self._workspace, "userHome": Path.home()}
+        if name in built_in or name in ("/", "pathSeparator"):
+            return str(built_in.get(name, os.sep))
+        if not re.fullmatch(r"\w+", name):
+            raise self._refuse(
+                f'"{key}" has a reference, such as ${{input:...}}, that only an editor can fill.',
+                "Write ${NAME} in its place, and export NAME.",
+            )
+        value = os.environ.get(name)
+        if not value and default is not None:
+            return default
+        if value is None:
+            raise self._refuse(
+                f'"{key}" refers to the variable {name}, which is not set.',
+                f"Export {name}, or write ${{{name}:-default}}.",
+            )
+        if len(value) >= 8 and key not in ("command", "cwd"):
+            self._secrets.append(value)
+        return value
+
+    def _refuse(self, problem: str, remedy: str) -> ConfigError:
+        return ConfigError(f"{self._label}: {problem}", next_action=remedy)

@@ -1,0 +1,109 @@
+"""A turn's events as text: the model's words on one stream, and all else on standard error."""
+
+import os
+import sys
+import traceback
+from typing import Any, TextIO
+
+from .._values import json
+from .._values.errors import AgentloopError
+from .._values.events import (
+    CustomEvent,
+    Event,
+    Retrying,
+    SubagentEvent,
+    TextDelta,
+    ToolFinished,
+    ToolStarted,
+)
+from .._values.results import TurnResult
+from ._options import name_flags
+from ._text import printable, printable_json, printable_lines
+
+DIM, RED, YELLOW = "2", "31", "33"
+_EXCERPT_CHARS = 160
+_FLAWS = {
+    "length": "The answer was cut off by the model's output limit.",
+    "refusal": "The model refused to answer.",
+}
+
+
+def note(line: str, colour: str = YELLOW) -> None:
+    line = printable(line)
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        line = f"\x1b[{colour}m{line}\x1b[0m"
+    print(line, file=sys.stderr, flush=True)
+
+
+def note_failure(error: Exception) -> None:
+    if isinstance(error, AgentloopError):
+        lines = [f"agentloop: {name_flags(error.message)}", name_flags(error.next_action)]
+    else:  # from the user's own hook or instructions
+        lines = traceback.format_exception(error)
+    for line in filter(None, "\n".join(lines).split("\n")):
+        note(line, RED)
+
+
+def note_flaw(result: TurnResult[Any]) -> bool:
+    """Say so if a completed turn's answer is not a whole one."""
+    if flaw := _FLAWS.get(result.finish_reason or ""):
+        note(flaw)
+    return flaw is not None
+
+
+def as_json(value: object) -> str:
+    return printable_json(json.dumps(value).decode())
+
+
+def _excerpt(text: str) -> str:
+    start = " ".join(text[:_EXCERPT_CHARS].split())
+    return start if len(text) <= _EXCERPT_CHARS else f"{start}... ({len(text):,} characters)"
+
+
+class Narrator:
+    """Streams text to `out`. With none, it shows only text that turns out not to be the answer."""
+
+    def __init__(self, out: TextIO | None) -> None:
+        self._out = out
+        self._held: list[str] = []
+        self._is_mid_line = False
+
+    def show(self, event: Event, indent: str = "  ") -> None:
+        match event:
+            case TextDelta(text=text) if indent == "  ":
+                self._write(text)
+            case SubagentEvent():
+                self.show(event.event, indent + "  ")
+            case ToolStarted():
+                self._aside(f"{indent}{event.name} {_excerpt(as_json(event.arguments))}", DIM)
+            case CustomEvent():
+                self._aside(f"{indent}  {event.name}: {_excerpt(as_json(event.value))}", DIM)
+            case ToolFinished(status="ok"):
+                self._aside(f"{indent}{event.name} -> {_excerpt(event.text)}", DIM)
+            case ToolFinished():
+                self._aside(f"{indent}{event.name} failed: {_excerpt(event.text)}", RED)
+            case Retrying():
+                self._held.clear()
+                self._aside(f"{indent}{event.error.message} Starting over in {event.delay:.1f} s.")
+
+    def end_line(self) -> None:
+        if self._is_mid_line:
+            print(file=self._out, flush=True)
+            self._is_mid_line = False
+
+    def release_held(self) -> None:
+        for line in "".join(self._held).strip().splitlines():
+            note(line, DIM)
+        self._held.clear()
+
+    def _write(self, text: str) -> None:
+        if self._out is None:
+            self._held.append(text)
+        elif text := text.removesuffix("\r"):  # its LF comes in the next piece
+            print(printable_lines(text), end="", file=self._out, flush=True)
+            self._is_mid_line = not text.endswith("\n")
+
+    def _aside(self, line: str, colour: str = YELLOW) -> None:
+        self.end_line()
+        self.release_held()
+        note(line, colour)

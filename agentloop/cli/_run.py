@@ -1,0 +1,112 @@
+"""`agentloop run`: one prompt, one turn."""
+
+import argparse
+import codecs
+import json
+import os
+import re
+import stat
+import sys
+from typing import Any, TextIO
+
+import trio
+
+from .. import Agent, Turn, TurnResult, dump_event
+from .._values.errors import ConfigError
+from ._hosting import (
+    FAILED,
+    INCOMPLETE,
+    PAUSED,
+    choose_agent,
+    choose_servers,
+    host,
+    reserve_stdout,
+)
+from ._input import read_prompt
+from ._loading import looks_like_target
+from ._narration import Narrator, as_json, note, note_failure, note_flaw
+from ._text import printable_json, printable_lines
+
+
+def run(options: argparse.Namespace) -> int:
+    words = list(options.words)
+    has_target = words and (options.model is None or looks_like_target(words[0]))
+    with reserve_stdout() as out:
+        agent = choose_agent(words.pop(0) if has_target else None, options)
+        servers = choose_servers(options)
+        job = _Job(_gather_prompt(words), out, options.json)
+        return trio.run(host, agent, servers, job.work, job.absorb_signal)
+
+
+def _gather_prompt(words: list[str]) -> str:
+    prompt = " ".join(word for word in words if word != "-")
+    if "-" in words or not (words or os.isatty(0)):
+        prompt = "\n\n".join(filter(None, [prompt, read_prompt().rstrip("\n")]))
+    elif sys.stdin and _is_redirected():
+        # Not read unasked: an inherited pipe may never end.
+        note("Standard input is not read. To add it to the prompt, end the command with -")
+    if not prompt.strip():
+        raise ConfigError(
+            "The prompt is empty.", next_action="Give it as an argument, or on standard input."
+        )
+    return prompt
+
+
+def _is_redirected() -> bool:
+    status = os.fstat(0)
+    return stat.S_ISFIFO(status.st_mode) or status.st_size > 0
+
+
+class _Job:
+    def __init__(self, prompt: str, out: TextIO, prints_events: bool) -> None:
+        self._prompt, self._out, self._prints_events = prompt, out, prints_events
+        self._turn: Turn[Any] | None = None
+        self._signal = 0
+
+    def absorb_signal(self, number: int) -> bool:
+        """A stop, unlike a cancellation, still lets the last events be printed."""
+        if self._turn is None or self._signal:
+            return False
+        self._signal = number
+        self._turn.stop("interrupted")
+        return True
+
+    async def work(self, agent: Agent[Any, Any]) -> int:
+        narrator = Narrator(None)
+        try:
+            async with agent.open_turn(self._prompt) as turn:
+                self._turn = turn
+                async for event in turn:
+                    if self._prints_events:
+                        self._print_json(printable_json(dump_event(event)))
+                    else:
+                        narrator.show(event)
+        except Exception as error:
+            if self._turn is None or error is not self._turn.result.error:
+                raise
+        if turn.result.status != "completed":
+            narrator.release_held()
+        return self._conclude(turn.result, is_typed=agent.output is not str)
+
+    def _conclude(self, result: TurnResult[Any], *, is_typed: bool) -> int:
+        if result.error is not None:
+            note_failure(result.error)
+            return FAILED
+        if result.status == "stopped":
+            note("Stopped.")
+            return 128 + self._signal if self._signal else FAILED
+        if result.status == "paused":
+            for call in result.pending:
+                note(f"Not run ({call.kind}): {call.name} {as_json(call.arguments)}")
+            note("The turn paused. Use `agentloop chat` to answer such calls.")
+            return PAUSED
+        if is_typed and not self._prints_events:
+            self._print_json(as_json(result.output))
+        elif not self._prints_events:
+            print(printable_lines(result.text).removesuffix("\n"), file=self._out, flush=True)
+        return INCOMPLETE if note_flaw(result) else 0
+
+    def _print_json(self, document: str) -> None:
+        if codecs.lookup(self._out.encoding or "utf-8").name != "utf-8":
+            document = re.sub(r"[^\0-\x7f]+", lambda run: json.dumps(run[0])[1:-1], document)
+        print(document, file=self._out, flush=True)
