@@ -35,6 +35,8 @@ def parse_jsonc(text: str, path: str) -> Any:
     except json.JSONDecodeError as error:
         if plain[error.pos : error.pos + 1] in tuple("'\u2018\u2019\u201c\u201d"):
             remedy = 'Use straight double quotes (").'
+        elif plain.startswith("```", error.pos):
+            remedy = "Remove the ``` lines that were copied with it."
         elif "escape" in error.msg:
             remedy = "Double each backslash, or write the path with /."
         else:

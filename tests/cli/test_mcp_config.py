@@ -47,6 +47,8 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, encoding):
         ('{"command": "x", "env": {"K": "${input:key}"}}', "only an editor"),
         ('{"type": "sse", "url": "SECRET"}', "Streamable HTTP"),
         ('{"url": "SECRET"}', "server 's'"),
+        ('{"url": "http://127.0.0.1:1", "headers": {"A": "B\\u00a0SECRET"}}', "header"),
+        ("```json", "Remove the ```"),
         ('{"comand": "SECRET"}', 'either "command" or "url"'),
         ('{"command": "no-such-program --key SECRET"}', "no-such-program"),
         ('{"command": "sh", "args": ["-c", "echo $0 >&2", "SECRET"]}', "did not start"),
