@@ -5,14 +5,13 @@ from typing import Any
 
 from .._values import events as ours
 from .._values import json
-from .._values.messages import TextPart
+from .._values.history import interrupted
+from .._values.messages import Content, ToolCall
 from ._http import Json
 from ._shapes import client_calls_of, content_of, failure_of, interrupts_of, result_id, result_of
 
-_INTERRUPTED = (TextPart("This call was interrupted, and may have had effects."),)
 
-
-def _custom(name: str, **value: object) -> Json:
+def _custom(name: str, /, **value: object) -> Json:
     return {"type": "CUSTOM", "name": f"agentloop.{name}", "value": value}
 
 
@@ -121,7 +120,7 @@ class Translator:
         if step and self._call_prefix + call_id not in self._call_ids:
             yield from self._call(call_id, name, json.dumps(arguments).decode())
 
-    def _result(self, call_id: str, status: str, content: tuple[Any, ...]) -> Json:
+    def _result(self, call_id: str, status: str, content: tuple[Content, ...]) -> Json:
         self._running.pop(call_id, None)
         result = result_of(call_id, status, content)
         return {"type": "TOOL_CALL_RESULT", "messageId": result_id(call_id), **result}
@@ -168,8 +167,8 @@ class Translator:
         for run_id in list(self._children):
             yield from self._close_child(run_id, None)
         # A stop or a crash cut these off. With no result, a client would take them for its own.
-        for call_id in list(self._running):
-            yield self._result(call_id, "interrupted", _INTERRUPTED)
+        for call_id, name in list(self._running.items()):
+            yield self._result(call_id, "interrupted", interrupted(ToolCall(call_id, name)).content)
 
 
 def _attributed(run_id: str, events: Iterator[Json]) -> Iterator[Json]:
