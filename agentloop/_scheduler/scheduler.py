@@ -6,24 +6,29 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
 import attrs
 import trio
 
 from .._http.pool import Pool
-from .._turn.agent import Agent, DepsT, TurnOptions
+from .._turn.agent import Agent, DepsT
 from .._turn.driver import Driver
 from .._turn.turn import Turn, require_trio, run_in_block
 from .._values.errors import ConfigError, SchedulerClosedError
-from .._values.groups import bare_errors, lone_leaf, without_cancelled
+from .._values.events import Event
+from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
-from .._values.log import logger
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
 from .._values.results import OutputT, TurnStatus
 from .admission import Admission, Seat
+from .background import run_in_background
 from .handle import TurnHandle
+from .requests import Claim, ScheduledOptions, TurnRequest, require_agent, require_store
+
+if TYPE_CHECKING:
+    from ..store import Store
 
 _CANCELLED_REAP_SECONDS = 30
 
@@ -54,7 +59,10 @@ class SchedulerStatistics:
 class Scheduler:
     """Admits turns, shares connections among them and shuts them down. See `open_scheduler`."""
 
-    def __init__(self, nursery: trio.Nursery, admission: Admission, pool: Pool) -> None:
+    def __init__(
+        self, nursery: trio.Nursery, admission: Admission, pool: Pool, store: "Store | None"
+    ) -> None:
+        self.store = store
         self._nursery = nursery
         self._admission = admission
         self._pool = pool
@@ -62,7 +70,10 @@ class Scheduler:
 
     @overload
     def open_turn(
-        self, agent: Agent[None, OutputT], prompt: Prompt | None, **options: Unpack[TurnOptions]
+        self,
+        agent: Agent[None, OutputT],
+        prompt: Prompt | None,
+        **options: Unpack[ScheduledOptions],
     ) -> AbstractAsyncContextManager[Turn[OutputT], None]: ...
 
     @overload
@@ -72,7 +83,7 @@ class Scheduler:
         prompt: Prompt | None,
         *,
         deps: DepsT,
-        **options: Unpack[TurnOptions],
+        **options: Unpack[ScheduledOptions],
     ) -> AbstractAsyncContextManager[Turn[OutputT], None]: ...
 
     def open_turn(
@@ -84,41 +95,38 @@ class Scheduler:
         deps: Any = None,
         answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
+        conversation_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> AbstractAsyncContextManager[Turn[OutputT], Any]:
         """As `Agent.open_turn`, in the caller's task tree. Entering the block waits for a slot.
 
-        The slot is freed when the turn's work ends, even if the block is still open.
+        The slot is freed when the turn's work ends, even if the block is still open. With a
+        store, the history is that of `conversation_id`, and `metadata` is kept with the turn.
 
         Raises:
+            ConversationBusyError: Another turn of the conversation is running.
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown began before the turn had a slot.
         """
-        return self._open(
-            agent, prompt, history=history, deps=deps, answers=answers, turn_id=turn_id
+        request = TurnRequest(
+            agent, prompt, history, deps, answers, turn_id, conversation_id, metadata
         )
+        return self._open(request)
 
     @contextlib.asynccontextmanager
-    async def _open(
-        self, agent: Agent[Any, Any], prompt: Prompt | None, **options: Any
-    ) -> AsyncIterator[Turn[Any]]:
-        driver = _prepare(agent, prompt, **options)
+    async def _open(self, request: TurnRequest) -> AsyncIterator[Turn[Any]]:
+        driver, claim = await request.prepare(self.store, is_independent=False)
         if driver.state.parent is None:  # a child works in its parent's slot, or it could deadlock
-            await self._wait_for_slot(self._seat(driver))
+            await self._seat(driver, claim, wait=True)
         async with run_in_block(driver) as turn:
             yield turn
 
-    async def _wait_for_slot(self, seat: Seat) -> None:
-        try:
-            await seat.ready.wait()
-            if isinstance(seat.state.error, SchedulerClosedError):
-                raise seat.state.error
-        except BaseException:
-            self._admission.leave(seat)
-            raise
-
     @overload
     async def start_turn(
-        self, agent: Agent[None, OutputT], prompt: Prompt | None, **options: Unpack[TurnOptions]
+        self,
+        agent: Agent[None, OutputT],
+        prompt: Prompt | None,
+        **options: Unpack[ScheduledOptions],
     ) -> TurnHandle[OutputT]: ...
 
     @overload
@@ -128,7 +136,7 @@ class Scheduler:
         prompt: Prompt | None,
         *,
         deps: DepsT,
-        **options: Unpack[TurnOptions],
+        **options: Unpack[ScheduledOptions],
     ) -> TurnHandle[OutputT]: ...
 
     async def start_turn(
@@ -140,28 +148,54 @@ class Scheduler:
         deps: Any = None,
         answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
+        conversation_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> TurnHandle[OutputT]:
         """Start a turn in the scheduler's task tree, and return at once, slot or no slot.
 
         Its failure goes to its handle and the log. If this call is cancelled, nothing starts.
+        With a store, the turn and its prompt are committed when this returns.
 
         Raises:
+            ConversationBusyError: Another turn of the conversation is running.
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown has begun.
         """
-        driver = _prepare(
-            agent,
-            prompt,
-            history=history,
-            deps=deps,
-            answers=answers,
-            turn_id=turn_id,
-            is_independent=True,
+        request = TurnRequest(
+            agent, prompt, history, deps, answers, turn_id, conversation_id, metadata
         )
-        await trio.lowlevel.checkpoint()
-        seat = self._seat(driver)
-        self._nursery.start_soon(_run_in_background, driver, seat, name=f"turn:{driver.state.id}")
-        return TurnHandle(driver, functools.partial(self._admission.stop, seat))
+        return await self._start(*await request.prepare(self.store, is_independent=True))
+
+    @overload
+    async def resume_turn(
+        self, agent: Agent[None, OutputT], turn_id: str
+    ) -> TurnHandle[OutputT]: ...
+
+    @overload
+    async def resume_turn(
+        self, agent: Agent[DepsT, OutputT], turn_id: str, *, deps: DepsT
+    ) -> TurnHandle[OutputT]: ...
+
+    async def resume_turn(
+        self, agent: Agent[Any, OutputT], turn_id: str, *, deps: Any = None
+    ) -> TurnHandle[OutputT]:
+        """Take over an interrupted turn from the store, and run it on in the background.
+
+        A finished call is never run again, and a begun one only if its tool is `idempotent`.
+
+        Raises:
+            ConversationBusyError: The turn's owner is alive, or another has just taken it over.
+            StoreError: There is no such turn, or it has ended.
+        """
+        require_agent(agent)
+        found = await require_store(self.store, "resume_turn")._find_interrupted(turn_id)
+        return await self._start(agent._build(found.transcript, deps, turn_id, True), found)
+
+    def follow(
+        self, turn_id: str, *, after: int = 0
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event], None]:
+        """As `Store.follow`: the events after the `seq` `after`, stored and then live."""
+        return require_store(self.store, "follow").follow(turn_id, after=after)  # type: ignore[return-value]
 
     def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
         """Stop a running or waiting turn. False if there is no such turn, or it has ended."""
@@ -177,8 +211,8 @@ class Scheduler:
     async def shutdown(self, *, grace: float = 0, reason: str = "shutdown") -> None:
         """Refuse new and waiting turns, and stop those still running after `grace` seconds.
 
-        Returns once every turn is reaped, without waiting for callers' blocks. If this call is
-        cancelled, the shutdown goes on.
+        Returns once every turn is reaped and stored, without waiting for callers' blocks. If this
+        call is cancelled, the shutdown goes on.
         """
         require_seconds("grace", grace, allow_zero=True)
         reason = str(reason)
@@ -218,8 +252,26 @@ class Scheduler:
             ended=self._ended.copy(),
         )
 
-    def _seat(self, driver: Driver) -> Seat:
+    async def _start(self, driver: Driver, claim: "Claim | None") -> TurnHandle[Any]:
+        await trio.lowlevel.checkpoint()
+        seat = await self._seat(driver, claim, wait=False)
+        self._nursery.start_soon(run_in_background, driver, seat, name=f"turn:{driver.state.id}")
+        return TurnHandle(driver, functools.partial(self._admission.stop, seat))
+
+    async def _seat(self, driver: Driver, claim: "Claim | None", *, wait: bool) -> Seat:
+        """Take a seat, and then the turn's place in the store. The caller must drive the turn."""
         seat = self._admission.enter(driver.state)
+        try:
+            if wait:
+                await seat.ready.wait()
+                if isinstance(seat.state.error, SchedulerClosedError):
+                    raise seat.state.error
+            if claim is not None and self.store is not None:
+                stop = functools.partial(self._admission.stop, seat)
+                await claim.claim(self.store._recorder, driver, stop)
+        except BaseException:
+            self._admission.leave(seat)
+            raise
         driver.state.pool = self._pool
         driver.on_end = functools.partial(self._unseat, seat)
         return seat
@@ -229,53 +281,30 @@ class Scheduler:
         self._admission.leave(seat)
 
 
-def _prepare(agent: Agent[Any, Any], prompt: Prompt | None, **options: Any) -> Driver:
-    if not isinstance(agent, Agent):
-        raise ConfigError(
-            f"The first argument is a {type(agent).__name__}, not an Agent.",
-            next_action="Pass the agent first, then the prompt.",
-        )
-    return agent._prepare(prompt, **options)
-
-
-async def _run_in_background(driver: Driver, seat: Seat) -> None:
-    state = driver.state
-    try:
-        with state.outbox.discarding():
-            driver.announce()
-            try:
-                await seat.ready.wait()
-            finally:
-                await driver.drive()  # even when cancelled, so that the handle gets a result
-    except BaseException as raised:
-        error = without_cancelled(raised)
-        if error is None or isinstance(lone_leaf(error), KeyboardInterrupt):
-            raise
-        # Such as a tool's sys.exit(): it ends its own turn, not the service.
-        logger.error("Background turn %s was ended by an exit", state.id, exc_info=error)
-    finally:
-        if state.error is not None and not isinstance(state.error, SchedulerClosedError):
-            logger.error("Background turn %s failed", state.id, exc_info=state.error)
-
-
 @contextlib.asynccontextmanager
 async def open_scheduler(
-    *, max_turns: int = 500, max_waiting: int = 100
+    *, max_turns: int = 500, max_waiting: int = 100, store: "Store | None" = None
 ) -> AsyncIterator[Scheduler]:
     """Give a `Scheduler` for the length of the block. Leaving it is a shutdown with no grace.
 
     Args:
         max_turns: Turns that run at once.
         max_waiting: Turns that may wait for a slot, first come first served.
+        store: Where every turn's messages and events are recorded, from `open_store`.
     """
     require_trio()
     require_count("max_turns", max_turns)
     require_count("max_waiting", max_waiting, minimum=0)
+    if store is not None and not hasattr(store, "_recorder"):
+        raise ConfigError(
+            f"store= cannot be a {type(store).__name__}.",
+            next_action="Pass what `async with open_store(url)` gives.",
+        )
     pool = Pool(capacity=max_turns)
     with bare_errors():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(pool.run, name="idle connections")
-            scheduler = Scheduler(nursery, Admission(max_turns, max_waiting), pool)
+            scheduler = Scheduler(nursery, Admission(max_turns, max_waiting), pool, store)
             try:
                 yield scheduler
             except BaseException as error:

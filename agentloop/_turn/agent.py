@@ -28,7 +28,7 @@ from .family import current_parent
 from .hooks import Hook, as_hooks, methods_of, takes_arguments
 from .plan import Plan
 from .state import TurnState
-from .transcript import Transcript
+from .transcript import Transcript, user_message
 from .turn import Turn, require_trio, run_in_block
 
 if TYPE_CHECKING:
@@ -213,6 +213,23 @@ class Agent(Generic[DepsT, OutputT]):
         is_independent: bool = False,
     ) -> Driver:
         """Check a turn's arguments and build it, without starting anything."""
+
+        def transcribe(tools: Mapping[str, Tool], key_prefix: str) -> Transcript:
+            prompts = [] if prompt is None else [user_message(prompt)]
+            transcript = Transcript(history, prompts, key_prefix)
+            apply_answers(transcript, answers, tools, self.limits)
+            transcript.require_question()
+            return transcript
+
+        return self._build(transcribe, deps, turn_id, is_independent)
+
+    def _build(
+        self,
+        transcribe: Callable[[Mapping[str, Tool], str], Transcript],
+        deps: Any,
+        turn_id: str | None,
+        is_independent: bool,
+    ) -> Driver:
         require_trio()
         if deps is None and isinstance(self.deps_type, type) and not _allows_none(self.deps_type):
             raise ConfigError(
@@ -222,14 +239,12 @@ class Agent(Generic[DepsT, OutputT]):
         if turn_id is not None and not (isinstance(turn_id, str) and turn_id):
             raise _wrong_type("turn_id", turn_id, "a str that is not empty")
         key_prefix = os.urandom(12).hex()
-        transcript = Transcript(history, prompt, key_prefix)
-        apply_answers(transcript, answers, self._plan.tools, self.limits)
         state = TurnState(
             id=turn_id or f"turn_{os.urandom(12).hex()}",
             key_prefix=key_prefix,
             deps=deps,
             limits=self.limits,
-            transcript=transcript,
+            transcript=transcribe(self._plan.tools, key_prefix),
             parent=None if is_independent else current_parent(),
         )
         state.check_depth()

@@ -8,6 +8,7 @@ import trio
 
 from .._values.events import ToolFinished, ToolStarted
 from .._values.groups import bare_errors
+from .._values.history import not_run
 from .._values.messages import ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall
 from .approvals import find_hold
@@ -108,6 +109,11 @@ class CallRunner:
         state.outbox.put(_started(call))
         execution = Execution(self._plan, state, call)
         state.transcript.answer(index, execution.result)
+        if state.journal is not None:
+            await state.journal.commit()  # so that no crash can hide that the tool began
+            if state.stopping:
+                state.transcript.answer(index, not_run(call))
+                return
         state.running[index] = call.name
         try:
             await execution.run()

@@ -37,8 +37,10 @@ class Driver:
         self._output: object = None
 
     def announce(self) -> None:
-        self.state.outbox.put(TurnStarted())
-        report_answers(self.state)
+        """Send the turn's first events, unless they have been sent."""
+        if not self.state.outbox.seq:
+            self.state.outbox.put(TurnStarted())
+            report_answers(self.state)
 
     async def drive(self) -> None:
         lease = Lease(self.state.pool)
@@ -52,7 +54,7 @@ class Driver:
             try:
                 await lease.aclose()
             finally:
-                result = self._finish()
+                result = await self._finish()
                 for tell in reversed(watchers):
                     tell(result)
 
@@ -111,14 +113,33 @@ class Driver:
             SLOW_REAP_SECONDS,
         )
 
-    def _finish(self) -> TurnResult[Any]:
+    async def _finish(self) -> TurnResult[Any]:
+        state = self.state
+        result = self._sum_up()
+        if (journal := state.journal) is not None:
+            state.journal = state.outbox.tap = None
+            failure = await journal.finish(_last_event(result))
+            if failure is not None and state.error is None:
+                state.error = failure
+                result = self._sum_up()
+        self.result = result
+        if isinstance(state.error, AgentloopError):
+            state.error.result = result
+        state.outbox.close(_last_event(result))
+        if self.on_end is not None:
+            self.on_end(result.status)
+        self.finished.set()
+        return result
+
+    def _sum_up(self) -> TurnResult[Any]:
         state = self.state
         status: TurnStatus = "paused" if state.pending else "completed"
-        if state.stopping:
-            status = "stopped" if state.error is None else "failed"
-        pending = state.pending if status == "paused" else ()
+        if state.error is not None:
+            status = "failed"
+        elif state.stopping:
+            status = "stopped"
         reply = state.transcript.last_reply
-        self.result = result = TurnResult(
+        return TurnResult(
             turn_id=state.id,
             status=status,
             text=reply.text if reply else "",
@@ -127,21 +148,16 @@ class Driver:
             usage=state.usage,
             stop_reason=state.stop_reason if status == "stopped" else None,
             error=state.error,
-            pending=pending,
+            pending=state.pending if status == "paused" else (),
             output=self._output,
         )
-        if isinstance(state.error, AgentloopError):
-            state.error.result = result
-        state.outbox.close(
-            TurnFinished(
-                status=status,
-                stop_reason=result.stop_reason,
-                usage=result.usage,
-                pending=pending,
-                error=None if state.error is None else describe_error(state.error),
-            )
-        )
-        if self.on_end is not None:
-            self.on_end(status)
-        self.finished.set()
-        return result
+
+
+def _last_event(result: TurnResult[Any]) -> TurnFinished:
+    return TurnFinished(
+        status=result.status,
+        stop_reason=result.stop_reason,
+        usage=result.usage,
+        pending=result.pending,
+        error=None if result.error is None else describe_error(result.error),
+    )

@@ -56,12 +56,14 @@ class Loop:
             raise LimitExceededError.for_setting("max_steps", state.limits.max_steps)
         state.check_tokens()
         state.outbox.step += 1
+        state.is_asking = True
         state.outbox.put(StepStarted())
         state.transcript.close_calls()
         while steer := state.transcript.take_steer():
             await state.outbox.send(Steered(content=steer.content))
         question = Question(self._plan, state, self._request())
         reply = await question.ask()
+        state.is_asking = False
         await self._answer_calls()
         await state.outbox.send(
             StepFinished(finish_reason=reply.finish_reason, usage=question.usage)
@@ -78,7 +80,7 @@ class Loop:
     def _is_answered(self) -> bool:
         transcript = self._state.transcript
         reply = transcript.last_reply
-        if reply is None or reply.calls or reply.finish_reason == "continue":
+        if reply is None or reply.calls or reply.finish_reason in ("continue", "interrupted"):
             return False
         return not (transcript.prompts or transcript.steers) and self._accept(reply)
 

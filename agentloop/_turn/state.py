@@ -1,12 +1,13 @@
 """What the driver, the loop and the workers of one turn share: its budget, and how it stops."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import trio
 
 from .._http.pool import Pool
 from .._values.errors import LimitExceededError
+from .._values.events import TurnFinished
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.pausing import PendingCall
@@ -18,11 +19,22 @@ from .transcript import Transcript
 MAX_WAITING_STEERS = 16
 
 
+class Journal(Protocol):
+    """Where a stored turn is recorded. Its waits are shielded, and bounded by the store."""
+
+    async def commit(self) -> None:
+        """Write all that has happened, or fail the turn."""
+
+    async def finish(self, outcome: TurnFinished) -> Exception | None:
+        """Write the rest, and the outcome. Returns the error if that fails."""
+
+
 class TurnState:
     """
     Attributes:
         key_prefix: Random, unlike `id`, which the caller may choose and reuse.
         pool: Where connections come from and go back to, if a scheduler keeps any.
+        is_asking: A step has begun, and its reply is not in the history yet.
         scope: Holds all the turn's work, and never the caller's block.
         running: The names of the tools that have begun and not ended, by call index.
         stop_reason: Set once any stop is asked for, even one that lets the step finish.
@@ -49,6 +61,8 @@ class TurnState:
         self.outbox = Outbox(id, limits.event_buffer)
         if parent is not None and parent.call_id is not None:
             self.outbox.tap = parent
+        self.journal: Journal | None = None
+        self.is_asking = False
         self.usage = Usage()
         self.calls_made = 0
         self.scratch: dict[Any, Any] = {}

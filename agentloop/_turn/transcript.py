@@ -42,14 +42,16 @@ class Transcript:
         last_reply: The newest reply that this turn got.
     """
 
-    def __init__(self, history: Iterable[Message], prompt: Prompt | None, key_prefix: str) -> None:
+    def __init__(
+        self, history: Iterable[Message], prompts: list[UserMessage], key_prefix: str
+    ) -> None:
         if isinstance(history, str | bytes) or not isinstance(history, Iterable):
             raise HistoryError(
                 f"history= is a {type(history).__name__}, not a sequence of messages.",
                 next_action="Pass result.messages, or load_messages(text) for a dump.",
             )
         self.messages = list(history)
-        self.prompts = [] if prompt is None else [user_message(prompt)]
+        self.prompts = prompts
         self.steers: deque[UserMessage] = deque()
         self.answered_by_caller: list[int] = []
         self.calls: tuple[ToolCall, ...] = ()
@@ -57,8 +59,6 @@ class Transcript:
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
             self._reopen_calls(key_prefix)
-        elif prompt is None:
-            self._require_question()
         self.call_ids = {
             call.id
             for message in self.messages
@@ -84,7 +84,9 @@ class Transcript:
             given.pop() if given and given[-1].call_id == call.id else None for call in self.calls
         ]
 
-    def _require_question(self) -> None:
+    def require_question(self) -> None:
+        if self.prompts or self.calls:
+            return
         asked = self.to_send()
         if not asked or (
             isinstance(asked[-1], AssistantMessage) and asked[-1].finish_reason != "continue"
@@ -94,6 +96,15 @@ class Transcript:
                 code="empty_prompt",
                 next_action="Pass a prompt.",
             )
+
+    @property
+    def settled(self) -> int:
+        """How many messages will never change. A reply with open calls may yet be approved."""
+        return len(self.messages) - bool(self.calls)
+
+    def since(self, start: int) -> list[Message | None]:
+        """The messages from `start` on, each in the place it will have; `None` for an open call."""
+        return [*self.messages[start:], *self.results, *self.prompts, *self.steers]
 
     def to_send(self) -> list[Message]:
         """The history to ask about. A reply cut short at its end is asked for afresh."""
@@ -131,7 +142,9 @@ class Transcript:
         if paused:
             return (*self.messages, *filter(None, self.results))
         self.close_calls()
-        return (*self.messages, *self.steers)
+        self.messages += self.steers
+        self.steers.clear()
+        return tuple(self.messages)
 
     def open_indexes(self) -> list[int]:
         return [index for index, result in enumerate(self.results) if result is None]

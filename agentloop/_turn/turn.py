@@ -128,7 +128,8 @@ def require_trio() -> None:
 async def run_in_block(driver: Driver) -> AsyncIterator[Turn[Any]]:
     """Run the turn beside the caller's block, and reap it before the block ends."""
     state = driver.state
-    await state.outbox.wait_for_room()  # only a sub-agent can lack it: its parent may be full
+    if state.parent is not None:
+        await state.outbox.wait_for_room()  # in the parent's buffer
     driver.announce()
     try:
         with bare_errors():

@@ -226,3 +226,33 @@ class SchedulerClosedError(AgentloopError):
     """A shutdown began before the turn had a slot. `details` has its `reason`."""
 
     code = "scheduler_closed"
+
+
+class ConversationBusyError(AgentloopError):
+    """A conversation has one live turn at a time. `details` has `conversation_id` and `turn_id`."""
+
+    code = "conversation_busy"
+
+    @classmethod
+    def of(cls, conversation_id: str, turn_id: str | None) -> Self:
+        """Say that another turn, `turn_id` if that is known, has the conversation."""
+        return cls(
+            f"Another turn has taken conversation {conversation_id!r}.",
+            details={"conversation_id": conversation_id, "turn_id": turn_id},
+            next_action="Wait for that turn to end, or stop it.",
+        )
+
+
+class StoreError(AgentloopError):
+    """The store cannot be opened, read or written, or lacks what was asked for."""
+
+    code = "store_failed"
+
+    @classmethod
+    def closed(cls) -> Self:
+        """Say that the store was used after its block."""
+        return cls(
+            "The store is closed.",
+            code="store_closed",
+            next_action="Open the scheduler inside the block of open_store.",
+        )

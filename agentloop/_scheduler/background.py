@@ -1,0 +1,27 @@
+"""Running a turn that has no block, and no reader."""
+
+from .._turn.driver import Driver
+from .._values.errors import SchedulerClosedError
+from .._values.groups import lone_leaf, without_cancelled
+from .._values.log import logger
+from .admission import Seat
+
+
+async def run_in_background(driver: Driver, seat: Seat) -> None:
+    state = driver.state
+    try:
+        with state.outbox.discarding():
+            driver.announce()
+            try:
+                await seat.ready.wait()
+            finally:
+                await driver.drive()  # even when cancelled, so that the handle gets a result
+    except BaseException as raised:
+        error = without_cancelled(raised)
+        if error is None or isinstance(lone_leaf(error), KeyboardInterrupt):
+            raise
+        # Such as a tool's sys.exit(): it ends its own turn, not the service.
+        logger.error("Background turn %s was ended by an exit", state.id, exc_info=error)
+    finally:
+        if state.error is not None and not isinstance(state.error, SchedulerClosedError):
+            logger.error("Background turn %s failed", state.id, exc_info=state.error)

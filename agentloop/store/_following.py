@@ -1,0 +1,80 @@
+"""Reading a turn's journal as it grows. A follower sees only what is committed."""
+
+import contextlib
+import functools
+import math
+from collections import deque
+from collections.abc import Container, Iterator
+from typing import Self
+
+import trio
+
+from .._values.events import Event, TurnFinished
+from ._database import Database
+from ._reads import events_after
+
+
+class Signals:
+    """Wakes a turn's followers when it may have news."""
+
+    def __init__(self) -> None:
+        self._watchers: dict[str, set[trio.Event]] = {}
+
+    def fire(self, turn_id: str | None) -> None:
+        """`None` stands for every turn."""
+        for each in self._watchers if turn_id is None else [turn_id]:
+            for event in self._watchers.get(each, ()):
+                event.set()
+
+    @contextlib.contextmanager
+    def watch(self, turn_id: str) -> Iterator[trio.Event]:
+        watchers = self._watchers.setdefault(turn_id, set())
+        watchers.add(event := trio.Event())
+        try:
+            yield event
+        finally:
+            watchers.remove(event)
+            if not watchers:
+                del self._watchers[turn_id]
+
+
+class Follower:
+    """Holds one page at a time, so however slow it is, the turn does not notice."""
+
+    def __init__(
+        self, database: Database, signals: Signals, own: Container[str], turn_id: str, after: int
+    ) -> None:
+        self._database = database
+        self._signals = signals
+        self._own = own
+        self._turn_id = turn_id
+        self._after = after
+        self._page: deque[Event] = deque()
+        self._has_ended = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        while not self._page:
+            if self._has_ended:
+                raise StopAsyncIteration
+            # Watching from before the read, so that nothing falls between the two.
+            with self._signals.watch(self._turn_id) as changed:
+                await self.fetch()
+                if not (self._page or self._has_ended):
+                    poll = self._database.backend.poll_seconds
+                    is_told = poll is None or self._turn_id in self._own
+                    with trio.move_on_after(math.inf if is_told else poll or 0):
+                        await changed.wait()
+        return self._page.popleft()
+
+    async def fetch(self) -> None:
+        page, was_over = await self._database.read(
+            functools.partial(events_after, turn_id=self._turn_id, after=self._after)
+        )
+        self._page.extend(row.event for row in page)
+        if page:
+            self._after = page[-1].event.seq
+        self._has_ended = isinstance(page[-1].event, TurnFinished) if page else was_over

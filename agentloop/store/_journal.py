@@ -1,0 +1,208 @@
+"""Recording running turns.
+
+Each write holds a turn's events and its history as they stood at one scheduling point, so the two
+always agree. Deltas wait a moment, and all turns then share one transaction.
+"""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+
+import attrs
+import trio
+from trio_util import AsyncValue
+
+from .._turn.state import TurnState
+from .._values.events import Event, TurnFinished
+from .._values.messages import Message
+from .._values.serial import dump_event
+from ._database import Connection, Database, Rounds
+from ._following import Signals
+from ._records import StoredMessage
+from ._writes import Entry, Progress, event_line, record
+
+_BATCH_SECONDS = 0.025
+_MAX_UNWRITTEN_CHARACTERS = 2**20
+
+
+class Journal:
+    """One turn's part of the store, and what has yet to be written of it."""
+
+    def __init__(
+        self,
+        recorder: "Recorder",
+        state: TurnState,
+        conversation_id: str,
+        stored: Sequence[StoredMessage],
+    ) -> None:
+        self.state = state
+        self.stop: Callable[[str], None] = state.stop
+        self.error: Exception | None = None
+        self._recorder = recorder
+        self._conversation_id = conversation_id
+        self._owner = os.urandom(12).hex()
+        self._lines: list[str] = []
+        self._characters = 0
+        self._room = trio.lowlevel.ParkingLot()
+        self._outcome: TurnFinished | None = None
+        self._is_closed = False
+        # What the store has, from the first message that may still change.
+        self._settled = min(len(stored), state.transcript.settled)
+        self._written = {row.position: row.message for row in stored[self._settled :]}
+
+    def blocker(self) -> trio.lowlevel.ParkingLot | None:
+        return self._room if self._characters > _MAX_UNWRITTEN_CHARACTERS else None
+
+    def wake(self) -> None:
+        self._room.unpark_all()
+
+    def record(self, event: Event) -> None:
+        if not self._is_closed:
+            line = event_line(time.time(), dump_event(event))
+            self._lines.append(line)
+            self._characters += len(line)
+            self._recorder.note(self)
+
+    async def commit(self) -> None:
+        """Write all that has happened. If that fails, so does the turn."""
+        self._recorder.note(self)
+        await self._recorder.rounds.join()
+
+    async def finish(self, outcome: TurnFinished) -> Exception | None:
+        """Write the rest, and the outcome. Returns the error if that fails."""
+        outbox = self.state.outbox
+        self._outcome = attrs.evolve(
+            outcome, turn_id=self.state.id, step=outbox.step, seq=outbox.seq + 1
+        )
+        self.record(self._outcome)
+        self._is_closed = True
+        try:
+            await self.commit()
+        finally:
+            self._recorder.forget(self)
+        return self.error
+
+    def entry(self) -> Entry:
+        state = self.state
+        current = dict(enumerate(state.transcript.since(self._settled), self._settled + 1))
+        changed: dict[int, Message | None] = {
+            position: message
+            for position, message in current.items()
+            if message is not self._written.get(position)
+        }
+        return Entry(
+            turn_id=state.id,
+            conversation_id=self._conversation_id,
+            owner=self._owner,
+            lease=self._recorder.lease,
+            last_seq=self._outcome.seq if self._outcome else state.outbox.seq,
+            lines=list(self._lines),
+            messages=changed,
+            progress=Progress(
+                step=state.outbox.step,
+                is_asking=state.is_asking,
+                calls_made=state.calls_made,
+                usage=state.usage,
+            ),
+            outcome=self._outcome,
+            settled=state.transcript.settled,
+        )
+
+    def note_written(self, entry: Entry, stop_request: str | None) -> None:
+        self.error = None
+        del self._lines[: len(entry.lines)]
+        self._characters = sum(map(len, self._lines))
+        self._settled = entry.settled
+        self._written = {
+            position: message
+            for position, message in (self._written | entry.messages).items()
+            if position > entry.settled and message is not None
+        }
+        self.wake()
+        if stop_request is not None:
+            self.stop(stop_request)
+
+    def note_failure(self, error: Exception) -> None:
+        self.error = error
+        if not self.state.work_ended and not self.state.stopping:
+            self.state.fail(error)
+
+
+class Recorder:
+    """Writes every running turn's journal, and keeps its lease fresh."""
+
+    def __init__(self, database: Database, signals: Signals, lease: float) -> None:
+        self.lease = lease
+        self.rounds = Rounds(self._write_unwritten)
+        self.journals: dict[str, Journal] = {}
+        self._database = database
+        self._signals = signals
+        self._unwritten: dict[Journal, None] = {}
+        self._has_unwritten = trio.Event()
+        self._has_turns = AsyncValue(False)
+
+    async def claim(
+        self, journal: Journal, work: Callable[[Connection, Entry], str | None]
+    ) -> None:
+        """Make the journal's first write, which `work` may refuse, and go on recording it."""
+        entry = journal.entry()
+        stop_request = await self._database.write(lambda db: work(db, entry))
+        self.journals[journal.state.id] = journal
+        self._has_turns.value = True
+        journal.note_written(entry, stop_request)
+        self._signals.fire(journal.state.id)
+
+    def note(self, journal: Journal) -> None:
+        if journal not in self._unwritten and self.journals.get(journal.state.id) is journal:
+            self._unwritten[journal] = None
+            self._has_unwritten.set()
+
+    def forget(self, journal: Journal) -> None:
+        self._unwritten.pop(journal, None)
+        if self.journals.get(journal.state.id) is journal:
+            del self.journals[journal.state.id]
+        self._has_turns.value = bool(self.journals)
+        self._signals.fire(journal.state.id)
+
+    def hear(self, turn_id: str | None, is_stop: bool) -> None:
+        """Take news from another process. A write brings back any stop request."""
+        if is_stop:
+            for journal in self.journals.values():
+                if turn_id in (None, journal.state.id):
+                    self.note(journal)
+        if turn_id is None or turn_id not in self.journals:
+            self._signals.fire(turn_id)
+
+    async def write_in_batches(self) -> None:
+        while True:
+            await self._has_unwritten.wait()
+            await trio.sleep(_BATCH_SECONDS)
+            self._has_unwritten = trio.Event()
+            await self.rounds.join()
+
+    async def renew_leases(self) -> None:
+        while True:
+            await self._has_turns.wait_value(True)
+            await trio.sleep(self.lease / 5)
+            self._note_all()
+
+    def _note_all(self) -> None:
+        for journal in self.journals.values():
+            self.note(journal)
+
+    async def _write_unwritten(self) -> None:
+        journals, self._unwritten = list(self._unwritten), {}
+        if not journals:
+            return
+        entries = [journal.entry() for journal in journals]
+        outcomes = await self._database.write_each(
+            [functools.partial(record, entry=entry) for entry in entries]
+        )
+        for journal, entry, outcome in zip(journals, entries, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                journal.note_failure(outcome)
+            else:
+                journal.note_written(entry, outcome)
+                if entry.lines:
+                    self._signals.fire(entry.turn_id)

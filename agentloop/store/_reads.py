@@ -1,0 +1,125 @@
+"""Queries that change nothing."""
+
+from typing import Any, Literal, cast
+
+import attrs
+
+from .._values import json
+from .._values.errors import StoreError
+from .._values.events import TurnFinished
+from .._values.serial import load_event, load_messages
+from ._database import Connection
+from ._records import StoredEvent, StoredMessage, TurnRecord
+
+_EVENT_ROWS = 16
+_PAGE_CHARACTERS = 4 * 2**20
+
+
+@attrs.frozen(kw_only=True)
+class TurnRow:
+    """A turn's record, and what only owners need."""
+
+    record: TurnRecord
+    owner: str
+    lease_until: float
+    stop_request: str | None
+    progress: str
+    pruned: bool
+
+
+def select_turns(db: Connection, clause: str, *parameters: object) -> list[TurnRow]:
+    rows = db.execute(
+        "SELECT id, conversation_id, number, metadata, owner, lease_until, stop_request, last_seq,"
+        f" progress, started_at, finished_at, outcome, pruned FROM agentloop_turns WHERE {clause}",
+        parameters,
+    )
+    now = db.now() if rows else 0
+    return [_turn_row(row, now) for row in rows]
+
+
+def _turn_row(row: Any, now: float) -> TurnRow:
+    id, conversation_id, number, metadata, owner, lease_until, stop_request, last_seq = row[:8]
+    progress, started_at, finished_at, dumped, pruned = row[8:]
+    outcome = cast("TurnFinished", load_event(dumped)) if dumped else None
+    live: Literal["running", "interrupted"] = "running" if lease_until > now else "interrupted"
+    record = TurnRecord(
+        id=id,
+        conversation_id=conversation_id,
+        number=number,
+        metadata=json.loads(metadata),
+        status=outcome.status if outcome else live,
+        started_at=started_at,
+        finished_at=finished_at,
+        last_seq=last_seq,
+        outcome=outcome,
+    )
+    return TurnRow(
+        record=record,
+        owner=owner,
+        lease_until=lease_until,
+        stop_request=stop_request,
+        progress=progress,
+        pruned=bool(pruned),
+    )
+
+
+def find_turn(db: Connection, turn_id: str, *, lock: bool = False) -> TurnRow | None:
+    return next(iter(select_turns(db, "id = ?" + db.for_update * lock, turn_id)), None)
+
+
+def require_turn(db: Connection, turn_id: str, *, lock: bool = False) -> TurnRow:
+    if (row := find_turn(db, turn_id, lock=lock)) is None:
+        raise StoreError(
+            f"The store has no turn {turn_id!r}.",
+            code="unknown_turn",
+            next_action="Check the turn's id, and that this is the store it ran with.",
+        )
+    return row
+
+
+def latest_turn(db: Connection, conversation_id: str, *, lock: bool = False) -> TurnRow | None:
+    clause = "conversation_id = ? ORDER BY number DESC LIMIT 1" + db.for_update * lock
+    return next(iter(select_turns(db, clause, conversation_id)), None)
+
+
+def revision_of(db: Connection, conversation_id: str, *, lock: bool = False) -> str:
+    sql = "SELECT revision FROM agentloop_conversations WHERE id = ?" + db.for_update * lock
+    return next((row[0] for row in db.execute(sql, [conversation_id])), "")
+
+
+def messages_after(
+    db: Connection, conversation_id: str, after: int, limit: int = 2**62
+) -> list[StoredMessage]:
+    rows = db.execute(
+        "SELECT position, turn_id, body FROM agentloop_messages"
+        " WHERE conversation_id = ? AND position > ? ORDER BY position LIMIT ?",
+        [conversation_id, after, limit],
+    )
+    return [
+        StoredMessage(position=position, turn_id=turn_id, message=load_messages(body)[0])
+        for position, turn_id, body in rows
+    ]
+
+
+def events_after(db: Connection, turn_id: str, after: int) -> tuple[list[StoredEvent], bool]:
+    """One page of the journal, and whether the turn had ended before it was read."""
+    turn = require_turn(db, turn_id)
+    if turn.pruned:
+        raise StoreError(
+            f"The events of turn {turn_id!r} have been pruned.",
+            code="journal_pruned",
+            next_action="Read the conversation's messages, or raise prune(older_than=...).",
+        )
+    page: list[StoredEvent] = []
+    size = 0
+    for last_seq, body in db.execute(
+        "SELECT last_seq, body FROM agentloop_events"
+        " WHERE turn_id = ? AND last_seq > ? ORDER BY last_seq LIMIT ?",
+        [turn_id, after, _EVENT_ROWS],
+    ):
+        for line in body.split("\n")[after - last_seq :]:
+            time, _, dumped = line.partition(" ")
+            page.append(StoredEvent(time=float(time), event=load_event(dumped)))
+        if (size := size + len(body)) > _PAGE_CHARACTERS:
+            break
+    return page, turn.record.outcome is not None

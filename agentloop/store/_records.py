@@ -1,0 +1,49 @@
+"""What a store gives back."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+from .._values.events import Event, TurnFinished
+from .._values.messages import Message
+from .._values.results import TurnStatus
+
+
+@attrs.frozen(kw_only=True)
+class TurnRecord:
+    """A turn as the store has it. Times are Unix seconds.
+
+    Attributes:
+        number: Its place in its conversation, from 1.
+        status: `"interrupted"` is a turn that has not ended, and whose owner has gone silent.
+        last_seq: The `seq` of its newest stored event.
+        outcome: Its last event, once it has ended. It outlasts pruning.
+    """
+
+    id: str
+    conversation_id: str
+    number: int
+    metadata: Mapping[str, Any] = attrs.field(hash=False)
+    status: TurnStatus | Literal["running", "interrupted"]
+    started_at: float
+    finished_at: float | None
+    last_seq: int
+    outcome: TurnFinished | None
+
+
+@attrs.frozen(kw_only=True)
+class StoredMessage:
+    """A message, its place in the conversation (from 1), and the turn that first wrote it."""
+
+    position: int
+    turn_id: str
+    message: Message
+
+
+@attrs.frozen(kw_only=True)
+class StoredEvent:
+    """An event, and when it happened, in Unix seconds."""
+
+    time: float
+    event: Event

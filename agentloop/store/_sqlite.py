@@ -1,0 +1,153 @@
+"""The store in one SQLite file, which several processes on one machine may share."""
+
+import contextlib
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .._values.errors import StoreError
+from ._database import Connection
+from ._schema import MIGRATIONS, migrate, refuse_newer
+
+T = TypeVar("T")
+
+_APPLICATION_ID = int.from_bytes(b"AgLp")
+_BUSY_SECONDS = 5
+
+
+class _Connection:
+    for_update = ""  # a write transaction already has the whole file
+
+    def __init__(self, path: Path, mode: str = "mode=rw") -> None:
+        self.raw = sqlite3.connect(
+            f"{path.as_uri()}?{mode}",
+            uri=True,
+            timeout=_BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+
+    def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]:
+        return self.raw.execute(sql, parameters).fetchall()
+
+    def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self.raw.executemany(sql, rows)
+
+    def now(self) -> float:
+        return time.time()
+
+    def announce(self, turn_id: str, *, is_stop: bool = False) -> None:
+        pass
+
+    def pragma(self, name: str) -> Any:
+        return self.execute(f"PRAGMA {name}")[0][0]
+
+    @contextlib.contextmanager
+    def transaction(self, kind: str) -> Iterator[None]:
+        self.execute(f"BEGIN {kind}")
+        with self.raw:  # commits, or rolls back
+            yield
+
+
+class SQLite:
+    poll_seconds: float | None = 0.2
+
+    def __init__(self, path: Path, *, create: bool) -> None:
+        self._path = path = path.expanduser().absolute()
+        with self._explaining(), contextlib.ExitStack() as opened:
+            self._find_or_create(create)
+            self._writer = _Connection(path)
+            opened.callback(self._writer.raw.close)
+            self._prepare(self._writer)
+            self._reader = _Connection(path)
+            opened.pop_all()
+
+    def read(self, work: Callable[[Connection], T]) -> T:
+        with self._explaining(), self._reader.transaction("DEFERRED"):
+            return work(self._reader)
+
+    def write(self, work: Callable[[Connection], T]) -> T:
+        with self._explaining(), self._writer.transaction("IMMEDIATE"):
+            return work(self._writer)
+
+    async def listen(self, changed: Callable[[str | None, bool], None]) -> None:
+        pass
+
+    def close(self) -> None:
+        self._reader.raw.close()
+        self._writer.raw.close()
+
+    def _find_or_create(self, create: bool) -> None:
+        if not create and not self._path.exists():
+            raise StoreError(
+                f"There is no store at {self._path}.",
+                code="no_store",
+                next_action="Check the path: sqlite:///relative.db or sqlite:////absolute.db.",
+            )
+        with contextlib.suppress(FileExistsError):  # conversations are private
+            os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+        # A look that cannot write, not even a checkpoint. It misses what is still in a log, and
+        # may catch another process creating the file, so `_prepare` looks again.
+        with contextlib.closing((glance := _Connection(self._path, "immutable=1")).raw):
+            try:
+                self._version(glance)
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode == sqlite3.SQLITE_NOTADB:
+                    raise self._foreign() from None
+
+    def _version(self, connection: _Connection) -> int:
+        version: int = connection.pragma("user_version")
+        if (application := connection.pragma("application_id")) != _APPLICATION_ID:
+            if application or version or connection.pragma("schema_version"):
+                raise self._foreign()
+        else:
+            refuse_newer(version, str(self._path))
+        return version
+
+    def _prepare(self, connection: _Connection) -> None:
+        with connection.transaction("DEFERRED"):
+            is_current = self._version(connection) == len(MIGRATIONS)
+        if not is_current:
+            with connection.transaction("IMMEDIATE"):
+                version = migrate(connection, self._version(connection), str(self._path))
+                connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                connection.execute(f"PRAGMA user_version = {version}")
+        _switch_to_wal(connection)
+        # That a tool has begun must survive a power cut too.
+        connection.execute("PRAGMA synchronous = FULL")
+
+    def _foreign(self) -> StoreError:
+        return StoreError(
+            f"{self._path} is not an agentloop store.",
+            code="foreign_store",
+            next_action="Give open_store the path of a new file. This one was left untouched.",
+        )
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            is_busy = getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+            raise StoreError(
+                f"The store failed: {getattr(error, 'strerror', None) or error}.",
+                code="store_unavailable" if is_busy else None,
+                next_action=f"Check that the folder of {self._path.name} exists, is writable and "
+                "has room, and that no other program holds the file locked.",
+            ) from error
+
+
+def _switch_to_wal(connection: _Connection) -> None:
+    # Alone among statements, this one may fail at once when another process is opening the file.
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

@@ -1,0 +1,239 @@
+"""The store as its users see it."""
+
+import contextlib
+import functools
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import trio
+
+from .._turn.turn import require_trio
+from .._values.errors import ConfigError
+from .._values.events import Event
+from .._values.groups import bare_errors
+from .._values.limits import require_count, require_seconds
+from .._values.messages import Message
+from . import _reads, _writes
+from ._claims import InterruptedTurn, NewTurn, encode_metadata, require_id
+from ._database import Backend, Database, in_thread
+from ._following import Follower, Signals
+from ._journal import Recorder
+from ._records import StoredEvent, StoredMessage, TurnRecord
+from ._sqlite import SQLite
+
+_PRUNE_BATCH = 100
+
+
+class Store:
+    """Conversations and their turns. Give it to `open_scheduler`, which does the writing."""
+
+    def __init__(self, database: Database, lease: float) -> None:
+        self._database = database
+        self._signals = Signals()
+        self._recorder = Recorder(database, self._signals, lease)
+
+    def iter_messages(
+        self, conversation_id: str, *, page_size: int = 100
+    ) -> AsyncIterator[Message]:
+        """A conversation's messages, oldest first, with one page in memory at a time."""
+        require_count("page_size", page_size)
+        return _Messages(self, conversation_id, page_size)
+
+    async def read_messages(
+        self, conversation_id: str, *, after: int = 0, limit: int = 100
+    ) -> list[StoredMessage]:
+        """The messages whose `position` follows `after`. An empty page is the end."""
+        _check_page("conversation_id", conversation_id, after, limit)
+        return await self._database.read(
+            lambda db: _reads.messages_after(db, conversation_id, after, limit)
+        )
+
+    async def read_events(self, turn_id: str, *, after: int = 0) -> list[StoredEvent]:
+        """A page of the events whose `seq` follows `after`. An empty page is the end so far."""
+        _check_page("turn_id", turn_id, after)
+        return (await self._database.read(lambda db: _reads.events_after(db, turn_id, after)))[0]
+
+    @contextlib.asynccontextmanager
+    async def follow(self, turn_id: str, *, after: int = 0) -> AsyncIterator[AsyncIterator[Event]]:
+        """Give a turn's events after the `seq` `after`, stored and then live, to `TurnFinished`.
+
+        The turn may be any process's. If it is interrupted, this waits until it is resumed or
+        stopped. Raises `StoreError` if there is no such turn, or its journal was pruned.
+        """
+        _check_page("turn_id", turn_id, after)
+        follower = Follower(self._database, self._signals, self._recorder.journals, turn_id, after)
+        await follower.fetch()
+        yield follower
+
+    async def get_turn(self, turn_id: str) -> TurnRecord | None:
+        """The turn with this id, if there is one."""
+        require_id("turn_id", turn_id)
+        return next(iter(await self._turns("id = ?", turn_id)), None)
+
+    async def latest_turn(self, conversation_id: str) -> TurnRecord | None:
+        """The conversation's newest turn, if it has any."""
+        require_id("conversation_id", conversation_id)
+        row = await self._database.read(lambda db: _reads.latest_turn(db, conversation_id))
+        return row.record if row else None
+
+    async def read_turns(
+        self, conversation_id: str, *, after: int = 0, limit: int = 100
+    ) -> list[TurnRecord]:
+        """The conversation's turns whose `number` follows `after`."""
+        _check_page("conversation_id", conversation_id, after, limit)
+        clause = "conversation_id = ? AND number > ? ORDER BY number LIMIT ?"
+        return await self._turns(clause, conversation_id, after, limit)
+
+    async def read_conversations(self, *, after: str = "", limit: int = 100) -> list[str]:
+        """The ids of the conversations that follow `after`, in the database's order."""
+        _check_page("after", after or "first", 0, limit)
+        sql = "SELECT id FROM agentloop_conversations WHERE id > ? ORDER BY id LIMIT ?"
+        return [
+            row[0] for row in await self._database.read(lambda db: db.execute(sql, [after, limit]))
+        ]
+
+    async def interrupted_turns(self, *, limit: int = 1000) -> list[TurnRecord]:
+        """The oldest turns that have not ended, and whose owner has gone silent."""
+        require_count("limit", limit)
+        clause = "finished_at IS NULL AND lease_until <= ? ORDER BY started_at LIMIT ?"
+        rows = await self._database.read(
+            lambda db: _reads.select_turns(db, clause, db.now(), limit)
+        )
+        return [row.record for row in rows]
+
+    async def request_stop(self, turn_id: str, reason: str = "stopped") -> bool:
+        """Stop a turn, whichever process runs it. False if there is none, or it has ended.
+
+        An interrupted turn ends at once. A running one stops when its owner hears of it.
+        """
+        require_id("turn_id", turn_id)
+        require_id("reason", reason)
+        await trio.lowlevel.checkpoint()
+        if journal := self._recorder.journals.get(turn_id):
+            journal.stop(reason)
+            return True
+        found = await self._database.write(lambda db: _writes.request_stop(db, turn_id, reason))
+        self._signals.fire(turn_id)
+        return found
+
+    async def prune(self, *, older_than: float) -> int:
+        """Delete the events of turns that ended `older_than` seconds ago, and count those turns.
+
+        Their messages and records stay. It works in short transactions, so turns run on.
+        """
+        require_seconds("older_than", older_than, allow_zero=True)
+        prune_some = functools.partial(
+            _writes.prune_some, older_than=older_than, limit=_PRUNE_BATCH
+        )
+        total, count = 0, _PRUNE_BATCH
+        while count == _PRUNE_BATCH:
+            await trio.lowlevel.checkpoint()
+            count = await self._database.write(prune_some)
+            total += count
+        return total
+
+    async def delete_conversation(self, conversation_id: str) -> bool:
+        """Delete a conversation with its turns and their events. False if there is none.
+
+        Raises `ConversationBusyError` while one of its turns is running.
+        """
+        require_id("conversation_id", conversation_id)
+        await trio.lowlevel.checkpoint()
+        last = await self._database.write(
+            lambda db: _writes.delete_conversation(db, conversation_id)
+        )
+        if last is not None:
+            self._signals.fire(last)
+        return last is not None
+
+    async def _turns(self, clause: str, *parameters: object) -> list[TurnRecord]:
+        rows = await self._database.read(lambda db: _reads.select_turns(db, clause, *parameters))
+        return [row.record for row in rows]
+
+    async def _find_conversation(
+        self, conversation_id: str | None, metadata: Mapping[str, Any] | None
+    ) -> NewTurn:
+        encoded = encode_metadata(metadata)
+        if conversation_id is None:
+            return NewTurn(conversation_id=None, metadata=encoded)
+        require_id("conversation_id", conversation_id)
+        return await self._database.read(lambda db: NewTurn.read(db, conversation_id, encoded))
+
+    async def _find_interrupted(self, turn_id: str) -> InterruptedTurn:
+        require_id("turn_id", turn_id)
+        return await self._database.read(lambda db: InterruptedTurn.read(db, turn_id))
+
+
+def _check_page(setting: str, id: str, after: int, limit: int = 1) -> None:
+    require_id(setting, id)
+    require_count("after", after, minimum=0)
+    require_count("limit", limit)
+    if max(after, limit) >= 2**63:
+        raise ConfigError("after= or limit= is too large.", next_action="Keep both under 2**63.")
+
+
+class _Messages:
+    """A class, because a generator that is left early would be finalised late."""
+
+    def __init__(self, store: Store, conversation_id: str, page_size: int) -> None:
+        self._read = functools.partial(store.read_messages, conversation_id, limit=page_size)
+        self._page: deque[StoredMessage] = deque()
+        self._after = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if not self._page:
+            self._page.extend(await self._read(after=self._after))
+        if not self._page:
+            raise StopAsyncIteration
+        row = self._page.popleft()
+        self._after = row.position
+        return row.message
+
+
+def _connect(url: str | os.PathLike[str], create: bool) -> Backend:
+    text = os.fspath(url) if isinstance(url, str | os.PathLike) else ""
+    path = text.removeprefix("sqlite:///")
+    if "://" in path or path in ("", ":memory:") or (text.startswith("sqlite:") and path == text):
+        raise ConfigError(
+            "The store's URL names no database file.",  # unquoted: it may hold a password
+            next_action="Use sqlite:///relative.db or sqlite:////absolute.db.",
+        )
+    return SQLite(Path(path), create=create)
+
+
+@contextlib.asynccontextmanager
+async def open_store(
+    url: str | os.PathLike[str], *, create: bool = True, lease: float = 10
+) -> AsyncIterator[Store]:
+    """Open a store for the length of the block, migrating an older one.
+
+    Args:
+        url: `sqlite:///relative.db`, `sqlite:////absolute.db`, or a file's path.
+        create: Whether to make the store if there is none.
+        lease: Seconds of silence after which this process's turns count as interrupted.
+
+    Raises:
+        StoreError: It cannot be opened, or is a newer release's or another program's.
+    """
+    require_trio()
+    require_seconds("lease", lease)
+    database = Database(await in_thread(lambda: _connect(url, create)))
+    store = Store(database, lease)
+    try:
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(store._recorder.write_in_batches)
+                nursery.start_soon(store._recorder.renew_leases)
+                nursery.start_soon(database.backend.listen, store._recorder.hear)
+                yield store
+                nursery.cancel_scope.cancel()
+    finally:
+        await database.aclose()
+        store._signals.fire(None)  # followers then find the store closed
