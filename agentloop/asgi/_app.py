@@ -5,8 +5,10 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakValueDictionary
 
 import attrs
+import trio
 
 from .._turn.agent import Agent
 from .._values.errors import AgentloopError, ConfigError
@@ -84,6 +86,7 @@ class _App:
     max_body_bytes: int
     keep_alive: float
     client_timeout: float
+    _starting: WeakValueDictionary[str, trio.Lock] = attrs.field(factory=WeakValueDictionary)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -150,7 +153,9 @@ class _App:
         run = read_input(await exchange.read_json(self.max_body_bytes))
         turns, run_id = self._turns(caller, run.thread_id), run.run_id
         after = _last_seen(exchange.request)
-        record = await turns.find_or_start(run)
+        # One at a time in a thread, so that a copy of a request finds the first one's turn.
+        async with self._starting.setdefault(turns.thread.conversation_id, trio.Lock()):
+            record = await turns.find_or_start(run)
         del run  # it may be megabytes, and the stream may last for hours
         try:
             await self._follow(exchange, turns, record, run_id, after)

@@ -1,5 +1,6 @@
 """One HTTP exchange over ASGI, with every read and write bounded in size and time."""
 
+import contextvars
 from collections.abc import Awaitable, Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl
@@ -169,8 +170,28 @@ class Exchange:
         await self.end()
 
     async def _deliver(self, message: Json) -> None:
+        # Hypercorn shields its socket writes, and closes the socket only once the app returns. So
+        # a write to a stalled client must be in a task that we need not wait for. It ends with
+        # the connection.
+        scope, done = trio.CancelScope(), trio.Event()
+        errors: list[Exception] = []
+
+        async def send() -> None:
+            try:
+                with scope:
+                    await self._send(message)
+            except Exception as error:
+                errors.append(error)
+            finally:
+                done.set()
+
+        trio.lowlevel.spawn_system_task(send, name="asgi send", context=contextvars.copy_context())
         try:
             with trio.fail_after(self._timeout):
-                await self._send(message)
+                await done.wait()
+            if errors:
+                raise errors.pop()
         except (trio.TooSlowError, trio.BrokenResourceError, OSError):
             raise ClientGone from None
+        finally:
+            scope.cancel()

@@ -58,7 +58,7 @@ def store_of(scheduler: Turns) -> "Store":
 
 def notes_of(record: "TurnRecord") -> Json:
     """What the app stored about the request. A turn that other code started has the defaults."""
-    defaults = {"run_id": record.id, "message_id": None, "tools": [], "calls": []}
+    defaults: Json = {"run_id": record.id, "message_id": None, "tools": [], "calls": []}
     return {**defaults, **record.metadata.get("ag_ui", {})}
 
 

@@ -1,0 +1,228 @@
+"""Running, stopping and rejoining turns over HTTP."""
+
+import contextlib
+import math
+import sqlite3
+
+import pytest
+import trio
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from agentloop import Agent, ImagePart, ModelError, ReasoningPart, ToolContext, open_scheduler
+from agentloop.asgi import Caller, create_app
+from agentloop.store import open_store
+from agentloop.testing import Call, ScriptedModel, Wait
+from tests.asgi.support import (
+    connect,
+    events_of,
+    frames_of,
+    history,
+    host,
+    leave_at,
+    of_type,
+    post,
+    refusal,
+    say,
+    serving,
+    text_in,
+)
+
+
+async def search(ctx: ToolContext, query: str) -> str:
+    await ctx.emit("progress", {"done": 1})
+    return f"found {query}"
+
+
+def busy_agent():
+    child = Agent(ScriptedModel(Call("search", {"query": "b"}, id="a"), "Inner."), tools=[search])
+    calls = [Call("search", {"query": "a"}, id="a"), Call("ask", {"prompt": "?"}, id="b")]
+    model = ScriptedModel([ReasoningPart("Hm."), "One ", "two.", *calls], "Done.")
+    return Agent(model, tools=[search, child.as_tool(name="ask", description="Ask.")])
+
+
+async def test_everything_in_a_turn_is_streamed(tmp_path):
+    """Reasoning, text, calls, custom events and a sub-agent all arrive, and the history pages."""
+    async with serving(busy_agent(), tmp_path) as client:
+        events = await post(client, say())
+        pages = [await history(client, params={"limit": 2})]
+        while cursor := pages[-1]["nextCursor"]:
+            pages.append(await history(client, params={"limit": 2, "cursor": cursor}))
+    own = [event for event in events if "subagentRunId" not in event]
+    assert text_in(own) == "One two.Done."
+    assert text_in([event for event in events if event not in own]) == "Inner."
+    assert of_type(own, "REASONING_MESSAGE_CONTENT")[0]["delta"] == "Hm."
+    assert of_type(events, "SUBAGENT_STARTED")[0]["parentToolCallId"] == "b"
+    assert len({event["toolCallId"] for event in of_type(events, "TOOL_CALL_START")}) == 3
+    [progress] = [event for event in own if event.get("name") == "progress"]
+    assert (progress["value"], progress["metadata"]) == ({"done": 1}, {"toolCallId": "a"})
+    assert events[-1]["outcome"] == {"type": "success"}
+    roles = [message["role"] for page in pages for message in page["messages"]]
+    assert roles == ["user", "reasoning", "assistant", "tool", "tool", "assistant"]
+    assert len(pages) == 3
+
+
+async def test_rejoining_after_any_event_gives_exactly_the_rest(tmp_path):
+    """From every id, what was open is opened again and nothing is lost or doubled."""
+    async with serving(busy_agent(), tmp_path) as client:
+        whole = frames_of(await client.post("/", json=say()))
+        for index, (event_id, _) in enumerate(whole):
+            response = await client.get("/threads/t/events", headers={"Last-Event-ID": event_id})
+            if index == len(whole) - 1:
+                assert response.status_code == 204
+                continue
+            events_of(response)
+            rest = [each for each in frames_of(response)[1:] if each[0]]
+            assert rest == whole[index + 1 :]
+
+
+async def test_reload_shows_each_thing_once(tmp_path):
+    """History and stream meet exactly, even when another turn has begun between the two."""
+    gate = trio.Event()
+
+    async def wait() -> str:
+        await gate.wait()
+        return "ok"
+
+    agent = Agent(ScriptedModel("Old.", ["Before.", Call("wait")], "After.", "New."), tools=[wait])
+    async with serving(agent, tmp_path) as client:
+        await post(client, say())
+        await leave_at(client, say("Go", message="m2"), "tool_started")
+        page = await history(client)
+        assert refusal(await client.post("/", json=say(message="m3"))) == (409, "thread_busy")
+        gate.set()
+        assert text_in(events_of(await client.get("/threads/t/events"))) == "Before.After."
+        await post(client, say(message="m3"))
+        place = {"lastEventId": page["turn"]["lastEventId"]}
+        rest = events_of(await client.get("/threads/t/events", params=place))
+    assert [message["content"] for message in page["messages"]] == ["Hi", "Old.", "Go"]
+    assert page["turn"]["status"] == "running"
+    assert text_in(rest) == "Before.After."
+
+
+async def test_stop_closes_what_is_open(tmp_path):
+    """A quiet stream gets comments, and a stop in mid-reply ends it as cancelled."""
+    agent = Agent(ScriptedModel(["Half", Call("search"), Wait(math.inf)]), tools=[search])
+    async with serving(agent, tmp_path, keep_alive=0.05) as client:
+        await leave_at(client, say(), "TOOL_CALL_START")
+        await leave_at(client, say(), ": keep-alive")
+        assert (await client.post("/threads/t/stop")).json() == {"stopped": True}
+        events = events_of(await client.get("/threads/t/events"))
+        assert (await client.post("/threads/t/stop")).json() == {"stopped": False}
+    assert (text_in(events), events[-1]["outcome"]) == ("Half", {"type": "cancelled"})
+
+
+async def test_stop_on_disconnect(tmp_path):
+    """With the option, leaving stops the turn, and its call is shown as interrupted."""
+
+    async def hang() -> None:
+        await trio.sleep_forever()
+
+    agent = Agent(ScriptedModel(Call("hang")), tools=[hang])
+    async with serving(agent, tmp_path, stop_on_disconnect=True) as client:
+        await leave_at(client, say(), "tool_started")
+        events = events_of(await client.get("/threads/t/events"))
+    assert of_type(events, "TOOL_CALL_RESULT")[0]["metadata"] == {"status": "interrupted"}
+    assert events[-1]["outcome"] == {"type": "cancelled"}
+
+
+@pytest.mark.parametrize("is_mounted", [False, True])
+async def test_stalled_client_is_dropped(tmp_path, is_mounted):
+    """A client that never reads does not hold up the turn, and its connection is closed."""
+    ended = trio.Event()
+
+    async def flood(ctx: ToolContext) -> None:
+        for _ in range(24):
+            await ctx.emit("chunk", "x" * 500_000)
+
+    agent = Agent(ScriptedModel(Call("flood"), "Done."), tools=[flood])
+    async with open_store(tmp_path / "db") as store, open_scheduler(store=store) as scheduler:
+        app = create_app(agent, scheduler=scheduler, client_timeout=0.5)
+        app = Starlette(routes=[Mount("", app)]) if is_mounted else app
+
+        async def watched(scope, receive, send):
+            await app(scope, receive, send)
+            if scope.get("method") == "POST":
+                ended.set()
+
+        async with host(watched) as client, await connect(client, say()) as stalled:
+            with trio.fail_after(10):
+                await ended.wait()
+                assert text_in(events_of(await client.get("/threads/t/events"))) == "Done."
+                assert b"RUN_FINISHED" not in b"".join([chunk async for chunk in stalled])
+
+
+async def test_failures_keep_their_text_on_the_server(tmp_path):
+    """Neither a model's error nor a sub-agent's reaches the client, and a retry adds no message."""
+    error = ModelError("http://internal.test said no", kind="auth")
+    ask = Agent(ScriptedModel(error)).as_tool(name="ask", description="Ask.")
+    agent = Agent(ScriptedModel(Call("ask", {"prompt": "?"}), error, "Better."), tools=[ask])
+    async with serving(agent, tmp_path) as client:
+        events, page = await post(client, say()), await history(client)
+        assert text_in(await post(client, say(run="r2"))) == "Better."
+        roles = [message["role"] for message in (await history(client))["messages"]]
+    assert (events[-1]["type"], events[-1]["code"]) == ("RUN_ERROR", "model_auth")
+    assert "internal.test" not in f"{events}{page}"
+    assert roles.count("user") == 1
+
+
+async def test_resent_request_is_stored_once(tmp_path):
+    """Copies of a request, at once or later, all get the one turn. Its image is kept."""
+    image = {"type": "image", "source": {"type": "data", "value": "UE5H", "mimeType": "image/png"}}
+    body, texts = say([{"type": "text", "text": "Look"}, image]), []
+
+    async def send():
+        texts.append(text_in(await post(client, body)))
+
+    async with serving(Agent(ScriptedModel("Seen.")), tmp_path) as client:
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(send)
+        await send()
+        stored = [message async for message in client.store.iter_messages("anonymous/t")]
+        assert (await history(client))["messages"][0] == body["messages"][0]
+    assert texts == ["Seen."] * 4
+    assert len(stored) == 2
+    assert stored[0].content[1] == ImagePart(b"PNG", "image/png")
+
+
+async def test_rejoining_resumes_an_interrupted_turn(tmp_path):
+    """A turn with no owner goes on with the caller's deps, and its cut reply is voided."""
+    async with serving(Agent(ScriptedModel(["Cut", Wait(math.inf)])), tmp_path, lease=1) as client:
+        await leave_at(client, say(), "Cut")
+        (tmp_path / "copy").mkdir()
+        with (
+            contextlib.closing(sqlite3.connect(tmp_path / "chat.db")) as live,
+            contextlib.closing(sqlite3.connect(tmp_path / "copy/chat.db")) as copy,
+        ):
+            live.backup(copy)  # what a crash would leave
+
+    async def authenticate(request):
+        return Caller("anonymous", deps="Fresh deps.")
+
+    model = ScriptedModel(lambda request: request.instructions)
+    agent = Agent(model, deps_type=str, instructions=lambda deps: deps)
+    options = {"authenticate": authenticate, "keep_alive": 0.1, "lease": 1}
+    async with serving(agent, tmp_path / "copy", **options) as client:
+        with trio.fail_after(20):
+            events = events_of(await client.get("/threads/t/events"))
+    [retry] = [event["value"] for event in events if event.get("name") == "agentloop.retrying"]
+    kept = [event for event in events if event.get("messageId") not in retry["messageIds"]]
+    assert (text_in(events), text_in(kept)) == ("CutFresh deps.", "Fresh deps.")
+
+
+@pytest.mark.parametrize("prefix", ["/agent", "/threads"])
+async def test_mounted_in_starlette(tmp_path, prefix):
+    """It works below a prefix, with a scheduler that the lifespan opens."""
+
+    @contextlib.asynccontextmanager
+    async def lifespan(site):
+        async with open_store(tmp_path / "db") as store, open_scheduler(store=store) as scheduler:
+            site.state.scheduler = scheduler
+            yield
+
+    app = create_app(Agent(ScriptedModel("Hello.")), scheduler=lambda: site.state.scheduler)
+    site = Starlette(routes=[Mount(prefix, app)], lifespan=lifespan)
+    async with host(site, prefix) as client:
+        assert text_in(await post(client, say())) == "Hello."
+        assert (await history(client))["turn"]["status"] == "completed"
