@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from .._values.errors import AgentloopError, ConfigError
 from ._options import add_agent_options, add_model_options, name_flags
+from ._store_commands import add_store_commands
 from ._text import printable
 
 __all__ = ["main"]
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     chat.add_argument("target", nargs="?", metavar="module:agent", help="or use --model")
     add_agent_options(chat)
+    add_store_commands(commands.add_parser)
     demo = commands.add_parser(
         "demo",
         help="run two turns side by side and stop one",

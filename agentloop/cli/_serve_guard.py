@@ -1,0 +1,131 @@
+"""Keeping other people's web pages away from `agentloop serve`.
+
+Any page can make a browser send requests to loopback. Such a request has the page's `Origin`, or,
+if the page pointed its own name at loopback, that name as its `Host`.
+"""
+
+import ipaddress
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import attrs
+
+from .._values import json
+from .._values.errors import ConfigError
+
+_Send = Callable[[Any], Awaitable[None]]
+_Headers = list[tuple[bytes, bytes]]
+_AUTHORITY = re.compile(r"(?P<name>\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
+_PREFLIGHT_ANSWER = [
+    (b"access-control-allow-methods", b"GET, POST"),
+    (b"access-control-max-age", b"600"),
+]
+
+
+def is_loopback(host: str) -> bool:
+    """Decided without DNS, whose answers an outsider may choose."""
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def parse_origins(given: Iterable[str]) -> frozenset[str]:
+    """Each origin as a browser would write it."""
+    origins = set()
+    for text in given:
+        scheme, _, authority = text.lower().removesuffix("/").partition("://")
+        if not scheme or not _AUTHORITY.fullmatch(authority):
+            raise ConfigError(
+                f"--allow-origin {text} is not an origin.",
+                next_action="Set --allow-origin to a scheme and a host with no path or wildcard, "
+                "such as http://localhost:5173.",
+            )
+        default_port = {"http": ":80", "https": ":443"}.get(scheme, "")
+        origins.add(f"{scheme}://{authority.removesuffix(default_port)}")
+    return frozenset(origins)
+
+
+@attrs.frozen(kw_only=True)
+class Guard:
+    """An ASGI app that refuses foreign requests, and speaks CORS with the allowed `origins`."""
+
+    app: Callable[[Any, Any, Any], Awaitable[None]]
+    origins: frozenset[str]
+    checks_host: bool
+
+    async def __call__(self, scope: Any, receive: Any, send: _Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        send = _closing_after_errors(send)
+        host, origin = _header(scope, b"host"), _header(scope, b"origin")
+        if self.checks_host and not self._is_own(host):
+            return await _refuse(send, "Host")
+        if origin in self.origins:
+            return await self._share(origin, scope, receive, send)
+        if origin and origin not in (f"http://{host}", f"https://{host}"):
+            return await _refuse(send, "Origin")
+        return await self.app(scope, receive, send)
+
+    def _is_own(self, host: str) -> bool:
+        # A proxy on this machine passes on the host of the origin that it serves.
+        if any(origin.partition("://")[2] == host for origin in self.origins):
+            return True
+        match = _AUTHORITY.fullmatch(host)
+        return match is not None and is_loopback(match["name"])
+
+    async def _share(self, origin: str, scope: Any, receive: Any, send: _Send) -> None:
+        shared = [
+            (b"access-control-allow-origin", origin.encode("latin-1")),
+            (b"access-control-expose-headers", b"*"),
+            (b"vary", b"origin"),
+        ]
+
+        async def send_shared(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), *shared]}
+            await send(message)
+
+        if scope["method"] == "OPTIONS":
+            asked = _header(scope, b"access-control-request-headers").encode("latin-1")
+            headers = [*_PREFLIGHT_ANSWER, (b"access-control-allow-headers", asked)]
+            await _respond(send_shared, 204, headers, b"")
+        else:
+            await self.app(scope, receive, send_shared)
+
+
+def _closing_after_errors(send: _Send) -> _Send:
+    """hypercorn drops a connection whose body went unread, and the client must not reuse it."""
+
+    async def send_closing(message: Any) -> None:
+        if message.get("status", 0) >= 400:
+            headers = {**dict(message.get("headers", ())), b"connection": b"close"}
+            message = {**message, "headers": list(headers.items())}
+        await send(message)
+
+    return send_closing
+
+
+def _header(scope: Any, name: bytes) -> str:
+    """Repeats are joined, and so match nothing."""
+    values = [value for key, value in scope["headers"] if key == name]
+    return b",".join(values).decode("latin-1").lower()
+
+
+async def _refuse(send: _Send, header: str) -> None:
+    error = {
+        "code": f"foreign_{header.lower()}",
+        "message": f"The request's {header} header names another site.",
+        "nextAction": "Use the URL that agentloop serve printed, or give it --allow-origin.",
+    }
+    await _respond(
+        send, 403, [(b"content-type", b"application/json")], json.dumps({"error": error})
+    )
+
+
+async def _respond(send: _Send, status: int, headers: _Headers, body: bytes) -> None:
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,74 @@
+"""The flags of the commands that use a store. Their own modules load only when they run."""
+
+import argparse
+from collections.abc import Callable
+
+
+def _between(kind: type[float], low: int, high: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if low <= (number := kind(text)) <= high:
+                return number
+        except ValueError:
+            pass
+        what = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what} from {low} to {high:,}")
+
+    return parse
+
+
+def add_store_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    _add_serve_flags(add_parser("serve", help="serve an agent to web clients, over AG-UI"))
+    history = add_parser("history", help="print a conversation, or list the conversations")
+    history.add_argument("conversation", nargs="?", metavar="CONVERSATION")
+    show = add_parser("show", help="draw a timeline of a turn's steps and tools")
+    show.add_argument("turn", metavar="TURN", help="a turn's id, as history prints it")
+    for reader in (history, show):
+        reader.add_argument(
+            "--store", required=True, metavar="URL", help="a path or sqlite:///PATH"
+        )
+    add = history.add_argument
+    add("--limit", type=_between(int, 1, 10**12), metavar="N", help="print at most N rows")
+    add(
+        "--page-size",
+        type=_between(int, 1, 1000),
+        default=100,
+        metavar="N",
+        help="rows read at a time (default: %(default)s)",
+    )
+    add("--cursor", help="go on after this position, or in a list after this conversation")
+    add("--json", action="store_true", help="print each row as a line of JSON")
+
+
+def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
+    add = serve.add_argument
+    add("agent", metavar="MODULE:AGENT", help="module:agent or path/to/file.py:agent")
+    add(
+        "--port",
+        type=_between(int, 0, 65535),
+        default=8000,
+        metavar="N",
+        help="0 takes any free port (default: %(default)s)",
+    )
+    add("--host", default="127.0.0.1", help="any but loopback needs a token (default: %(default)s)")
+    add("--store", metavar="URL", help="a path or sqlite:///PATH (default: a temporary store)")
+    add(
+        "--token-env",
+        metavar="NAME",
+        help="the variable that holds the bearer token (default: AGENTLOOP_TOKEN)",
+    )
+    add(
+        "--grace",
+        type=_between(float, 0, 86400),
+        default=20,
+        metavar="SECONDS",
+        help="how long running turns may go on after SIGTERM (default: %(default)s)",
+    )
+    add(
+        "--allow-origin",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="ORIGIN",
+        help="a site whose pages may call the server, such as http://localhost:5173",
+    )
