@@ -10,6 +10,7 @@ import pytest
 
 # Last, so that `tests` and `examples` can be imported but an installed agentloop still wins.
 sys.path.append(str(Path(__file__).parent.parent))
+pytest.register_assert_rewrite("tests.store.conformance")
 
 VENDOR_PREFIXES = ("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_OPENAI_", "OLLAMA_")
 CLEARED_SUFFIXES = ("_API_KEY", "_BASE_URL", "_PROXY")
