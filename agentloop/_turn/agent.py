@@ -131,7 +131,8 @@ class Agent(Generic[DepsT, OutputT]):
             except AgentloopError as error:
                 await trio.lowlevel.checkpoint_if_cancelled()  # it may have failed this turn too
                 logger.warning("Sub-agent %r failed: %s", name, error)
-                raise ToolError(f"The sub-agent failed: {error.message}") from None
+                # Only the code: the message may name a server, and results reach clients.
+                raise ToolError(f"The sub-agent failed with {error.code}.") from None
             if result.finish_reason in ("length", "refusal"):
                 flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
                 raise ToolError(f"The sub-agent's answer {flaw}:\n{result.text}")

@@ -148,6 +148,8 @@ class Exchange:
     async def begin(self, status: int, headers: Mapping[str, str]) -> None:
         self.has_begun = True
         fields = {"cache-control": "no-store", "x-content-type-options": "nosniff", **headers}
+        if status >= 400:  # the body may be unread, and then the server drops the connection
+            fields["connection"] = "close"
         encoded = [(name.encode(), value.encode()) for name, value in fields.items()]
         await self._deliver({"type": "http.response.start", "status": status, "headers": encoded})
 

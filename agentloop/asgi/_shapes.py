@@ -18,7 +18,6 @@ _APPROVAL_SCHEMA = {
     "required": ["approved"],
     "additionalProperties": False,
 }
-_SUBAGENT_FAILED = "The sub-agent failed"
 _FAILURES = {
     "model_rate_limit": "The model is busy. Try again shortly.",
     "model_context_overflow": "The conversation is too long for the model. Start a new thread.",
@@ -42,13 +41,10 @@ def _part(part: Content) -> Json:
 
 
 def result_of(call_id: str, status: str, parts: Sequence[Content]) -> Json:
-    content = content_of(parts)
-    if status == "error" and text_of(parts).startswith(_SUBAGENT_FAILED):
-        content = f"{_SUBAGENT_FAILED}."  # the rest quotes its model's error
     return {
         "role": "tool",
         "toolCallId": call_id,
-        "content": content,
+        "content": content_of(parts),
         "metadata": {"status": status},
     }
 

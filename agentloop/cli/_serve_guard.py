@@ -60,7 +60,6 @@ class Guard:
             return await self.app(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        send = _closing_after_errors(send)
         host, origin = _header(scope, b"host"), _header(scope, b"origin")
         if self.checks_host and not self._is_own(host):
             return await _refuse(send, "Host")
@@ -97,18 +96,6 @@ class Guard:
             await self.app(scope, receive, send_shared)
 
 
-def _closing_after_errors(send: _Send) -> _Send:
-    """hypercorn drops a connection whose body went unread, and the client must not reuse it."""
-
-    async def send_closing(message: Any) -> None:
-        if message.get("status", 0) >= 400:
-            headers = {**dict(message.get("headers", ())), b"connection": b"close"}
-            message = {**message, "headers": list(headers.items())}
-        await send(message)
-
-    return send_closing
-
-
 def _header(scope: Any, name: bytes) -> str:
     """Repeats are joined, and so match nothing."""
     values = [value for key, value in scope["headers"] if key == name]
@@ -121,9 +108,8 @@ async def _refuse(send: _Send, header: str) -> None:
         "message": f"The request's {header} header names another site.",
         "nextAction": "Use the URL that agentloop serve printed, or give it --allow-origin.",
     }
-    await _respond(
-        send, 403, [(b"content-type", b"application/json")], json.dumps({"error": error})
-    )
+    headers = [(b"content-type", b"application/json"), (b"connection", b"close")]
+    await _respond(send, 403, headers, json.dumps({"error": error}))
 
 
 async def _respond(send: _Send, status: int, headers: _Headers, body: bytes) -> None:

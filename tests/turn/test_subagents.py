@@ -77,7 +77,8 @@ async def test_a_stalled_reader_holds_the_child_up_and_its_stop_reason_is_the_pa
 async def test_a_childs_failure_or_timeout_is_only_an_error_result(autojump_clock):
     """The parent goes on."""
     failing = Agent(ScriptedModel(ModelError("It is down.", kind="server")))
-    assert "It is down." in tool_results(await delegating(failing).run("go"))[0].text
+    [answer] = tool_results(await delegating(failing).run("go"))
+    assert answer.text == "The sub-agent failed with model_server."
     parent = delegating(Agent(ScriptedModel(Wait(math.inf))))
     result = await parent.replace(tools=[tool(parent.tools[0], timeout=5)]).run("go")
     assert (result.status, statuses(result)) == ("completed", ["error"])
