@@ -1,0 +1,71 @@
+"""A shop assistant with pretend tools, and a script that stands in for its model."""
+
+import re
+
+import trio
+
+from agentloop import Agent, ModelError, ToolContext, ToolError, ToolResultMessage, tool
+from agentloop.models import Model, Request
+from agentloop.testing import Call, ScriptedModel, Wait
+
+
+async def work(ctx: ToolContext, steps: int) -> None:
+    for done in range(1, steps + 1):
+        await trio.sleep(0.25)
+        await ctx.emit("progress", {"done": done, "total": steps})
+
+
+@tool(idempotent=True)  # so that it runs again after a crash
+async def check_stock(ctx: ToolContext, product: str) -> str:
+    """Count a product in every warehouse."""
+    await work(ctx, 12)
+    return f"{product}: 37 in stock"
+
+
+@tool(idempotent=True)
+async def quote_shipping(ctx: ToolContext, city: str) -> str:
+    """Ask the carriers for the best price to a city."""
+    await work(ctx, 18)
+    return f"{city}: 6.90 EUR, in two days"
+
+
+@tool(needs_approval=True)
+async def refund(ctx: ToolContext, order: int, euros: float) -> str:
+    """Pay a customer back."""
+    if euros <= 0:
+        raise ToolError("A refund must be more than 0 EUR.")
+    await work(ctx, 8)
+    return f"Refunded {euros:.2f} EUR for order {order}"
+
+
+def typed(text: str) -> list[str | Wait | Call]:
+    return [item for word in re.findall(r"\S+\s*", text) for item in (word, Wait(0.05))]
+
+
+def script(request: Request) -> list[str | Wait | Call]:
+    """Choose a reply by keyword."""
+    last = request.messages[-1]
+    if isinstance(last, ToolResultMessage):
+        if last.status != "ok":
+            return typed("That did not go through, so nothing has changed.")
+        return typed("All done. The results are above.")
+    words = last.text.lower()
+    if "refund" in words:
+        return [*typed("That needs your approval."), Call("refund", {"order": 1042, "euros": 49.9})]
+    if "stock" in words or "shipping" in words:
+        return [
+            *typed("I will check both at once."),
+            Call("check_stock", {"product": "Desk lamp"}),
+            Call("quote_shipping", {"city": "Lisbon"}),
+        ]
+    if "failure" in words:
+        raise ModelError("The scripted model failed, as you asked.", kind="server")
+    return typed(f"You said: {last.text}\nI follow a script. Try “stock”, “refund” or “failure”.")
+
+
+def build_agent(model: Model | str | None = None) -> Agent:
+    return Agent(
+        model or ScriptedModel(script, record=False),
+        tools=[check_stock, quote_shipping, refund],
+        instructions="You help the staff of a small shop. Be brief, and write plain text.",
+    )
