@@ -178,6 +178,8 @@ def test_approval_survives_a_restart(page, service):
 def test_deny(page):
     """A denied call does not run."""
     say(page, "refund")
+    expect(button(page, "Deny")).to_be_visible()
+    assert page.locator(".tool").count() == 1
     button(page, "Deny").click()
     texts = ["refund", "That needs your approval.", re.compile("nothing has changed")]
     expect_ended(page, texts, ["Denied"])
