@@ -39,9 +39,11 @@ class Translator:
                 yield from self._reasoning(text, event.seq)
             case ours.ToolCallDelta():
                 yield from self._call(event.call_id, event.name, event.text)
-            case ours.StepStarted() | ours.StepFinished():
+            case ours.StepStarted():
                 yield from self._close()
                 self._begin_reply(event.seq)
+            case ours.StepFinished():  # Its calls stay known: a pause lists them again.
+                yield from self._close()
             case ours.Retrying():
                 yield from self._close_reply()
                 yield _custom(

@@ -9,7 +9,7 @@ import trio
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from agentloop import Agent, ImagePart, ModelError, ReasoningPart, ToolContext, open_scheduler
+from agentloop import Agent, ImagePart, ModelError, ReasoningPart, ToolContext, open_scheduler, tool
 from agentloop.asgi import Caller, create_app
 from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel, Wait
@@ -226,3 +226,16 @@ async def test_mounted_in_starlette(tmp_path, prefix):
     async with host(site, prefix) as client:
         assert text_in(await post(client, say())) == "Hello."
         assert (await history(client))["turn"]["status"] == "completed"
+
+
+@pytest.mark.parametrize("is_clients", [False, True])
+async def test_a_pending_call_is_announced_once(tmp_path, is_clients):
+    """A client appends arguments by call id, so a repeat would leave it with broken JSON."""
+    tools = [] if is_clients else [tool(search, needs_approval=True)]
+    offered = [{"name": "search", "description": "Search."}] if is_clients else []
+    agent = Agent(ScriptedModel(["Looking.", Call("search", {"query": "a"})]), tools=tools)
+    async with serving(agent, tmp_path) as client:
+        events = await post(client, say(tools=offered))
+    [start] = of_type(events, "TOOL_CALL_START")
+    assert start["parentMessageId"] == of_type(events, "TEXT_MESSAGE_START")[0]["messageId"]
+    assert "".join(each["delta"] for each in of_type(events, "TOOL_CALL_ARGS")) == '{"query":"a"}'
