@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from .._tools.definition import Tool
+from .._turn.calls import _finished
 from .._turn.driver import Driver
 from .._turn.transcript import Transcript
 from .._values import json
@@ -55,6 +56,7 @@ class NewTurn:
     conversation_id: str | None
     metadata: str
     revision: str = ""
+    previous: TurnRow | None = None
     stored: Sequence[StoredMessage] = ()
     history: Sequence[Message] = ()
 
@@ -74,6 +76,7 @@ class NewTurn:
             conversation_id=conversation_id,
             metadata=metadata,
             revision=revision,
+            previous=previous,
             stored=stored,
             history=[message for _, message in sorted(places.items()) if message],
         )
@@ -87,11 +90,40 @@ class NewTurn:
         ended: list[str | None] = []
 
         def work(db: Connection, entry: Entry) -> None:
-            ended.append(begin(db, entry, self.revision, self.metadata))
+            ended.append(begin(db, entry, self.revision, self.previous, self.metadata))
 
         await recorder.claim(journal, work)
         if ended[-1] is not None:
             recorder.hear(ended[-1], False)
+
+
+class _ResumedTranscript(Transcript):
+    """Until a begun call is repeated, it still "may have had effects", and is never "not run".
+
+    Attributes:
+        begun: By call index, the stored results of the calls that are open again.
+    """
+
+    begun: dict[int, ToolResultMessage]
+
+    def since(self, start: int) -> list[Message | None]:
+        return [*self.messages[start:], *self._results_so_far(), *self.prompts, *self.steers]
+
+    def answer(self, index: int, result: ToolResultMessage) -> None:
+        is_unrepeated = result.status == "not_run"
+        super().answer(index, self.begun.get(index, result) if is_unrepeated else result)
+
+    def close_calls(self) -> None:
+        self.results, self.begun = self._results_so_far(), {}
+        super().close_calls()
+
+    def finish(self, *, paused: bool) -> tuple[Message, ...]:
+        if paused:  # a pending call has no result
+            self.begun = {}
+        return super().finish(paused=paused)
+
+    def _results_so_far(self) -> list[ToolResultMessage | None]:
+        return [result or self.begun.get(index) for index, result in enumerate(self.results)]
 
 
 @attrs.frozen(kw_only=True)
@@ -122,13 +154,21 @@ class InterruptedTurn:
             waiting.insert(0, prompt)
             rows.pop()
         results: list[Message] = []
+        begun: dict[str, ToolResultMessage] = {}
         while rows and isinstance(result := rows[-1].message, ToolResultMessage):
             was_running = result.status == "interrupted" and rows[-1].turn_id == turn_id
-            if not (was_running and (tool := tools.get(result.name)) and tool.idempotent):
+            if was_running and (tool := tools.get(result.name)) and tool.idempotent:
+                begun[result.call_id] = result
+            else:
                 results.insert(0, result)
             rows.pop()
         history = [*(row.message for row in rows), *results]
-        transcript = Transcript(history, waiting, key_prefix)
+        prompts = len(waiting) - Progress.of(self.turn).steers
+        transcript = _ResumedTranscript(history, waiting[:prompts], key_prefix)
+        transcript.steers.extend(waiting[prompts:])
+        transcript.begun = {
+            index: begun[call.id] for index, call in enumerate(transcript.calls) if call.id in begun
+        }
         for row in rows:
             if row.turn_id == turn_id and isinstance(row.message, AssistantMessage):
                 transcript.last_reply = row.message
@@ -141,6 +181,15 @@ class InterruptedTurn:
         # The open calls were counted once already.
         state.calls_made = max(0, progress.calls_made - len(state.transcript.open_indexes()))
         journal = _attach(recorder, driver, self.turn.record.conversation_id, self.stored, stop)
+        # A result enters the history before its event finds room.
+        for row in self.stored:
+            if (
+                isinstance(result := row.message, ToolResultMessage)
+                and row.turn_id == state.id
+                and result.call_id in progress.unreported
+                and result.status in ("ok", "error")
+            ):
+                state.outbox.put(_finished(result))
         if progress.is_asking:
             state.outbox.put(Retrying(attempt=1, delay=0, error=_OWNER_LOST))
         await recorder.claim(journal, lambda db, entry: take_over(db, entry, self.turn))

@@ -14,16 +14,20 @@ import trio
 from trio_util import AsyncValue
 
 from .._turn.state import TurnState
-from .._values.events import Event, TurnFinished
+from .._values.events import Event, StepStarted, ToolFinished, ToolStarted, TurnFinished
 from .._values.messages import Message
 from .._values.serial import dump_event
 from ._database import Connection, Database, Rounds
 from ._following import Signals
 from ._records import StoredMessage
-from ._writes import Entry, Progress, event_line, record
+from ._writes import Entry, Progress, event_line, record, taken_over
 
 _BATCH_SECONDS = 0.025
 _MAX_UNWRITTEN_CHARACTERS = 2**20
+
+
+def _storable(reason: str | None) -> str | None:
+    return reason and "".join(filter(str.isprintable, reason))
 
 
 class Journal:
@@ -47,6 +51,7 @@ class Journal:
         self._room = trio.lowlevel.ParkingLot()
         self._outcome: TurnFinished | None = None
         self._is_closed = False
+        self._unreported: set[str] = set()
         # What the store has, from the first message that may still change.
         self._settled = min(len(stored), state.transcript.settled)
         self._written = {row.position: row.message for row in stored[self._settled :]}
@@ -58,6 +63,12 @@ class Journal:
         self._room.unpark_all()
 
     def record(self, event: Event) -> None:
+        if isinstance(event, ToolStarted):
+            self._unreported.add(event.call_id)
+        elif isinstance(event, ToolFinished):
+            self._unreported.discard(event.call_id)
+        elif isinstance(event, StepStarted):
+            self._unreported.clear()
         if not self._is_closed:
             line = event_line(time.time(), dump_event(event))
             self._lines.append(line)
@@ -91,6 +102,7 @@ class Journal:
             for position, message in current.items()
             if message is not self._written.get(position)
         }
+        is_stopping = state.stopping and state.error is None
         return Entry(
             turn_id=state.id,
             conversation_id=self._conversation_id,
@@ -103,10 +115,13 @@ class Journal:
                 step=state.outbox.step,
                 is_asking=state.is_asking,
                 calls_made=state.calls_made,
+                unreported=tuple(self._unreported),
+                steers=len(state.transcript.steers),
                 usage=state.usage,
             ),
             outcome=self._outcome,
             settled=state.transcript.settled,
+            stop_reason=_storable(state.stop_reason) if is_stopping else None,
         )
 
     def note_written(self, entry: Entry, stop_request: str | None) -> None:
@@ -148,6 +163,8 @@ class Recorder:
         """Make the journal's first write, which `work` may refuse, and go on recording it."""
         entry = journal.entry()
         stop_request = await self._database.write(lambda db: work(db, entry))
+        if replaced := self.journals.get(journal.state.id):  # it will make no write to learn from
+            replaced.note_failure(taken_over(journal.state.id))
         self.journals[journal.state.id] = journal
         self._has_turns.value = True
         journal.note_written(entry, stop_request)

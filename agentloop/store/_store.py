@@ -114,6 +114,7 @@ class Store:
         await trio.lowlevel.checkpoint()
         if journal := self._recorder.journals.get(turn_id):
             journal.stop(reason)
+            await journal.commit()
             return True
         found = await self._database.write(lambda db: _writes.request_stop(db, turn_id, reason))
         self._signals.fire(turn_id)

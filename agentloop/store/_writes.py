@@ -24,11 +24,18 @@ _ROW_CHARACTERS = 64 * 2**10
 
 @attrs.frozen(kw_only=True)
 class Progress:
-    """What a turn needs, besides its history, to go on in another process."""
+    """What a turn needs, besides its history, to go on in another process.
+
+    Attributes:
+        unreported: The ids of this step's calls that have a `ToolStarted` and no `ToolFinished`.
+        steers: How many of its last messages are steers that still wait.
+    """
 
     step: int = 0
     is_asking: bool = False
     calls_made: int = 0
+    unreported: tuple[str, ...] = ()
+    steers: int = 0
     usage: Usage = attrs.field(factory=Usage)
 
     @staticmethod
@@ -45,6 +52,7 @@ class Entry:
         messages: By position. `None` leaves a gap there.
         settled: How many messages will not change again.
         lease: Seconds from now that the owner is to be taken for alive.
+        stop_reason: Set while it is stopping, so that a next owner stops too.
     """
 
     turn_id: str
@@ -56,11 +64,21 @@ class Entry:
     messages: dict[int, Message | None]
     progress: Progress
     settled: int = 0
+    stop_reason: str | None = None
     outcome: TurnFinished | None = None
 
 
 def event_line(time: float, dumped: str) -> str:
     return f"{time:.3f} {dumped}"
+
+
+def taken_over(turn_id: str) -> StoreError:
+    return StoreError(
+        f"Turn {turn_id!r} was taken over while this process was silent.",
+        code="turn_taken_over",
+        next_action="Follow the turn for its outcome. If this process stalls for long, "
+        "raise open_store(lease=...).",
+    )
 
 
 def record(db: Connection, entry: Entry) -> str | None:
@@ -71,12 +89,7 @@ def record(db: Connection, entry: Entry) -> str | None:
         [entry.turn_id],
     )
     if not rows or rows[0][0] != entry.owner:
-        raise StoreError(
-            f"Turn {entry.turn_id!r} was taken over while this process was silent.",
-            code="turn_taken_over",
-            next_action="Follow the turn for its outcome. If this process stalls for long, "
-            "raise open_store(lease=...).",
-        )
+        raise taken_over(entry.turn_id)
     _, stored_seq, finished_at, stop_request = rows[0]
     if finished_at is None:  # or this is a repeat, after a commit whose answer was lost
         _write(db, entry, stored_seq)
@@ -87,7 +100,7 @@ def _write(db: Connection, entry: Entry, stored_seq: int) -> None:
     now, outcome = db.now(), entry.outcome
     db.execute(
         "UPDATE agentloop_turns SET owner = ?, lease_until = ?, last_seq = ?, progress = ?,"
-        " finished_at = ?, outcome = ? WHERE id = ?",
+        " finished_at = ?, outcome = ?, stop_request = COALESCE(stop_request, ?) WHERE id = ?",
         [
             entry.owner,
             now + entry.lease,
@@ -95,6 +108,7 @@ def _write(db: Connection, entry: Entry, stored_seq: int) -> None:
             json.dumps(entry.progress).decode(),
             now if outcome else None,
             dump_event(outcome) if outcome else None,
+            entry.stop_reason,
             entry.turn_id,
         ],
     )
@@ -132,7 +146,9 @@ def _in_rows(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
             start, size = end, 0
 
 
-def begin(db: Connection, entry: Entry, revision: str, metadata: str) -> str | None:
+def begin(
+    db: Connection, entry: Entry, revision: str, seen: TurnRow | None, metadata: str
+) -> str | None:
     """Add the turn, if its conversation is still as it was read. Returns whose turn it ended."""
     conversation_id = entry.conversation_id
     if existing := find_turn(db, entry.turn_id):
@@ -150,7 +166,8 @@ def begin(db: Connection, entry: Entry, revision: str, metadata: str) -> str | N
         )
     has_moved = revision_of(db, conversation_id, lock=True) != revision
     previous = latest_turn(db, conversation_id, lock=True)
-    if has_moved or (previous and previous.record.status == "running"):
+    # An interrupted turn may have gone on since it was read, which leaves the revision as it was.
+    if has_moved or (previous and _has_gone_on(previous, seen)):
         raise ConversationBusyError.of(conversation_id, previous.record.id if previous else None)
     abandoned = previous if previous and previous.record.outcome is None else None
     if abandoned:
@@ -169,11 +186,15 @@ def begin(db: Connection, entry: Entry, revision: str, metadata: str) -> str | N
     return abandoned.record.id if abandoned else None
 
 
+def _has_gone_on(turn: TurnRow, seen: TurnRow | None) -> bool:
+    return seen is None or (turn.owner, turn.lease_until) != (seen.owner, seen.lease_until)
+
+
 def take_over(db: Connection, entry: Entry, seen: TurnRow) -> str | None:
     """Make the entry's owner the turn's, if nobody has written since `seen` was read."""
     turn = require_turn(db, entry.turn_id, lock=True)
     if turn.owner != entry.owner:
-        if (turn.owner, turn.lease_until) != (seen.owner, seen.lease_until):
+        if _has_gone_on(turn, seen):
             raise ConversationBusyError.of(entry.conversation_id, entry.turn_id)
         _write(db, entry, turn.record.last_seq)
     return turn.stop_request
