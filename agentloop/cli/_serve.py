@@ -27,6 +27,7 @@ from ..store import open_store
 from ._hosting import reserve_stdout
 from ._loading import load_agent
 from ._serve_guard import Guard, is_loopback, parse_origins
+from ._serve_hangup import hang_up
 
 _TOKEN_VARIABLE = "AGENTLOOP_TOKEN"
 # How long streams get to deliver their last events, once every turn has ended.
@@ -103,7 +104,7 @@ def _listen(host: str, port: int) -> socket.socket:
             next_action="Set --host to an address of this machine, and --port to one above 1023.",
         ) from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # hypercorn shields its writes, so a client that stops reading would hold up the exit.
+        # hypercorn shields its writes, so a client that stops reading would keep its connection.
         timeout = _STALLED_CLIENT_SECONDS * 1000
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout)
     return listener
@@ -139,16 +140,26 @@ async def _serve(
             authenticate = None if token is None else _check_bearer(token)
             app = create_app(agent, scheduler=scheduler, authenticate=authenticate)
             guard = Guard(app=app, origins=origins, checks_host=is_loopback(options.host))
+            port = listener.getsockname()[1]
             config = Config()
             config.bind = [f"fd://{listener.detach()}"]
             config.errorlog = logging.getLogger("hypercorn.error")
             config.graceful_timeout = _FLUSH_SECONDS
-            drained = functools.partial(_drain_on_signal, signals, scheduler, options.grace)
+            drained = trio.Event()
+
+            async def host(task_status: trio.TaskStatus[list[str]]) -> None:
+                await start(guard, config, task_status=task_status)
+                nursery.cancel_scope.cancel()
+
+            start: Any = functools.partial(serve, shutdown_trigger=drained.wait, mode="asgi")
             with bare_errors():
                 async with trio.open_nursery() as nursery:
-                    start = functools.partial(serve, shutdown_trigger=drained, mode="asgi")
-                    urls = await nursery.start(start, guard, config)
+                    urls = await nursery.start(host)
                     print(f"Listening on {urls[0]}", file=out, flush=True)
+                    await _drain_on_signal(signals, scheduler, options.grace)
+                    drained.set()
+                    await trio.sleep(_FLUSH_SECONDS)
+                    hang_up(port)
 
 
 async def _drain_on_signal(signals: AsyncIterator[int], scheduler: Scheduler, grace: float) -> None:

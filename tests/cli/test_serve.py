@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import h2.connection
+import h2.settings
 import httpx
 import pytest
 
@@ -83,6 +85,39 @@ def test_sigterm_drains_and_removes_the_temporary_store(target, tmp_path):
             assert events[-1]["type"] == "RUN_FINISHED"
         assert (process.wait(30), process.stderr.read()) == (0, "")
     assert list(temporary.iterdir()) == []
+
+
+FLOODING_AGENT = """
+import agentloop.cli._serve
+from agentloop import Agent
+from agentloop.testing import ScriptedModel
+
+agentloop.cli._serve._FLUSH_SECONDS = 0.5
+agentloop.cli._serve._STALLED_CLIENT_SECONDS = 3600
+agent = Agent(ScriptedModel("x" * 2**23))
+"""
+
+
+def test_a_stalled_http2_client_does_not_hold_up_the_exit(target, tmp_path):
+    """Its window is wide open, so the server's write blocks in the socket."""
+    (tmp_path / "served.py").write_text(FLOODING_AGENT)
+    with serving(target) as (process, client), socket.socket() as stalled:
+        assert client.post("/", json=body("t")).is_success
+        peer = h2.connection.H2Connection()
+        peer.initiate_connection()
+        peer.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: 2**30})
+        peer.increment_flow_control_window(2**30)
+        request = {":method": "GET", ":scheme": "http", ":authority": "localhost"}
+        peer.send_headers(1, [*request.items(), (":path", "/threads/t/events")], end_stream=True)
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.settimeout(30)
+        stalled.connect(("127.0.0.1", client.base_url.port))
+        stalled.sendall(peer.data_to_send())
+        while b"xxxx" not in (chunk := stalled.recv(4096)):
+            assert chunk
+        process.terminate()
+        assert process.wait(10) == 0
+        assert "Traceback" not in process.stderr.read()
 
 
 def test_foreign_pages_are_refused_and_allowed_ones_get_cors(target, tmp_path, capsys):
