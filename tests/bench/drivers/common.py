@@ -1,0 +1,191 @@
+"""What the drivers share. A driver imports this first, and prints its figures as a line of JSON.
+
+It supplies `build(base_url, model, tool)`, which returns an async `turn()`. That streams one whole
+turn, reads every event and returns the number of text deltas. The peers' environments have neither
+agentloop nor Trio, and no driver may pay for another's event loop, so those imports are local.
+"""
+
+import prelude  # isort: skip
+
+import argparse
+import contextlib
+import json
+import os
+import resource
+import socket
+import subprocess
+import sys
+import time
+from collections import namedtuple
+
+
+class Workload(namedtuple("Workload", "turns steps width deltas pace_ms")):
+    @property
+    def model(self):
+        """The model's name, which is the server's script."""
+        return f"bench-s{self.steps}-w{self.width}-d{self.deltas}-p{self.pace_ms}"
+
+    def shrunk(self, factor):
+        return Workload(*(-(-size // factor) for size in self[:4]), self.pace_ms)
+
+
+WORKLOADS = {
+    "cold": Workload(1, 1, 1, 5, 0),
+    "burst": Workload(1, 0, 1, 20_000, 0),
+    "paced": Workload(1, 0, 1, 500, 4),
+    "steps50": Workload(1, 50, 1, 5, 0),
+    "steps200": Workload(1, 200, 1, 5, 0),
+    "wide200": Workload(1, 1, 200, 5, 0),
+    "many200": Workload(200, 2, 1, 50, 20),
+    "many500": Workload(500, 2, 1, 50, 20),
+    "many2000": Workload(2000, 2, 1, 50, 20),
+}
+OPEN_FILES = 8192
+calls = 0
+
+
+async def work(x: int) -> str:
+    """Do nothing with a number."""
+    global calls
+    calls += 1
+    return "ok"
+
+
+def make_parser(workloads=WORKLOADS):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", choices=workloads)
+    parser.add_argument("--port", type=int, help="a running server.py's; by default, start one")
+    parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
+    parser.add_argument("--profile", metavar="FILE", help="save a cProfile of the measured part")
+    return parser
+
+
+def raise_open_file_limit():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < OPEN_FILES:
+        sys.exit(f"The benchmark needs {OPEN_FILES} open files. Raise `ulimit -Hn` from {hard}.")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), hard))
+
+
+@contextlib.contextmanager
+def serving(port=None):
+    """Gives the model server's port. Starts the server, unless `port` names a running one."""
+    raise_open_file_limit()
+    if port:
+        yield port
+        return
+    script = os.path.join(os.path.dirname(__file__), "server.py")
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE) as server:
+        try:
+            yield int(server.stdout.readline())
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def profiling(path):
+    if not path:
+        yield
+        return
+    import cProfile
+
+    with cProfile.Profile() as profile:
+        yield
+    profile.dump_stats(path)
+
+
+def base_url(port):
+    return f"http://127.0.0.1:{port}/v1"
+
+
+def take_request_count(port):
+    """The number of model requests since the last time that this was asked."""
+    with socket.create_connection(("127.0.0.1", port)) as sock, sock.makefile("rb") as reply:
+        sock.sendall(b"GET /requests HTTP/1.1\r\n\r\n")
+        return int(reply.read().partition(b"\r\n\r\n")[2])
+
+
+def memory_kib(field):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def reset_peak_memory():
+    with open("/proc/self/clear_refs", "w") as refs:
+        refs.write("5")
+    return memory_kib("VmRSS")
+
+
+def uncompiled_modules():
+    """The loaded modules that have no bytecode on disk, and so would slow the next import."""
+    caches = {
+        name: getattr(module, "__dict__", {}).get("__cached__")
+        for name, module in list(sys.modules.items())
+    }
+    return [name for name, path in caches.items() if path and not os.path.exists(path)]
+
+
+def expect(what, actual, expected):
+    if actual != expected:
+        raise AssertionError(f"{what}: got {actual}, expected {expected}")
+
+
+async def gather_asyncio(turn, count):
+    import asyncio
+
+    return sum(await asyncio.gather(*(turn() for _ in range(count))))
+
+
+async def gather_trio(turn, count):
+    import trio
+
+    seen = []
+
+    async def one():
+        seen.append(await turn())
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(count):
+            nursery.start_soon(one)
+    return sum(seen)
+
+
+async def measure(build, gather, port, options):
+    global calls
+    load = WORKLOADS[options.workload].shrunk(options.shrink)
+    # One small turn pays for lazy imports and schema caches. For `cold` it is the measurement.
+    first = load if options.workload == "cold" else Workload(1, min(load.steps, 1), 1, 5, 0)
+    take_request_count(port)
+    seen = await build(base_url(port), first.model, work)()
+    figures = {"cpu_s": time.process_time() - prelude.STARTED}
+    if options.workload == "cold":
+        figures["uncompiled"] = uncompiled_modules()
+    else:
+        turn = build(base_url(port), load.model, work)
+        calls = 0
+        take_request_count(port)
+        memory = reset_peak_memory()
+        with profiling(options.profile):
+            cpu, wall = time.process_time(), time.perf_counter()
+            seen = await gather(turn, load.turns)
+            figures = {"cpu_s": time.process_time() - cpu, "wall_s": time.perf_counter() - wall}
+        figures["kib_per_turn"] = (memory_kib("VmHWM") - memory) / load.turns
+    expect("deltas", seen, load.turns * load.deltas)
+    expect("tool calls", calls, load.turns * load.steps * load.width)
+    expect("requests", take_request_count(port), load.turns * (load.steps + 1))
+    return figures | {
+        "cpu_ms_per_turn": figures["cpu_s"] * 1e3 / load.turns,
+        "cpu_us_per_delta": figures["cpu_s"] * 1e6 / seen,
+    }
+
+
+def report(figures):
+    print(json.dumps(figures | {"python": sys.version.split()[0]}), flush=True)
+
+
+def run_on_asyncio(build):
+    import asyncio
+
+    options = make_parser().parse_args()
+    with serving(options.port) as port:
+        report(asyncio.run(measure(build, gather_asyncio, port, options)))

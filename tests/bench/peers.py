@@ -1,0 +1,52 @@
+"""The other libraries, each in an environment of its own that later runs use again."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+ENVIRONMENTS = Path(tempfile.gettempdir(), "agentloop-peers")
+
+
+class Peer(NamedTuple):
+    requirements: list[str]
+    drivers: dict[str, str]  # by column heading
+
+
+PEERS = {
+    "agno": Peer(["agno", "openai"], {"agno": "with_agno"}),
+    "strands": Peer(["strands-agents[openai]"], {"Strands": "with_strands"}),
+    "openai_agents": Peer(["openai-agents"], {"OpenAI Agents": "with_openai_agents"}),
+    "langchain": Peer(["langchain", "langchain-openai"], {"LangChain": "with_langchain"}),
+    "pydantic_ai": Peer(
+        ["pydantic-ai-slim[openai]"],
+        {"Pydantic AI": "with_pydantic_ai", "Pydantic AI `iter`": "with_pydantic_ai_iter"},
+    ),
+}
+
+
+def install(name, environment):
+    """Gives the peer's Python, having installed its newest release if there was none."""
+    folder = ENVIRONMENTS / name
+    if not (folder / "ready").exists():
+        uv = shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
+        if not uv:
+            pytest.fail("Installing the peers needs uv. Run `nox -s bench`.", pytrace=False)
+        for arguments in (
+            ["venv", "--clear", "--python", sys.executable, folder],
+            ["pip", "install", "--compile-bytecode", "--python", folder, *PEERS[name].requirements],
+        ):
+            subprocess.run([uv, "--quiet", *arguments], check=True, env=environment, timeout=900)
+        (folder / "ready").touch()
+    return folder / "bin" / "python"
+
+
+def installed_version(name, python):
+    package = PEERS[name].requirements[0].partition("[")[0]
+    script = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
+    version = subprocess.check_output([python, "-c", script, package], text=True, timeout=60)
+    return f"{package} {version.strip()}"

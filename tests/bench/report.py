@@ -1,0 +1,49 @@
+"""The figures as Markdown, ready for docs/performance.md."""
+
+import os
+import platform
+import re
+import textwrap
+from importlib.metadata import version
+from pathlib import Path
+
+
+def describe_machine():
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    return (
+        f"{platform.python_implementation()} {platform.python_version()} on {platform.system()}, "
+        f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{memory:.0f} GiB"
+    )
+
+
+def cell(value):
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return str(value)
+
+
+class Report:
+    def __init__(self, repeat, shrink):
+        self.repeat, self.shrink = repeat, shrink
+        self.peer_versions = []
+        self.tables = {}
+
+    def add(self, title, row):
+        """Adds a row, a dict by column heading, to the table of that title."""
+        self.tables.setdefault(title, []).append(row)
+
+    def lines(self):
+        if self.shrink > 1:
+            yield f"**A trial at 1/{self.shrink} of each size: these figures mean nothing.**\n"
+        own = [f"{name} {version(name)}" for name in ("trio", "httpx", "msgspec")]
+        versions = ", ".join(own + self.peer_versions)
+        setting = f"Runs of each: {self.repeat}. {describe_machine()}. Versions: {versions}."
+        yield textwrap.fill(setting, 100, break_on_hyphens=False)
+        for title, rows in self.tables.items():
+            yield f"\n### {title}\n"
+            yield f"| {' | '.join(rows[0])} |"
+            yield "| --- |" + " --: |" * (len(rows[0]) - 1)
+            for row in rows:
+                yield f"| {' | '.join(map(cell, row.values()))} |"
