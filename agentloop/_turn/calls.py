@@ -8,7 +8,6 @@ import trio
 
 from .._values.events import ToolFinished, ToolStarted
 from .._values.groups import bare_errors
-from .._values.history import not_run
 from .._values.messages import ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall
 from .approvals import find_hold
@@ -112,7 +111,7 @@ class CallRunner:
         if state.journal is not None:
             await state.journal.commit()  # so that no crash can hide that the tool began
             if state.stopping:
-                state.transcript.answer(index, not_run(call))
+                state.transcript.results[index] = None  # it never began, after all
                 return
         state.running[index] = call.name
         try:
@@ -120,6 +119,7 @@ class CallRunner:
         finally:
             del state.running[index]
             state.transcript.answer(index, execution.result)
+            state.note_change()
 
     async def _report(self, result: ToolResultMessage | None) -> None:
         if result is None or result.status not in ("ok", "error"):
@@ -128,7 +128,7 @@ class CallRunner:
         try:
             await outbox.wait_for_room()
         finally:
-            outbox.put(_finished(result))
+            outbox.put(finished_event(result))
 
 
 def report_answers(state: TurnState) -> None:
@@ -137,10 +137,10 @@ def report_answers(state: TurnState) -> None:
         result = state.transcript.results[index]
         assert result is not None
         state.outbox.put(_started(state.transcript.calls[index]))
-        state.outbox.put(_finished(result))
+        state.outbox.put(finished_event(result))
 
 
-def _finished(result: ToolResultMessage) -> ToolFinished:
+def finished_event(result: ToolResultMessage) -> ToolFinished:
     return ToolFinished(
         call_id=result.call_id,
         name=result.name,

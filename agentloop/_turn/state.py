@@ -22,6 +22,9 @@ MAX_WAITING_STEERS = 16
 class Journal(Protocol):
     """Where a stored turn is recorded. Its waits are shielded, and bounded by the store."""
 
+    def note(self) -> None:
+        """Have a change that sends no event written soon."""
+
     async def commit(self) -> None:
         """Write all that has happened, or fail the turn."""
 
@@ -35,6 +38,7 @@ class TurnState:
         key_prefix: Random, unlike `id`, which the caller may choose and reuse.
         pool: Where connections come from and go back to, if a scheduler keeps any.
         is_asking: A step has begun, and its reply is not in the history yet.
+        cut_steps: Steps whose reply was lost with an earlier owner. They count toward no limit.
         scope: Holds all the turn's work, and never the caller's block.
         running: The names of the tools that have begun and not ended, by call index.
         stop_reason: Set once any stop is asked for, even one that lets the step finish.
@@ -63,6 +67,7 @@ class TurnState:
             self.outbox.tap = parent
         self.journal: Journal | None = None
         self.is_asking = False
+        self.cut_steps = 0
         self.usage = Usage()
         self.calls_made = 0
         self.scratch: dict[Any, Any] = {}
@@ -97,6 +102,11 @@ class TurnState:
             # In this order, so that an unshielded sender gets Cancelled and not a quiet drop.
             self.scope.cancel()
             self.outbox.wake_senders()
+        self.note_change()
+
+    def note_change(self) -> None:
+        if self.journal is not None:
+            self.journal.note()
 
     def fail(self, error: Exception) -> None:
         if not self.stopping:
@@ -107,8 +117,11 @@ class TurnState:
 
     def can_steer(self) -> bool:
         is_ending = self.work_ended or self.stop_reason is not None
-        has_step_left = self.outbox.step < self.limits.max_steps
-        return not is_ending and has_step_left and len(self.transcript.steers) < MAX_WAITING_STEERS
+        has_room = len(self.transcript.steers) < MAX_WAITING_STEERS
+        return not is_ending and has_room and self.has_step_left()
+
+    def has_step_left(self) -> bool:
+        return self.outbox.step - self.cut_steps < self.limits.max_steps
 
     def spend(self, usage: Usage) -> None:
         for turn in self._lineage():

@@ -90,6 +90,7 @@ class Turn(Generic[OutputT]):
         state, message = self._driver.state, user_message(prompt)
         if accepted := state.can_steer():
             state.transcript.steers.append(attrs.evolve(message, source="steer"))
+            state.note_change()
         return accepted
 
     async def wait(self) -> TurnResult[OutputT]:

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from .._tools.definition import Tool
-from .._turn.calls import _finished
+from .._turn.calls import finished_event
 from .._turn.driver import Driver
 from .._turn.transcript import Transcript
 from .._values import json
@@ -109,10 +109,6 @@ class _ResumedTranscript(Transcript):
     def since(self, start: int) -> list[Message | None]:
         return [*self.messages[start:], *self._results_so_far(), *self.prompts, *self.steers]
 
-    def answer(self, index: int, result: ToolResultMessage) -> None:
-        is_unrepeated = result.status == "not_run"
-        super().answer(index, self.begun.get(index, result) if is_unrepeated else result)
-
     def close_calls(self) -> None:
         self.results, self.begun = self._results_so_far(), {}
         super().close_calls()
@@ -177,7 +173,7 @@ class InterruptedTurn:
     async def claim(self, recorder: Recorder, driver: Driver, stop: Callable[[str], None]) -> None:
         state, progress = driver.state, Progress.of(self.turn)
         state.outbox.seq, state.outbox.step = self.turn.record.last_seq, progress.step
-        state.usage = progress.usage
+        state.usage, state.cut_steps = progress.usage, progress.cut_steps + progress.is_asking
         # The open calls were counted once already.
         state.calls_made = max(0, progress.calls_made - len(state.transcript.open_indexes()))
         journal = _attach(recorder, driver, self.turn.record.conversation_id, self.stored, stop)
@@ -189,7 +185,7 @@ class InterruptedTurn:
                 and result.call_id in progress.unreported
                 and result.status in ("ok", "error")
             ):
-                state.outbox.put(_finished(result))
+                state.outbox.put(finished_event(result))
         if progress.is_asking:
             state.outbox.put(Retrying(attempt=1, delay=0, error=_OWNER_LOST))
         await recorder.claim(journal, lambda db, entry: take_over(db, entry, self.turn))

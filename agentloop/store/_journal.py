@@ -75,6 +75,9 @@ class Journal:
             self._characters += len(line)
             self._recorder.note(self)
 
+    def note(self) -> None:
+        self._recorder.note(self)
+
     async def commit(self) -> None:
         """Write all that has happened. If that fails, so does the turn."""
         self._recorder.note(self)
@@ -114,6 +117,7 @@ class Journal:
             progress=Progress(
                 step=state.outbox.step,
                 is_asking=state.is_asking,
+                cut_steps=state.cut_steps,
                 calls_made=state.calls_made,
                 unreported=tuple(self._unreported),
                 steers=len(state.transcript.steers),

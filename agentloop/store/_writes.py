@@ -33,6 +33,7 @@ class Progress:
 
     step: int = 0
     is_asking: bool = False
+    cut_steps: int = 0
     calls_made: int = 0
     unreported: tuple[str, ...] = ()
     steers: int = 0

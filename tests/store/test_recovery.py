@@ -17,6 +17,7 @@ from agentloop import (
     CustomEvent,
     Limits,
     Steered,
+    TextDelta,
     ToolContext,
     ToolFinished,
     ToolStarted,
@@ -240,3 +241,29 @@ async def test_a_turn_resumes_from_every_commit(path, monkeypatch):
                 assert [event.seq for event in events] == list(range(1, len(events) + 1))
                 assert of_type(events, TurnFinished) == [events[-1]]
     assert resumed >= 6
+
+
+async def test_a_reply_lost_in_a_crash_costs_no_step(path):
+    """A turn on its last step can still be finished."""
+    limits = Limits(max_steps=1)
+    async with serving(path) as scheduler:
+        await scheduler.start_turn(HANGING.replace(limits=limits), "go", turn_id="t")
+        async with scheduler.follow("t") as events:
+            await read_until(events, TextDelta)
+        copy = crash(path)
+    async with serving(copy) as scheduler:
+        result = await (await scheduler.resume_turn(ECHO.replace(limits=limits), "t")).wait()
+    assert (result.status, result.text) == ("completed", "heard 1")
+
+
+async def test_a_steer_is_written_though_nothing_else_happens(path):
+    """It does not wait for the next event, nor for the lease to be renewed."""
+    async with serving(path, lease=3600) as scheduler:
+        handle = await scheduler.start_turn(agent_calling(hang), "go", conversation_id="c")
+        async with scheduler.follow(handle.id) as events:
+            await read_until(events, CustomEvent)
+        await trio.sleep(0.1)
+        handle.steer("and then")
+        with trio.fail_after(10):
+            while (await stored(scheduler.store, "c"))[-1].text != "and then":  # noqa: ASYNC110
+                await trio.sleep(0.02)
