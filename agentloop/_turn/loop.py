@@ -10,6 +10,7 @@ from .._values.errors import ConfigError, LimitExceededError, OutputError
 from .._values.events import Steered, StepFinished, StepStarted
 from .._values.messages import AssistantMessage, UserMessage
 from .._values.pausing import PendingCall
+from .._wire.replay import Replay
 from .._wire.request import Request
 from .asking import Question
 from .calls import CallRunner
@@ -28,6 +29,7 @@ class Loop:
         self._plan = plan
         self._state = state
         self._lease = lease
+        self._replay = Replay()
         self._runner = CallRunner(plan, state)
         self._instructions = ""
         self._pending: tuple[PendingCall, ...] = ()
@@ -52,7 +54,7 @@ class Loop:
 
     async def _take_step(self) -> None:
         state = self._state
-        if state.outbox.step >= state.limits.max_steps:
+        if not state.has_step_left():
             raise LimitExceededError.for_setting("max_steps", state.limits.max_steps)
         state.check_tokens()
         state.outbox.step += 1
@@ -113,6 +115,7 @@ class Loop:
             step=state.outbox.step,
             limits=state.limits,
             lease=self._lease,
+            replay=self._replay,
         )
 
     async def _write_instructions(self) -> str:

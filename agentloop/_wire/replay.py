@@ -7,7 +7,7 @@ last one did and providers' prompt caches keep working. A message that needs no 
 import hashlib
 import re
 from collections import deque
-from collections.abc import Iterable
+from typing import Any
 
 import attrs
 
@@ -28,38 +28,54 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NO_CONTENT = (TextPart("(empty)"),)
 
 
-def prepare(
-    messages: Iterable[Message], *, origin: str, valid_id: re.Pattern[str] = ANY_ID
-) -> list[Message]:
-    """`messages` as a provider will accept them.
+class Replay:
+    """Prepares one turn's requests. Each message is worked on once, not at every step."""
 
-    - No text is blank, unless it carries provider data, and no message is empty. A reply that
-      is only reasoning is left out.
-    - Reasoning, signatures and provider data are kept only in replies from `origin`.
-    - Each call has a legal name, a JSON object as arguments, and an id that is unique and
-      matches `valid_id`. A replacement id is nine letters and digits, which suits everyone.
-    """
-    ids = _CallIds(valid_id)
-    prepared: list[Message] = []
-    for message in messages:
-        if isinstance(message, AssistantMessage):
-            parts = _reply_parts(message, message.origin == origin, ids)
-            if parts != message.content:
-                message = attrs.evolve(message, content=parts)
-            for part in parts:
-                if not isinstance(part, ReasoningPart):
-                    prepared.append(message)
-                    break
-            continue
-        if isinstance(message, ToolResultMessage):
-            call_id, name = ids.for_result(message.call_id), _legal_name(message.name)
-            if call_id != message.call_id or name != message.name:
-                message = attrs.evolve(message, call_id=call_id, name=name)
-        content = _without_blanks(message.content)
-        if content != message.content:
-            message = attrs.evolve(message, content=content)
-        prepared.append(message)
-    return prepared
+    def __init__(self) -> None:
+        self._begin("", ANY_ID)
+
+    def _begin(self, origin: str, valid_id: re.Pattern[str]) -> None:
+        self._rules = origin, valid_id
+        self._encoded: dict[object, dict[int, Any]] = {}
+        self._ids = _CallIds(valid_id)
+        self._seen: tuple[Message, ...] = ()
+        self._prepared: list[Message] = []
+
+    def prepare(
+        self, messages: tuple[Message, ...], origin: str, valid_id: re.Pattern[str]
+    ) -> list[Message]:
+        """`messages` as a provider will accept them.
+
+        - No text is blank, unless it carries provider data, and no message is empty. A reply that
+          is only reasoning is left out.
+        - Reasoning, signatures and provider data are kept only in replies from `origin`.
+        - Each call has a legal name, a JSON object as arguments, and an id that is unique and
+          matches `valid_id`. A replacement id is nine letters and digits, which suits everyone.
+        """
+        if (origin, valid_id) != self._rules or messages[: len(self._seen)] != self._seen:
+            self._begin(origin, valid_id)  # another model, or a hook has edited the history
+        fresh = [_prepare(message, origin, self._ids) for message in messages[len(self._seen) :]]
+        self._prepared += filter(None, fresh)
+        self._seen = messages
+        return self._prepared.copy()
+
+    def encoded(self, dialect: object) -> dict[int, Any]:
+        """Where a format may keep what it made of a prepared message, under the message's `id`."""
+        return self._encoded.setdefault(dialect, {})
+
+
+def _prepare(message: Message, origin: str, ids: "_CallIds") -> Message | None:
+    if isinstance(message, AssistantMessage):
+        parts = _reply_parts(message, message.origin == origin, ids)
+        if all(isinstance(part, ReasoningPart) for part in parts):
+            return None
+        return message if parts == message.content else attrs.evolve(message, content=parts)
+    if isinstance(message, ToolResultMessage):
+        call_id, name = ids.for_result(message.call_id), _legal_name(message.name)
+        if call_id != message.call_id or name != message.name:
+            message = attrs.evolve(message, call_id=call_id, name=name)
+    content = _without_blanks(message.content)
+    return message if content == message.content else attrs.evolve(message, content=content)
 
 
 class _CallIds:

@@ -1,5 +1,6 @@
 """What a model is asked."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,6 +9,7 @@ import attrs
 from .._values import json
 from .._values.limits import Limits
 from .._values.messages import Message
+from .replay import ANY_ID, Replay
 
 if TYPE_CHECKING:
     from .._http.leases import Lease
@@ -49,10 +51,18 @@ class Request:
     limits: Limits = attrs.field(default=Limits(), repr=False)
     # The turn's connections, so that they survive from step to step.
     _lease: "Lease | None" = attrs.field(default=None, eq=False, repr=False)
+    _replay: Replay = attrs.field(factory=Replay, eq=False, repr=False)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields changed."""
         return attrs.evolve(self, **changes)
+
+
+def prepared_history(
+    request: Request, origin: str, valid_id: re.Pattern[str] = ANY_ID
+) -> list[Message]:
+    """The request's messages as the provider at `origin` will accept them."""
+    return request._replay.prepare(request.messages, origin, valid_id)
 
 
 def instructions_with_schema(request: Request) -> str:

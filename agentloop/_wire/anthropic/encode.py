@@ -22,7 +22,7 @@ _BUDGETS = {"minimal": _MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
 
 def encode(request: Request, settings: Settings, *, cache_ttl: str | None = None) -> bytes:
     """The JSON body of a streaming request."""
-    messages, container = encode_history(request.messages, settings)
+    messages, container = encode_history(request, settings)
     max_tokens = settings.max_tokens or _MAX_TOKENS
     thinking, output_config = _thinking(settings, max_tokens)
     system = [request.instructions] if request.instructions.strip() else []

@@ -17,8 +17,9 @@ from ..._values.messages import (
     UserMessage,
     parse_arguments,
 )
-from .. import media, replay
+from .. import media
 from ..format import Settings
+from ..request import Request, prepared_history
 
 _Json = dict[str, Any]
 
@@ -27,9 +28,9 @@ _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _THINKING = ("thinking", "redacted_thinking")
 
 
-def encode_history(given: Iterable[Message], settings: Settings) -> tuple[list[_Json], str | None]:
+def encode_history(request: Request, settings: Settings) -> tuple[list[_Json], str | None]:
     """Messages whose roles alternate from a user's, and the container of any unfinished work."""
-    history = replay.prepare(given, origin=settings.origin, valid_id=_VALID_ID)
+    history = prepared_history(request, settings.origin, _VALID_ID)
     resumed = _resumed_reply(history, settings.origin)
     paired = _server_ids(history, "id") & _server_ids(history, "tool_use_id")
     waiting = _server_ids(resumed, "id") - paired

@@ -16,9 +16,10 @@ from ..._values.messages import (
     ToolCall,
     ToolResultMessage,
 )
-from .. import media, replay
+from .. import media
 from ..format import Settings, merge_body
-from ..request import Request, ToolSpec, instructions_with_schema
+from ..replay import ANY_ID
+from ..request import Request, ToolSpec, instructions_with_schema, prepared_history
 
 _Json = dict[str, Any]
 
@@ -36,10 +37,8 @@ _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}
 def encode(request: Request, settings: Settings) -> bytes:
     """The JSON body of a streaming request."""
     vendor = settings.vendor
-    history = replay.prepare(
-        request.messages, origin=settings.origin, valid_id=_VALID_IDS.get(vendor, replay.ANY_ID)
-    )
-    messages = _messages(history, vendor)
+    history = prepared_history(request, settings.origin, _VALID_IDS.get(vendor, ANY_ID))
+    messages = _messages(history, vendor, request._replay.encoded(vendor))
     response_format, instructions = _output_format(request, vendor)
     if instructions.strip():
         messages.insert(0, {"role": "system", "content": instructions})
@@ -98,17 +97,22 @@ def _tool(tool: ToolSpec) -> _Json:
     return {"type": "function", "function": function}
 
 
-def _messages(history: Iterable[Message], vendor: str) -> list[_Json]:
+def _messages(history: Iterable[Message], vendor: str, encoded: dict[int, _Json]) -> list[_Json]:
     messages: list[_Json] = []
     # All that the user side says before the next reply goes as one message: nothing may come
     # between a step's results, and many chat templates refuse two user messages in a row.
     said: list[Content] = []
     for message in history:
-        if isinstance(message, ToolResultMessage):
+        if not said and (known := encoded.get(id(message))):
+            messages.append(known)
+        elif isinstance(message, ToolResultMessage):
             messages.append(_result(message, said))
+            if not said:
+                encoded[id(message)] = messages[-1]
         elif not isinstance(message, AssistantMessage):
             said += message.content
         elif reply := _reply(message, vendor):
+            encoded[id(message)] = reply
             if said:
                 _add_user(messages, said, vendor)
                 said = []

@@ -6,9 +6,8 @@ from typing import Any
 
 from ..._values import json
 from ..._values.errors import ConfigError
-from .. import replay
 from ..format import Settings, merge_body
-from ..request import Request, ToolSpec
+from ..request import Request, ToolSpec, prepared_history
 from .contents import contents
 
 _Json = dict[str, Any]
@@ -39,7 +38,7 @@ def encode(request: Request, settings: Settings) -> bytes:
         elif settings.tool_choice in (None, "auto", "none"):  # all refuse it beside a forced call
             config["responseMimeType"] = "application/json"
             config["responseJsonSchema"] = request.output_schema
-    history = replay.prepare(request.messages, origin=settings.origin)
+    history = prepared_history(request, settings.origin)
     declarations = [_declaration(tool) for tool in request.tools]
     body: _Json = {
         "systemInstruction": {"parts": [{"text": text} for text in instructions]}

@@ -15,9 +15,9 @@ from ..._values.messages import (
     ToolCall,
     ToolResultMessage,
 )
-from .. import media, replay
+from .. import media
 from ..format import Settings, merge_body
-from ..request import Request, ToolSpec
+from ..request import Request, ToolSpec, prepared_history
 from .strict import is_strict
 
 _Json = dict[str, Any]
@@ -29,10 +29,14 @@ _NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be aske
 
 def encode(request: Request, settings: Settings) -> bytes:
     """The JSON body of a streaming request."""
+    history = prepared_history(request, settings.origin, _VALID_ID)
+    encoded = request._replay.encoded(settings.vendor)
     items: list[_Json] = []
-    for message in replay.prepare(request.messages, origin=settings.origin, valid_id=_VALID_ID):
+    for message in history:
         if isinstance(message, AssistantMessage):
-            items += _reply(message, settings.vendor)
+            if id(message) not in encoded:
+                encoded[id(message)] = _reply(message, settings.vendor)
+            items += encoded[id(message)]
         elif isinstance(message, ToolResultMessage):
             items.append(_result(message))
         else:
