@@ -21,12 +21,13 @@ class Lease:
     It costs nothing until it is used, and stays fit for use after a cancelled request.
     """
 
-    __slots__ = ("__weakref__", "_closed", "_idle", "_pool")
+    __slots__ = ("__weakref__", "_closed", "_idle", "_pool", "last_route")
 
     def __init__(self, pool: "Pool | None" = None) -> None:
         self._pool = pool
         self._idle: dict[Route, httpx.AsyncHTTPTransport] = {}
         self._closed = False
+        self.last_route: tuple[httpx.URL, Route] | None = None
 
     def take(self, route: "Route") -> "httpx.AsyncHTTPTransport":
         """A transport for one request. The caller must `give_back` or close it."""

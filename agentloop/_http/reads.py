@@ -55,14 +55,13 @@ class Body:
 
     def _begin(self) -> None:
         response = self._response
-        with contextlib.suppress(httpx.ResponseNotRead):
-            self._held = memoryview(response.content)  # httpx has already decompressed this
-            return
-        if response.is_stream_consumed:
-            raise httpx.StreamConsumed
-        if response.is_closed:
-            raise httpx.StreamClosed
-        self._inflater = Inflater.for_encoding(response.headers.get("content-encoding", ""))
+        if response.is_stream_consumed or response.is_closed:
+            with contextlib.suppress(httpx.ResponseNotRead):
+                self._held = memoryview(response.content)  # httpx has already decompressed this
+                return
+            raise httpx.StreamConsumed if response.is_stream_consumed else httpx.StreamClosed
+        if "content-encoding" in response.headers:
+            self._inflater = Inflater.for_encoding(response.headers["content-encoding"])
         assert isinstance(response.stream, httpx.AsyncByteStream)
         # `aiter_raw` would add a generator to every chunk, and close without a shield.
         response.is_stream_consumed = True

@@ -4,7 +4,6 @@ import functools
 import ipaddress
 import os
 import ssl
-import urllib.request
 from typing import Self
 
 import attrs
@@ -47,12 +46,21 @@ class Route:
 
 
 def _find_proxy(scheme: str, host: str, port: int) -> str:
-    proxies = urllib.request.getproxies_environment()
-    proxy = (proxies.get(scheme) or proxies.get("all") or "").strip()
-    exempt = (entry.strip().lower() for entry in proxies.get("no", "").split(","))
-    if not proxy or any(_covers(entry, host, port) for entry in exempt if entry):
+    if not (proxy := _variable(f"{scheme}_proxy") or _variable("all_proxy")):
+        return ""
+    exempt = (entry.strip().lower() for entry in _variable("no_proxy").split(","))
+    if any(_covers(entry, host, port) for entry in exempt if entry):
         return ""
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _variable(name: str) -> str:
+    """By urllib's rules, but without its scan of the whole environment for each request."""
+    value = os.environ.get(name)
+    # Under CGI, HTTP_PROXY comes from a request's header.
+    if value is None and not (name == "http_proxy" and "REQUEST_METHOD" in os.environ):
+        value = os.environ.get(name.upper())
+    return (value or "").strip()
 
 
 def _covers(entry: str, host: str, port: int) -> bool:

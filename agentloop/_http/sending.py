@@ -22,21 +22,21 @@ async def post(
         request = via.build_request("POST", url, headers=headers, content=body, timeout=None)
         request.stream = upload
         return await via.send(request, stream=True, follow_redirects=False)
+    if via.last_route is None or via.last_route[0] is not url:
+        via.last_route = url, Route.to(url)  # a turn reads the proxy variables once
     framing = {"host": url.netloc.decode(), "content-length": str(len(body))}
     try:
-        return await _send(
-            via, httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
-        )
+        request = httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
+        return await _send(via, via.last_route[1], request)
     finally:
         # httpx holds the request for as long as the response streams.
         upload.data = b""
 
 
-async def _send(lease: Lease, request: httpx.Request) -> httpx.Response:
-    route = Route.to(request.url)
+async def _send(lease: Lease, route: Route, request: httpx.Request) -> httpx.Response:
     while True:
         transport = lease.take(route)
-        dialling = request.extensions["trace"] = _Dialling()
+        dialling = _Dialling(request.extensions)
         try:
             response = await transport.handle_async_request(request)
         except BaseException as error:
@@ -56,15 +56,19 @@ async def _send(lease: Lease, request: httpx.Request) -> httpx.Response:
 class _Dialling:
     """Notes a new connection. httpcore leaves its socket open if a TLS handshake is cancelled."""
 
-    def __init__(self) -> None:
+    def __init__(self, extensions: dict[str, Any]) -> None:
         self.began = False
         self.socket: Closable | None = None
+        self._extensions = extensions
+        extensions["trace"] = self
 
     async def __call__(self, event: str, info: Mapping[str, Any]) -> None:
         if event.endswith(".connect_tcp.started"):
             self.began = True
-        elif event.endswith(".connect_tcp.complete"):
+            return
+        if event.endswith(".connect_tcp.complete"):
             self.socket = info["return_value"]
+        self._extensions.pop("trace", None)  # the rest is of no use, and tracing it is not free
 
 
 class _Upload(httpx.AsyncByteStream):

@@ -1,7 +1,6 @@
 """Calling a tool's function: in a task or a thread, within its timeout."""
 
 import inspect
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,18 +12,20 @@ from .definition import Tool
 
 
 async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
+    if tool.timeout is None:
+        return await (bound() if tool.is_async else _run_sync(tool, bound))
     # The shield is bounded: a tool that is not interruptible always has a timeout.
-    with trio.CancelScope(
-        relative_deadline=tool.timeout or math.inf, shield=not tool.interruptible
-    ):
-        if tool.is_async:
-            return await bound()
-        value = await _in_thread(bound, f"tool:{tool.name}")
-        return await value if inspect.isawaitable(value) else value
+    with trio.CancelScope(relative_deadline=tool.timeout, shield=not tool.interruptible):
+        return await (bound() if tool.is_async else _run_sync(tool, bound))
     raise ToolError(
         f"The call timed out after {tool.timeout:g} s and may have had effects. "
         "Ask for less at a time, or go on without it."
     )
+
+
+async def _run_sync(tool: Tool, bound: Callable[[], Any]) -> object:
+    value = await _in_thread(bound, f"tool:{tool.name}")
+    return await value if inspect.isawaitable(value) else value
 
 
 async def _in_thread(bound: Callable[[], Any], name: str) -> object:

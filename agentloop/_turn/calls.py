@@ -56,17 +56,19 @@ class CallRunner:
             yield batch
 
     async def _run_side_by_side(self, ready: deque[int]) -> None:
-        slots = trio.Semaphore(self._state.limits.max_tool_workers)
+        workers = self._state.limits.max_tool_workers
+        slots = trio.Semaphore(workers) if len(ready) > workers else None
         with bare_errors():
             async with trio.open_nursery() as nursery:
                 for _ in range(len(ready)):
-                    try:
-                        slots.acquire_nowait()
-                    except trio.WouldBlock:
-                        await slots.acquire()
+                    if slots is not None:
+                        try:
+                            slots.acquire_nowait()
+                        except trio.WouldBlock:
+                            await slots.acquire()
                     nursery.start_soon(self._work, ready, slots, name="tool")
 
-    async def _work(self, ready: deque[int], slots: trio.Semaphore) -> None:
+    async def _work(self, ready: deque[int], slots: trio.Semaphore | None) -> None:
         state = self._state
         try:
             # Trio runs tasks in any order, so each takes the next call once it is able to begin.
@@ -88,7 +90,8 @@ class CallRunner:
             state.stop("cancelled")  # for a KeyboardInterrupt; otherwise already so
             raise
         finally:
-            slots.release()
+            if slots is not None:
+                slots.release()
 
     async def _begin_limited(
         self, index: int, call: ToolCall, limiter: trio.CapacityLimiter

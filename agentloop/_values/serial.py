@@ -48,6 +48,10 @@ _EVENTS: dict[str, type] = {
     "turn_finished": events.TurnFinished,
 }
 _TAGS = {cls: tag for table in (_PARTS, _MESSAGES, _EVENTS) for tag, cls in table.items()}
+_FIELDS = {
+    cls: [(field.name, field.alias, field.default is None) for field in attrs.fields(cls)]
+    for cls in _TAGS
+}
 
 
 def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
@@ -56,14 +60,14 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
         names = ", ".join(cls.__name__ for cls in allowed.values())
         raise TypeError(f"Cannot dump a {type(value).__name__}. Pass one of {names}.")
     plain: dict[str, Any] = {"type": tag}
-    for field in attrs.fields(type(value)):
-        item = getattr(value, field.name)
-        if field.name == "content":
+    for name, alias, is_optional in _FIELDS[type(value)]:
+        item = getattr(value, name)
+        if name == "content":
             item = [_to_plain(part, _PARTS) for part in item]
-        elif field.name == "event":
+        elif name == "event":
             item = _to_plain(item, _EVENTS)
-        if item is not None or field.default is not None:
-            plain[field.alias] = item
+        if item is not None or not is_optional:
+            plain[alias] = item
     return plain
 
 

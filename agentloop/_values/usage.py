@@ -46,5 +46,16 @@ class Usage:
 
 def as_one_request(usage: Usage, model: str) -> Usage:
     """`usage`, counted as one request to `model`."""
-    own = attrs.evolve(usage, requests=1, by_model={})
-    return attrs.evolve(own, by_model={model: own})
+
+    def counted(by_model: dict[str, Usage]) -> Usage:
+        return Usage(
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cache_read_tokens=usage.cache_read_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+            reasoning_tokens=usage.reasoning_tokens,
+            requests=1,
+            by_model=by_model,
+        )
+
+    return counted({model: counted({})})

@@ -1,6 +1,7 @@
 """Where a request goes, and which key may go there."""
 
 import base64
+import functools
 import os
 import re
 import zlib
@@ -10,7 +11,7 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 import attrs
 
 from .._values.errors import ConfigError, ModelError
-from ._services import DIALECTS_BY_HOST, Service
+from ._services import DIALECTS_BY_HOST, SERVICES, Service
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
@@ -18,74 +19,83 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 @attrs.frozen(kw_only=True, repr=False)
 class Endpoint:
-    """A base URL and the key for it, which is empty if none is to be sent."""
+    """What follows from a base URL. It holds no API key, so it can be kept for later requests.
+
+    Attributes:
+        site: The host, and what tells apart the providers behind one gateway.
+        basic_token: The URL's user and password as an Authorization header carries them, or empty.
+    """
 
     base: SplitResult
-    key: str
-    dialect: str
-
-    @property
-    def host(self) -> str:
-        return self.base.hostname or ""
-
-    @property
-    def route(self) -> str:
-        """Tells apart the providers behind one gateway. Hashed, as a path may name an account."""
-        path = self.base.path.rstrip("/").removesuffix("/v1")
-        return f"/{zlib.crc32(path.encode()):08x}" if path else ""
-
-    @property
-    def vendor(self) -> str:
-        # Regions are subdomains, such as eu.api.openai.com.
-        parent = self.host.partition(".")[2]
-        return self.dialect or DIALECTS_BY_HOST.get(self.host) or DIALECTS_BY_HOST.get(parent, "")
-
-    @property
-    def basic_token(self) -> str:
-        """The URL's user and password as an Authorization header carries them, or empty."""
-        return _basic_token(self.base)
+    root: str
+    site: str
+    vendor: str
+    basic_token: str
+    needs_key: bool
 
     def url(self, path: str) -> str:
         """The URL of `path`, with both queries and without the user and password."""
         path, _, query = path.partition("?")
         query = "&".join(filter(None, [self.base.query, query]))
-        return f"{public_url(self.base).rstrip('/')}/{path}{'?' if query else ''}{query}"
+        return f"{self.root}/{path}{'?' if query else ''}{query}"
 
 
-def find_endpoint(service: Service, base_url: str | None, api_key: str | None) -> Endpoint:
-    """Fill in from the environment. Its key never goes to a `base_url=` argument."""
-    variables = " or ".join(service.key_variables)
+def find_endpoint(provider: str, base_url: str | None) -> Endpoint:
+    """The endpoint at `base_url`, or else the one that the environment or the table names."""
     if base_url is not None:
-        base = parse_base_url(base_url, "base_url=")
-        if not base.path.strip("/"):
-            base = base._replace(path=service.url_suffix)
-    else:
-        base = _base_from_environment(service)
+        return _endpoint(provider, base_url, True)
+    return _endpoint(provider, os.environ.get(SERVICES[provider].url_variable, "").strip(), False)
+
+
+def find_key(provider: str, endpoint: Endpoint, base_url: str | None, api_key: str | None) -> str:
+    """The key to send, or empty. The environment's never goes to a `base_url=` argument."""
+    names = SERVICES[provider].key_variables
     reads_variables = base_url is None and api_key is None
     if reads_variables:
-        keys = (clean_header(os.environ.get(name, ""), name) for name in service.key_variables)
+        keys = (clean_header(os.environ.get(name, ""), name) for name in names)
         api_key = next(filter(None, keys), "")
-    is_vendors = base.hostname == urlsplit(service.base_url).hostname
-    if not api_key and service.needs_key and is_vendors:
-        if reads_variables:
-            raise ModelError(
-                f"{variables} is not set.",
-                kind="auth",
-                next_action=f"Set {variables} or pass api_key=. "
-                "For a server of your own, pass base_url=.",
-            )
+    if api_key or not endpoint.needs_key:
+        return api_key or ""
+    variables = " or ".join(names)
+    if reads_variables:
         raise ModelError(
-            f"There is no key for {base.hostname}.",
+            f"{variables} is not set.",
             kind="auth",
-            next_action=f"Pass a key as api_key=. {variables} is read only when "
-            "api_key= and base_url= are both left out.",
+            next_action=f"Set {variables} or pass api_key=. "
+            "For a server of your own, pass base_url=.",
         )
-    return Endpoint(base=base, key=api_key or "", dialect=service.dialect)
+    raise ModelError(
+        f"There is no key for {endpoint.base.hostname}.",
+        kind="auth",
+        next_action=f"Pass a key as api_key=. {variables} is read only when "
+        "api_key= and base_url= are both left out.",
+    )
 
 
-def _base_from_environment(service: Service) -> SplitResult:
+@functools.lru_cache(maxsize=64)
+def _endpoint(provider: str, url: str, is_argument: bool) -> Endpoint:
+    service = SERVICES[provider]
+    base = _base_from_argument(service, url) if is_argument else _base_from_variable(service, url)
+    host, path = base.hostname or "", base.path.rstrip("/").removesuffix("/v1")
+    parent = host.partition(".")[2]  # regions are subdomains, such as eu.api.openai.com
+    return Endpoint(
+        base=base,
+        root=public_url(base).rstrip("/"),
+        # Hashed, as a path may name an account.
+        site=f"{host}/{zlib.crc32(path.encode()):08x}" if path else host,
+        vendor=service.dialect or DIALECTS_BY_HOST.get(host) or DIALECTS_BY_HOST.get(parent, ""),
+        basic_token=_basic_token(base),
+        needs_key=service.needs_key and host == urlsplit(service.base_url).hostname,
+    )
+
+
+def _base_from_argument(service: Service, url: str) -> SplitResult:
+    base = parse_base_url(url, "base_url=")
+    return base if base.path.strip("/") else base._replace(path=service.url_suffix)
+
+
+def _base_from_variable(service: Service, url: str) -> SplitResult:
     variable = service.url_variable
-    url = os.environ.get(variable, "").strip()
     if not url and not service.base_url:
         raise ConfigError(
             f"{variable} is not set.",

@@ -1,5 +1,6 @@
 """One request to a model's server, and the reading of its response."""
 
+import functools
 import ssl
 from collections.abc import Mapping
 from urllib.parse import urlsplit
@@ -32,7 +33,8 @@ _ERROR_BODY_SECONDS = 5.0
 _TRANSPORT_ERRORS = (httpx.HTTPError, OSError, UnreadableBodyError)
 
 
-def _parse_url(url: str) -> httpx.URL:
+@functools.lru_cache(maxsize=64)
+def parse_url(url: str) -> httpx.URL:
     try:
         parsed = httpx.URL(url)
         parsed.host.encode("idna")  # as the resolver will
@@ -49,7 +51,7 @@ def _parse_url(url: str) -> httpx.URL:
 class Exchange:
     """Runs once. Its errors may quote the server, so the caller must scrub them."""
 
-    _url: httpx.URL = attrs.field(converter=_parse_url)
+    _url: httpx.URL
     _headers: Mapping[str, str]
     _body: bytes
     _via: Lease | httpx.AsyncClient
@@ -89,7 +91,8 @@ class Exchange:
             reader.finish()
         finally:
             reader.settle_usage()  # the last event may be read only now
-        await decoder.reply.flush()
+        if not decoder.reply.flush_nowait():
+            await decoder.reply.flush()
 
     def proxy_secrets(self) -> list[str]:
         """The credentials of the proxy, if one was used."""

@@ -20,6 +20,7 @@ from ._endpoint import (
     clean_header,
     clean_headers,
     find_endpoint,
+    find_key,
     parse_base_url,
     public_url,
     secrets_in,
@@ -127,15 +128,16 @@ class HTTPModel(abc.ABC):
 
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
-        from ._exchange import Exchange  # httpx is slow to import
+        from ._exchange import Exchange, parse_url  # httpx is slow to import
 
-        service = SERVICES[self.provider or self._default_provider]
-        endpoint = find_endpoint(service, self.base_url, self.api_key)
-        reply.origin = f"{self._format}:{endpoint.host}{endpoint.route}"
+        provider = self.provider or self._default_provider
+        endpoint = find_endpoint(provider, self.base_url)
+        key = find_key(provider, endpoint, self.base_url, self.api_key)
+        reply.origin = f"{self._format}:{endpoint.site}"
         lease = request._lease or Lease()
         exchange = Exchange(
-            url=endpoint.url(self._path()),
-            headers=self._all_headers(endpoint),
+            url=parse_url(endpoint.url(self._path())),
+            headers=self._all_headers(endpoint, key),
             body=self._body(request, endpoint, reply.origin),
             via=self.client or lease,
             decoder=self._decoder(reply),
@@ -147,20 +149,20 @@ class HTTPModel(abc.ABC):
             await exchange.run()
         except AgentloopError as error:
             if isinstance(error, ModelError) and error.status in (404, 405):
-                asked = f"{public_url(endpoint.base).rstrip('/')}/{self._path().partition('?')[0]}"
+                asked = f"{endpoint.root}/{self._path().partition('?')[0]}"
                 error.next_action += f" The request went to {asked}."
             values = self.extra_headers.values()
             tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
             in_urls = [*secrets_in(endpoint.base), *exchange.proxy_secrets()]
-            scrub(error, [endpoint.key, *values, *tokens, *in_urls])
+            scrub(error, [key, *values, *tokens, *in_urls])
             raise
         finally:
             if lease is not request._lease:
                 await lease.aclose()
 
-    def _all_headers(self, endpoint: Endpoint) -> dict[str, str]:
+    def _all_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:
         basic = {"authorization": f"Basic {token}"} if (token := endpoint.basic_token) else {}
-        return {**basic, **self._headers(endpoint.key), **self.extra_headers}
+        return {**basic, **self._headers(key), **self.extra_headers}
 
     def _tool_choice(self, request: Request) -> str | None:
         choice = request.tool_choice or self.tool_choice

@@ -18,18 +18,19 @@ class Watchdog:
 
     def __init__(self, decoder: Decoder, idle_timeout: float, progress_timeout: float) -> None:
         self.scope = trio.CancelScope()
+        self._clock = trio.lowlevel.current_clock()  # read for every chunk
         self._decoder = decoder
         self._idle_timeout = idle_timeout
         self._progress_timeout = progress_timeout
         # Moving a deadline is costly, so a move smaller than this is skipped.
-        self._slack = min(0.01, idle_timeout / 100, progress_timeout / 100)
+        self._slack = min(idle_timeout, progress_timeout, 500) / 1000
         self._progress = (-1, False, False)
         self._progress_due = self._idle_due = self._armed = math.inf
         self.heard()
 
     def heard(self) -> None:
         """Note that bytes have arrived and been decoded."""
-        now = trio.current_time()
+        now = self._clock.current_time()
         decoder = self._decoder
         progress = (decoder.reply.progress, decoder.complete, decoder.ended)
         if progress != self._progress:
