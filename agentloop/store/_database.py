@@ -64,6 +64,11 @@ async def in_thread(function: Callable[[], T]) -> T:
     )
 
 
+def is_outage(error: Exception) -> bool:
+    """Whether the whole database is out of reach, so that no smaller write would do better."""
+    return isinstance(error, StoreError) and error.code == "store_unavailable"
+
+
 class Rounds:
     """Runs a function once for all who ask while it is busy. The first to ask runs it."""
 
@@ -146,9 +151,8 @@ class _Lane:
         try:
             self._transact(functools.partial(_run_jobs, jobs))
         except Exception as error:
-            is_general = isinstance(error, StoreError) and error.code == "store_unavailable"
             for job in jobs:
-                if len(jobs) > 1 and not is_general:
+                if len(jobs) > 1 and not is_outage(error):
                     self._run_together([job])  # so that one job's fault is not another's
                 else:
                     job.error = copy.copy(error) if len(jobs) > 1 else error

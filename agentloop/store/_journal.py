@@ -4,6 +4,7 @@ Each write holds a turn's events and its history as they stood at one scheduling
 always agree. Deltas wait a moment, and all turns then share one transaction.
 """
 
+import copy
 import functools
 import os
 import time
@@ -17,12 +18,13 @@ from .._turn.state import TurnState
 from .._values.events import Event, StepStarted, ToolFinished, ToolStarted, TurnFinished
 from .._values.messages import Message
 from .._values.serial import dump_event
-from ._database import Connection, Database, Rounds
+from ._database import Connection, Database, Rounds, is_outage
 from ._following import Signals
 from ._records import StoredMessage
 from ._writes import Entry, Progress, event_line, record, taken_over
 
 _BATCH_SECONDS = 0.025
+_TURNS_PER_STATEMENT = 500
 _MAX_UNWRITTEN_CHARACTERS = 2**20
 
 
@@ -217,9 +219,7 @@ class Recorder:
         if not journals:
             return
         entries = [journal.entry() for journal in journals]
-        outcomes = await self._database.write_each(
-            [functools.partial(record, entry=entry) for entry in entries]
-        )
+        outcomes = await self._write(entries, _TURNS_PER_STATEMENT)
         for journal, entry, outcome in zip(journals, entries, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 journal.note_failure(outcome)
@@ -227,3 +227,18 @@ class Recorder:
                 journal.note_written(entry, outcome)
                 if entry.lines:
                     self._signals.fire(entry.turn_id)
+
+    async def _write(self, entries: list[Entry], size: int) -> list[str | Exception | None]:
+        groups = [entries[start : start + size] for start in range(0, len(entries), size)]
+        written = await self._database.write_each(
+            [functools.partial(record, entries=group) for group in groups]
+        )
+        outcomes: list[str | Exception | None] = []
+        for group, outcome in zip(groups, written, strict=True):
+            if not isinstance(outcome, Exception):
+                outcomes += outcome
+            elif len(group) == 1 or is_outage(outcome):
+                outcomes += [outcome, *(copy.copy(outcome) for _ in group[1:])]
+            else:
+                outcomes += await self._write(group, 1)  # one turn's fault is not another's
+        return outcomes

@@ -82,60 +82,73 @@ def taken_over(turn_id: str) -> StoreError:
     )
 
 
-def record(db: Connection, entry: Entry) -> str | None:
-    """Write the entry, if its owner still is the owner. Returns any stop that is asked for."""
+def record(db: Connection, entries: Sequence[Entry]) -> list[str | StoreError | None]:
+    """Write the entries whose owners still own their turns, in a fixed number of statements.
+
+    Gives for each the stop that is asked for, if any, or why it was refused.
+    """
     rows = db.execute(
-        "SELECT owner, last_seq, finished_at, stop_request FROM agentloop_turns WHERE id = ?"
-        + db.for_update,
-        [entry.turn_id],
+        "SELECT id, owner, last_seq, finished_at, stop_request FROM agentloop_turns"
+        f" WHERE id IN ({', '.join('?' * len(entries))}) ORDER BY id{db.for_update}",
+        [entry.turn_id for entry in entries],
     )
-    if not rows or rows[0][0] != entry.owner:
-        raise taken_over(entry.turn_id)
-    _, stored_seq, finished_at, stop_request = rows[0]
-    if finished_at is None:  # or this is a repeat, after a commit whose answer was lost
-        _write(db, entry, stored_seq)
-    return stop_request  # type: ignore[no-any-return]
+    found = {(row[0], row[1]): row[2:] for row in rows}
+    due: list[tuple[Entry, int]] = []
+    outcomes: list[str | StoreError | None] = []
+    for entry in entries:
+        if (row := found.get((entry.turn_id, entry.owner))) is None:
+            outcomes.append(taken_over(entry.turn_id))
+            continue
+        stored_seq, finished_at, stop_request = row
+        if finished_at is None:  # or this is a repeat, after a commit whose answer was lost
+            due.append((entry, stored_seq))
+        outcomes.append(stop_request)
+    _write(db, *due)
+    return outcomes
 
 
-def _write(db: Connection, entry: Entry, stored_seq: int) -> None:
-    now, outcome = db.now(), entry.outcome
-    db.execute(
+def _write(db: Connection, *due: tuple[Entry, int]) -> None:
+    """Each entry comes with the `seq` up to which its turn's events are stored already."""
+    now = db.now()
+    turns, gaps, messages, events = [], [], [], []
+    for entry, stored_seq in due:
+        outcome = entry.outcome
+        turns.append(
+            (
+                entry.owner,
+                now + entry.lease,
+                entry.last_seq,
+                json.dumps(entry.progress).decode(),
+                now if outcome else None,
+                dump_event(outcome) if outcome else None,
+                entry.stop_reason,
+                entry.turn_id,
+            )
+        )
+        for position, message in entry.messages.items():
+            place = entry.conversation_id, position
+            if message is None:
+                gaps.append(place)
+            else:
+                messages.append((*place, entry.turn_id, dump_messages([message])))
+        if entry.last_seq > stored_seq:
+            lines = entry.lines[stored_seq - entry.last_seq :]
+            events += [(entry.turn_id, stored_seq + end, body) for end, body in _in_rows(lines)]
+            db.announce(entry.turn_id)
+    db.execute_many(
         "UPDATE agentloop_turns SET owner = ?, lease_until = ?, last_seq = ?, progress = ?,"
         " finished_at = ?, outcome = ?, stop_request = COALESCE(stop_request, ?) WHERE id = ?",
-        [
-            entry.owner,
-            now + entry.lease,
-            entry.last_seq,
-            json.dumps(entry.progress).decode(),
-            now if outcome else None,
-            dump_event(outcome) if outcome else None,
-            entry.stop_reason,
-            entry.turn_id,
-        ],
+        turns,
     )
-    for position, message in entry.messages.items():
-        if message is None:
-            db.execute(
-                "DELETE FROM agentloop_messages WHERE conversation_id = ? AND position = ?",
-                [entry.conversation_id, position],
-            )
-    if rows := [
-        (entry.conversation_id, position, entry.turn_id, dump_messages([message]))
-        for position, message in entry.messages.items()
-        if message is not None
-    ]:
-        db.execute_many(
-            "INSERT INTO agentloop_messages VALUES (?, ?, ?, ?)"
-            " ON CONFLICT (conversation_id, position) DO UPDATE SET body = excluded.body",
-            rows,
-        )
-    if entry.last_seq > stored_seq:
-        lines = entry.lines[stored_seq - entry.last_seq :]
-        db.execute_many(
-            "INSERT INTO agentloop_events VALUES (?, ?, ?)",
-            [(entry.turn_id, stored_seq + end, body) for end, body in _in_rows(lines)],
-        )
-        db.announce(entry.turn_id)
+    db.execute_many(
+        "DELETE FROM agentloop_messages WHERE conversation_id = ? AND position = ?", gaps
+    )
+    db.execute_many(
+        "INSERT INTO agentloop_messages VALUES (?, ?, ?, ?)"
+        " ON CONFLICT (conversation_id, position) DO UPDATE SET body = excluded.body",
+        messages,
+    )
+    db.execute_many("INSERT INTO agentloop_events VALUES (?, ?, ?)", events)
 
 
 def _in_rows(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
@@ -183,7 +196,7 @@ def begin(
         " last_seq, progress, started_at) VALUES (?, ?, ?, ?, '', 0, 0, '{}', ?)",
         [entry.turn_id, conversation_id, number, metadata, db.now()],
     )
-    _write(db, entry, 0)
+    _write(db, (entry, 0))
     return abandoned.record.id if abandoned else None
 
 
@@ -197,7 +210,7 @@ def take_over(db: Connection, entry: Entry, seen: TurnRow) -> str | None:
     if turn.owner != entry.owner:
         if _has_gone_on(turn, seen):
             raise ConversationBusyError.of(entry.conversation_id, entry.turn_id)
-        _write(db, entry, turn.record.last_seq)
+        _write(db, (entry, turn.record.last_seq))
     return turn.stop_request
 
 
@@ -233,7 +246,7 @@ def abandon(db: Connection, turn: TurnRow, reason: str) -> None:
         progress=progress,
         outcome=outcome,
     )
-    _write(db, entry, record.last_seq)
+    _write(db, (entry, record.last_seq))
 
 
 def request_stop(db: Connection, turn_id: str, reason: str) -> bool:
