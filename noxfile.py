@@ -1,11 +1,14 @@
 """The project's checks. `nox` runs the quick ones and `nox --list` shows them all."""
 
+import os
 from pathlib import Path
 
 import nox
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|venv"
+# Many tests start processes, which would compile every import again where bytecode is not saved.
+os.environ.setdefault("UV_COMPILE_BYTECODE", "1")
 
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 SUITES = [

@@ -8,7 +8,7 @@ import pytest
 
 from tests.bench import peers
 from tests.bench.report import Report
-from tests.bench.running import DRIVERS, Command, Runner, ours
+from tests.bench.running import DRIVERS, Command, Runner
 
 REPORT = pytest.StashKey[Report]()
 
@@ -54,19 +54,24 @@ def runner(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def side_by_side(pytestconfig, runner, report, outside_environment):
+def side_by_side(pytestconfig, runner, report, outside_environment, tmp_path_factory):
     """Gives a workload's runs by library. Two tests of one workload share them."""
-    others = {"Floor": ("with_floor", sys.executable)}
+    # Like each peer, agentloop is installed alone: httpx imports click and h2 if it finds them.
+    project = ["--reinstall-package", "trio-agentloop", pytestconfig.rootpath]
+    own = peers.make_environment(tmp_path_factory.mktemp("own"), project, outside_environment)
+    libraries = {"agentloop": ("with_agentloop", own), "Floor": ("with_floor", own)}
     for name in pytestconfig.option.peers.split(","):
         python = peers.install(name, outside_environment)
         report.peer_versions.append(peers.installed_version(name, python))
-        others |= {label: (driver, python) for label, driver in peers.PEERS[name].drivers.items()}
+        for label, driver in peers.PEERS[name].drivers.items():
+            libraries[label] = driver, python
 
     @functools.cache
     def measure(workload):
-        commands = {"agentloop": ours(workload)}
-        for label, (driver, python) in others.items():
-            commands[label] = Command(driver, (workload,), python)
+        commands = {
+            label: Command(driver, (workload,), python)
+            for label, (driver, python) in libraries.items()
+        }
         if workload == "cold":
             # This run is not counted. It writes the bytecode of all that the later ones import.
             for label, command in commands.items():

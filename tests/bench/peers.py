@@ -33,15 +33,20 @@ def install(name, environment):
     """Gives the peer's Python, having installed its newest release if there was none."""
     folder = ENVIRONMENTS / name
     if not (folder / "ready").exists():
-        uv = shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
-        if not uv:
-            pytest.fail("Installing the peers needs uv. Run `nox -s bench`.", pytrace=False)
-        for arguments in (
-            ["venv", "--clear", "--python", sys.executable, folder],
-            ["pip", "install", "--compile-bytecode", "--python", folder, *PEERS[name].requirements],
-        ):
-            subprocess.run([uv, "--quiet", *arguments], check=True, env=environment, timeout=900)
+        make_environment(folder, PEERS[name].requirements, environment)
         (folder / "ready").touch()
+    return folder / "bin" / "python"
+
+
+def make_environment(folder, requirements, environment):
+    uv = shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
+    if not uv:
+        pytest.fail("Making the environments needs uv. Run `nox -s bench`.", pytrace=False)
+    for arguments in (
+        ["venv", "--clear", "--python", sys.executable, folder],
+        ["pip", "install", "--compile-bytecode", "--python", folder, *requirements],
+    ):
+        subprocess.run([uv, "--quiet", *arguments], check=True, env=environment, timeout=900)
     return folder / "bin" / "python"
 
 
