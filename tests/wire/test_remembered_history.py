@@ -1,0 +1,97 @@
+"""What a turn remembers of its earlier requests never changes a later one."""
+
+import itertools
+
+import attrs
+import httpx
+import pytest
+import trio
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from agentloop import TextPart
+from agentloop.models import Reply, Request, Retry
+from tests.wire.harness import FORMATS, SSE, Pieces
+from tests.wire.test_any_history import PROVIDERS, plans, run_turn
+
+# A format and a vendor. Those of one format share the address that its replies came from.
+TARGETS = [
+    ("chat", "azure"),
+    ("chat", "deepseek"),
+    ("chat", "mistral"),
+    ("responses", "azure"),
+    ("responses", "groq"),
+    ("anthropic", "anthropic"),
+    ("gemini", "gemini"),
+]
+
+
+def reword(messages, at):
+    edited = attrs.evolve(messages[at], content=(TextPart("Edited."), *messages[at].content))
+    return (*messages[:at], edited, *messages[at + 1 :])
+
+
+EDITS = {
+    "none": lambda messages, at: messages,
+    "reword": reword,
+    "trim the start": lambda messages, at: messages[at:],
+    "trim the end": lambda messages, at: messages[: at + 1],
+    "repeat": lambda messages, at: (*messages, *messages[at:]),
+    "copy": lambda messages, at: tuple(attrs.evolve(message) for message in messages),
+}
+steps = st.tuples(
+    st.integers(0, 3), st.sampled_from(list(EDITS)), st.integers(0, 20), st.sampled_from(TARGETS)
+)
+
+
+async def body_sent(target, request):
+    format, vendor = target
+    bodies = []
+
+    def respond(sent):
+        bodies.append(sent.content)
+        stream = Pieces([FORMATS[format].last_reply])
+        return httpx.Response(200, headers={"content-type": SSE}, stream=stream)
+
+    async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
+        model = FORMATS[format].model(
+            "gemini-3-pro" if format == "gemini" else "m",
+            base_url=f"http://127.0.0.{list(PROVIDERS).index(format) + 1}:1",
+            api_key="key-for-tests",
+            retry=Retry(attempts=1),
+            client=client,
+            provider=vendor,
+        )
+        await model.respond(request, Reply(max_bytes=2**20))
+    (body,) = bodies
+    return body
+
+
+async def compare(format, plans, steps):
+    history, serials = (), itertools.count()
+    for plan in [attrs.evolve(plans[0], provider=format), *plans[1:]]:
+        history = await run_turn(plan, history, serials)
+    usual, *siblings = [target for target in TARGETS if target[0] == format]
+    request, rest = Request(messages=history[:1]), history[1:]
+    for growth, edit, at, other in steps:
+        grown, rest = request.messages + rest[:growth], rest[growth:]
+        edited = EDITS[edit](grown, at % len(grown))
+        targets = [usual, *siblings, other, usual]
+        for target, messages in [(usual, grown), *((target, edited) for target in targets)]:
+            request = request.replace(messages=messages)  # as a hook does: the memory is shared
+            afresh = Request(messages=messages)
+            assert await body_sent(target, request) == await body_sent(target, afresh)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@settings(
+    max_examples=15,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(st.lists(plans, min_size=2, max_size=3), st.lists(steps, min_size=4, max_size=6))
+def test_requests_match_those_encoded_afresh(format, plans, steps):
+    """Byte for byte, as the history grows, is edited or trimmed, and the model changes."""
+    trio.run(compare, format, plans, steps)
