@@ -55,7 +55,7 @@ def _find_proxy(scheme: str, host: str, port: int) -> str:
 
 
 def _variable(name: str) -> str:
-    """By urllib's rules, but without its scan of the whole environment for each request."""
+    """The lower-case variable, even if empty, or else the upper-case one. Not a mixed spelling."""
     value = os.environ.get(name)
     # Under CGI, HTTP_PROXY comes from a request's header.
     if value is None and not (name == "http_proxy" and "REQUEST_METHOD" in os.environ):

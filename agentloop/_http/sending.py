@@ -22,15 +22,20 @@ async def post(
         request = via.build_request("POST", url, headers=headers, content=body, timeout=None)
         request.stream = upload
         return await via.send(request, stream=True, follow_redirects=False)
-    if via.last_route is None or via.last_route[0] is not url:
-        via.last_route = url, Route.to(url)  # a turn reads the proxy variables once
     framing = {"host": url.netloc.decode(), "content-length": str(len(body))}
     try:
         request = httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
-        return await _send(via, via.last_route[1], request)
+        return await _send(via, route_of(via, url), request)
     finally:
         # httpx holds the request for as long as the response streams.
         upload.data = b""
+
+
+def route_of(lease: Lease, url: httpx.URL) -> Route:
+    """The proxy variables are read again only when the turn's URL changes."""
+    if lease.last_route is None or lease.last_route[0] is not url:
+        lease.last_route = url, Route.to(url)
+    return lease.last_route[1]
 
 
 async def _send(lease: Lease, route: Route, request: httpx.Request) -> httpx.Response:

@@ -11,8 +11,7 @@ import httpx
 from .._http.inflate import ACCEPT_ENCODING
 from .._http.leases import Lease
 from .._http.reads import Body, read_head, refuse_declared_size
-from .._http.routes import Route
-from .._http.sending import post
+from .._http.sending import post, route_of
 from .._values.errors import ConfigError, ModelError, UnreadableBodyError
 from .._values.limits import reply_too_large
 from .._wire import failures
@@ -107,7 +106,7 @@ class Exchange:
 
     @property
     def _proxy(self) -> str:
-        return Route.to(self._url).proxy if isinstance(self._via, Lease) else ""
+        return route_of(self._via, self._url).proxy if isinstance(self._via, Lease) else ""
 
     async def _send(self) -> httpx.Response:
         if isinstance(self._via, httpx.AsyncClient) and self._via.is_closed:

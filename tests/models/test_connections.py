@@ -300,3 +300,14 @@ async def test_invalid_proxy_is_not_quoted(monkeypatch, refusing_address):
     with pytest.raises(ConfigError, match="HTTP_PROXY") as caught:
         await agent_at(f"http://{refusing_address}").run("go")
     assert "hunter2" not in str(caught.value)
+
+
+async def test_error_is_about_the_proxy_that_was_used(monkeypatch, refusing_address):
+    """A turn keeps its proxy when the variable changes, and so must the error's advice."""
+    monkeypatch.setenv("HTTP_PROXY", f"http://{refusing_address}")
+    model = agent_at(f"http://{refusing_address}").model
+    request = Request(messages=[UserMessage("go")], lease=Lease())
+    for _ in range(2):
+        with pytest.raises(ModelError, match="through the proxy"):
+            await model.respond(request, Reply(max_bytes=1000))
+        monkeypatch.delenv("HTTP_PROXY", raising=False)
