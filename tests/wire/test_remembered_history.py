@@ -46,6 +46,7 @@ steps = st.tuples(
 
 async def body_sent(target, request):
     format, vendor = target
+    path = "/openai/v1" if format in ("chat", "responses") else ""  # as Azure adds it
     bodies = []
 
     def respond(sent):
@@ -56,7 +57,7 @@ async def body_sent(target, request):
     async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
         model = FORMATS[format].model(
             "gemini-3-pro" if format == "gemini" else "m",
-            base_url=f"http://127.0.0.{list(PROVIDERS).index(format) + 1}:1",
+            base_url=f"http://127.0.0.{list(PROVIDERS).index(format) + 1}:1{path}",
             api_key="key-for-tests",
             retry=Retry(attempts=1),
             client=client,
