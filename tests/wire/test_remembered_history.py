@@ -6,13 +6,13 @@ import attrs
 import httpx
 import pytest
 import trio
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from agentloop import TextPart
 from agentloop.models import Reply, Request, Retry
 from tests.wire.harness import FORMATS, SSE, Pieces
-from tests.wire.test_any_history import PROVIDERS, plans, run_turn
+from tests.wire.test_any_history import PROVIDERS, Call, Plan, Thought, plans, run_turn
 
 # A format and a vendor. Those of one format share the address that its replies came from.
 TARGETS = [
@@ -89,8 +89,12 @@ async def compare(format, plans, steps):
     max_examples=15,
     derandomize=True,
     deadline=None,
-    phases=[Phase.generate],
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
+)
+@example(  # replies that follow results, which is where vendors' dialects differ
+    plans=[Plan("chat", replies=[([Thought(False), Call("call_1", "look", "{}")], False)] * 3)],
+    steps=[(3, "none", 0, TARGETS[0])] * 3,
 )
 @given(st.lists(plans, min_size=2, max_size=3), st.lists(steps, min_size=4, max_size=6))
 def test_requests_match_those_encoded_afresh(format, plans, steps):
