@@ -17,7 +17,8 @@ from tests.wire.test_any_history import PROVIDERS, Call, Plan, Thought, plans, r
 # A format and a vendor. Those of one format share the address that its replies came from.
 TARGETS = [
     ("chat", "azure"),
-    ("chat", "deepseek"),
+    ("chat", "groq"),
+    ("chat", "deepseek"),  # the same rule for ids, so only the dialect differs
     ("chat", "mistral"),
     ("responses", "azure"),
     ("responses", "groq"),
