@@ -13,6 +13,7 @@ import trio
 from .._turn.turn import require_trio
 from .._values.errors import ConfigError
 from .._values.events import Event
+from .._values.extras import needs_extra
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message
@@ -200,11 +201,17 @@ class _Messages:
 
 def _connect(url: str | os.PathLike[str], create: bool) -> Backend:
     text = os.fspath(url) if isinstance(url, str | os.PathLike) else ""
+    if text.startswith(("postgresql://", "postgres://")):
+        with needs_extra("postgres"):
+            from ._postgres import Postgres
+        return Postgres(text, create=create)
     path = text.removeprefix("sqlite:///")
-    if "://" in path or path in ("", ":memory:") or (text.startswith("sqlite:") and path == text):
+    lacks_slashes = text.startswith(("sqlite:", "postgresql:", "postgres:")) and path == text
+    if "://" in path or path in ("", ":memory:") or lacks_slashes:
         raise ConfigError(
-            "The store's URL names no database file.",  # unquoted: it may hold a password
-            next_action="Use sqlite:///relative.db or sqlite:////absolute.db.",
+            "The store's URL names no database.",  # unquoted: it may hold a password
+            next_action="Use sqlite:///relative.db, sqlite:////absolute.db "
+            "or postgresql://user:password@host/database.",
         )
     return SQLite(Path(path), create=create)
 
@@ -216,8 +223,9 @@ async def open_store(
     """Open a store for the length of the block, migrating an older one.
 
     Args:
-        url: `sqlite:///relative.db`, `sqlite:////absolute.db`, or a file's path.
-        create: Whether to make the store if there is none.
+        url: `sqlite:///relative.db`, `sqlite:////absolute.db`, a file's path, or, with the
+            `postgres` extra, `postgresql://user:password@host/database`.
+        create: Whether to make the store if there is none. A PostgreSQL database must exist.
         lease: Seconds of silence after which this process's turns count as interrupted.
 
     Raises:

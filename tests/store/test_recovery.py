@@ -1,10 +1,12 @@
-"""Recovery from any commit. A crash is a copy of the file, with every lease run out."""
+"""Recovery from any commit. A crash is a copy of the store, with every lease run out.
+
+For another kind of store, import these and give `url` and `database` fixtures of its own.
+"""
 
 import collections
 import contextlib
 import itertools
 import sqlite3
-import time
 from typing import TypedDict
 
 import pytest
@@ -37,20 +39,32 @@ class Count(TypedDict):
     n: int
 
 
+class SQLiteFiles:
+    backend = _sqlite.SQLite
+
+    def expire_leases(self, path):
+        with contextlib.closing(sqlite3.connect(path)) as connection:
+            connection.executescript("UPDATE agentloop_turns SET lease_until = 0")
+
+    def crash(self, path):
+        copy = path.with_name(f"{next(_copies)}.db")
+        with (
+            contextlib.closing(sqlite3.connect(path)) as source,
+            contextlib.closing(sqlite3.connect(copy)) as target,
+        ):
+            source.backup(target)
+        self.expire_leases(copy)
+        return copy
+
+
 @pytest.fixture
-def path(tmp_path):
+def url(tmp_path):
     return tmp_path / "chat.db"
 
 
-def crash(path):
-    copy = path.with_name(f"{next(_copies)}.db")
-    with (
-        contextlib.closing(sqlite3.connect(path)) as source,
-        contextlib.closing(sqlite3.connect(copy)) as target,
-    ):
-        source.backup(target)
-        target.executescript("UPDATE agentloop_turns SET lease_until = 0")
-    return copy
+@pytest.fixture
+def database():
+    return SQLiteFiles()
 
 
 async def hang(ctx: ToolContext):
@@ -58,18 +72,18 @@ async def hang(ctx: ToolContext):
     await trio.sleep_forever()
 
 
-async def crash_in_tool(path, agent):
-    async with serving(path) as scheduler:
+async def crash_in_tool(url, database, agent):
+    async with serving(url) as scheduler:
         await scheduler.start_turn(agent, "go", turn_id="t", conversation_id="c")
         async with scheduler.follow("t") as events:
             await read_until(events, CustomEvent)
-        return crash(path)
+        return database.crash(url)
 
 
-async def test_a_new_turn_never_overwrites_a_turn_resumed_while_it_waited(path):
+async def test_a_new_turn_never_overwrites_a_turn_resumed_while_it_waited(url, database):
     """The history that it read is stale by then."""
     agent = agent_calling(hang)
-    copy = await crash_in_tool(path, agent)
+    copy = await crash_in_tool(url, database, agent)
 
     async def ask():
         with pytest.raises(ConversationBusyError):
@@ -88,15 +102,15 @@ async def test_a_new_turn_never_overwrites_a_turn_resumed_while_it_waited(path):
 
 
 @pytest.mark.parametrize("how", ["stop", "second crash"])
-async def test_a_begun_idempotent_call_never_turns_into_not_run(path, how):
+async def test_a_begun_idempotent_call_never_turns_into_not_run(url, database, how):
     """Even if the resumed turn ends before it can repeat the call."""
     agent = agent_calling(tool(hang, idempotent=True))
-    copy = await crash_in_tool(path, agent)
+    copy = await crash_in_tool(url, database, agent)
     async with serving(copy, max_turns=1) as scheduler:
         await scheduler.start_turn(HANGING, "go")
         handle = await scheduler.resume_turn(agent, "t")
         if how == "second crash":
-            copy = crash(copy)
+            copy = database.crash(copy)
         handle.stop()
         result = await handle.wait()
     async with open_store(copy) as store:
@@ -105,7 +119,7 @@ async def test_a_begun_idempotent_call_never_turns_into_not_run(path, how):
     assert statuses(result) == ["interrupted"]
 
 
-async def test_a_stop_outlasts_a_crash_while_reaping(path):
+async def test_a_stop_outlasts_a_crash_while_reaping(url, database):
     """The calls that the stop prevented do not run on resume."""
     release, runs = trio.Event(), []
 
@@ -115,19 +129,19 @@ async def test_a_stop_outlasts_a_crash_while_reaping(path):
             await release.wait()
 
     agent = agent_calling(slow, tool(lambda: runs.append(1), name="pay", sequential=True))
-    async with serving(path) as scheduler:
+    async with serving(url) as scheduler:
         await scheduler.start_turn(agent, "go", turn_id="t")
         async with scheduler.follow("t") as events:
             await read_until(events, CustomEvent)
         await scheduler.store.request_stop("t", "no!")
-        copy = crash(path)
+        copy = database.crash(url)
         release.set()
     async with serving(copy) as scheduler:
         result = await (await scheduler.resume_turn(agent, "t")).wait()
     assert (result.stop_reason, runs) == ("no!", [])
 
 
-async def test_an_owner_replaced_through_its_own_store_begins_no_tool(path, monkeypatch):
+async def test_an_owner_replaced_through_its_own_store_begins_no_tool(url, database):
     """Two schedulers may share a store."""
     release, runs = trio.Event(), []
 
@@ -136,11 +150,11 @@ async def test_an_owner_replaced_through_its_own_store_begins_no_tool(path, monk
         await release.wait()
 
     agent = agent_calling(wait, tool(lambda: runs.append(1), name="pay", sequential=True))
-    async with serving(path) as one, open_scheduler(store=one.store) as two:
+    async with serving(url) as one, open_scheduler(store=one.store) as two:
         old = await one.start_turn(agent, "go", turn_id="t")
         async with one.follow("t") as events:
             await read_until(events, CustomEvent)
-        monkeypatch.setattr(_sqlite._Connection, "now", lambda _: time.time() + 60)
+        database.expire_leases(url)
         await (await two.resume_turn(agent, "t")).wait()
         release.set()
         result = await old.wait()
@@ -148,7 +162,7 @@ async def test_an_owner_replaced_through_its_own_store_begins_no_tool(path, monk
     assert result.error.code == "turn_taken_over"
 
 
-async def test_events_that_waited_for_a_slow_consumer_are_sent_on_resume(path):
+async def test_events_that_waited_for_a_slow_consumer_are_sent_on_resume(url, database):
     """A finished call gets its ToolFinished, and a waiting steer its Steered."""
 
     async def fill(ctx: ToolContext):
@@ -156,7 +170,7 @@ async def test_events_that_waited_for_a_slow_consumer_are_sent_on_resume(path):
 
     agent = agent_calling(fill, limits=Limits(event_buffer=1))
     async with (
-        serving(path, lease=0.5) as scheduler,
+        serving(url, lease=0.5) as scheduler,
         scheduler.open_turn(agent, "go", turn_id="t") as turn,
     ):
         await read_until(turn, ToolStarted)
@@ -166,14 +180,14 @@ async def test_events_that_waited_for_a_slow_consumer_are_sent_on_resume(path):
             while "ok" not in seen:  # no event tells of it, so it goes with a lease renewal
                 await trio.sleep(0.01)
                 seen = [getattr(each, "status", "") for each in await stored(scheduler.store, "t")]
-        copy = crash(path)
+        copy = database.crash(url)
     async with serving(copy) as scheduler:
         await (await scheduler.resume_turn(agent, "t")).wait()
         events = of_type(await followed(scheduler.store, "t"), ToolStarted, ToolFinished, Steered)
     assert [type(event) for event in events] == [ToolStarted, ToolFinished, Steered]
 
 
-async def test_a_turn_resumes_from_every_commit(path, monkeypatch):
+async def test_a_turn_resumes_from_every_commit(url, database, monkeypatch):
     """With an approval plus a prompt, a steer, a sub-agent, a barrier and a corrected output."""
     crashes, runs, handles = [], collections.Counter(), []
 
@@ -203,16 +217,17 @@ async def test_a_turn_resumes_from_every_commit(path, monkeypatch):
         ],
     )
     answers = dict.fromkeys(("pay", "last", "look", "sub"), Approve())
-    write = _sqlite.SQLite.write
+    write = database.backend.write
 
     def write_and_crash(backend, job):
-        write(backend, job)
-        crashes.append(crash(path))
+        value = write(backend, job)
+        crashes.append(database.crash(url))
+        return value
 
     with monkeypatch.context() as patch:
-        patch.setattr(_sqlite.SQLite, "write", write_and_crash)
+        patch.setattr(database.backend, "write", write_and_crash)
         patch.setattr(_journal, "_BATCH_SECONDS", 0)
-        async with serving(path) as scheduler:
+        async with serving(url) as scheduler:
             await run(scheduler, agent, conversation_id="c")
             handles.append(
                 handle := await scheduler.start_turn(
@@ -243,22 +258,22 @@ async def test_a_turn_resumes_from_every_commit(path, monkeypatch):
     assert resumed >= 6
 
 
-async def test_a_reply_lost_in_a_crash_costs_no_step(path):
+async def test_a_reply_lost_in_a_crash_costs_no_step(url, database):
     """A turn on its last step can still be finished."""
     limits = Limits(max_steps=1)
-    async with serving(path) as scheduler:
+    async with serving(url) as scheduler:
         await scheduler.start_turn(HANGING.replace(limits=limits), "go", turn_id="t")
         async with scheduler.follow("t") as events:
             await read_until(events, TextDelta)
-        copy = crash(path)
+        copy = database.crash(url)
     async with serving(copy) as scheduler:
         result = await (await scheduler.resume_turn(ECHO.replace(limits=limits), "t")).wait()
     assert (result.status, result.text) == ("completed", "heard 1")
 
 
-async def test_a_steer_is_written_though_nothing_else_happens(path):
+async def test_a_steer_is_written_though_nothing_else_happens(url):
     """It does not wait for the next event, nor for the lease to be renewed."""
-    async with serving(path, lease=3600) as scheduler:
+    async with serving(url, lease=3600) as scheduler:
         handle = await scheduler.start_turn(agent_calling(hang), "go", conversation_id="c")
         async with scheduler.follow(handle.id) as events:
             await read_until(events, CustomEvent)
