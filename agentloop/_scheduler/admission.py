@@ -91,6 +91,11 @@ class Admission:
         for seat in list(self._seats.values()):
             self.stop(seat, reason)
 
+    def hand_over_all(self) -> None:
+        for seat in self._seats.values():
+            seat.state.hand_over()
+        self.stop_all("handover")
+
     async def wait_empty(self) -> None:
         await self._is_empty.wait_value(True)
 

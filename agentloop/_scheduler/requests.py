@@ -14,7 +14,8 @@ from .._values.pausing import Answer
 
 if TYPE_CHECKING:
     from ..store import Store
-    from ..store._claims import InterruptedTurn, NewTurn
+    from ..store._claims import NewTurn
+    from ..store._resuming import InterruptedTurn
 
 Claim: TypeAlias = "NewTurn | InterruptedTurn"
 
@@ -29,6 +30,21 @@ def require_agent(agent: object) -> None:
         raise ConfigError(
             f"The first argument is a {type(agent).__name__}, not an Agent.",
             next_action="Pass the agent first, then the prompt.",
+        )
+
+
+def require_turn_id(turn_id: object) -> None:
+    if not isinstance(turn_id, str):
+        raise ConfigError(
+            f"turn_id is a {type(turn_id).__name__}, not a str.", next_action="Pass its .id."
+        )
+
+
+def check_store(store: object) -> None:
+    if not hasattr(store, "_recorder"):
+        raise ConfigError(
+            f"store= cannot be a {type(store).__name__}.",
+            next_action="Pass what `async with open_store(url)` gives.",
         )
 
 

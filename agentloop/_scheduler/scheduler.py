@@ -15,7 +15,7 @@ from .._http.pool import Pool
 from .._turn.agent import Agent, DepsT
 from .._turn.driver import Driver
 from .._turn.turn import Turn, require_trio, run_in_block
-from .._values.errors import ConfigError, SchedulerClosedError
+from .._values.errors import SchedulerClosedError
 from .._values.events import Event
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
@@ -25,10 +25,19 @@ from .._values.results import OutputT, TurnStatus
 from .admission import Admission, Seat
 from .background import run_in_background
 from .handle import TurnHandle
-from .requests import Claim, ScheduledOptions, TurnRequest, require_agent, require_store
+from .requests import (
+    Claim,
+    ScheduledOptions,
+    TurnRequest,
+    check_store,
+    require_agent,
+    require_store,
+    require_turn_id,
+)
 
 if TYPE_CHECKING:
     from ..store import Store
+    from ..store._resuming import InterruptedTurn
 
 _CANCELLED_REAP_SECONDS = 30
 
@@ -189,7 +198,13 @@ class Scheduler:
         """
         require_agent(agent)
         found = await require_store(self.store, "resume_turn")._find_interrupted(turn_id)
-        return await self._start(agent._build(found.transcript, deps, turn_id, True), found)
+        return await self._resume(agent, found, deps)
+
+    async def _resume(
+        self, agent: Agent[Any, OutputT], found: "InterruptedTurn", deps: Any
+    ) -> TurnHandle[OutputT]:
+        driver = agent._build(found.transcript, deps, found.turn.record.id, True)
+        return await self._start(driver, found)
 
     def follow(
         self, turn_id: str, *, after: int = 0
@@ -199,10 +214,7 @@ class Scheduler:
 
     def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
         """Stop a running or waiting turn. False if there is no such turn, or it has ended."""
-        if not isinstance(turn_id, str):
-            raise ConfigError(
-                f"turn_id is a {type(turn_id).__name__}, not a str.", next_action="Pass its .id."
-            )
+        require_turn_id(turn_id)
         seat = self._admission.find(turn_id)
         if seat is not None:
             self._admission.stop(seat, str(reason), after_step)
@@ -223,6 +235,11 @@ class Scheduler:
             self._admission.stop_all(reason)
         await self._admission.wait_empty()
         await self._pool.aclose()
+
+    async def _hand_over(self) -> None:
+        """Shut down at once, leaving the stored turns open for other processes to resume."""
+        self._admission.hand_over_all()
+        await self.shutdown()
 
     async def _stop_after(self, grace: float, reason: str) -> None:
         await trio.sleep(grace)
@@ -295,11 +312,8 @@ async def open_scheduler(
     require_trio()
     require_count("max_turns", max_turns)
     require_count("max_waiting", max_waiting, minimum=0)
-    if store is not None and not hasattr(store, "_recorder"):
-        raise ConfigError(
-            f"store= cannot be a {type(store).__name__}.",
-            next_action="Pass what `async with open_store(url)` gives.",
-        )
+    if store is not None:
+        check_store(store)
     pool = Pool(capacity=max_turns)
     with bare_errors():
         async with trio.open_nursery() as nursery:

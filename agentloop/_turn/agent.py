@@ -203,6 +203,10 @@ class Agent(Generic[DepsT, OutputT]):
         ) as turn:
             return await turn.wait()
 
+    @property
+    def _needs_deps(self) -> bool:
+        return isinstance(self.deps_type, type) and self.deps_type not in (NoneType, object, Any)
+
     def _prepare(
         self,
         prompt: Prompt | None,
@@ -232,7 +236,7 @@ class Agent(Generic[DepsT, OutputT]):
         is_independent: bool,
     ) -> Driver:
         require_trio()
-        if deps is None and isinstance(self.deps_type, type) and not _allows_none(self.deps_type):
+        if deps is None and self._needs_deps:
             raise ConfigError(
                 f"This agent has deps_type={self.deps_type.__name__}, but the turn has no deps.",
                 next_action="Pass deps=... to open_turn or run.",
@@ -256,10 +260,6 @@ def _reader_for(output: Any) -> OutputReader | None:
     if output is str:
         return None
     return output if isinstance(output, OutputReader) else OutputReader(output)  # from `replace`
-
-
-def _allows_none(deps_type: type) -> bool:
-    return deps_type in (NoneType, object, Any)
 
 
 def _wrong_type(setting: str, value: object, wanted: str) -> ConfigError:

@@ -43,7 +43,8 @@ class Question:
         try:
             message = await with_retries(models, self._attempt, self._announce_retry)
         except BaseException:
-            if self._shown and (partial := self._shown[0]._to_partial_message(self._shown[1])):
+            shown = None if self._state.is_handed_over else self._shown  # it will be asked afresh
+            if shown and (partial := shown[0]._to_partial_message(shown[1])):
                 transcript.add_reply(partial)
             raise
         finally:

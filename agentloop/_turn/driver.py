@@ -115,9 +115,13 @@ class Driver:
 
     async def _finish(self) -> TurnResult[Any]:
         state = self.state
+        journal, state.journal = state.journal, None
+        if journal is not None:
+            state.outbox.tap = None
+            if state.is_handed_over:
+                await journal.release()  # before the open calls are answered "not run"
         result = self._sum_up()
-        if (journal := state.journal) is not None:
-            state.journal = state.outbox.tap = None
+        if journal is not None and not state.is_handed_over:
             failure = await journal.finish(_last_event(result))
             if failure is not None and state.error is None:
                 state.error = failure

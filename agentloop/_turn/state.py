@@ -31,6 +31,9 @@ class Journal(Protocol):
     async def finish(self, outcome: TurnFinished) -> Exception | None:
         """Write the rest, and the outcome. Returns the error if that fails."""
 
+    async def release(self) -> None:
+        """Write the rest, and leave the turn unfinished for another owner."""
+
 
 class TurnState:
     """
@@ -38,6 +41,7 @@ class TurnState:
         key_prefix: Random, unlike `id`, which the caller may choose and reuse.
         pool: Where connections come from and go back to, if a scheduler keeps any.
         is_asking: A step has begun, and its reply is not in the history yet.
+        is_handed_over: It stops here only to go on in another process.
         cut_steps: Steps whose reply was lost with an earlier owner. They count toward no limit.
         scope: Holds all the turn's work, and never the caller's block.
         running: The names of the tools that have begun and not ended, by call index.
@@ -67,6 +71,7 @@ class TurnState:
             self.outbox.tap = parent
         self.journal: Journal | None = None
         self.is_asking = False
+        self.is_handed_over = False
         self.cut_steps = 0
         self.usage = Usage()
         self.calls_made = 0
@@ -95,6 +100,8 @@ class TurnState:
     def stop(self, reason: str, *, after_step: bool = False) -> None:
         if self.work_ended:
             return
+        if self.stop_reason is None or not (after_step or self.stopping):
+            self.note_change()
         if self.stop_reason is None:
             self.stop_reason = reason
         if not after_step:
@@ -102,7 +109,12 @@ class TurnState:
             # In this order, so that an unshielded sender gets Cancelled and not a quiet drop.
             self.scope.cancel()
             self.outbox.wake_senders()
-        self.note_change()
+
+    def hand_over(self) -> None:
+        """Stop, but leave the stored turn open. One that was asked to stop just stops."""
+        if self.stop_reason is None and not self.work_ended:
+            self.is_handed_over = True
+        self.stop("handover")
 
     def note_change(self) -> None:
         if self.journal is not None:

@@ -44,8 +44,6 @@ class Turns(Protocol):
 
     def follow(self, turn_id: str, /) -> AbstractAsyncContextManager[Any]: ...
 
-    def stop(self, turn_id: str, reason: str, /) -> bool: ...
-
 
 def store_of(scheduler: Turns) -> "Store":
     if scheduler.store is None:
@@ -127,7 +125,7 @@ class ThreadTurns:
         prompt: object = None,
         message_id: str | None = None,
     ) -> "TurnRecord":
-        if latest is not None and latest.status == "running" and latest.id != turn_id:
+        if latest is not None and latest.status in ("queued", "running") and latest.id != turn_id:
             raise thread_busy()
         pending, caller = pending_of(latest), self.thread.caller
         answers = read_answers(run, pending)
@@ -203,6 +201,4 @@ class ThreadTurns:
                 raise
 
     async def stop(self, turn_id: str, reason: str) -> bool:
-        return self.scheduler.stop(turn_id, reason) or await self.store.request_stop(
-            turn_id, reason
-        )
+        return await self.store.request_stop(turn_id, reason)

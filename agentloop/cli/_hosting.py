@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import trio
 
-from .._turn.agent import Agent, _allows_none
+from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from ._loading import load_agent
@@ -55,7 +55,7 @@ def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, 
             "There is no agent to run.",
             next_action="Name one as module:agent, or pass --model PROVIDER:NAME.",
         )
-    if isinstance(agent.deps_type, type) and not _allows_none(agent.deps_type):
+    if agent._needs_deps:
         raise ConfigError(
             f"{target} needs deps of type {agent.deps_type.__name__}, and this command has none.",
             next_action="Name an agent without deps_type=, whose tools hold what they need, "

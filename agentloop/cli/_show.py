@@ -21,7 +21,11 @@ _MIN_BAR = 8
 
 def run(options: argparse.Namespace) -> int:
     record, timeline = trio.run(_read_turn, options.store, options.turn)
-    end = time.time() if record.status == "running" else record.finished_at or timeline.last_time
+    end = (
+        time.time()
+        if record.status in ("queued", "running")
+        else record.finished_at or timeline.last_time
+    )
     end = max(end, record.started_at, timeline.last_time)
     close(timeline.spans, end, "running" if record.status == "running" else "interrupted")
     width = max(shutil.get_terminal_size().columns, 2)

@@ -38,6 +38,11 @@ class Signals:
                 del self._watchers[turn_id]
 
 
+async def wait_for_news(changed: trio.Event, poll_seconds: float | None) -> None:
+    with trio.move_on_after(math.inf if poll_seconds is None else poll_seconds):
+        await changed.wait()
+
+
 class Follower:
     """Holds one page at a time, so however slow it is, the turn does not notice."""
 
@@ -65,9 +70,7 @@ class Follower:
                 await self.fetch()
                 if not (self._page or self._has_ended):
                     poll = self._database.backend.poll_seconds
-                    is_told = poll is None or self._turn_id in self._own
-                    with trio.move_on_after(math.inf if is_told else poll or 0):
-                        await changed.wait()
+                    await wait_for_news(changed, None if self._turn_id in self._own else poll)
         return self._page.popleft()
 
     async def fetch(self) -> None:

@@ -20,6 +20,7 @@ from .._values.messages import Message
 from .._values.serial import dump_event
 from ._database import Connection, Database, Rounds, is_outage
 from ._following import Signals
+from ._reads import StopRequest
 from ._records import StoredMessage
 from ._writes import Entry, Progress, event_line, record, taken_over
 
@@ -28,12 +29,17 @@ _TURNS_PER_STATEMENT = 500
 _MAX_UNWRITTEN_CHARACTERS = 2**20
 
 
-def _storable(reason: str | None) -> str | None:
-    return reason and "".join(filter(str.isprintable, reason))
+Stop = Callable[[str, bool], None]  # a reason, and whether to let the step finish
+
+
+def _stop_asked_of(state: TurnState) -> StopRequest | None:
+    if state.stop_reason is None or state.error is not None or state.is_handed_over:
+        return None
+    return StopRequest.storable(state.stop_reason, not state.stopping)
 
 
 class Journal:
-    """One turn's part of the store, and what has yet to be written of it."""
+    """One turn's part of the store, and what has yet to be written of it. It attaches itself."""
 
     def __init__(
         self,
@@ -41,19 +47,22 @@ class Journal:
         state: TurnState,
         conversation_id: str,
         stored: Sequence[StoredMessage],
+        stop: Stop,
     ) -> None:
+        state.journal = state.outbox.tap = self
         self.state = state
-        self.stop: Callable[[str], None] = state.stop
+        self.stop = stop
         self.error: Exception | None = None
         self._recorder = recorder
         self._conversation_id = conversation_id
         self._owner = os.urandom(12).hex()
+        self._lease = recorder.lease
         self._lines: list[str] = []
         self._characters = 0
         self._room = trio.lowlevel.ParkingLot()
         self._outcome: TurnFinished | None = None
         self._is_closed = False
-        self._unreported: set[str] = set()
+        self.unreported: set[str] = set()
         # What the store has, from the first message that may still change.
         self._settled = min(len(stored), state.transcript.settled)
         self._written = {row.position: row.message for row in stored[self._settled :]}
@@ -66,11 +75,11 @@ class Journal:
 
     def record(self, event: Event) -> None:
         if isinstance(event, ToolStarted):
-            self._unreported.add(event.call_id)
+            self.unreported.add(event.call_id)
         elif isinstance(event, ToolFinished):
-            self._unreported.discard(event.call_id)
+            self.unreported.discard(event.call_id)
         elif isinstance(event, StepStarted):
-            self._unreported.clear()
+            self.unreported.clear()
         if not self._is_closed:
             line = event_line(time.time(), dump_event(event))
             self._lines.append(line)
@@ -92,12 +101,16 @@ class Journal:
             outcome, turn_id=self.state.id, step=outbox.step, seq=outbox.seq + 1
         )
         self.record(self._outcome)
-        self._is_closed = True
+        await self.release()
+        return self.error
+
+    async def release(self) -> None:
+        """Write the rest, and give up the turn."""
+        self._is_closed, self._lease = True, 0
         try:
             await self.commit()
         finally:
             self._recorder.forget(self)
-        return self.error
 
     def entry(self) -> Entry:
         state = self.state
@@ -107,12 +120,11 @@ class Journal:
             for position, message in current.items()
             if message is not self._written.get(position)
         }
-        is_stopping = state.stopping and state.error is None
         return Entry(
             turn_id=state.id,
             conversation_id=self._conversation_id,
             owner=self._owner,
-            lease=self._recorder.lease,
+            lease=self._lease,
             last_seq=self._outcome.seq if self._outcome else state.outbox.seq,
             lines=list(self._lines),
             messages=changed,
@@ -121,16 +133,18 @@ class Journal:
                 is_asking=state.is_asking,
                 cut_steps=state.cut_steps,
                 calls_made=state.calls_made,
-                unreported=tuple(self._unreported),
+                length=self._settled + len(current),
+                has_replied=state.transcript.last_reply is not None,
+                unreported=tuple(self.unreported),
                 steers=len(state.transcript.steers),
                 usage=state.usage,
             ),
             outcome=self._outcome,
             settled=state.transcript.settled,
-            stop_reason=_storable(state.stop_reason) if is_stopping else None,
+            stop=_stop_asked_of(state),
         )
 
-    def note_written(self, entry: Entry, stop_request: str | None) -> None:
+    def note_written(self, entry: Entry, stop_request: StopRequest | None) -> None:
         self.error = None
         del self._lines[: len(entry.lines)]
         self._characters = sum(map(len, self._lines))
@@ -142,7 +156,7 @@ class Journal:
         }
         self.wake()
         if stop_request is not None:
-            self.stop(stop_request)
+            self.stop(*stop_request)
 
     def note_failure(self, error: Exception) -> None:
         self.error = error
@@ -164,7 +178,7 @@ class Recorder:
         self._has_turns = AsyncValue(False)
 
     async def claim(
-        self, journal: Journal, work: Callable[[Connection, Entry], str | None]
+        self, journal: Journal, work: Callable[[Connection, Entry], StopRequest | None]
     ) -> None:
         """Make the journal's first write, which `work` may refuse, and go on recording it."""
         entry = journal.entry()
@@ -228,12 +242,12 @@ class Recorder:
                 if entry.lines:
                     self._signals.fire(entry.turn_id)
 
-    async def _write(self, entries: list[Entry], size: int) -> list[str | Exception | None]:
+    async def _write(self, entries: list[Entry], size: int) -> list[StopRequest | Exception | None]:
         groups = [entries[start : start + size] for start in range(0, len(entries), size)]
         written = await self._database.write_each(
             [functools.partial(record, entries=group) for group in groups]
         )
-        outcomes: list[str | Exception | None] = []
+        outcomes: list[StopRequest | Exception | None] = []
         for group, outcome in zip(groups, written, strict=True):
             if not isinstance(outcome, Exception):
                 outcomes += outcome

@@ -1,6 +1,6 @@
 """Queries that change nothing."""
 
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import attrs
 
@@ -15,6 +15,19 @@ _EVENT_ROWS = 16
 _PAGE_CHARACTERS = 4 * 2**20
 
 
+class StopRequest(NamedTuple):
+    reason: str
+    after_step: bool
+
+    @staticmethod
+    def storable(reason: object, after_step: bool) -> "StopRequest":
+        return StopRequest("".join(filter(str.isprintable, str(reason))), after_step)
+
+
+def stop_request_of(reason: str | None, stops_now: int) -> StopRequest | None:
+    return None if reason is None else StopRequest(reason, not stops_now)
+
+
 @attrs.frozen(kw_only=True)
 class TurnRow:
     """A turn's record, and what only owners need."""
@@ -22,15 +35,21 @@ class TurnRow:
     record: TurnRecord
     owner: str
     lease_until: float
-    stop_request: str | None
+    stop_request: StopRequest | None
     progress: str
     pruned: bool
+
+    @property
+    def is_cared_for(self) -> bool:
+        """Whether it has an owner, or a task queue that will find it one."""
+        return self.record.status in ("queued", "running")
 
 
 def select_turns(db: Connection, clause: str, *parameters: object) -> list[TurnRow]:
     rows = db.execute(
         "SELECT id, conversation_id, number, metadata, owner, lease_until, stop_request, last_seq,"
-        f" progress, started_at, finished_at, outcome, pruned FROM agentloop_turns WHERE {clause}",
+        " progress, started_at, finished_at, outcome, pruned, queued_until, stops_now"
+        f" FROM agentloop_turns WHERE {clause}",
         parameters,
     )
     now = db.now() if rows else 0
@@ -39,15 +58,15 @@ def select_turns(db: Connection, clause: str, *parameters: object) -> list[TurnR
 
 def _turn_row(row: Any, now: float) -> TurnRow:
     id, conversation_id, number, metadata, owner, lease_until, stop_request, last_seq = row[:8]
-    progress, started_at, finished_at, dumped, pruned = row[8:]
+    progress, started_at, finished_at, dumped, pruned, queued_until, stops_now = row[8:]
     outcome = cast("TurnFinished", load_event(dumped)) if dumped else None
-    live: Literal["running", "interrupted"] = "running" if lease_until > now else "interrupted"
+    ownerless: Literal["queued", "interrupted"] = "queued" if queued_until > now else "interrupted"
     record = TurnRecord(
         id=id,
         conversation_id=conversation_id,
         number=number,
         metadata=json.loads(metadata),
-        status=outcome.status if outcome else live,
+        status=outcome.status if outcome else "running" if lease_until > now else ownerless,
         started_at=started_at,
         finished_at=finished_at,
         last_seq=last_seq,
@@ -57,7 +76,7 @@ def _turn_row(row: Any, now: float) -> TurnRow:
         record=record,
         owner=owner,
         lease_until=lease_until,
-        stop_request=stop_request,
+        stop_request=stop_request_of(stop_request, stops_now),
         progress=progress,
         pruned=bool(pruned),
     )

@@ -17,6 +17,7 @@ class TurnRecord:
     Attributes:
         number: Its place in its conversation, from 1.
         status: `"interrupted"` is a turn that has not ended, and whose owner has gone silent.
+            `"queued"` is one that waits for a Temporal worker.
         last_seq: The `seq` of its newest stored event.
         outcome: Its last event, once it has ended. It outlasts pruning.
     """
@@ -25,7 +26,7 @@ class TurnRecord:
     conversation_id: str
     number: int
     metadata: Mapping[str, Any] = attrs.field(hash=False)
-    status: TurnStatus | Literal["running", "interrupted"]
+    status: TurnStatus | Literal["queued", "running", "interrupted"]
     started_at: float
     finished_at: float | None
     last_seq: int

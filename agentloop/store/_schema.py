@@ -8,11 +8,11 @@ MIGRATIONS: list[list[str]] = [
         # `revision` changes with each new turn, so that a history read earlier can be checked.
         """CREATE TABLE agentloop_conversations (
             id TEXT PRIMARY KEY,
-            revision TEXT NOT NULL,
-            turns BIGINT NOT NULL
+            revision TEXT NOT NULL
         )""",
         # `owner` is random for each claim, and only its holder may write. `progress` is the JSON
-        # that a resumed turn needs besides its history.
+        # that a resumed turn needs besides its history. Until `queued_until`, a task queue answers
+        # for finding the turn an owner.
         """CREATE TABLE agentloop_turns (
             id TEXT PRIMARY KEY,
             conversation_id TEXT NOT NULL,
@@ -20,7 +20,10 @@ MIGRATIONS: list[list[str]] = [
             metadata TEXT NOT NULL,
             owner TEXT NOT NULL,
             lease_until DOUBLE PRECISION NOT NULL,
+            queued_until DOUBLE PRECISION NOT NULL DEFAULT 0,
+            client_tools TEXT NOT NULL DEFAULT '[]',
             stop_request TEXT,
+            stops_now INTEGER NOT NULL DEFAULT 0,
             last_seq BIGINT NOT NULL,
             progress TEXT NOT NULL,
             started_at DOUBLE PRECISION NOT NULL,

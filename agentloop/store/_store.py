@@ -17,12 +17,13 @@ from .._values.extras import needs_extra
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message
-from . import _reads, _writes
-from ._claims import InterruptedTurn, NewTurn, encode_metadata, require_id
+from . import _ownership, _reads, _tidying
+from ._claims import NewTurn, encode_metadata, require_id
 from ._database import Backend, Database, in_thread
 from ._following import Follower, Signals
 from ._journal import Recorder
 from ._records import StoredEvent, StoredMessage, TurnRecord
+from ._resuming import InterruptedTurn
 from ._sqlite import SQLite
 
 _PRUNE_BATCH = 100
@@ -99,25 +100,31 @@ class Store:
     async def interrupted_turns(self, *, limit: int = 1000) -> list[TurnRecord]:
         """The oldest turns that have not ended, and whose owner has gone silent."""
         require_count("limit", limit)
-        clause = "finished_at IS NULL AND lease_until <= ? ORDER BY started_at LIMIT ?"
+        clause = (
+            "finished_at IS NULL AND lease_until <= ? AND queued_until <= ?"
+            " ORDER BY started_at LIMIT ?"
+        )
         rows = await self._database.read(
-            lambda db: _reads.select_turns(db, clause, db.now(), limit)
+            lambda db: _reads.select_turns(db, clause, db.now(), db.now(), limit)
         )
         return [row.record for row in rows]
 
-    async def request_stop(self, turn_id: str, reason: str = "stopped") -> bool:
+    async def request_stop(
+        self, turn_id: str, reason: str = "stopped", *, after_step: bool = False
+    ) -> bool:
         """Stop a turn, whichever process runs it. False if there is none, or it has ended.
 
-        An interrupted turn ends at once. A running one stops when its owner hears of it.
+        A queued or interrupted turn ends at once. A running one stops when its owner hears of it,
+        as by `Turn.stop`.
         """
         require_id("turn_id", turn_id)
-        require_id("reason", reason)
         await trio.lowlevel.checkpoint()
         if journal := self._recorder.journals.get(turn_id):
-            journal.stop(reason)
+            journal.stop(str(reason), after_step)
             await journal.commit()
             return True
-        found = await self._database.write(lambda db: _writes.request_stop(db, turn_id, reason))
+        stop = _reads.StopRequest.storable(reason, after_step)
+        found = await self._database.write(lambda db: _ownership.request_stop(db, turn_id, stop))
         self._signals.fire(turn_id)
         return found
 
@@ -128,7 +135,7 @@ class Store:
         """
         require_seconds("older_than", older_than, allow_zero=True)
         prune_some = functools.partial(
-            _writes.prune_some, older_than=older_than, limit=_PRUNE_BATCH
+            _tidying.prune_some, older_than=older_than, limit=_PRUNE_BATCH
         )
         total, count = 0, _PRUNE_BATCH
         while count == _PRUNE_BATCH:
@@ -140,12 +147,12 @@ class Store:
     async def delete_conversation(self, conversation_id: str) -> bool:
         """Delete a conversation with its turns and their events. False if there is none.
 
-        Raises `ConversationBusyError` while one of its turns is running.
+        Raises `ConversationBusyError` while one of its turns is running or queued.
         """
         require_id("conversation_id", conversation_id)
         await trio.lowlevel.checkpoint()
         last = await self._database.write(
-            lambda db: _writes.delete_conversation(db, conversation_id)
+            lambda db: _tidying.delete_conversation(db, conversation_id)
         )
         if last is not None:
             self._signals.fire(last)

@@ -1,0 +1,138 @@
+"""The transactions that give a turn its first owner or another, or end it without one.
+
+Locks are taken in one order: a conversation's row, then its turn's.
+"""
+
+from collections.abc import Sequence
+
+from .._values.errors import ConfigError, ConversationBusyError
+from .._values.events import TurnFinished
+from .._values.history import not_run
+from .._values.messages import AssistantMessage, Message
+from .._values.results import ErrorInfo
+from .._values.serial import dump_event
+from ._database import Connection
+from ._reads import (
+    StopRequest,
+    TurnRow,
+    find_turn,
+    latest_turn,
+    messages_after,
+    require_turn,
+    revision_of,
+)
+from ._records import StoredMessage
+from ._writes import Entry, Progress, event_line, write
+
+FOR_GOOD = 1e18
+
+
+def begin(
+    db: Connection, entry: Entry, revision: str, seen: TurnRow | None, metadata: str
+) -> str | None:
+    """Add the turn, if its conversation is still as it was read. Returns whose turn it ended."""
+    conversation_id = entry.conversation_id
+    if existing := find_turn(db, entry.turn_id):
+        if existing.owner == entry.owner:
+            return None
+        raise ConfigError(
+            f"The store already has a turn with the id {entry.turn_id!r}.",
+            code="duplicate_turn_id",
+            next_action="Pass another turn_id=, or leave it out.",
+        )
+    if not revision:
+        db.execute(
+            "INSERT INTO agentloop_conversations VALUES (?, '') ON CONFLICT DO NOTHING",
+            [conversation_id],
+        )
+    has_moved = revision_of(db, conversation_id, lock=True) != revision
+    previous = latest_turn(db, conversation_id, lock=True)
+    # An interrupted turn may have gone on since it was read, which leaves the revision as it was.
+    if has_moved or (previous and (previous.is_cared_for or _has_gone_on(previous, seen))):
+        raise ConversationBusyError.of(conversation_id, previous.record.id if previous else None)
+    abandoned = previous if previous and previous.record.outcome is None else None
+    if abandoned:
+        abandon(db, abandoned, "interrupted")
+    number = previous.record.number + 1 if previous else 1
+    db.execute(
+        "UPDATE agentloop_conversations SET revision = ? WHERE id = ?",
+        [entry.owner, conversation_id],
+    )
+    db.execute(
+        "INSERT INTO agentloop_turns (id, conversation_id, number, metadata, owner, lease_until,"
+        " last_seq, progress, started_at) VALUES (?, ?, ?, ?, '', 0, 0, '{}', ?)",
+        [entry.turn_id, conversation_id, number, metadata, db.now()],
+    )
+    write(db, (entry, 0))
+    return abandoned.record.id if abandoned else None
+
+
+def _has_gone_on(turn: TurnRow, seen: TurnRow | None) -> bool:
+    return seen is None or (turn.owner, turn.lease_until) != (seen.owner, seen.lease_until)
+
+
+def take_over(db: Connection, entry: Entry, seen: TurnRow, is_queued: bool) -> StopRequest | None:
+    """Make the entry's owner the turn's, if nobody has written since `seen` was read."""
+    turn = require_turn(db, entry.turn_id, lock=True)
+    if turn.owner != entry.owner:
+        if _has_gone_on(turn, seen):
+            raise ConversationBusyError.of(entry.conversation_id, entry.turn_id)
+        write(db, (entry, turn.record.last_seq))
+        queue_until(db, entry.turn_id, FOR_GOOD if is_queued else 0)
+    return turn.stop_request
+
+
+def queue_until(db: Connection, turn_id: str, until: float) -> None:
+    db.execute("UPDATE agentloop_turns SET queued_until = ? WHERE id = ?", [until, turn_id])
+
+
+def missing_results(history: Sequence[StoredMessage]) -> dict[int, Message | None]:
+    """By position, a "not run" for each call of the last reply that has no result."""
+    for index in reversed(range(len(history))):
+        if isinstance(reply := history[index].message, AssistantMessage):
+            taken = {row.position for row in history[index:]}
+            places = enumerate(reply.calls, history[index].position + 1)
+            return {position: not_run(call) for position, call in places if position not in taken}
+    return {}
+
+
+def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
+    """End a turn that has no owner, as stopped or failed. Its old owner is shut out."""
+    record, progress = turn.record, Progress.of(turn)
+    outcome = TurnFinished(
+        turn_id=record.id,
+        step=progress.step,
+        seq=record.last_seq + 1,
+        status="stopped" if isinstance(cause, str) else "failed",
+        stop_reason=cause if isinstance(cause, str) else None,
+        error=None if isinstance(cause, str) else cause,
+        usage=progress.usage,
+    )
+    entry = Entry(
+        turn_id=record.id,
+        conversation_id=record.conversation_id,
+        owner="",
+        lease=0,
+        last_seq=outcome.seq,
+        lines=[event_line(db.now(), dump_event(outcome))],
+        messages=missing_results(messages_after(db, record.conversation_id, 0)),
+        progress=progress,
+        outcome=outcome,
+    )
+    write(db, (entry, record.last_seq))
+
+
+def request_stop(db: Connection, turn_id: str, stop: StopRequest) -> bool:
+    turn = find_turn(db, turn_id, lock=True)
+    if turn is None or turn.record.outcome is not None:
+        return False
+    reason = (turn.stop_request or stop).reason
+    if turn.record.status != "running":
+        abandon(db, turn, reason)
+    else:
+        db.execute(
+            "UPDATE agentloop_turns SET stop_request = ?, stops_now = stops_now | ? WHERE id = ?",
+            [reason, int(not stop.after_step), turn_id],
+        )
+        db.announce(turn_id, is_stop=True)
+    return True

@@ -1,0 +1,35 @@
+"""The transactions that delete."""
+
+from .._values.errors import ConversationBusyError
+from ._database import Connection
+from ._reads import latest_turn, revision_of
+
+
+def prune_some(db: Connection, older_than: float, limit: int) -> int:
+    rows = db.execute(
+        "SELECT id FROM agentloop_turns WHERE finished_at IS NOT NULL AND pruned = 0"
+        " AND finished_at <= ? LIMIT ?",
+        [db.now() - older_than, limit],
+    )
+    db.execute_many("UPDATE agentloop_turns SET pruned = 1 WHERE id = ?", rows)
+    db.execute_many("DELETE FROM agentloop_events WHERE turn_id = ?", rows)
+    return len(rows)
+
+
+def delete_conversation(db: Connection, conversation_id: str) -> str | None:
+    """Returns the id of its last turn; `None` if there is no such conversation."""
+    revision_of(db, conversation_id, lock=True)
+    if (turn := latest_turn(db, conversation_id, lock=True)) is None:
+        return None
+    if turn.is_cared_for:
+        raise ConversationBusyError.of(conversation_id, turn.record.id)
+    for sql in (
+        "agentloop_events WHERE turn_id IN"
+        " (SELECT id FROM agentloop_turns WHERE conversation_id = ?)",
+        "agentloop_messages WHERE conversation_id = ?",
+        "agentloop_turns WHERE conversation_id = ?",
+        "agentloop_conversations WHERE id = ?",
+    ):
+        db.execute(f"DELETE FROM {sql}", [conversation_id])
+    db.announce(turn.record.id)
+    return turn.record.id
