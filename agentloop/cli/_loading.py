@@ -1,11 +1,13 @@
 """Finding the agent that `module:agent` or `path/to/file.py:agent` names."""
 
+import functools
 import importlib
 import importlib.util
 import os
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -45,6 +47,21 @@ def load_agent(target: str) -> Agent[Any, Any]:
     return found
 
 
+def load_function(target: str) -> Callable[..., Any]:
+    """As `load_agent`, for a function."""
+    found: Any = None
+    if match := _TARGET.fullmatch(target):
+        found = _import(match["source"])
+        for name in match["attribute"].split("."):
+            found = getattr(found, name, None)
+    if not callable(found):
+        raise ConfigError(
+            f"{target!r} does not name a function.",
+            next_action="Name it as module:function or path/to/file.py:function.",
+        )
+    return found  # type: ignore[no-any-return]
+
+
 def _offer(source: str, module: ModuleType) -> str:
     agents = [f"{source}:{name}" for name, each in vars(module).items() if isinstance(each, Agent)]
     if agents:
@@ -78,6 +95,7 @@ def _make_importable(folder: Path) -> None:
         sys.path.insert(0, str(folder))
 
 
+@functools.cache  # an agent and its deps may be in one file
 def _import_file(path: Path) -> ModuleType:
     _make_importable(path.parent)  # for its neighbours, as `python file.py` does
     # Type hints are resolved through sys.modules, but a file called json.py must not replace json.

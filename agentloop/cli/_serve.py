@@ -9,25 +9,28 @@ import logging
 import os
 import signal
 import socket
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import trio
 
 from .. import Agent, ConfigError, Scheduler, open_scheduler
-from .._turn.agent import _allows_none
 from .._values.extras import needs_extra
 from .._values.groups import bare_errors
 from ..asgi import Caller, create_app
 from ..asgi._app import _EVERYONE
 from ..store import open_store
+from ._draining import drain_on_signal, say
 from ._hosting import reserve_stdout
 from ._loading import load_agent
 from ._serve_guard import Guard, is_loopback, parse_origins
 from ._serve_hangup import hang_up
+from ._temporal import temporal_options
+
+if TYPE_CHECKING:
+    from ..temporal import Client
 
 _TOKEN_VARIABLE = "AGENTLOOP_TOKEN"
 # How long streams get to deliver their last events, once every turn has ended.
@@ -39,14 +42,28 @@ def run(options: argparse.Namespace) -> int:
     _require_hypercorn()
     token = _read_token(options)
     origins = parse_origins(options.allow_origin)
+    _check_temporal_flags(options)
     with reserve_stdout() as out:
-        trio.run(_serve, _load_without_deps(options.agent), token, origins, options, out)
+        load = load_agent if options.temporal else _load_without_deps
+        trio.run(_serve, load(options.agent), token, origins, options, out)
     return 0
+
+
+def _check_temporal_flags(options: argparse.Namespace) -> None:
+    if options.temporal and options.store is None:
+        raise ConfigError(
+            "Workers cannot reach a temporary store.",
+            next_action="With --temporal, pass the --store that the workers have.",
+        )
+    if not options.temporal and (options.namespace or options.task_queue):
+        raise ConfigError(
+            "--namespace and --task-queue are Temporal's.", next_action="Add --temporal HOST:PORT."
+        )
 
 
 def _load_without_deps(target: str) -> Agent[Any, Any]:
     agent = load_agent(target)
-    if isinstance(agent.deps_type, type) and not _allows_none(agent.deps_type):
+    if agent._needs_deps:
         raise ConfigError(
             f"{target} needs deps of type {agent.deps_type.__name__}, and serve has none.",
             next_action="Serve it with agentloop.asgi.create_app, whose authenticate= gives deps.",
@@ -111,13 +128,23 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.asynccontextmanager
-async def _open_scheduler(options: argparse.Namespace) -> AsyncIterator[Scheduler]:
+async def _open_scheduler(options: argparse.Namespace) -> AsyncIterator["Scheduler | Client"]:
+    if options.temporal:
+        settings = temporal_options(options)
+        from ..temporal import open_client
+
+        async with (
+            open_store(options.store) as store,
+            open_client(store=store, **settings) as client,
+        ):
+            yield client
+        return
     with contextlib.ExitStack() as stack:
         url = options.store
         if url is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="agentloop-serve-"))
             url = Path(folder, "store.db")
-            _say(f"The store is temporary: {url}\nPass --store to keep conversations.")
+            say(f"The store is temporary: {url}\nPass --store to keep conversations.")
         async with open_store(url) as store, open_scheduler(store=store) as scheduler:
             yield scheduler
 
@@ -156,28 +183,14 @@ async def _serve(
                 async with trio.open_nursery() as nursery:
                     urls = await nursery.start(host)
                     print(f"Listening on {urls[0]}", file=out, flush=True)
-                    await _drain_on_signal(signals, scheduler, options.grace)
+                    # It listens on meanwhile, so that clients can still rejoin and stop turns.
+                    await drain_on_signal(signals, scheduler, options.grace, _notice(options))
                     drained.set()
                     await trio.sleep(_FLUSH_SECONDS)
                     hang_up(port)
 
 
-async def _drain_on_signal(signals: AsyncIterator[int], scheduler: Scheduler, grace: float) -> None:
-    """The server listens on meanwhile, so that clients can still rejoin and stop their turns."""
-
-    async def hurry() -> None:
-        await anext(signals)
-        await scheduler.shutdown(grace=0)
-
-    await anext(signals)
-    _say(f"Shutting down. Running turns get {grace:g} s; signal again to stop them now.")
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(hurry)
-        await scheduler.shutdown(grace=grace)
-        nursery.cancel_scope.cancel()
-
-
-def _say(text: str) -> None:
-    # A log that nobody reads any more must not cut a drain short.
-    with contextlib.suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+def _notice(options: argparse.Namespace) -> str:
+    if options.temporal:
+        return "The workers' turns go on."
+    return f"Running turns get {options.grace:g} s; signal again to stop them now."

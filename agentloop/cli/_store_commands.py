@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Callable
 
+_STORES = "a path, sqlite:///PATH or postgresql://..."
+
 
 def _between(kind: type[float], low: int, high: int) -> Callable[[str], float]:
     def parse(text: str) -> float:
@@ -19,14 +21,13 @@ def _between(kind: type[float], low: int, high: int) -> Callable[[str], float]:
 
 def add_store_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     _add_serve_flags(add_parser("serve", help="serve an agent to web clients, over AG-UI"))
+    _add_worker_flags(add_parser("worker", help="run an agent's turns from a Temporal task queue"))
     history = add_parser("history", help="print a conversation, or list the conversations")
     history.add_argument("conversation", nargs="?", metavar="CONVERSATION")
     show = add_parser("show", help="draw a timeline of a turn's steps and tools")
     show.add_argument("turn", metavar="TURN", help="a turn's id, as history prints it")
     for reader in (history, show):
-        reader.add_argument(
-            "--store", required=True, metavar="URL", help="a path or sqlite:///PATH"
-        )
+        reader.add_argument("--store", required=True, metavar="URL", help=_STORES)
     add = history.add_argument
     add("--limit", type=_between(int, 1, 10**12), metavar="N", help="print at most N rows")
     add(
@@ -51,19 +52,13 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
         help="0 takes any free port (default: %(default)s)",
     )
     add("--host", default="127.0.0.1", help="any but loopback needs a token (default: %(default)s)")
-    add("--store", metavar="URL", help="a path or sqlite:///PATH (default: a temporary store)")
+    add("--store", metavar="URL", help=f"{_STORES} (default: a temporary store)")
     add(
         "--token-env",
         metavar="NAME",
         help="the variable that holds the bearer token (default: AGENTLOOP_TOKEN)",
     )
-    add(
-        "--grace",
-        type=_between(float, 0, 86400),
-        default=20,
-        metavar="SECONDS",
-        help="how long running turns may go on after SIGTERM (default: %(default)s)",
-    )
+    _add_service_flags(serve, "run the turns on the workers of this Temporal server")
     add(
         "--allow-origin",
         action="extend",
@@ -72,3 +67,32 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
         metavar="ORIGIN",
         help="a site whose pages may call the server, such as http://localhost:5173",
     )
+
+
+def _add_worker_flags(worker: argparse.ArgumentParser) -> None:
+    add = worker.add_argument
+    add("agent", metavar="MODULE:AGENT", help="module:agent or path/to/file.py:agent")
+    add("--store", required=True, metavar="URL", help=_STORES)
+    add("--deps", metavar="MODULE:FUNCTION", help="makes the deps from a turn's metadata")
+    add(
+        "--max-turns",
+        type=_between(int, 1, 10**6),
+        default=100,
+        metavar="N",
+        help="turns that run at once (default: %(default)s)",
+    )
+    _add_service_flags(worker, "Temporal's address (default: TEMPORAL_ADDRESS, or localhost:7233)")
+
+
+def _add_service_flags(service: argparse.ArgumentParser, temporal_help: str) -> None:
+    add = service.add_argument
+    add(
+        "--grace",
+        type=_between(float, 0, 86400),
+        default=20,
+        metavar="SECONDS",
+        help="how long running turns may go on after SIGTERM (default: %(default)s)",
+    )
+    add("--temporal", metavar="HOST:PORT", help=temporal_help)
+    add("--task-queue", metavar="NAME", help="names the workers (default: agentloop)")
+    add("--namespace", metavar="NAME", help="Temporal's (default: TEMPORAL_NAMESPACE, or default)")

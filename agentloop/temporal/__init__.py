@@ -1,0 +1,12 @@
+"""Turns on Temporal workers. Only ids cross Temporal; all else is in a store that both share."""
+
+from .._values.extras import needs_extra
+
+with needs_extra("temporal"):
+    import temporalio  # noqa: F401
+
+from ._client import Client, open_client
+from ._handle import RemoteTurnHandle
+from ._worker import Worker, open_worker
+
+__all__ = ["Client", "RemoteTurnHandle", "Worker", "open_client", "open_worker"]

@@ -1,0 +1,220 @@
+"""Starting turns that Temporal's workers run."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import trio
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.exceptions import TemporalError
+from trio_util import AsyncValue
+
+from .._scheduler.requests import TurnRequest, require_agent, require_turn_id
+from .._turn.agent import Agent
+from .._values.errors import SchedulerClosedError, StoreError
+from .._values.events import Event
+from .._values.groups import bare_errors
+from .._values.limits import require_count, require_seconds
+from .._values.log import logger
+from .._values.messages import Message, Prompt
+from .._values.pausing import Answer
+from .._values.results import OutputT, describe_error
+from ..store import Store, _queueing
+from ..store._claims import require_id
+from ._connecting import RPC_SECONDS, open_connection, unavailable
+from ._handle import RemoteTurnHandle
+from ._workflow import WORKFLOW, Order
+
+_WORKERS_DEPS = object()
+
+
+class Client:
+    """A `Scheduler` whose turns run on workers. See `open_client`.
+
+    Attributes:
+        store: The store that it shares with them.
+    """
+
+    def __init__(
+        self, nursery: trio.Nursery, store: Store, start_workflow: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self.store = store
+        self._nursery = nursery
+        self._start_workflow = start_workflow
+        self._closed_for: str | None = None
+        # By turn, the stop to write next, or `None` while the last is being written.
+        self._stops: dict[str, tuple[str, bool] | None] = {}
+        self._has_stops = AsyncValue(False)
+
+    async def start_turn(
+        self,
+        agent: Agent[Any, OutputT],
+        prompt: Prompt | None,
+        *,
+        history: Iterable[Message] = (),
+        deps: Any = None,
+        answers: Mapping[str, Answer] | None = None,
+        turn_id: str | None = None,
+        conversation_id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> RemoteTurnHandle[OutputT]:
+        """Store a turn and queue it. If this call is cancelled, nothing starts.
+
+        The worker runs its own agent, with deps that it makes from `metadata`. `agent` checks the
+        answers, gives the client tools and reads the output; `deps` goes nowhere.
+
+        Raises:
+            ConversationBusyError: Another turn of the conversation is running or queued.
+            SchedulerClosedError: A shutdown has begun.
+            AgentloopError: Temporal did not take it. The stored turn has then failed.
+        """
+        self._require_open()
+        request = TurnRequest(
+            agent, prompt, history, _WORKERS_DEPS, answers, turn_id, conversation_id, metadata
+        )
+        driver, found = await request.prepare(self.store, is_independent=True)
+        assert found is not None
+        turn_id = driver.state.id
+        await trio.lowlevel.checkpoint()
+        await _queueing.submit(self.store, found, driver, agent.tools)
+        if problem := await self._enqueue(turn_id):
+            error = unavailable(problem, "Check Temporal, and start the turn again.")
+            # Unless a worker has it after all, and only Temporal's answer was lost.
+            if await _queueing.fail_unless_running(self.store, turn_id, describe_error(error)):
+                raise error
+        return RemoteTurnHandle(self, turn_id, agent._plan.output)
+
+    async def resume_turn(
+        self, agent: Agent[Any, OutputT], turn_id: str, *, deps: Any = None
+    ) -> RemoteTurnHandle[OutputT]:
+        """Queue a stored turn that has no owner. Temporal itself replaces a worker that dies.
+
+        This is for an interrupted turn, or a queued one whose workflow was terminated.
+
+        Raises:
+            ConversationBusyError: The turn's owner is alive.
+            StoreError: There is no such turn, or it has ended.
+        """
+        self._require_open()
+        require_agent(agent)
+        require_id("turn_id", turn_id)
+        await _queueing.check_resumable(self.store, turn_id)
+        if problem := await self._enqueue(turn_id):
+            raise unavailable(problem, "Check Temporal, and resume the turn again.")
+        return RemoteTurnHandle(self, turn_id, agent._plan.output)
+
+    def follow(
+        self, turn_id: str, *, after: int = 0
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event], None]:
+        """As `Store.follow`: the events after the `seq` `after`, stored and then live."""
+        return self.store.follow(turn_id, after=after)  # type: ignore[return-value]
+
+    def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
+        """Have `Store.request_stop` called for any process's turn. False after a shutdown.
+
+        This returns before the stop is written, and a failure to write it is only logged. To know
+        that it was, and that the turn had not ended, await `request_stop` yourself.
+        """
+        require_turn_id(turn_id)
+        require_id("turn_id", turn_id)
+        if self._closed_for is not None:
+            return False
+        if turn_id not in self._stops:
+            self._nursery.start_soon(self._write_stops, turn_id)
+        first, was_after_step = self._stops.get(turn_id) or (str(reason), True)
+        self._stops[turn_id] = first, after_step and was_after_step
+        self._has_stops.value = True
+        return True
+
+    async def shutdown(self, *, grace: float = 0, reason: str = "shutdown") -> None:
+        """Refuse new turns, and return once every stop is written.
+
+        The workers' turns go on, so `grace` has nothing to wait for.
+        """
+        require_seconds("grace", grace, allow_zero=True)
+        if self._closed_for is None:
+            self._closed_for = str(reason)
+        await self._has_stops.wait_value(False)
+
+    async def _write_stops(self, turn_id: str) -> None:
+        try:
+            # A stop that was accepted is written. The store's timeouts bound the shield.
+            with trio.CancelScope(shield=True):
+                while (stop := self._stops[turn_id]) is not None:
+                    self._stops[turn_id] = None
+                    await self.store.request_stop(turn_id, stop[0], after_step=stop[1])
+        except StoreError:
+            logger.exception("The stop of turn %s could not be written", turn_id)
+        finally:
+            del self._stops[turn_id]
+            self._has_stops.value = bool(self._stops)
+
+    async def _enqueue(self, turn_id: str) -> str | None:
+        """Start the turn's workflow, or say what went wrong. The caller must know which."""
+        with trio.move_on_after(RPC_SECONDS, shield=True) as waiting:
+            try:
+                await self._start_workflow(turn_id)
+            except TemporalError as error:
+                return f"Temporal refused the turn: {str(error)[:300]}"
+        if waiting.cancelled_caught:
+            return f"Temporal did not answer in {RPC_SECONDS} s."
+        with contextlib.suppress(StoreError):  # its worker notes the same
+            await _queueing.mark_accepted(self.store, turn_id)
+        return None
+
+    def _require_open(self) -> None:
+        if self._closed_for is not None:
+            raise SchedulerClosedError(
+                f"The client has been shut down ({self._closed_for}).",
+                details={"reason": self._closed_for},
+                next_action="Send the turn to another instance, or use a new open_client().",
+            )
+
+
+@contextlib.asynccontextmanager
+async def open_client(
+    address: str,
+    *,
+    store: Store,
+    task_queue: str = "agentloop",
+    namespace: str = "default",
+    connect_options: Mapping[str, Any] | None = None,
+    heartbeat_timeout: float = 10,
+    max_attempts: int = 10,
+) -> AsyncIterator[Client]:
+    """Give a `Client` for the length of the block. Its turns outlive it.
+
+    Args:
+        address: Temporal's `host:port`.
+        store: The store that the workers have.
+        task_queue: Names the workers, and so the agent.
+        namespace: Temporal's namespace.
+        connect_options: Keywords of `temporalio.client.Client.connect`, such as `tls`.
+        heartbeat_timeout: Seconds of silence after which Temporal gives a turn to another worker.
+        max_attempts: The turn fails once this many workers in a row have died or failed on it.
+    """
+    require_seconds("heartbeat_timeout", heartbeat_timeout)
+    require_count("max_attempts", max_attempts)
+    async with open_connection(address, namespace, task_queue, store, connect_options) as opened:
+        bridge, temporal = opened
+
+        async def start_workflow(turn_id: str) -> None:
+            start = functools.partial(
+                temporal.start_workflow,
+                WORKFLOW,
+                Order(turn_id, float(heartbeat_timeout), max_attempts),
+                id=f"{task_queue}/{turn_id}",
+                task_queue=task_queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            )
+            await bridge.call(start)
+
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                client = Client(nursery, store, start_workflow)
+                try:
+                    yield client
+                finally:
+                    client._closed_for = client._closed_for or "shutdown"

@@ -1,0 +1,82 @@
+"""Reaching a Temporal server, with errors that say what to change."""
+
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import temporalio.client
+import trio
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.service import RPCError, RPCStatusCode
+
+from .._scheduler.requests import check_store
+from .._turn.turn import require_trio
+from .._values.errors import AgentloopError, ConfigError
+from ..store._claims import require_id
+from ._bridge import Bridge, open_bridge
+
+RPC_SECONDS = 15
+
+
+def unavailable(problem: str, remedy: str) -> AgentloopError:
+    return AgentloopError(problem, code="temporal_unavailable", next_action=remedy)
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    known = inspect.signature(temporalio.client.Client.connect).parameters.keys()
+    if unknown := set(options) - (known - {"target_host", "namespace"}):
+        raise ConfigError(
+            f"connect_options= cannot set {min(unknown)!r}.",
+            next_action="Use keywords of temporalio.client.Client.connect, such as tls or api_key.",
+        )
+
+
+async def _connect(
+    address: str, namespace: str, options: Mapping[str, Any]
+) -> temporalio.client.Client:
+    try:
+        client = await temporalio.client.Client.connect(address, namespace=namespace, **options)
+    except (RuntimeError, ValueError) as error:
+        raise unavailable(
+            f"Could not connect to Temporal at {address}: {str(error)[:300]}",
+            "Check that it is running there, as with `temporal server start-dev`, "
+            "and the tls and api_key in connect_options=.",
+        ) from None
+    try:
+        request = DescribeNamespaceRequest(namespace=namespace)
+        await client.workflow_service.describe_namespace(request)
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:  # other refusals may be of this call alone
+            raise ConfigError(
+                f"Temporal at {address} has no namespace {namespace!r}.",
+                next_action="Create it with `temporal operator namespace create`, "
+                "or set namespace=.",
+            ) from None
+    return client
+
+
+@contextlib.asynccontextmanager
+async def open_connection(
+    address: str, namespace: str, task_queue: str, store: object, options: Mapping[str, Any] | None
+) -> AsyncIterator[tuple[Bridge, temporalio.client.Client]]:
+    """Check what a client and a worker both take, and connect."""
+    require_trio()
+    check_store(store)
+    require_id("namespace", namespace)
+    require_id("task_queue", task_queue)
+    _check_options(options := options or {})
+    if not isinstance(address, str) or not address or "://" in address or "@" in address:
+        raise ConfigError(
+            "Temporal's address is not a host and a port.",
+            next_action="Give one such as localhost:7233.",
+        )
+    async with open_bridge() as bridge:
+        with trio.move_on_after(RPC_SECONDS) as waiting:
+            client = await bridge.call(lambda: _connect(address, namespace, options))
+        if waiting.cancelled_caught:
+            raise unavailable(
+                f"Temporal at {address} did not answer in {RPC_SECONDS} s.",
+                "Check the address, and that its port is the gRPC one, usually 7233.",
+            )
+        yield bridge, client

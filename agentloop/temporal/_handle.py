@@ -1,0 +1,72 @@
+"""A turn on a worker, as its starter sees it."""
+
+from typing import TYPE_CHECKING, Any, Generic
+
+from .._tools.output import OutputReader
+from .._tools.shapes import MismatchError
+from .._values.errors import AgentloopError, OutputError
+from .._values.results import OutputT, TurnResult
+from ..store._queueing import wait_for_end
+
+if TYPE_CHECKING:
+    from ._client import Client
+
+
+class RemoteTurnHandle(Generic[OutputT]):
+    """A `TurnHandle` for a turn that a worker runs. It cannot be steered."""
+
+    def __init__(self, client: "Client", turn_id: str, output: OutputReader | None) -> None:
+        self._client = client
+        self._id = turn_id
+        self._output = output
+
+    def __repr__(self) -> str:
+        return f"<RemoteTurnHandle {self.id!r}>"
+
+    @property
+    def id(self) -> str:
+        """The turn's id, which `Client.stop` and `Client.follow` take in any process."""
+        return self._id
+
+    def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
+        """As `Client.stop`."""
+        self._client.stop(self.id, reason, after_step=after_step)
+
+    async def wait(self) -> TurnResult[OutputT]:
+        """Wait until the turn has ended, and read its result from the store.
+
+        This never raises the turn's error: `result.error` is an `AgentloopError` with the code and
+        text of the worker's. Cancelling the wait does not stop the turn.
+        """
+        outcome, reply, messages = await wait_for_end(self._client.store, self.id)
+        text, error = reply.text if reply else "", None
+        if info := outcome.error:
+            error = AgentloopError(
+                info.message, code=info.code, details=info.details, next_action=info.next_action
+            )
+        result: TurnResult[OutputT] = TurnResult(
+            turn_id=self.id,
+            status=outcome.status,
+            text=text,
+            finish_reason=reply.finish_reason if reply else None,
+            messages=tuple(messages),
+            usage=outcome.usage,
+            stop_reason=outcome.stop_reason,
+            error=error,
+            pending=outcome.pending,
+            output=self._read(text if outcome.status == "completed" else None),
+        )
+        if error is not None:
+            error.result = result
+        return result
+
+    def _read(self, answer: str | None) -> Any:
+        if answer is None or self._output is None:
+            return answer
+        try:
+            return self._output.read(answer)
+        except MismatchError as error:
+            raise OutputError(
+                f"The worker's answer does not fit this agent's output type:\n{error}",
+                next_action="Give the client and the workers the same output=.",
+            ) from None

@@ -1,0 +1,107 @@
+"""What a worker does with the id of a turn."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+
+from .._scheduler.scheduler import Scheduler
+from .._turn.agent import Agent
+from .._values.errors import (
+    ConfigError,
+    ConversationBusyError,
+    SchedulerClosedError,
+    StoreError,
+)
+from .._values.log import logger
+from .._values.results import ErrorInfo, describe_error
+from ..store import Store, _queueing
+
+T = TypeVar("T")
+FromMetadata: TypeAlias = Callable[[Mapping[str, Any]], T | Awaitable[T]]
+
+_AT_ONCE = 0.0
+_SHORTLY = 1.0
+
+
+async def _make(function: FromMetadata[T], metadata: Mapping[str, Any]) -> T:
+    made = function(metadata)
+    return await made if inspect.isawaitable(made) else made
+
+
+@attrs.frozen
+class Jobs:
+    scheduler: Scheduler
+    store: Store
+    agent: Agent[Any, Any] | FromMetadata[Agent[Any, Any]]
+    deps: FromMetadata[Any] | None
+
+    async def run(self, turn_id: str) -> float | None:
+        """Run the turn as far as it goes here. `None` if it has ended, else when to look again."""
+        found = await _queueing.find_assignment(self.store, turn_id)
+        if not isinstance(found, _queueing.Assignment):
+            return found
+        try:
+            handle = await self.scheduler._resume(
+                await self._agent_for(found), found.turn, await self._deps_for(found)
+            )
+        except (ConversationBusyError, SchedulerClosedError):
+            return _AT_ONCE
+        except ConfigError as error:
+            if error.code == "duplicate_turn_id":  # still being reaped here, after a long stall
+                return _SHORTLY
+            logger.exception("Turn %s cannot run on this worker", turn_id)
+            has_failed = await _queueing.fail_unless_running(
+                self.store, turn_id, describe_error(error)
+            )
+            return None if has_failed else _AT_ONCE
+        del found  # the turn has its own copy of the history
+        result = await handle.wait()
+        # Only these two are sure to have been stored.
+        if result.status in ("completed", "paused") or await self._has_ended(turn_id):
+            return None
+        if result.stop_reason == "handover":
+            return _AT_ONCE
+        raise _unfinished(turn_id)  # which costs an attempt, as if the worker had died
+
+    async def stop(self, turn_id: str) -> None:
+        await self.store.request_stop(turn_id, "cancelled")
+
+    async def give_up(self, turn_id: str, cause: str) -> None:
+        error = ErrorInfo(
+            code="worker_failed",
+            message=f"No worker could finish the turn. The last attempt ended with {cause}.",
+            next_action="See the workers' logs, or raise open_client(max_attempts=...).",
+        )
+        await _queueing.fail_unless_running(self.store, turn_id, error)
+        if not await self._has_ended(turn_id):
+            raise _unfinished(turn_id)
+
+    async def _has_ended(self, turn_id: str) -> bool:
+        record = await self.store.get_turn(turn_id)
+        return record is None or record.outcome is not None
+
+    async def _agent_for(self, found: _queueing.Assignment) -> Agent[Any, Any]:
+        agent = self.agent
+        if not isinstance(agent, Agent):
+            agent = await _make(agent, found.metadata)
+        if not isinstance(agent, Agent):
+            raise ConfigError(
+                f"The worker's agent function returned a {type(agent).__name__}.",
+                next_action="Have it return an Agent.",
+            )
+        own = {tool.name for tool in agent.tools}
+        added = [tool for tool in found.client_tools if tool.name not in own]
+        return agent.replace(tools=[*agent.tools, *added]) if added else agent
+
+    async def _deps_for(self, found: _queueing.Assignment) -> Any:
+        return self.deps and await _make(self.deps, found.metadata)
+
+
+def _unfinished(turn_id: str) -> StoreError:
+    return StoreError(
+        f"The store has no outcome for turn {turn_id!r} yet.",
+        code="turn_unfinished",
+        next_action="Temporal will try again.",
+    )

@@ -1,0 +1,181 @@
+"""A process's share of the turns: polling for them, draining, and handing over the rest."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import temporalio.client
+import temporalio.worker
+import trio
+
+from .._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
+from .._turn.agent import Agent
+from .._turn.hooks import takes_arguments
+from .._values.errors import ConfigError
+from .._values.groups import bare_errors
+from .._values.limits import require_count, require_seconds
+from ..store import Store
+from ._activities import Activities
+from ._bridge import Bridge
+from ._connecting import RPC_SECONDS, open_connection, unavailable
+from ._jobs import FromMetadata, Jobs
+from ._workflow import GIVE_UP, RUN, STOP, TurnWorkflow
+
+# From leaving the block to the end of the last hand-over.
+_LEAVE_SECONDS = 60
+
+
+class Worker:
+    """Runs the turns of one task queue. See `open_worker`."""
+
+    def __init__(self, bridge: Bridge, scheduler: Scheduler) -> None:
+        self._bridge = bridge
+        self._scheduler = scheduler
+        self._grace = trio.CancelScope()
+        self._is_closing = trio.Event()
+        self._is_drained = trio.Event()
+        self._has_ended = trio.Event()
+        self._failure: str | None = None
+
+    def statistics(self) -> SchedulerStatistics:
+        """What its scheduler is doing now. A turn that was handed over counts as stopped."""
+        return self._scheduler.statistics()
+
+    async def shutdown(self, *, grace: float = 0) -> None:
+        """Take no more turns, and hand those still running after `grace` seconds to other workers.
+
+        A call that is running then is cancelled with the `stop_reason` `"handover"`, and counts as
+        begun. If this call is cancelled, the shutdown goes on.
+        """
+        require_seconds("grace", grace, allow_zero=True)
+        self._close(grace)
+        await self._has_ended.wait()
+
+    def _close(self, grace: float) -> None:
+        self._grace.deadline = min(self._grace.deadline, trio.current_time() + grace)
+        self._is_closing.set()
+
+    async def _serve(self, poller: temporalio.worker.Worker, activities: Activities) -> None:
+        async with trio.open_nursery() as nursery:
+            activities.nursery = nursery
+            try:
+                nursery.start_soon(self._poll, poller)
+                await self._is_closing.wait()
+                nursery.start_soon(self._bridge.call, poller.shutdown)
+                with self._grace:
+                    await self._is_drained.wait()
+                await self._scheduler._hand_over()
+                with trio.move_on_after(RPC_SECONDS):  # else Temporal learns it by the silence
+                    await self._is_drained.wait()
+            finally:
+                activities.nursery = None
+            nursery.cancel_scope.cancel()
+        if self._failure is not None:
+            raise unavailable(
+                f"Temporal's worker failed: {self._failure}",
+                "Check the namespace, and this worker's right to poll it.",
+            )
+
+    async def _poll(self, poller: temporalio.worker.Worker) -> None:
+        try:
+            await self._bridge.call(poller.run)
+        except Exception as error:
+            self._failure = str(error.__cause__ or error)[:300]
+        self._close(0)
+        self._is_drained.set()
+
+
+async def _make_poller(
+    client: temporalio.client.Client, task_queue: str, activities: list[Any], max_turns: int
+) -> temporalio.worker.Worker:
+    return temporalio.worker.Worker(
+        client,
+        task_queue=task_queue,
+        workflows=[TurnWorkflow],
+        activities=activities,
+        max_concurrent_activities=max_turns,
+        # A cached workflow is tied to its worker, whose death would then cost a second timeout.
+        max_cached_workflows=0,
+        disable_eager_activity_execution=True,
+        # We set the pace of heartbeats, and the end of the grace period.
+        max_heartbeat_throttle_interval=timedelta(milliseconds=100),
+        graceful_shutdown_timeout=timedelta(days=365),
+    )
+
+
+def _check_callbacks(agent: object, deps: object) -> None:
+    if not (isinstance(agent, Agent) or takes_arguments(agent, 1)):
+        raise ConfigError(
+            f"A worker cannot run a {type(agent).__name__}.",
+            next_action="Pass an Agent, or a function that makes one from a turn's metadata.",
+        )
+    if not (deps is None or takes_arguments(deps, 1)):
+        raise ConfigError(
+            f"deps= cannot be this {type(deps).__name__}.",
+            next_action="Pass a function that makes the deps from a turn's metadata.",
+        )
+    if deps is None and isinstance(agent, Agent) and agent._needs_deps:
+        raise ConfigError(
+            f"This agent has deps_type={agent.deps_type.__name__}, but the worker has no deps=.",
+            next_action="Set deps= to a function that makes them from a turn's metadata.",
+        )
+
+
+@contextlib.asynccontextmanager
+async def open_worker(
+    agent: Agent[Any, Any] | FromMetadata[Agent[Any, Any]],
+    address: str,
+    *,
+    store: Store,
+    deps: FromMetadata[Any] | None = None,
+    task_queue: str = "agentloop",
+    namespace: str = "default",
+    connect_options: Mapping[str, Any] | None = None,
+    max_turns: int = 100,
+) -> AsyncIterator[Worker]:
+    """Run turns beside the block. Leaving it in any way is a shutdown with no grace.
+
+    Args:
+        agent: An agent, or a sync or async function that gives one for a turn's metadata.
+        address: Temporal's `host:port`.
+        store: The store that the clients have.
+        deps: Such a function for the deps. If either raises `ConfigError` the turn fails; after
+            any other exception Temporal tries again.
+        task_queue: As the clients name it.
+        namespace: Temporal's namespace.
+        connect_options: Keywords of `temporalio.client.Client.connect`, such as `tls`.
+        max_turns: Turns that run here at once. The rest wait in Temporal.
+    """
+    _check_callbacks(agent, deps)
+    require_count("max_turns", max_turns)
+    async with open_connection(address, namespace, task_queue, store, connect_options) as opened:
+        bridge, client = opened
+        # The host's cancellation must hand turns over, not stop them. Leaving bounds the shield.
+        shield = trio.CancelScope(shield=True)
+
+        async def run(task_status: trio.TaskStatus[Worker]) -> None:
+            with shield:
+                async with open_scheduler(max_turns=max_turns, store=store) as scheduler:
+                    jobs, activities = Jobs(scheduler, store, agent, deps), Activities(bridge)
+                    works = activities.define(
+                        {RUN: jobs.run, STOP: jobs.stop, GIVE_UP: jobs.give_up}
+                    )
+                    poller = await bridge.call(
+                        functools.partial(_make_poller, client, task_queue, works, max_turns)
+                    )
+                    task_status.started(worker := Worker(bridge, scheduler))
+                    try:
+                        await worker._serve(poller, activities)
+                    finally:
+                        worker._has_ended.set()
+
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                worker = await nursery.start(run)
+                try:
+                    yield worker
+                finally:
+                    worker._close(0)
+                    shield.relative_deadline = _LEAVE_SECONDS
