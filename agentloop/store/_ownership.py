@@ -40,9 +40,10 @@ def begin(
             code="duplicate_turn_id",
             next_action="Pass another turn_id=, or leave it out.",
         )
-    if not revision:
+    if not revision:  # the idle update locks a row that is there already
         db.execute(
-            "INSERT INTO agentloop_conversations VALUES (?, '') ON CONFLICT DO NOTHING",
+            "INSERT INTO agentloop_conversations VALUES (?, '')"
+            " ON CONFLICT (id) DO UPDATE SET revision = agentloop_conversations.revision",
             [conversation_id],
         )
     has_moved = revision_of(db, conversation_id, lock=True) != revision

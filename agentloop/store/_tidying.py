@@ -8,7 +8,7 @@ from ._reads import latest_turn, revision_of
 def prune_some(db: Connection, older_than: float, limit: int) -> int:
     rows = db.execute(
         "SELECT id FROM agentloop_turns WHERE finished_at IS NOT NULL AND pruned = 0"
-        " AND finished_at <= ? LIMIT ?",
+        f" AND finished_at <= ? ORDER BY finished_at LIMIT ?{db.for_update}",
         [db.now() - older_than, limit],
     )
     db.execute_many("UPDATE agentloop_turns SET pruned = 1 WHERE id = ?", rows)
