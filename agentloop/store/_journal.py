@@ -51,7 +51,9 @@ class Journal:
     ) -> None:
         state.journal = state.outbox.tap = self
         self.state = state
-        self.stop = stop
+        self._stop = stop
+        # Asked for during a hand-over, so it is for the next owner.
+        self._late_stop: StopRequest | None = None
         self.error: Exception | None = None
         self._recorder = recorder
         self._conversation_id = conversation_id
@@ -66,6 +68,12 @@ class Journal:
         # What the store has, from the first message that may still change.
         self._settled = min(len(stored), state.transcript.settled)
         self._written = {row.position: row.message for row in stored[self._settled :]}
+
+    def stop(self, reason: str, after_step: bool) -> None:
+        if self.state.is_handed_over:
+            first = self._late_stop or StopRequest.storable(reason, True)
+            self._late_stop = StopRequest(first.reason, first.after_step and after_step)
+        self._stop(reason, after_step)
 
     def blocker(self) -> trio.lowlevel.ParkingLot | None:
         return self._room if self._characters > _MAX_UNWRITTEN_CHARACTERS else None
@@ -108,7 +116,11 @@ class Journal:
         """Write the rest, and give up the turn."""
         self._is_closed, self._lease = True, 0
         try:
+            late_stop = self._late_stop
             await self.commit()
+            while self._late_stop != late_stop:  # it came during that write
+                late_stop = self._late_stop
+                await self.commit()
         finally:
             self._recorder.forget(self)
 
@@ -141,7 +153,7 @@ class Journal:
             ),
             outcome=self._outcome,
             settled=state.transcript.settled,
-            stop=_stop_asked_of(state),
+            stop=self._late_stop or _stop_asked_of(state),
         )
 
     def note_written(self, entry: Entry, stop_request: StopRequest | None) -> None:

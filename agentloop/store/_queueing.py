@@ -4,7 +4,7 @@ A turn is written first, and counts as queued only for a while, until the queue 
 if its client dies between the two, it shows as interrupted and blocks its conversation no longer.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -13,7 +13,8 @@ from .._tools.definition import Tool, client_tool
 from .._turn.driver import Driver
 from .._values import json
 from .._values.events import TurnFinished
-from .._values.messages import AssistantMessage, Message, ToolResultMessage
+from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+from .._values.pausing import PendingCall
 from .._values.results import ErrorInfo
 from ._claims import NewTurn
 from ._database import Connection
@@ -108,6 +109,20 @@ class Ending(NamedTuple):
     messages: list[Message]
 
 
+def _as_it_paused(reply: Message, pending: Sequence[PendingCall]) -> Message:
+    """The reply without a later turn's approvals and edits."""
+    assert isinstance(reply, AssistantMessage)
+    by_id, parts = {call.id: call for call in pending}, []
+    for part in reply.content:
+        if isinstance(part, ToolCall) and (was := by_id.get(part.id)):
+            if was.kind == "approval":
+                part = attrs.evolve(part, approval="asked")
+            if was.arguments != part.arguments:
+                part = attrs.evolve(part, arguments=was.arguments)
+        parts.append(part)
+    return attrs.evolve(reply, content=parts)
+
+
 async def wait_for_end(store: Store, turn_id: str) -> Ending:
     def work(db: Connection) -> Ending | None:
         turn = require_turn(db, turn_id)
@@ -123,6 +138,8 @@ async def wait_for_end(store: Store, turn_id: str) -> Ending:
             messages.pop()
             if result.call_id not in pending:
                 tail.insert(0, result)
+        if pending:
+            messages[-1] = _as_it_paused(messages[-1], outcome.pending)
         return Ending(outcome, last_reply_in(messages, progress), messages + tail)
 
     while True:
