@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -45,12 +46,11 @@ class Activities:
         async def call(*arguments: str) -> float | None:
             done: asyncio.Future[float | str | None] = asyncio.get_running_loop().create_future()
             timeout = activity.info().heartbeat_timeout
-            assert timeout is not None
             run = functools.partial(
                 self._run,
                 functools.partial(work, *arguments),
                 functools.partial(contextvars.copy_context().run, activity.heartbeat),
-                timeout.total_seconds() / _BEATS_PER_TIMEOUT,
+                timeout.total_seconds() / _BEATS_PER_TIMEOUT if timeout else math.inf,
                 done,
             )
             self._bridge.to_trio(functools.partial(self._start, run, done))

@@ -1,19 +1,26 @@
 """What a worker does with the id of a turn."""
 
+import contextlib
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
+import trio
+from trio_util import move_on_when
 
+from .._scheduler.handle import TurnHandle
 from .._scheduler.scheduler import Scheduler
 from .._turn.agent import Agent
 from .._values.errors import (
+    AgentloopError,
     ConfigError,
     ConversationBusyError,
     SchedulerClosedError,
     StoreError,
 )
+from .._values.groups import bare_errors
 from .._values.log import logger
 from .._values.results import ErrorInfo, describe_error
 from ..store import Store, _queueing
@@ -23,6 +30,7 @@ FromMetadata: TypeAlias = Callable[[Mapping[str, Any]], T | Awaitable[T]]
 
 _AT_ONCE = 0.0
 _SHORTLY = 1.0
+_CALLBACK_SECONDS = 60
 
 
 async def _make(function: FromMetadata[T], metadata: Mapping[str, Any]) -> T:
@@ -36,6 +44,12 @@ class Jobs:
     store: Store
     agent: Agent[Any, Any] | FromMetadata[Agent[Any, Any]]
     deps: FromMetadata[Any] | None
+    _is_handing_over: trio.Event = attrs.field(factory=trio.Event, init=False)
+
+    async def hand_over(self) -> None:
+        """Let go of every turn, also those whose callbacks are still running."""
+        self._is_handing_over.set()
+        await self.scheduler._hand_over()
 
     async def run(self, turn_id: str) -> float | None:
         """Run the turn as far as it goes here. `None` if it has ended, else when to look again."""
@@ -43,11 +57,8 @@ class Jobs:
         if not isinstance(found, _queueing.Assignment):
             return found
         try:
-            handle = await self.scheduler._resume(
-                await self._agent_for(found), found.turn, await self._deps_for(found)
-            )
-        except (ConversationBusyError, SchedulerClosedError):
-            return _AT_ONCE
+            if (handle := await self._start(turn_id, found)) is None:
+                return _AT_ONCE
         except ConfigError as error:
             if error.code == "duplicate_turn_id":  # still being reaped here, after a long stall
                 return _SHORTLY
@@ -78,6 +89,31 @@ class Jobs:
         if not await self._has_ended(turn_id):
             raise _unfinished(turn_id)
 
+    async def _start(self, turn_id: str, found: _queueing.Assignment) -> TurnHandle[Any] | None:
+        """`None` if the turn is no longer this worker's to start."""
+        is_made = False
+        with trio.move_on_after(_CALLBACK_SECONDS) as waiting, bare_errors():
+            async with move_on_when(self._wait_until_unwanted, turn_id):
+                agent = await self._agent_for(found)
+                deps = None if self.deps is None else await _make(self.deps, found.metadata)
+                waiting.deadline = math.inf
+                is_made = True
+        if waiting.cancelled_caught:
+            raise AgentloopError(
+                f"The agent or deps function took over {_CALLBACK_SECONDS} s for turn {turn_id!r}.",
+                code="callback_timeout",
+                next_action="Give what it waits for a timeout, or move the slow work into a tool.",
+            )
+        if is_made:
+            with contextlib.suppress(ConversationBusyError, SchedulerClosedError):
+                return await self.scheduler._resume(agent, found.turn, deps)
+        return None
+
+    async def _wait_until_unwanted(self, turn_id: str) -> None:
+        async with move_on_when(self._is_handing_over.wait):
+            await trio.sleep(_SHORTLY)  # so that only a slow callback costs a read
+            await _queueing.wait_for_end(self.store, turn_id)
+
     async def _has_ended(self, turn_id: str) -> bool:
         record = await self.store.get_turn(turn_id)
         return record is None or record.outcome is not None
@@ -94,9 +130,6 @@ class Jobs:
         own = {tool.name for tool in agent.tools}
         added = [tool for tool in found.client_tools if tool.name not in own]
         return agent.replace(tools=[*agent.tools, *added]) if added else agent
-
-    async def _deps_for(self, found: _queueing.Assignment) -> Any:
-        return self.deps and await _make(self.deps, found.metadata)
 
 
 def _unfinished(turn_id: str) -> StoreError:

@@ -10,7 +10,7 @@ import temporalio.client
 import temporalio.worker
 import trio
 
-from .._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
+from .._scheduler.scheduler import SchedulerStatistics, open_scheduler
 from .._turn.agent import Agent
 from .._turn.hooks import takes_arguments
 from .._values.errors import ConfigError
@@ -23,16 +23,13 @@ from ._connecting import RPC_SECONDS, open_connection, unavailable
 from ._jobs import FromMetadata, Jobs
 from ._workflow import GIVE_UP, RUN, STOP, TurnWorkflow
 
-# From leaving the block to the end of the last hand-over.
-_LEAVE_SECONDS = 60
-
 
 class Worker:
     """Runs the turns of one task queue. See `open_worker`."""
 
-    def __init__(self, bridge: Bridge, scheduler: Scheduler) -> None:
+    def __init__(self, bridge: Bridge, jobs: Jobs) -> None:
         self._bridge = bridge
-        self._scheduler = scheduler
+        self._jobs = jobs
         self._grace = trio.CancelScope()
         self._is_closing = trio.Event()
         self._is_drained = trio.Event()
@@ -41,7 +38,7 @@ class Worker:
 
     def statistics(self) -> SchedulerStatistics:
         """What its scheduler is doing now. A turn that was handed over counts as stopped."""
-        return self._scheduler.statistics()
+        return self._jobs.scheduler.statistics()
 
     async def shutdown(self, *, grace: float = 0) -> None:
         """Take no more turns, and hand those still running after `grace` seconds to other workers.
@@ -66,7 +63,7 @@ class Worker:
                 nursery.start_soon(self._bridge.call, poller.shutdown)
                 with self._grace:
                     await self._is_drained.wait()
-                await self._scheduler._hand_over()
+                await self._jobs.hand_over()
                 with trio.move_on_after(RPC_SECONDS):  # else Temporal learns it by the silence
                     await self._is_drained.wait()
             finally:
@@ -142,7 +139,7 @@ async def open_worker(
         address: Temporal's `host:port`.
         store: The store that the clients have.
         deps: Such a function for the deps. If either raises `ConfigError` the turn fails; after
-            any other exception Temporal tries again.
+            any other exception, or 60 s of waiting, Temporal tries again.
         task_queue: As the clients name it.
         namespace: Temporal's namespace.
         connect_options: Keywords of `temporalio.client.Client.connect`, such as `tls`.
@@ -152,11 +149,11 @@ async def open_worker(
     require_count("max_turns", max_turns)
     async with open_connection(address, namespace, task_queue, store, connect_options) as opened:
         bridge, client = opened
-        # The host's cancellation must hand turns over, not stop them. Leaving bounds the shield.
-        shield = trio.CancelScope(shield=True)
 
         async def run(task_status: trio.TaskStatus[Worker]) -> None:
-            with shield:
+            # The host's cancellation must hand turns over, not stop them. Once the block is left,
+            # this waits only for calls that Trio cannot interrupt, and RPC_SECONDS for Temporal.
+            with trio.CancelScope(shield=True):
                 async with open_scheduler(max_turns=max_turns, store=store) as scheduler:
                     jobs, activities = Jobs(scheduler, store, agent, deps), Activities(bridge)
                     works = activities.define(
@@ -165,7 +162,7 @@ async def open_worker(
                     poller = await bridge.call(
                         functools.partial(_make_poller, client, task_queue, works, max_turns)
                     )
-                    task_status.started(worker := Worker(bridge, scheduler))
+                    task_status.started(worker := Worker(bridge, jobs))
                     try:
                         await worker._serve(poller, activities)
                     finally:
@@ -173,9 +170,10 @@ async def open_worker(
 
         with bare_errors():
             async with trio.open_nursery() as nursery:
-                worker = await nursery.start(run)
+                with trio.CancelScope(shield=True):  # or it could start with nobody to close it
+                    worker = await nursery.start(run)
                 try:
+                    await trio.lowlevel.checkpoint_if_cancelled()
                     yield worker
                 finally:
                     worker._close(0)
-                    shield.relative_deadline = _LEAVE_SECONDS

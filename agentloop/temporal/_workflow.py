@@ -17,6 +17,7 @@ WORKFLOW = "agentloop.turn"
 RUN, STOP, GIVE_UP = "agentloop.run", "agentloop.stop", "agentloop.give_up"
 
 _LONGEST_TURN = timedelta(days=365)
+_LONGEST_STOP = timedelta(seconds=60)
 _LONGEST_BACKOFF = timedelta(seconds=10)
 
 
@@ -35,7 +36,13 @@ class TurnWorkflow:
             await _see_through(order)
         except (asyncio.CancelledError, ActivityError) as error:
             if is_cancelled_exception(error):
-                await _execute(STOP, order, attempts=0)
+                # A local activity needs no slot, and this very turn may hold the last one.
+                await workflow.execute_local_activity(
+                    STOP,
+                    order.turn_id,
+                    start_to_close_timeout=_LONGEST_STOP,
+                    retry_policy=RetryPolicy(maximum_interval=_LONGEST_BACKOFF),
+                )
                 await _see_through(order)  # its owner may die before it hears of the stop
             raise
 
