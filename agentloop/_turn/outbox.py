@@ -18,7 +18,10 @@ import trio
 
 from .._values.events import Event, TurnFinished
 
-_set_frozen = object.__setattr__
+# The slots' own setters: events are frozen, and these are faster than `object.__setattr__`.
+_set_turn_id, _set_step, _set_seq = (
+    vars(Event)[name].__set__ for name in ("turn_id", "step", "seq")
+)
 
 
 class Tap(Protocol):
@@ -111,9 +114,9 @@ class Outbox:
     def _stamp(self, event: Event) -> None:
         # Nobody has seen the event yet, so it is still ours to complete.
         self.seq += 1
-        _set_frozen(event, "turn_id", self._turn_id)
-        _set_frozen(event, "step", self.step)
-        _set_frozen(event, "seq", self.seq)
+        _set_turn_id(event, self._turn_id)
+        _set_step(event, self.step)
+        _set_seq(event, self.seq)
         if self.tap is not None:
             self.tap.record(event)
 
@@ -134,7 +137,9 @@ class Outbox:
             event = await self._receiver.receive()
         except trio.EndOfChannel:
             return self._take() or self._take_last()
-        self._count_read()
+        self.unread -= 1
+        if self._room:
+            self._room.unpark()
         return event
 
     def _take(self) -> Event | None:
@@ -144,13 +149,10 @@ class Outbox:
             if not self._tail:
                 return None
             event = self._tail.popleft()
-        self._count_read()
-        return event
-
-    def _count_read(self) -> None:
         self.unread -= 1
         if self._room:
             self._room.unpark()
+        return event
 
     def _take_last(self) -> Event:
         last, self._last = self._last, None

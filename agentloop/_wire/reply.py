@@ -43,10 +43,17 @@ _counts = operator.attrgetter(
 
 class DeltaSink(Protocol):
     def offer(self, event: Event) -> bool:
-        """Send the event if there is room."""
+        """Set the event's `turn_id`, `step` and `seq` and send it, if there is room."""
 
     async def send(self, event: Event) -> None:
         """Send the event, waiting for room."""
+
+
+def _unstamped_text(text: str) -> TextDelta:
+    """The commonest event, without the three fields that its sink is about to set."""
+    event = object.__new__(TextDelta)
+    object.__setattr__(event, "text", text)
+    return event
 
 
 class _Meter:
@@ -128,19 +135,18 @@ class Draft:
             data = text.encode()
         if not data:
             return
-        self._meter.charge(len(data))
+        meter, size = self._meter, len(data)
+        meter.charge(size)
         if self._counter is not None:  # arguments are decoded later
-            self._meter.charge_values(self._counter.feed(data))
+            meter.charge_values(self._counter.feed(data))
         self._utf8 += data
-        self._meter.progress += len(data)
+        meter.progress += size
         if self.kind == "text":
-            self._meter.unsent.append(TextDelta(text=text))
+            meter.unsent.append(_unstamped_text(text))
         elif self.kind == "reasoning":
-            self._meter.unsent.append(ReasoningDelta(text=text))
+            meter.unsent.append(ReasoningDelta(text=text))
         elif self.kind == "call":
-            self._meter.unsent.append(
-                ToolCallDelta(call_id=self.call_id, name=self.name, text=text)
-            )
+            meter.unsent.append(ToolCallDelta(call_id=self.call_id, name=self.name, text=text))
 
     def keep(self, provider_data: ProviderData) -> None:
         """Set what must go back to the provider with this part, counting it toward the cap."""

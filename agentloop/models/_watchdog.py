@@ -22,9 +22,10 @@ class Watchdog:
         self._decoder = decoder
         self._idle_timeout = idle_timeout
         self._progress_timeout = progress_timeout
-        # Moving a deadline is costly, so a move smaller than this is skipped.
-        self._slack = min(idle_timeout, progress_timeout, 500) / 1000
+        # Moving a deadline is costly, so a timeout may come up to twice this early.
+        self._slack = min(idle_timeout, progress_timeout, 200) / 1000
         self._progress = (-1, False, False)
+        self._fresh_until = -math.inf
         self._progress_due = self._idle_due = self._armed = math.inf
         self.heard()
 
@@ -32,9 +33,14 @@ class Watchdog:
         """Note that bytes have arrived and been decoded."""
         now = self._clock.current_time()
         decoder = self._decoder
-        progress = (decoder.reply.progress, decoder.complete, decoder.ended)
-        if progress != self._progress:
-            self._progress = progress
+        before, self._progress = (
+            self._progress,
+            (decoder.reply.progress, decoder.complete, decoder.ended),
+        )
+        if now < self._fresh_until and not decoder.complete:
+            return  # both timeouts were reset a moment ago
+        if self._progress != before:
+            self._fresh_until = now + self._slack
             if decoder.ended:
                 self._progress_due = now + _END_GRACE
             elif decoder.complete:
@@ -51,6 +57,7 @@ class Watchdog:
         began = trio.current_time()
         self.scope.deadline = self._armed = math.inf
         await self._decoder.reply.flush()
+        self._fresh_until = -math.inf
         self._progress_due += trio.current_time() - began
         self.heard()
 
