@@ -91,8 +91,8 @@ def test_block_runs(source, hosted_models, tmp_path, monkeypatch):
 
 
 def test_ci_runs_the_readme_test_command():
-    """`.ci/run` runs a command that the README gives, and then the interop session."""
+    """`.ci/run` runs a command that the README gives, and then the slower sessions."""
     script = (ROOT / ".ci" / "run").read_text(encoding="utf-8")
-    first, second = re.findall(r"^ *(.*bin/nox.*)$", script, re.MULTILINE)
+    first, *others = re.findall(r"^ *(.*bin/nox.*)$", script, re.MULTILINE)
     assert first in PAGES[0].read_text(encoding="utf-8").splitlines()
-    assert second.endswith("nox -s interop")
+    assert [line.split()[-1] for line in others] == ["interop", "cluster"]

@@ -93,6 +93,9 @@ async def _make_poller(
         workflows=[TurnWorkflow],
         activities=activities,
         max_concurrent_activities=max_turns,
+        # Each poll that a frozen worker has open swallows one task, until that times out.
+        max_concurrent_activity_task_polls=2,
+        max_concurrent_workflow_task_polls=2,
         # A cached workflow is tied to its worker, whose death would then cost a second timeout.
         max_cached_workflows=0,
         disable_eager_activity_execution=True,
