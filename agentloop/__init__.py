@@ -3,7 +3,8 @@
 from ._scheduler.handle import TurnHandle
 from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
-from ._tools.definition import Tool, client_tool, tool
+from ._tools.definition import client_tool, tool
+from ._tools.tools import Tool
 from ._turn.agent import Agent
 from ._turn.hooks import ModelContext, ModelHook, NextModel, NextTool, ToolHook
 from ._turn.turn import Turn, TurnStatistics

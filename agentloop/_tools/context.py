@@ -117,7 +117,7 @@ class ToolContext(Generic[DepsT_co]):
         encoded = json.dumps(value)
         size, max_bytes = len(encoded) + len(name), self._turn.limits.max_event_bytes
         if size > max_bytes:
-            raise PayloadTooLargeError.past(
+            raise PayloadTooLargeError._past(
                 f"The event {name[:80]!r}",
                 max_bytes=max_bytes,
                 observed_bytes=size,

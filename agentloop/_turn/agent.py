@@ -12,8 +12,9 @@ import trio
 from typing_extensions import TypeVar
 
 from .._tools.context import ToolContext
-from .._tools.definition import Tool, as_tools, tool
+from .._tools.definition import as_tools, tool
 from .._tools.output import OutputReader
+from .._tools.tools import Tool
 from .._values.errors import AgentloopError, ConfigError, ToolError
 from .._values.limits import Limits
 from .._values.log import logger
@@ -100,7 +101,7 @@ class Agent(Generic[DepsT, OutputT]):
             model=self.model,
             instructions=instructions,
             tools={each.name: each for each in self.tools},
-            specs=tuple(each.spec for each in self.tools),
+            specs=tuple(each._spec for each in self.tools),
             output=reader,
             model_hooks=methods_of(self.hooks, "around_model"),
             tool_hooks=methods_of(self.hooks, "around_tool"),
@@ -118,7 +119,7 @@ class Agent(Generic[DepsT, OutputT]):
         That turn gets the caller's deps, draws on its budget and stops with it. Its events arrive
         in `SubagentEvent`. Its output is the result; if it fails, the result is an error.
         """
-        if pausing := [each.name for each in self.tools if each.can_pause]:
+        if pausing := [each.name for each in self.tools if each._can_pause]:
             raise ConfigError(
                 f"A sub-agent cannot pause, but its tool {pausing[0]!r} can.",
                 next_action="Give that tool to the top agent, or ask approval for the whole "

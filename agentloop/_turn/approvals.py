@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 
 from .._tools.context import ToolContext
-from .._tools.definition import Tool
 from .._tools.results import to_content
+from .._tools.tools import Tool
 from .._values.errors import ConfigError, ToolError
 from .._values.history import not_run
 from .._values.limits import Limits
@@ -25,14 +25,14 @@ async def find_hold(state: TurnState, call: ToolCall, tool: Tool | None) -> Pend
         return None
     if call.approval == "asked":  # whatever the rule would say by now
         return "approval"
-    if not tool.can_pause:
+    if not tool._can_pause:
         return None
     arguments = parse_arguments(call.arguments_json)
     if arguments is None:
         return None
     try:
         # As the tool would get them, so that "5000" cannot slip past a rule about 5000.
-        values = tool.read_arguments(arguments)
+        values = tool._read_arguments(arguments)
     except ToolError:
         return None
     except Exception:
@@ -119,7 +119,7 @@ def _edited(call: ToolCall, arguments: Any, checker: Tool | None) -> ToolCall:
         if checker is not None:
             if (parsed := parse_arguments(edited.arguments_json)) is None:
                 raise TypeError("they are not a JSON object")
-            checker.read_arguments(parsed)
+            checker._read_arguments(parsed)
     except (ToolError, TypeError) as error:
         problem = str(error).removesuffix("\nCorrect them and call it again.")
         raise _refuse(

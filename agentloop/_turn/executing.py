@@ -7,9 +7,9 @@ import attrs
 import trio
 
 from .._tools.context import ToolContext
-from .._tools.definition import Tool
 from .._tools.invoking import invoke
 from .._tools.results import to_content
+from .._tools.tools import Tool
 from .._values.errors import ToolError
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import interrupted
@@ -71,10 +71,10 @@ class Execution:
         try:
             if tool is None:
                 raise ToolError(_no_such_tool(own.name, self._plan.tools))
-            if call is not own and tool.can_pause and own.approval != "given":
+            if call is not own and tool._can_pause and own.approval != "given":
                 # Invalid arguments skip approval because they fail, so no hook may mend them.
-                tool.read_arguments(_arguments_of(own))
-            value = await invoke(tool, tool.bind(self._context, _arguments_of(call)))
+                tool._read_arguments(_arguments_of(own))
+            value = await invoke(tool, tool._bind(self._context, _arguments_of(call)))
             self.result = ToolResultMessage(own.id, own.name, to_content(value, state.limits))
         except BaseException as raised:
             error = without_cancelled(raised)

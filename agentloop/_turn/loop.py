@@ -33,7 +33,6 @@ class Loop:
         self._runner = CallRunner(plan, state)
         self._instructions = ""
         self._pending: tuple[PendingCall, ...] = ()
-        self._invalid_outputs = 0
 
     async def take_steps(self) -> None:
         """Run until the model answers, a call needs the caller, or a stop is due."""
@@ -55,7 +54,7 @@ class Loop:
     async def _take_step(self) -> None:
         state = self._state
         if not state.has_step_left():
-            raise LimitExceededError.for_setting("max_steps", state.limits.max_steps)
+            raise LimitExceededError._for_setting("max_steps", state.limits.max_steps)
         state.check_tokens()
         state.outbox.step += 1
         state.is_asking = True
@@ -93,15 +92,16 @@ class Loop:
             self.output = reply.text
             return True
         if reply.finish_reason in ("length", "refusal"):
-            raise OutputError.unfinished(reply.finish_reason)
+            raise OutputError._unfinished(reply.finish_reason)
         try:
             self.output = reader.read(reply.text)
         except MismatchError as error:
-            self._invalid_outputs += 1
-            if self._invalid_outputs > self._state.limits.max_output_retries:
-                raise OutputError.invalid(str(error), self._invalid_outputs) from None
+            state = self._state
+            state.invalid_outputs += 1
+            if state.invalid_outputs > state.limits.max_output_retries:
+                raise OutputError._invalid(str(error), state.invalid_outputs) from None
             text = f"That answer is invalid:\n{error}\nReply with the corrected JSON only."
-            self._state.transcript.prompts.append(UserMessage(text, source="correction"))
+            state.transcript.prompts.append(UserMessage(text, source="correction"))
             return False
         return True
 

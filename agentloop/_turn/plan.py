@@ -5,8 +5,8 @@ from typing import Any
 
 import attrs
 
-from .._tools.definition import Tool
 from .._tools.output import OutputReader
+from .._tools.tools import Tool
 from .._values.results import TurnResult
 from .._wire.request import ToolSpec
 from ..models._protocol import Model

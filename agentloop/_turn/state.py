@@ -75,6 +75,7 @@ class TurnState:
         self.cut_steps = 0
         self.usage = Usage()
         self.calls_made = 0
+        self.invalid_outputs = 0
         self.scratch: dict[Any, Any] = {}
         self.scope = trio.CancelScope()
         self.running: dict[int, str] = {}
@@ -162,8 +163,8 @@ class TurnState:
     def _exceeded(self, owner: "TurnState", setting: str, limit: int) -> LimitExceededError:
         if owner is not self and not owner.stopping:
             # Or a tool could turn the error into a result, and the owner would never know.
-            owner.fail(LimitExceededError.for_setting(setting, limit))
-        return LimitExceededError.for_setting(setting, limit)
+            owner.fail(LimitExceededError._for_setting(setting, limit))
+        return LimitExceededError._for_setting(setting, limit)
 
     def _lineage(self) -> Iterator["TurnState"]:
         turn: TurnState | None = self

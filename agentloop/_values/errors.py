@@ -142,7 +142,7 @@ class PayloadTooLargeError(AgentloopError):
     code = "payload_too_large"
 
     @classmethod
-    def past(cls, what: str, *, max_bytes: int, observed_bytes: int, next_action: str) -> Self:
+    def _past(cls, what: str, *, max_bytes: int, observed_bytes: int, next_action: str) -> Self:
         """Say that `what`, such as "The reply", passed `max_bytes`."""
         return cls(
             f"{what} passed {format_size(max_bytes)}.",
@@ -176,7 +176,7 @@ class LimitExceededError(AgentloopError):
     code = "limit_exceeded"
 
     @classmethod
-    def for_setting(cls, setting: str, limit: int) -> Self:
+    def _for_setting(cls, setting: str, limit: int) -> Self:
         """Say that the turn needs more than the `Limits` field `setting` allows."""
         return cls(
             f"The turn needs more than {setting}={limit:,} allows.",
@@ -192,7 +192,7 @@ class OutputError(AgentloopError):
     code = "invalid_output"
 
     @classmethod
-    def invalid(cls, problem: str, attempts: int) -> Self:
+    def _invalid(cls, problem: str, attempts: int) -> Self:
         """Say what was wrong with the last of `attempts` answers."""
         return cls(
             f"The model's answer is still invalid after {attempts} tries:\n{problem}\n",
@@ -201,7 +201,7 @@ class OutputError(AgentloopError):
         )
 
     @classmethod
-    def unfinished(cls, finish_reason: str) -> Self:
+    def _unfinished(cls, finish_reason: str) -> Self:
         """Say that the answer was cut by `"length"`, or was a `"refusal"`."""
         if finish_reason == "length":
             return cls(
@@ -234,7 +234,7 @@ class ConversationBusyError(AgentloopError):
     code = "conversation_busy"
 
     @classmethod
-    def of(cls, conversation_id: str, turn_id: str | None) -> Self:
+    def _of(cls, conversation_id: str, turn_id: str | None) -> Self:
         """Say that another turn, `turn_id` if that is known, has the conversation."""
         return cls(
             f"Another turn has taken conversation {conversation_id!r}.",
@@ -249,7 +249,7 @@ class StoreError(AgentloopError):
     code = "store_failed"
 
     @classmethod
-    def closed(cls) -> Self:
+    def _closed(cls) -> Self:
         """Say that the store was used after its block."""
         return cls(
             "The store is closed.",

@@ -68,7 +68,7 @@ class Limits:
 
 
 def reply_too_large(max_bytes: int, observed_bytes: int) -> PayloadTooLargeError:
-    return PayloadTooLargeError.past(
+    return PayloadTooLargeError._past(
         "The reply",
         max_bytes=max_bytes,
         observed_bytes=observed_bytes,

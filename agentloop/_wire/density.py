@@ -36,7 +36,7 @@ def count_values(data: bytes | bytearray) -> int:
 def check_values(count: int, max_bytes: int) -> None:
     """Raise if this many values would pass the cap once decoded."""
     if count > _FREE_VALUES and count * _VALUE_BYTES > max_bytes:
-        raise PayloadTooLargeError.past(
+        raise PayloadTooLargeError._past(
             "The reply's JSON, once decoded,",
             max_bytes=max_bytes,
             observed_bytes=count * _VALUE_BYTES,

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 
 import trio
 
-from .._tools.definition import Tool, tool
+from .._tools.definition import tool
+from .._tools.tools import Tool
 from .._values.errors import AgentloopError, ConfigError
 from .._values.groups import bare_errors
 from ..models._secrets import scrub

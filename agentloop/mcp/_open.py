@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from .._tools.definition import Tool
+from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds

@@ -9,7 +9,8 @@ import attrs
 from mcp import types
 
 from .._tools.context import ToolContext
-from .._tools.definition import Tool, tool
+from .._tools.definition import tool
+from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.limits import require_seconds
 from ._calls import call_tool

@@ -201,7 +201,7 @@ class HTTPModel(abc.ABC):
         size = len(body)
         if size > request.limits.max_request_bytes:
             del body  # the traceback keeps this frame
-            raise PayloadTooLargeError.past(
+            raise PayloadTooLargeError._past(
                 "The request",
                 max_bytes=request.limits.max_request_bytes,
                 observed_bytes=size,

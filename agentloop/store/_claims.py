@@ -60,10 +60,10 @@ class NewTurn:
         revision = revision_of(db, conversation_id)
         previous = latest_turn(db, conversation_id)
         if previous and previous.is_cared_for:
-            raise ConversationBusyError.of(conversation_id, previous.record.id)
+            raise ConversationBusyError._of(conversation_id, previous.record.id)
         stored = messages_after(db, conversation_id, 0)
         if revision_of(db, conversation_id) != revision:
-            raise ConversationBusyError.of(conversation_id, None)
+            raise ConversationBusyError._of(conversation_id, None)
         places: dict[int, Message | None] = {row.position: row.message for row in stored}
         if previous and previous.record.status == "interrupted":  # which this turn will end
             places |= missing_results(stored)

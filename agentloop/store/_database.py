@@ -136,7 +136,7 @@ class _Lane:
 
     async def submit(self, works: Sequence[Callable[[Connection], T]]) -> list[T | Exception]:
         if self.is_closed:
-            return [StoreError.closed() for _ in works]
+            return [StoreError._closed() for _ in works]
         jobs = [_Job(work) for work in works]
         self._jobs += jobs
         await self.rounds.join()

@@ -145,6 +145,7 @@ class Journal:
                 is_asking=state.is_asking,
                 cut_steps=state.cut_steps,
                 calls_made=state.calls_made,
+                invalid_outputs=state.invalid_outputs,
                 length=self._settled + len(current),
                 has_replied=state.transcript.last_reply is not None,
                 unreported=tuple(self.unreported),

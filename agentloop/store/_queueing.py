@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from .._tools.definition import Tool, client_tool
+from .._tools.definition import client_tool
+from .._tools.tools import Tool
 from .._turn.driver import Driver
 from .._values import json
 from .._values.events import TurnFinished
@@ -33,7 +34,7 @@ async def submit(store: Store, found: NewTurn, driver: Driver, tools: Iterable[T
     journal = found.open_journal(store._recorder, driver, lambda reason, after_step: None)
     entry = attrs.evolve(journal.entry(), lease=0)
     driver.state.journal = driver.state.outbox.tap = None
-    client_tools = json.dumps([tool.spec for tool in tools if tool.runs_on_client]).decode()
+    client_tools = json.dumps([tool._spec for tool in tools if tool.runs_on_client]).decode()
 
     def work(db: Connection) -> str | None:
         ended = found.begin(db, entry)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from .._tools.definition import Tool
+from .._tools.tools import Tool
 from .._turn.calls import finished_event
 from .._turn.driver import Driver
 from .._turn.transcript import Transcript
@@ -32,7 +32,7 @@ def require_ownerless(db: Connection, turn_id: str, *, may_be_queued: bool) -> T
             next_action="Start a new turn in its conversation; answer a pause with answers=.",
         )
     if record.status == "running" or (record.status == "queued" and not may_be_queued):
-        raise ConversationBusyError.of(record.conversation_id, turn_id)
+        raise ConversationBusyError._of(record.conversation_id, turn_id)
     return turn
 
 
@@ -113,6 +113,7 @@ class InterruptedTurn:
         state, progress = driver.state, Progress.of(self.turn)
         state.outbox.seq, state.outbox.step = self.turn.record.last_seq, progress.step
         state.usage, state.cut_steps = progress.usage, progress.cut_steps + progress.is_asking
+        state.invalid_outputs = progress.invalid_outputs
         # The open calls were counted once already.
         state.calls_made = max(0, progress.calls_made - len(state.transcript.open_indexes()))
         journal = Journal(recorder, state, self.turn.record.conversation_id, self.stored, stop)

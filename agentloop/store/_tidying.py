@@ -22,7 +22,7 @@ def delete_conversation(db: Connection, conversation_id: str) -> str | None:
     if (turn := latest_turn(db, conversation_id, lock=True)) is None:
         return None
     if turn.is_cared_for:
-        raise ConversationBusyError.of(conversation_id, turn.record.id)
+        raise ConversationBusyError._of(conversation_id, turn.record.id)
     for sql in (
         "agentloop_events WHERE turn_id IN"
         " (SELECT id FROM agentloop_turns WHERE conversation_id = ?)",

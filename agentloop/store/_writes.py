@@ -36,6 +36,7 @@ class Progress:
     is_asking: bool = False
     cut_steps: int = 0
     calls_made: int = 0
+    invalid_outputs: int = 0
     length: int = 0
     has_replied: bool = False
     unreported: tuple[str, ...] = ()

@@ -125,7 +125,7 @@ def _differs(first: Trial, later: Trial, step: int) -> bool:
     if later.steps >= step:
         return False
     ran, expected = (
-        {(call.tool.name, call.tool.is_async and call.waited) for call in trial.calls}
+        {(call.tool.name, call.tool._is_async and call.waited) for call in trial.calls}
         for trial in (later, first)
     )
     return not expected <= ran

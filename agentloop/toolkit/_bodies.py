@@ -80,7 +80,7 @@ def _has_no_body(response: httpx.Response) -> bool:
 
 
 def _too_large(function: str, max_bytes: int, observed_bytes: int) -> PayloadTooLargeError:
-    return PayloadTooLargeError.past(
+    return PayloadTooLargeError._past(
         "The response's body",
         max_bytes=max_bytes,
         observed_bytes=observed_bytes,

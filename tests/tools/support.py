@@ -83,12 +83,12 @@ def taking(annotation):
 
 
 def call(made, /, **arguments):
-    return made.bind("the context", arguments)()
+    return made._bind("the context", arguments)()
 
 
 def complaint(made, /, **arguments):
     with pytest.raises(ToolError) as caught:
-        made.bind("the context", arguments)
+        made._bind("the context", arguments)
     return str(caught.value)
 
 

@@ -91,7 +91,7 @@ class Counter:
 async def test_every_kind_of_callable_runs(function, name, is_async, text):
     """Each gets its name and kind, and runs in a turn."""
     made = tool(function)
-    assert (made.name, made.is_async, made.schema["required"]) == (name, is_async, ["a"])
+    assert (made.name, made._is_async, made.schema["required"]) == (name, is_async, ["a"])
     assert (await result_of(function, {"a": 2})).text == text
 
 

@@ -1,0 +1,140 @@
+"""A tool as a value: its function, its schema and its options."""
+
+import math
+import types
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Concatenate, Generic, Self, overload
+
+import attrs
+import trio
+from typing_extensions import ParamSpec, TypeVar
+
+from .._values.errors import ConfigError, ToolError
+from .._values.limits import require_seconds
+from .._wire.request import ToolSpec
+from .context import ToolContext
+from .shapes import MismatchError
+from .signature import Binder
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any, covariant=True)
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
+Approval = bool | Callable[[ToolContext[Any], dict[str, Any]], bool | Awaitable[bool]]
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class Tool(Generic[P, R]):
+    """A function that a model may call. Make one with `tool`. Calling it calls the function.
+
+    Its attributes are the options that `tool` was given.
+
+    Attributes:
+        function: What it calls.
+        runs_on_client: Whether `client_tool` made it.
+    """
+
+    _spec: ToolSpec
+    function: Callable[P, R]
+    _is_async: bool
+    timeout: float | None = None
+    limiter: trio.CapacityLimiter | None = None
+    sequential: bool = False
+    interruptible: bool = True
+    needs_approval: Approval = False
+    idempotent: bool = False
+    runs_on_client: bool = False
+    _binder: Binder
+    _needs_instance: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        if self.timeout is not None:
+            require_seconds("timeout", self.timeout)
+        if not isinstance(self.limiter, trio.CapacityLimiter | None):
+            raise ConfigError(
+                f"Tool {self.name!r} has limiter={self.limiter!r}, which cannot work.",
+                next_action="Set limiter to a trio.CapacityLimiter.",
+            )
+        if not (isinstance(self.needs_approval, bool) or callable(self.needs_approval)):
+            raise ConfigError(
+                f"Tool {self.name!r} has needs_approval={self.needs_approval!r}.",
+                next_action="Set needs_approval to a bool, or a function of (ctx, arguments).",
+            )
+        if not self.interruptible and self.timeout in (None, math.inf):
+            raise ConfigError(
+                f"Tool {self.name!r} has interruptible=False, so a stop could wait for ever.",
+                next_action="Set timeout= to a finite number of seconds.",
+            )
+
+    @property
+    def name(self) -> str:
+        """The name that the model calls it by."""
+        return self._spec.name
+
+    @property
+    def description(self) -> str:
+        """What the model is told that it does."""
+        return self._spec.description
+
+    @property
+    def schema(self) -> Mapping[str, Any]:
+        """The JSON Schema of its arguments."""
+        return self._spec.schema
+
+    @property
+    def __name__(self) -> str:
+        return self._spec.name
+
+    @property
+    def _can_pause(self) -> bool:
+        """Whether a call to it may end a turn as `"paused"`."""
+        return self.runs_on_client or self.needs_approval is not False
+
+    @property
+    def __wrapped__(self) -> Callable[P, R]:
+        return self.function
+
+    def _bind(self, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Callable[[], R]:
+        """The call that `arguments` ask for. Raises `ToolError` to tell the model what is wrong."""
+        try:
+            return self._binder.bind(self.function, ctx, arguments)
+        except MismatchError as error:
+            raise self._invalid(error) from None
+
+    def _read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The values that the function would get, defaults included. Raises as `_bind` does."""
+        try:
+            return {**self._binder.defaults, **self._binder.read(arguments)}
+        except MismatchError as error:
+            raise self._invalid(error) from None
+
+    def _invalid(self, error: MismatchError) -> ToolError:
+        return ToolError(
+            f"Invalid arguments for {self.name}:\n{error}\nCorrect them and call it again.",
+            code="invalid_arguments",
+        )
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tool[Concatenate[T, Q], R]", instance: T, owner: type | None = None
+    ) -> "Tool[Q, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        function: Any = self.function
+        if isinstance(function, classmethod):
+            method = function.__get__(instance, owner)
+        elif self._needs_instance and instance is not None:
+            method = types.MethodType(function, instance)
+        else:
+            return self
+        return attrs.evolve(self, function=method, needs_instance=False)
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
