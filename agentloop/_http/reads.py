@@ -49,7 +49,7 @@ class Body:
         chunks, self._chunks = self._chunks, None
         try:
             if chunks is not None:
-                await _unwind(chunks)
+                await unwind(chunks)
         finally:
             await close_quietly(self._response)
 
@@ -103,7 +103,7 @@ class Body:
                 return piece
 
 
-async def _unwind(chunks: AsyncIterator[bytes]) -> None:
+async def unwind(chunks: AsyncIterator[bytes]) -> None:
     """End httpx's nested generators, each of which would warn if it were dropped unfinished.
 
     Closing the outermost does not reach the others, but a `Cancelled` from the innermost does.

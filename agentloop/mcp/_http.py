@@ -10,7 +10,7 @@ import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
 from .._http.closing import close_quietly
-from .._http.reads import _unwind
+from .._http.reads import unwind
 from .._values.errors import ConfigError
 from ..toolkit._process_group import in_own_thread
 from ._messages import Streams, too_large
@@ -132,7 +132,7 @@ class _Capped(httpx2.AsyncByteStream):
                     raise _RefusedError(too_large(self._max_bytes))
                 yield chunk
         finally:
-            await _unwind(chunks)
+            await unwind(chunks)
 
     async def aclose(self) -> None:
         await self._stream.aclose()
