@@ -4,6 +4,7 @@ Nothing is written between the two, so a turn that turns out to be invalid, or i
 leaves no trace. The claim fails if anyone else has moved in the meantime.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,12 @@ _MAX_METADATA_BYTES = 64 * 2**10
 
 
 def require_id(setting: str, value: object) -> None:
+    if inspect.isawaitable(value):
+        raise ConfigError(
+            f"{setting} is a {type(value).__name__}, not a str.",
+            next_action="Await the call that gave it, and pass the id.",
+        )
+    # At 4 bytes each, 512 characters fit PostgreSQL's index rows (2,704) and notifications (8,000).
     if not (isinstance(value, str) and 0 < len(value) <= 512 and value.isprintable()):
         raise ConfigError(
             f"{setting}={str(value)[:40]!r} cannot be stored.",

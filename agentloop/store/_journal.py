@@ -25,7 +25,7 @@ from ._records import StoredMessage
 from ._writes import Entry, Progress, event_line, record, taken_over
 
 _BATCH_SECONDS = 0.025
-_TURNS_PER_STATEMENT = 500
+_TURNS_PER_STATEMENT = 500  # SQLite before 3.32 takes 999 parameters
 _MAX_UNWRITTEN_CHARACTERS = 2**20
 
 

@@ -15,9 +15,14 @@ class TurnRecord:
     """A turn as the store has it. Times are Unix seconds.
 
     Attributes:
+        id: The turn's id.
+        conversation_id: The one it was given, or else its own id.
         number: Its place in its conversation, from 1.
+        metadata: What it was started with.
         status: `"interrupted"` is a turn that has not ended, and whose owner has gone silent.
             `"queued"` is one that waits for a Temporal worker.
+        started_at: When it was first stored.
+        finished_at: When it ended, if it has.
         last_seq: The `seq` of its newest stored event.
         outcome: Its last event, once it has ended. It outlasts pruning.
     """
@@ -35,7 +40,13 @@ class TurnRecord:
 
 @attrs.frozen(kw_only=True)
 class StoredMessage:
-    """A message, its place in the conversation (from 1), and the turn that first wrote it."""
+    """A message as the store has it.
+
+    Attributes:
+        position: Its place in the conversation, from 1. A pending call's result leaves a gap.
+        turn_id: The turn that first wrote it.
+        message: The message itself.
+    """
 
     position: int
     turn_id: str
@@ -44,7 +55,12 @@ class StoredMessage:
 
 @attrs.frozen(kw_only=True)
 class StoredEvent:
-    """An event, and when it happened, in Unix seconds."""
+    """An event as the store has it.
+
+    Attributes:
+        time: When it happened, in Unix seconds.
+        event: The event itself.
+    """
 
     time: float
     event: Event

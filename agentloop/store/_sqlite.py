@@ -56,6 +56,11 @@ class SQLite:
     poll_seconds: float | None = 0.2
 
     def __init__(self, path: Path, *, create: bool) -> None:
+        if sqlite3.sqlite_version_info < (3, 24):  # for ON CONFLICT DO UPDATE
+            raise StoreError(
+                "This Python's SQLite is older than 3.24, which the store needs.",
+                next_action="Use a Python with a newer SQLite, or a PostgreSQL store.",
+            )
         self._path = path = path.expanduser().absolute()
         with self._explaining(), contextlib.ExitStack() as opened:
             self._find_or_create(create)

@@ -30,7 +30,10 @@ _PRUNE_BATCH = 100
 
 
 class Store:
-    """Conversations and their turns. Give it to `open_scheduler`, which does the writing."""
+    """Conversations and their turns. Only `open_store` makes one.
+
+    Give it to `open_scheduler`, which does the writing.
+    """
 
     def __init__(self, database: Database, lease: float) -> None:
         self._database = database
@@ -41,6 +44,7 @@ class Store:
         self, conversation_id: str, *, page_size: int = 100
     ) -> AsyncIterator[Message]:
         """A conversation's messages, oldest first, with one page in memory at a time."""
+        require_id("conversation_id", conversation_id)
         require_count("page_size", page_size)
         return _Messages(self, conversation_id, page_size)
 

@@ -14,13 +14,15 @@ from typing import Any
 
 import trio
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from trio_util import periodic
 
 from .._values.errors import AgentloopError
 from .._values.groups import bare_errors
 from .._values.log import logger
 from ._bridge import Bridge
+from ._jobs import UnknownTurnError
+from ._workflow import UNKNOWN_TURN
 
 Work = Callable[..., Awaitable[float | None]]
 
@@ -45,7 +47,8 @@ class Activities:
         @activity.defn(name=name)
         async def call(*arguments: str) -> float | None:
             done: asyncio.Future[float | str | None] = asyncio.get_running_loop().create_future()
-            timeout = activity.info().heartbeat_timeout
+            info = activity.info()
+            timeout = info.heartbeat_timeout
             run = functools.partial(
                 self._run,
                 functools.partial(work, *arguments),
@@ -57,7 +60,20 @@ class Activities:
             while not done.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([done])
-            if isinstance(outcome := done.result(), str):
+            if (outcome := done.result()) == UNKNOWN_TURN:
+                # It is tried again all the same, since another worker may have the right store.
+                if info.attempt == 1:
+                    logger.warning(
+                        "This worker's store has no turn %s. Either it was deleted while it was "
+                        "queued, or its client has another store.",
+                        arguments[0],
+                    )
+                raise ApplicationError(
+                    "The worker's store has no such turn.",
+                    type=UNKNOWN_TURN,
+                    category=ApplicationErrorCategory.BENIGN,  # which the SDK does not warn of
+                )
+            if isinstance(outcome, str):
                 raise ApplicationError("The worker's log has the cause.", type=outcome)
             return outcome
 
@@ -83,6 +99,8 @@ class Activities:
                     nursery.start_soon(self._beat, heartbeat, period)
                     outcome = await work()
                     nursery.cancel_scope.cancel()
+        except UnknownTurnError:
+            outcome = UNKNOWN_TURN
         except Exception as error:
             logger.exception("A worker could not take a turn, so Temporal will try again")
             # Only a name goes to Temporal: the text may hold secrets.

@@ -1,18 +1,16 @@
 """Starting turns that Temporal's workers run."""
 
 import contextlib
-import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import trio
-from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import TemporalError
 from trio_util import AsyncValue
 
 from .._scheduler.requests import TurnRequest, require_agent, require_turn_id
-from .._turn.agent import Agent
+from .._turn.agent import Agent, DepsT
 from .._values.errors import SchedulerClosedError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors
@@ -25,24 +23,24 @@ from ..store import Store, _queueing
 from ..store._claims import require_id
 from ._connecting import RPC_SECONDS, open_connection, unavailable
 from ._handle import RemoteTurnHandle
-from ._workflow import WORKFLOW, Order
+from ._queue import TaskQueue
 
 _WORKERS_DEPS = object()
+_PATIENCE_SECONDS = 5
 
 
 class Client:
-    """A `Scheduler` whose turns run on workers. See `open_client`.
+    """Like a `Scheduler`, but its turns run on workers. Only `open_client` makes one.
 
     Attributes:
         store: The store that it shares with them.
     """
 
-    def __init__(
-        self, nursery: trio.Nursery, store: Store, start_workflow: Callable[[str], Awaitable[None]]
-    ) -> None:
+    def __init__(self, nursery: trio.Nursery, store: Store, queue: TaskQueue) -> None:
         self.store = store
         self._nursery = nursery
-        self._start_workflow = start_workflow
+        self._queue = queue
+        self._checking: trio.CancelScope | None = None
         self._closed_for: str | None = None
         # By turn, the stop to write next, or `None` while the last is being written.
         self._stops: dict[str, tuple[str, bool] | None] = {}
@@ -50,11 +48,11 @@ class Client:
 
     async def start_turn(
         self,
-        agent: Agent[Any, OutputT],
+        agent: Agent[DepsT, OutputT],
         prompt: Prompt | None,
         *,
         history: Iterable[Message] = (),
-        deps: Any = None,
+        deps: DepsT | None = None,
         answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
         conversation_id: str | None = None,
@@ -87,11 +85,12 @@ class Client:
         return RemoteTurnHandle(self, turn_id, agent._plan.output)
 
     async def resume_turn(
-        self, agent: Agent[Any, OutputT], turn_id: str, *, deps: Any = None
+        self, agent: Agent[DepsT, OutputT], turn_id: str, *, deps: DepsT | None = None
     ) -> RemoteTurnHandle[OutputT]:
         """Queue a stored turn that has no owner. Temporal itself replaces a worker that dies.
 
-        This is for an interrupted turn, or a queued one whose workflow was terminated.
+        This is for an interrupted turn, or a queued one whose workflow has ended. As in
+        `start_turn`, `deps` goes nowhere.
 
         Raises:
             ConversationBusyError: The turn's owner is alive.
@@ -155,14 +154,33 @@ class Client:
         """Start the turn's workflow, or say what went wrong. The caller must know which."""
         with trio.move_on_after(RPC_SECONDS, shield=True) as waiting:
             try:
-                await self._start_workflow(turn_id)
+                await self._queue.add(turn_id)
             except TemporalError as error:
                 return f"Temporal refused the turn: {str(error)[:300]}"
         if waiting.cancelled_caught:
             return f"Temporal did not answer in {RPC_SECONDS} s."
         with contextlib.suppress(StoreError):  # its worker notes the same
             await _queueing.mark_accepted(self.store, turn_id)
+        if self._checking is None and self._closed_for is None:
+            self._checking = trio.CancelScope()
+            self._nursery.start_soon(self._warn_if_stuck, turn_id, self._checking)
         return None
+
+    async def _warn_if_stuck(self, turn_id: str, scope: trio.CancelScope) -> None:
+        """A wrong queue or store would otherwise be a silent wait. Checks one turn at a time."""
+        with scope, contextlib.suppress(StoreError, TemporalError):  # turns report an outage
+            await trio.sleep(_PATIENCE_SECONDS)
+            scope.relative_deadline = RPC_SECONDS
+            record = await self.store.get_turn(turn_id)
+            is_queued = record is not None and record.status == "queued"
+            if is_queued and (cause := await self._queue.explain_wait(turn_id)):
+                logger.warning("Turn %s is still queued. %s", turn_id, cause)
+        self._checking = None
+
+    def _close(self) -> None:
+        self._closed_for = self._closed_for or "shutdown"
+        if self._checking is not None:
+            self._checking.cancel()
 
     def _require_open(self) -> None:
         if self._closed_for is not None:
@@ -189,7 +207,7 @@ async def open_client(
     Args:
         address: Temporal's `host:port`.
         store: The store that the workers have.
-        task_queue: Names the workers, and so the agent.
+        task_queue: Names the workers, and so the agent. Up to 128 bytes, with no slash.
         namespace: Temporal's namespace.
         connect_options: Keywords of `temporalio.client.Client.connect`, such as `tls`.
         heartbeat_timeout: Seconds of silence after which Temporal gives a turn to another worker.
@@ -199,22 +217,17 @@ async def open_client(
     require_count("max_attempts", max_attempts)
     async with open_connection(address, namespace, task_queue, store, connect_options) as opened:
         bridge, temporal = opened
-
-        async def start_workflow(turn_id: str) -> None:
-            start = functools.partial(
-                temporal.start_workflow,
-                WORKFLOW,
-                Order(turn_id, float(heartbeat_timeout), max_attempts),
-                id=f"{task_queue}/{turn_id}",
-                task_queue=task_queue,
-                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
-            )
-            await bridge.call(start)
-
+        queue = TaskQueue(
+            name=task_queue,
+            bridge=bridge,
+            temporal=temporal,
+            heartbeat_timeout=float(heartbeat_timeout),
+            max_attempts=max_attempts,
+        )
         with bare_errors():
             async with trio.open_nursery() as nursery:
-                client = Client(nursery, store, start_workflow)
+                client = Client(nursery, store, queue)
                 try:
                     yield client
                 finally:
-                    client._closed_for = client._closed_for or "shutdown"
+                    client._close()

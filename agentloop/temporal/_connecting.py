@@ -17,6 +17,7 @@ from ..store._claims import require_id
 from ._bridge import Bridge, open_bridge
 
 RPC_SECONDS = 15
+_MAX_QUEUE_BYTES = 128  # which leaves a workflow's id room for a digest
 
 
 def unavailable(problem: str, remedy: str) -> AgentloopError:
@@ -65,6 +66,11 @@ async def open_connection(
     check_store(store)
     require_id("namespace", namespace)
     require_id("task_queue", task_queue)
+    if "/" in task_queue or len(task_queue.encode()) > _MAX_QUEUE_BYTES:
+        raise ConfigError(
+            f"task_queue={task_queue[:40]!r} cannot begin a workflow's id.",
+            next_action=f"Set task_queue to at most {_MAX_QUEUE_BYTES} bytes, with no slash.",
+        )
     _check_options(options := options or {})
     if not isinstance(address, str) or not address or "://" in address or "@" in address:
         raise ConfigError(

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class RemoteTurnHandle(Generic[OutputT]):
-    """A `TurnHandle` for a turn that a worker runs. It cannot be steered."""
+    """What a `Client` gives in place of a `TurnHandle`. It cannot be steered."""
 
     def __init__(self, client: "Client", turn_id: str, output: OutputReader | None) -> None:
         self._client = client

@@ -33,6 +33,10 @@ _SHORTLY = 1.0
 _CALLBACK_SECONDS = 60
 
 
+class UnknownTurnError(Exception):
+    """The store lacks the turn itself, and not one that a callback asked for."""
+
+
 async def _make(function: FromMetadata[T], metadata: Mapping[str, Any]) -> T:
     made = function(metadata)
     return await made if inspect.isawaitable(made) else made
@@ -53,7 +57,12 @@ class Jobs:
 
     async def run(self, turn_id: str) -> float | None:
         """Run the turn as far as it goes here. `None` if it has ended, else when to look again."""
-        found = await _queueing.find_assignment(self.store, turn_id)
+        try:
+            found = await _queueing.find_assignment(self.store, turn_id)
+        except StoreError as error:
+            if error.code == "unknown_turn":
+                raise UnknownTurnError from None
+            raise
         if not isinstance(found, _queueing.Assignment):
             return found
         try:

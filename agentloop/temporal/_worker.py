@@ -25,7 +25,7 @@ from ._workflow import GIVE_UP, RUN, STOP, TurnWorkflow
 
 
 class Worker:
-    """Runs the turns of one task queue. See `open_worker`."""
+    """Runs the turns of one task queue. Only `open_worker` makes one."""
 
     def __init__(self, bridge: Bridge, jobs: Jobs) -> None:
         self._bridge = bridge

@@ -15,6 +15,8 @@ from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_
 WORKFLOW = "agentloop.turn"
 # Each takes a turn's id. RUN gives `None` once the turn has ended, or else when to look again.
 RUN, STOP, GIVE_UP = "agentloop.run", "agentloop.stop", "agentloop.give_up"
+# How RUN fails on a worker whose store lacks the turn.
+UNKNOWN_TURN = "unknown_turn"
 
 _LONGEST_TURN = timedelta(days=365)
 _LONGEST_STOP = timedelta(seconds=60)

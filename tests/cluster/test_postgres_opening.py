@@ -12,6 +12,7 @@ from agentloop import AgentloopError, ConfigError, StoreError
 from agentloop.store import _schema, open_store
 from tests.cluster.servers import PASSWORD, free_port
 from tests.store.conformance import ECHO, HANGING, run, serving, stored
+from tests.store.released import FIXTURES, check_released_store
 
 TABLES = "SELECT relname FROM pg_class WHERE relnamespace = 'public'::regnamespace ORDER BY 1"
 
@@ -150,3 +151,9 @@ async def test_the_urls_own_timeouts_win(url):
                 await store.get_turn("t")
             await trio.lowlevel.checkpoint()
         assert (caught.value.code, await store.get_turn("t")) == ("store_unavailable", None)
+
+
+async def test_a_released_store_still_opens_whole(url):
+    """Its history and journal read, its pause is answered and its interrupted turn resumed."""
+    execute(url, (FIXTURES / "store-v1.sql").read_text(encoding="utf-8"))
+    await check_released_store(url)

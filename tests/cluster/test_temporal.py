@@ -35,7 +35,7 @@ from agentloop.temporal._bridge import open_bridge
 from agentloop.temporal._workflow import TurnWorkflow
 from agentloop.testing import Call, ScriptedModel, Wait, check_history
 from tests.cluster.in_process import Gate, Proxy, Rig, scripted, until
-from tests.store.conformance import ECHO, followed, serving
+from tests.store.conformance import ECHO, WIDEST_ID, followed, serving
 from tests.support import live_tasks, of_type, read_until, statuses
 
 HISTORIES = Path(__file__).with_name("workflow_histories")
@@ -554,3 +554,84 @@ async def test_recorded_workflows_replay(name):
             lambda: Replayer(workflows=[TurnWorkflow]).replay_workflow(history)
         )
     assert replayed.replay_failure is None
+
+
+async def test_the_widest_turn_id_runs_on_the_longest_queue(rig):
+    """Temporal itself refuses so long a workflow id."""
+    rig.queue = rig.queue.ljust(128, "q")
+    async with rig.client() as client, rig.worker(ECHO):
+        handle = await client.start_turn(ECHO, "go", turn_id=WIDEST_ID)
+        assert (await handle.wait()).status == "completed"
+
+
+@pytest.mark.parametrize("queue", ["a/b", "é" * 65])
+async def test_a_queue_that_cannot_name_workflows_is_refused(rig, queue):
+    """By both sides, as they open."""
+    rig.queue = queue
+    for opening in (rig.client(), rig.worker(ECHO)):
+        with pytest.raises(ConfigError, match="128 bytes, with no slash"):
+            async with opening:
+                pass
+
+
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [("queue", "same task_queue="), ("store", "same store"), ("deps", "with KeyError")],
+)
+async def test_a_client_says_why_its_turn_stays_queued(
+    rig, postgres, monkeypatch, caplog, mistake, hint
+):
+    """The turn is not lost: a worker that is set up rightly then runs it."""
+    monkeypatch.setattr(_client, "_PATIENCE_SECONDS", 2)
+    wrong = Rig(rig.address, postgres.new_database() if mistake == "store" else rig.url)
+    if mistake != "queue":
+        wrong.queue = rig.queue
+    async with rig.client() as client:
+        async with wrong.worker(ECHO, deps=lambda metadata: metadata["tenant"]):
+            handle = await client.start_turn(ECHO, "go")
+            await until(lambda: "is still queued" in caplog.text)
+        assert hint in caplog.text
+        async with rig.worker(ECHO):
+            assert (await handle.wait()).status == "completed"
+
+
+async def test_a_turn_that_only_waits_for_room_is_not_warned_of(rig, monkeypatch, caplog):
+    """A full worker is no mistake."""
+    monkeypatch.setattr(_client, "_PATIENCE_SECONDS", 2)
+    gate = Gate()
+    async with rig.client() as first, rig.client() as second, rig.worker(gate.agent, max_turns=1):
+        await first.start_turn(gate.agent, "go")
+        await gate.entered.wait()
+        await second.start_turn(gate.agent, "go")
+        await until(lambda: second._checking is None)
+    assert "is still queued" not in caplog.text
+
+
+async def test_a_turn_deleted_while_queued_costs_one_warning(rig, caplog):
+    """However many attempts Temporal makes."""
+    async with rig.client(max_attempts=2) as client:
+        handle = await client.start_turn(ECHO, "go")
+        await client.store.request_stop(handle.id)
+        await client.store.delete_conversation(handle.id)
+        async with rig.worker(ECHO):
+            await rig.history(handle.id)
+    [record] = [each for each in caplog.records if each.levelno >= logging.WARNING]
+    assert (record.levelname, record.exc_info) == ("WARNING", None)
+    assert "deleted while it was queued" in record.getMessage()
+
+
+async def test_invalid_answers_are_counted_across_a_hand_over(rig):
+    """Of the three that the default allows, the first worker has had one."""
+    first = Agent(ScriptedModel("bad", Wait(math.inf)), output=list[int])
+    second = Agent(ScriptedModel("bad", "bad", "[1]"), output=list[int])
+    async with rig.client() as client:
+        async with rig.worker(first):
+            handle = await client.start_turn(first, "go")
+            async with client.follow(handle.id) as events:
+                async for event in events:
+                    if event.step == 2:
+                        break
+        async with rig.worker(second):
+            result = await handle.wait()
+    assert result.status == "failed"
+    assert "max_output_retries" in result.error.next_action

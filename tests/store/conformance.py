@@ -39,6 +39,8 @@ from agentloop.testing import Call, ScriptedModel, Wait, check_history
 from tests.store import crashing
 from tests.support import StepCounter, agent_calling, of_type, read_all, read_until, statuses
 
+# 4 bytes to a character, and in no order that compresses.
+WIDEST_ID = "".join(chr(0x20000 + number**3 % 40009) for number in range(512))
 ECHO = Agent(ScriptedModel(lambda request: ["heard ", str(len(request.messages))], record=False))
 HANGING = Agent(ScriptedModel(lambda request: ["so far", Wait(math.inf)], record=False))
 
@@ -415,3 +417,22 @@ async def test_kill_9_at_fifty_moments(url, tmp_path):
             assert {key for turn, _, key in runs if turn == name} <= keys
             assert [event.seq for event in events] == list(range(1, len(events) + 1))
             assert of_type(events, TurnFinished) == [events[-1]]
+
+
+async def test_the_widest_ids_fit_every_index_and_notification(url):
+    """Another process can stop and follow such a turn."""
+    async with serving(url, lease=1) as scheduler, open_store(url) as other:
+        handle = await scheduler.start_turn(
+            HANGING, "go", turn_id=WIDEST_ID, conversation_id=WIDEST_ID
+        )
+        assert await other.request_stop(WIDEST_ID, "enough")
+        assert (await followed(other, WIDEST_ID))[-1].stop_reason == "enough"
+        assert await stored(other, WIDEST_ID) == (await handle.wait()).messages
+
+
+async def test_a_forgotten_await_is_named(url):
+    """The error says to await the call, and does not quote the coroutine as an id."""
+    async with serving(url) as scheduler:
+        forgotten = scheduler.start_turn(ECHO, "go")
+        with contextlib.closing(forgotten), pytest.raises(ConfigError, match="Await the call"):
+            await scheduler.store.get_turn(forgotten)

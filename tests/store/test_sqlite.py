@@ -3,14 +3,12 @@
 import contextlib
 import shutil
 import sqlite3
-from pathlib import Path
 
 import pytest
 import trio
 
 from agentloop import (
     Agent,
-    Approve,
     ConfigError,
     StoreError,
     load_event,
@@ -20,11 +18,10 @@ from agentloop import (
 from agentloop.store import _schema, open_store
 from agentloop.testing import Call, ScriptedModel
 from tests.store.conformance import *  # noqa: F403
-from tests.store.conformance import ECHO, followed, run, serving, stored
+from tests.store.conformance import ECHO, run, serving, stored
+from tests.store.released import FIXTURES, check_released_store
 from tests.support import read_all, statuses
 from tests.turn.test_dumps import EVENTS, MESSAGES
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture
@@ -147,23 +144,13 @@ def test_released_dumps_still_load():
 async def test_a_released_store_still_opens_whole(path):
     """Its history and journal read, its pause is answered and its interrupted turn resumed."""
     shutil.copy(FIXTURES / "store-v1.db", path)
-    agent = Agent(
-        ScriptedModel(lambda request: "done"),
-        tools=[tool(lambda: "paid", name="pay", needs_approval=True)],
-    )
-    async with serving(path) as scheduler:
-        store = scheduler.store
-        assert (await stored(store, "rich"))[:4] == MESSAGES
-        assert [event.seq for event in await followed(store, "finished")] == [1, 2, 3, 4, 5, 6]
-        [call] = (await store.latest_turn("paused")).outcome.pending
-        approved = await run(
-            scheduler, agent, None, conversation_id="paused", answers={call.id: Approve()}
-        )
-        assert statuses(approved) == ["ok"]
-        [record] = await store.interrupted_turns()
-        resumed = await (await scheduler.resume_turn(agent, record.id)).wait()
-        assert (record.metadata, statuses(resumed), resumed.output) == (
-            {"tenant": "t"},
-            ["interrupted"],
-            "done",
-        )
+    await check_released_store(path)
+
+
+async def test_too_old_an_sqlite_is_refused(path, monkeypatch):
+    """At opening, and not with a syntax error in the first turn."""
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 23, 1))
+    with pytest.raises(StoreError, match=r"older than 3\.24"):
+        async with open_store(path):
+            pass
+    assert not path.exists()
