@@ -2,6 +2,6 @@
 
 from ._app import create_app
 from ._callers import Caller
-from ._http import Request
+from ._http import HTTPRequest
 
-__all__ = ["Caller", "Request", "create_app"]
+__all__ = ["Caller", "HTTPRequest", "create_app"]

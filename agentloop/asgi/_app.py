@@ -12,12 +12,12 @@ import trio
 
 from .._turn.agent import Agent
 from .._values.errors import AgentloopError, ConfigError
-from .._values.limits import require_seconds
+from .._values.limits import require_count, require_seconds
 from .._values.log import logger
-from ._callers import Caller, Thread, check_id
+from ._callers import ANONYMOUS, Caller, Thread, check_thread_id
 from ._frames import EventId, Framer, frame, unknown_event_id
 from ._history import read_page
-from ._http import App, ClientGone, Exchange, Receive, Refusal, Request, Scope, Send
+from ._http import App, ClientGone, Exchange, HTTPRequest, Receive, Refusal, Scope, Send
 from ._input import read_input
 from ._streaming import stream
 from ._turns import ThreadTurns, Turns, notes_of, store_of, thread_busy
@@ -25,10 +25,9 @@ from ._turns import ThreadTurns, Turns, notes_of, store_of, thread_busy
 if TYPE_CHECKING:
     from ..store import TurnRecord
 
-Authenticate: TypeAlias = Callable[[Request], Awaitable[Caller | None]]
+Authenticate: TypeAlias = Callable[[HTTPRequest], Awaitable[Caller | None]]
 
 _ROUTE = re.compile(r"/|/threads/(.+)/(events|stop|messages)", re.DOTALL)
-_EVERYONE = Caller("anonymous")
 
 
 def create_app(
@@ -45,7 +44,8 @@ def create_app(
 
     Args:
         agent: What every turn runs.
-        scheduler: A scheduler with a store, or a function that gives one for each request.
+        scheduler: A scheduler with a store or a Temporal client, or a function that gives one for
+            each request.
         authenticate: Gives a request's `Caller`, or `None` to refuse it. Without it, everyone is
             the same caller.
         stop_on_disconnect: Stop a turn when the client that posted it goes away.
@@ -59,11 +59,7 @@ def create_app(
         )
     if not callable(scheduler):
         store_of(scheduler)
-    if not (isinstance(max_body_bytes, int) and max_body_bytes > 0):
-        raise ConfigError(
-            f"max_body_bytes={max_body_bytes!r} cannot work.",
-            next_action="Set max_body_bytes to a whole number above 0.",
-        )
+    require_count("max_body_bytes", max_body_bytes)
     require_seconds("keep_alive", keep_alive)
     require_seconds("client_timeout", client_timeout)
     return _App(
@@ -118,7 +114,7 @@ class _App:
         caller = await self._identify(request)
         if action is None:
             return await self._run(exchange, caller)
-        turns = self._turns(caller, check_id("threadId", thread_id))
+        turns = self._turns(caller, check_thread_id(thread_id))
         if action == "messages":
             return await exchange.send_json(await read_page(turns, request.query))
         if (latest := await turns.latest()) is None:
@@ -128,8 +124,8 @@ class _App:
             return await exchange.send_json({"stopped": await turns.stop(latest.id, "user")})
         return await self._rejoin(exchange, turns, latest)
 
-    async def _identify(self, request: Request) -> Caller:
-        caller: object = await self.authenticate(request) if self.authenticate else _EVERYONE
+    async def _identify(self, request: HTTPRequest) -> Caller:
+        caller: object = await self.authenticate(request) if self.authenticate else ANONYMOUS
         if caller is None:
             raise Refusal(
                 401,
@@ -200,7 +196,7 @@ class _App:
             )
 
 
-def _last_seen(request: Request) -> EventId | None:
+def _last_seen(request: HTTPRequest) -> EventId | None:
     text = request.headers.get("last-event-id") or request.query.get("lastEventId")
     return EventId.parse(text) if text else None
 

@@ -25,8 +25,8 @@ class Caller:
     """
 
     id: str = attrs.field()
-    deps: Any = attrs.field(default=None, repr=False, hash=False)
-    metadata: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
+    deps: Any = attrs.field(default=None, kw_only=True, repr=False, hash=False)
+    metadata: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, hash=False)
 
     @id.validator
     def _check_id(self, _: object, value: object) -> None:
@@ -35,6 +35,9 @@ class Caller:
                 f"Caller(id={value!r}) names nobody.",
                 next_action="Set id to a string that is not empty, such as str(user.id).",
             )
+
+
+ANONYMOUS = Caller("anonymous")
 
 
 def check_id(field: str, value: str) -> str:
@@ -46,6 +49,13 @@ def check_id(field: str, value: str) -> str:
             f"Set {field} to between 1 and {MAX_ID_LENGTH} printable characters.",
         )
     return value
+
+
+def check_thread_id(value: str) -> str:
+    if value in (".", ".."):  # Clients resolve these as path segments, even percent-encoded.
+        problem = f"threadId {value!r} cannot stand in a URL."
+        raise Refusal(400, "invalid_request", problem, "Choose another threadId, such as a UUID.")
+    return check_id("threadId", value)
 
 
 @attrs.frozen

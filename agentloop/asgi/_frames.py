@@ -59,7 +59,7 @@ class Framer:
     def begin(self) -> bytes:
         # What is sent again has no id, so that the client's place never moves back.
         event_id = None if self._after.seq else self._after
-        return frame({"type": "RUN_STARTED", **self._run}, event_id)
+        return frame({"type": "RUN_STARTED", **self._run, "protocolVersion": "1.0"}, event_id)
 
     def feed(self, event: Event) -> bytes:
         frames: list[bytes] = []

@@ -60,12 +60,14 @@ class _Headers(Mapping[str, str]):
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class Request:
+class HTTPRequest:
     """What `authenticate` is given.
 
     Attributes:
+        method: In capitals.
         path: Below the point where the app is mounted.
         headers: Looked up in any case.
+        query: The decoded query string. Of a repeated name, the last value is kept.
         scope: The ASGI scope, with whatever middleware has put there.
     """
 
@@ -81,7 +83,7 @@ class Exchange:
         path, root = scope["path"], scope.get("root_path", "").rstrip("/")
         if f"{path}/".startswith(f"{root}/"):
             path = path[len(root) :]
-        self.request = Request(
+        self.request = HTTPRequest(
             method=scope["method"],
             path=path or "/",
             headers=_Headers(scope),

@@ -10,7 +10,7 @@ from .._values import json
 from .._values.errors import ToolError
 from .._values.messages import Content, FilePart, ImagePart, TextPart, text_of
 from .._values.pausing import Answer, Approve, Deny, PendingCall, Provide
-from ._callers import check_id
+from ._callers import check_id, check_thread_id
 from ._http import Json, Refusal
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ def _convert(value: object, kind: type[T], what: str, remedy: str) -> T:
 def read_input(body: object) -> RunInput:
     remedy = "Send an AG-UI RunAgentInput, with threadId, runId and messages."
     run = _convert(body, RunInput, "The body", remedy)
-    check_id("threadId", run.thread_id)
+    check_thread_id(run.thread_id)
     check_id("runId", run.run_id)
     if len(json.dumps(run.tools)) > _MAX_TOOLS_BYTES:
         raise Refusal(

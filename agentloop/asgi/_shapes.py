@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from .._values.messages import Content, ImagePart, TextPart, text_of
 from .._values.pausing import PendingCall
 from .._values.results import ErrorInfo
+from .._values.usage import Usage
 from ._http import Json
 
 _APPROVAL_SCHEMA = {
@@ -70,6 +71,18 @@ def interrupts_of(pending: Sequence[PendingCall]) -> list[Json]:
 
 def client_calls_of(pending: Sequence[PendingCall]) -> list[str]:
     return [call.id for call in pending if call.kind == "client"]
+
+
+def usage_of(usage: Usage) -> Json:
+    """One total for all models, whose names are not a client's business."""
+    return {
+        "inputTokens": usage.input_tokens,
+        "outputTokens": usage.output_tokens,
+        "totalTokens": usage.total_tokens,
+        "cachedInputTokens": usage.cache_read_tokens,
+        "cacheWriteInputTokens": usage.cache_write_tokens,
+        "reasoningTokens": usage.reasoning_tokens,
+    }
 
 
 def failure_of(error: ErrorInfo | None) -> Json:

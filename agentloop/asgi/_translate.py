@@ -8,7 +8,15 @@ from .._values import json
 from .._values.history import interrupted
 from .._values.messages import Content, ToolCall
 from ._http import Json
-from ._shapes import client_calls_of, content_of, failure_of, interrupts_of, result_id, result_of
+from ._shapes import (
+    client_calls_of,
+    content_of,
+    failure_of,
+    interrupts_of,
+    result_id,
+    result_of,
+    usage_of,
+)
 
 
 def _custom(name: str, /, **value: object) -> Json:
@@ -182,12 +190,12 @@ def _attributed(run_id: str, events: Iterator[Json]) -> Iterator[Json]:
 
 
 def last_event(end: ours.TurnFinished, run: Json) -> Json:
+    usage = [usage_of(end.usage)]
     if end.status == "failed":
-        return {"type": "RUN_ERROR", **failure_of(end.error)}
+        return {"type": "RUN_ERROR", **failure_of(end.error), "usage": usage}
     outcome: Json = {"type": "cancelled" if end.status == "stopped" else "success"}
     if interrupts := interrupts_of(end.pending):
         outcome = {"type": "interrupt", "interrupts": interrupts}
     elif calls := client_calls_of(end.pending):
         outcome["pendingToolCallIds"] = calls
-    usage = {"inputTokens": end.usage.input_tokens, "outputTokens": end.usage.output_tokens}
-    return {"type": "RUN_FINISHED", **run, "outcome": outcome, "usage": [usage]}
+    return {"type": "RUN_FINISHED", **run, "outcome": outcome, "usage": usage}

@@ -10,6 +10,7 @@ import msgspec
 from .._tools.definition import client_tool
 from .._turn.agent import Agent
 from .._values.errors import AgentloopError, ConfigError
+from .._values.log import logger
 from .._values.pausing import PendingCall
 from ._callers import Thread, check_id
 from ._http import Json, Refusal
@@ -72,7 +73,7 @@ def thread_busy() -> Refusal:
     return Refusal(
         409,
         "thread_busy",
-        "This thread already has a running turn.",
+        "This thread already has a running or queued turn.",
         "Follow it at threads/{threadId}/events, or stop it, and then send this again.",
     )
 
@@ -158,9 +159,11 @@ class ThreadTurns:
                 conversation_id=self.thread.conversation_id,
                 metadata={**(caller.metadata or {}), **ours},
             )
-        except AgentloopError:
+        except AgentloopError as error:
             if await self.store.get_turn(turn_id) is None:  # else a copy got there first
                 raise
+            if error.code == "temporal_unavailable":  # stored as failed, and no worker will log it
+                logger.error("Turn %s could not be queued", turn_id, exc_info=error)
         if (record := await self.store.get_turn(turn_id)) is None:
             raise thread_busy()  # a copy is being committed
         return record

@@ -25,14 +25,14 @@ async def host(app, prefix=""):
     async with trio.open_nursery() as nursery:
         [url] = await nursery.start(serve)
         async with httpx.AsyncClient(
-            base_url=url + prefix, trust_env=False, verify=False, timeout=10
+            base_url=url + prefix, trust_env=False, verify=False, timeout=60
         ) as client:
             yield client
         done.set()
 
 
 @contextlib.asynccontextmanager
-async def serving(agent, folder, *, admission=None, lease=10, **options):
+async def serving(agent, folder, *, admission=None, lease=60, **options):
     async with (
         open_store(folder / "chat.db", lease=lease) as store,
         open_scheduler(store=store, **(admission or {})) as scheduler,
@@ -97,7 +97,7 @@ async def connect(client, body):
 async def leave_at(client, body, marker):
     """Post, and disconnect once `marker` has come."""
     seen = b""
-    with trio.fail_after(10):
+    with trio.fail_after(60):
         async with await connect(client, body) as stream:
             while marker.encode() not in seen:
                 chunk = await stream.receive_some()

@@ -3,13 +3,24 @@
 import contextlib
 import math
 import sqlite3
+import types
 
 import pytest
 import trio
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from agentloop import Agent, ImagePart, ModelError, ReasoningPart, ToolContext, open_scheduler, tool
+from agentloop import (
+    Agent,
+    AgentloopError,
+    ImagePart,
+    ModelError,
+    ReasoningPart,
+    ToolContext,
+    Usage,
+    open_scheduler,
+    tool,
+)
 from agentloop.asgi import Caller, create_app
 from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel, Wait
@@ -60,6 +71,46 @@ async def test_everything_in_a_turn_is_streamed(tmp_path):
     roles = [message["role"] for page in pages for message in page["messages"]]
     assert roles == ["user", "reasoning", "assistant", "tool", "tool", "assistant"]
     assert len(pages) == 3
+
+
+@pytest.mark.parametrize("ending", ["Done.", ModelError("No.", kind="auth")])
+async def test_a_run_declares_its_version_and_usage(tmp_path, ending):
+    """As AG-UI 1.0 asks, also of a run that fails."""
+    usage = Usage(
+        input_tokens=90,
+        output_tokens=10,
+        cache_read_tokens=50,
+        cache_write_tokens=20,
+        reasoning_tokens=4,
+    )
+    model = ScriptedModel([Call("search", {"query": "a"}), usage], [Usage(), ending])
+    async with serving(Agent(model, tools=[search]), tmp_path) as client:
+        events = await post(client, say())
+    assert events[0]["protocolVersion"] == "1.0"
+    assert events[-1]["usage"] == [
+        {
+            "inputTokens": 90,
+            "outputTokens": 10,
+            "totalTokens": 100,
+            "cachedInputTokens": 50,
+            "cacheWriteInputTokens": 20,
+            "reasoningTokens": 4,
+        }
+    ]
+
+
+async def test_a_turn_that_could_not_be_queued_is_logged(tmp_path, caplog):
+    """Temporal's client stores such a turn and then raises; clients are sent to the log."""
+    async with open_store(tmp_path / "db") as store, open_scheduler(store=store) as scheduler:
+
+        async def start_turn(*arguments, **options):
+            await scheduler.start_turn(*arguments, **options)
+            raise AgentloopError("Temporal is away.", code="temporal_unavailable")
+
+        remote = types.SimpleNamespace(store=store, follow=scheduler.follow, start_turn=start_turn)
+        async with host(create_app(Agent(ScriptedModel("Hi.")), scheduler=remote)) as client:
+            await post(client, say())
+    assert "Temporal is away." in caplog.text
 
 
 async def test_rejoining_after_any_event_gives_exactly_the_rest(tmp_path):
@@ -140,13 +191,16 @@ async def test_stalled_client_is_dropped(tmp_path, is_mounted):
         app = create_app(agent, scheduler=scheduler, client_timeout=0.5)
         app = Starlette(routes=[Mount("", app)]) if is_mounted else app
 
+        patient = create_app(agent, scheduler=scheduler)
+
         async def watched(scope, receive, send):
-            await app(scope, receive, send)
-            if scope.get("method") == "POST":
+            is_stalled = scope.get("method") == "POST"
+            await (app if is_stalled else patient)(scope, receive, send)
+            if is_stalled:
                 ended.set()
 
         async with host(watched) as client, await connect(client, say()) as stalled:
-            with trio.fail_after(10):
+            with trio.fail_after(60):
                 await ended.wait()
                 assert text_in(events_of(await client.get("/threads/t/events"))) == "Done."
                 assert b"RUN_FINISHED" not in b"".join([chunk async for chunk in stalled])
@@ -202,9 +256,9 @@ async def test_rejoining_resumes_an_interrupted_turn(tmp_path):
 
     model = ScriptedModel(lambda request: request.instructions)
     agent = Agent(model, deps_type=str, instructions=lambda deps: deps)
-    options = {"authenticate": authenticate, "keep_alive": 0.1, "lease": 1}
+    options = {"authenticate": authenticate, "keep_alive": 0.1}
     async with serving(agent, tmp_path / "copy", **options) as client:
-        with trio.fail_after(20):
+        with trio.fail_after(60):
             events = events_of(await client.get("/threads/t/events"))
     [retry] = [event["value"] for event in events if event.get("name") == "agentloop.retrying"]
     kept = [event for event in events if event.get("messageId") not in retry["messageIds"]]

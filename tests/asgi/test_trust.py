@@ -142,6 +142,8 @@ async def test_bad_requests_name_their_cause(tmp_path):
             ("[" * 2000 + "]" * 2000, (400, "invalid_json")),
             ([], (400, "invalid_request")),
             (say(thread="a\nb"), (400, "invalid_request")),
+            (say(thread="."), (400, "invalid_request")),
+            (say(thread=".."), (400, "invalid_request")),
             (say(7), (400, "invalid_request")),
             (say([linked]), (400, "invalid_request")),
             (say(" "), (400, "empty_prompt")),
