@@ -10,7 +10,7 @@ import trio
 from agentloop import Agent, ToolContext, open_scheduler
 from agentloop.testing import Call, ScriptedModel
 
-GRACE_SECONDS = 2
+GRACE_SECONDS = 1
 
 
 async def export(ctx: ToolContext, seconds: float) -> str:

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from .._values.errors import AgentloopError, ConfigError
 from ._options import add_agent_options, add_model_options, name_flags
@@ -19,8 +20,14 @@ _INTERRUPTED = 130
 _PIPE_CLOSED = 141
 
 
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # A script that shortened a flag would break when a later one began the same way.
+        super().__init__(allow_abbrev=False, **options)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="agentloop", description="An LLM agent loop on Trio.")
+    parser = _Parser(prog="agentloop", description="An LLM agent loop on Trio.")
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     run = commands.add_parser(
@@ -69,7 +76,11 @@ def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpa
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit code. Command NAME is `run` in the module `_NAME`."""
+    """Run the `agentloop` command, and return its exit code.
+
+    Args:
+        argv: The arguments after the program's name; those of this process by default.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     parser = _parser()
@@ -81,6 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     try:
+        # Command NAME is `run` in the module `_NAME`, so each loads only what it needs.
         return int(importlib.import_module(f"._{options.command}", __name__).run(options))
     except AgentloopError as error:
         print(f"agentloop: {printable(name_flags(error.message))}", file=sys.stderr)

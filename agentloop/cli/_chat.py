@@ -1,6 +1,7 @@
 """`agentloop chat`: a conversation, a line at a time."""
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -72,6 +73,9 @@ class _Chat:
                 note("There is no failed or stopped turn to retry.")
             case "/retry":
                 await self._converse(agent, None)
+            case command if re.fullmatch(r"/[A-Za-z?]+", command):
+                note(f"There is no command {command}. Use /retry, /clear or /exit.")
+                self._exit_code = FAILED
             case _:
                 await self._converse(agent, line)
 

@@ -13,7 +13,7 @@ import trio
 from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
-from ._loading import load_agent
+from ._loading import load_agent, require_no_deps
 from ._mcp_config import ServerEntry, read_mcp_config
 from ._mcp_servers import open_servers
 from ._narration import note
@@ -47,6 +47,11 @@ def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, 
     model = choose_model(options)
     if target is not None:
         agent = load_agent(target)
+        remedy = (
+            "Name an agent without deps_type=, whose tools hold what they need, "
+            "or call agent.run(prompt, deps=...) from a script."
+        )
+        require_no_deps(target, agent, remedy)
         agent = agent if model is None else agent.replace(model=model)
     elif model is not None:
         agent = Agent(model)
@@ -54,12 +59,6 @@ def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, 
         raise ConfigError(
             "There is no agent to run.",
             next_action="Name one as module:agent, or pass --model PROVIDER:NAME.",
-        )
-    if agent._needs_deps:
-        raise ConfigError(
-            f"{target} needs deps of type {agent.deps_type.__name__}, and this command has none.",
-            next_action="Name an agent without deps_type=, whose tools hold what they need, "
-            "or call agent.run(prompt, deps=...) from a script.",
         )
     if options.instructions is not None:
         agent = agent.replace(instructions=options.instructions)

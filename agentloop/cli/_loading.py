@@ -47,6 +47,14 @@ def load_agent(target: str) -> Agent[Any, Any]:
     return found
 
 
+def require_no_deps(target: str, agent: Agent[Any, Any], remedy: str) -> None:
+    if agent._needs_deps:
+        raise ConfigError(
+            f"{target} needs deps of type {agent.deps_type.__name__}, and this command has none.",
+            next_action=remedy,
+        )
+
+
 def load_function(target: str) -> Callable[..., Any]:
     """As `load_agent`, for a function."""
     found: Any = None

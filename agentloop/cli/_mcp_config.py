@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ _MAX_BYTES = 4 * 2**20
 _EXAMPLE = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}'
 _REFERENCE = re.compile(r"\$\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
+_PROGRAM_KEYS = ("command", "args", "env", "cwd")
 _KINDS = {"stdio": "command", "local": "command"} | dict.fromkeys(
     ("http", "streamablehttp", "remote"), "url"
 )
@@ -27,7 +29,8 @@ _UNSUPPORTED = ("envFile", "oauth", "auth", "headersHelper")
 
 @attrs.frozen(kw_only=True)
 class ServerEntry:
-    """
+    """One enabled server.
+
     Attributes:
         label: Names the file and the server, for errors.
         options: Keywords for `open_mcp`.
@@ -180,7 +183,26 @@ class _Reader:
             return str(value).lower()
         if not isinstance(value, str):
             raise self._refuse(f'a value in "{key}" is not text.', "Write it as a string.")
-        return _REFERENCE.sub(lambda match: self._look_up(match, key), value)
+        text = _REFERENCE.sub(lambda match: self._look_up(match, key), value)
+        if key.startswith(_PROGRAM_KEYS):
+            self._check_passable(text, key)
+        return text
+
+    def _check_passable(self, text: str, key: str) -> None:
+        try:
+            if b"\0" not in os.fsencode(text):
+                return
+        except UnicodeEncodeError:
+            if not re.search("[\ud800-\udfff]", text):
+                encoding = sys.getfilesystemencoding()
+                raise self._refuse(
+                    f'"{key}" has a character that the locale\'s encoding, {encoding}, lacks.',
+                    "Export PYTHONUTF8=1, or use a UTF-8 locale.",
+                ) from None
+        raise self._refuse(
+            f'"{key}" has a NUL or half of a surrogate pair, which no program can be given.',
+            "Remove that \\u escape.",
+        )
 
     def _look_up(self, match: re.Match[str], key: str) -> str:
         name, default = match[1], match[2]

@@ -12,6 +12,7 @@ from .._tools.tools import Tool
 from .._values.errors import AgentloopError, ConfigError
 from .._values.groups import bare_errors
 from ..models._secrets import scrub
+from ._extras import importing_for
 from ._mcp_config import ServerEntry
 from ._narration import DIM, note
 
@@ -26,10 +27,8 @@ async def open_servers(
     if not entries:
         yield []
         return
-    try:
+    with importing_for("--mcp-config"):
         from ..mcp import open_mcp
-    except ImportError as error:
-        raise ConfigError("--mcp-config cannot be used yet.", next_action=str(error)) from None
     listings: dict[int, Sequence[Tool]] = {}
     failures: list[AgentloopError] = []
     settled = trio.Event()

@@ -27,7 +27,10 @@ def run(options: argparse.Namespace) -> int:
         else record.finished_at or timeline.last_time
     )
     end = max(end, record.started_at, timeline.last_time)
-    close(timeline.spans, end, "running" if record.status == "running" else "interrupted")
+    if record.status == "running":
+        close(timeline.spans, end, "running")
+    else:  # nothing runs while a turn waits for its next worker
+        close(timeline.spans, timeline.last_time, "interrupted")
     width = max(shutil.get_terminal_size().columns, 2)
     lines = [*_summary(record, end), "", *_chart(timeline.spans, record.started_at, end, width)]
     for line in lines:
@@ -58,6 +61,8 @@ def _summary(record: TurnRecord, end: float) -> Iterator[str]:
     yield f"turn {record.id} of conversation {record.conversation_id}"
     began = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(record.started_at))
     yield f"{record.status}, {_duration(end - record.started_at)} from {began}"
+    if record.status == "queued":
+        yield "It waits for a Temporal worker."
     if outcome := record.outcome:
         yield f"{outcome.usage.input_tokens:,} tokens in, {outcome.usage.output_tokens:,} out"
         if outcome.stop_reason:

@@ -19,6 +19,13 @@ def _between(kind: type[float], low: int, high: int) -> Callable[[str], float]:
     return parse
 
 
+def _not_blank(text: str) -> str:
+    """An unset shell variable must not pass for a flag that was left out."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty; give it a value, or leave it out")
+    return text
+
+
 def add_store_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     _add_serve_flags(add_parser("serve", help="serve an agent to web clients, over AG-UI"))
     _add_worker_flags(add_parser("worker", help="run an agent's turns from a Temporal task queue"))
@@ -43,7 +50,7 @@ def add_store_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> No
 
 def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
     add = serve.add_argument
-    add("agent", metavar="MODULE:AGENT", help="module:agent or path/to/file.py:agent")
+    add("target", metavar="module:agent", help="or path/to/file.py:agent")
     add(
         "--port",
         type=_between(int, 0, 65535),
@@ -71,9 +78,9 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
 
 def _add_worker_flags(worker: argparse.ArgumentParser) -> None:
     add = worker.add_argument
-    add("agent", metavar="MODULE:AGENT", help="module:agent or path/to/file.py:agent")
+    add("target", metavar="module:agent", help="or path/to/file.py:agent")
     add("--store", required=True, metavar="URL", help=_STORES)
-    add("--deps", metavar="MODULE:FUNCTION", help="makes the deps from a turn's metadata")
+    add("--deps", metavar="module:function", help="makes the deps from a turn's metadata")
     add(
         "--max-turns",
         type=_between(int, 1, 10**6),
@@ -93,6 +100,9 @@ def _add_service_flags(service: argparse.ArgumentParser, temporal_help: str) -> 
         metavar="SECONDS",
         help="how long running turns may go on after SIGTERM (default: %(default)s)",
     )
-    add("--temporal", metavar="HOST:PORT", help=temporal_help)
-    add("--task-queue", metavar="NAME", help="names the workers (default: agentloop)")
-    add("--namespace", metavar="NAME", help="Temporal's (default: TEMPORAL_NAMESPACE, or default)")
+    for flag, metavar, meaning in [
+        ("--temporal", "HOST:PORT", temporal_help),
+        ("--task-queue", "NAME", "names the workers (default: agentloop)"),
+        ("--namespace", "NAME", "Temporal's (default: TEMPORAL_NAMESPACE, or default)"),
+    ]:
+        add(flag, type=_not_blank, metavar=metavar, help=meaning)

@@ -2,30 +2,42 @@
 
 import argparse
 import signal
+from collections.abc import Callable
 from typing import Any, TextIO
 
 import trio
 
+from .._turn.agent import Agent
+from .._turn.hooks import takes_arguments
 from .._values.errors import ConfigError
 from ..store import open_store
 from ._draining import drain_on_signal
 from ._hosting import reserve_stdout
-from ._loading import load_agent, load_function
-from ._temporal import temporal_options
+from ._loading import load_agent, load_function, require_no_deps
+from ._temporal import naming_temporal_flags, temporal_options
 
 
 def run(options: argparse.Namespace) -> int:
     settings = temporal_options(options)
-    with reserve_stdout() as out:
-        settings["agent"] = load_agent(options.agent)
-        settings["deps"] = load_function(options.deps) if options.deps else None
-        if settings["deps"] is None and settings["agent"]._needs_deps:
-            raise ConfigError(
-                f"{options.agent} needs deps of type {settings['agent'].deps_type.__name__}.",
-                next_action="Pass --deps module:function, which makes them from a turn's metadata.",
-            )
+    with reserve_stdout() as out, naming_temporal_flags():
+        agent = load_agent(options.target)
+        settings |= {"agent": agent, "deps": _choose_deps(agent, options)}
         trio.run(_work, settings, options, out)
     return 0
+
+
+def _choose_deps(agent: Agent[Any, Any], options: argparse.Namespace) -> Callable[..., Any] | None:
+    if options.deps is None:
+        remedy = "Pass --deps module:function, which makes them from a turn's metadata."
+        require_no_deps(options.target, agent, remedy)
+        return None
+    function = load_function(options.deps)
+    if not takes_arguments(function, 1):
+        raise ConfigError(
+            f"--deps {options.deps} cannot be called with one argument.",
+            next_action="Give the function one parameter, for the turn's metadata.",
+        )
+    return function
 
 
 async def _work(settings: dict[str, Any], options: argparse.Namespace, out: TextIO) -> None:

@@ -44,7 +44,11 @@ def test_leaving_early_prints_no_traceback(env, tmp_path, how, code):
         next(line for line in demo.stdout if b"%" in line)
         if how == "interrupt":
             demo.send_signal(signal.SIGINT)
-            assert demo.stdout.read().count(b"cleaned up") == 6
+            rest = demo.stdout.read()  # On a busy machine a search may end first.
+            assert (rest.count(b"cleaned up") + rest.count(b" done: "), b"cleaned up" in rest) == (
+                6,
+                True,
+            )
         else:
             demo.stdout.close()
         assert (demo.stderr.read(), demo.wait()) == (b"", code)

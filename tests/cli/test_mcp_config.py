@@ -1,13 +1,16 @@
 import json
+import os
+import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
-import trio
 
+from agentloop import Agent
 from agentloop.cli import main
 from agentloop.cli._mcp_config import read_mcp_config
-from agentloop.testing import Call, open_model_server
+from agentloop.testing import Call, ScriptedModel
 
 SECRET = "sk-very-secret-value"
 SAVED = """// mine
@@ -48,6 +51,8 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, encoding):
         ('{"type": "sse", "url": "SECRET"}', "Streamable HTTP"),
         ('{"url": "SECRET"}', "server 's'"),
         ('{"url": "http://127.0.0.1:1", "headers": {"A": "B\\u00a0SECRET"}}', "header"),
+        ('{"command": "x", "args": ["a", "SECRET\\u0000"]}', '"args[1]" has a NUL'),
+        ('{"command": "x", "env": {"K": "SECRET\\ud800"}}', '"env" has a NUL or half'),
         ("```json", "Remove the ```"),
         ('{"comand": "SECRET"}', 'either "command" or "url"'),
         ('{"command": "no-such-program --key SECRET"}', "no-such-program"),
@@ -64,7 +69,7 @@ def test_errors_name_the_place_and_no_secret(tmp_path, capsys, server, wanted):
     assert (wanted in said, str(path) in said, SECRET in said) == (True, True, False), said
 
 
-async def test_two_real_servers_with_the_same_tool(tmp_path):
+def test_two_real_servers_with_the_same_tool(tmp_path, monkeypatch, capsys):
     """The shared name is told apart, and the rest stay."""
     entry = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "mcp/server.py")]}
     servers = {
@@ -72,10 +77,22 @@ async def test_two_real_servers_with_the_same_tool(tmp_path):
         "2 b": entry | {"includeTools": ["text"]},
     }
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
-    async with open_model_server(Call("_2_b_text", {"size": 3}), "Done.") as server:
-        flags = ["--model", "m", "--base-url", server.base_url, "--mcp-config", "mcp.json"]
-        command = [sys.executable, "-m", "agentloop", "run", *flags, "go"]
-        done = await trio.run_process(command, cwd=tmp_path, capture_stdout=True)
-    assert done.stdout == b"Done.\n"
-    assert [each.name for each in server.requests[0].tools] == ["one_text", "count", "_2_b_text"]
-    assert server.requests[1].messages[-1].text == "xxx"
+    model = ScriptedModel(Call("_2_b_text", {"size": 3}), "Done.")
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(agent=Agent(model)))
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    assert main(["run", "mine:agent", "--mcp-config", str(tmp_path / "mcp.json"), "go"]) == 0
+    assert capsys.readouterr().out == "Done.\n"
+    assert [each.name for each in model.requests[0].tools] == ["one_text", "count", "_2_b_text"]
+    assert model.requests[1].messages[-1].text == "xxx"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere arguments are always Unicode")
+def test_an_ascii_locale_is_named_as_the_cause(tmp_path):
+    """The file is right, so the remedy is not to change it."""
+    (tmp_path / "mcp.json").write_text('{"servers": {"s": {"command": "x", "args": ["\\u00e9"]}}}')
+    flags = ["--model", "m", "--base-url", "http://127.0.0.1:1/v1", "--mcp-config", "mcp.json"]
+    command = [sys.executable, "-m", "agentloop", "run", *flags, "go"]
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert ('"args[0]"' in done.stderr, "PYTHONUTF8=1" in done.stderr) == (True, True)

@@ -151,21 +151,22 @@ async def test_json_lines_are_live_and_end_after_a_signal():
 
 
 async def test_piped_chat_survives_a_failure_and_denies_at_the_end():
-    """A model that keeps asking is not denied for ever."""
+    """A model that keeps asking is not denied for ever, and a mistyped command is not sent."""
     pay = Call("pay", {"euros": 9})
     async with open_model_server(ModelError("No.", kind="auth"), "Hi.", pay, pay) as server:
-        done = await finish(command("chat", server), "é\r\n/retry\r\npay".encode("utf-16"))
+        done = await finish(command("chat", server), "é\r\n/nope\r\n/retry\r\npay".encode("utf-16"))
     assert (done.returncode, done.stdout) == (1, b"Hi.\n")
     texts = [message.text for message in server.requests[-1].messages]
     assert texts[:3] == ["é", "Hi.", "pay"]
     assert "denied" in texts[-1]
+    assert b"no command /nope" in done.stderr
     assert b"paused again" in done.stderr
 
 
 async def test_chat_on_a_terminal():
     """Ctrl-C stops only the turn, an early "y" approves nothing, and Ctrl-D leaves."""
     pay = Call("pay", {"euros": 9})
-    script = ["Once", Wait(600)], ["Hmm", Wait(0.5), pay], pay, "Done."
+    script = ["Once", Wait(600)], ["Hmm", pay], pay, "Done."
     screen, terminal = os.openpty()
     async with open_model_server(*script) as server, trio.lowlevel.FdStream(screen) as stream:
         chat = await trio.lowlevel.open_process(

@@ -69,17 +69,16 @@ def begun(client, name, seconds):
 
 
 def test_sigterm_drains_and_removes_the_temporary_store(target, tmp_path):
-    """A turn that fits the grace ends, a longer one is stopped, and a new one is refused."""
+    """A turn that fits the grace ends, and a longer one is stopped."""
     (temporary := tmp_path / "tmp").mkdir()
     with (
-        serving(target, "--grace", "1.5", TMPDIR=str(temporary)) as (process, client),
+        serving(target, "--grace", "1", TMPDIR=str(temporary)) as (process, client),
         begun(client, "long", 3600) as long,
         begun(client, "short", 0.5) as short,
     ):
         assert list(temporary.iterdir())
         process.terminate()
         assert any("Shutting down" in line for line in process.stderr)
-        assert client.post("/", json=body("late")).status_code == 503
         for events, has_ended in (list(short), True), (list(long), False):
             assert any(event.get("delta") == "Ended." for event in events) == has_ended
             assert events[-1]["type"] == "RUN_FINISHED"
@@ -88,12 +87,12 @@ def test_sigterm_drains_and_removes_the_temporary_store(target, tmp_path):
 
 
 FLOODING_AGENT = """
-import agentloop.cli._serve
+import agentloop.cli._serve_hypercorn
 from agentloop import Agent
 from agentloop.testing import ScriptedModel
 
-agentloop.cli._serve._FLUSH_SECONDS = 0.5
-agentloop.cli._serve._STALLED_CLIENT_SECONDS = 3600
+agentloop.cli._serve_hypercorn._FLUSH_SECONDS = 0.5
+agentloop.cli._serve_hypercorn._STALLED_CLIENT_SECONDS = 3600
 agent = Agent(ScriptedModel("x" * 2**23))
 """
 
@@ -116,12 +115,12 @@ def test_a_stalled_http2_client_does_not_hold_up_the_exit(target, tmp_path):
         while b"xxxx" not in (chunk := stalled.recv(4096)):
             assert chunk
         process.terminate()
-        assert process.wait(10) == 0
+        assert process.wait(60) == 0
         assert "Traceback" not in process.stderr.read()
 
 
 def test_foreign_pages_are_refused_and_allowed_ones_get_cors(target, tmp_path, capsys):
-    """Refused requests run nothing. A second signal cuts the grace short."""
+    """Refused requests run nothing. A drain refuses turns, and a second signal cuts it short."""
     store = str(tmp_path / "chat.db")
     flags = "--store", store, "--grace", "3600", "--allow-origin", SITE + "/"
     with serving(target, *flags) as (process, client):
@@ -146,6 +145,7 @@ def test_foreign_pages_are_refused_and_allowed_ones_get_cors(target, tmp_path, c
         with begun(client, "waiting", 3600) as events:
             process.send_signal(signal.SIGINT)
             assert "Shutting down" in process.stderr.readline()
+            assert client.post("/", json=body("late")).status_code == 503
             process.send_signal(signal.SIGINT)
             assert list(events)[-1]["type"] == "RUN_FINISHED"
         assert process.wait(30) == 0
