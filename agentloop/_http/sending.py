@@ -33,9 +33,10 @@ async def post(
 
 def route_of(lease: Lease, url: httpx.URL) -> Route:
     """The proxy variables are read again only when the turn's URL changes."""
-    if lease.last_route is None or lease.last_route[0] is not url:
-        lease.last_route = url, Route.to(url)
-    return lease.last_route[1]
+    last = lease.last_route
+    if last is None or (last[0] is not url and last[0] != url):  # comparing URLs is slow
+        last = lease.last_route = url, Route.to(url)
+    return last[1]
 
 
 async def _send(lease: Lease, route: Route, request: httpx.Request) -> httpx.Response:

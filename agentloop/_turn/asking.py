@@ -12,11 +12,11 @@ from .._values.history import find_open_calls, unanswered_error
 from .._values.messages import AssistantMessage, ReasoningPart, TextPart, ToolCall
 from .._values.results import ErrorInfo, describe_error
 from .._values.usage import Usage, as_one_request
-from .._wire.reply import Reply
 from .._wire.request import Request
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from ..models._retry import with_retries
+from ..models._streamed import StreamedReply
 from .hooks import ModelContext, chain
 from .plan import Plan
 from .state import TurnState
@@ -35,7 +35,7 @@ class Question:
         self._retries = 0
         self._is_asking = False
         # The reply whose deltas the consumer has seen, and the name of its model.
-        self._shown: tuple[Reply, str] | None = None
+        self._shown: tuple[StreamedReply, str] | None = None
 
     async def ask(self) -> AssistantMessage:
         transcript = self._state.transcript
@@ -44,7 +44,7 @@ class Question:
             message = await with_retries(models, self._attempt, self._announce_retry)
         except BaseException:
             shown = None if self._state.is_handed_over else self._shown  # it will be asked afresh
-            if shown and (partial := shown[0]._to_partial_message(shown[1])):
+            if shown and (partial := shown[0].to_partial_message(shown[1])):
                 transcript.add_reply(partial)
             raise
         finally:
@@ -88,7 +88,7 @@ class Question:
             message = reply.to_message(model.name, key_prefix=self._key_prefix)
         except Exception as error:
             try:
-                await reply._send_unsent()  # what came before the failure is still news
+                await reply.send_unsent()  # what came before the failure is still news
             except trio.Cancelled:
                 if state.stopping:
                     state.fail(error)  # which logs it, since the stop came first
@@ -98,7 +98,7 @@ class Question:
             spent = as_one_request(reply.usage, model.name)
             self.usage += spent
             state.spend(spent)
-        await reply._send_unsent()
+        await reply.send_unsent()
         return message
 
     async def _adopt(self, message: AssistantMessage, model: Model) -> AssistantMessage:
@@ -110,12 +110,12 @@ class Question:
                     reply.add_text(part.text)
                 elif isinstance(part, ReasoningPart):
                     reply.add_reasoning(part.text)
-            await reply._send_unsent()
-        ids = Reply(taken_ids=self._state.transcript.call_ids)
+            await reply.send_unsent()
+        ids = StreamedReply(taken_ids=self._state.transcript.call_ids)
         parts = [
             attrs.evolve(
                 part,
-                id=ids._unique_id(part.id),
+                id=ids.unique_id(part.id),
                 idempotency_key=f"{self._key_prefix}-{index}",
                 approval=None,
             )
@@ -129,9 +129,9 @@ class Question:
     def _key_prefix(self) -> str:
         return f"{self._state.key_prefix}-{self._state.outbox.step}"
 
-    def _new_reply(self, model: Model) -> Reply:
+    def _new_reply(self, model: Model) -> StreamedReply:
         state = self._state
-        reply = Reply(
+        reply = StreamedReply(
             max_bytes=state.limits.max_response_bytes,
             sink=state.outbox,
             taken_ids=state.transcript.call_ids,
@@ -148,7 +148,7 @@ class Question:
         self._shown = None
 
 
-async def _respond(model: Model, request: Request, reply: Reply) -> None:
+async def _respond(model: Model, request: Request, reply: StreamedReply) -> None:
     responding: object = model.respond(request, reply)
     if not inspect.isawaitable(responding) or await responding is not None:
         raise ConfigError(

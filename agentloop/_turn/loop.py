@@ -11,7 +11,7 @@ from .._values.events import Steered, StepFinished, StepStarted
 from .._values.messages import AssistantMessage, UserMessage
 from .._values.pausing import PendingCall
 from .._wire.replay import Replay
-from .._wire.request import Request
+from .._wire.request import Request, attach_to_turn
 from .asking import Question
 from .calls import CallRunner
 from .plan import Plan
@@ -107,16 +107,16 @@ class Loop:
 
     def _request(self) -> Request:
         plan, state = self._plan, self._state
-        return Request(
+        request = Request(
             messages=state.transcript.to_send(),
             instructions=self._instructions,
             tools=plan.specs,
             output_schema=plan.output.schema if plan.output else None,
             step=state.outbox.step,
             limits=state.limits,
-            lease=self._lease,
-            replay=self._replay,
         )
+        attach_to_turn(request, self._lease, self._replay)
+        return request
 
     async def _write_instructions(self) -> str:
         source = self._plan.instructions

@@ -23,7 +23,9 @@ _MAX_MESSAGE = 2000
 # Codes are compared in lower case, without "_" or "-". These hold whatever the status is.
 _DECISIVE_CODES: dict[ModelErrorKind, str] = {
     "quota": "insufficientquota insufficientbalance insufficientcredits billingerror "
-    "billinghardlimitreached billingnotactive exceededcurrentquotaerror arrearage",
+    "billinghardlimitreached billingnotactive exceededcurrentquotaerror arrearage "
+    "creditbalanceexhausted usagelimitexceeded organizationusagelimitexceeded "
+    "organizationspendlimitexceeded projectspendlimitexceeded",
     "context_overflow": "contextlengthexceeded exceedcontextsizeerror toomanyprompttokens "
     "requesttoolarge",
     "auth": "invalidapikey apikeyinvalid apikeyexpired authenticationerror unauthenticated",
@@ -36,7 +38,11 @@ _GENERAL_CODES: dict[ModelErrorKind, str] = {
     "auth": "permissionerror permissiondenied",
     "not_found": "notfounderror notfound",
     "bad_request": "invalidrequesterror invalidargument invalidprompt badrequesterror "
-    "failedprecondition contentfilter contentpolicyviolation",
+    "failedprecondition contentfilter contentpolicyviolation biopolicy cyberpolicy "
+    "misalignmentpolicyviolation dataresidencymismatch invalidimage invalidimageformat "
+    "invalidbase64image invalidimageurl invalidimagemode imagetoolarge imagetoosmall "
+    "imageparseerror imagecontentpolicyviolation imagefiletoolarge unsupportedimagemediatype "
+    "emptyimagefile failedtodownloadimage imagefilenotfound",
 }
 _STATUSES: dict[int, ModelErrorKind] = {
     401: "auth",
@@ -118,6 +124,12 @@ def from_event(error_value: object) -> ModelError:
     return _to_error("The server reported an error in its reply", error_value, None, {})
 
 
+def no_reply_in(document: bytes | bytearray) -> ModelError:
+    """The error for a successful response whose JSON is neither a reply nor a failure."""
+    said = printable(document[:1000].decode("utf-8", "replace"), limit=400)
+    return ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+
+
 def parse_body(body: bytes | bytearray) -> Any:
     """An error body as JSON if it is that, else as the text that a person would want from it."""
     body = body[:_MAX_BODY].strip().removeprefix(b"data:")
@@ -152,9 +164,13 @@ def _to_error(
     if request_id := headers.get("x-request-id") or headers.get("request-id"):
         details["request_id"] = printable(request_id, limit=100)
     delays = [delay for delay in (_header_delay(headers), report.retry_after) if delay is not None]
+    kind = _classify(status or report.status, report.codes, said)
+    # OpenAI and Anthropic say when they know better than the status. Spent credit stays spent.
+    advice = {"true": kind != "quota", "false": False}.get(headers.get("x-should-retry", ""))
     return ModelError(
         message if message.endswith((".", "!", "?")) else f"{message}.",
-        kind=_classify(status or report.status, report.codes, said),
+        kind=kind,
+        retryable=advice,
         status=status,
         retry_after=max(delays, default=None),
         details=details,

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from .reply import Reply
+from .reply import ReplyBuffer
 from .sse import EventData
 
 
@@ -51,14 +51,14 @@ def token_count(counts: Any, name: str) -> int:
 
 
 class Decoder(abc.ABC):
-    """Writes one streamed response into a `Reply`.
+    """Writes one streamed response into a `ReplyBuffer`.
 
     Attributes:
         complete: The reply is whole, though usage or an error may still follow.
         ended: The stream has said that nothing more follows.
     """
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         self.reply = reply
         self.complete = False
         self.ended = False

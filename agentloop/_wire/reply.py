@@ -1,20 +1,18 @@
 """A reply while it is being written.
 
-The turn owns the `Reply` and the model writes into it, so whatever arrived before a stop or a
-failure is still there. Writing is synchronous; only `flush` waits for the consumer.
+The turn owns the `ReplyBuffer` and the model writes into it, so whatever arrived before a stop or a
+failure is still there. Nothing here waits: the deltas queue in `unsent`.
 """
 
 import operator
 from collections import deque
 from collections.abc import Container, Mapping
-from typing import Any, Literal, Protocol
-
-import trio
+from typing import Any, Literal
 
 from .._values import json
 from .._values.errors import ConfigError, ModelError
 from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
-from .._values.limits import Limits, reply_too_large
+from .._values.limits import reply_too_large
 from .._values.messages import (
     AssistantMessage,
     FinishReason,
@@ -41,14 +39,6 @@ _counts = operator.attrgetter(
 )
 
 
-class DeltaSink(Protocol):
-    def offer(self, event: Event) -> bool:
-        """Set the event's `turn_id`, `step` and `seq` and send it, if there is room."""
-
-    async def send(self, event: Event) -> None:
-        """Send the event, waiting for room."""
-
-
 def _unstamped_text(text: str) -> TextDelta:
     """The commonest event, without the three fields that its sink is about to set."""
     event = object.__new__(TextDelta)
@@ -57,7 +47,7 @@ def _unstamped_text(text: str) -> TextDelta:
 
 
 class _Meter:
-    """What a reply and its drafts share. Apart from `Reply`, so that they form no cycle."""
+    """What a reply and its drafts share. Apart from `ReplyBuffer`, so that they form no cycle."""
 
     __slots__ = ("last_block", "max_bytes", "progress", "size", "unsent", "values")
 
@@ -168,7 +158,7 @@ class Draft:
             self.append("\ufffd")
 
 
-class Reply:
+class ReplyBuffer:
     """Where a model writes its answer.
 
     Writing past `max_bytes` raises `PayloadTooLargeError`.
@@ -177,20 +167,15 @@ class Reply:
         usage: Set it as soon as it is known, so that a stopped or failed attempt is counted.
         finish_reason: Set it if the reply was cut by `"length"`, or is a `"refusal"`.
         origin: Names whoever may be sent this reply's signatures and provider data.
+        unsent: The delta events that nobody has taken yet.
     """
 
-    def __init__(
-        self,
-        *,
-        max_bytes: int = Limits().max_response_bytes,
-        sink: DeltaSink | None = None,
-        taken_ids: Container[str] = (),
-    ) -> None:
+    def __init__(self, *, max_bytes: int, taken_ids: Container[str] = ()) -> None:
         self._usage = _NO_USAGE
         self.finish_reason: FinishReason = "stop"
         self.origin = ""
         self._meter = _Meter(max_bytes)
-        self._sink = sink
+        self.unsent = self._meter.unsent
         self._taken_ids = taken_ids
         self._own_ids: set[str] = set()
         self._drafts: list[Draft] = []
@@ -248,7 +233,7 @@ class Reply:
         draft = self.start("call")
         self.charge(len(name) + len(id))
         draft.name = json.mend_surrogates(name)
-        draft.call_id = self._unique_id(json.mend_surrogates(id))
+        draft.call_id = self.unique_id(json.mend_surrogates(id))
         return draft
 
     def charge(self, size: int, *, values: int = 0) -> None:
@@ -261,33 +246,13 @@ class Reply:
         for draft in self._drafts:
             draft._close()
 
-    async def flush(self) -> None:
-        """Send the deltas written so far, waiting for a slow consumer. A full checkpoint."""
-        await trio.lowlevel.checkpoint()
-        await self._send_unsent()
-
-    def flush_nowait(self) -> bool:
-        """Send the deltas that there is room for, and say whether that was all."""
-        unsent = self._meter.unsent
-        if self._sink is None:
-            unsent.clear()
-            return True
-        offer = self._sink.offer
-        while unsent and offer(unsent[0]):
-            unsent.popleft()
-        return not unsent
-
-    async def _send_unsent(self) -> None:
-        while not self.flush_nowait():
-            assert self._sink is not None
-            await self._sink.send(self._meter.unsent.popleft())
-
     def _continue(self, kind: DraftKind) -> Draft:
         if self._drafts and self._drafts[-1].kind == kind:
             return self._drafts[-1]
         return self.start(kind)
 
-    def _unique_id(self, wanted: str) -> str:
+    def unique_id(self, wanted: str) -> str:
+        """Claim this call id, or one like it if it is empty or taken."""
         candidate, number = wanted, len(self._own_ids)
         while not candidate or candidate in self._own_ids or candidate in self._taken_ids:
             number += 1
@@ -296,7 +261,7 @@ class Reply:
         return candidate
 
     def to_message(self, model: str = "", *, key_prefix: str = "") -> AssistantMessage:
-        """The finished reply. The turn calls this; a model need not."""
+        """The finished reply."""
         self.close()
         parts: list[ReplyPart] = []
         for index, draft in enumerate(self._drafts):
@@ -319,7 +284,7 @@ class Reply:
             reason = "tool_calls" if self._own_ids else "stop"
         return AssistantMessage(parts, finish_reason=reason, model=model, origin=self.origin)
 
-    def _to_partial_message(self, model: str) -> AssistantMessage | None:
+    def to_partial_message(self, model: str) -> AssistantMessage | None:
         """The text and reasoning so far. Calls and provider blocks may be incomplete, so go."""
         parts: list[ReplyPart] = []
         room = _OVERSIZED_HEAD if self.size > self._meter.max_bytes else self.size

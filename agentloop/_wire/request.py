@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 @attrs.frozen(kw_only=True)
 class ToolSpec:
-    """A tool as the model sees it. `schema` is the JSON Schema of its arguments."""
+    """A tool as the model sees it.
+
+    Attributes:
+        name: What the model calls it by.
+        description: What it does; may be empty.
+        schema: The JSON Schema of its arguments.
+    """
 
     name: str
     description: str
@@ -34,12 +40,16 @@ def _tools(tools: Iterable[ToolSpec]) -> tuple[ToolSpec, ...]:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """One question to a model. Every call in `messages` has its result.
+    """One question to a model.
 
     Attributes:
+        messages: The history to send. Every call in it has its result.
+        instructions: The agent's instructions; may be empty.
+        tools: The tools that the model may call.
         output_schema: The JSON Schema, of an object, that the final reply's text should fit.
         tool_choice: `"auto"`, `"none"`, `"required"` or a tool's name. Overrides the model's.
         step: Which of its turn's model calls this is, from 1.
+        limits: The turn's limits.
     """
 
     messages: tuple[Message, ...] = attrs.field(converter=_messages)
@@ -49,13 +59,30 @@ class Request:
     tool_choice: str | None = None
     step: int = 1
     limits: Limits = attrs.field(default=Limits(), repr=False)
-    # The turn's connections, so that they survive from step to step.
-    _lease: "Lease | None" = attrs.field(default=None, eq=False, repr=False)
-    _replay: Replay = attrs.field(factory=Replay, eq=False, repr=False)
+    # What a turn keeps from step to step: its connections, and its history as already encoded.
+    _lease: "Lease | None" = attrs.field(default=None, init=False, eq=False, repr=False)
+    _replay: Replay = attrs.field(factory=Replay, init=False, eq=False, repr=False)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields changed."""
-        return attrs.evolve(self, **changes)
+        changed = attrs.evolve(self, **changes)
+        attach_to_turn(changed, self._lease, self._replay)
+        return changed
+
+
+def attach_to_turn(request: Request, lease: "Lease | None", replay: Replay) -> None:
+    """Give a new request what its turn keeps from step to step."""
+    object.__setattr__(request, "_lease", lease)
+    object.__setattr__(request, "_replay", replay)
+
+
+def lease_of(request: Request) -> "Lease | None":
+    return request._lease
+
+
+def encoded_messages(request: Request, dialect: object) -> dict[int, Any]:
+    """What a format has already made of prepared messages, by their `id`. It may add more."""
+    return request._replay.encoded(dialect)
 
 
 def prepared_history(

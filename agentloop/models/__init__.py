@@ -1,13 +1,13 @@
 """Models: the ones that ship, and what you need to write your own."""
 
-from .._wire.reply import Reply
 from .._wire.request import Request, ToolSpec
 from ._anthropic import Anthropic
 from ._fallback import Fallback
 from ._gemini import Gemini
 from ._openai_chat import OpenAIChat
 from ._openai_responses import OpenAIResponses
-from ._protocol import Model
+from ._protocol import Model, Reply
+from ._providers import make_model
 from ._retry import Retry
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "Request",
     "Retry",
     "ToolSpec",
+    "make_model",
 ]

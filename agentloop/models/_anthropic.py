@@ -6,9 +6,10 @@ import attrs
 
 from .._wire import anthropic
 from .._wire.format import Decoder, Settings
-from .._wire.reply import Reply
+from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
-from ._http_model import HTTPModel, _require
+from ._endpoint import Endpoint
+from ._http_model import HTTPModel, require
 
 
 @attrs.frozen
@@ -35,7 +36,7 @@ class Anthropic(HTTPModel):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        _require(self.cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
+        require(self.cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
 
     def _path(self) -> str:
         return "v1/messages"
@@ -43,9 +44,17 @@ class Anthropic(HTTPModel):
     def _headers(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
 
+    def _all_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:
+        headers = super()._all_headers(endpoint, key)
+        betas = headers.get("anthropic-beta", "")
+        is_needed = anthropic.binds_thinking(self.name, endpoint.vendor)
+        if is_needed and anthropic.BINDING_BETA not in betas:
+            headers["anthropic-beta"] = f"{betas},{anthropic.BINDING_BETA}".lstrip(",")
+        return headers
+
     def _encode(self, request: Request, settings: Settings) -> bytes:
         ttl = "1h" if self.cache == "1h" else "5m"
         return anthropic.encode(request, settings, cache_ttl=ttl if self.cache else None)
 
-    def _decoder(self, reply: Reply) -> Decoder:
+    def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return anthropic.AnthropicDecoder(reply)

@@ -1,17 +1,20 @@
 """Where a request goes, and which key may go there."""
 
 import base64
-import functools
+import inspect
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import attrs
 
 from .._values.errors import ConfigError, ModelError
 from ._services import DIALECTS_BY_HOST, SERVICES, Service
+
+# Without the standard library's cache, which would keep a URL's password for good.
+split_url: Callable[[str], SplitResult] = inspect.unwrap(urlsplit)
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
@@ -40,11 +43,11 @@ class Endpoint:
         return f"{self.root}/{path}{'?' if query else ''}{query}"
 
 
-def find_endpoint(provider: str, base_url: str | None) -> Endpoint:
-    """The endpoint at `base_url`, or else the one that the environment or the table names."""
+def configured_url(provider: str, base_url: str | None) -> str:
+    """`base_url`, or else the provider's URL variable; empty means the provider's own URL."""
     if base_url is not None:
-        return _endpoint(provider, base_url, True)
-    return _endpoint(provider, os.environ.get(SERVICES[provider].url_variable, "").strip(), False)
+        return base_url
+    return os.environ.get(SERVICES[provider].url_variable, "").strip()
 
 
 def find_key(provider: str, endpoint: Endpoint, base_url: str | None, api_key: str | None) -> str:
@@ -72,8 +75,8 @@ def find_key(provider: str, endpoint: Endpoint, base_url: str | None, api_key: s
     )
 
 
-@functools.lru_cache(maxsize=64)
-def _endpoint(provider: str, url: str, is_argument: bool) -> Endpoint:
+def make_endpoint(provider: str, url: str, *, is_argument: bool) -> Endpoint:
+    """The endpoint at a `configured_url`."""
     service = SERVICES[provider]
     base = _base_from_argument(service, url) if is_argument else _base_from_variable(service, url)
     host, path = base.hostname or "", base.path.rstrip("/").removesuffix("/v1")
@@ -85,7 +88,7 @@ def _endpoint(provider: str, url: str, is_argument: bool) -> Endpoint:
         site=f"{host}/{zlib.crc32(path.encode()):08x}" if path else host,
         vendor=service.dialect or DIALECTS_BY_HOST.get(host) or DIALECTS_BY_HOST.get(parent, ""),
         basic_token=_basic_token(base),
-        needs_key=service.needs_key and host == urlsplit(service.base_url).hostname,
+        needs_key=service.needs_key and host == split_url(service.base_url).hostname,
     )
 
 
@@ -114,7 +117,7 @@ def parse_base_url(url: object, setting: str) -> SplitResult:
     """Split a URL, or raise an error that does not quote it, since it may hold a password."""
     try:
         if isinstance(url, str) and re.fullmatch(r"[^\x00-\x20\x7f]+", url.strip()):
-            base = urlsplit(url.strip())
+            base = split_url(url.strip())
             if base.scheme in ("http", "https") and base.hostname and base.port != 0:
                 return base
     except ValueError:

@@ -1,9 +1,7 @@
 """One request to a model's server, and the reading of its response."""
 
-import functools
 import ssl
 from collections.abc import Mapping
-from urllib.parse import urlsplit
 
 import attrs
 import httpx
@@ -17,7 +15,8 @@ from .._values.limits import reply_too_large
 from .._wire import failures
 from .._wire.format import Decoder
 from .._wire.reader import ResponseReader
-from ._endpoint import public_url, secrets_in
+from ._endpoint import public_url, secrets_in, split_url
+from ._streamed import StreamedReply
 from ._watchdog import Watchdog
 
 _HEADERS = {
@@ -32,7 +31,6 @@ _ERROR_BODY_SECONDS = 5.0
 _TRANSPORT_ERRORS = (httpx.HTTPError, OSError, UnreadableBodyError)
 
 
-@functools.lru_cache(maxsize=64)
 def parse_url(url: str) -> httpx.URL:
     try:
         parsed = httpx.URL(url)
@@ -54,6 +52,7 @@ class Exchange:
     _headers: Mapping[str, str]
     _body: bytes
     _via: Lease | httpx.AsyncClient
+    _reply: StreamedReply
     _decoder: Decoder
     _max_bytes: int
     _idle_timeout: float
@@ -61,7 +60,7 @@ class Exchange:
 
     async def run(self) -> None:
         """Send the request and write the whole reply, or raise an `AgentloopError`."""
-        decoder = self._decoder
+        decoder, reply = self._decoder, self._reply
         watchdog = Watchdog(decoder, self._idle_timeout, self._progress_timeout)
         response = reader = None
         try:
@@ -74,8 +73,8 @@ class Exchange:
                         while piece := await body.read():
                             reader.feed(piece)
                             watchdog.heard()
-                            if not decoder.reply.flush_nowait():
-                                await watchdog.flush()
+                            if not reply.flush_nowait():
+                                await watchdog.flush(reply)
         except _TRANSPORT_ERRORS as error:
             if not decoder.complete:
                 raise self._explain(error) from None
@@ -90,19 +89,19 @@ class Exchange:
             reader.finish()
         finally:
             reader.settle_usage()  # the last event may be read only now
-        if not decoder.reply.flush_nowait():
-            await decoder.reply.flush()
+        if not reply.flush_nowait():
+            await reply.flush()
 
     def proxy_secrets(self) -> list[str]:
         """The credentials of the proxy, if one was used."""
         try:
-            return secrets_in(urlsplit(self._proxy))
+            return secrets_in(split_url(self._proxy))
         except ValueError:  # no request went through a proxy whose URL is invalid
             return []
 
     @property
     def _server(self) -> str:
-        return public_url(urlsplit(str(self._url)))
+        return public_url(split_url(str(self._url)))
 
     @property
     def _proxy(self) -> str:

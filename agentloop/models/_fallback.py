@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import attrs
 
 from .._values.errors import ConfigError
-from .._wire.reply import Reply
 from .._wire.request import Request
-from ._protocol import Model
+from ._protocol import Model, Reply
 from ._providers import resolve_model
 
 
@@ -17,6 +16,12 @@ class Fallback:
 
     Each step starts again from the first. A stop, and a failure that another try would not mend,
     such as a bad key or request, end the turn as they would with one model.
+
+    Args:
+        *models: Models or `"provider:name"` strings, the preferred one first.
+
+    Attributes:
+        models: The models in order, with any nested `Fallback` flattened.
     """
 
     models: tuple[Model, ...]

@@ -6,7 +6,7 @@ import attrs
 
 from .._wire import gemini
 from .._wire.format import Decoder, Settings
-from .._wire.reply import Reply
+from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from ._http_model import HTTPModel
 
@@ -43,5 +43,5 @@ class Gemini(HTTPModel):
     def _encode(self, request: Request, settings: Settings) -> bytes:
         return gemini.encode(request, settings)
 
-    def _decoder(self, reply: Reply) -> Decoder:
+    def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return gemini.GeminiDecoder(reply)

@@ -13,21 +13,24 @@ from .._values.limits import require_count, require_seconds
 from .._values.messages import UserMessage
 from .._wire.format import Decoder, Settings
 from .._wire.media import leave_out_earlier
-from .._wire.reply import Reply
-from .._wire.request import Request
+from .._wire.reply import ReplyBuffer
+from .._wire.request import Request, lease_of
 from ._endpoint import (
     Endpoint,
     clean_header,
     clean_headers,
-    find_endpoint,
+    configured_url,
     find_key,
+    make_endpoint,
     parse_base_url,
     public_url,
     secrets_in,
 )
+from ._protocol import Reply
 from ._retry import Retry
 from ._secrets import scrub
 from ._services import SERVICES
+from ._streamed import as_streamed
 
 if TYPE_CHECKING:
     import httpx
@@ -82,18 +85,22 @@ class HTTPModel(abc.ABC):
     extra_headers: Mapping[str, str] = attrs.field(
         default=None, kw_only=True, repr=False, hash=False, converter=clean_headers
     )
+    # Parsing is slow, and a cache that outlived the model would keep its URL's password.
+    _parsed: "tuple[str, Endpoint, httpx.URL] | None" = attrs.field(
+        default=None, init=False, repr=False, eq=False
+    )
 
     def __attrs_post_init__(self) -> None:
-        _require(isinstance(self.name, str) and self.name.strip(), "name", "the model's name")
-        _require(isinstance(self.retry, Retry), "retry=", "a Retry, such as Retry(attempts=5)")
+        require(isinstance(self.name, str) and self.name.strip(), "name", "the model's name")
+        require(isinstance(self.retry, Retry), "retry=", "a Retry, such as Retry(attempts=5)")
         speakers = [name for name, service in SERVICES.items() if self._format in service.formats]
-        _require(self.provider in (None, *speakers), "provider=", f"one of {', '.join(speakers)}")
-        _require(
+        require(self.provider in (None, *speakers), "provider=", f"one of {', '.join(speakers)}")
+        require(
             self.reasoning_effort in (None, *_EFFORTS),
             "reasoning_effort=",
             f"one of {', '.join(_EFFORTS)}",
         )
-        _require(isinstance(self.tool_choice, str | None), "tool_choice=", _TOOL_CHOICES)
+        require(isinstance(self.tool_choice, str | None), "tool_choice=", _TOOL_CHOICES)
         require_seconds("idle_timeout", self.idle_timeout)
         require_seconds("progress_timeout", self.progress_timeout)
         if self.base_url is not None:
@@ -102,13 +109,11 @@ class HTTPModel(abc.ABC):
             require_count("max_tokens", self.max_tokens)
         if self.temperature is not None:
             is_number = isinstance(self.temperature, int | float)
-            _require(
-                is_number and 0 <= self.temperature < 1e6, "temperature=", "a number from 0 up"
-            )
+            require(is_number and 0 <= self.temperature < 1e6, "temperature=", "a number from 0 up")
         if self.client is not None:
             import httpx
 
-            _require(isinstance(self.client, httpx.AsyncClient), "client=", "an httpx.AsyncClient")
+            require(isinstance(self.client, httpx.AsyncClient), "client=", "an httpx.AsyncClient")
 
     @abc.abstractmethod
     def _path(self) -> str:
@@ -123,23 +128,25 @@ class HTTPModel(abc.ABC):
         """The request's JSON body."""
 
     @abc.abstractmethod
-    def _decoder(self, reply: Reply) -> Decoder:
+    def _decoder(self, reply: ReplyBuffer) -> Decoder:
         """A decoder for one response."""
 
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
-        from ._exchange import Exchange, parse_url  # httpx is slow to import
+        from ._exchange import Exchange  # httpx is slow to import
 
+        reply = as_streamed(reply)
         provider = self.provider or self._default_provider
-        endpoint = find_endpoint(provider, self.base_url)
+        endpoint, url = self._locate(provider)
         key = find_key(provider, endpoint, self.base_url, self.api_key)
         reply.origin = f"{self._format}:{endpoint.site}"
-        lease = request._lease or Lease()
+        lease = lease_of(request) or Lease()
         exchange = Exchange(
-            url=parse_url(endpoint.url(self._path())),
+            url=url,
             headers=self._all_headers(endpoint, key),
             body=self._body(request, endpoint, reply.origin),
             via=self.client or lease,
+            reply=reply,
             decoder=self._decoder(reply),
             max_bytes=request.limits.max_response_bytes,
             idle_timeout=self.idle_timeout,
@@ -157,8 +164,19 @@ class HTTPModel(abc.ABC):
             scrub(error, [key, *values, *tokens, *in_urls])
             raise
         finally:
-            if lease is not request._lease:
+            if lease is not lease_of(request):
                 await lease.aclose()
+
+    def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
+        """Where requests go. It is worked out again only if the URL variable changes."""
+        configured, parsed = configured_url(provider, self.base_url), self._parsed
+        if parsed is None or parsed[0] != configured:
+            from ._exchange import parse_url
+
+            endpoint = make_endpoint(provider, configured, is_argument=self.base_url is not None)
+            parsed = configured, endpoint, parse_url(endpoint.url(self._path()))
+            object.__setattr__(self, "_parsed", parsed)
+        return parsed[1:]
 
     def _all_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:
         basic = {"authorization": f"Basic {token}"} if (token := endpoint.basic_token) else {}
@@ -171,7 +189,7 @@ class HTTPModel(abc.ABC):
         if choice in ("auto", "none"):
             return choice
         names = [tool.name for tool in request.tools]
-        _require(choice in ("required", *names), "tool_choice=", _TOOL_CHOICES)
+        require(choice in ("required", *names), "tool_choice=", _TOOL_CHOICES)
         # Forced at every step, the model could never answer.
         is_first = request.step == 1 and isinstance(request.messages[-1], UserMessage)
         return choice if is_first or request.tool_choice else None
@@ -211,7 +229,7 @@ class HTTPModel(abc.ABC):
         return body
 
 
-def _require(holds: object, setting: str, wanted: str) -> None:
+def require(holds: object, setting: str, wanted: str) -> None:
     if not holds:
         raise ConfigError(
             f"The model's {setting} cannot work.", next_action=f"Set {setting} to {wanted}."

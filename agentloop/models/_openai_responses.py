@@ -4,7 +4,7 @@ import attrs
 
 from .._wire import responses
 from .._wire.format import Decoder, Settings
-from .._wire.reply import Reply
+from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from ._http_model import HTTPModel
 
@@ -32,5 +32,5 @@ class OpenAIResponses(HTTPModel):
     def _encode(self, request: Request, settings: Settings) -> bytes:
         return responses.encode(request, settings)
 
-    def _decoder(self, reply: Reply) -> Decoder:
+    def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return responses.ResponsesDecoder(reply)

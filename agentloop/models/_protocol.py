@@ -1,9 +1,43 @@
 """The one seam between the loop and a model."""
 
-from typing import Protocol, runtime_checkable
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
 
-from .._wire.reply import Reply
+from .._values.messages import FinishReason
+from .._values.usage import Usage
 from .._wire.request import Request
+
+
+class Reply(Protocol):
+    """Where a model writes its answer. The turn makes one for each attempt.
+
+    Writing never waits. Past `Limits.max_response_bytes` it raises `PayloadTooLargeError`.
+
+    Attributes:
+        usage: Set it as soon as it is known, so that a stopped or failed attempt is counted.
+        finish_reason: Set it if the reply was cut by `"length"`, or is a `"refusal"`.
+    """
+
+    usage: Usage
+    finish_reason: FinishReason
+
+    def add_text(self, text: str) -> None:
+        """Add visible text."""
+
+    def add_reasoning(self, text: str) -> None:
+        """Add reasoning."""
+
+    def add_call(self, name: str, arguments: Mapping[str, Any] | str, *, id: str = "") -> None:
+        """Add a whole tool call.
+
+        Args:
+            name: The tool's name.
+            arguments: A mapping, or its JSON text.
+            id: The call's id. One that is empty or already used is replaced.
+        """
+
+    async def flush(self) -> None:
+        """Send the deltas written so far, waiting for a slow consumer. A full checkpoint."""
 
 
 @runtime_checkable

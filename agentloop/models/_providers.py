@@ -23,17 +23,37 @@ _CLASSES: dict[str, type[HTTPModel]] = {
 }
 
 
+def make_model(model: str, *, base_url: str | None = None, api_key: str | None = None) -> Model:
+    """The model that a `"provider:name"` string names, at another URL or with another key.
+
+    Args:
+        model: As `Agent` takes it, such as `"anthropic:MODEL"`.
+        base_url: A server that speaks this provider's format. No key variable is sent to it.
+        api_key: The key, in place of the provider's key variable.
+
+    Raises:
+        ConfigError: The provider is missing or unknown, or an option cannot work.
+    """
+    if not isinstance(model, str):
+        raise ConfigError(
+            f"make_model takes a string, not a {type(model).__name__}.",
+            next_action='Pass "PROVIDER:NAME".',
+        )
+    provider, colon, name = (part.strip() for part in model.partition(":"))
+    if not colon:
+        raise _refuse(f"model={model!r} names no provider.")
+    if provider not in SERVICES:
+        raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
+    if not name:
+        raise _refuse(f"model={model!r} has no model name after the colon.")
+    model_class = _CLASSES[SERVICES[provider].formats[0]]
+    return model_class(name, provider=provider, base_url=base_url, api_key=api_key)
+
+
 def resolve_model(model: Model | str) -> Model:
     """Give back a `Model`, or make the one that a string names."""
     if isinstance(model, str):
-        provider, colon, name = (part.strip() for part in model.partition(":"))
-        if not colon:
-            raise _refuse(f"model={model!r} names no provider.")
-        if provider not in SERVICES:
-            raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
-        if not name:
-            raise _refuse(f"model={model!r} has no model name after the colon.")
-        return _CLASSES[SERVICES[provider].formats[0]](name, provider=provider)
+        return make_model(model)
     if inspect.isclass(model):
         raise _refuse(f"model= is the class {model.__name__}, not an instance of it.")
     if not isinstance(model, Model):

@@ -13,6 +13,8 @@ from ._protocol import Model
 
 T = TypeVar("T")
 
+# Another model may answer, even where this one must not be asked again.
+_PROVIDERS_OWN = ("quota", "rate_limit", "server")
 # Our own, so that a program which seeds `random` does not make its workers retry in step.
 _jitter = random.SystemRandom()
 
@@ -72,7 +74,7 @@ async def with_retries(
         except ModelError as error:
             if given_up:
                 error.details["earlier_models"] = list(given_up)
-            if not (error.retryable or error.kind == "quota"):
+            if not (error.retryable or error.kind in _PROVIDERS_OWN):
                 raise
             failures, own_failures = failures + 1, own_failures + 1
             # A stop is not a deadline that leaves too little time: it ends the turn as a stop.

@@ -5,7 +5,8 @@ import attrs
 
 @attrs.frozen(kw_only=True)
 class Service:
-    """
+    """One provider.
+
     Attributes:
         formats: The wire formats that it speaks. `"provider:name"` takes the first.
         base_url: Its own URL; empty if each customer has another.

@@ -6,6 +6,7 @@ import trio
 
 from .._values.errors import ModelError
 from .._wire.format import Decoder
+from ._streamed import StreamedReply
 
 # A whole reply may still be followed by its usage.
 _USAGE_GRACE = 2.0
@@ -52,11 +53,11 @@ class Watchdog:
         if abs(due - self._armed) > self._slack:
             self.scope.deadline = self._armed = due
 
-    async def flush(self) -> None:
+    async def flush(self, reply: StreamedReply) -> None:
         """Wait for the consumer, with the clock stopped: the delay is not the server's."""
         began = trio.current_time()
         self.scope.deadline = self._armed = math.inf
-        await self._decoder.reply.flush()
+        await reply.flush()
         self._fresh_until = -math.inf
         self._progress_due += trio.current_time() - began
         self.heard()

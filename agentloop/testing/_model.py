@@ -6,9 +6,10 @@ import trio
 
 from .._values.messages import ReasoningPart
 from .._values.usage import Usage
-from .._wire.reply import Reply
 from .._wire.request import Request
+from ..models._protocol import Reply
 from ..models._retry import Retry
+from ..models._streamed import as_streamed
 from ._script import (
     Call,
     Finish,
@@ -30,7 +31,15 @@ class ScriptedModel:
     `Usage` or an exception. In place of replies, pass one function, sync or async, from the
     `Request` to a reply. An ill-formed history is refused with a `ModelError`.
 
+    Args:
+        *replies: One for each request, retries included; or one function.
+        name: The model's name.
+        retry: How a scripted `ModelError` is retried. By default, it is not.
+        record: Whether to keep the requests.
+
     Attributes:
+        name: As given.
+        retry: As given.
         requests: The requests received; none with `record=False`.
     """
 
@@ -84,7 +93,7 @@ class ScriptedModel:
 
 
 def _add_reasoning(reply: Reply, part: ReasoningPart) -> None:
-    draft = reply.start("reasoning")
+    draft = as_streamed(reply).start("reasoning")
     draft.append(part.text)
     draft.signature = part.signature
     if part.provider_data is not None:

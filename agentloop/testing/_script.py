@@ -34,7 +34,13 @@ def _as_json(arguments: Mapping[str, Any] | str | None) -> str:
 
 @attrs.frozen
 class Call:
-    """The model calls a tool. `arguments` is a mapping, or raw text to script broken JSON."""
+    """The model calls a tool. `arguments` is a mapping, or raw text to script broken JSON.
+
+    Attributes:
+        name: The tool's name.
+        arguments_json: The arguments, as the text that the model sends.
+        id: The call's id. By default, one is made up.
+    """
 
     name: str = attrs.field()
     arguments_json: str = attrs.field(default=None, alias="arguments", converter=_as_json)
@@ -116,8 +122,8 @@ class Script:
 
     async def reply_to(self, request: Request) -> tuple[Item, ...]:
         if self._record:
-            # Without the lease, which would keep a finished turn's connections reachable.
-            self.requests.append(request.replace(lease=None))
+            # Without the turn's connections and encoded messages, which must end with it.
+            self.requests.append(attrs.evolve(request))
         try:
             check_history(request.messages)
         except HistoryError as error:
@@ -138,6 +144,8 @@ class Script:
 
 
 class ScriptExhaustedError(AgentloopError):
+    """A `ScriptedModel` was asked for more replies than it has. `details` has `replies`."""
+
     code = "script_exhausted"
 
 

@@ -15,7 +15,10 @@ import trustme
 
 from agentloop import ConfigError, ModelError, TextDelta, UserMessage
 from agentloop._http.leases import Lease
-from agentloop.models import Reply, Request
+from agentloop._wire.replay import Replay
+from agentloop._wire.request import attach_to_turn
+from agentloop.models import Request
+from agentloop.models._streamed import StreamedReply
 from tests.models.servers import (
     CALL,
     END,
@@ -134,21 +137,27 @@ async def test_stop_before_any_response_closes_the_socket(scheme, prompt_size, t
     assert server.connections == 1
 
 
+def request_on(lease):
+    request = Request(messages=[UserMessage("go")])
+    attach_to_turn(request, lease, Replay())
+    return request
+
+
 async def test_lease_survives_a_cancellation_at_any_point():
     """However many scheduler ticks a request ran for, the next one on its lease works."""
 
     async def ask(reply):
-        await model.respond(Request(messages=[UserMessage("go")], lease=lease), reply)
+        await model.respond(request_on(lease), reply)
 
     async with serving(*[whole(HELLO)] * 200) as server:
         model, lease = agent_at(server.url).model, Lease()
         for ticks in range(40):
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(ask, Reply())
+                nursery.start_soon(ask, StreamedReply())
                 for _ in range(ticks):
                     await trio.lowlevel.checkpoint()
                 nursery.cancel_scope.cancel()
-            await ask(reply := Reply())
+            await ask(reply := StreamedReply())
             assert reply.to_message().text == "hello"
         with trio.CancelScope() as scope:
             scope.cancel()
@@ -159,9 +168,9 @@ async def test_lease_survives_a_cancellation_at_any_point():
 
 
 async def test_respond_without_a_turn_closes_its_connection():
-    """A model can be called directly."""
+    """A request that belongs to no turn leaves no connection open."""
     async with serving(whole(HELLO)) as server:
-        reply = Reply()
+        reply = StreamedReply()
         await agent_at(server.url).model.respond(Request(messages=[UserMessage("go")]), reply)
         await server.all_closed()
     assert (reply.to_message().text, reply.origin) == ("hello", "openai-chat:127.0.0.1")
@@ -306,8 +315,8 @@ async def test_error_is_about_the_proxy_that_was_used(monkeypatch, refusing_addr
     """A turn keeps its proxy when the variable changes, and so must the error's advice."""
     monkeypatch.setenv("HTTP_PROXY", f"http://{refusing_address}")
     model = agent_at(f"http://{refusing_address}").model
-    request = Request(messages=[UserMessage("go")], lease=Lease())
+    request = request_on(Lease())
     for _ in range(2):
         with pytest.raises(ModelError, match="through the proxy"):
-            await model.respond(request, Reply(max_bytes=1000))
+            await model.respond(request, StreamedReply(max_bytes=1000))
         monkeypatch.delenv("HTTP_PROXY", raising=False)

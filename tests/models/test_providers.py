@@ -1,14 +1,17 @@
 """Provider strings: where each request goes, and with which key. Nothing leaves the process."""
 
+import json
 import logging
 import traceback
 
 import attrs
 import httpx
 import pytest
+from anthropic.types.beta import message_create_params as beta
 
 from agentloop import Agent, ConfigError, ModelError, dump_event
 from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses, Retry
+from tests.wire.sdk_types import validate
 
 KEY = "sk-live-0123456789abcdefghij"
 CLASSES = [OpenAIChat, OpenAIResponses, Anthropic, Gemini]
@@ -122,3 +125,36 @@ async def test_no_key_in_any_repr_log_event_or_error(cls, status, caplog, autoju
         caplog.text,
     ]
     assert KEY not in repr(shown)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_bound"),
+    [
+        ("claude-opus-5-5", True),
+        ("claude-fable-5-1", True),
+        ("claude-sonnet-6", True),
+        ("claude-fable-5", False),
+        ("claude-opus-5-20260101", False),
+        ("claude-haiku-4-5-20251001", False),
+    ],
+)
+async def test_claude_may_drop_thinking_that_an_edit_made_stale(name, is_bound):
+    """Newer models would refuse a trimmed history. The user's own beta flags are kept."""
+    sent = await first_request(Anthropic(name, api_key=KEY, extra_headers={"Anthropic-Beta": "a"}))
+    body = json.loads(b"".join([piece async for piece in sent.stream]))
+    validate(beta.MessageCreateParamsStreaming, body)
+    forgiving = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+    assert (body.get("thinking"), sent.headers["anthropic-beta"]) == (
+        (forgiving, "a,thinking-binding-controls-2026-08-01") if is_bound else (None, "a")
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [("3-flash-preview", "MINIMAL"), ("3.8-flash", "LOW"), ("flash-latest", "LOW")],
+)
+async def test_gemini_gets_the_least_thinking_that_it_takes(name, level):
+    """From 3.7 on, Flash refuses MINIMAL."""
+    sent = await first_request(Gemini(f"gemini-{name}", api_key=KEY, reasoning_effort="none"))
+    body = json.loads(b"".join([piece async for piece in sent.stream]))
+    assert body["generationConfig"]["thinkingConfig"] == {"thinkingLevel": level}

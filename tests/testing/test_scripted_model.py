@@ -1,11 +1,12 @@
+import gc
 import math
+import weakref
 
 import pytest
 import trio
 
 from agentloop import (
     Agent,
-    AgentloopError,
     AssistantMessage,
     ConfigError,
     HistoryError,
@@ -17,8 +18,9 @@ from agentloop import (
     Usage,
     UserMessage,
 )
-from agentloop.models import Reply, Request, Retry
-from agentloop.testing import Call, Finish, ScriptedModel, Wait, check_history
+from agentloop.models import Request, Retry
+from agentloop.models._streamed import StreamedReply
+from agentloop.testing import Call, Finish, ScriptedModel, ScriptExhaustedError, Wait, check_history
 
 ASK = UserMessage("go")
 CALLS = AssistantMessage([ToolCall("a", "f"), ToolCall("b", "f")])
@@ -100,16 +102,31 @@ async def test_a_function_serves_concurrent_turns(autojump_clock):
     assert (trio.current_time(), model.requests) == (1, [])
 
 
+async def test_a_recorded_request_keeps_nothing_of_its_turn():
+    """The turn's cache of encoded messages ends with it, though the model lives on."""
+    caches = []
+
+    def reply(request):
+        caches.append(weakref.ref(request._replay))
+        return "ok"
+
+    model = ScriptedModel(reply)
+    await Agent(model).run("go")
+    await trio.lowlevel.checkpoint()
+    gc.collect()
+    assert (len(model.requests), caches[0]()) == (1, None)
+
+
 async def test_running_out_of_replies():
     """The error says how many there were and what to do."""
-    with pytest.raises(AgentloopError, match=r"ran out of replies: it has 1.*Add a reply"):
+    with pytest.raises(ScriptExhaustedError, match=r"ran out of replies: it has 1.*Add a reply"):
         await Agent(ScriptedModel(Call("add", {"a": 1, "b": 1})), tools=[add]).run("go")
 
 
 async def test_an_ill_formed_history_is_refused():
     """As a provider would, with a 400."""
     with pytest.raises(ModelError, match="has no result") as caught:
-        await ScriptedModel("a").respond(Request(messages=[ASK, CALLS]), Reply())
+        await ScriptedModel("a").respond(Request(messages=[ASK, CALLS]), StreamedReply())
     assert (caught.value.kind, caught.value.status) == ("bad_request", 400)
 
 

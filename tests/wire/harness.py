@@ -14,7 +14,7 @@ from agentloop._wire.anthropic import AnthropicDecoder
 from agentloop._wire.chat import ChatDecoder
 from agentloop._wire.gemini import GeminiDecoder
 from agentloop._wire.reader import ResponseReader
-from agentloop._wire.reply import Reply
+from agentloop._wire.reply import ReplyBuffer
 from agentloop._wire.responses import ResponsesDecoder
 from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses, Retry
 
@@ -102,7 +102,7 @@ def single_bytes(body):
 
 def read(pieces, *, format="chat", content_type=SSE, max_bytes=2**24):
     """The reply and the `ModelError`, if any, without a turn or HTTP: for many quick reads."""
-    reply = Reply(max_bytes=max_bytes)
+    reply = ReplyBuffer(max_bytes=max_bytes)
     decoder = FORMATS[format].decoder(reply)
     reader = ResponseReader(decoder, content_type=content_type, max_bytes=max_bytes)
     try:

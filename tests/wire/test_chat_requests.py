@@ -7,7 +7,8 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from agentloop import ConfigError, FilePart, ImagePart, ReasoningPart, UserMessage
-from agentloop.models import OpenAIChat, Reply, Request, ToolSpec
+from agentloop.models import OpenAIChat, Request, ToolSpec
+from agentloop.models._streamed import StreamedReply
 from tests.wire.harness import cases, chunk, play, sse
 from tests.wire.sdk_types import validate
 
@@ -84,7 +85,8 @@ async def test_an_output_schema_goes_where_the_provider_takes_it(options, tools,
         )
         specs = [ToolSpec(name="look", description="", schema=SCHEMA)] * tools
         await model.respond(
-            Request(messages=[UserMessage("go")], tools=specs, output_schema=SCHEMA), Reply()
+            Request(messages=[UserMessage("go")], tools=specs, output_schema=SCHEMA),
+            StreamedReply(),
         )
     validate(CompletionCreateParamsStreaming, sent[0])
     assert sent[0].get("response_format", {}).get("type") == kind

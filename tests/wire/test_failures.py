@@ -36,6 +36,29 @@ async def test_kinds(status, body, kind, words):
 
 
 @pytest.mark.parametrize(
+    "code",
+    [
+        "credit_balance_exhausted",
+        "organization_spend_limit_exceeded",
+        "organization_usage_limit_exceeded",
+        "project_spend_limit_exceeded",
+        "usage_limit_exceeded",
+    ],
+)
+async def test_spent_budgets_are_not_rate_limits(code):
+    """Waiting does not mend a spending limit, though it comes as a 429."""
+    error = await fail(429, {"error": {"code": code}}, {"x-should-retry": "true"})
+    assert (error.kind, error.retryable) == ("quota", False)
+
+
+@pytest.mark.parametrize(("status", "advice"), [(500, "false"), (429, "false"), (400, "true")])
+async def test_the_server_may_say_whether_to_retry(status, advice):
+    """The header x-should-retry overrides the status, as in the official SDKs."""
+    error = await fail(status, {}, {"x-should-retry": advice})
+    assert error.retryable == (advice == "true")
+
+
+@pytest.mark.parametrize(
     ("headers", "body", "seconds"),
     [
         ({"retry-after": "7"}, {}, 7),

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from agentloop import TextPart
-from agentloop.models import Reply, Request, Retry
+from agentloop.models import Request, Retry
+from agentloop.models._streamed import StreamedReply
 from tests.wire.harness import FORMATS, SSE, Pieces
 from tests.wire.test_any_history import PROVIDERS, Call, Plan, Thought, plans, run_turn
 
@@ -64,7 +65,7 @@ async def body_sent(target, request):
             client=client,
             provider=vendor,
         )
-        await model.respond(request, Reply(max_bytes=2**20))
+        await model.respond(request, StreamedReply(max_bytes=2**20))
     (body,) = bodies
     return body
 

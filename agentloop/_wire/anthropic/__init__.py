@@ -1,6 +1,6 @@
 """Anthropic's Messages format."""
 
 from .decode import AnthropicDecoder
-from .encode import encode
+from .encode import BINDING_BETA, binds_thinking, encode
 
-__all__ = ["AnthropicDecoder", "encode"]
+__all__ = ["BINDING_BETA", "AnthropicDecoder", "binds_thinking", "encode"]

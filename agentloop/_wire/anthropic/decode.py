@@ -1,4 +1,4 @@
-"""A Messages response, written into a `Reply`."""
+"""A Messages response, written into a `ReplyBuffer`."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ..._values.usage import Usage
 from .. import failures
 from ..density import ValueCounter, count_values
 from ..format import Decoder, token_count
-from ..reply import Draft, Reply
+from ..reply import Draft, ReplyBuffer
 from ..sse import EventData
 from .shapes import Delta, Event, parse_event
 
@@ -20,8 +20,11 @@ _FINISH_REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "pause_turn": "continue",
+    "compaction": "continue",
     "refusal": "refusal",
 }
+# The reply must be discarded, calls and all, but another attempt may succeed.
+_SERVER_FAULTS = ("schema_enforcement_failed", "server_timeout")
 _COUNTS = (
     "input_tokens",
     "output_tokens",
@@ -35,7 +38,7 @@ _FIELD_OVERHEAD = 256
 class AnthropicDecoder(Decoder):
     """Reads a stream's events, or one whole message."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._open: dict[int, _Block] = {}
         self._counts = dict.fromkeys(_COUNTS, 0)
@@ -60,8 +63,7 @@ class AnthropicDecoder(Decoder):
         if not isinstance(message.get("content"), list):
             if message.get("type") == "error" or message.get("error") or message.get("message"):
                 raise failures.from_event(message)
-            said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
-            raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+            raise failures.no_reply_in(data)
         self._read_message(message)
         self.ended = True
 
@@ -127,7 +129,10 @@ class AnthropicDecoder(Decoder):
             return
         if reason not in _FINISH_REASONS:
             said = failures.printable(str(reason), limit=100)
-            raise ModelError(f"The reply ended with stop_reason {said!r}.", kind="protocol")
+            raise ModelError(
+                f"The reply ended with stop_reason {said!r}.",
+                kind="server" if reason in _SERVER_FAULTS else "protocol",
+            )
         if self.reply.finish_reason == "stop":
             self.reply.finish_reason = _FINISH_REASONS[reason]
         self.complete = self._has_reason = True
@@ -153,7 +158,7 @@ class AnthropicDecoder(Decoder):
 class _Block:
     """One content block. What must go back with it reaches its draft only once it is closed."""
 
-    def __init__(self, reply: Reply, start: dict[str, Any]) -> None:
+    def __init__(self, reply: ReplyBuffer, start: dict[str, Any]) -> None:
         self.type = start["type"]
         if not isinstance(self.type, str):
             raise TypeError("a block's type is not a string")

@@ -17,6 +17,8 @@ _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 # Up to Claude 4.5, thinking takes a budget of tokens instead of an effort.
 _TAKES_BUDGET = re.compile(r"claude-(3|[a-z]+-4([-.][015])?(?![-.]?\d{1,2}\b))")
 _MIN_BUDGET = 1024
+_GENERATION = re.compile(r"claude-([a-z]+)-(\d+)(?:-(\d{1,2})\b)?")
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _BUDGETS = {"minimal": _MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
 
 
@@ -53,7 +55,28 @@ def encode(request: Request, settings: Settings, *, cache_ttl: str | None = None
     extra = dict(settings.extra_body)
     if isinstance(extra.get("output_config"), dict):  # an effort must not displace the schema
         extra["output_config"] = merge_body(output_config, extra["output_config"])
-    return json.dumps(merge_body(body, extra))
+    body = merge_body(body, extra)
+    if binds_thinking(settings.model, settings.vendor) and extra.get("thinking", {}) is not None:
+        body["thinking"] = _forgiving(body.get("thinking", {"type": "adaptive"}))
+    return json.dumps(body)
+
+
+def binds_thinking(model: str, vendor: str) -> bool:
+    """Whether the model refuses its own thinking once anything before that has changed.
+
+    Only on Anthropic's host: a gateway may drop `BINDING_BETA`, which the remedy needs.
+    """
+    if vendor != "anthropic" or not (found := _GENERATION.match(model)):
+        return False
+    since = (5, 1) if found[1] in ("fable", "mythos") else (5, 5)
+    return (int(found[2]), int(found[3] or 0)) >= since
+
+
+def _forgiving(thinking: Any) -> Any:
+    """Have stale thinking dropped, so that trimming or new instructions do not fail the turn."""
+    if not isinstance(thinking, dict) or thinking.get("type") != "adaptive":
+        return thinking
+    return {"block_binding": {"prefix_mismatch_behavior": "drop_block"}, **thinking}
 
 
 def _tool(tool: ToolSpec) -> _Json:

@@ -4,7 +4,7 @@ import attrs
 
 from ..._values import json
 from ..._values.messages import parse_arguments
-from ..reply import Draft, Reply
+from ..reply import Draft, ReplyBuffer
 from .shapes import CallFragment, Function
 
 # Asking whether a call's arguments are whole parses them; a bound keeps the stream linear.
@@ -26,7 +26,7 @@ class _Call:
 class CallAssembler:
     """Finds the call that each fragment continues, or starts one."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         self._reply = reply
         self._by_id: dict[tuple[int | None, str], _Call] = {}
         self._by_index: dict[int | None, _Call] = {}  # under None is the latest of all

@@ -1,4 +1,4 @@
-"""A Chat Completions response, written into a `Reply`."""
+"""A Chat Completions response, written into a `ReplyBuffer`."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ..._values.usage import Usage
 from .. import failures
 from ..density import count_values
 from ..format import Decoder, token_count
-from ..reply import Reply
+from ..reply import ReplyBuffer
 from ..sse import EventData
 from .calls import CallAssembler
 from .shapes import CallFragment, Choice, Chunk, Delta, parse_chunk
@@ -28,7 +28,7 @@ _DETAIL_OVERHEAD = 256
 class ChatDecoder(Decoder):
     """Reads chunks, or one whole completion."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._calls = CallAssembler(reply)
         self._details = _ReasoningDetails(reply)
@@ -52,8 +52,7 @@ class ChatDecoder(Decoder):
         chunk = parse_chunk(data)
         self._read_chunk(chunk, data)
         if not any(choice.message or choice.delta for choice in chunk.choices or ()):
-            said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
-            raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+            raise failures.no_reply_in(data)
         self.complete = self.ended = True
 
     def close(self) -> None:
@@ -169,7 +168,7 @@ class ChatDecoder(Decoder):
 class _ReasoningDetails:
     """OpenRouter's signed reasoning, which streams in fragments but must go back as blocks."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         self._reply = reply
         self._blocks: list[tuple[dict[str, Any], bytearray]] = []
         self._size = self._values = 0

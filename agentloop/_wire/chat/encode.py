@@ -19,7 +19,13 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..replay import ANY_ID
-from ..request import Request, ToolSpec, instructions_with_schema, prepared_history
+from ..request import (
+    Request,
+    ToolSpec,
+    encoded_messages,
+    instructions_with_schema,
+    prepared_history,
+)
 
 _Json = dict[str, Any]
 
@@ -38,7 +44,7 @@ def encode(request: Request, settings: Settings) -> bytes:
     """The JSON body of a streaming request."""
     vendor = settings.vendor
     history = prepared_history(request, settings.origin, _VALID_IDS.get(vendor, ANY_ID))
-    messages = _messages(history, vendor, request._replay.encoded(vendor))
+    messages = _messages(history, vendor, encoded_messages(request, vendor))
     response_format, instructions = _output_format(request, vendor)
     if instructions.strip():
         messages.insert(0, {"role": "system", "content": instructions})

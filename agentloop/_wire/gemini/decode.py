@@ -1,4 +1,4 @@
-"""A Gemini response, written into a `Reply`.
+"""A Gemini response, written into a `ReplyBuffer`.
 
 A signature must go back on the part that carried it, so a signed part is never joined to another.
 """
@@ -6,24 +6,30 @@ A signature must go back on the part that carried it, so a signed part is never 
 from typing import Any
 
 from ..._values import json
-from ..._values.errors import ModelError
+from ..._values.errors import ModelError, ModelErrorKind
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
 from ..format import Decoder, token_count
-from ..reply import Draft, DraftKind, Reply
+from ..reply import Draft, DraftKind, ReplyBuffer
 from ..sse import EventData
 from .shapes import Candidate, Chunk, as_chunk, parse_chunk
 
 _ENDINGS: dict[FinishReason, str] = {
     "stop": "STOP FUNCTION_CALL",
-    "length": "MAX_TOKENS",
+    "length": "MAX_TOKENS CONTINUATION",
     "refusal": "SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII MODEL_ARMOR "
-    "IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT IMAGE_RECITATION",
+    "IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT IMAGE_RECITATION ESCALATION",
 }
 _FINISH_REASONS = {name: reason for reason, names in _ENDINGS.items() for name in names.split()}
-# The model's own slips, which another attempt may not repeat.
-_MODEL_FAULTS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
+_FAILURES: dict[ModelErrorKind, str] = {
+    # The model's own slips, which another attempt may not repeat.
+    "server": "MALFORMED_FUNCTION_CALL MALFORMED_RESPONSE UNEXPECTED_TOOL_CALL "
+    "TOO_MANY_TOOL_CALLS NO_IMAGE IMAGE_OTHER OTHER",
+    "bad_request": "MISSING_THOUGHT_SIGNATURE",
+    "auth": "PUP_LIMITED_DISABLED",
+}
+_ERROR_KINDS = {name: kind for kind, names in _FAILURES.items() for name in names.split()}
 _TEXT_FIELDS = frozenset(("text", "thought", "thoughtSignature"))
 _COUNTS = (
     "promptTokenCount",
@@ -37,7 +43,7 @@ _COUNTS = (
 class GeminiDecoder(Decoder):
     """Reads chunks, one whole response, or an array of chunks."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._unsigned: Draft | None = None  # the last part, if more text may join it
         self._unread_usage = self._usage_shape = b""
@@ -56,8 +62,7 @@ class GeminiDecoder(Decoder):
             self._read_chunk(chunk)
             has_reply |= any(candidate.content for candidate in chunk.candidates or ())
         if not (has_reply or self.complete):
-            said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
-            raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+            raise failures.no_reply_in(data)
         self.ended = True
 
     def close(self) -> None:
@@ -150,7 +155,7 @@ class GeminiDecoder(Decoder):
             named = failures.printable(given, limit=100)
             raise ModelError(
                 f"The reply ended with finishReason {named!r}. {said}".rstrip(),
-                kind="server" if given in _MODEL_FAULTS else "protocol",
+                kind=_ERROR_KINDS.get(given, "protocol"),
             )
         if self.reply.finish_reason == "stop":  # a later STOP does not undo a cut or a refusal
             self.reply.finish_reason = _FINISH_REASONS[given]

@@ -72,7 +72,7 @@ def _tool_config(choice: str | None) -> _Json | None:
 
 
 def _thinking(settings: Settings, version: float) -> _Json | None:
-    """The nearest to the effort that the model takes. Pro models cannot stop thinking."""
+    """The nearest to the effort that the model takes. Not every model can stop thinking."""
     if (effort := settings.reasoning_effort) is None:
         return None
     is_pro = "-pro" in settings.model
@@ -81,7 +81,8 @@ def _thinking(settings: Settings, version: float) -> _Json | None:
         most = 32768 if is_pro and effort != "high" else 24576
         return {**config, "thinkingBudget": max(_BUDGETS.get(effort, most), 128 if is_pro else 0)}
     level = _LEVELS.get(effort, "HIGH")
-    if is_pro and level == "MINIMAL":
+    lacks_minimal = is_pro or (version >= 3.7 and "-lite" not in settings.model)
+    if lacks_minimal and level == "MINIMAL":
         level = "LOW"
     elif is_pro and level == "MEDIUM" and version == 3:
         level = "HIGH"

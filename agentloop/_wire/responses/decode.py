@@ -1,4 +1,4 @@
-"""A Responses stream, written into a `Reply`."""
+"""A Responses stream, written into a `ReplyBuffer`."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
 from ..format import Decoder, token_count
-from ..reply import DraftKind, Reply
+from ..reply import DraftKind, ReplyBuffer
 from ..sse import EventData
 from .items import Items
 
@@ -36,6 +36,8 @@ _ENDINGS = {
 _INCOMPLETE_REASONS: dict[str, FinishReason] = {
     "max_output_tokens": "length",
     "max_tokens": "length",
+    "max_messages": "length",
+    "reasoning_deadline_exceeded": "length",
     "length": "length",
     "content_filter": "refusal",
 }
@@ -57,7 +59,7 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 class ResponsesDecoder(Decoder):
     """Reads events, or one whole response."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._items = Items(reply)
 
@@ -89,8 +91,7 @@ class ResponsesDecoder(Decoder):
         if "output" not in response:
             self._read_usage(response.get("usage"))
             _raise_if_error(response)
-            said = failures.printable(data[:1000].decode("utf-8", "replace"), limit=400)
-            raise ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+            raise failures.no_reply_in(data)
         self._read_ending(response, "completed")
 
     def _read_other(self, event: _Event, data: EventData) -> None:

@@ -17,7 +17,7 @@ from ..._values.messages import (
 )
 from .. import media
 from ..format import Settings, merge_body
-from ..request import Request, ToolSpec, prepared_history
+from ..request import Request, ToolSpec, encoded_messages, prepared_history
 from .strict import is_strict
 
 _Json = dict[str, Any]
@@ -30,7 +30,7 @@ _NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be aske
 def encode(request: Request, settings: Settings) -> bytes:
     """The JSON body of a streaming request."""
     history = prepared_history(request, settings.origin, _VALID_ID)
-    encoded = request._replay.encoded(settings.vendor)
+    encoded = encoded_messages(request, settings.vendor)
     items: list[_Json] = []
     for message in history:
         if isinstance(message, AssistantMessage):

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from ..._values import json
-from ..reply import Draft, DraftKind, Reply
+from ..reply import Draft, DraftKind, ReplyBuffer
 
 _Json = dict[str, Any]
 _KINDS: dict[str, DraftKind] = {
@@ -38,7 +38,7 @@ class Item:
 class Items:
     """Finds the item that each event is about, or starts one."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ReplyBuffer) -> None:
         self._reply = reply
         self.has_incomplete = False
         self._all: list[Item] = []

@@ -1,0 +1,67 @@
+"""The `Reply` that a turn hands to its model: a buffer whose deltas go to the consumer."""
+
+from collections.abc import Container
+from typing import Protocol
+
+import trio
+
+from .._values.errors import ConfigError
+from .._values.events import Event
+from .._values.limits import Limits
+from .._wire.reply import ReplyBuffer
+from ._protocol import Reply
+
+
+class DeltaSink(Protocol):
+    def offer(self, event: Event) -> bool:
+        """Set the event's `turn_id`, `step` and `seq` and send it, if there is room."""
+
+    async def send(self, event: Event) -> None:
+        """Send the event, waiting for room."""
+
+
+class StreamedReply(ReplyBuffer):
+    """Sends its deltas to `sink`, or drops them if there is none."""
+
+    def __init__(
+        self,
+        *,
+        max_bytes: int = Limits().max_response_bytes,
+        sink: DeltaSink | None = None,
+        taken_ids: Container[str] = (),
+    ) -> None:
+        super().__init__(max_bytes=max_bytes, taken_ids=taken_ids)
+        self._sink = sink
+
+    async def flush(self) -> None:
+        """Send the deltas written so far, waiting for a slow consumer. A full checkpoint."""
+        await trio.lowlevel.checkpoint()
+        await self.send_unsent()
+
+    def flush_nowait(self) -> bool:
+        """Send the deltas that there is room for, and say whether that was all."""
+        unsent = self.unsent
+        if self._sink is None:
+            unsent.clear()
+            return True
+        offer = self._sink.offer
+        while unsent and offer(unsent[0]):
+            unsent.popleft()
+        return not unsent
+
+    async def send_unsent(self) -> None:
+        """Like `flush`, but a checkpoint only if it has to wait."""
+        while not self.flush_nowait():
+            assert self._sink is not None
+            await self._sink.send(self.unsent.popleft())
+
+
+def as_streamed(reply: Reply) -> StreamedReply:
+    """The models that ship write more than the public `Reply` can take, such as signatures."""
+    if not isinstance(reply, StreamedReply):
+        raise ConfigError(
+            f"This model cannot write into a {type(reply).__name__}.",
+            next_action="Pass on the reply that your own respond was given. "
+            "To change what a model says, use an around_model hook.",
+        )
+    return reply
