@@ -170,6 +170,15 @@ class PaginationError(AgentloopError):
     code = "pagination_failed"
 
 
+class McpError(AgentloopError):
+    """An MCP server did not get as far as listing its tools.
+
+    Its `code` is `"mcp_start_failed"` or `"mcp_start_timeout"`.
+    """
+
+    code = "mcp_start_failed"
+
+
 class LimitExceededError(AgentloopError):
     """A turn reached one of its `Limits`. `details` has `setting` and `limit`."""
 

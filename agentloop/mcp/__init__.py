@@ -6,6 +6,5 @@ with needs_extra("mcp"):
     from mcp import Client as _Client  # noqa: F401 (missing from the SDK before version 2)
 
 from ._open import open_mcp
-from ._session import McpError
 
-__all__ = ["McpError", "open_mcp"]
+__all__ = ["open_mcp"]

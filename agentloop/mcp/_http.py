@@ -7,10 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from urllib.parse import unquote
 
 import httpx2
+from mcp import SessionNotFoundError
 from mcp.client.streamable_http import streamable_http_client
 
 from .._http.closing import close_quietly
 from .._http.reads import unwind
+from .._values import json
 from .._values.errors import ConfigError
 from ..toolkit._process_group import in_own_thread
 from ._messages import Streams, too_large
@@ -72,6 +74,17 @@ class HttpServer:
         # The SDK passes this one on only as text.
         is_too_large = f"event exceeded the {self._max_bytes} byte limit" in str(error)
         return too_large(self._max_bytes) if is_too_large else None
+
+    def was_never_sent(self, error: BaseException) -> bool:
+        if isinstance(error, SessionNotFoundError):
+            return True
+        cause = error.__cause__
+        if not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+            return False
+        # A GET resumes the reply to a call, and these fields mark a later round of one.
+        return cause.request.method == "POST" and not (
+            json.loads(cause.request.content)["params"].keys() & {"requestState", "inputResponses"}
+        )
 
     def last_words(self) -> str:
         return ""

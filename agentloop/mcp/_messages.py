@@ -1,6 +1,6 @@
 """What the transports share: the SDK's stream types, and the end of a message's life."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self
 
@@ -23,16 +23,20 @@ def too_large(max_bytes: int) -> str:
 
 
 @asynccontextmanager
-async def forgetful(transport: AbstractAsyncContextManager[Streams]) -> AsyncIterator[Streams]:
+async def forgetful(
+    transport: AbstractAsyncContextManager[Streams], *, on_end: Callable[[], None]
+) -> AsyncIterator[Streams]:
+    """`on_end` is called when the server can send no more."""
     async with transport as (incoming, outgoing):
-        yield _Forgetful(incoming), outgoing
+        yield _Forgetful(incoming, on_end), outgoing
 
 
 class _Forgetful:
     """Empties each message once it is handled, as the SDK's loop holds it until the next."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, on_end: Callable[[], None]) -> None:
         self._stream = stream
+        self._on_end = on_end
         self._last: object = None
 
     def __aiter__(self) -> Self:
@@ -41,7 +45,11 @@ class _Forgetful:
     async def __anext__(self) -> object:
         if isinstance(self._last, SessionMessage):
             self._last.message, self._last.metadata = _SPENT, None
-        self._last = await anext(self._stream)
+        try:
+            self._last = await anext(self._stream)
+        except StopAsyncIteration:
+            self._on_end()
+            raise
         return self._last
 
     async def __aenter__(self) -> Self:

@@ -1,11 +1,11 @@
 """`open_mcp`."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
 
 import trio
 
 from .._tools.tools import Tool
+from .._values.blocks import opens_block
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
@@ -16,7 +16,7 @@ from ._stdio import StdioServer
 from ._tools import Choice, ToolOptions
 
 
-@asynccontextmanager
+@opens_block
 async def open_mcp(
     *,
     command: Sequence[StrPath] | None = None,
@@ -51,7 +51,7 @@ async def open_mcp(
         needs_approval: The tools that pause for approval, chosen in the same ways.
         idempotent: The tools that recovery may run again, chosen in the same ways.
         call_timeout: Seconds for each call.
-        start_timeout: Seconds to start, connect and list the tools.
+        start_timeout: Seconds to start, connect and list the tools; or to renew a session.
         max_message_bytes: The cap on each message from the server.
         max_pages: The cap on pages of the tool listing.
         max_tools: The cap on listed tools, before `include`.
@@ -78,11 +78,11 @@ async def open_mcp(
             "open_mcp needs one server, and only the options for its kind.",
             next_action="Pass command= (with env= and cwd=), or url= (with headers=).",
         )
-    session = Session(server)
+    session = Session(server, start_timeout)
     with bare_errors():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.run, max_pages, max_tools, max_listing_bytes, name="mcp")
             try:
-                yield options.build(await session.wait_for_listing(start_timeout), session)
+                yield options.build(await session.wait_for_listing(), session)
             finally:
                 session.close()

@@ -1,14 +1,17 @@
-"""One connection. The SDK's task groups live in one task, so their failure cancels no one else."""
+"""One server's connection. The SDK's task groups live in one task, so they cancel no one else."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 import trio
-from mcp import Client, MCPError, types
+from mcp import Client, MCPError, SessionNotFoundError, types
 from mcp.shared.dispatcher import ProgressFnT
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from trio_util import AsyncValue
 
-from .._values.errors import AgentloopError, ConfigError, PaginationError, ToolError
+from .._values.errors import AgentloopError, ConfigError, McpError, PaginationError, ToolError
 from .._values.groups import lone_leaf
 from .._values.log import logger
 from ..models._secrets import scrub
@@ -24,15 +27,6 @@ _LISTING_SETTINGS = {
 }
 
 
-class McpError(AgentloopError):
-    """An MCP server did not get as far as listing its tools.
-
-    Its `code` is `"mcp_start_failed"` or `"mcp_start_timeout"`.
-    """
-
-    code = "mcp_start_failed"
-
-
 class Server(Protocol):
     label: str
     remedy: str
@@ -43,30 +37,43 @@ class Server(Protocol):
     def explain(self, error: BaseException) -> str | None:
         """What went wrong, if the transport knows better than the SDK."""
 
+    def was_never_sent(self, error: BaseException) -> bool:
+        """Whether it is certain that the call which failed so did not reach the server."""
+
     def last_words(self) -> str:
         """Anything more that helps a developer to see why it did not start."""
 
 
 class Session:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, start_timeout: float) -> None:
         self._server = server
+        self._start_timeout = start_timeout
         self._client: Client | None = None
         self._listing: list[types.Tool] | None = None
         self._failure: AgentloopError | None = None
-        self._settled = trio.Event()
-        self._closing = trio.Event()
+        self._is_lost = self._is_closed = False
+        self._calls_in_flight = AsyncValue(0)
+        self._settled = trio.Event()  # connecting has worked or failed
+        self._leaving = trio.Event()  # to close, or to connect again
         # Shielded, so that a cancelled host can still cancel its calls. `close` bounds it.
         self._scope = trio.CancelScope(shield=True)
 
     async def run(self, max_pages: int, max_tools: int, max_bytes: int) -> None:
         try:
             with self._scope:
-                transport = forgetful(self._server.connect())
-                async with Client(transport, cache=None, validate_tool_results=False) as client:
-                    self._listing = await _list_tools(client, max_pages, max_tools, max_bytes)
-                    self._client = client
-                    self._settled.set()
-                    await self._closing.wait()
+                while not self._is_closed:
+                    self._is_lost = False
+                    transport = forgetful(self._server.connect(), on_end=self._lose)
+                    async with Client(transport, cache=None, validate_tool_results=False) as client:
+                        if self._listing is None:
+                            self._listing = await _list_tools(
+                                client, max_pages, max_tools, max_bytes
+                            )
+                        await self._offer(client)
+            if not self._is_closed:
+                logger.warning(
+                    "%s", self._error("gave no new session within start_timeout").message
+                )
         except Exception as group:
             error = lone_leaf(group)
             if self._listing is not None:
@@ -79,7 +86,32 @@ class Session:
             self._client = None
             self._settled.set()
 
-    async def wait_for_listing(self, seconds: float) -> list[types.Tool]:
+    async def _offer(self, client: Client) -> None:
+        """Let calls use `client`, until the block ends or the server forgets its session."""
+        if self._is_closed:
+            return
+        self._client, self._leaving = client, trio.Event()
+        self._scope.deadline = math.inf
+        self._settled.set()
+        await self._leaving.wait()
+        if not self._is_closed:
+            with trio.move_on_after(_CLOSE_SECONDS):  # so that the others hear that they never ran
+                await self._calls_in_flight.wait_value(0)
+
+    def _renew(self, expired: Client) -> None:
+        if self._client is expired:
+            self._client, self._settled = None, trio.Event()
+            self._scope.relative_deadline = _CLOSE_SECONDS + self._start_timeout
+            self._leaving.set()
+
+    def _lose(self) -> None:
+        """The server's messages have ended. The SDK tells only the calls in flight."""
+        self._is_lost = True
+        if self._client is not None:
+            logger.warning("%s", self._error("was lost: its connection ended").message)
+
+    async def wait_for_listing(self) -> list[types.Tool]:
+        seconds = self._start_timeout
         with trio.move_on_after(seconds):
             await self._settled.wait()
         if self._listing is not None:
@@ -93,26 +125,43 @@ class Session:
 
     def close(self) -> None:
         self._scope.relative_deadline = 0 if self._client is None else _CLOSE_SECONDS
-        self._client = None
-        self._closing.set()
+        self._client, self._is_closed = None, True
+        self._leaving.set()
 
     async def call(
         self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT
     ) -> types.CallToolResult:
-        if self._client is None:
+        for _ in range(2):  # once more in a new session, as an expired one runs nothing
+            client = await self._usable_client()
+            self._calls_in_flight.value += 1
+            try:
+                return await client.call_tool(name, arguments, progress_callback=on_progress)
+            except SessionNotFoundError as error:
+                failure = self._call_error(error)
+                self._renew(client)
+            except Exception as group:
+                failure = self._call_error(lone_leaf(group))
+                break
+            finally:
+                self._calls_in_flight.value -= 1
+        scrub(failure, self._server.secrets)
+        raise failure
+
+    async def _usable_client(self) -> Client:
+        while not self._settled.is_set():
+            await self._settled.wait()
+        if self._client is None or self._is_lost:
             raise ToolError(
                 "The MCP connection is closed, so the call was not run. Go on without it.",
                 code="mcp_closed",
             )
-        try:
-            return await self._client.call_tool(name, arguments, progress_callback=on_progress)
-        except Exception as error:
-            reason = self._reason(lone_leaf(error))
-        failure = ToolError(
-            f"The MCP call failed, and may have had effects: {reason}", code="mcp_call_failed"
+        return self._client
+
+    def _call_error(self, error: BaseException) -> ToolError:
+        outcome = "was not run" if self._server.was_never_sent(error) else "may have had effects"
+        return ToolError(
+            f"The MCP call failed, and {outcome}: {self._reason(error)}", code="mcp_call_failed"
         )
-        scrub(failure, self._server.secrets)
-        raise failure
 
     def _reason(self, error: BaseException) -> str:
         if known := self._server.explain(error):
@@ -134,14 +183,18 @@ class Session:
 async def _list_tools(
     client: Client, max_pages: int, max_tools: int, max_bytes: int
 ) -> list[types.Tool]:
-    async def fetch_page(cursor: str | None) -> tuple[list[types.Tool], str | None]:
+    async def fetch_page(cursor: list[str] | None) -> tuple[list[types.Tool], list[str] | None]:
         try:
-            page = await client.list_tools(cursor=cursor)
+            page = await client.list_tools(cursor=cursor[0] if cursor else None)
         except MCPError as error:
             if error.code == types.METHOD_NOT_FOUND and client.server_capabilities.tools is None:
                 return [], None
             raise
-        return page.tools, page.next_cursor
+        # Since 2026-07-28, "" is a cursor like any other. Older servers may end with it.
+        is_modern = client.protocol_version in MODERN_PROTOCOL_VERSIONS
+        if page.next_cursor is None or not (page.next_cursor or is_modern):
+            return page.tools, None
+        return page.tools, [page.next_cursor]  # wrapped, as `collect_items` stops at ""
 
     try:
         return await collect_items(

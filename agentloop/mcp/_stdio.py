@@ -60,6 +60,9 @@ class StdioServer:
     def explain(self, error: BaseException) -> str | None:
         return too_large(self._max_bytes) if self._overflowed else None
 
+    def was_never_sent(self, error: BaseException) -> bool:
+        return False  # a pipe does not tell what its reader took
+
     def last_words(self) -> str:
         status = self._process and self._process.returncode
         exited = "" if status is None else f" It exited with status {status}."
@@ -95,16 +98,7 @@ class StdioServer:
             await end_group(process, _GRACE_SECONDS)
 
     def _launch(self) -> Process:
-        try:
-            process = launch(self._command, self._cwd, self._env, feed=True)
-        except ConfigError as error:
-            remedy = error.next_action.removesuffix(" Send long input as stdin=.")
-            raise ConfigError(
-                re.sub(r"\bargv\b", "command", error.message).replace("run_command", "command="),
-                code=error.code,
-                details=error.details,
-                next_action=remedy.replace("argv", "command").replace("trio.run_process", "url="),
-            ) from None
+        process = launch(self._command, self._cwd, self._env, feed=True, setting="command")
         self.label = repr(os.fspath(self._command[0]))  # its arguments may hold secrets
         return process
 

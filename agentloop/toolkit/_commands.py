@@ -88,7 +88,7 @@ async def run_command(
         )
     data = _encode_input(stdin)
     deadline = trio.current_time() + (timeout or math.inf)
-    process = await in_own_thread(lambda: launch(argv, cwd, env, feed=bool(data)))
+    process = await in_own_thread(lambda: launch(argv, cwd, env, feed=bool(data), setting="argv"))
     with contextlib.ExitStack() as pipes:
         for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
             pipes.enter_context(pipe)

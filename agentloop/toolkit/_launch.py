@@ -1,5 +1,6 @@
 """Starting a command, and saying clearly why one cannot start."""
 
+import errno
 import os
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,18 @@ StrPath = str | os.PathLike[str]
 
 
 def launch(
-    argv: Sequence[StrPath], cwd: StrPath | None, env: Mapping[str, str] | None, *, feed: bool
+    argv: Sequence[StrPath],
+    cwd: StrPath | None,
+    env: Mapping[str, str] | None,
+    *,
+    feed: bool,
+    setting: str,
 ) -> Process:
-    """Start the leader of a new session. Blocks until the program is loaded."""
-    _check(argv, cwd, env)
+    """Start the leader of a new session. Blocks until the program is loaded.
+
+    `setting` is what the user knows `argv` as.
+    """
+    _check(setting, argv, cwd, env)
     try:
         return subprocess.Popen(
             argv,
@@ -38,24 +47,25 @@ def launch(
             f"The program {os.fspath(argv[0])!r} cannot be started: {error.strerror}.",
             code="command_not_started",
             details={"errno": error.errno},
-            next_action="Check that argv[0] is only the name or path of an installed, executable "
-            "program. Send long input as stdin=.",
+            next_action="Shorten the arguments and env=, and send long input on stdin."
+            if error.errno == errno.E2BIG
+            else f"Check that {setting}[0] is only the name or path of an installed program.",
         ) from error
 
 
-def _check(argv: object, cwd: object, env: object) -> None:
+def _check(setting: str, argv: object, cwd: object, env: object) -> None:
     if os.name != "posix":
         raise ConfigError(
-            "run_command needs POSIX process groups, which this system lacks.",
-            next_action="Use trio.run_process here.",
+            f"Running {setting}= needs POSIX process groups, which this system lacks.",
+            next_action="Use Linux, macOS or WSL, or start the program yourself.",
         )
     if isinstance(argv, str | bytes) or not isinstance(argv, Sequence) or not argv:
         raise ConfigError(
-            "argv must be a list of a program and its arguments: no shell splits a string.",
-            next_action='Pass argv as a list, such as ["git", "status"].',
+            f"{setting} must be a list of a program and its arguments: no shell splits a string.",
+            next_action=f'Pass {setting} as a list, such as ["git", "status"].',
         )
     for index, argument in enumerate(argv):
-        _require_text(f"argv[{index}]", argument)
+        _require_text(f"{setting}[{index}]", argument)
     if cwd is not None:
         _require_text("cwd", cwd)
     if env is None:

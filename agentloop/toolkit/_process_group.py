@@ -1,6 +1,6 @@
 """Starting, waiting for and ending a process group.
 
-Trio's own processes start and wait on its shared thread limiter, so these use `subprocess`.
+Trio's own processes start on its shared thread limiter, so these use `subprocess`.
 """
 
 import contextlib

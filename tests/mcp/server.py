@@ -1,4 +1,4 @@
-"""A server on the official SDK. With "sse" or "json" it serves HTTP and prints its port."""
+"""A server on the official SDK. With "sse", "json" or "legacy" it prints an HTTP port."""
 
 import os
 import socket
@@ -9,8 +9,24 @@ import anyio
 import uvicorn
 from mcp import types
 from mcp.server.mcpserver import Context, Image, MCPServer
+from starlette.responses import Response
 
-server = MCPServer("test", log_level="CRITICAL")
+IS_LEGACY = sys.argv[1:] == ["legacy"]
+
+
+class PagedServer(MCPServer):
+    """An empty cursor is the last in the older protocol, and leads on in the newer."""
+
+    async def _handle_list_tools(self, ctx, params):
+        tools = (await super()._handle_list_tools(ctx, params)).tools
+        if IS_LEGACY:
+            return types.ListToolsResult(tools=tools, next_cursor="")
+        if params is None or params.cursor is None:
+            return types.ListToolsResult(tools=tools[:1], next_cursor="")
+        return types.ListToolsResult(tools=tools[1:])
+
+
+server = PagedServer("test", log_level="CRITICAL")
 cancelled = anyio.Event()
 
 
@@ -71,11 +87,32 @@ async def mixed(error: bool = False) -> types.CallToolResult:
 for name in ("a.b", "a_b", "9" * 70):
     server.add_tool(lambda name=name: name, name=name)
 
+
+def with_sessions(app):
+    """Speak only the older protocol, and add a tool that expires every session so far."""
+    seen, expired = set(), set()
+    server.add_tool(lambda: expired.update(seen) or str(len(expired)), name="expire")
+
+    async def legacy(scope, receive, send):
+        if scope["type"] == "http":
+            headers = dict(scope["headers"])
+            if headers.get(b"mcp-protocol-version", b"") >= b"2026":
+                return await Response(status_code=400)(scope, receive, send)
+            if session := headers.get(b"mcp-session-id"):
+                seen.add(session)
+            if session in expired:
+                scope["headers"] = list({**headers, b"mcp-session-id": b"unknown"}.items())
+        return await app(scope, receive, send)
+
+    return legacy
+
+
 if sys.argv[1:]:
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print(listener.getsockname()[1], flush=True)
-    app = server.streamable_http_app(json_response=sys.argv[1] == "json")
+    app = server.streamable_http_app(json_response=sys.argv[1] != "sse")
+    app = with_sessions(app) if IS_LEGACY else app
     uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([listener])
 else:
     server.run()

@@ -24,7 +24,7 @@ SSE = pytest.param(
 
 @contextmanager
 def serving(kind):
-    """The arguments of `open_mcp` for a fresh server: "stdio", "sse" or "json"."""
+    """The arguments of `open_mcp` for a fresh server: "stdio", "sse", "json" or "legacy"."""
     if kind == "stdio":
         yield {"command": COMMAND}
         return

@@ -1,5 +1,6 @@
 """`open_mcp` against a real server. Starting one is slow, so each test checks several things."""
 
+import contextlib
 import contextvars
 import gc
 import json
@@ -7,20 +8,24 @@ import logging
 import subprocess
 import sys
 import weakref
+from urllib.parse import urlsplit
 
 import pytest
 import trio
 import trio.testing
 
 from agentloop import (
+    Agent,
     ConfigError,
     CustomEvent,
     ImagePart,
+    McpError,
     PaginationError,
     ToolFinished,
     open_scheduler,
 )
-from agentloop.mcp import McpError, open_mcp
+from agentloop.mcp import open_mcp
+from agentloop.testing import Call, ScriptedModel
 from tests.mcp.support import COMMAND, SSE, call, calling, growth_over, serving
 from tests.support import of_type, read_all, read_until, statuses
 
@@ -82,6 +87,14 @@ async def check_forgotten(tools):
     assert await growth_over(tools, 15) < 700_000
 
 
+async def wait_until_refused(url):
+    """A dying process may close its listener after its connections."""
+    with contextlib.suppress(OSError):
+        while True:
+            await (await trio.open_tcp_stream("127.0.0.1", urlsplit(url).port)).aclose()
+            await trio.sleep(0.01)
+
+
 @pytest.mark.parametrize("kind", ["stdio", SSE])
 async def test_a_session_from_first_call_to_death(kind):
     """One session survives caps, stalls and a shutdown, and the server's death is a result."""
@@ -93,8 +106,12 @@ async def test_a_session_from_first_call_to_death(kind):
             await check_stalled_turn(tools)
             await check_shutdown(tools)
             await check_forgotten(tools)
-            assert (await call(tools, "die")).status == "error"
-            assert (await call(tools, "text", size=1)).status == "error"
+            died = await call(tools, "die")
+            assert (died.status, "may have had effects" in died.text) == ("error", True)
+            if "url" in server:
+                await wait_until_refused(server["url"])
+            later = await call(tools, "text", size=1)
+            assert (later.status, "was not run" in later.text) == ("error", True)
         assert "not run" in (await call(tools, "text", size=1)).content[0].text
 
 
@@ -130,6 +147,17 @@ async def test_options_over_plain_json(caplog):
             pass
     assert "HTTP Request" in caplog.text
     assert SECRET not in caplog.text + str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
+async def test_an_expired_session_is_renewed():
+    """Calls that met a 404 side by side all run, in one new session, each time it happens."""
+    with serving("legacy") as server, trio.fail_after(90):
+        async with open_mcp(**server) as tools:
+            for sessions in "12":
+                assert (await call(tools, "expire")).text == sessions
+                model = ScriptedModel([Call("text", {"size": 1})] * 4, "done")
+                assert statuses(await Agent(model, tools=tools).run("go")) == ["ok"] * 4
 
 
 async def test_credentials_are_sent_and_a_refusal_names_its_status():
@@ -178,6 +206,7 @@ async def test_a_cancelled_block_reaps_the_family(monkeypatch, caplog):
         ({"command": [sys.executable, "-c", "exit('no token')"]}, McpError, "status 1.*no token"),
         ({"command": ["sleep", "60"], "start_timeout": 0.1}, McpError, "start_timeout"),
         ({"command": ["/no/such/program"]}, ConfigError, r"command\[0\]"),
+        ({"command": ["/no/such/argv"]}, ConfigError, "'/no/such/argv'"),
         ({"command": "npx server"}, ConfigError, "command as a list"),
         ({"url": "localhost/mcp"}, ConfigError, "url="),
         ({"url": "http://127.0.0.1", "headers": {"a": "b\nc"}}, ConfigError, "headers="),

@@ -118,6 +118,7 @@ async def test_escaped_process_is_not_waited_for():
         ("ls -l", {}, "as a list"),
         (["echo", 1], {}, r"argv\[1\]"),
         (["echo", "\0"], {}, r"argv\[1\]"),
+        (["echo", "x" * 2**23], {}, "Shorten the arguments"),
         (["/no/such/program"], {}, r"argv\[0\]"),
         (["true"], {"cwd": Path("/no/such/folder")}, "cwd="),
         (["true"], {"env": {"A": 1}}, "env"),
