@@ -1,18 +1,20 @@
 """Test agents with no provider: scripted models, in process or over loopback HTTP."""
 
 from ._cancellation import check_cancellation
-from ._findings import CancellationCheckError, CancellationReport
+from ._findings import CancellationCheckError, CancellationFinding, CancellationReport
 from ._history import check_history
 from ._model import ScriptedModel
-from ._script import Call, Finish, Wait
+from ._script import Call, Finish, ScriptExhaustedError, Wait
 from ._server import ModelServer, open_model_server
 
 __all__ = [
     "Call",
     "CancellationCheckError",
+    "CancellationFinding",
     "CancellationReport",
     "Finish",
     "ModelServer",
+    "ScriptExhaustedError",
     "ScriptedModel",
     "Wait",
     "check_cancellation",

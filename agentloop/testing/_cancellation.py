@@ -11,9 +11,10 @@ from .._values.errors import ConfigError
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message, Prompt
 from .._values.results import TurnResult
-from ._findings import UNCANCELLED, CancellationCheckError, CancellationReport, Finding
-from ._internals import seeded_scheduling
-from ._trial import Setup, Trial
+from ._findings import UNCANCELLED, CancellationCheckError, CancellationFinding, CancellationReport
+from ._internals import require_known_trio, seeded_scheduling
+from ._setup import Setup
+from ._trial import Trial
 from ._watching import noting_threads_and_processes
 
 _ONE_AT_A_TIME = threading.Lock()  # a check patches state that the whole process shares
@@ -37,6 +38,7 @@ def check_cancellation(
     """Run a turn, then cancel it at each scheduling point, by `stop()` and by the host's scope.
 
     Call it without `await`, from anywhere. The tools really run, many times.
+    Provisional: it reads private parts of Trio.
 
     Args:
         agent: An agent, or a function that makes one for each trial, as `make_deps` does.
@@ -55,6 +57,7 @@ def check_cancellation(
 
     Raises:
         CancellationCheckError: Something was found. It is an `AssertionError`.
+        ConfigError: An argument cannot work, or this version of Trio lacks a part that is read.
     """
     __tracebackhide__ = True  # pytest then shows the user's test, not this function
     require_seconds("cleanup_timeout", cleanup_timeout)
@@ -62,6 +65,7 @@ def check_cancellation(
     require_count("max_points", max_points)
     require_count("seed", seed, minimum=0)
     _check_options(deps, make_deps, invariant, replay)
+    require_known_trio()
     setup = Setup(
         make_agent=agent if callable(agent) else lambda: agent,
         prompt=prompt,
@@ -76,7 +80,7 @@ def check_cancellation(
         findings, report, note = _replay(setup, replay) if replay else _explore(setup, max_points)
     if not findings:
         return report
-    failure = CancellationCheckError(findings, report, note, replayed=bool(replay))
+    failure = CancellationCheckError._of(findings, report, note, replayed=bool(replay))
     if not replay:
         raise failure
     for finding in findings:
@@ -86,7 +90,9 @@ def check_cancellation(
     raise failure from findings[0].error
 
 
-def _explore(setup: Setup, max_points: int) -> tuple[list[Finding], CancellationReport, str]:
+def _explore(
+    setup: Setup, max_points: int
+) -> tuple[list[CancellationFinding], CancellationReport, str]:
     first = Trial(setup, UNCANCELLED)
     first.run()
     points, findings, tools = first.steps, list(first.findings), _tools_of(first)
@@ -104,7 +110,7 @@ def _explore(setup: Setup, max_points: int) -> tuple[list[Finding], Cancellation
             break
         if _differs(first, trial, step):
             problem = "The turn differs between trials, so some of it was never cancelled."
-            findings.append(Finding(cause="differs", problem=problem, point=point))
+            findings.append(CancellationFinding(cause="differs", problem=problem, point=point))
         elif trial.steps >= step:
             reached.add(step)
     report = CancellationReport(
@@ -131,7 +137,7 @@ def _differs(first: Trial, later: Trial, step: int) -> bool:
     return not expected <= ran
 
 
-def _replay(setup: Setup, point: str) -> tuple[list[Finding], CancellationReport, str]:
+def _replay(setup: Setup, point: str) -> tuple[list[CancellationFinding], CancellationReport, str]:
     trial = Trial(setup, point)
     trial.run()
     step = int(point.partition("@")[2] or 0)

@@ -1,7 +1,7 @@
 """What `check_cancellation` found, and how it is told."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import attrs
 
@@ -38,11 +38,11 @@ NO_DEPS = "No deps were given: if a tool needs them, set make_deps= or deps=."
 
 
 @attrs.frozen(kw_only=True)
-class Finding:
-    """One fault at one point.
+class CancellationFinding:
+    """One fault that `check_cancellation` found at one point.
 
     Attributes:
-        cause: Its kind.
+        cause: Its kind, such as `"swallowed"` or `"leaked"`.
         problem: What happened, in words.
         point: The value of `replay=` that shows it again.
         tool: The tool at fault, if one is.
@@ -90,33 +90,40 @@ class CancellationReport:
 
 
 class CancellationCheckError(AgentloopError, AssertionError):
-    """`check_cancellation` found faults: `findings` has each, and `report` what was tried."""
+    """`check_cancellation` found faults.
+
+    Attributes:
+        findings: Each fault, at each point where it showed.
+        report: What was tried.
+    """
 
     code = "cancellation_check_failed"
+    findings: tuple[CancellationFinding, ...]
+    report: CancellationReport
 
-    def __init__(
-        self,
-        findings: Sequence[Finding],
+    @classmethod
+    def _of(
+        cls,
+        findings: Sequence[CancellationFinding],
         report: CancellationReport,
         note: str,
         *,
-        replayed: bool = False,
-    ) -> None:
-        groups: dict[object, list[Finding]] = {}
+        replayed: bool,
+    ) -> Self:
+        groups: dict[object, list[CancellationFinding]] = {}
         for finding in findings:
             groups.setdefault((finding.cause, finding.tool, finding.fix), []).append(finding)
         heading = f"Found {len(groups)} problem{'s' * (len(groups) > 1)}. {report} {note}".strip()
         problems = (_describe(group, replayed) for group in groups.values())
-        super().__init__("\n\n".join([heading, *problems]))
-        self.findings = tuple(findings)
-        self.report = report
-        self.next_action = findings[0].fix
+        error = cls("\n\n".join([heading, *problems]), next_action=findings[0].fix)
+        error.findings, error.report = tuple(findings), report
+        return error
 
     def __str__(self) -> str:
         return self.message
 
 
-def _describe(group: list[Finding], replayed: bool) -> str:
+def _describe(group: list[CancellationFinding], replayed: bool) -> str:
     first = group[0]
     points = dict.fromkeys(finding.point for finding in group)
     places = dict.fromkeys(place for finding in group for place in finding.places)

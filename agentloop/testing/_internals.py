@@ -1,6 +1,7 @@
 """Every look that `check_cancellation` takes inside Trio, which has no public way to them."""
 
 import contextlib
+import operator
 import os
 import random
 import sys
@@ -14,10 +15,42 @@ from typing import Any
 import trio
 from trio.lowlevel import Task
 
+from .._values.errors import ConfigError
+
 _LIBRARIES = tuple(
     str(Path(file).parent) + os.sep for file in (trio.__file__, Path(__file__).parent)
 )
 _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib"))
+_RUN = "trio._core._run"
+_PRIVATE_NAMES = (
+    "_ALLOW_DETERMINISTIC_SCHEDULING",
+    "_r",
+    "Task._next_send",
+    "Task._cancel_status",
+    "CancelStatus._scope",
+    "CancelStatus.parent",
+)
+_THREAD_LOCALS = ("limiter", "placeholder")
+_PROCESS_MODULES = ("trio._subprocess", *["trio._unix_pipes"] * (os.name == "posix"))
+
+
+def require_known_trio() -> None:
+    """Without one of these parts, a check could miss faults and still pass."""
+    missing = [name for name in (_RUN, *_PROCESS_MODULES) if name not in sys.modules]
+    for name in _PRIVATE_NAMES:
+        try:
+            operator.attrgetter(name)(sys.modules.get(_RUN))
+        except AttributeError:
+            missing.append(name)
+    code = trio.to_thread.run_sync.__code__
+    missing += [name for name in _THREAD_LOCALS if name not in code.co_varnames + code.co_cellvars]
+    if missing:
+        raise ConfigError(
+            f"check_cancellation reads private parts of Trio, and Trio {trio.__version__} "
+            f"lacks {', '.join(missing)}.",
+            code="unsupported_trio",
+            next_action="Upgrade agentloop, or run this check with trio>=0.32,<0.36.",
+        )
 
 
 @contextlib.contextmanager
@@ -41,7 +74,7 @@ class _RandomPerThread(threading.local):
 @contextlib.contextmanager
 def seeded_scheduling(seed: int) -> Iterator[None]:
     """Each new thread gets the same order of tasks, whatever other Trio runs are doing."""
-    run = sys.modules["trio._core._run"]
+    run = sys.modules[_RUN]
     with (
         patched(run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
         patched(run, "_r", _RandomPerThread(seed)),
@@ -71,7 +104,7 @@ def frames_of(task: Task) -> list[FrameType]:
 def waits_for_real_work(task: Task) -> bool:
     return any(
         frame.f_code is trio.to_thread.run_sync.__code__
-        or frame.f_globals.get("__name__") in ("trio._subprocess", "trio._unix_pipes")
+        or frame.f_globals.get("__name__") in _PROCESS_MODULES
         for frame in frames_of(task)
     )
 
@@ -80,7 +113,7 @@ def awaited_thread(task: Task) -> Callable[[], bool] | None:
     """If the task is waiting for a thread, a test of whether that still runs."""
     for frame in frames_of(task):
         if frame.f_code is trio.to_thread.run_sync.__code__:
-            limiter, token = frame.f_locals.get("limiter"), frame.f_locals.get("placeholder")
+            limiter, token = map(frame.f_locals.get, _THREAD_LOCALS)
             if isinstance(limiter, trio.CapacityLimiter):
                 return lambda: token in limiter.statistics().borrowers
     return None

@@ -1,6 +1,5 @@
 """A loopback server that plays a script as streamed Chat Completions."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import AsyncIterator, Sequence
@@ -9,6 +8,7 @@ import h11
 import trio
 from trio_util import AsyncValue
 
+from .._values.blocks import opens_block
 from .._values.errors import ModelError
 from .._values.groups import bare_errors
 from .._values.limits import Limits, require_count
@@ -144,7 +144,7 @@ async def _play(connection: Connection, items: Sequence[Item], writer: ChunkWrit
     await connection.end(writer.end())
 
 
-@contextlib.asynccontextmanager
+@opens_block
 async def open_model_server(
     *replies: ScriptedReply | ReplyFunction,
     record: bool = True,
@@ -154,6 +154,11 @@ async def open_model_server(
 
     Leaving the block closes every connection. If a reply function raises anything but a
     `ModelError`, the block is cancelled and raises it.
+
+    Args:
+        *replies: One for each request, retries included; or one function.
+        record: Whether to keep the requests.
+        max_request_bytes: A larger body gets status 413.
     """
     require_count("max_request_bytes", max_request_bytes)
     script = Script(replies, record=record)

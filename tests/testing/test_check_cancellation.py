@@ -334,3 +334,15 @@ def test_replay_does_not_suggest_itself():
     """The user has just typed it."""
     point = failure_of(calling(goes_on)).findings[0].point
     assert "replay=" not in str(failure_of(calling(goes_on), replay=point))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(sys.modules["trio._core._run"], "_r"), (trio.lowlevel.Task, "_next_send")],
+)
+def test_an_unknown_trio_is_refused(monkeypatch, owner, name):
+    """The error names the version, the missing part and the way out."""
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(ConfigError, match=rf"Trio \d.* lacks \S*{name}\. Upgrade") as caught:
+        check_cancellation(calling(nap), "go")
+    assert caught.value.code == "unsupported_trio"

@@ -1,0 +1,21 @@
+"""What all the trials of one check share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from .._values.messages import Message, Prompt
+from .._values.results import TurnResult
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    make_agent: Callable[[], object]
+    prompt: Prompt | None
+    history: tuple[Message, ...]
+    make_deps: Callable[[], object]
+    invariant: Callable[[TurnResult[Any], Any], object] | None
+    cleanup_timeout: float
+    trial_timeout: float
+    real_time: bool
