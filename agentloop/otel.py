@@ -55,8 +55,8 @@ class Tracing:
 
     def __init__(
         self,
-        tracer_provider: trace.TracerProvider | None = None,
         *,
+        tracer_provider: trace.TracerProvider | None = None,
         content: bool = False,
         agent_name: str | None = None,
     ) -> None:

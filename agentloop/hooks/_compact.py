@@ -44,7 +44,7 @@ class CompactHistory:
         model: Writes the summaries. A `Model`, or `"provider:name"`.
         max_tokens: The budget of a request, instructions and tools included.
         max_input_tokens: The budget of a request to `model`; `max_tokens` by default.
-        instructions: Tells `model` what to keep.
+        instructions: Tells `model` what to keep, in place of the default advice.
         count_tokens: Counts the tokens of a string. By default, one for three bytes.
         hooks: For the summariser's own turns, such as `Tracing`.
     """
@@ -55,13 +55,14 @@ class CompactHistory:
         *,
         max_tokens: int,
         max_input_tokens: int | None = None,
-        instructions: str = _INSTRUCTIONS,
+        instructions: str | None = None,
         count_tokens: CountTokens = estimate_tokens,
         hooks: Sequence[Hook] = (),
     ) -> None:
         check_options(max_tokens, count_tokens)
         if max_input_tokens is not None:
             require_count("max_input_tokens", max_input_tokens)
+        instructions = _INSTRUCTIONS if instructions is None else instructions
         self._writer: Agent = Agent(model, instructions=instructions, hooks=hooks)
         self._max_tokens = max_tokens
         self._max_input_tokens = max_input_tokens

@@ -39,7 +39,7 @@ def paths(spans):
 
 async def test_nesting_under_concurrency(provider, autojump_clock):
     """Interleaved turns, threads and sub-agents each nest under their own caller."""
-    tracer, hooks = provider.get_tracer("test"), [Tracing(provider)]
+    tracer, hooks = provider.get_tracer("test"), [Tracing(tracer_provider=provider)]
     child = Agent(ScriptedModel(lambda _: [Wait(1), "ok"], name="c"), hooks=hooks)
 
     def blocking() -> None:
@@ -76,7 +76,7 @@ async def test_usage_and_attempts(provider, autojump_clock):
         ["ok", Usage(input_tokens=4, output_tokens=3, cache_read_tokens=2)],
         retry=Retry(attempts=2),
     )
-    hooks = [TrimHistory(max_tokens=9999), Tracing(provider, agent_name="desk")]
+    hooks = [TrimHistory(max_tokens=9999), Tracing(tracer_provider=provider, agent_name="desk")]
     await Agent(model, hooks=hooks).run("go", history=[UserMessage("x" * 999)])
     seen = [span.attributes for span in provider.spans()]
     assert [a["gen_ai.usage.input_tokens"] for a in seen] == [1, 2, 4, 7]
@@ -95,7 +95,7 @@ async def test_stopped_turn(provider, autojump_clock, reason, reply, count):
     async def hang() -> None:
         await trio.sleep_forever()
 
-    agent = Agent(ScriptedModel(reply), tools=[hang], hooks=[Tracing(provider)])
+    agent = Agent(ScriptedModel(reply), tools=[hang], hooks=[Tracing(tracer_provider=provider)])
     with trio.move_on_after(2):
         async with agent.open_turn("go") as turn:
             await trio.sleep(1)
@@ -122,7 +122,7 @@ async def test_content_is_opt_in(provider, content):
     failure = ModelError("PRIVATE sk-0123456789", kind="bad_request", status=400)
     async with open_model_server(calls, failure) as server:
         model = OpenAIChat("m", base_url=server.base_url, api_key="sk-0123456789", max_tokens=9)
-        hooks = [Tracing(provider, content=content)]
+        hooks = [Tracing(tracer_provider=provider, content=content)]
         with pytest.raises(ModelError):
             await Agent(model, tools=[echo, refuse], instructions="PRIVATE", hooks=hooks).run(
                 "PRIVATE"
@@ -139,7 +139,7 @@ async def test_content_is_opt_in(provider, content):
 
 async def test_content_is_bounded(provider):
     """A long history is cut to valid JSON that ends with the prompt."""
-    agent = Agent(ScriptedModel("ok"), hooks=[Tracing(provider, content=True)])
+    agent = Agent(ScriptedModel("ok"), hooks=[Tracing(tracer_provider=provider, content=True)])
     await agent.run("last", history=[UserMessage("é" * 50_000)] * 50)
     recorded = provider.spans()[0].attributes["gen_ai.input.messages"]
     assert 50_000 < len(recorded.encode()) <= 65_536
