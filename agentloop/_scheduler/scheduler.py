@@ -1,6 +1,5 @@
 """What a service holds for its lifetime."""
 
-import contextlib
 import functools
 import math
 from collections import Counter
@@ -14,7 +13,8 @@ import trio
 from .._http.pool import Pool
 from .._turn.agent import Agent, DepsT
 from .._turn.driver import Driver
-from .._turn.turn import Turn, require_trio, run_in_block
+from .._turn.turn import Turn, run_in_block
+from .._values.blocks import opens_block
 from .._values.errors import SchedulerClosedError
 from .._values.events import Event
 from .._values.groups import bare_errors
@@ -120,10 +120,10 @@ class Scheduler:
         request = TurnRequest(
             agent, prompt, history, deps, answers, turn_id, conversation_id, metadata
         )
-        return self._open(request)
+        return self._open_turn(request)
 
-    @contextlib.asynccontextmanager
-    async def _open(self, request: TurnRequest) -> AsyncIterator[Turn[Any]]:
+    @opens_block
+    async def _open_turn(self, request: TurnRequest) -> AsyncIterator[Turn[Any]]:
         driver, claim = await request.prepare(self.store, is_independent=False)
         if driver.state.parent is None:  # a child works in its parent's slot, or it could deadlock
             await self._seat(driver, claim, wait=True)
@@ -210,7 +210,7 @@ class Scheduler:
         self, turn_id: str, *, after: int = 0
     ) -> AbstractAsyncContextManager[AsyncIterator[Event], None]:
         """As `Store.follow`: the events after the `seq` `after`, stored and then live."""
-        return require_store(self.store, "follow").follow(turn_id, after=after)  # type: ignore[return-value]
+        return require_store(self.store, "follow").follow(turn_id, after=after)
 
     def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
         """Stop a running or waiting turn. False if there is no such turn, or it has ended."""
@@ -298,7 +298,7 @@ class Scheduler:
         self._admission.leave(seat)
 
 
-@contextlib.asynccontextmanager
+@opens_block
 async def open_scheduler(
     *, max_turns: int = 500, max_waiting: int = 100, store: "Store | None" = None
 ) -> AsyncIterator[Scheduler]:
@@ -309,7 +309,6 @@ async def open_scheduler(
         max_waiting: Turns that may wait for a slot, first come first served.
         store: Where every turn's messages and events are recorded, from `open_store`.
     """
-    require_trio()
     require_count("max_turns", max_turns)
     require_count("max_waiting", max_waiting, minimum=0)
     if store is not None:

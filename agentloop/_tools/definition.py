@@ -12,6 +12,7 @@ import trio
 from typing_extensions import ParamSpec, TypeVar
 
 from .._values import json
+from .._values.blocks import Block
 from .._values.errors import ConfigError, ToolDefinitionError, ToolError
 from .._wire.request import ToolSpec
 from .schema import located
@@ -202,6 +203,11 @@ def _checked_schema(schema: object, name: str) -> dict[str, Any]:
 
 def as_tools(items: Sequence[Tool | Callable[..., Any]]) -> tuple[Tool, ...]:
     """The tools of an agent, with plain functions wrapped and no name used twice."""
+    if isinstance(items, Block):
+        raise ConfigError(
+            f"tools= got a block of {items.name} that has not been entered.",
+            next_action=f"Build the agent inside `async with {items.name}(...) as tools:`.",
+        )
     if not isinstance(items, Sequence) or isinstance(items, str | bytes):
         raise ConfigError(
             f"tools= needs a list, not a value of type {type(items).__name__}.",

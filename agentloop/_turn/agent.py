@@ -1,6 +1,5 @@
 """An agent: a model, its tools and its limits, as one frozen value."""
 
-import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,6 +14,7 @@ from .._tools.context import ToolContext
 from .._tools.definition import as_tools, tool
 from .._tools.output import OutputReader
 from .._tools.tools import Tool
+from .._values.blocks import opens_block
 from .._values.errors import AgentloopError, ConfigError, ToolError
 from .._values.limits import Limits
 from .._values.log import logger
@@ -30,12 +30,13 @@ from .hooks import Hook, as_hooks, methods_of, takes_arguments
 from .plan import Plan
 from .state import TurnState
 from .transcript import Transcript, user_message
-from .turn import Turn, require_trio, run_in_block
+from .turn import Turn, run_in_block
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 DepsT = TypeVar("DepsT", default=None)
+T = TypeVar("T")
 
 
 class TurnOptions(TypedDict, total=False):
@@ -44,6 +45,14 @@ class TurnOptions(TypedDict, total=False):
     history: Iterable[Message]
     answers: Mapping[str, Answer] | None
     turn_id: str | None
+
+
+class _Changes(TypedDict, Generic[T], total=False):
+    model: Model | str
+    tools: Sequence[Tool | Callable[..., Any]]
+    instructions: str | Callable[[T], str | Awaitable[str]]
+    limits: Limits
+    hooks: Sequence[Hook]
 
 
 @attrs.frozen(init=False, eq=False)
@@ -109,8 +118,24 @@ class Agent(Generic[DepsT, OutputT]):
         )
         object.__setattr__(self, "_plan", plan)
 
-    def replace(self, **changes: Any) -> Self:
+    @overload
+    def replace(self, **changes: Unpack[_Changes[DepsT]]) -> Self: ...
+
+    @overload
+    def replace(
+        self, *, output: "TypeForm[T]", **changes: Unpack[_Changes[DepsT]]
+    ) -> "Agent[DepsT, T]": ...
+
+    @overload
+    def replace(
+        self, *, deps_type: type[T], output: Any = ..., **changes: Unpack[_Changes[T]]
+    ) -> "Agent[T, Any]": ...
+
+    def replace(self, **changes: Any) -> "Agent[Any, Any]":
         """A copy with these arguments changed. Cheap: no schema is built again."""
+        names = [*_Changes.__annotations__, "deps_type", "output"]
+        if unknown := changes.keys() - names:
+            raise TypeError(f"An Agent has no {min(unknown)!r}. Use one of {', '.join(names)}.")
         return attrs.evolve(self, **{"output": self._plan.output or str, **changes})
 
     def as_tool(self, *, name: str, description: str) -> Tool:
@@ -172,10 +197,12 @@ class Agent(Generic[DepsT, OutputT]):
             answers: For a paused history, an `Approve`, `Deny` or `Provide` by call id.
             turn_id: Names the turn in its events. Random by default.
         """
-        return self._open(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
+        return self._open_turn(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
 
-    @contextlib.asynccontextmanager
-    async def _open(self, prompt: Prompt | None, **options: Any) -> AsyncIterator[Turn[OutputT]]:
+    @opens_block
+    async def _open_turn(
+        self, prompt: Prompt | None, **options: Any
+    ) -> AsyncIterator[Turn[OutputT]]:
         async with run_in_block(self._prepare(prompt, **options)) as turn:
             yield turn
 
@@ -236,7 +263,6 @@ class Agent(Generic[DepsT, OutputT]):
         turn_id: str | None,
         is_independent: bool,
     ) -> Driver:
-        require_trio()
         if deps is None and self._needs_deps:
             raise ConfigError(
                 f"This agent has deps_type={self.deps_type.__name__}, but the turn has no deps.",
@@ -260,6 +286,8 @@ class Agent(Generic[DepsT, OutputT]):
 def _reader_for(output: Any) -> OutputReader | None:
     if output is str:
         return None
+    if output is None or output is NoneType:
+        raise ConfigError("output=None names no answer.", next_action="Leave output= out for text.")
     return output if isinstance(output, OutputReader) else OutputReader(output)  # from `replace`
 
 

@@ -97,7 +97,7 @@ def _apply(
         value = answer.value
     else:
         raise _refuse(
-            f"Call {call.id!r} to {call.name!r} cannot take a {type(answer).__name__}.",
+            f"Call {call.id!r} to {call.name!r} cannot take {_describe(answer)}.",
             f"Answer it with {'Provide(value)' if on_client else 'Approve()'} or Deny(reason).",
         )
     failed = isinstance(value, ToolError)
@@ -111,6 +111,12 @@ def _apply(
     result = ToolResultMessage(call.id, call.name, content, status="error" if failed else "ok")
     transcript.answer(index, result)
     transcript.answered_by_caller.append(index)
+
+
+def _describe(answer: object) -> str:
+    if isinstance(answer, type):
+        return f"the class {answer.__name__} itself"
+    return f"a {type(answer).__name__}"
 
 
 def _edited(call: ToolCall, arguments: Any, checker: Tool | None) -> ToolCall:

@@ -111,6 +111,9 @@ def _arguments_of(call: ToolCall) -> dict[str, Any]:
 def _explain(call: ToolCall, error: BaseException) -> str:
     if isinstance(error, ToolError):
         return str(error)
-    logger.error("Tool %r failed in call %r", call.name, call.id, exc_info=error)
+    hint = ""
+    if isinstance(error, RuntimeError) and "no running event loop" in str(error):
+        hint = ". Tools run on Trio: call asyncio code from a sync tool, with asyncio.run"
+    logger.error("Tool %r failed in call %r%s", call.name, call.id, hint, exc_info=error)
     # Only the class name: the exception's text may hold secrets.
     return f"The tool failed with {type(error).__name__}. Try another way, or tell the user."

@@ -6,8 +6,8 @@ from typing import cast
 
 import attrs
 
-from .._values.errors import ConfigError, HistoryError
-from .._values.history import find_open_calls, not_run
+from .._values.errors import ConfigError
+from .._values.history import find_open_calls, not_run, require_messages
 from .._values.messages import (
     AssistantMessage,
     Message,
@@ -20,6 +20,13 @@ from .._values.messages import (
 
 
 def user_message(prompt: Prompt) -> UserMessage:
+    items: Iterable[object] = prompt if isinstance(prompt, list | tuple) else [prompt]
+    if any(isinstance(item, Message | dict) for item in items):
+        raise ConfigError(
+            "A prompt is what one message says, not a message or a list of them.",
+            next_action="Pass the text as the prompt, and earlier messages as history=, such as "
+            "a turn's result.messages.",
+        )
     message = UserMessage(prompt)
     if all(isinstance(part, TextPart) and not part.text.strip() for part in message.content):
         raise ConfigError(
@@ -45,11 +52,7 @@ class Transcript:
     def __init__(
         self, history: Iterable[Message], prompts: list[UserMessage], key_prefix: str
     ) -> None:
-        if isinstance(history, str | bytes) or not isinstance(history, Iterable):
-            raise HistoryError(
-                f"history= is a {type(history).__name__}, not a sequence of messages.",
-                next_action="Pass result.messages, or load_messages(text) for a dump.",
-            )
+        require_messages("history=", history)
         self.messages = list(history)
         self.prompts = prompts
         self.steers: deque[UserMessage] = deque()

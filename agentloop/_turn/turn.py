@@ -8,7 +8,7 @@ from typing import Any, Generic, Self
 import attrs
 import trio
 
-from .._values.errors import AgentloopError, ConfigError
+from .._values.errors import AgentloopError
 from .._values.events import Event
 from .._values.groups import bare_errors
 from .._values.log import logger
@@ -112,16 +112,6 @@ class Turn(Generic[OutputT]):
             events_buffered=outbox.unread,
             events_dropped=outbox.dropped,
             senders_waiting=outbox.senders_waiting,
-        )
-
-
-def require_trio() -> None:
-    if not trio.lowlevel.in_trio_task():
-        raise ConfigError(
-            "agentloop runs on Trio, and this code is not in a Trio task.",
-            code="not_trio",
-            next_action="Start it with trio.run(main). From asyncio, use "
-            "`await asyncio.to_thread(trio.run, main)`.",
         )
 
 

@@ -1,6 +1,6 @@
 """What makes a history well-formed: each call has one result, next, in call order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .errors import HistoryError
 from .messages import AssistantMessage, Message, ToolCall, ToolResultMessage
@@ -17,6 +17,14 @@ def _ill_formed(index: int, problem: str, next_action: str = _REMEDY) -> History
         details={"index": index},
         next_action=next_action,
     )
+
+
+def require_messages(what: str, messages: object) -> None:
+    if isinstance(messages, str | bytes) or not isinstance(messages, Iterable):
+        raise HistoryError(
+            f"{what} is a {type(messages).__name__}, not a sequence of messages.",
+            next_action="Pass result.messages, load_messages(text) for a dump, or () for none.",
+        )
 
 
 def unanswered_error(index: int, call: ToolCall) -> HistoryError:

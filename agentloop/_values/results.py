@@ -14,6 +14,13 @@ from .usage import Usage
 OutputT = TypeVar("OutputT", covariant=True, default=str)
 TurnStatus: TypeAlias = Literal["completed", "paused", "stopped", "failed"]
 
+_WITHOUT_OUTPUT = {
+    "paused": "Answer result.pending, with history=result.messages and answers=.",
+    "stopped": "result.text has any partial text. Leaving a turn's block stops it, so iterate it "
+    "to its end or `await turn.wait()`.",
+    "failed": "result.error says why, and result.text has any partial text.",
+}
+
 
 @attrs.frozen(kw_only=True)
 class ErrorInfo:
@@ -70,6 +77,6 @@ class TurnResult(Generic[OutputT]):
                 f"The turn has no output: it is {self.status}.",
                 code="no_output",
                 details={"status": self.status},
-                next_action="Check result.status first; result.text has any partial text.",
+                next_action=_WITHOUT_OUTPUT[self.status],
             ) from self.error
         return self._output

@@ -15,6 +15,7 @@ import msgspec
 from . import events, json, messages
 from .errors import HistoryError
 from .events import Event
+from .history import require_messages
 from .messages import Message
 
 FORMAT_VERSION = 1
@@ -130,6 +131,7 @@ def _open_document(data: str | bytes, writer: str) -> dict[str, Any]:
 
 def dump_messages(messages: Iterable[Message]) -> str:
     """Write messages as one line of versioned JSON, provider signatures included."""
+    require_messages("The argument", messages)
     plain = [_to_plain(message, _MESSAGES) for message in messages]
     return json.dumps({"version": FORMAT_VERSION, "messages": plain}).decode()
 

@@ -1,6 +1,5 @@
 """The store as its users see it."""
 
-import contextlib
 import functools
 import os
 from collections import deque
@@ -10,7 +9,7 @@ from typing import Any, Self
 
 import trio
 
-from .._turn.turn import require_trio
+from .._values.blocks import opens_block
 from .._values.errors import ConfigError
 from .._values.events import Event
 from .._values.extras import needs_extra
@@ -62,7 +61,7 @@ class Store:
         _check_page("turn_id", turn_id, after)
         return (await self._database.read(lambda db: _reads.events_after(db, turn_id, after)))[0]
 
-    @contextlib.asynccontextmanager
+    @opens_block
     async def follow(self, turn_id: str, *, after: int = 0) -> AsyncIterator[AsyncIterator[Event]]:
         """Give a turn's events after the `seq` `after`, stored and then live, to `TurnFinished`.
 
@@ -227,7 +226,7 @@ def _connect(url: str | os.PathLike[str], create: bool) -> Backend:
     return SQLite(Path(path), create=create)
 
 
-@contextlib.asynccontextmanager
+@opens_block
 async def open_store(
     url: str | os.PathLike[str], *, create: bool = True, lease: float = 10
 ) -> AsyncIterator[Store]:
@@ -242,7 +241,6 @@ async def open_store(
     Raises:
         StoreError: It cannot be opened, or is a newer release's or another program's.
     """
-    require_trio()
     require_seconds("lease", lease)
     database = Database(await in_thread(lambda: _connect(url, create)))
     store = Store(database, lease)

@@ -11,6 +11,7 @@ from trio_util import AsyncValue
 
 from .._scheduler.requests import TurnRequest, require_agent, require_turn_id
 from .._turn.agent import Agent, DepsT
+from .._values.blocks import opens_block
 from .._values.errors import SchedulerClosedError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors
@@ -108,7 +109,7 @@ class Client:
         self, turn_id: str, *, after: int = 0
     ) -> AbstractAsyncContextManager[AsyncIterator[Event], None]:
         """As `Store.follow`: the events after the `seq` `after`, stored and then live."""
-        return self.store.follow(turn_id, after=after)  # type: ignore[return-value]
+        return self.store.follow(turn_id, after=after)
 
     def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
         """Have `Store.request_stop` called for any process's turn. False after a shutdown.
@@ -191,7 +192,7 @@ class Client:
             )
 
 
-@contextlib.asynccontextmanager
+@opens_block
 async def open_client(
     address: str,
     *,

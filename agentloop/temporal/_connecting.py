@@ -11,7 +11,6 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError, RPCStatusCode
 
 from .._scheduler.requests import check_store
-from .._turn.turn import require_trio
 from .._values.errors import AgentloopError, ConfigError
 from ..store._claims import require_id
 from ._bridge import Bridge, open_bridge
@@ -62,7 +61,6 @@ async def open_connection(
     address: str, namespace: str, task_queue: str, store: object, options: Mapping[str, Any] | None
 ) -> AsyncIterator[tuple[Bridge, temporalio.client.Client]]:
     """Check what a client and a worker both take, and connect."""
-    require_trio()
     check_store(store)
     require_id("namespace", namespace)
     require_id("task_queue", task_queue)

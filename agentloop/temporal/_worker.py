@@ -1,6 +1,5 @@
 """A process's share of the turns: polling for them, draining, and handing over the rest."""
 
-import contextlib
 import functools
 from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
@@ -13,6 +12,7 @@ import trio
 from .._scheduler.scheduler import SchedulerStatistics, open_scheduler
 from .._turn.agent import Agent
 from .._turn.hooks import takes_arguments
+from .._values.blocks import opens_block
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
@@ -123,7 +123,7 @@ def _check_callbacks(agent: object, deps: object) -> None:
         )
 
 
-@contextlib.asynccontextmanager
+@opens_block
 async def open_worker(
     agent: Agent[Any, Any] | FromMetadata[Agent[Any, Any]],
     address: str,

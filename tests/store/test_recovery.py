@@ -6,6 +6,7 @@ For another kind of store, import these and give `url` and `database` fixtures o
 import collections
 import contextlib
 import itertools
+import math
 import sqlite3
 from typing import TypedDict
 
@@ -28,7 +29,7 @@ from agentloop import (
     tool,
 )
 from agentloop.store import _journal, _sqlite, open_store
-from agentloop.testing import Call, ScriptedModel, check_history
+from agentloop.testing import Call, ScriptedModel, Wait, check_history
 from tests.store.conformance import ECHO, HANGING, followed, run, serving, stored
 from tests.support import agent_calling, of_type, read_until, statuses
 
@@ -282,3 +283,22 @@ async def test_a_steer_is_written_though_nothing_else_happens(url):
         with trio.fail_after(10):
             while (await stored(scheduler.store, "c"))[-1].text != "and then":  # noqa: ASYNC110
                 await trio.sleep(0.02)
+
+
+async def test_invalid_answers_are_counted_across_a_crash(url, database):
+    """A takeover gives the model no more tries than `max_output_retries` allows."""
+    agent = Agent(
+        ScriptedModel("not JSON", ["{", Wait(math.inf)]),
+        output=Count,
+        limits=Limits(max_output_retries=1),
+    )
+    async with serving(url) as scheduler:
+        await scheduler.start_turn(agent, "go", turn_id="t")
+        async with scheduler.follow("t") as events:
+            await read_until(events, TextDelta)
+            await read_until(events, TextDelta)
+        copy = database.crash(url)
+    async with serving(copy) as scheduler:
+        agent = agent.replace(model=ScriptedModel("still not", '{"n": 1}'))
+        result = await (await scheduler.resume_turn(agent, "t")).wait()
+    assert result.error.code == "invalid_output"

@@ -45,6 +45,7 @@ async def outputs_are_inferred(scheduler: Scheduler) -> None:
     assert_type((await Agent("openai:m", output=list[City]).run("go")).output, list[City])
     assert_type((await Agent("openai:m", output=City | None).run("go")).output, City | None)
     assert_type((await Agent("openai:m", output=Literal["a"]).run("go")).output, Literal["a"])
+    assert_type((await plain.replace(output=list[City]).run("go")).output, list[City])
     async with scheduler.open_turn(typed, "go", deps=Database()) as turn:
         assert_type(turn.result, TurnResult[City])
     assert_type((await (await scheduler.start_turn(plain, "go")).wait()).output, str)
@@ -58,4 +59,6 @@ async def missing_or_wrong_deps_are_rejected(scheduler: Scheduler) -> None:
     await scheduler.start_turn(typed, "go")  # type: ignore[arg-type]
     await scheduler.start_turn(typed, "go", deps="database")  # type: ignore[misc]
     Agent("openai:m", deps_type=Database, instructions=str.upper)  # type: ignore[arg-type]
+    plain.replace(instruction="x")  # type: ignore[call-overload]
+    plain.replace(model=3)  # type: ignore[call-overload]
     Agent("openai:m", hooks=[Database()])  # type: ignore[list-item]

@@ -1,0 +1,64 @@
+"""The `async with` blocks that users open, with errors for the usual ways of getting one wrong."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import trio
+
+from .errors import ConfigError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _require_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise ConfigError(
+            "agentloop runs on Trio, and this code is not in a Trio task.",
+            code="not_trio",
+            next_action="Start it with trio.run(main). From asyncio, use "
+            "`await asyncio.to_thread(trio.run, main)`.",
+        )
+
+
+class Block:
+    __slots__ = ("_inner", "_is_used", "name")
+
+    def __init__(self, inner: AbstractAsyncContextManager[Any], name: str) -> None:
+        self.name = name
+        self._inner = inner
+        self._is_used = False
+
+    def __aenter__(self) -> Awaitable[Any]:
+        _require_trio()
+        if self._is_used:
+            raise RuntimeError(f"This block has been entered before. Call {self.name}(...) again.")
+        self._is_used = True
+        return self._inner.__aenter__()
+
+    def __aexit__(self, *raised: Any) -> Awaitable[Any]:
+        return self._inner.__aexit__(*raised)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"{self.name}(...) opens a block. Write `async with ...{self.name}(...) as it:`, "
+            "and use `it` inside."
+        )
+
+    __aiter__ = __await__ = __enter__ = __exit__ = _refuse
+
+
+def opens_block(
+    function: Callable[P, AsyncIterator[T]],
+) -> Callable[P, AbstractAsyncContextManager[T, None]]:
+    """As `contextlib.asynccontextmanager`, for one that needs Trio and swallows no exception."""
+    make, name = contextlib.asynccontextmanager(function), function.__name__.lstrip("_")
+
+    @functools.wraps(function)
+    def opener(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return Block(make(*args, **kwargs), name)
+
+    return opener
