@@ -50,6 +50,13 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *session.posargs)
 
 
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site into build/site. Any warning, such as a broken link, fails it."""
+    session.install(*requirements("docs"))
+    session.run("mkdocs", "build", "--config-file", "tests/docs/mkdocs.yml", *session.posargs)
+
+
 def add_suite(folder: Path) -> None:
     """Give `folder` a session, which also installs the dependency group of its name, if any."""
     groups = {"test", folder.name} & PYPROJECT["dependency-groups"].keys()
