@@ -17,7 +17,7 @@ import msgspec
 import trio
 
 from agentloop import AgentloopError, ToolContext, ToolError
-from agentloop.models import Anthropic, Gemini, Model, OpenAIChat, OpenAIResponses
+from agentloop.models import Model, make_model
 
 MAX_FILE_BYTES = 8 * 2**20
 MAX_PAGE_CHARS = 30_000
@@ -191,16 +191,10 @@ def choose_model(options: argparse.Namespace) -> Model | str:
     model: str = options.model
     if options.base_url is None:
         return model
-    formats: dict[str, Callable[..., Model]] = {
-        "openai-chat": OpenAIChat,
-        "openai": OpenAIResponses,
-        "anthropic": Anthropic,
-        "gemini": Gemini,
-    }
-    prefix, _, name = model.partition(":")
-    if prefix not in formats:  # "mistral:7b" is also a name on a local server.
-        prefix, name = "openai-chat", model
-    return formats[prefix](name, base_url=options.base_url, api_key=os.getenv("MODEL_API_KEY"))
+    # Only a format's name is a prefix here: "mistral:7b" is also a model on a local server.
+    if not model.startswith(("openai:", "openai-chat:", "anthropic:", "gemini:")):
+        model = f"openai-chat:{model}"
+    return make_model(model, base_url=options.base_url, api_key=os.getenv("MODEL_API_KEY"))
 
 
 def run_main(main: Callable[[], int]) -> None:

@@ -5,8 +5,6 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-import attrs
-
 from .._values.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -44,26 +42,24 @@ def choose_model(options: argparse.Namespace) -> "Model | None":
             )
         return None
 
-    from ..models import OpenAIChat
-    from ..models._http_model import HTTPModel
-    from ..models._providers import resolve_model
+    from ..models import OpenAIChat, make_model
 
-    key = None if options.api_key_env is None else _read_key(options.api_key_env)
+    key = ... if options.api_key_env is None else _read_key(options.api_key_env)
     # Only a format's name is a prefix here: "mistral:7b" is also a model on a local server.
     names_format = options.model.startswith(("openai:", "openai-chat:", "anthropic:", "gemini:"))
     if options.base_url is not None and not names_format:
         return OpenAIChat(options.model, base_url=options.base_url, api_key=key)
     try:
-        model = resolve_model(options.model)
+        return make_model(options.model, base_url=options.base_url, api_key=key)
     except ConfigError as error:
-        forms = ", ".join(f"{provider}:NAME" for provider in error.details.get("providers", ()))
+        if "providers" not in error.details:
+            raise
+        forms = ", ".join(f"{provider}:NAME" for provider in error.details["providers"])
         raise ConfigError(
             error.message.replace("model=", "--model "),
             code=error.code,
             next_action=f"Set --model to {forms}, or add --base-url URL for any compatible server.",
         ) from None
-    assert isinstance(model, HTTPModel)
-    return attrs.evolve(model, base_url=options.base_url, api_key=key)
 
 
 def _read_key(variable: str) -> str:

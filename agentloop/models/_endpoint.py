@@ -6,6 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
+from types import EllipsisType
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import attrs
@@ -50,15 +51,18 @@ def configured_url(provider: str, base_url: str | None) -> str:
     return os.environ.get(SERVICES[provider].url_variable, "").strip()
 
 
-def find_key(provider: str, endpoint: Endpoint, base_url: str | None, api_key: str | None) -> str:
+def find_key(
+    provider: str, endpoint: Endpoint, base_url: str | None, api_key: str | EllipsisType
+) -> str:
     """The key to send, or empty. The environment's never goes to a `base_url=` argument."""
     names = SERVICES[provider].key_variables
-    reads_variables = base_url is None and api_key is None
+    reads_variables = base_url is None and api_key is ...
+    key = "" if api_key is ... else api_key
     if reads_variables:
         keys = (clean_header(os.environ.get(name, ""), name) for name in names)
-        api_key = next(filter(None, keys), "")
-    if api_key or not endpoint.needs_key:
-        return api_key or ""
+        key = next(filter(None, keys), "")
+    if key or not endpoint.needs_key:
+        return key
     variables = " or ".join(names)
     if reads_variables:
         raise ModelError(
@@ -70,9 +74,13 @@ def find_key(provider: str, endpoint: Endpoint, base_url: str | None, api_key: s
     raise ModelError(
         f"There is no key for {endpoint.base.hostname}.",
         kind="auth",
-        next_action=f"Pass a key as api_key=. {variables} is read only when "
-        "api_key= and base_url= are both left out.",
+        next_action=f"Pass a key as api_key=. {key_rule(provider)}",
     )
+
+
+def key_rule(provider: str) -> str:
+    variables = " or ".join(SERVICES[provider].key_variables)
+    return f"{variables} is read only when api_key= and base_url= are both left out."
 
 
 def make_endpoint(provider: str, url: str, *, is_argument: bool) -> Endpoint:

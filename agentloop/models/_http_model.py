@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
@@ -21,6 +22,7 @@ from ._endpoint import (
     clean_headers,
     configured_url,
     find_key,
+    key_rule,
     make_endpoint,
     parse_base_url,
     public_url,
@@ -39,8 +41,9 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOOL_CHOICES = '"auto", "none", "required" or the name of one of the agent\'s tools'
 
 
-def _clean_key(key: str | None) -> str | None:
-    return None if key is None else clean_header(key, "api_key=")
+def _clean_key(key: str | EllipsisType | None) -> str | EllipsisType:
+    # None is no key: `api_key=keys.get(tenant)` must never fall back on the operator's.
+    return key if key is ... else clean_header("" if key is None else key, "api_key=")
 
 
 def _show_url(url: str | None) -> str:
@@ -70,7 +73,9 @@ class HTTPModel(abc.ABC):
     name: str
     provider: str | None = attrs.field(default=None, kw_only=True)
     base_url: str | None = attrs.field(default=None, kw_only=True, repr=_show_url)
-    api_key: str | None = attrs.field(default=None, kw_only=True, repr=False, converter=_clean_key)
+    api_key: str | EllipsisType = attrs.field(
+        default=..., kw_only=True, repr=False, converter=_clean_key
+    )
     retry: Retry = attrs.field(default=Retry(), kw_only=True, repr=False)
     client: "httpx.AsyncClient | None" = attrs.field(default=None, kw_only=True, repr=False)
     idle_timeout: float = attrs.field(default=300.0, kw_only=True, repr=False)
@@ -158,6 +163,8 @@ class HTTPModel(abc.ABC):
             if isinstance(error, ModelError) and error.status in (404, 405):
                 asked = f"{endpoint.root}/{self._path().partition('?')[0]}"
                 error.next_action += f" The request went to {asked}."
+            if isinstance(error, ModelError) and error.kind == "auth" and not key:
+                error.next_action += f" No key was sent. {key_rule(provider)}"
             values = self.extra_headers.values()
             tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
             in_urls = [*secrets_in(endpoint.base), *exchange.proxy_secrets()]

@@ -1,6 +1,7 @@
 """Turning `"provider:name"` into a model."""
 
 import inspect
+from types import EllipsisType
 
 from .._values.errors import ConfigError
 from ._anthropic import Anthropic
@@ -23,13 +24,15 @@ _CLASSES: dict[str, type[HTTPModel]] = {
 }
 
 
-def make_model(model: str, *, base_url: str | None = None, api_key: str | None = None) -> Model:
+def make_model(
+    model: str, *, base_url: str | None = None, api_key: str | EllipsisType | None = ...
+) -> Model:
     """The model that a `"provider:name"` string names, at another URL or with another key.
 
     Args:
         model: As `Agent` takes it, such as `"anthropic:MODEL"`.
         base_url: A server that speaks this provider's format. No key variable is sent to it.
-        api_key: The key, in place of the provider's key variable.
+        api_key: The key, in place of the provider's key variable. `None` is no key.
 
     Raises:
         ConfigError: The provider is missing or unknown, or an option cannot work.

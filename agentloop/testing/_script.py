@@ -107,7 +107,7 @@ class Script:
 
     def __init__(self, replies: Sequence[ScriptedReply | ReplyFunction], *, record: bool) -> None:
         self.requests: list[Request] = []
-        self._record = record
+        self.record = record
         self._function: ReplyFunction | None = None
         if len(replies) == 1 and callable(replies[0]) and not isinstance(replies[0], type):
             self._function, replies = replies[0], ()
@@ -121,7 +121,7 @@ class Script:
         return fresh
 
     async def reply_to(self, request: Request) -> tuple[Item, ...]:
-        if self._record:
+        if self.record:
             # Without the turn's connections and encoded messages, which must end with it.
             self.requests.append(attrs.evolve(request))
         try:

@@ -37,12 +37,14 @@ class ModelServer:
     Attributes:
         base_url: For a model's `base_url=`.
         requests: The requests that could be decoded; none with `record=False`.
+        headers: For each of `requests`, its HTTP headers, named in lower case.
         connections: How many connections were accepted.
     """
 
     def __init__(self, script: Script, *, port: int, max_request_bytes: int) -> None:
         self.base_url = f"http://127.0.0.1:{port}/v1"
         self.requests: list[Request] = script.requests
+        self.headers: list[dict[str, str]] = []
         self.connections = 0
         self._script = script
         self._max_request_bytes = max_request_bytes
@@ -90,9 +92,14 @@ class ModelServer:
     async def _answer(self, connection: Connection, head: h11.Request, body: bytearray) -> None:
         try:
             if head.method != b"POST" or head.target.partition(b"?")[0] != _PATH.encode():
-                raise ModelError(f"This server answers only POST {_PATH}.", kind="not_found")
+                raise ModelError(
+                    f'This server answers only POST {_PATH}: use OpenAIChat or "openai-chat:NAME".',
+                    kind="not_found",
+                )
             model, request = decode_request(body)
             body.clear()
+            if self._script.record:
+                self.headers.append({k.decode(): v.decode("latin-1") for k, v in head.headers})
             items = await self._script.reply_to(request)
         except ScriptExhaustedError as error:
             await _refuse(connection, ModelError(str(error), kind="bad_request"))

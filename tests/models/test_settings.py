@@ -10,6 +10,7 @@ import pytest
 
 from agentloop import Agent, ConfigError, ModelError
 from agentloop.models import OpenAIChat, Retry
+from agentloop.testing import open_model_server
 from tests.models.servers import HELLO, ONCE, mocked, playing, serving, whole
 
 KEY = "sk-test-0123456789abcdef"
@@ -166,3 +167,15 @@ def test_unusable_model_lists_what_works(model):
     """It fails when the agent is made."""
     with pytest.raises(ConfigError, match=r"PROVIDER:NAME.*anthropic"):
         Agent(model)
+
+
+@pytest.mark.parametrize("missing", [None, ""])
+async def test_a_missing_key_is_not_replaced_by_the_variable(missing, monkeypatch):
+    """As with `api_key=keys.get(tenant)`. The server's refusal then says that none was sent."""
+    async with open_model_server(ModelError("Who are you?", kind="auth"), "hello") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        with pytest.raises(ModelError, match="No key was sent"):
+            await Agent(OpenAIChat("m", api_key=missing)).run("go")
+        await Agent(OpenAIChat("m")).run("go")
+    assert [each.get("authorization") for each in server.headers] == [None, f"Bearer {KEY}"]
