@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import pwd
+import random
 import shutil
 import signal
 import socket
@@ -22,8 +23,11 @@ START_SECONDS = 90
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the ports that clients are given, so that none takes it during a restart."""
+    while True:
+        address = "127.0.0.1", random.randrange(20_000, 30_000)
+        with contextlib.suppress(OSError), socket.create_server(address):
+            return address[1]
 
 
 def install(package, program, prefix, environment):

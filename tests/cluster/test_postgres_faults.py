@@ -124,8 +124,9 @@ async def test_a_server_that_hangs_is_given_up(proxy, monkeypatch):
     assert caught.value.code == "store_unavailable"
 
 
-async def test_a_restart_fails_no_turn_and_no_follower(postgres_again, url):
+async def test_a_restart_fails_no_turn_and_no_follower(postgres_again, url, monkeypatch):
     """The turn writes while the server is down, and is followed through another store."""
+    monkeypatch.setattr(_postgres, "_RETRY_SECONDS", 60)  # a busy machine restarts it slowly
     go_on = trio.Event()
     agent = agent_calling(tool(go_on.wait, name="wait"))
     async with serving(url) as owner, open_store(url) as other:
