@@ -25,15 +25,24 @@ class PinnedSignatures(griffe.Extension):
                 set_constructor(member, pinned)
             elif member.is_function and member.overloads and "options" in member.parameters:
                 spell_out_options(member)
-            elif member.is_function and "asynccontextmanager" in decorators_of(member):
+            elif member.is_function and "opens_block" in decorators_of(member):
                 member.labels.discard("async")
                 member.returns.left = "AbstractAsyncContextManager"
             elif member.is_attribute and is_wiring(member):
                 member.value = None
+            if member.is_function or "__init__" in member.members:
+                show_private_defaults(member if member.is_function else member["__init__"])
 
 
 def target_of(member):
     return member.final_target if member.is_alias else member
+
+
+def show_private_defaults(function):
+    """A default that names a private constant is shown as that constant's value."""
+    for parameter in function.parameters:
+        if isinstance(parameter.default, griffe.ExprName) and parameter.default.name[0] == "_":
+            parameter.default = function.module[parameter.default.name].value
 
 
 def decorators_of(function):
