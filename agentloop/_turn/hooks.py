@@ -17,7 +17,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 NextModel: TypeAlias = Callable[[Request], Awaitable[AssistantMessage]]
+"""The `call_next` of `around_model`: the inner hooks, and then the model."""
 NextTool: TypeAlias = Callable[[ToolCall], Awaitable[ToolResultMessage]]
+"""The `call_next` of `around_tool`: the inner hooks, and then the tool."""
 
 
 class ModelContext(Generic[DepsT_co]):

@@ -152,6 +152,7 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
 Content: TypeAlias = TextPart | ImagePart | FilePart
 ReplyPart: TypeAlias = TextPart | ReasoningPart | ToolCall | ProviderPart
 Prompt: TypeAlias = str | Content | Sequence[str | Content]
+"""What a user says: text, a part, or a sequence of them."""
 
 
 def _as_parts(content: object, allowed: Any, hint: str) -> tuple[Any, ...]:
@@ -246,3 +247,4 @@ class ToolResultMessage:
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage
+"""One entry of a history."""

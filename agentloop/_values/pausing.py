@@ -13,6 +13,7 @@ class PendingCall:
     """A call that has no result yet.
 
     Attributes:
+        id: The call's id, and its key in `answers=`.
         kind: `"approval"` needs `Approve` or `Deny`, and `"client"` needs `Provide` or `Deny`.
             `"waiting"` needs no answer: a sequential tool holds it behind one that does.
     """
@@ -45,3 +46,4 @@ class Provide:
 
 
 Answer: TypeAlias = Approve | Deny | Provide
+"""What `answers=` takes for a pending call."""

@@ -49,6 +49,7 @@ class TurnResult(Generic[OutputT]):
     """How a turn ended, and the history to go on from.
 
     Attributes:
+        status: `"completed"`, `"paused"`, `"stopped"` or `"failed"`.
         text: The visible text of this turn's last reply, even a partial one.
         finish_reason: Why that reply ended; `None` if there was no reply.
         messages: The whole history, including what was passed in.
