@@ -1,5 +1,6 @@
 """The project's checks. `nox` runs the quick ones and `nox --list` shows them all."""
 
+import json
 import os
 from pathlib import Path
 
@@ -55,6 +56,31 @@ def docs(session: nox.Session) -> None:
     """Build the site into build/site. Any warning, such as a broken link, fails it."""
     session.install(*requirements("docs"))
     session.run("mkdocs", "build", "--config-file", "tests/docs/mkdocs.yml", *session.posargs)
+
+
+@nox.session(default=False)
+def coverage(session: nox.Session) -> None:
+    """Fail if the tests reach under 95% of the turn's, the tools' or the scheduler's branches."""
+    session.install(package(), *requirements("coverage"))
+    scratch = Path(session.create_tmp())
+    session.env["COVERAGE_FILE"] = str(scratch / "data")
+    folders = ("turn", "tools", "scheduler", "promises", "hooks", "store", "otel")
+    # Before Python 3.13, a traced frame keeps a copy of its variables, which these two would see.
+    untraceable = "freed_without_the_cycle_collector or the_store_forgets_a_turn"
+    pytest = ("pytest", "-k", f"not ({untraceable})", *(f"tests/{name}" for name in folders))
+    session.run("coverage", "run", "-m", *pytest)
+    session.run("coverage", "report")
+    short = []
+    for part in ("_turn", "_tools", "_scheduler"):
+        report = scratch / f"{part}.json"
+        session.run("coverage", "json", "-q", f"--include=*/agentloop/{part}/*", "-o", str(report))
+        totals = json.loads(report.read_text())["totals"]
+        branches = 100 * totals["covered_branches"] / totals["num_branches"]
+        session.log(f"{part}: {branches:.1f}% of branches, {totals['percent_covered']:.1f}% in all")
+        if min(branches, totals["percent_covered"]) < 95:
+            short.append(part)
+    if short:
+        session.error(f"Under 95%: {', '.join(short)}")
 
 
 def add_suite(folder: Path) -> None:
