@@ -2,11 +2,13 @@
 
 import json
 import os
+from itertools import chain
 from pathlib import Path
 
 import nox
 
 nox.needs_version = ">=2025.2.9"
+nox.options.error_on_missing_interpreters = True
 nox.options.default_venv_backend = "uv|venv"
 # Many tests start processes, which would compile every import again where bytecode is not saved.
 os.environ.setdefault("UV_COMPILE_BYTECODE", "1")
@@ -48,6 +50,25 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run pytest against the installed package."""
     session.install(package(), *requirements("test"))
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python=["3.12", "3.13"], default=False)
+def pythons(session: nox.Session) -> None:
+    """Run the default tests on each later Python that the project supports."""
+    tests(session)
+
+
+@nox.session(python="3.11", default=False)
+def oldest(session: nox.Session) -> None:
+    """Run the default tests at the lowest declared version of each dependency and extra."""
+    project = PYPROJECT["project"]
+    declared = list(chain(project["dependencies"], *project["optional-dependencies"].values()))
+    if unbounded := [requirement for requirement in declared if ">=" not in requirement]:
+        session.error(f"Give these a lower bound (>=) in pyproject.toml: {', '.join(unbounded)}")
+    # Exact pins, in one install: a test tool that needs more fails it instead of lifting a floor.
+    floors = [requirement.replace(">=", "==", 1) for requirement in declared]
+    session.install(package(), *floors, *requirements("test"))
     session.run("pytest", *session.posargs)
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import trio
@@ -17,6 +18,8 @@ from agentloop.hooks import TrimHistory
 from agentloop.models import OpenAIChat, Retry
 from agentloop.otel import Tracing
 from agentloop.testing import Call, ScriptedModel, Wait, open_model_server
+
+SDK_VERSION = tuple(map(int, version("opentelemetry-sdk").split(".")[:2]))
 
 
 @pytest.fixture
@@ -134,7 +137,8 @@ async def test_content_is_opt_in(provider, content):
     assert errors == ["tool_error", "model_bad_request", "model_bad_request"]
     assert spans[0].attributes["gen_ai.provider.name"] == "openai"
     used = {key for span in spans for key in span.attributes if key.startswith("gen_ai.")}
-    assert used <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+    if SDK_VERSION >= (1, 46):  # an older SDK brings an older list of names
+        assert used <= {name for name in vars(gen_ai_attributes).values() if isinstance(name, str)}
 
 
 async def test_content_is_bounded(provider):
