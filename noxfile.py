@@ -13,6 +13,7 @@ nox.options.default_venv_backend = "uv|venv"
 # Many tests start processes, which would compile every import again where bytecode is not saved.
 os.environ.setdefault("UV_COMPILE_BYTECODE", "1")
 
+ON_EVERY_CORE = ("--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal")
 PYPROJECT = nox.project.load_toml("pyproject.toml")
 SUITES = [
     Path(folder)
@@ -50,7 +51,7 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run pytest against the installed package."""
     session.install(package(), *requirements("test"))
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *ON_EVERY_CORE, *session.posargs)
 
 
 @nox.session(python=["3.12", "3.13"], default=False)
@@ -69,7 +70,7 @@ def oldest(session: nox.Session) -> None:
     # Exact pins, in one install: a test tool that needs more fails it instead of lifting a floor.
     floors = [requirement.replace(">=", "==", 1) for requirement in declared]
     session.install(package(), *floors, *requirements("test"))
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *ON_EVERY_CORE, *session.posargs)
 
 
 @nox.session

@@ -1,7 +1,7 @@
 """What users build on: `make_model`, wrapping a model, and what a model leaves behind."""
 
-import gc
-import secrets
+import subprocess
+import sys
 
 import pytest
 
@@ -46,21 +46,35 @@ async def test_fallback_moves_on_from_a_server_that_forbids_a_retry():
     assert len(down.requests) == 1
 
 
-async def test_url_credentials_go_with_their_model():
-    """No cache, ours or the standard library's, keeps a password or a query."""
-    password = secrets.token_hex()
+SEARCH_THE_HEAP = """
+import gc, secrets, trio
+from agentloop import Agent
+from agentloop.models import OpenAIChat
+from agentloop.testing import open_model_server
 
-    def holders():
-        gc.collect()
-        held = (item for holder in gc.get_objects() for item in gc.get_referents(holder))
-        return [item for item in held if type(item) is str and password in item[1:]]
+password = secrets.token_hex()
 
-    async with serving(whole(HELLO)) as server:
-        url = f"{server.url.replace('://', f'://user:{password}@')}?key={password}"
+def is_held():
+    gc.collect()
+    held = (item for holder in gc.get_objects() for item in gc.get_referents(holder))
+    return any(type(item) is str and password in item[1:] for item in held)
+
+async def use_model():
+    async with open_model_server("hello", record=False) as server:
+        url = f"{server.base_url.replace('://', f'://user:{password}@')}?key={password}"
         model = OpenAIChat("m", base_url=url)
-        del url
         await Agent(model).run("go")
-    del server
-    assert holders()
-    del model
-    assert not holders()
+    return model
+
+model = trio.run(use_model)
+print(is_held())
+del model
+print(is_held())
+"""
+
+
+def test_url_credentials_go_with_their_model():
+    """No cache, ours or the standard library's, keeps a password or a query."""
+    # In a process of its own, whose heap is small.
+    command = [sys.executable, "-c", SEARCH_THE_HEAP]
+    assert subprocess.check_output(command, text=True, timeout=120).split() == ["True", "False"]
