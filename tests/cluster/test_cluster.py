@@ -7,6 +7,7 @@ import asyncio
 import collections
 import functools
 import json
+import random
 import re
 import signal
 import time
@@ -83,20 +84,24 @@ async def test_killed_worker(opened):
     async with opened() as cluster:
         a, _ = await cluster.start_workers("ab")
         scripts = ["charge@a ship answer", "charge ship answer@a", TWO_TOOL_STEPS, TWO_TOOL_STEPS]
-        turns = []
+        # Shuffled, since workers take turns in a rhythm that could give each script to just one.
+        scripts, turns = random.Random(0).sample(scripts * 50, 200), []
 
         async def start_all():
-            for script in scripts * 50:
+            for script in scripts:
                 turns.append(await cluster.start(script))
+
+        def playing(prefix):
+            pairs = zip(turns, scripts, strict=False)
+            return {turn for turn, script in pairs if script.startswith(prefix)}
 
         def on_a(what, **fields):
             return {line["turn"] for line in cluster.logged(what, worker="a", **fields)}
 
         def midway():
-            in_call = on_a("began", name="charge") & set(turns[0::4])
-            in_reply = {
-                turn for turn in on_a("taken") & set(turns[1::4]) if shown_text(cluster.seen[turn])
-            }
+            in_call = on_a("began", name="charge") & playing("charge@a")
+            answering = on_a("taken") & playing("charge ship answer@a")
+            in_reply = {turn for turn in answering if shown_text(cluster.seen[turn])}
             ended = {turn for turn in turns if of_type(cluster.seen[turn], TurnFinished)}
             counts = map(len, [in_call, in_reply, ended & on_a("taken"), ended - on_a("taken")])
             return len(turns) >= 100 and min(counts) >= 5 and (in_call, in_reply, ended)
