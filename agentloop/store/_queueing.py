@@ -95,7 +95,7 @@ async def find_assignment(store: Store, turn_id: str) -> Assignment | float | No
         if turn.record.status == "running":
             return max(0, turn.lease_until - db.now())
         rows = db.execute("SELECT client_tools FROM agentloop_turns WHERE id = ?", [turn_id])
-        return InterruptedTurn.read(db, turn_id, is_queued=True), rows[0][0]
+        return InterruptedTurn.of(db, turn, is_queued=True), rows[0][0]
 
     if not isinstance(found := await store._database.read(work), tuple):
         return found

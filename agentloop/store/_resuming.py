@@ -79,8 +79,12 @@ class InterruptedTurn:
     is_queued: bool
 
     @staticmethod
-    def read(db: Connection, turn_id: str, *, is_queued: bool = False) -> "InterruptedTurn":
-        turn = require_ownerless(db, turn_id, may_be_queued=is_queued)
+    def read(db: Connection, turn_id: str) -> "InterruptedTurn":
+        turn = require_ownerless(db, turn_id, may_be_queued=False)
+        return InterruptedTurn.of(db, turn, is_queued=False)
+
+    @staticmethod
+    def of(db: Connection, turn: TurnRow, *, is_queued: bool) -> "InterruptedTurn":
         stored = messages_after(db, turn.record.conversation_id, 0)
         return InterruptedTurn(turn=turn, stored=stored, is_queued=is_queued)
 
