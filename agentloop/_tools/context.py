@@ -6,7 +6,7 @@ import trio
 from typing_extensions import TypeVar
 
 from .._values import json
-from .._values.errors import AgentloopError, PayloadTooLargeError
+from .._values.errors import AgentloopError, too_large
 from .._values.events import CustomEvent, Event
 from .._values.limits import Limits
 from .._values.messages import ToolCall
@@ -117,7 +117,7 @@ class ToolContext(Generic[DepsT_co]):
         encoded = json.dumps(value)
         size, max_bytes = len(encoded) + len(name), self._turn.limits.max_event_bytes
         if size > max_bytes:
-            raise PayloadTooLargeError._past(
+            raise too_large(
                 f"The event {name[:80]!r}",
                 max_bytes=max_bytes,
                 observed_bytes=size,

@@ -19,7 +19,7 @@ from .state import TurnState
 from .transcript import Transcript
 
 
-async def find_hold(state: TurnState, call: ToolCall, tool: Tool | None) -> PendingKind | None:
+async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> PendingKind | None:
     """Why the call cannot run yet; `None` if it can, or is bound to fail without running."""
     if tool is None or (call.approval == "given" and not tool.runs_on_client):
         return None

@@ -10,7 +10,7 @@ from .._values.events import ToolFinished, ToolStarted
 from .._values.groups import bare_errors
 from .._values.messages import ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall
-from .approvals import find_hold
+from .approvals import pause_kind
 from .executing import Execution
 from .plan import Plan
 from .state import TurnState
@@ -29,7 +29,7 @@ class CallRunner:
             ready: deque[int] = deque()
             for index in batch:
                 call = self._state.transcript.calls[index]
-                hold = await find_hold(self._state, call, self._plan.tools.get(call.name))
+                hold = await pause_kind(self._state, call, self._plan.tools.get(call.name))
                 if hold == "approval":
                     self._state.transcript.replace_call(index, attrs.evolve(call, approval="asked"))
                 if kind := hold or ("waiting" if is_held_up else None):

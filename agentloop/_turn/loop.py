@@ -6,7 +6,12 @@ import trio
 
 from .._http.leases import Lease
 from .._tools.shapes import MismatchError
-from .._values.errors import ConfigError, LimitExceededError, OutputError
+from .._values.errors import (
+    ConfigError,
+    invalid_output,
+    limit_exceeded,
+    unfinished_output,
+)
 from .._values.events import Steered, StepFinished, StepStarted
 from .._values.messages import AssistantMessage, UserMessage
 from .._values.pausing import PendingCall
@@ -54,7 +59,7 @@ class Loop:
     async def _take_step(self) -> None:
         state = self._state
         if not state.has_step_left():
-            raise LimitExceededError._for_setting("max_steps", state.limits.max_steps)
+            raise limit_exceeded("max_steps", state.limits.max_steps)
         state.check_tokens()
         state.outbox.step += 1
         state.is_asking = True
@@ -92,14 +97,14 @@ class Loop:
             self.output = reply.text
             return True
         if reply.finish_reason in ("length", "refusal"):
-            raise OutputError._unfinished(reply.finish_reason)
+            raise unfinished_output(reply.finish_reason)
         try:
             self.output = reader.read(reply.text)
         except MismatchError as error:
             state = self._state
             state.invalid_outputs += 1
             if state.invalid_outputs > state.limits.max_output_retries:
-                raise OutputError._invalid(str(error), state.invalid_outputs) from None
+                raise invalid_output(str(error), state.invalid_outputs) from None
             text = f"That answer is invalid:\n{error}\nReply with the corrected JSON only."
             state.transcript.prompts.append(UserMessage(text, source="correction"))
             return False

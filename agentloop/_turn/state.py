@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import trio
 
 from .._http.pool import Pool
-from .._values.errors import LimitExceededError
+from .._values.errors import LimitExceededError, limit_exceeded
 from .._values.events import TurnFinished
 from .._values.limits import Limits
 from .._values.log import logger
@@ -163,8 +163,8 @@ class TurnState:
     def _exceeded(self, owner: "TurnState", setting: str, limit: int) -> LimitExceededError:
         if owner is not self and not owner.stopping:
             # Or a tool could turn the error into a result, and the owner would never know.
-            owner.fail(LimitExceededError._for_setting(setting, limit))
-        return LimitExceededError._for_setting(setting, limit)
+            owner.fail(limit_exceeded(setting, limit))
+        return limit_exceeded(setting, limit)
 
     def _lineage(self) -> Iterator["TurnState"]:
         turn: TurnState | None = self

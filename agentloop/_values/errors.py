@@ -1,7 +1,7 @@
 """Every error that agentloop raises on purpose."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from .results import TurnResult
@@ -141,14 +141,16 @@ class PayloadTooLargeError(AgentloopError):
 
     code = "payload_too_large"
 
-    @classmethod
-    def _past(cls, what: str, *, max_bytes: int, observed_bytes: int, next_action: str) -> Self:
-        """Say that `what`, such as "The reply", passed `max_bytes`."""
-        return cls(
-            f"{what} passed {format_size(max_bytes)}.",
-            details={"max_bytes": max_bytes, "observed_bytes": observed_bytes},
-            next_action=next_action,
-        )
+
+def too_large(
+    what: str, *, max_bytes: int, observed_bytes: int, next_action: str
+) -> PayloadTooLargeError:
+    """Say that `what`, such as "The reply", passed `max_bytes`."""
+    return PayloadTooLargeError(
+        f"{what} passed {format_size(max_bytes)}.",
+        details={"max_bytes": max_bytes, "observed_bytes": observed_bytes},
+        next_action=next_action,
+    )
 
 
 class UnreadableBodyError(AgentloopError):
@@ -184,15 +186,15 @@ class LimitExceededError(AgentloopError):
 
     code = "limit_exceeded"
 
-    @classmethod
-    def _for_setting(cls, setting: str, limit: int) -> Self:
-        """Say that the turn needs more than the `Limits` field `setting` allows."""
-        return cls(
-            f"The turn needs more than {setting}={limit:,} allows.",
-            code=f"{setting}_exceeded",
-            details={"setting": setting, "limit": limit},
-            next_action=f"Raise Limits({setting}=...) or ask for less.",
-        )
+
+def limit_exceeded(setting: str, limit: int) -> LimitExceededError:
+    """Say that the turn needs more than the `Limits` field `setting` allows."""
+    return LimitExceededError(
+        f"The turn needs more than {setting}={limit:,} allows.",
+        code=f"{setting}_exceeded",
+        details={"setting": setting, "limit": limit},
+        next_action=f"Raise Limits({setting}=...) or ask for less.",
+    )
 
 
 class OutputError(AgentloopError):
@@ -200,29 +202,29 @@ class OutputError(AgentloopError):
 
     code = "invalid_output"
 
-    @classmethod
-    def _invalid(cls, problem: str, attempts: int) -> Self:
-        """Say what was wrong with the last of `attempts` answers."""
-        return cls(
-            f"The model's answer is still invalid after {attempts} tries:\n{problem}\n",
-            details={"attempts": attempts, "problem": problem},
-            next_action="Raise Limits(max_output_retries=...), or make output= simpler.",
-        )
 
-    @classmethod
-    def _unfinished(cls, finish_reason: str) -> Self:
-        """Say that the answer was cut by `"length"`, or was a `"refusal"`."""
-        if finish_reason == "length":
-            return cls(
-                "The model's answer was cut off by its output limit.",
-                code="output_truncated",
-                next_action="Raise the model's max_tokens=, or ask for less.",
-            )
-        return cls(
-            "The model refused to answer.",
-            code="output_refused",
-            next_action="Read error.result.text for its reason, and change the prompt.",
+def invalid_output(problem: str, attempts: int) -> OutputError:
+    """Say what was wrong with the last of `attempts` answers."""
+    return OutputError(
+        f"The model's answer is still invalid after {attempts} tries:\n{problem}\n",
+        details={"attempts": attempts, "problem": problem},
+        next_action="Raise Limits(max_output_retries=...), or make output= simpler.",
+    )
+
+
+def unfinished_output(finish_reason: str) -> OutputError:
+    """Say that the answer was cut by `"length"`, or was a `"refusal"`."""
+    if finish_reason == "length":
+        return OutputError(
+            "The model's answer was cut off by its output limit.",
+            code="output_truncated",
+            next_action="Raise the model's max_tokens=, or ask for less.",
         )
+    return OutputError(
+        "The model refused to answer.",
+        code="output_refused",
+        next_action="Read error.result.text for its reason, and change the prompt.",
+    )
 
 
 class SchedulerBusyError(AgentloopError):
@@ -242,14 +244,14 @@ class ConversationBusyError(AgentloopError):
 
     code = "conversation_busy"
 
-    @classmethod
-    def _of(cls, conversation_id: str, turn_id: str | None) -> Self:
-        """Say that another turn, `turn_id` if that is known, has the conversation."""
-        return cls(
-            f"Another turn has taken conversation {conversation_id!r}.",
-            details={"conversation_id": conversation_id, "turn_id": turn_id},
-            next_action="Wait for that turn to end, or stop it.",
-        )
+
+def conversation_busy(conversation_id: str, turn_id: str | None) -> ConversationBusyError:
+    """Say that another turn, `turn_id` if that is known, has the conversation."""
+    return ConversationBusyError(
+        f"Another turn has taken conversation {conversation_id!r}.",
+        details={"conversation_id": conversation_id, "turn_id": turn_id},
+        next_action="Wait for that turn to end, or stop it.",
+    )
 
 
 class StoreError(AgentloopError):
@@ -257,11 +259,11 @@ class StoreError(AgentloopError):
 
     code = "store_failed"
 
-    @classmethod
-    def _closed(cls) -> Self:
-        """Say that the store was used after its block."""
-        return cls(
-            "The store is closed.",
-            code="store_closed",
-            next_action="Open the scheduler inside the block of open_store.",
-        )
+
+def store_closed() -> StoreError:
+    """Say that the store was used after its block."""
+    return StoreError(
+        "The store is closed.",
+        code="store_closed",
+        next_action="Open the scheduler inside the block of open_store.",
+    )

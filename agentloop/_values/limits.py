@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from .errors import ConfigError, PayloadTooLargeError
+from .errors import ConfigError, PayloadTooLargeError, too_large
 
 
 def require_count(setting: str, value: object, *, minimum: int = 1) -> None:
@@ -68,7 +68,7 @@ class Limits:
 
 
 def reply_too_large(max_bytes: int, observed_bytes: int) -> PayloadTooLargeError:
-    return PayloadTooLargeError._past(
+    return too_large(
         "The reply",
         max_bytes=max_bytes,
         observed_bytes=observed_bytes,

@@ -1,6 +1,6 @@
 """A bound on what JSON takes once decoded: `{},` is 3 bytes on the wire and 72 in memory."""
 
-from .._values.errors import PayloadTooLargeError
+from .._values.errors import too_large
 
 _VALUE_BYTES = 128  # no less than a decoded value takes, on average, besides its text
 _FREE_VALUES = 2**16  # allowed under any cap, so that ordinary events need no counting
@@ -36,7 +36,7 @@ def count_values(data: bytes | bytearray) -> int:
 def check_values(count: int, max_bytes: int) -> None:
     """Raise if this many values would pass the cap once decoded."""
     if count > _FREE_VALUES and count * _VALUE_BYTES > max_bytes:
-        raise PayloadTooLargeError._past(
+        raise too_large(
             "The reply's JSON, once decoded,",
             max_bytes=max_bytes,
             observed_bytes=count * _VALUE_BYTES,

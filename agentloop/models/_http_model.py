@@ -9,7 +9,12 @@ import attrs
 
 from .._http.leases import Lease
 from .._values import json
-from .._values.errors import AgentloopError, ConfigError, ModelError, PayloadTooLargeError
+from .._values.errors import (
+    AgentloopError,
+    ConfigError,
+    ModelError,
+    too_large,
+)
 from .._values.limits import require_count, require_seconds
 from .._values.messages import UserMessage
 from .._wire.format import Decoder, Settings
@@ -226,7 +231,7 @@ class HTTPModel(abc.ABC):
         size = len(body)
         if size > request.limits.max_request_bytes:
             del body  # the traceback keeps this frame
-            raise PayloadTooLargeError._past(
+            raise too_large(
                 "The request",
                 max_bytes=request.limits.max_request_bytes,
                 observed_bytes=size,

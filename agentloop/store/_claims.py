@@ -12,7 +12,7 @@ import attrs
 
 from .._turn.driver import Driver
 from .._values import json
-from .._values.errors import ConfigError, ConversationBusyError
+from .._values.errors import ConfigError, conversation_busy
 from .._values.messages import Message
 from ._database import Connection
 from ._journal import Journal, Recorder, Stop
@@ -66,11 +66,11 @@ class NewTurn:
     def read(db: Connection, conversation_id: str, metadata: str) -> "NewTurn":
         revision = revision_of(db, conversation_id)
         previous = latest_turn(db, conversation_id)
-        if previous and previous.is_cared_for:
-            raise ConversationBusyError._of(conversation_id, previous.record.id)
+        if previous and previous.is_running_or_queued:
+            raise conversation_busy(conversation_id, previous.record.id)
         stored = messages_after(db, conversation_id, 0)
         if revision_of(db, conversation_id) != revision:
-            raise ConversationBusyError._of(conversation_id, None)
+            raise conversation_busy(conversation_id, None)
         places: dict[int, Message | None] = {row.position: row.message for row in stored}
         if previous and previous.record.status == "interrupted":  # which this turn will end
             places |= missing_results(stored)

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import trio
 
-from .._values.errors import AgentloopError, StoreError
+from .._values.errors import AgentloopError, StoreError, store_closed
 
 T = TypeVar("T")
 
@@ -136,7 +136,7 @@ class _Lane:
 
     async def submit(self, works: Sequence[Callable[[Connection], T]]) -> list[T | Exception]:
         if self.is_closed:
-            return [StoreError._closed() for _ in works]
+            return [store_closed() for _ in works]
         jobs = [_Job(work) for work in works]
         self._jobs += jobs
         await self.rounds.join()

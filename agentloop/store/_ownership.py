@@ -5,7 +5,7 @@ Locks are taken in one order: a conversation's row, then its turn's.
 
 from collections.abc import Sequence
 
-from .._values.errors import ConfigError, ConversationBusyError
+from .._values.errors import ConfigError, conversation_busy
 from .._values.events import TurnFinished
 from .._values.history import not_run
 from .._values.messages import AssistantMessage, Message
@@ -49,8 +49,8 @@ def begin(
     has_moved = revision_of(db, conversation_id, lock=True) != revision
     previous = latest_turn(db, conversation_id, lock=True)
     # An interrupted turn may have gone on since it was read, which leaves the revision as it was.
-    if has_moved or (previous and (previous.is_cared_for or _has_gone_on(previous, seen))):
-        raise ConversationBusyError._of(conversation_id, previous.record.id if previous else None)
+    if has_moved or (previous and (previous.is_running_or_queued or _has_gone_on(previous, seen))):
+        raise conversation_busy(conversation_id, previous.record.id if previous else None)
     abandoned = previous if previous and previous.record.outcome is None else None
     if abandoned:
         abandon(db, abandoned, "interrupted")
@@ -77,7 +77,7 @@ def take_over(db: Connection, entry: Entry, seen: TurnRow, is_queued: bool) -> S
     turn = require_turn(db, entry.turn_id, lock=True)
     if turn.owner != entry.owner:
         if _has_gone_on(turn, seen):
-            raise ConversationBusyError._of(entry.conversation_id, entry.turn_id)
+            raise conversation_busy(entry.conversation_id, entry.turn_id)
         write(db, (entry, turn.record.last_seq))
         queue_until(db, entry.turn_id, FOR_GOOD if is_queued else 0)
     return turn.stop_request

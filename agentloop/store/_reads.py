@@ -40,7 +40,7 @@ class TurnRow:
     pruned: bool
 
     @property
-    def is_cared_for(self) -> bool:
+    def is_running_or_queued(self) -> bool:
         """Whether it has an owner, or a task queue that will find it one."""
         return self.record.status in ("queued", "running")
 

@@ -8,7 +8,7 @@ from .._tools.tools import Tool
 from .._turn.calls import finished_event
 from .._turn.driver import Driver
 from .._turn.transcript import Transcript
-from .._values.errors import ConversationBusyError, StoreError
+from .._values.errors import StoreError, conversation_busy
 from .._values.events import Retrying
 from .._values.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
 from .._values.results import ErrorInfo
@@ -32,7 +32,7 @@ def require_ownerless(db: Connection, turn_id: str, *, may_be_queued: bool) -> T
             next_action="Start a new turn in its conversation; answer a pause with answers=.",
         )
     if record.status == "running" or (record.status == "queued" and not may_be_queued):
-        raise ConversationBusyError._of(record.conversation_id, turn_id)
+        raise conversation_busy(record.conversation_id, turn_id)
     return turn
 
 

@@ -1,6 +1,6 @@
 """The transactions that delete."""
 
-from .._values.errors import ConversationBusyError
+from .._values.errors import conversation_busy
 from ._database import Connection
 from ._reads import latest_turn, revision_of
 
@@ -21,8 +21,8 @@ def delete_conversation(db: Connection, conversation_id: str) -> str | None:
     revision_of(db, conversation_id, lock=True)
     if (turn := latest_turn(db, conversation_id, lock=True)) is None:
         return None
-    if turn.is_cared_for:
-        raise ConversationBusyError._of(conversation_id, turn.record.id)
+    if turn.is_running_or_queued:
+        raise conversation_busy(conversation_id, turn.record.id)
     for sql in (
         "agentloop_events WHERE turn_id IN"
         " (SELECT id FROM agentloop_turns WHERE conversation_id = ?)",

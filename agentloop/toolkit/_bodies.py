@@ -9,7 +9,7 @@ import httpx
 
 from .._http.reads import read_head, read_whole
 from .._values import json
-from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError
+from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError, too_large
 from .._values.limits import require_count
 
 _MAX_BYTES = 16 * 2**20
@@ -80,7 +80,7 @@ def _has_no_body(response: httpx.Response) -> bool:
 
 
 def _too_large(function: str, max_bytes: int, observed_bytes: int) -> PayloadTooLargeError:
-    return PayloadTooLargeError._past(
+    return too_large(
         "The response's body",
         max_bytes=max_bytes,
         observed_bytes=observed_bytes,
