@@ -13,7 +13,7 @@ from .._values.messages import AssistantMessage, Message, UserMessage
 from .._values.results import describe_error
 from .._wire.request import Request
 from ..models._protocol import Model
-from ._budget import CountTokens, ask_within, budget_for, check_options, estimate_tokens
+from ._allowance import CountTokens, allowance_for, ask_within, check_options, estimate_tokens
 from ._cutting import Cuts
 from ._summaries import Summaries, clip, write_summary
 
@@ -76,7 +76,7 @@ class CompactHistory:
         self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:
         """Ask with what fits, and with less if the model finds that too long."""
-        budget = budget_for(ctx, self, self._max_tokens, self._count_tokens)
+        allowance = allowance_for(ctx, self, self._max_tokens, self._count_tokens)
         progress = ctx.scratch.setdefault((self, "progress"), _Progress())
         messages, count = request.messages, len(progress.covered)
         if not 0 < count < len(messages) or messages[:count] != progress.covered:
@@ -84,12 +84,12 @@ class CompactHistory:
             progress.covered = messages[:count]
 
         async def fit() -> list[Message]:
-            return await self._fit(Cuts(ctx, self, messages, budget), progress)
+            return await self._fit(Cuts(ctx, self, messages, allowance), progress)
 
-        return await ask_within(budget, request, fit, call_next)
+        return await ask_within(allowance, request, fit, call_next)
 
     async def _fit(self, cuts: Cuts, progress: _Progress) -> list[Message]:
-        room, cost = cuts.budget.room, cuts.budget.cost
+        room, cost = cuts.allowance.room, cuts.allowance.cost
         if not cuts.fits(len(progress.covered), room - cost(self._opening(progress, room))):
             await self._extend(cuts, progress)
         opening = self._opening(progress, room)
@@ -97,7 +97,7 @@ class CompactHistory:
             newest = cuts.after(cuts.places[-1])
             uncuttable = [m for m in newest if isinstance(m, UserMessage | AssistantMessage)]
             if cost([*opening, *uncuttable]) + room / 10 > room:
-                return cuts.trimmed(room)  # the work in hand comes before the summary
+                return cuts.trimmed(room)  # drop the summary to fit the prompt and newest reply
         return [*opening, *cuts.trimmed(room - cost(opening), start=len(progress.covered))]
 
     def _opening(self, progress: _Progress, room: float) -> list[Message]:
@@ -108,8 +108,8 @@ class CompactHistory:
 
     async def _extend(self, cuts: Cuts, progress: _Progress) -> None:
         """Summarise enough to free half the room, so that many steps pass before the next time."""
-        room, start, last = cuts.budget.room, len(progress.covered), cuts.places[-1]
-        free = room * (1 - _SUMMARY_SHARE) - cuts.budget.cost(cuts.kept_before(last))
+        room, start, last = cuts.allowance.room, len(progress.covered), cuts.places[-1]
+        free = room * (1 - _SUMMARY_SHARE) - cuts.allowance.cost(cuts.kept_before(last))
         cut = next((cut for cut in cuts.places if cuts.cost_from(cut) <= free / 2), last)
         drops_nothing = len(cuts.after(cut)) >= len(cuts.after(start))
         failed_lately = cuts.cost_from(0) < progress.failed_at + room / 2

@@ -14,27 +14,27 @@ from .._turn.hooks import ModelContext
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import Content, Message, TextPart, ToolResultMessage, UserMessage
-from ._budget import Budget
+from ._allowance import Allowance
 
 _OPENING = UserMessage("[The start of this conversation is left out.]")
-_LEAST_BYTES = 120  # the marker and a few words
+_LEAST_BYTES = 120  # a shortened result keeps the note that says so, and a few words
 
 
 class Cuts:
-    """One request's messages, at one budget.
+    """The ways to cut one request's messages so that they fit an allowance.
 
     Attributes:
         places: Every possible cut, in order.
     """
 
     def __init__(
-        self, ctx: ModelContext, hook: object, messages: Sequence[Message], budget: Budget
+        self, ctx: ModelContext, hook: object, messages: Sequence[Message], allowance: Allowance
     ) -> None:
         self.messages = messages
-        self.budget = budget
+        self.allowance = allowance
         self.places = [i for i, m in enumerate(messages) if not isinstance(m, ToolResultMessage)]
         self._users = [i for i in self.places if isinstance(messages[i], UserMessage)]
-        self._before = [0.0, *itertools.accumulate(budget.cost([m]) for m in messages)]
+        self._before = [0.0, *itertools.accumulate(allowance.cost([m]) for m in messages)]
         self._prompts = self._find_prompts(ctx, hook)
 
     def _find_prompts(self, ctx: ModelContext, hook: object) -> list[int]:
@@ -44,7 +44,7 @@ class Cuts:
             return []
         asked = [user for user in users if getattr(user, "source", "") == "prompt"]
         prompt = ctx.scratch.setdefault((hook, "prompt"), (asked or users)[-1])
-        # By equality if an outer hook has rebuilt the messages.
+        # An outer hook may have copied the messages, so fall back from identity to equality.
         found = [n for n, user in enumerate(users) if user is prompt] or [
             n for n, user in enumerate(users) if user == prompt
         ]
@@ -68,13 +68,14 @@ class Cuts:
 
     def fits(self, cut: int, room: float) -> bool:
         left = room - self.cost_from(cut)
-        return left >= 0 and self.budget.cost(self.kept_before(cut)) <= left
+        return left >= 0 and self.allowance.cost(self.kept_before(cut)) <= left
 
     def trimmed(self, room: float, *, start: int = 0) -> list[Message]:
         """What is left after the earliest cut that fits.
 
-        Only one cut in each half of `room` is tried, counted from the history's start. So a cut
-        holds while the history grows by that much, in later turns too, with nothing remembered.
+        The history is divided from its start into strides of half of `room`, and only the first
+        cut in each is tried. Later requests then choose the same cut until the history has grown
+        by a stride; a cut that moved at every step would defeat the provider's prompt cache.
         """
         stride, tried = max(room / 2, 1), -1.0
         for cut in self.places:
@@ -83,7 +84,7 @@ class Cuts:
                 tried = mark
                 if self.fits(cut, room):
                     return self.after(cut)
-        # No stride ends near enough to the newest messages.
+        # Even the last stride is too large, so try every cut.
         for cut in self.places:
             if cut >= start and self.fits(cut, room):
                 return self.after(cut)
@@ -102,7 +103,7 @@ class Cuts:
 
         largest = max(sum(map(_size, m.content)) for m in messages)
         caps = range(_LEAST_BYTES, max(largest, _LEAST_BYTES) + 1)
-        fitting = bisect.bisect(caps, room, key=lambda cap: self.budget.cost(capped(cap)))
+        fitting = bisect.bisect(caps, room, key=lambda cap: self.allowance.cost(capped(cap)))
         if not fitting:
             logger.warning(
                 "The prompt and the newest reply pass the history's budget and are sent whole, "
@@ -114,7 +115,8 @@ class Cuts:
 def _size(part: object) -> int:
     if isinstance(part, TextPart):
         return len(part.text.encode())
-    return max(len(getattr(part, "data", b"")), _LEAST_BYTES + 1)  # so the least cap drops any
+    # A tiny image still costs many tokens, so make it too large for the smallest cap.
+    return max(len(getattr(part, "data", b"")), _LEAST_BYTES + 1)
 
 
 def shorten(parts: Sequence[Content], max_bytes: int) -> tuple[Content, ...]:

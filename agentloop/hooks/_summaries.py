@@ -17,7 +17,7 @@ from .._values.messages import (
     text_of,
 )
 from .._wire.media import file_as_text
-from ._budget import CountTokens
+from ._allowance import CountTokens
 from ._cutting import shorten
 
 _MAX_PIECES = 8
@@ -34,7 +34,7 @@ def clip(text: str, max_tokens: float, count_tokens: CountTokens) -> str:
 
 
 def _as_text(message: Message) -> str:
-    """As plain text, any model can read it, whatever tools and media it knows."""
+    """The message as plain text, so that the summariser needs no support for tools or media."""
     if isinstance(message, ToolResultMessage):
         lines = [f"[result of {message.name}: {message.status}]"]
     else:
@@ -50,7 +50,7 @@ def _as_text(message: Message) -> str:
 
 
 def _pieces(messages: Sequence[Message], max_tokens: float, count: CountTokens) -> list[str]:
-    """Filled from the newest back, so that it is the oldest that find no place."""
+    """Split the transcript into requests, newest first, so that any excess drops the oldest."""
     pieces: list[list[str]] = [[]]
     left = max_tokens
     for message in reversed(messages):
@@ -79,7 +79,7 @@ async def write_summary(
     """Extend `summary`, which may be empty, to cover `messages` too."""
     max_summary_tokens = min(max_summary_tokens, max_input_tokens / 4)
     wish = f"Write the new summary, in at most {max(int(max_summary_tokens / 2), 1)} words."
-    fixed = count_tokens(f"{writer.instructions}{wish}") + 40  # and the tags
+    fixed = count_tokens(f"{writer.instructions}{wish}") + 40  # 40 for the prompt's tags
     room = max(max_input_tokens - max_summary_tokens - fixed, max_input_tokens / 4)
     summary = clip(summary, max_summary_tokens, count_tokens)
     for piece in _pieces(messages, room, count_tokens):

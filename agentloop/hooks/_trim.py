@@ -3,7 +3,7 @@
 from .._turn.hooks import ModelContext, NextModel
 from .._values.messages import AssistantMessage, Message
 from .._wire.request import Request
-from ._budget import CountTokens, ask_within, budget_for, check_options, estimate_tokens
+from ._allowance import CountTokens, allowance_for, ask_within, check_options, estimate_tokens
 from ._cutting import Cuts
 
 
@@ -27,9 +27,9 @@ class TrimHistory:
         self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:
         """Ask with what fits, and with less if the model finds that too long."""
-        budget = budget_for(ctx, self, self._max_tokens, self._count_tokens)
+        allowance = allowance_for(ctx, self, self._max_tokens, self._count_tokens)
 
         async def fit() -> list[Message]:
-            return Cuts(ctx, self, request.messages, budget).trimmed(budget.room)
+            return Cuts(ctx, self, request.messages, allowance).trimmed(allowance.room)
 
-        return await ask_within(budget, request, fit, call_next)
+        return await ask_within(allowance, request, fit, call_next)

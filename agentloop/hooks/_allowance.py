@@ -1,4 +1,4 @@
-"""What a request costs, what it may cost, and how a refusal lowers that."""
+"""Measuring a request against its allowance, which shrinks when a model finds it too large."""
 
 import math
 import re
@@ -23,6 +23,7 @@ from .._wire.media import file_as_text, is_image
 from .._wire.request import Request
 
 CountTokens: TypeAlias = Callable[[str], int]
+"""A history hook's `count_tokens`: how many tokens a string takes."""
 
 _MAX_SHRINKS = 5
 _FRAME_TOKENS, _FRAME_BYTES = 4, 40  # a role, an id and punctuation
@@ -31,7 +32,7 @@ _PAGE_TOKENS = 2500  # a PDF's page is read both as text and as an image
 
 
 def estimate_tokens(text: str) -> int:
-    """High for English, and about right for code, JSON and Chinese."""
+    """Overestimates English, and is about right for code, JSON and Chinese."""
     return math.ceil(len(text.encode()) / 3)
 
 
@@ -44,8 +45,8 @@ def check_options(max_tokens: int, count_tokens: CountTokens) -> None:
         )
 
 
-class Budget:
-    """One turn's allowance with one model.
+class Allowance:
+    """How large one turn's requests to one model may be.
 
     Attributes:
         room: What the messages may cost, once instructions and tools are paid for.
@@ -56,7 +57,7 @@ class Budget:
         self.count_tokens = count_tokens
         self._max_tokens = max_tokens
         self._learned_tokens = self._learned_bytes = math.inf
-        # Each entry holds its message, so that the id is not reused.
+        # Tokens and bytes by id(message). Holding the message stops Python from reusing its id.
         self._known: dict[int, tuple[Message, int, int]] = {}
 
     def start(self, request: Request) -> None:
@@ -74,7 +75,11 @@ class Budget:
         self._known = {id(message): self._measure(message) for message in request.messages}
 
     def cost(self, messages: Iterable[Message]) -> float:
-        """Tokens; or, where that is more, the same share of `room` as of the allowed bytes."""
+        """The messages' tokens.
+
+        Once a request was refused for its bytes, a message that takes a tenth of the allowed
+        bytes costs at least a tenth of `room`. So whatever fits `room` fits both limits.
+        """
         per_byte = self.room / self._learned_bytes
         return sum(max(tokens, size * per_byte) for _, tokens, size in map(self._measure, messages))
 
@@ -120,34 +125,34 @@ class Budget:
 def _media_tokens(part: ImagePart | FilePart) -> int:
     if is_image(part):
         return _IMAGE_TOKENS
-    # A compressed PDF hides its pages, and other files have none.
+    # Guess from the size if no page is found: the PDF is compressed, or the file is no PDF.
     pages = sum(1 for _ in re.finditer(rb"/Type\s?/Page\b", part.data))
     return _PAGE_TOKENS * (pages or 1 + len(part.data) // 100_000)
 
 
-def budget_for(
+def allowance_for(
     ctx: ModelContext, hook: object, max_tokens: int, count_tokens: CountTokens
-) -> Budget:
-    # By model, since what one of a Fallback's models refuses says nothing of the next.
-    key = (hook, "budget", ctx.model.name)
-    budget: Budget = ctx.scratch.setdefault(key, Budget(max_tokens, count_tokens))
-    return budget
+) -> Allowance:
+    # One for each model, or a small model's refusal would shrink requests to its fallback too.
+    key = (hook, "allowance", ctx.model.name)
+    allowance: Allowance = ctx.scratch.setdefault(key, Allowance(max_tokens, count_tokens))
+    return allowance
 
 
 async def ask_within(
-    budget: Budget,
+    allowance: Allowance,
     request: Request,
     fit: Callable[[], Awaitable[list[Message]]],
     call_next: NextModel,
 ) -> AssistantMessage:
     """Ask with the messages that `fit` gives, and with fewer each time they are too large."""
-    budget.start(request)
+    allowance.start(request)
     messages = await fit()
     for _ in range(_MAX_SHRINKS):
         try:
             return await call_next(request.replace(messages=messages))
         except (ModelError, PayloadTooLargeError) as error:
-            if not budget.shrink(messages, error):
+            if not allowance.shrink(messages, error):
                 raise
             refused, messages = messages, await fit()
             if messages == refused:
