@@ -47,6 +47,7 @@ class CompactHistory:
         instructions: Tells `model` what to keep, in place of the default advice.
         count_tokens: Counts the tokens of a string. By default, one for three bytes.
         hooks: For the summariser's own turns, such as `Tracing`.
+        max_summaries: How many summaries the hook keeps in memory for later turns.
     """
 
     def __init__(
@@ -58,8 +59,10 @@ class CompactHistory:
         instructions: str | None = None,
         count_tokens: CountTokens = estimate_tokens,
         hooks: Sequence[Hook] = (),
+        max_summaries: int = 1000,
     ) -> None:
         check_options(max_tokens, count_tokens)
+        require_count("max_summaries", max_summaries, minimum=0)
         if max_input_tokens is not None:
             require_count("max_input_tokens", max_input_tokens)
         instructions = _INSTRUCTIONS if instructions is None else instructions
@@ -67,7 +70,7 @@ class CompactHistory:
         self._max_tokens = max_tokens
         self._max_input_tokens = max_input_tokens
         self._count_tokens = count_tokens
-        self._summaries = Summaries()
+        self._summaries = Summaries(max_summaries)
 
     def __repr__(self) -> str:
         return f"CompactHistory({self._writer.model!r}, max_tokens={self._max_tokens})"
@@ -77,9 +80,11 @@ class CompactHistory:
     ) -> AssistantMessage:
         """Ask with what fits, and with less if the model finds that too long."""
         allowance = allowance_for(ctx, self, self._max_tokens, self._count_tokens)
+        is_first = (self, "progress") not in ctx.scratch
         progress = ctx.scratch.setdefault((self, "progress"), _Progress())
         messages, count = request.messages, len(progress.covered)
-        if not 0 < count < len(messages) or messages[:count] != progress.covered:
+        # A search hashes the whole history, so repeat it only if an outer hook changed that.
+        if is_first or count >= len(messages) or messages[:count] != progress.covered:
             count, progress.summary = self._summaries.find(messages)
             progress.covered = messages[:count]
 

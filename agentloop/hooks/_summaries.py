@@ -1,8 +1,8 @@
 """Writing a summary in bounded pieces, and finding it again in a later turn."""
 
-import weakref
-from collections.abc import Sequence
-from typing import TypeAlias
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 
 from .._turn.agent import Agent
 from .._values.errors import AgentloopError
@@ -21,7 +21,6 @@ from ._allowance import CountTokens
 from ._cutting import shorten
 
 _MAX_PIECES = 8
-_Refs: TypeAlias = tuple[weakref.ref[Message], ...]
 
 
 def clip(text: str, max_tokens: float, count_tokens: CountTokens) -> str:
@@ -96,28 +95,41 @@ async def write_summary(
     return summary
 
 
-class Summaries:
-    """Each summary is kept only while the caller keeps every message that it covers."""
+def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
+    """For each message, a digest of it and of all the messages before it."""
+    running = hashlib.sha256()
+    for message in messages:
+        media = [part.data for part in message.content if isinstance(part, ImagePart | FilePart)]
+        for data in _as_text(message).encode(errors="surrogatepass"), *media:
+            running.update(hashlib.sha256(data).digest())
+        yield running.digest()
 
-    def __init__(self) -> None:
-        self._by_last: dict[int, tuple[_Refs, str]] = {}
+
+class Summaries:
+    """The most recently used summaries, each under a digest of all the messages that it covers.
+
+    A digest finds a history again after a store or a dump has rebuilt it, and keeps no message
+    alive. A history finds a summary only if it holds everything that the summariser read.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._by_digest: OrderedDict[bytes, str] = OrderedDict()  # the next to be dropped first
 
     def keep(self, covered: Sequence[Message], summary: str, *, replaces: int) -> None:
         """`replaces` is how many of the messages the summary before this one covered."""
-        entries, key = self._by_last, id(covered[-1])
-
-        def forget(_: object) -> None:
-            entries.pop(key, None)
-
-        if replaces:
-            entries.pop(id(covered[replaces - 1]), None)
-        entries[key] = tuple(weakref.ref(message, forget) for message in covered), summary
+        digests = list(_digests(covered))
+        # The older summary goes first, but not yet: another branch of the history may need it.
+        if replaces and digests[replaces - 1] in self._by_digest:
+            self._by_digest.move_to_end(digests[replaces - 1], last=False)
+        self._by_digest[digests[-1]] = summary
+        if len(self._by_digest) > self._capacity:
+            self._by_digest.popitem(last=False)
 
     def find(self, messages: Sequence[Message]) -> tuple[int, str]:
         """How many of the first messages have a summary, and its text."""
-        for count in range(len(messages) - 1, 0, -1):
-            refs, summary = self._by_last.get(id(messages[count - 1]), ((), ""))
-            # All of them, by identity: no conversation may be given another's summary.
-            if len(refs) == count and all(r() is m for r, m in zip(refs, messages, strict=False)):
-                return count, summary
+        for count, digest in reversed(list(enumerate(_digests(messages[:-1]), 1))):
+            if digest in self._by_digest:
+                self._by_digest.move_to_end(digest)
+                return count, self._by_digest[digest]
         return 0, ""

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from agentloop import (
     Agent,
+    Approve,
     AssistantMessage,
     ConfigError,
     ImagePart,
@@ -19,9 +20,14 @@ from agentloop import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    dump_messages,
+    load_messages,
+    open_scheduler,
+    tool,
 )
 from agentloop.hooks import CompactHistory, TrimHistory
 from agentloop.models import OpenAIChat
+from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel, Wait, check_history, open_model_server
 
 
@@ -29,9 +35,9 @@ def trim(max_tokens):
     return TrimHistory(max_tokens=max_tokens, count_tokens=len)
 
 
-def compact(max_tokens, writer=None):
+def compact(max_tokens, writer=None, **options):
     writer = writer or ScriptedModel(lambda _: "gist " * 1000)
-    return CompactHistory(writer, max_tokens=max_tokens, count_tokens=len)
+    return CompactHistory(writer, max_tokens=max_tokens, count_tokens=len, **options)
 
 
 both = pytest.mark.parametrize("make", [trim, compact])
@@ -199,18 +205,64 @@ async def test_summary_stays_with_its_conversation():
     assert [r.messages[0].text.split()[-1] for r in model.requests] == ["secret", "plain"]
 
 
-async def test_summary_is_forgotten():
-    """The hook keeps neither the messages nor their summary once the caller drops them."""
+async def test_summarised_messages_are_forgotten():
+    """The hook keeps no message once the caller drops them."""
     hook = compact(3000)
     agent = Agent(ScriptedModel("ok", record=False), hooks=[hook])
     result = await agent.run("go", history=chat(20))
     oldest = weakref.ref(result.messages[0])
-    assert hook._summaries._by_last
     del result
     await trio.lowlevel.checkpoint()
     gc.collect()
     assert oldest() is None
-    assert not hook._summaries._by_last
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+async def test_summaries_cost_the_same_however_the_history_travels(pauses, tmp_path):
+    """Kept in memory, dumped or stored, a conversation makes the same requests of both models."""
+
+    async def converse(take_turn):
+        writer = ScriptedModel(lambda request: f"gist {len(request.messages[0].text)}")
+        call = Call("read", {"length": 100}, id="c")
+        model = ScriptedModel(lambda r: call if isinstance(r.messages[-1], UserMessage) else "ok")
+        tools = [tool(read, needs_approval=pauses)]
+        agent, history = Agent(model, tools=tools, hooks=[compact(2000, writer)]), ()
+        for number in range(20):
+            result = await take_turn(agent, f"{number:0100}", history, None)
+            if pauses:
+                answers = {result.pending[0].id: Approve()}
+                result = await take_turn(agent, None, result.messages, answers)
+            history = result.messages
+        return [[m.text for m in r.messages] for r in writer.requests + model.requests]
+
+    async def kept(agent, prompt, history, answers):
+        return await agent.run(prompt, history=history, answers=answers)
+
+    async def dumped(agent, prompt, history, answers):
+        return await kept(agent, prompt, load_messages(dump_messages(history)), answers)
+
+    async def stored(agent, prompt, _, answers):
+        handle = await scheduler.start_turn(agent, prompt, conversation_id="c", answers=answers)
+        return await handle.wait()
+
+    expected = await converse(kept)
+    assert 40 < len(expected) < 55
+    assert await converse(dumped) == expected
+    async with open_store(tmp_path / "s.db") as store, open_scheduler(store=store) as scheduler:
+        assert await converse(stored) == expected
+
+
+@pytest.mark.parametrize(("kept", "written"), [(0, "abacab"), (2, "abcb"), (3, "abc")])
+async def test_only_the_most_recently_used_summaries_are_kept(kept, written):
+    """Conversations that differ only in an image each have their own, up to max_summaries."""
+    writer, wrote = ScriptedModel(lambda _: "gist"), ""
+    agent = Agent(ScriptedModel(lambda _: "ok"), hooks=[compact(3000, writer, max_summaries=kept)])
+    for name in "abacab":
+        history = [UserMessage(ImagePart(name.encode(), "image/png")), *chat(20)]
+        writer.requests.clear()
+        await agent.run("go", history=history)
+        wrote += name * bool(writer.requests)
+    assert wrote == written
 
 
 @pytest.mark.parametrize("failure", [ModelError("Down.", kind="server"), RuntimeError(), " "])
