@@ -64,6 +64,7 @@ class SQLite:
         self._path = path = path.expanduser().absolute()
         with self._explaining(), contextlib.ExitStack() as opened:
             self._find_or_create(create)
+            _mend_log_modes(path.resolve())
             self._writer = _Connection(path)
             opened.callback(self._writer.raw.close)
             self._prepare(self._writer)
@@ -143,6 +144,34 @@ class SQLite:
                 next_action=f"Check that the folder of {self._path.name} exists, is writable and "
                 "has room, and that no other program holds the file locked.",
             ) from error
+
+
+def _mend_log_modes(path: Path) -> None:
+    """Make SQLite's files beside the store writable again, if the store itself is.
+
+    SQLite creates them with the store's mode, so opening a read-only store leaves read-only ones,
+    which block every later write. Deleting them instead could lose commits.
+    """
+    if not _is_writable(path):
+        return
+    for log in (Path(f"{path}-{suffix}") for suffix in ("wal", "shm", "journal")):
+        if _is_writable(log) or log.is_symlink():  # SQLite refuses a link here
+            continue
+        try:
+            log.chmod(path.stat().st_mode & 0o777)
+        except FileNotFoundError:  # they exist only while in use, or after a fault
+            pass
+        except OSError as error:
+            raise StoreError(
+                f"{log} is not writable, and its mode cannot be changed: {error.strerror}.",
+                next_action=f"Give it the owner and mode of {path.name}. Do not delete it: "
+                "it may hold committed turns.",
+            ) from error
+
+
+def _is_writable(path: Path) -> bool:
+    # Not by opening it: closing any descriptor of a file drops this process's SQLite locks on it.
+    return os.access(path, os.R_OK | os.W_OK)
 
 
 def _switch_to_wal(connection: _Connection) -> None:
