@@ -11,7 +11,12 @@ from .._values.errors import ConfigError
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message, Prompt
 from .._values.results import TurnResult
-from ._findings import UNCANCELLED, CancellationCheckError, CancellationFinding, CancellationReport
+from ._findings import (
+    UNCANCELLED,
+    CancellationFinding,
+    CancellationReport,
+    check_failed,
+)
 from ._internals import require_known_trio, seeded_scheduling
 from ._setup import Setup
 from ._trial import Trial
@@ -80,7 +85,7 @@ def check_cancellation(
         findings, report, note = _replay(setup, replay) if replay else _explore(setup, max_points)
     if not findings:
         return report
-    failure = CancellationCheckError._of(findings, report, note, replayed=bool(replay))
+    failure = check_failed(findings, report, note, replayed=bool(replay))
     if not replay:
         raise failure
     for finding in findings:

@@ -1,7 +1,7 @@
 """What `check_cancellation` found, and how it is told."""
 
 from collections.abc import Sequence
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 import attrs
 
@@ -101,26 +101,25 @@ class CancellationCheckError(AgentloopError, AssertionError):
     findings: tuple[CancellationFinding, ...]
     report: CancellationReport
 
-    @classmethod
-    def _of(
-        cls,
-        findings: Sequence[CancellationFinding],
-        report: CancellationReport,
-        note: str,
-        *,
-        replayed: bool,
-    ) -> Self:
-        groups: dict[object, list[CancellationFinding]] = {}
-        for finding in findings:
-            groups.setdefault((finding.cause, finding.tool, finding.fix), []).append(finding)
-        heading = f"Found {len(groups)} problem{'s' * (len(groups) > 1)}. {report} {note}".strip()
-        problems = (_describe(group, replayed) for group in groups.values())
-        error = cls("\n\n".join([heading, *problems]), next_action=findings[0].fix)
-        error.findings, error.report = tuple(findings), report
-        return error
-
     def __str__(self) -> str:
         return self.message
+
+
+def check_failed(
+    findings: Sequence[CancellationFinding],
+    report: CancellationReport,
+    note: str,
+    *,
+    replayed: bool,
+) -> CancellationCheckError:
+    groups: dict[object, list[CancellationFinding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.cause, finding.tool, finding.fix), []).append(finding)
+    heading = f"Found {len(groups)} problem{'s' * (len(groups) > 1)}. {report} {note}".strip()
+    problems = (_describe(group, replayed) for group in groups.values())
+    error = CancellationCheckError("\n\n".join([heading, *problems]), next_action=findings[0].fix)
+    error.findings, error.report = tuple(findings), report
+    return error
 
 
 def _describe(group: list[CancellationFinding], replayed: bool) -> str:

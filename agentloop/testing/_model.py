@@ -58,13 +58,6 @@ class ScriptedModel:
     def __repr__(self) -> str:
         return f"ScriptedModel(name={self.name!r})"
 
-    def _rewound(self) -> "ScriptedModel":
-        """A copy that starts from the first reply."""
-        fresh = copy.copy(self)
-        fresh._script = self._script.rewound()
-        fresh.requests = fresh._script.requests
-        return fresh
-
     async def respond(self, request: Request, reply: Reply) -> None:
         """Play the next reply into `reply`."""
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -90,6 +83,14 @@ class ScriptedModel:
                 case Finish():
                     reply.finish_reason = item.reason
             await reply.flush()
+
+
+def rewound(model: ScriptedModel) -> ScriptedModel:
+    """A copy of `model` that starts from the first reply."""
+    fresh = copy.copy(model)
+    fresh._script = script = model._script.rewound()  # noqa: SLF001
+    fresh.requests = script.requests
+    return fresh
 
 
 def _add_reasoning(reply: Reply, part: ReasoningPart) -> None:

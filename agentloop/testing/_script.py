@@ -1,6 +1,5 @@
 """Scripts: what a fake model says, whichever way it is asked."""
 
-import copy
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -116,9 +115,7 @@ class Script:
         self._length = len(replies)
 
     def rewound(self) -> "Script":
-        fresh = copy.copy(self)
-        fresh.requests, fresh._replies = [], deque(self._all_replies)
-        return fresh
+        return Script([self._function] if self._function else self._all_replies, record=self.record)
 
     async def reply_to(self, request: Request) -> tuple[Item, ...]:
         if self.record:

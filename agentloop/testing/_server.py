@@ -175,6 +175,6 @@ async def open_model_server(
         server = ModelServer(script, port=port, max_request_bytes=max_request_bytes)
         async with trio.open_nursery() as nursery:
             serve = functools.partial(trio.serve_listeners, handler_nursery=nursery)
-            await nursery.start(serve, server._serve, [listener], name="model server")
+            await nursery.start(serve, server._serve, [listener], name="model server")  # noqa: SLF001
             yield server
             nursery.cancel_scope.cancel()

@@ -20,7 +20,7 @@ from .._values.groups import lone_leaf
 from .._values.results import TurnResult
 from ._internals import incoming_cancellation, place_in, waits_for_real_work
 from ._judging import Judge
-from ._model import ScriptedModel
+from ._model import ScriptedModel, rewound
 from ._setup import Setup
 from ._watching import CURRENT_CALL, WatchedCall, led_to, watch
 
@@ -184,7 +184,7 @@ class Trial(trio.abc.Instrument):
                 f"The agent cannot be a {type(agent).__name__}.",
                 next_action="Pass an Agent, or a function of no arguments that makes one.",
             )
-        model = agent.model._rewound() if isinstance(agent.model, ScriptedModel) else agent.model
+        model = rewound(agent.model) if isinstance(agent.model, ScriptedModel) else agent.model
         return agent.replace(model=model, tools=[watch(tool, self.calls) for tool in agent.tools])
 
     async def _take_turn(self, agent: Agent[Any, Any], deps: object) -> TurnResult[Any]:
