@@ -4,9 +4,9 @@ from ._scheduler.handle import TurnHandle
 from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
 from ._tools.definition import client_tool, tool
-from ._tools.tools import Tool
+from ._tools.tools import Approval, Tool
 from ._turn.agent import Agent
-from ._turn.hooks import ModelContext, ModelHook, NextModel, NextTool, ToolHook
+from ._turn.hooks import Hook, ModelContext, ModelHook, NextModel, NextTool, ToolHook
 from ._turn.turn import Turn, TurnStatistics
 from ._values.errors import (
     AgentloopError,
@@ -16,6 +16,7 @@ from ._values.errors import (
     LimitExceededError,
     McpError,
     ModelError,
+    ModelErrorKind,
     OutputError,
     PaginationError,
     PayloadTooLargeError,
@@ -45,19 +46,25 @@ from ._values.events import (
 from ._values.limits import Limits
 from ._values.messages import (
     AssistantMessage,
+    Content,
     FilePart,
+    FinishReason,
     ImagePart,
     Message,
     Prompt,
+    ProviderData,
     ProviderPart,
     ReasoningPart,
+    ReplyPart,
+    ResultStatus,
     TextPart,
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    UserSource,
 )
-from ._values.pausing import Answer, Approve, Deny, PendingCall, Provide
-from ._values.results import ErrorInfo, TurnResult
+from ._values.pausing import Answer, Approve, Deny, PendingCall, PendingKind, Provide
+from ._values.results import ErrorInfo, TurnResult, TurnStatus
 from ._values.serial import dump_event, dump_messages, load_event, load_messages
 from ._values.usage import Usage
 
@@ -65,16 +72,20 @@ __all__ = [
     "Agent",
     "AgentloopError",
     "Answer",
+    "Approval",
     "Approve",
     "AssistantMessage",
     "ConfigError",
+    "Content",
     "ConversationBusyError",
     "CustomEvent",
     "Deny",
     "ErrorInfo",
     "Event",
     "FilePart",
+    "FinishReason",
     "HistoryError",
+    "Hook",
     "ImagePart",
     "LimitExceededError",
     "Limits",
@@ -82,6 +93,7 @@ __all__ = [
     "Message",
     "ModelContext",
     "ModelError",
+    "ModelErrorKind",
     "ModelHook",
     "NextModel",
     "NextTool",
@@ -89,11 +101,15 @@ __all__ = [
     "PaginationError",
     "PayloadTooLargeError",
     "PendingCall",
+    "PendingKind",
     "Prompt",
     "Provide",
+    "ProviderData",
     "ProviderPart",
     "ReasoningDelta",
     "ReasoningPart",
+    "ReplyPart",
+    "ResultStatus",
     "Retrying",
     "Scheduler",
     "SchedulerBusyError",
@@ -122,9 +138,11 @@ __all__ = [
     "TurnResult",
     "TurnStarted",
     "TurnStatistics",
+    "TurnStatus",
     "UnreadableBodyError",
     "Usage",
     "UserMessage",
+    "UserSource",
     "client_tool",
     "dump_event",
     "dump_messages",

@@ -27,6 +27,8 @@ MADE_FOR_YOU = re.compile(
     r"CancellationReport|Client|ModelContext|ModelServer|RemoteTurnHandle|Scheduler|Store|Tool"
     r"|ToolContext|Turn|TurnHandle|Worker"
 )
+# Our shorthand for types that Python or ASGI defines, which users spell in their own way.
+STANDARD_TYPES = {"App", "Scope", "StrPath"}
 
 
 def is_ours(thing):
@@ -152,6 +154,48 @@ def test_every_export_and_method_is_documented():
                 and not value.__doc__
             ]
     assert not bare
+
+
+def aliases_in(module):
+    """The names that a module assigns at its top level, and that are spelled as types are."""
+    for node in ast.parse(inspect.getsource(module)).body:
+        for target in getattr(node, "targets", [getattr(node, "target", None)]):
+            name = getattr(target, "id", "")
+            if re.match(r"_?[A-Z][a-z]", name) and not isinstance(
+                vars(module)[name], typing.TypeVar
+            ):
+                yield name
+
+
+def public_annotations(node):
+    """The annotations in a function's signature, or of a class's public members."""
+    if isinstance(node, ast.ClassDef):
+        for member in node.body:
+            name = getattr(member, "name", getattr(getattr(member, "target", None), "id", "_"))
+            if not name.startswith("_") or name in ("__init__", *PROTOCOL_METHODS):
+                yield from public_annotations(member)
+    elif isinstance(node, ast.AnnAssign):
+        yield node.annotation
+    else:
+        yield from (arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg))
+        yield node.returns
+
+
+def test_every_alias_in_a_signature_is_exported():
+    """A user who annotates what they pass or receive can import the name that we show."""
+    ours = [thing for _, thing in exports() if is_ours(thing)]
+    modules = [module for name, module in sys.modules.items() if name.startswith("agentloop.")]
+    aliases = {name for module in modules for name in aliases_in(module)}
+    used = set()
+    for thing in ours:
+        for owner in filter(is_ours, getattr(thing, "__mro__", [thing])):
+            for node in ast.parse(inspect.getsource(sys.modules[owner.__module__])).body:
+                if getattr(node, "name", None) == owner.__name__:  # with a function's overloads
+                    for annotation in filter(None, public_annotations(node)):
+                        used.update(re.findall(r"\w+", ast.unparse(annotation)))
+    assert {"Content", "Hook", "TurnStatus"} <= used & aliases
+    missing = (used & aliases) - STANDARD_TYPES - {name.rpartition(".")[2] for name, _ in exports()}
+    assert not missing, ", ".join(missing)
 
 
 if __name__ == "__main__":

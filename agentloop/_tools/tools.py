@@ -22,6 +22,7 @@ Q = ParamSpec("Q")
 T = TypeVar("T")
 
 Approval = bool | Callable[[ToolContext[Any], dict[str, Any]], bool | Awaitable[bool]]
+"""A tool's `needs_approval`: a bool, or a sync or async function of `(ctx, arguments)`."""
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

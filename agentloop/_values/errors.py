@@ -17,6 +17,7 @@ ModelErrorKind = Literal[
     "network",
     "protocol",
 ]
+"""Why a model failed, as in `ModelError.kind`."""
 
 
 class AgentloopError(Exception):

@@ -16,9 +16,13 @@ from .errors import ConfigError
 FinishReason: TypeAlias = Literal[
     "stop", "tool_calls", "length", "refusal", "continue", "interrupted"
 ]
+"""Why a reply ended, as in `AssistantMessage.finish_reason`."""
 ResultStatus: TypeAlias = Literal["ok", "error", "interrupted", "not_run"]
+"""How a tool call ended, as in `ToolResultMessage.status`."""
 UserSource: TypeAlias = Literal["prompt", "steer", "correction"]
+"""Where a user message came from, as in `UserMessage.source`."""
 ProviderData: TypeAlias = Mapping[str, Any]
+"""A provider's own JSON on a part, which is sent back only to that provider."""
 
 
 def _one_of(literal: Any) -> Any:
@@ -150,7 +154,9 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
 
 
 Content: TypeAlias = TextPart | ImagePart | FilePart
+"""A part of a user's message or of a tool's result."""
 ReplyPart: TypeAlias = TextPart | ReasoningPart | ToolCall | ProviderPart
+"""A part of a model's reply."""
 Prompt: TypeAlias = str | Content | Sequence[str | Content]
 """What a user says: text, a part, or a sequence of them."""
 

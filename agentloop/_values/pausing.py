@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 PendingKind: TypeAlias = Literal["approval", "client", "waiting"]
+"""What a call waits for, as in `PendingCall.kind`."""
 
 
 @attrs.frozen(kw_only=True)

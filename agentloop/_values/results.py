@@ -13,6 +13,7 @@ from .usage import Usage
 
 OutputT = TypeVar("OutputT", covariant=True, default=str)
 TurnStatus: TypeAlias = Literal["completed", "paused", "stopped", "failed"]
+"""How a turn ended, as in `TurnResult.status`."""
 
 _WITHOUT_OUTPUT = {
     "paused": "Answer result.pending, with history=result.messages and answers=.",

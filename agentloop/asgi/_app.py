@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ..store import TurnRecord
 
 Authenticate: TypeAlias = Callable[[HTTPRequest], Awaitable[Caller | None]]
+"""`create_app`'s `authenticate`: gives a request's `Caller`, or `None` to refuse it."""
 
 _ROUTE = re.compile(r"/|/threads/(.+)/(events|stop|messages)", re.DOTALL)
 

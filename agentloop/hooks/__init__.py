@@ -1,6 +1,7 @@
 """Hooks that keep a long history within a model's context."""
 
+from ._allowance import CountTokens
 from ._compact import CompactHistory
 from ._trim import TrimHistory
 
-__all__ = ["CompactHistory", "TrimHistory"]
+__all__ = ["CompactHistory", "CountTokens", "TrimHistory"]

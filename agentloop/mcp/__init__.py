@@ -6,5 +6,6 @@ with needs_extra("mcp"):
     from mcp import Client as _Client  # noqa: F401 (missing from the SDK before version 2)
 
 from ._open import open_mcp
+from ._tools import Choice
 
-__all__ = ["open_mcp"]
+__all__ = ["Choice", "open_mcp"]

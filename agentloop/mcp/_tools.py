@@ -17,6 +17,7 @@ from ._calls import call_tool
 from ._session import Session
 
 Choice: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
+"""Some of a server's tools: a bool, their names, or a function of `mcp.types.Tool`."""
 
 _CHOICES = ("include", "needs_approval", "idempotent")
 _MAX_NAME = 64

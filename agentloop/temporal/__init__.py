@@ -7,6 +7,7 @@ with needs_extra("temporal"):
 
 from ._client import Client, open_client
 from ._handle import RemoteTurnHandle
+from ._jobs import FromMetadata
 from ._worker import Worker, open_worker
 
-__all__ = ["Client", "RemoteTurnHandle", "Worker", "open_client", "open_worker"]
+__all__ = ["Client", "FromMetadata", "RemoteTurnHandle", "Worker", "open_client", "open_worker"]

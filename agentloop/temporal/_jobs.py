@@ -27,6 +27,7 @@ from ..store import Store, _queueing
 
 T = TypeVar("T")
 FromMetadata: TypeAlias = Callable[[Mapping[str, Any]], T | Awaitable[T]]
+"""A sync or async function that makes a worker's agent or deps from a turn's metadata."""
 
 _AT_ONCE = 0.0
 _SHORTLY = 1.0

@@ -18,6 +18,7 @@ Cause: TypeAlias = Literal[
     "no_tool",
     "differs",
 ]
+"""The kind of a fault, as in `CancellationFinding.cause`."""
 UNCANCELLED = "uncancelled"
 
 _REMEDIES: dict[Cause, str] = {

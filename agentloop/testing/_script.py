@@ -81,7 +81,9 @@ class Finish:
 
 Item: TypeAlias = str | ReasoningPart | Call | Wait | Finish | Usage | BaseException
 ScriptedReply: TypeAlias = Item | Sequence[Item]
+"""One reply of a script: an item, or a list of the items that `ScriptedModel` names."""
 ReplyFunction: TypeAlias = Callable[[Request], ScriptedReply | Awaitable[ScriptedReply]]
+"""A script as a sync or async function, from each `Request` to its reply."""
 
 
 def _as_items(reply: object) -> tuple[Item, ...]:

@@ -2,6 +2,14 @@
 
 from ._bodies import read_bytes, read_json
 from ._commands import CommandResult, run_command
-from ._pages import collect_items, iter_items
+from ._pages import FetchPage, collect_items, iter_items
 
-__all__ = ["CommandResult", "collect_items", "iter_items", "read_bytes", "read_json", "run_command"]
+__all__ = [
+    "CommandResult",
+    "FetchPage",
+    "collect_items",
+    "iter_items",
+    "read_bytes",
+    "read_json",
+    "run_command",
+]

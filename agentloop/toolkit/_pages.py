@@ -14,6 +14,7 @@ from .._values.limits import require_count
 
 T = TypeVar("T")
 FetchPage = Callable[[Any], Awaitable[tuple[Iterable[T], Any]]]
+"""An async function from a cursor to `(items, next_cursor)`."""
 
 _ITEMS_PER_CHECKPOINT = 256
 
