@@ -3,18 +3,23 @@
 import argparse
 import codecs
 import contextlib
+import functools
 import io
+import json
+import logging
 import os
 import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import trio
+from bs4 import UnicodeDammit
 
 from agentloop import AgentloopError, ToolContext, ToolError
 from agentloop.models import Model, make_model
@@ -23,14 +28,16 @@ MAX_FILE_BYTES = 8 * 2**20
 MAX_PAGE_CHARS = 30_000
 MAX_MATCHES = 200
 NEWLINE = re.compile(r"\r\n|\r|\n")
-# UTF-32 is first because its mark begins with that of UTF-16.
-BOMS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 SKIPPED_FOLDERS = ("node_modules", "__pycache__")
 FLAGS = {
     "model": "--model ",
     "base_url": "--base-url",
     "api_key": "MODEL_API_KEY (with --base-url)",
 }
+# What --encoding named. As a context variable it reaches every tool, whose deps are only a folder.
+ENCODING: ContextVar[str | None] = ContextVar("ENCODING", default=None)
+# bs4 would warn of each empty or binary file that a search passes over.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
@@ -41,28 +48,39 @@ class TextFile:
     encoding: str = "utf-8"
     bom: bytes = b""
     whole: bool = True
+    guessed: bool = False
 
     @property
     def lines(self) -> list[str]:
         return NEWLINE.sub("\n", self.text).removesuffix("\n").split("\n")
 
 
-def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES, legacy: str = "cp1252") -> TextFile:
-    """Read the start of a file: as its BOM says, or as UTF-8, or else as `legacy`."""
+def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> TextFile:
+    """Read the start of a file: as its BOM says, or as UTF-8, or else as --encoding says."""
     if not path.is_file():  # Opening a pipe would hang.
         raise ToolError(f"{path.name} is missing, or is not a file. Check the path.")
     with path.open("rb") as file:
         data = file.read(max_bytes)
         whole = not file.read(1)
-    marked = [name for name in BOMS if data.startswith("\ufeff".encode(name))][:1]
-    bom = "\ufeff".encode(marked[0]) if marked else b""
-    if not data.startswith(b"%PDF-"):
-        for encoding in marked or ["utf-8", legacy]:
-            with contextlib.suppress(UnicodeError):
-                text = codecs.getincrementaldecoder(encoding)().decode(data[len(bom) :], whole)
-                if "\0" not in text:
-                    return TextFile(text, encoding, bom, whole)
-    raise ToolError(f"{path.name} is binary, or in an unknown encoding. Save it as UTF-8 text.")
+    if not whole:  # Half a character at the end would make all of the file look like cp1252.
+        cut = codecs.getincrementaldecoder(json.detect_encoding(data))("ignore")
+        cut.decode(data)
+        data = data.removesuffix(cut.getstate()[0])
+    read = UnicodeDammit(data, user_encodings=["utf-8", ENCODING.get() or "cp1252"])
+    text, encoding = (
+        read.unicode_markup or "",
+        codecs.lookup(read.original_encoding or "utf-8").name,
+    )
+    if "\0" in text or text.startswith("%PDF-") or (text and read.contains_replacement_characters):
+        raise ToolError(f"{path.name} is binary, or in an unknown encoding. Save it as UTF-8 text.")
+    if guessed := not encoding.startswith("utf") and encoding != ENCODING.get():
+        note_guess(path, encoding)
+    return TextFile(text, encoding, data.removesuffix(read.markup), whole, guessed)
+
+
+@functools.lru_cache(maxsize=4096)  # Every search reads the file again; the user is told once.
+def note_guess(path: Path, encoding: str) -> None:
+    note(f"{path} is not UTF-8, so it was read as {encoding}. Choose another with --encoding NAME.")
 
 
 @contextlib.contextmanager
@@ -153,7 +171,7 @@ def read_file(
         page.append(f"[There are only {len(lines)} lines.]")
     if not file.whole:
         page.append(f"[Only the first {MAX_FILE_BYTES:,} bytes of this file can be read.]")
-    if not file.encoding.startswith("utf"):
+    if file.guessed:
         page.append(f"[This file is not UTF-8. It was read as {file.encoding}, a guess.]")
     return "\n".join(page)
 
@@ -184,7 +202,19 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument(
         "--base-url", metavar="URL", help="another server; its key, if any, is in MODEL_API_KEY"
     )
+    parser.add_argument("--encoding", metavar="NAME", help="of files that are not Unicode")
     return parser
+
+
+def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    options = parser.parse_args()
+    if options.encoding is not None:
+        try:
+            "a".encode(options.encoding)
+        except (LookupError, ValueError):
+            parser.error("--encoding is unknown; use a name such as cp1251 or shift_jis")
+        ENCODING.set(codecs.lookup(options.encoding).name)
+    return options
 
 
 def choose_model(options: argparse.Namespace) -> Model | str:

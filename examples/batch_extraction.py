@@ -47,9 +47,9 @@ def build_agent(model: Model | str) -> Agent[None, Record]:
     return Agent(model, instructions=INSTRUCTIONS, output=Record)
 
 
-def read_document(path: Path, *, max_bytes: int, encoding: str) -> tuple[str, str]:
+def read_document(path: Path, *, max_bytes: int) -> tuple[str, str]:
     """The text, and the encoding that it was read in."""
-    file = load(path, max_bytes=max_bytes, legacy=encoding)
+    file = load(path, max_bytes=max_bytes)
     if not file.whole:
         raise ConfigError(f"It is over {max_bytes:,} bytes.", next_action="Raise --max-bytes.")
     if not file.text.strip():
@@ -88,7 +88,6 @@ class Batch:
     out: Path
     jobs: int = 8
     max_bytes: int = 200_000
-    encoding: str = "cp1252"
     counts: Counter[str] = field(default_factory=Counter, init=False)
     network_failures: int = field(default=0, init=False)
 
@@ -119,7 +118,7 @@ class Batch:
     async def work(
         self, scheduler: Scheduler, names: Iterator[str], out: BinaryIO, bar: Progress
     ) -> None:
-        read = partial(read_document, max_bytes=self.max_bytes, encoding=self.encoding)
+        read = partial(read_document, max_bytes=self.max_bytes)
         for name in names:
             try:
                 text, encoding = await trio.to_thread.run_sync(read, self.folder / name)
@@ -178,18 +177,11 @@ def main() -> int:
     parser.add_argument("--out", type=Path, required=True, help="the JSON Lines file to add to")
     parser.add_argument("--jobs", type=int, default=Batch.jobs, help="documents at a time")
     parser.add_argument("--max-bytes", type=int, default=Batch.max_bytes, help="for each document")
-    parser.add_argument("--encoding", default=Batch.encoding, help="of files that are not UTF-8")
-    options = parser.parse_args()
+    options = _shared.parse_options(parser)
     if min(options.jobs, options.max_bytes) < 1:
         parser.error("--jobs and --max-bytes must be 1 or more")
-    try:
-        "a".encode(options.encoding)
-    except LookupError:
-        parser.error("--encoding is unknown; use a name such as cp1251 or shift_jis")
     agent = build_agent(_shared.choose_model(options))
-    batch = Batch(
-        agent, options.folder, options.out, options.jobs, options.max_bytes, options.encoding
-    )
+    batch = Batch(agent, options.folder, options.out, options.jobs, options.max_bytes)
     if not any(batch.documents()):
         parser.error("the folder has no documents; name one that holds text files")
     status = trio.run(run_until_signal, batch)

@@ -164,7 +164,7 @@ def ask_user(call: PendingCall) -> Approve | Deny:
 def main() -> int:
     parser = _shared.new_parser(__doc__)
     parser.add_argument("task")
-    options = parser.parse_args()
+    options = _shared.parse_options(parser)
     agent = build_agent(_shared.choose_model(options))
     result = trio.run(show_turn, agent, options.folder, options.task, (), None)
     # A paused turn is only its history, so nothing runs while the user thinks.

@@ -81,7 +81,7 @@ def main() -> int:
     parser = _shared.new_parser(__doc__)
     parser.add_argument("question")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    options = parser.parse_args()
+    options = _shared.parse_options(parser)
     if not any(_shared.walk(options.folder)):
         parser.error("the folder has no documents; name one that holds text files")
     agent = build_agent(_shared.choose_model(options))

@@ -17,6 +17,7 @@ from .errors import HistoryError
 from .events import Event
 from .history import require_messages
 from .messages import Message
+from .text import decode_text
 
 FORMAT_VERSION = 1
 
@@ -111,9 +112,7 @@ def _open_document(data: str | bytes, writer: str) -> dict[str, Any]:
     if not isinstance(data, str | bytes | bytearray):
         raise _unreadable(writer, f"it is a {type(data).__name__}, not JSON text")
     try:
-        if isinstance(data, bytes) and data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-            data = data.decode("utf-16")  # as PowerShell's ">" saves it
-        document = json.loads(data)
+        document = json.loads(data if isinstance(data, str) else decode_text(bytes(data)).text)
     except ValueError as error:
         raise _unreadable(writer, error) from None
     version = document.get("version") if isinstance(document, dict) else None

@@ -15,6 +15,7 @@ from .._values.messages import (
     TextPart,
     UserMessage,
 )
+from .._values.text import decode_text
 
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 
@@ -23,14 +24,7 @@ def file_as_text(part: Content) -> str | None:
     """A text file's contents. Sent as a file, anything but a PDF is usually refused."""
     if not (isinstance(part, FilePart) and part.media_type.startswith(_TEXT_TYPES)):
         return None
-    if part.data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = part.data.decode("utf-16", "replace")
-    else:
-        try:
-            text = part.data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = part.data.decode("cp1252", "replace")  # as Excel saves a CSV
-    return f"[File: {part.name or part.media_type}]\n{text}"
+    return f"[File: {part.name or part.media_type}]\n{decode_text(part.data).text}"
 
 
 def is_image(part: ImagePart | FilePart) -> bool:

@@ -48,10 +48,10 @@ class Translator:
             case ours.ToolCallDelta():
                 yield from self._call(event.call_id, event.name, event.text)
             case ours.StepStarted():
-                yield from self._close()
+                yield from self.close()
                 self._begin_reply(event.seq)
             case ours.StepFinished():  # Its calls stay known: a pause lists them again.
-                yield from self._close()
+                yield from self.close()
             case ours.Retrying():
                 yield from self._close_reply()
                 yield _custom(
@@ -83,7 +83,7 @@ class Translator:
             case ours.TurnFinished():
                 for call in event.pending:
                     yield from self._announce(event.step, call.id, call.name, call.arguments)
-                yield from self._close()
+                yield from self.close()
 
     def _begin_reply(self, seq: int) -> None:
         self._message_id = f"{self._turn_id}-{seq}"
@@ -150,7 +150,7 @@ class Translator:
             yield from self._close_child(run_id, event)
 
     def _close_child(self, run_id: str, end: ours.TurnFinished | None) -> Iterator[Json]:
-        yield from _attributed(run_id, self._children.pop(run_id)._close())
+        yield from _attributed(run_id, self._children.pop(run_id).close())
         if end and end.status == "completed":
             yield {"type": "SUBAGENT_FINISHED", "subagentRunId": run_id}
         else:
@@ -172,7 +172,7 @@ class Translator:
             yield {"type": "TOOL_CALL_END", "toolCallId": call_id}
         self._is_text_open, self._open_calls = False, []
 
-    def _close(self) -> Iterator[Json]:
+    def close(self) -> Iterator[Json]:
         yield from self._close_reply()
         for run_id in list(self._children):
             yield from self._close_child(run_id, None)

@@ -17,7 +17,7 @@ from ._narration import DIM, Narrator, as_json, note, note_failure, note_flaw
 
 def run(options: argparse.Namespace) -> int:
     with reserve_stdout() as out:
-        agent, chat = choose_agent(options.target, options), _Chat(out)
+        agent, chat = choose_agent(options.target, options), _Chat(out, Lines(options.encoding))
         return trio.run(host, agent, choose_servers(options), chat.work, chat.absorb_signal)
 
 
@@ -26,9 +26,9 @@ class _InterruptedError(Exception):
 
 
 class _Chat:
-    def __init__(self, out: TextIO) -> None:
+    def __init__(self, out: TextIO, lines: Lines) -> None:
         self._narrator = Narrator(out)
-        self._lines = Lines()
+        self._lines = lines
         self._history: Sequence[Message] = ()
         self._turn: Turn[Any] | None = None
         self._reading: trio.CancelScope | None = None

@@ -66,7 +66,9 @@ def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, 
 
 
 def choose_servers(options: argparse.Namespace) -> list[ServerEntry]:
-    return [entry for path in options.mcp_config for entry in read_mcp_config(path)]
+    return [
+        entry for path in options.mcp_config for entry in read_mcp_config(path, options.encoding)
+    ]
 
 
 async def host(

@@ -43,8 +43,8 @@ class ServerEntry:
     secrets: list[str] = attrs.field(repr=False)
 
 
-def read_mcp_config(path: str) -> list[ServerEntry]:
-    text = read_bounded(path, _MAX_BYTES)
+def read_mcp_config(path: str, encoding: str | None = None) -> list[ServerEntry]:
+    text = read_bounded(path, _MAX_BYTES, encoding)
     document = parse_jsonc(text, path) if text.strip() else None
     holders = [document, document.get("mcp")] if isinstance(document, dict) else []
     tables = [

@@ -74,6 +74,14 @@ def _read_key(variable: str) -> str:
     )
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is unknown; use one such as cp1251") from None
+    return name
+
+
 def add_agent_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     parser.add_argument("--instructions", metavar="TEXT", help="the system prompt")
@@ -83,4 +91,7 @@ def add_agent_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="add the tools of the servers in an mcpServers file; may be repeated",
+    )
+    parser.add_argument(
+        "--encoding", metavar="NAME", type=_text_encoding, help="of input that is not Unicode"
     )

@@ -34,14 +34,14 @@ def run(options: argparse.Namespace) -> int:
     with reserve_stdout() as out:
         agent = choose_agent(words.pop(0) if has_target else None, options)
         servers = choose_servers(options)
-        job = _Job(_gather_prompt(words), out, options.json)
+        job = _Job(_gather_prompt(words, options.encoding), out, options.json)
         return trio.run(host, agent, servers, job.work, job.absorb_signal)
 
 
-def _gather_prompt(words: list[str]) -> str:
+def _gather_prompt(words: list[str], encoding: str | None) -> str:
     prompt = " ".join(word for word in words if word != "-")
     if "-" in words or not (words or os.isatty(0)):
-        prompt = "\n\n".join(filter(None, [prompt, read_prompt().rstrip("\n")]))
+        prompt = "\n\n".join(filter(None, [prompt, read_prompt(encoding).rstrip("\n")]))
     elif sys.stdin and _is_redirected():
         # Not read unasked: an inherited pipe may never end.
         note("Standard input is not read. To add it to the prompt, end the command with -")

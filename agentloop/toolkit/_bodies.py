@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from json import detect_encoding
 from typing import Any
 
 import httpx
@@ -11,6 +10,7 @@ from .._http.reads import read_head, read_whole
 from .._values import json
 from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError, too_large
 from .._values.limits import require_count
+from .._values.text import decode_text
 
 _MAX_BYTES = 16 * 2**20
 
@@ -36,7 +36,7 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
     """
     data = await _read("read_json", response, max_bytes)
     try:
-        value = json.loads(_transcoded(data, response.charset_encoding))
+        value = json.loads(decode_text(data, response.charset_encoding).text)
     except ValueError as error:
         problem = str(error) if data else "it is empty"
     else:
@@ -86,16 +86,3 @@ def _too_large(function: str, max_bytes: int, observed_bytes: int) -> PayloadToo
         observed_bytes=observed_bytes,
         next_action=f"Raise {function}(max_bytes=...) or ask for less.",
     )
-
-
-def _transcoded(data: bytes, declared: str | None) -> bytes | str:
-    detected = detect_encoding(data)
-    if detected != "utf-8":
-        return data.decode(detected, "replace")
-    if not declared or data.isascii():
-        return data
-    # Servers often label UTF-8 as Latin-1, so the label counts only if UTF-8 fails.
-    for encoding in ("utf-8", declared):
-        with contextlib.suppress(UnicodeError, LookupError):
-            return data.decode(encoding)
-    return data

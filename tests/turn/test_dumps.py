@@ -80,7 +80,7 @@ EVENTS = [
 ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_messages_round_trip_however_the_file_was_saved(encoding):
     """Signatures and provider data included."""
     pretty = json.dumps(json.loads(dump_messages(MESSAGES)), indent=2).replace("\n", "\r\n")

@@ -1,0 +1,61 @@
+"""The command says when it guessed an encoding, and --encoding replaces the guess."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="chat needs POSIX")
+APP = """
+from agentloop import Agent
+from agentloop.testing import ScriptedModel
+agent = Agent(ScriptedModel(lambda request: request.messages[-1].text))
+"""
+REMEDY = "read as Windows-1252. Choose another with --encoding"
+
+
+@pytest.fixture
+def agentloop(tmp_path):
+    (tmp_path / "app.py").write_text(APP)
+
+    def agentloop(name, *flags, stdin=b"go"):
+        command = [sys.executable, "-m", "agentloop", name, "app:agent", *flags]
+        env = os.environ | {"PYTHONIOENCODING": "utf-8"}
+        done = subprocess.run(command, input=stdin, capture_output=True, cwd=tmp_path, env=env)
+        return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+    return agentloop
+
+
+@pytest.mark.parametrize("name", ["run", "chat"])
+def test_standard_input(agentloop, name):
+    """The flag that the note names gives the right text, and no note, blank lines included."""
+    data = "Привет\n\n".encode("cp1251")
+    assert REMEDY in agentloop(name, stdin=data)[2]
+    assert agentloop(name, "--encoding", "windows-1251", stdin=data) == (0, "Привет\n", "")
+
+
+def test_mcp_config(agentloop, tmp_path):
+    """The server's name comes back in the error about it."""
+    config = json.dumps({"mcpServers": {"Привет": {}}}, ensure_ascii=False)
+    (tmp_path / "mcp.json").write_text(config, "cp1251")
+    assert REMEDY in agentloop("run", "--mcp-config", "mcp.json")[2]
+    err = agentloop("run", "--mcp-config", "mcp.json", "--encoding", "cp1251")[2]
+    assert ("Привет" in err, REMEDY in err) == (True, False)
+
+
+def test_unicode_wins_over_the_flag(agentloop):
+    """So one flag serves a mix of old and new files."""
+    assert agentloop("run", "--encoding", "cp1251", stdin="é".encode()) == (0, "é\n", "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "data", "reason"),
+    [(["--encoding", "hex"], b"a", "such as cp1251"), ([], b"ab\0c", "is not text")],
+)
+def test_refusals(agentloop, flags, data, reason):
+    """Nothing is sent to the model."""
+    status, out, err = agentloop("run", *flags, stdin=data)
+    assert (status, out, reason in err) == (2, "", True)
