@@ -25,7 +25,7 @@ from ._values.results import TurnResult, describe_error
 from ._values.usage import Usage
 from ._wire.request import Request
 from .models._fallback import candidates_of
-from .models._http_model import HTTPModel
+from .models._http_model import HTTPModel, provider_of
 from .models._protocol import Model
 
 with needs_extra("otel"):
@@ -192,7 +192,7 @@ def _model_attributes(model: Model) -> dict[str, Any]:
         "gen_ai.provider.name": "custom",
     }
     if isinstance(model, HTTPModel):
-        provider = model.provider or model._default_provider
+        provider = provider_of(model)
         attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
         attributes["gen_ai.request.max_tokens"] = model.max_tokens
         attributes["gen_ai.request.temperature"] = model.temperature

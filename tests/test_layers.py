@@ -1,6 +1,8 @@
 """The folders are the layers, and imports point down."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,8 +20,7 @@ LAYERS = [
     ["toolkit"],
     ["__init__"],
     ["_scheduler"],
-    ["store"],
-    ["_turn"],
+    ["_turn", "store"],
     ["_tools"],
     ["models"],
     ["_wire"],
@@ -57,6 +58,69 @@ def test_imports_point_down():
                 if other != own and DEPTHS[other] <= DEPTHS[own]:
                     upward.append(f"{path.relative_to(PACKAGE)} imports {'.'.join(name)}")
     assert not upward
+
+
+def module_of(path):
+    return path.relative_to(PACKAGE.parent).with_suffix("").parts
+
+
+def test_the_store_imports_only_values():
+    """It knows a running turn through a protocol, and the scheduler joins the two."""
+    files = [path for path in FILES if layer_of(path) == "store"]
+    used = {name[1] for path in files for name in imports_of(path) if name[0] == "agentloop"}
+    assert used == {"store", "_values"}
+
+
+def test_no_import_goes_in_a_circle():
+    """Not even for type checkers, but that an error names its turn's result."""
+    modules = {module_of(path) for path in FILES}
+    graph = {
+        module_of(path): {each for name in imports_of(path) for each in (name, name[:-1])} & modules
+        for path in FILES
+    }
+    graph["agentloop", "_values", "errors"].remove(("agentloop", "_values", "results"))
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_private_member_is_used_only_where_it_is_defined():
+    """Whatever a `noqa` says. The two names let through are those of the standard library."""
+    modules, strays = {module_of(path) for path in FILES}, []
+    for path in FILES:
+        source = path.read_text(encoding="utf-8")
+        for name in imports_of(path):
+            if name[0] == "agentloop" and re.match("_[^_]", name[-1]) and name not in modules:
+                strays.append(f"{path.name} imports {name[-1]}")
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Attribute) and re.match("_(?!_|replace$|Decompress$)", node.attr):
+                is_own = re.search(rf"(self\.|def |^ +){node.attr}\b", source, re.MULTILINE)
+                if not is_own and path.name not in ("_internals.py", "_watching.py"):
+                    strays.append(f"{path.name} uses {node.attr}")
+    assert not strays
+
+
+def test_a_turn_is_seen_from_outside_only_through_its_driver():
+    """Its holder and its pieces stay in their package."""
+    inner = {"state", "budget", "lifecycle", "loop", "outbox", "step", "transcript"}
+    for path in FILES:
+        if layer_of(path) != "_turn":
+            assert not [n for n in imports_of(path) if n[1:2] == ("_turn",) and n[2] in inner], path
+
+
+def test_each_piece_of_a_turn_is_written_only_by_its_own_methods():
+    """Nothing assigns to, or into, a piece's attribute from another file."""
+    owners = {
+        name: f"{name}.py" for name in ("budget", "lifecycle", "outbox", "step", "transcript")
+    }
+    owners |= {"borrowed": "driver.py", "driver": "driver.py", "loop": "loop.py"}
+    strays = []
+    for path in (x for x in FILES if layer_of(x) in ("_turn", "_scheduler", "store", "temporal")):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+                names = re.findall(r"_?(\w+)\.", ast.unparse(node).partition("[")[0])
+                strays += [
+                    ast.unparse(node) for x in names if owners.get(x, path.name) != path.name
+                ]
+    assert not strays
 
 
 @pytest.mark.parametrize("layer", ["_wire", "_values"])

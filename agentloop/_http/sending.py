@@ -1,4 +1,4 @@
-"""Sending one request, on a lease or on a caller's client. The caller bounds the time."""
+"""Sending one request, on a turn's connections or a user's client. The caller bounds the time."""
 
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Self
@@ -6,7 +6,7 @@ from typing import Any, Self
 import httpx
 
 from .closing import Closable, close_quietly
-from .leases import Lease
+from .connections import Connections
 from .routes import Route
 
 _PIECE_BYTES = 256 * 2**10
@@ -14,11 +14,11 @@ _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 
 
 async def post(
-    url: httpx.URL, headers: Mapping[str, str], body: bytes, *, via: Lease | httpx.AsyncClient
+    url: httpx.URL, headers: Mapping[str, str], body: bytes, *, via: Connections | httpx.AsyncClient
 ) -> httpx.Response:
     """Give the response with its body unread, following no redirect. Read it with `Body`."""
     upload = _Upload(body)
-    if not isinstance(via, Lease):
+    if not isinstance(via, Connections):
         request = via.build_request("POST", url, headers=headers, content=body, timeout=None)
         request.stream = upload
         return await via.send(request, stream=True, follow_redirects=False)
@@ -31,17 +31,17 @@ async def post(
         upload.data = b""
 
 
-def route_of(lease: Lease, url: httpx.URL) -> Route:
+def route_of(connections: Connections, url: httpx.URL) -> Route:
     """The proxy variables are read again only when the turn's URL changes."""
-    last = lease.last_route
+    last = connections.last_route
     if last is None or (last[0] is not url and last[0] != url):  # comparing URLs is slow
-        last = lease.last_route = url, Route.to(url)
+        last = connections.last_route = url, Route.to(url)
     return last[1]
 
 
-async def _send(lease: Lease, route: Route, request: httpx.Request) -> httpx.Response:
+async def _send(connections: Connections, route: Route, request: httpx.Request) -> httpx.Response:
     while True:
-        transport = lease.take(route)
+        transport = connections.take(route)
         dialling = _Dialling(request.extensions)
         try:
             response = await transport.handle_async_request(request)
@@ -55,7 +55,7 @@ async def _send(lease: Lease, route: Route, request: httpx.Request) -> httpx.Res
                 raise
         else:
             assert isinstance(response.stream, httpx.AsyncByteStream)
-            response.stream = _LeasedStream(response.stream, lease, route, transport)
+            response.stream = _ReturningStream(response.stream, connections, route, transport)
             return response
 
 
@@ -103,18 +103,18 @@ class _Pieces:
         return piece
 
 
-class _LeasedStream(httpx.AsyncByteStream):
-    """A response body whose closing returns the transport to its lease."""
+class _ReturningStream(httpx.AsyncByteStream):
+    """A response body whose closing returns the transport to the turn's connections."""
 
     def __init__(
         self,
         stream: httpx.AsyncByteStream,
-        lease: Lease,
+        connections: Connections,
         route: Route,
         transport: httpx.AsyncHTTPTransport,
     ) -> None:
         self._stream = stream
-        self._lease = lease
+        self._connections = connections
         self._route = route
         self._transport = transport
 
@@ -125,4 +125,4 @@ class _LeasedStream(httpx.AsyncByteStream):
         try:
             await self._stream.aclose()
         finally:
-            await self._lease.give_back(self._route, self._transport)
+            await self._connections.give_back(self._route, self._transport)

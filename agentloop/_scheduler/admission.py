@@ -8,20 +8,31 @@ from collections import OrderedDict
 import trio
 from trio_util import AsyncValue
 
-from .._turn.state import TurnState
+from .._turn.driver import Driver
 from .._values.errors import ConfigError, SchedulerBusyError, SchedulerClosedError
 
 
 class Seat:
-    """A turn's place with the scheduler.
+    """A turn's place with the scheduler. Its journal sees the turn through this.
 
     Attributes:
         ready: Set once the turn has a slot, or has been stopped or refused and needs none.
     """
 
-    def __init__(self, state: TurnState) -> None:
-        self.state = state
+    def __init__(self, driver: Driver, admission: "Admission") -> None:
+        self.id = driver.id
+        self.driver = driver
+        self.snapshot = driver.snapshot
+        self.fail = driver.fail
         self.ready = trio.Event()
+        self._admission = admission
+
+    @trio.lowlevel.enable_ki_protection
+    def stop(self, reason: str, after_step: bool = False) -> None:
+        """Stop the turn. One that waits for a slot has no step to finish, and leaves the line."""
+        self.driver.stop(reason, after_step and self in self._admission.running)
+        self._admission.waiting.pop(self, None)
+        self.ready.set()
 
 
 class Admission:
@@ -35,17 +46,17 @@ class Admission:
         self._seats: dict[str, Seat] = {}
         self._is_empty = AsyncValue(True)
 
-    def enter(self, state: TurnState) -> Seat:
+    def enter(self, driver: Driver) -> Seat:
         """Give the turn a slot or a place in line, or raise. The caller must `leave`."""
         if self.closed_for is not None:
             raise self._refuse_closed()
-        if state.id in self._seats:
+        if driver.id in self._seats:
             raise ConfigError(
-                f"A turn with the id {state.id!r} has not ended yet.",
+                f"A turn with the id {driver.id!r} has not ended yet.",
                 code="duplicate_turn_id",
                 next_action="Pass another turn_id=, or leave it out.",
             )
-        seat = Seat(state)
+        seat = Seat(driver, self)
         if len(self.running) < self.max_turns:
             self._admit(seat)
         elif len(self.waiting) < self.max_waiting:
@@ -58,22 +69,17 @@ class Admission:
                 next_action="Try again later, or raise open_scheduler(max_turns=...) "
                 "or open_scheduler(max_waiting=...).",
             )
-        self._seats[state.id] = seat
+        self._seats[driver.id] = seat
         self._is_empty.value = False
         return seat
 
     def leave(self, seat: Seat) -> None:
-        del self._seats[seat.state.id]
+        del self._seats[seat.id]
         self.waiting.pop(seat, None)
         self.running.discard(seat)
         if self.waiting and len(self.running) < self.max_turns:
             self._admit(self.waiting.popitem(last=False)[0])
         self._is_empty.value = not self._seats
-
-    def stop(self, seat: Seat, reason: str, after_step: bool = False) -> None:
-        seat.state.stop(reason, after_step=after_step and seat in self.running)
-        self.waiting.pop(seat, None)
-        seat.ready.set()
 
     def find(self, turn_id: str) -> Seat | None:
         return self._seats.get(turn_id)
@@ -84,16 +90,16 @@ class Admission:
             self.closed_for = reason
         while self.waiting:
             seat, _ = self.waiting.popitem(last=False)
-            seat.state.fail(self._refuse_closed())
+            seat.driver.fail(self._refuse_closed())
             seat.ready.set()
 
     def stop_all(self, reason: str) -> None:
         for seat in list(self._seats.values()):
-            self.stop(seat, reason)
+            seat.stop(reason)
 
     def hand_over_all(self) -> None:
         for seat in self._seats.values():
-            seat.state.hand_over()
+            seat.driver.hand_over()
         self.stop_all("handover")
 
     async def wait_empty(self) -> None:

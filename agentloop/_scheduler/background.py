@@ -1,16 +1,18 @@
 """Running a turn that has no block, and no reader."""
 
-from .._turn.driver import Driver
+import trio
+
 from .._values.errors import SchedulerClosedError
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.log import logger
 from .admission import Seat
 
 
-async def run_in_background(driver: Driver, seat: Seat) -> None:
-    state = driver.state
+@trio.lowlevel.enable_ki_protection
+async def run_in_background(seat: Seat) -> None:
+    driver = seat.driver
     try:
-        with state.outbox.discarding():
+        with driver.outbox.discarding():
             driver.announce()
             try:
                 await seat.ready.wait()
@@ -21,7 +23,7 @@ async def run_in_background(driver: Driver, seat: Seat) -> None:
         if error is None or isinstance(lone_leaf(error), KeyboardInterrupt):
             raise
         # Such as a tool's sys.exit(): it ends its own turn, not the service.
-        logger.error("Background turn %s was ended by an exit", state.id, exc_info=error)
+        logger.error("Background turn %s was ended by an exit", driver.id, exc_info=error)
     finally:
-        if state.error is not None and not isinstance(state.error, SchedulerClosedError):
-            logger.error("Background turn %s failed", state.id, exc_info=state.error)
+        if driver.error is not None and not isinstance(driver.error, SchedulerClosedError):
+            logger.error("Background turn %s failed", driver.id, exc_info=driver.error)

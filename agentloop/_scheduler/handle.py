@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Generic
 
 from .._turn.driver import Driver
-from .._turn.turn import Turn
 from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
 
@@ -22,7 +21,7 @@ class TurnHandle(Generic[OutputT]):
     @property
     def id(self) -> str:
         """The turn's id, which `Scheduler.stop` takes."""
-        return self._driver.state.id
+        return self._driver.id
 
     def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
         """As `Turn.stop`. It also ends a turn that still waits for a slot."""
@@ -30,7 +29,7 @@ class TurnHandle(Generic[OutputT]):
 
     def steer(self, prompt: Prompt) -> bool:
         """As `Turn.steer`."""
-        return Turn[OutputT](self._driver).steer(prompt)
+        return self._driver.steer(prompt)
 
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended. This never raises the turn's error.

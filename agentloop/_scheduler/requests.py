@@ -1,20 +1,21 @@
 """From the arguments of `open_turn` or `start_turn` to a turn that is ready to be seated."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from .._turn.agent import Agent, TurnOptions
+from .._turn.agent import Agent, TurnOptions, plan_of
+from .._turn.building import build_turn
 from .._turn.driver import Driver
 from .._turn.family import current_parent
 from .._values.errors import ConfigError
-from .._values.messages import Message, Prompt
-from .._values.pausing import Answer
+from .._values.progress import TurnStart
 
 if TYPE_CHECKING:
     from ..store import Store
     from ..store._claims import NewTurn
+    from ..store._recorder import Recorder
     from ..store._resuming import InterruptedTurn
 
 Claim: TypeAlias = "NewTurn | InterruptedTurn"
@@ -40,12 +41,15 @@ def require_turn_id(turn_id: object) -> None:
         )
 
 
-def check_store(store: object) -> None:
-    if not hasattr(store, "_recorder"):
+def recorder_of(store: object) -> "Recorder":
+    from ..store import _store  # here, so that `import agentloop` loads no store
+
+    if not isinstance(store, _store.Store):
         raise ConfigError(
             f"store= cannot be a {type(store).__name__}.",
             next_action="Pass what `async with open_store(url)` gives.",
         )
+    return _store.recorder_of(store)
 
 
 def require_store(store: "Store | None", what: str) -> "Store":
@@ -59,11 +63,8 @@ def require_store(store: "Store | None", what: str) -> "Store":
 @attrs.frozen(eq=False, repr=False)
 class TurnRequest:
     agent: Agent[Any, Any]
-    prompt: Prompt | None
-    history: Iterable[Message]
+    start: TurnStart
     deps: Any
-    answers: Mapping[str, Answer] | None
-    turn_id: str | None
     conversation_id: str | None
     metadata: Mapping[str, Any] | None
 
@@ -72,29 +73,23 @@ class TurnRequest:
     ) -> "tuple[Driver, NewTurn | None]":
         """Build the turn, with its history from the store. Nothing is written yet."""
         require_agent(self.agent)
-        is_child = not is_independent and current_parent() is not None
+        parent = None if is_independent else current_parent()
         if self.conversation_id is not None:
             require_store(store, "conversation_id=")
-            if is_child:
+            if parent is not None:
                 raise ConfigError(
                     "A turn opened inside a tool is recorded with its parent.",
                     next_action="Leave conversation_id= out, or use start_turn.",
                 )
-        history, found = self.history, None
-        if store is not None and not is_child:
-            found = await store._find_conversation(self.conversation_id, self.metadata)
-            if found.history and history:
+        start, found = self.start, None
+        if store is not None and parent is None:
+            from ..store._claims import NewTurn
+
+            found = await NewTurn.find(recorder_of(store), self.conversation_id, self.metadata)
+            if found.history and start.history:
                 raise ConfigError(
                     f"Conversation {self.conversation_id!r} already has a history in the store.",
                     next_action="Leave history= out; it only seeds a new conversation.",
                 )
-            history = found.history or history
-        driver = self.agent._prepare(
-            self.prompt,
-            history=history,
-            deps=self.deps,
-            answers=self.answers,
-            turn_id=self.turn_id,
-            is_independent=is_independent,
-        )
-        return driver, found
+            start = attrs.evolve(start, history=found.history or start.history)
+        return build_turn(plan_of(self.agent), start, self.deps, parent), found

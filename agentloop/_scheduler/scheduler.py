@@ -1,5 +1,8 @@
 """What a service holds for its lifetime."""
 
+# ruff: noqa: SLF001
+
+import copy
 import functools
 import math
 from collections import Counter
@@ -11,9 +14,10 @@ import attrs
 import trio
 
 from .._http.pool import Pool
-from .._turn.agent import Agent, DepsT
+from .._turn.agent import Agent, DepsT, plan_of
+from .._turn.building import build_turn
 from .._turn.driver import Driver
-from .._turn.turn import Turn, run_in_block
+from .._turn.turn import Turn, open_turn
 from .._values.blocks import opens_block
 from .._values.errors import SchedulerClosedError
 from .._values.events import Event
@@ -21,6 +25,7 @@ from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
+from .._values.progress import TurnStart
 from .._values.results import OutputT, TurnStatus
 from .admission import Admission, Seat
 from .background import run_in_background
@@ -29,7 +34,7 @@ from .requests import (
     Claim,
     ScheduledOptions,
     TurnRequest,
-    check_store,
+    recorder_of,
     require_agent,
     require_store,
     require_turn_id,
@@ -117,18 +122,15 @@ class Scheduler:
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown began before the turn had a slot.
         """
-        request = TurnRequest(
-            agent, prompt, history, deps, answers, turn_id, conversation_id, metadata
-        )
-        return self._open_turn(request)
+        start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
+        request = TurnRequest(agent, start, deps, conversation_id, metadata)
+        return open_turn(functools.partial(self._prepare_in_block, request))
 
-    @opens_block
-    async def _open_turn(self, request: TurnRequest) -> AsyncIterator[Turn[Any]]:
+    async def _prepare_in_block(self, request: TurnRequest) -> Driver:
         driver, claim = await request.prepare(self.store, is_independent=False)
-        if driver.state.parent is None:  # a child works in its parent's slot, or it could deadlock
+        if not driver.is_child:  # a child works in its parent's slot, or it could deadlock
             await self._seat(driver, claim, wait=True)
-        async with run_in_block(driver) as turn:
-            yield turn
+        return driver
 
     @overload
     async def start_turn(
@@ -170,9 +172,8 @@ class Scheduler:
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown has begun.
         """
-        request = TurnRequest(
-            agent, prompt, history, deps, answers, turn_id, conversation_id, metadata
-        )
+        start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
+        request = TurnRequest(agent, start, deps, conversation_id, metadata)
         return await self._start(*await request.prepare(self.store, is_independent=True))
 
     @overload
@@ -196,15 +197,11 @@ class Scheduler:
             ConversationBusyError: The turn's owner is alive, or another has just taken it over.
             StoreError: There is no such turn, or it has ended.
         """
-        require_agent(agent)
-        found = await require_store(self.store, "resume_turn")._find_interrupted(turn_id)
-        return await self._resume(agent, found, deps)
+        from ..store._resuming import InterruptedTurn
 
-    async def _resume(
-        self, agent: Agent[Any, OutputT], found: "InterruptedTurn", deps: Any
-    ) -> TurnHandle[OutputT]:
-        driver = agent._build(found.transcript, deps, found.turn.record.id, True)
-        return await self._start(driver, found)
+        require_agent(agent)
+        recorder = recorder_of(require_store(self.store, "resume_turn"))
+        return await resume(self, agent, await InterruptedTurn.find(recorder, turn_id), deps)
 
     def follow(
         self, turn_id: str, *, after: int = 0
@@ -212,14 +209,16 @@ class Scheduler:
         """As `Store.follow`: the events after the `seq` `after`, stored and then live."""
         return require_store(self.store, "follow").follow(turn_id, after=after)
 
+    @trio.lowlevel.enable_ki_protection
     def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
         """Stop a running or waiting turn. False if there is no such turn, or it has ended."""
         require_turn_id(turn_id)
         seat = self._admission.find(turn_id)
         if seat is not None:
-            self._admission.stop(seat, str(reason), after_step)
+            seat.stop(str(reason), after_step)
         return seat is not None
 
+    @trio.lowlevel.enable_ki_protection
     async def shutdown(self, *, grace: float = 0, reason: str = "shutdown") -> None:
         """Refuse new and waiting turns, and stop those still running after `grace` seconds.
 
@@ -236,11 +235,7 @@ class Scheduler:
         await self._admission.wait_empty()
         await self._pool.aclose()
 
-    async def _hand_over(self) -> None:
-        """Shut down at once, leaving the stored turns open for other processes to resume."""
-        self._admission.hand_over_all()
-        await self.shutdown()
-
+    @trio.lowlevel.enable_ki_protection
     async def _stop_after(self, grace: float, reason: str) -> None:
         await trio.sleep(grace)
         self._admission.stop_all(reason)
@@ -269,33 +264,48 @@ class Scheduler:
             ended=self._ended.copy(),
         )
 
+    @trio.lowlevel.enable_ki_protection  # or Ctrl-C could leave a seat taken that nobody drives
     async def _start(self, driver: Driver, claim: "Claim | None") -> TurnHandle[Any]:
         await trio.lowlevel.checkpoint()
         seat = await self._seat(driver, claim, wait=False)
-        self._nursery.start_soon(run_in_background, driver, seat, name=f"turn:{driver.state.id}")
-        return TurnHandle(driver, functools.partial(self._admission.stop, seat))
+        self._nursery.start_soon(run_in_background, seat, name=f"turn:{driver.id}")
+        return TurnHandle(driver, seat.stop)
 
     async def _seat(self, driver: Driver, claim: "Claim | None", *, wait: bool) -> Seat:
         """Take a seat, and then the turn's place in the store. The caller must drive the turn."""
-        seat = self._admission.enter(driver.state)
+        seat = self._admission.enter(driver)
         try:
             if wait:
                 await seat.ready.wait()
-                if isinstance(seat.state.error, SchedulerClosedError):
-                    raise seat.state.error
-            if claim is not None and self.store is not None:
-                stop = functools.partial(self._admission.stop, seat)
-                await claim.claim(self.store._recorder, driver, stop)
+                if isinstance(driver.error, SchedulerClosedError):
+                    raise copy.copy(driver.error)  # the driver's own would be in a cycle with it
+            if claim is not None:
+                recorder = recorder_of(self.store)
+                driver.attach_journal(journal := claim.open_journal(recorder, seat))
+                driver.announce()
+                await claim.claim(recorder, journal)
         except BaseException:
+            driver.attach_journal(None)
             self._admission.leave(seat)
             raise
-        driver.state.pool = self._pool
-        driver.on_end = functools.partial(self._unseat, seat)
+        driver.attach_scheduler(self._pool, functools.partial(self._unseat, seat))
         return seat
 
     def _unseat(self, seat: Seat, status: TurnStatus) -> None:
         self._ended[status] += 1
         self._admission.leave(seat)
+
+
+async def resume(
+    scheduler: Scheduler, agent: Agent[Any, OutputT], found: "InterruptedTurn", deps: Any
+) -> TurnHandle[OutputT]:
+    return await scheduler._start(build_turn(plan_of(agent), found.start, deps, None), found)
+
+
+async def hand_over(scheduler: Scheduler) -> None:
+    """Shut down at once, leaving the stored turns open for other processes to resume."""
+    scheduler._admission.hand_over_all()
+    await scheduler.shutdown()
 
 
 @opens_block
@@ -312,7 +322,7 @@ async def open_scheduler(
     require_count("max_turns", max_turns)
     require_count("max_waiting", max_waiting, minimum=0)
     if store is not None:
-        check_store(store)
+        recorder_of(store)  # which refuses anything but a store
     pool = Pool(capacity=max_turns)
     with bare_errors():
         async with trio.open_nursery() as nursery:

@@ -40,11 +40,12 @@ class RunningTurn(Protocol):
 class ToolContext(Generic[DepsT_co]):
     """Given to a tool whose first parameter has this type."""
 
-    __slots__ = ("__weakref__", "_call", "_returned", "_token", "_turn")
+    __slots__ = ("__weakref__", "_call", "_deps", "_returned", "_token", "_turn")
 
     def __init__(self, turn: RunningTurn, call: ToolCall) -> None:
         self._turn = turn
         self._call = call
+        self._deps: DepsT_co = turn.deps
         self._returned = False
         self._token = trio.lowlevel.current_trio_token()
 
@@ -54,7 +55,7 @@ class ToolContext(Generic[DepsT_co]):
     @property
     def deps(self) -> DepsT_co:
         """What the turn was given as `deps=`."""
-        return self._turn.deps  # type: ignore[no-any-return]
+        return self._deps
 
     @property
     def call_id(self) -> str:
@@ -144,3 +145,8 @@ class ToolContext(Generic[DepsT_co]):
                 code="call_finished",
                 next_action="Emit before returning, and keep the tool's tasks in its own nursery.",
             )
+
+
+def forbid_events(context: ToolContext) -> None:
+    """Make `emit` raise from now on, since the call is not running."""
+    context._returned = True  # noqa: SLF001

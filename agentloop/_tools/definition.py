@@ -17,7 +17,7 @@ from .._values.errors import ConfigError, ToolDefinitionError, ToolError
 from .._wire.request import ToolSpec
 from .schema import located
 from .signature import layers_of, read_function
-from .tools import Approval, Tool
+from .tools import Approval, Tool, binder_of, lacks_instance
 
 Q = ParamSpec("Q")
 T = TypeVar("T")
@@ -75,7 +75,7 @@ def tool(fn: Any = None, **options: Any) -> Any:
     if isinstance(fn, Tool):
         base = fn
         if schema is not None:
-            options["binder"] = _define(fn.function, fn.name, validate=False)._binder
+            options["binder"] = binder_of(_define(fn.function, fn.name, validate=False))
     else:
         base = _define(fn, name, validate=schema is None)
     if not isinstance(description, str | None):
@@ -132,7 +132,7 @@ def _define(function: Any, name: str | None, *, validate: bool) -> Tool:
             next_action="Return the result, and report progress with ToolContext.emit.",
         )
     inherited = next((layer for layer in layers if isinstance(layer, Tool)), None)
-    if inherited and validate and not inherited._binder.validates:
+    if inherited and validate and not binder_of(inherited).validates:
         raise ToolDefinitionError(
             f"Tool {name!r} wraps a tool whose raw schema may no longer fit.",
             next_action="Pass schema= again, without what the wrapper supplies.",
@@ -220,7 +220,7 @@ def as_tools(items: Sequence[Tool | Callable[..., Any]]) -> tuple[Tool, ...]:
                 "None cannot be a tool.", next_action="Remove it from tools=."
             )
         each = item if isinstance(item, Tool) else tool(item)
-        if each._needs_instance:
+        if lacks_instance(each):
             raise ToolDefinitionError(
                 f"Tool {each.name!r} is a method without its object.",
                 next_action=f"Take it from an instance: tools=[instance.{each.name}].",

@@ -8,15 +8,16 @@ from typing import Any
 import trio
 
 from .._values.errors import ToolError
-from .tools import Tool
+from .tools import Tool, is_async
 
 
+@trio.lowlevel.disable_ki_protection
 async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
     if tool.timeout is None:
-        return await (bound() if tool._is_async else _run_sync(tool, bound))
+        return await (bound() if is_async(tool) else _run_sync(tool, bound))
     # The shield is bounded: a tool that is not interruptible always has a timeout.
     with trio.CancelScope(relative_deadline=tool.timeout, shield=not tool.interruptible):
-        return await (bound() if tool._is_async else _run_sync(tool, bound))
+        return await (bound() if is_async(tool) else _run_sync(tool, bound))
     raise ToolError(
         f"The call timed out after {tool.timeout:g} s and may have had effects. "
         "Ask for less at a time, or go on without it."

@@ -1,5 +1,7 @@
 """A tool as a value: its function, its schema and its options."""
 
+# ruff: noqa: SLF001
+
 import math
 import types
 from collections.abc import Awaitable, Callable, Mapping
@@ -88,33 +90,8 @@ class Tool(Generic[P, R]):
         return self._spec.name
 
     @property
-    def _can_pause(self) -> bool:
-        """Whether a call to it may end a turn as `"paused"`."""
-        return self.runs_on_client or self.needs_approval is not False
-
-    @property
     def __wrapped__(self) -> Callable[P, R]:
         return self.function
-
-    def _bind(self, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Callable[[], R]:
-        """The call that `arguments` ask for. Raises `ToolError` to tell the model what is wrong."""
-        try:
-            return self._binder.bind(self.function, ctx, arguments)
-        except MismatchError as error:
-            raise self._invalid(error) from None
-
-    def _read_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The values that the function would get, defaults included. Raises as `_bind` does."""
-        try:
-            return {**self._binder.defaults, **self._binder.read(arguments)}
-        except MismatchError as error:
-            raise self._invalid(error) from None
-
-    def _invalid(self, error: MismatchError) -> ToolError:
-        return ToolError(
-            f"Invalid arguments for {self.name}:\n{error}\nCorrect them and call it again.",
-            code="invalid_arguments",
-        )
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -139,3 +116,48 @@ class Tool(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
+
+
+def spec_of(tool: Tool) -> ToolSpec:
+    return tool._spec
+
+
+def binder_of(tool: Tool) -> Binder:
+    return tool._binder
+
+
+def is_async(tool: Tool) -> bool:
+    return tool._is_async
+
+
+def lacks_instance(tool: Tool) -> bool:
+    """Whether it is a method that was taken from its class, and so has no `self`."""
+    return tool._needs_instance
+
+
+def can_pause(tool: Tool) -> bool:
+    """Whether a call to it may end a turn as `"paused"`."""
+    return tool.runs_on_client or tool.needs_approval is not False
+
+
+def bind(tool: Tool, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Callable[[], Any]:
+    """The call that `arguments` ask for. Raises `ToolError` to tell the model what is wrong."""
+    try:
+        return tool._binder.bind(tool.function, ctx, arguments)
+    except MismatchError as error:
+        raise _invalid(tool, error) from None
+
+
+def read_arguments(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The values that the function would get, defaults included. Raises as `bind` does."""
+    try:
+        return {**tool._binder.defaults, **tool._binder.read(arguments)}
+    except MismatchError as error:
+        raise _invalid(tool, error) from None
+
+
+def _invalid(tool: Tool, error: MismatchError) -> ToolError:
+    return ToolError(
+        f"Invalid arguments for {tool.name}:\n{error}\nCorrect them and call it again.",
+        code="invalid_arguments",
+    )

@@ -1,7 +1,6 @@
 """An agent: a model, its tools and its limits, as one frozen value."""
 
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
@@ -13,24 +12,22 @@ from typing_extensions import TypeVar
 from .._tools.context import ToolContext
 from .._tools.definition import as_tools, tool
 from .._tools.output import OutputReader
-from .._tools.tools import Tool
-from .._values.blocks import opens_block
+from .._tools.tools import Tool, can_pause, spec_of
 from .._values.errors import AgentloopError, ConfigError, ToolError
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
+from .._values.progress import TurnStart
 from .._values.results import OutputT, TurnResult
 from ..models._protocol import Model
 from ..models._providers import resolve_model
-from .approvals import apply_answers
+from .building import build_turn
 from .driver import Driver
 from .family import current_parent
 from .hooks import Hook, as_hooks, methods_of, takes_arguments
 from .plan import Plan
-from .state import TurnState
-from .transcript import Transcript, user_message
-from .turn import Turn, run_in_block
+from .turn import Turn, open_turn
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -106,11 +103,14 @@ class Agent(Generic[DepsT, OutputT]):
             limits,
             as_hooks(hooks),
         )
+        needs_deps = isinstance(deps_type, type) and deps_type not in (NoneType, object, Any)
         plan = Plan(
             model=self.model,
+            limits=limits,
+            required_deps=deps_type if needs_deps else None,
             instructions=instructions,
             tools={each.name: each for each in self.tools},
-            specs=tuple(each._spec for each in self.tools),
+            specs=tuple(spec_of(each) for each in self.tools),
             output=reader,
             model_hooks=methods_of(self.hooks, "around_model"),
             tool_hooks=methods_of(self.hooks, "around_tool"),
@@ -144,7 +144,7 @@ class Agent(Generic[DepsT, OutputT]):
         That turn gets the caller's deps, draws on its budget and stops with it. Its events arrive
         in `SubagentEvent`. Its output is the result; if it fails, the result is an error.
         """
-        if pausing := [each.name for each in self.tools if each._can_pause]:
+        if pausing := [each.name for each in self.tools if can_pause(each)]:
             raise ConfigError(
                 f"A sub-agent cannot pause, but its tool {pausing[0]!r} can.",
                 next_action="Give that tool to the top agent, or ask approval for the whole "
@@ -197,14 +197,12 @@ class Agent(Generic[DepsT, OutputT]):
             answers: For a paused history, an `Approve`, `Deny` or `Provide` by call id.
             turn_id: Names the turn in its events. Random by default.
         """
-        return self._open_turn(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
+        start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
 
-    @opens_block
-    async def _open_turn(
-        self, prompt: Prompt | None, **options: Any
-    ) -> AsyncIterator[Turn[OutputT]]:
-        async with run_in_block(self._prepare(prompt, **options)) as turn:
-            yield turn
+        async def prepare() -> Driver:
+            return build_turn(self._plan, start, deps, current_parent())
+
+        return open_turn(prepare)
 
     @overload
     async def run(
@@ -229,58 +227,14 @@ class Agent(Generic[DepsT, OutputT]):
         async with self.open_turn(
             prompt, history=history, deps=deps, answers=answers, turn_id=turn_id
         ) as turn:
-            return await turn.wait()
+            try:
+                return await turn.wait()
+            finally:
+                del turn  # or this frame, the turn and its error form a cycle
 
-    @property
-    def _needs_deps(self) -> bool:
-        return isinstance(self.deps_type, type) and self.deps_type not in (NoneType, object, Any)
 
-    def _prepare(
-        self,
-        prompt: Prompt | None,
-        *,
-        history: Iterable[Message],
-        deps: Any,
-        answers: Mapping[str, Answer] | None,
-        turn_id: str | None,
-        is_independent: bool = False,
-    ) -> Driver:
-        """Check a turn's arguments and build it, without starting anything."""
-
-        def transcribe(tools: Mapping[str, Tool], key_prefix: str) -> Transcript:
-            prompts = [] if prompt is None else [user_message(prompt)]
-            transcript = Transcript(history, prompts, key_prefix)
-            apply_answers(transcript, answers, tools, self.limits)
-            transcript.require_question()
-            return transcript
-
-        return self._build(transcribe, deps, turn_id, is_independent)
-
-    def _build(
-        self,
-        transcribe: Callable[[Mapping[str, Tool], str], Transcript],
-        deps: Any,
-        turn_id: str | None,
-        is_independent: bool,
-    ) -> Driver:
-        if deps is None and self._needs_deps:
-            raise ConfigError(
-                f"This agent has deps_type={self.deps_type.__name__}, but the turn has no deps.",
-                next_action="Pass deps=... to open_turn or run.",
-            )
-        if turn_id is not None and not (isinstance(turn_id, str) and turn_id):
-            raise _wrong_type("turn_id", turn_id, "a str that is not empty")
-        key_prefix = os.urandom(12).hex()
-        state = TurnState(
-            id=turn_id or f"turn_{os.urandom(12).hex()}",
-            key_prefix=key_prefix,
-            deps=deps,
-            limits=self.limits,
-            transcript=transcribe(self._plan.tools, key_prefix),
-            parent=None if is_independent else current_parent(),
-        )
-        state.check_depth()
-        return Driver(self._plan, state)
+def plan_of(agent: Agent[Any, Any]) -> Plan:
+    return agent._plan  # noqa: SLF001
 
 
 def _reader_for(output: Any) -> OutputReader | None:

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import trio
 
-from .._tools.context import ToolContext
+from .._tools.context import ToolContext, forbid_events
 from .._tools.results import to_content
-from .._tools.tools import Tool
+from .._tools.tools import Tool, can_pause, read_arguments
 from .._values.errors import ConfigError, ToolError
 from .._values.history import not_run
 from .._values.limits import Limits
@@ -19,20 +20,21 @@ from .state import TurnState
 from .transcript import Transcript
 
 
+@trio.lowlevel.disable_ki_protection
 async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> PendingKind | None:
     """Why the call cannot run yet; `None` if it can, or is bound to fail without running."""
     if tool is None or (call.approval == "given" and not tool.runs_on_client):
         return None
-    if call.approval == "asked":  # whatever the rule would say by now
+    if call.approval == "asked":  # it stays asked, even if the rule would now let it run
         return "approval"
-    if not tool._can_pause:
+    if not can_pause(tool):
         return None
     arguments = parse_arguments(call.arguments_json)
     if arguments is None:
         return None
     try:
         # As the tool would get them, so that "5000" cannot slip past a rule about 5000.
-        values = tool._read_arguments(arguments)
+        values = read_arguments(tool, arguments)
     except ToolError:
         return None
     except Exception:
@@ -42,7 +44,7 @@ async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> Pen
         return "client"
     if callable(tool.needs_approval):
         context: ToolContext = ToolContext(state, call)
-        context._returned = True  # the call has not started, so nothing may be emitted for it
+        forbid_events(context)
         try:
             verdict = tool.needs_approval(context, values)
             if not (await verdict if inspect.isawaitable(verdict) else verdict):
@@ -109,8 +111,7 @@ def _apply(
             error.next_action or "Provide text, parts or plain data.",
         ) from None
     result = ToolResultMessage(call.id, call.name, content, status="error" if failed else "ok")
-    transcript.answer(index, result)
-    transcript.answered_by_caller.append(index)
+    transcript.answer_for_caller(index, result)
 
 
 def _describe(answer: object) -> str:
@@ -125,7 +126,7 @@ def _edited(call: ToolCall, arguments: Any, checker: Tool | None) -> ToolCall:
         if checker is not None:
             if (parsed := parse_arguments(edited.arguments_json)) is None:
                 raise TypeError("they are not a JSON object")
-            checker._read_arguments(parsed)
+            read_arguments(checker, parsed)
     except (ToolError, TypeError) as error:
         problem = str(error).removesuffix("\nCorrect them and call it again.")
         raise _refuse(

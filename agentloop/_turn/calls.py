@@ -6,45 +6,44 @@ from collections.abc import Iterator
 import attrs
 import trio
 
+from .._tools.results import to_content
 from .._values.events import ToolFinished, ToolStarted
 from .._values.groups import bare_errors
 from .._values.messages import ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall
 from .approvals import pause_kind
 from .executing import Execution
-from .plan import Plan
 from .state import TurnState
+from .step import Step
 
 
 class CallRunner:
-    def __init__(self, plan: Plan, state: TurnState) -> None:
-        self._plan = plan
+    def __init__(self, step: Step, state: TurnState) -> None:
+        self._step = step
         self._state = state
 
-    async def answer(self, indexes: list[int]) -> tuple[PendingCall, ...]:
-        """Run these calls of the last reply, and return those that must wait for the caller."""
-        pending: list[PendingCall] = []
+    async def answer(self, indexes: list[int]) -> None:
+        """Run these calls of the last reply, but for those that must wait for the caller."""
         for batch in self._between_barriers(indexes):
-            is_held_up = bool(pending)
+            is_held_up = bool(self._step.pending)
             ready: deque[int] = deque()
             for index in batch:
                 call = self._state.transcript.calls[index]
-                hold = await pause_kind(self._state, call, self._plan.tools.get(call.name))
+                hold = await pause_kind(self._state, call, self._step.tools.get(call.name))
                 if hold == "approval":
                     self._state.transcript.replace_call(index, attrs.evolve(call, approval="asked"))
                 if kind := hold or ("waiting" if is_held_up else None):
-                    pending.append(
+                    self._step.note_pending(
                         PendingCall(id=call.id, name=call.name, arguments=call.arguments, kind=kind)
                     )
                 else:
                     ready.append(index)
             await self._run_side_by_side(ready)
-        return tuple(pending)
 
     def _between_barriers(self, indexes: list[int]) -> Iterator[list[int]]:
         batch: list[int] = []
         for index in indexes:
-            tool = self._plan.tools.get(self._state.transcript.calls[index].name)
+            tool = self._step.tools.get(self._state.transcript.calls[index].name)
             if tool is not None and tool.sequential:
                 if batch:
                     yield batch
@@ -68,6 +67,7 @@ class CallRunner:
                             await slots.acquire()
                     nursery.start_soon(self._work, ready, slots, name="tool")
 
+    @trio.lowlevel.enable_ki_protection
     async def _work(self, ready: deque[int], slots: trio.Semaphore | None) -> None:
         state = self._state
         try:
@@ -75,7 +75,7 @@ class CallRunner:
             await state.outbox.wait_for_room()
             index = ready.popleft()
             call = state.transcript.calls[index]
-            tool = self._plan.tools.get(call.name)
+            tool = self._step.tools.get(call.name)
             trio.lowlevel.current_task().name = f"tool:{call.name}"
             try:
                 if tool is None or tool.limiter is None:
@@ -85,9 +85,9 @@ class CallRunner:
             finally:
                 await self._report(state.transcript.results[index])
         except Exception as error:
-            state.fail(error)
+            state.lifecycle.fail(error)
         except BaseException:
-            state.stop("cancelled")  # for a KeyboardInterrupt; otherwise already so
+            state.lifecycle.stop("cancelled")  # a KeyboardInterrupt has not stopped the turn yet
             raise
         finally:
             if slots is not None:
@@ -106,23 +106,26 @@ class CallRunner:
     async def _begin(self, index: int, call: ToolCall) -> None:
         """Run the call and record its result, unless a stop came first."""
         state = self._state
-        if state.stopping:
+        if state.lifecycle.is_stopping:
             return
         state.outbox.put(_started(call))
-        execution = Execution(self._plan, state, call)
+        execution = Execution(self._step, state, call)
         state.transcript.answer(index, execution.result)
-        if state.journal is not None:
-            await state.journal.commit()  # so that no crash can hide that the tool began
-            if state.stopping:
-                state.transcript.results[index] = None  # it never began, after all
+        if state.borrowed.journal is not None:
+            try:
+                await state.borrowed.journal.commit()  # so that no crash can hide that it began
+            finally:
+                if state.lifecycle.is_stopping:
+                    state.transcript.answer(index, None)  # the tool will not begin after all
+            if state.transcript.results[index] is None:
                 return
-        state.running[index] = call.name
+        self._step.note_begun(index, call.name)
         try:
             await execution.run()
         finally:
-            del state.running[index]
+            self._step.note_ended(index)
             state.transcript.answer(index, execution.result)
-            state.note_change()
+            state.borrowed.note_change()
 
     async def _report(self, result: ToolResultMessage | None) -> None:
         if result is None or result.status not in ("ok", "error"):
@@ -134,13 +137,20 @@ class CallRunner:
             outbox.put(finished_event(result))
 
 
-def report_answers(state: TurnState) -> None:
-    """Send the events of the calls that the caller answered: denied, or run on a client."""
-    for index in state.transcript.answered_by_caller:
-        result = state.transcript.results[index]
-        assert result is not None
-        state.outbox.put(_started(state.transcript.calls[index]))
-        state.outbox.put(finished_event(result))
+def refuse_call(state: TurnState, index: int, why: str) -> None:
+    """Give a call an error as its result, without running it or any hook."""
+    call = state.transcript.calls[index]
+    content = to_content(why, state.limits)
+    state.transcript.answer(index, ToolResultMessage(call.id, call.name, content, status="error"))
+    report_settled(state, index)
+
+
+def report_settled(state: TurnState, index: int) -> None:
+    """Send both events of a call that got its result without running here."""
+    result = state.transcript.results[index]
+    assert result is not None
+    state.outbox.put(_started(state.transcript.calls[index]))
+    state.outbox.put(finished_event(result))
 
 
 def finished_event(result: ToolResultMessage) -> ToolFinished:

@@ -5,155 +5,213 @@ from typing import Any, NoReturn
 
 import trio
 
-from .._http.leases import Lease
+from .._http.connections import Connections
+from .._http.pool import Pool
 from .._values.errors import AgentloopError
-from .._values.events import TurnFinished, TurnStarted
-from .._values.groups import bare_errors, lone_leaf, without_cancelled
+from .._values.events import Retrying, TurnFinished, TurnStarted
+from .._values.groups import bare_errors
 from .._values.log import logger
-from .._values.results import TurnResult, TurnStatus, describe_error
-from .calls import report_answers
-from .family import parenting
+from .._values.messages import Prompt
+from .._values.progress import Progress, Snapshot
+from .._values.results import ErrorInfo, TurnResult, TurnStatus, describe_error
+from .calls import finished_event, report_settled
 from .hooks import ModelContext
+from .lifecycle import Phase
 from .loop import Loop
 from .plan import Plan
-from .state import TurnState
+from .state import Journal, TurnState
+from .transcript import user_message
 
 SLOW_REAP_SECONDS = 5
+_OWNER_LOST = ErrorInfo(code="turn_resumed", message="The turn moved to another process.")
 
 
 class Driver:
-    """
-    Attributes:
-        on_end: Called as the turn ends, before anyone can see its result.
-    """
+    """All that code outside this package sees of a turn."""
 
-    def __init__(self, plan: Plan, state: TurnState) -> None:
-        self.state = state
+    def __init__(self, plan: Plan, state: TurnState, *, was_asking: bool) -> None:
+        self.id = state.id
+        self.lifecycle = state.lifecycle
+        self.outbox = state.outbox
         self.result: TurnResult[Any] | None = None
         self.finished = trio.Event()
-        self.on_end: Callable[[TurnStatus], None] | None = None
         self._plan = plan
-        self._loop_ended = trio.Event()
-        self._output: object = None
+        self._state = state
+        self._loop = Loop(plan, state)
+        self._was_asking = was_asking
+        self._is_announced = False
+        self._on_end: Callable[[TurnStatus], None] | None = None
+
+    @property
+    def is_child(self) -> bool:
+        return any(self._state.ancestors())
+
+    @property
+    def error(self) -> Exception | None:
+        return self.lifecycle.error if self.result is None else self.result.error
+
+    @property
+    def tools_running(self) -> list[str]:
+        return list(self._loop.step.running.values())
+
+    def stop(self, reason: str, after_step: bool = False) -> None:
+        self.lifecycle.stop(reason, after_step=after_step)
+
+    def fail(self, error: Exception) -> None:
+        self.lifecycle.fail(error)
+
+    def hand_over(self) -> None:
+        self.lifecycle.hand_over()
+
+    def steer(self, prompt: Prompt) -> bool:
+        state, message = self._state, user_message(prompt)
+        is_going_on = self.lifecycle.phase is Phase.RUNNING and not self.lifecycle.work_ended
+        if is_going_on and state.budget.has_step_left() and state.transcript.add_steer(message):
+            state.borrowed.note_change()
+            return True
+        return False
+
+    def attach_scheduler(self, pool: Pool, on_end: Callable[[TurnStatus], None]) -> None:
+        """`on_end` is called as the turn ends, before anyone can see its result."""
+        self._state.borrowed.pool, self._on_end = pool, on_end
+
+    def attach_journal(self, journal: Journal | None) -> None:
+        self._state.borrowed.journal = journal
+        self.outbox.set_tap(journal)
+
+    def snapshot(self, since: int) -> Snapshot:
+        budget, transcript = self._state.budget, self._state.transcript
+        messages = transcript.since(since)
+        return Snapshot(
+            progress=Progress(
+                step=budget.steps,
+                is_asking=self._loop.step.is_asking,
+                cut_steps=budget.cut_steps,
+                calls_made=budget.calls_made,
+                invalid_outputs=budget.invalid_outputs,
+                length=since + len(messages),
+                has_replied=transcript.last_reply is not None,
+                steers=len(transcript.steers),
+                usage=budget.usage,
+            ),
+            messages=messages,
+            settled=transcript.settled,
+            seq=self.outbox.seq,
+            stop=self.lifecycle.stop_request,
+        )
 
     def announce(self) -> None:
-        """Send the turn's first events, unless they have been sent."""
-        if not self.state.outbox.seq:
-            self.state.outbox.put(TurnStarted())
-            report_answers(self.state)
+        """Send the first events, once. For a resumed turn, those that its last owner still owed."""
+        if self._is_announced:
+            return
+        self._is_announced, transcript = True, self._state.transcript
+        if not self.outbox.seq:
+            self.outbox.put(TurnStarted())
+        for index in transcript.answered_by_caller:
+            report_settled(self._state, index)
+        for result in transcript.unreported:
+            self.outbox.put(finished_event(result))
+        if self._was_asking:
+            self.outbox.put(Retrying(attempt=1, delay=0, error=_OWNER_LOST))
 
+    @trio.lowlevel.enable_ki_protection  # or Ctrl-C could skip the ending, which others wait for
     async def drive(self) -> None:
-        lease = Lease(self.state.pool)
+        connections = Connections(self._state.borrowed.pool)
         watchers = self._start_watchers()
         try:
-            with self.state.scope, bare_errors():
+            with self.lifecycle.scope, bare_errors():
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._run_loop, lease, nursery.cancel_scope, name="loop")
+                    nursery.start_soon(
+                        self._loop.run, connections, nursery.cancel_scope, name="loop"
+                    )
                     await self._watch_for_stop()
         finally:
             try:
-                await lease.aclose()
+                await connections.aclose()
             finally:
-                result = await self._finish()
-                for tell in reversed(watchers):
-                    tell(result)
+                self._end(await self._settle(), watchers)
 
     def _start_watchers(self) -> list[Callable[[TurnResult[Any]], None]]:
         started = []
         try:
             for watch in self._plan.watchers:
-                started.append(watch(ModelContext(self.state, self._plan.model)))
+                started.append(watch(ModelContext(self._state, self._plan.model)))
         except Exception as error:
-            self.state.fail(error)
+            self.fail(error)
         return started
-
-    async def _run_loop(self, lease: Lease, watch: trio.CancelScope) -> None:
-        state = self.state
-        try:
-            loop = Loop(self._plan, state, lease)
-            with parenting(state, None):
-                await loop.take_steps()
-            self._output = loop.output
-        except BaseException as raised:
-            error = without_cancelled(raised)
-            if not isinstance(error, Exception):
-                state.note_stop(state.cancellation_reason())
-                raise
-            lone = lone_leaf(error)
-            state.fail(lone if isinstance(lone, Exception) else error)
-        finally:
-            error = lone = None  # type: ignore[assignment]  # or they form a cycle with this frame
-            state.work_ended = True
-            self._loop_ended.set()
-            watch.cancel()
 
     async def _watch_for_stop(self) -> None:
         def note_cancellation(_: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
             # Trio calls this inside cancel() itself, before any task runs again. That is how a
             # tool's `finally` already sees the reason when it was the host that cancelled.
-            self.state.note_stop(self.state.cancellation_reason())
+            self.lifecycle.note_cancelled()
             return trio.lowlevel.Abort.SUCCEEDED
 
         try:
             await trio.lowlevel.wait_task_rescheduled(note_cancellation)
         finally:
-            if not self._loop_ended.is_set():
-                self.state.outbox.wake_senders()
+            if not self._loop.ended.is_set():
+                self.outbox.wake_senders()
                 await self._report_slow_reaping()
 
     async def _report_slow_reaping(self) -> None:
         with trio.move_on_after(SLOW_REAP_SECONDS, shield=True):
-            await self._loop_ended.wait()
+            await self._loop.ended.wait()
             return
         logger.warning(
             "Turn %s is still waiting for %s, %d s after its stop. "
             "Trio cannot interrupt a thread or shielded code.",
-            self.state.id,
-            ", ".join(f"tool {name!r}" for name in self.state.running.values()) or "the model",
+            self.id,
+            ", ".join(f"tool {name!r}" for name in self.tools_running) or "the model",
             SLOW_REAP_SECONDS,
         )
 
-    async def _finish(self) -> TurnResult[Any]:
-        state = self.state
-        journal, state.journal = state.journal, None
-        if journal is not None:
-            state.outbox.tap = None
-            if state.is_handed_over:
-                await journal.release()  # before the open calls are answered "not run"
-        result = self._sum_up()
-        if journal is not None and not state.is_handed_over:
-            failure = await journal.finish(_last_event(result))
-            if failure is not None and state.error is None:
-                state.error = failure
-                result = self._sum_up()
+    async def _settle(self) -> TurnResult[Any]:
+        """The result, once the store, if there is one, has it too."""
+        if (journal := self._state.borrowed.journal) is None:
+            return self._sum_up()
+        self.attach_journal(None)
+        if self.lifecycle.phase is Phase.HANDING_OVER:
+            await journal.release()  # first, since summing up answers the open calls "not run"
+        elif failure := await journal.finish(_last_event(self._sum_up())):
+            self.lifecycle.fail_last_write(failure)
+        return self._sum_up()
+
+    def _end(
+        self, result: TurnResult[Any], watchers: list[Callable[[TurnResult[Any]], None]]
+    ) -> None:
         self.result = result
-        if isinstance(state.error, AgentloopError):
-            state.error.result = result
-        state.outbox.close(_last_event(result))
-        if self.on_end is not None:
-            self.on_end(result.status)
+        if isinstance(result.error, AgentloopError):
+            result.error.result = result
+        self.outbox.close(_last_event(result))
+        if on_end := self._on_end:
+            self._on_end = None
+            on_end(result.status)
         self.finished.set()
-        return result
+        for tell in reversed(watchers):
+            tell(result)
+        if result.error is not None:
+            self.lifecycle.forget_error()
+            # A caller's frame that holds the turn and catches its error is in a cycle with both.
+            self._state.borrowed.stop_keeping_deps()
 
     def _sum_up(self) -> TurnResult[Any]:
-        state = self.state
-        status: TurnStatus = "paused" if state.pending else "completed"
-        if state.error is not None:
-            status = "failed"
-        elif state.stopping:
-            status = "stopped"
+        state, lifecycle = self._state, self.lifecycle
+        status: TurnStatus = "paused" if self._loop.is_paused else "completed"
+        if lifecycle.is_stopping:
+            status = "failed" if lifecycle.phase is Phase.FAILING else "stopped"
         reply = state.transcript.last_reply
         return TurnResult(
-            turn_id=state.id,
+            turn_id=self.id,
             status=status,
             text=reply.text if reply else "",
             finish_reason=reply.finish_reason if reply else None,
             messages=state.transcript.finish(paused=status == "paused"),
-            usage=state.usage,
-            stop_reason=state.stop_reason if status == "stopped" else None,
-            error=state.error,
-            pending=state.pending if status == "paused" else (),
-            output=self._output,
+            usage=state.budget.usage,
+            stop_reason=lifecycle.reason if status == "stopped" else None,
+            error=lifecycle.error,
+            pending=self._loop.step.pending if status == "paused" else (),
+            output=self._loop.output,
         )
 
 

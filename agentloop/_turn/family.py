@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import trio
 
@@ -15,12 +14,10 @@ from .._values.events import (
     TurnFinished,
     TurnStarted,
 )
-
-if TYPE_CHECKING:
-    from .state import TurnState
+from .state import TurnState
 
 
-class Parent:
+class ParentLink:
     """A turn's link to the call, or the model hook, that it was opened in.
 
     Any task may inherit the link and outlive the call, so it is emptied when the call ends.
@@ -28,11 +25,17 @@ class Parent:
 
     __slots__ = ("_started", "call_id", "state", "token")
 
-    def __init__(self, state: "TurnState", call_id: str | None) -> None:
+    def __init__(self, state: TurnState, call_id: str | None) -> None:
         self.state: TurnState | None = state
         self.call_id = call_id
         self.token = trio.lowlevel.current_trio_token()
         self._started: set[tuple[str, str | None]] = set()
+
+    def lineage(self) -> Iterator[TurnState]:
+        """The parent and its ancestors, while the call runs."""
+        if self.state is not None:
+            yield self.state
+            yield from self.state.ancestors()
 
     def blocker(self) -> trio.lowlevel.ParkingLot | None:
         return None if self.state is None else self.state.outbox.blocker()
@@ -47,26 +50,23 @@ class Parent:
         outbox, wrapped = self.state.outbox, SubagentEvent(call_id=self.call_id, event=event)
         while isinstance(event, SubagentEvent):
             event = event.event
-        # What was seen to start is seen to end, room or no room. That bounds the parent's tail.
+        # A consumer that saw a call or a turn start must see it end, even if the outbox is full.
+        # Only those ends are forced in, so that the outbox stays bounded.
         key = event.turn_id, getattr(event, "call_id", None)
         if isinstance(event, ToolFinished | TurnFinished) and key in self._started:
             self._started.remove(key)
             outbox.put(wrapped)
-            return
-        sent = outbox.seq
-        if not outbox.offer(wrapped):
-            outbox.dropped += 1
-        elif outbox.seq > sent and isinstance(event, ToolStarted | TurnStarted):
+        elif outbox.offer_or_drop(wrapped) and isinstance(event, ToolStarted | TurnStarted):
             self._started.add(key)
 
 
-_parent = contextvars.ContextVar[Parent | None]("agentloop.parent", default=None)
+_parent = contextvars.ContextVar[ParentLink | None]("agentloop.parent", default=None)
 
 
 @contextlib.contextmanager
-def parenting(state: "TurnState", call_id: str | None) -> Iterator[None]:
-    """Make turns opened in here children of `state`. Only for a task of our own."""
-    link = Parent(state, call_id)
+def parenting(state: TurnState, call_id: str | None) -> Iterator[None]:
+    """Make turns opened in here children of `state`. Only for our own tasks: it sets a contextvar."""
+    link = ParentLink(state, call_id)
     _parent.set(link)
     try:
         yield
@@ -74,9 +74,10 @@ def parenting(state: "TurnState", call_id: str | None) -> Iterator[None]:
         link.state = None
 
 
-def current_parent() -> Parent | None:
+def current_parent() -> ParentLink | None:
     link = _parent.get()
-    # A sync tool's thread inherits the link too, but a Trio run of its own is a stranger.
+    # A sync tool's thread inherits the link too. If it starts its own Trio run, turns
+    # there cannot be children: our outbox and scopes belong to this run.
     if link is None or link.state is None or link.token is not trio.lowlevel.current_trio_token():
         return None
     return link

@@ -5,8 +5,11 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
+import trio
+
 from .._tools.context import DepsT_co, ToolContext
 from .._values.errors import ConfigError
+from .._values.groups import lone_errors
 from .._values.messages import AssistantMessage, ToolCall, ToolResultMessage
 from .._values.usage import Usage
 from .._wire.request import Request
@@ -48,7 +51,7 @@ class ModelContext(Generic[DepsT_co]):
     @property
     def step(self) -> int:
         """Which of the turn's model calls this is, from 1."""
-        return self._state.outbox.step
+        return self._state.budget.steps
 
     @property
     def stop_reason(self) -> str | None:
@@ -80,6 +83,7 @@ class ToolHook(Protocol):
 
 
 Hook: TypeAlias = ModelHook | ToolHook
+"""What `hooks=` takes: an object with `around_model`, `around_tool` or both."""
 
 
 def takes_arguments(function: Any, count: int) -> bool:
@@ -111,18 +115,27 @@ def methods_of(hooks: Sequence[Hook], name: str) -> tuple[Any, ...]:
 
 
 def chain(
-    methods: Sequence[Any], ctx: object, innermost: Callable[[T], Awaitable[R]], gives: type[R]
+    methods: Sequence[Any],
+    ctx: object,
+    innermost: Callable[[T], Awaitable[R]],
+    gives: type[R],
+    seen: Callable[[T], None] = lambda _: None,
 ) -> Callable[[T], Awaitable[R]]:
-    """`innermost` inside the hooks' methods, the first of them outermost."""
+    """`innermost` inside the hooks' methods, the first outermost. `seen` gets their input."""
     call_next = innermost
     for method in reversed(methods):
-        call_next = functools.partial(_through, method, ctx, call_next, gives)
+        call_next = functools.partial(_through, method, ctx, call_next, gives, seen)
     return call_next
 
 
-async def _through(method: Any, ctx: object, call_next: object, gives: type[R], value: object) -> R:
-    given = method(ctx, value, call_next)
-    result = await given if inspect.isawaitable(given) else given
+@trio.lowlevel.disable_ki_protection
+async def _through(
+    method: Any, ctx: object, call_next: object, gives: type[R], seen: Callable[[T], None], value: T
+) -> R:
+    seen(value)
+    with lone_errors():  # or a hook's nursery would hide a ModelError from retries and outer hooks
+        given = method(ctx, value, call_next)
+        result = await given if inspect.isawaitable(given) else given
     if not isinstance(result, gives):
         raise ConfigError(
             f"{getattr(method, '__qualname__', 'A hook')} returned a {type(result).__name__}.",

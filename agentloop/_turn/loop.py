@@ -4,82 +4,94 @@ import inspect
 
 import trio
 
-from .._http.leases import Lease
+from .._http.connections import Connections
 from .._tools.shapes import MismatchError
-from .._values.errors import (
-    ConfigError,
-    invalid_output,
-    limit_exceeded,
-    unfinished_output,
-)
+from .._values.errors import ConfigError, unfinished_output
 from .._values.events import Steered, StepFinished, StepStarted
+from .._values.groups import lone_leaf, without_cancelled
 from .._values.messages import AssistantMessage, UserMessage
-from .._values.pausing import PendingCall
-from .._wire.replay import Replay
-from .._wire.request import Request, attach_to_turn
-from .asking import Question
+from .._wire.history_cache import HistoryCache
 from .calls import CallRunner
+from .family import parenting
+from .lifecycle import Phase
+from .model_call import ModelCall
 from .plan import Plan
 from .state import TurnState
+from .step import Step
 
 
 class Loop:
     """
     Attributes:
+        step: The current one.
         output: The model's answer, once it has given one.
+        is_paused: It ended because the calls in `step.pending` need the caller.
     """
 
-    def __init__(self, plan: Plan, state: TurnState, lease: Lease) -> None:
+    def __init__(self, plan: Plan, state: TurnState) -> None:
+        self.step = Step(state.budget.steps, plan, is_asking=False)
         self.output: object = None
+        self.is_paused = False
+        self.ended = trio.Event()
         self._plan = plan
         self._state = state
-        self._lease = lease
-        self._replay = Replay()
-        self._runner = CallRunner(plan, state)
-        self._instructions = ""
-        self._pending: tuple[PendingCall, ...] = ()
 
-    async def take_steps(self) -> None:
+    @trio.lowlevel.enable_ki_protection
+    async def run(self, connections: Connections, driver_scope: trio.CancelScope) -> None:
+        """Take the steps, and tell the lifecycle and the driver how they ended."""
+        lifecycle = self._state.lifecycle
+        try:
+            with parenting(self._state, None):
+                await self._take_steps(connections, HistoryCache())
+        except BaseException as raised:
+            error = without_cancelled(raised)
+            if not isinstance(error, Exception):
+                lifecycle.note_cancelled()
+                raise
+            lone = lone_leaf(error)
+            lifecycle.fail(lone if isinstance(lone, Exception) else error)
+        finally:
+            error = lone = None  # type: ignore[assignment]  # or they form a cycle with this frame
+            lifecycle.end_work()
+            self.ended.set()
+            driver_scope.cancel()
+
+    async def _take_steps(self, connections: Connections, cache: HistoryCache) -> None:
         """Run until the model answers, a call needs the caller, or a stop is due."""
         state, transcript = self._state, self._state.transcript
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._instructions = await self._write_instructions()
+        instructions = await self._write_instructions()
         await self._answer_calls()
         while not self._is_answered():
             await state.outbox.wait_for_room()  # first, so that no stop can follow the checks below
             await trio.lowlevel.checkpoint_if_cancelled()
-            if state.stop_reason is not None:
-                state.note_stop(state.stop_reason)
-                return
-            if self._pending and not (transcript.prompts or transcript.steers):
-                state.pending = self._pending
-                return
-            await self._take_step()
+            if state.lifecycle.phase is not Phase.RUNNING:
+                return state.lifecycle.note_cancelled()
+            if self.step.pending and not transcript.has_waiting_messages:
+                self.is_paused = True
+                return None
+            await self._begin_step()
+            call = ModelCall(self.step, state, connections, cache)
+            reply = await call.ask(instructions)
+            await self._answer_calls()
+            await state.outbox.send(
+                StepFinished(finish_reason=reply.finish_reason, usage=call.usage)
+            )
+        return None
 
-    async def _take_step(self) -> None:
-        state = self._state
-        if not state.has_step_left():
-            raise limit_exceeded("max_steps", state.limits.max_steps)
-        state.check_tokens()
-        state.outbox.step += 1
-        state.is_asking = True
-        state.outbox.put(StepStarted())
-        state.transcript.close_calls()
-        while steer := state.transcript.take_steer():
-            await state.outbox.send(Steered(content=steer.content))
-        question = Question(self._plan, state, self._request())
-        reply = await question.ask()
-        state.is_asking = False
-        await self._answer_calls()
-        await state.outbox.send(
-            StepFinished(finish_reason=reply.finish_reason, usage=question.usage)
-        )
+    async def _begin_step(self) -> None:
+        outbox, transcript = self._state.outbox, self._state.transcript
+        self.step = Step(self._state.budget.claim_step(), self._plan, is_asking=True)
+        outbox.begin_step(self.step.number)
+        outbox.put(StepStarted())
+        transcript.close_calls()
+        while steer := transcript.take_steer():
+            await outbox.send(Steered(content=steer.content))
 
     async def _answer_calls(self) -> None:
-        self._pending = ()
         if indexes := self._state.transcript.open_indexes():
-            self._state.claim_calls(len(indexes))
-            self._pending = await self._runner.answer(indexes)
+            self._state.budget.claim_calls(len(indexes))
+            await CallRunner(self.step, self._state).answer(indexes)
         # A tool may have swallowed its cancellation; the turn stops all the same.
         await trio.lowlevel.checkpoint_if_cancelled()
 
@@ -88,7 +100,7 @@ class Loop:
         reply = transcript.last_reply
         if reply is None or reply.calls or reply.finish_reason in ("continue", "interrupted"):
             return False
-        return not (transcript.prompts or transcript.steers) and self._accept(reply)
+        return not transcript.has_waiting_messages and self._accept(reply)
 
     def _accept(self, reply: AssistantMessage) -> bool:
         """Take the reply as the answer, or queue a prompt that says what is wrong with it."""
@@ -101,28 +113,13 @@ class Loop:
         try:
             self.output = reader.read(reply.text)
         except MismatchError as error:
-            state = self._state
-            state.invalid_outputs += 1
-            if state.invalid_outputs > state.limits.max_output_retries:
-                raise invalid_output(str(error), state.invalid_outputs) from None
+            self._state.budget.claim_output_retry(str(error))
             text = f"That answer is invalid:\n{error}\nReply with the corrected JSON only."
-            state.transcript.prompts.append(UserMessage(text, source="correction"))
+            self._state.transcript.add_prompt(UserMessage(text, source="correction"))
             return False
         return True
 
-    def _request(self) -> Request:
-        plan, state = self._plan, self._state
-        request = Request(
-            messages=state.transcript.to_send(),
-            instructions=self._instructions,
-            tools=plan.specs,
-            output_schema=plan.output.schema if plan.output else None,
-            step=state.outbox.step,
-            limits=state.limits,
-        )
-        attach_to_turn(request, self._lease, self._replay)
-        return request
-
+    @trio.lowlevel.disable_ki_protection
     async def _write_instructions(self) -> str:
         source = self._plan.instructions
         written = source if isinstance(source, str) else source(self._state.deps)

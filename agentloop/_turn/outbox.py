@@ -5,8 +5,9 @@ Invariants:
 - An event gets its `seq` as it enters, never before, so a sender that is cancelled while it waits
   leaves no gap.
 - At most `capacity` events are unread, plus those that `put` forced into the tail: one for each
-  call or sub-agent that ended while stopping, and those of the calls that `answers=` settled.
-- Once `stopping` is set, nobody waits here.
+  call or sub-agent that ended while stopping, and those of calls that were answered without
+  running.
+- After `stop_waiting`, no sender waits here: an event that finds no room is dropped and counted.
 """
 
 import contextlib
@@ -37,13 +38,13 @@ class Tap(Protocol):
 
 
 class Outbox:
-    def __init__(self, turn_id: str, capacity: int) -> None:
-        self.step = 0
-        self.seq = 0
+    def __init__(self, turn_id: str, capacity: int, step: int, seq: int) -> None:
+        self.seq = seq
         self.unread = 0
         self.dropped = 0
-        self.stopping = False
-        self.tap: Tap | None = None
+        self.step = step
+        self._stopping = False
+        self._tap: Tap | None = None
         self._turn_id = turn_id
         self._capacity = capacity
         self._sender, self._receiver = trio.open_memory_channel[Event](capacity)
@@ -57,11 +58,28 @@ class Outbox:
     def senders_waiting(self) -> int:
         return len(self._room)
 
+    def begin_step(self, number: int) -> None:
+        self.step = number
+
+    def set_tap(self, tap: Tap | None) -> None:
+        self._tap = tap
+
+    def stop_waiting(self) -> None:
+        """Those who wait already go on at the next `wake_senders`."""
+        self._stopping = True
+
+    def offer_or_drop(self, event: Event) -> bool:
+        """Send the event if there is room, or else count it as dropped. True if it was sent."""
+        before = self.seq
+        if not self.offer(event):
+            self.dropped += 1
+        return self.seq > before
+
     def offer(self, event: Event) -> bool:
         """Send the event, or drop it if the turn is stopping. False if it has to wait."""
-        if self.unread < self._capacity and (self.tap is None or self.tap.blocker() is None):
+        if self.unread < self._capacity and (self._tap is None or self._tap.blocker() is None):
             self.put(event)
-        elif self.stopping:
+        elif self._stopping:
             self.dropped += 1
         else:
             return False
@@ -77,11 +95,11 @@ class Outbox:
 
     def blocker(self) -> trio.lowlevel.ParkingLot | None:
         """Where a sender has to wait, if it has to."""
-        if self.stopping:
+        if self._stopping:
             return None
         if self.unread >= self._capacity:
             return self._room
-        return None if self.tap is None else self.tap.blocker()
+        return None if self._tap is None else self._tap.blocker()
 
     async def wait_for_room(self) -> None:
         """Not a checkpoint unless it waits."""
@@ -101,14 +119,14 @@ class Outbox:
 
     def wake_senders(self) -> None:
         self._room.unpark_all()
-        if self.tap is not None:
-            self.tap.wake()
+        if self._tap is not None:
+            self._tap.wake()
 
     def close(self, last: TurnFinished) -> None:
         self._stamp(last)
         self._last = last
         self._sender.close()
-        self.stopping = True
+        self._stopping = True
         self._room.unpark_all()
 
     def _stamp(self, event: Event) -> None:
@@ -117,8 +135,8 @@ class Outbox:
         _set_turn_id(event, self._turn_id)
         _set_step(event, self.step)
         _set_seq(event, self.seq)
-        if self.tap is not None:
-            self.tap.record(event)
+        if self._tap is not None:
+            self._tap.record(event)
 
     async def receive(self) -> Event:
         """The next event; after the last one, raises `StopAsyncIteration`."""
@@ -132,7 +150,7 @@ class Outbox:
             if event is not None:
                 return event
         self._read_since_yield = 0
-        self._room.unpark_all()  # whoever was woken last may have left without sending
+        self._room.unpark_all()  # the sender that we woke last may have left without sending
         try:
             event = await self._receiver.receive()
         except trio.EndOfChannel:

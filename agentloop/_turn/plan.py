@@ -7,6 +7,7 @@ import attrs
 
 from .._tools.output import OutputReader
 from .._tools.tools import Tool
+from .._values.limits import Limits
 from .._values.results import TurnResult
 from .._wire.request import ToolSpec
 from ..models._protocol import Model
@@ -17,11 +18,14 @@ from .hooks import ModelContext
 class Plan:
     """
     Attributes:
+        required_deps: The type of the deps, if a turn cannot do without them.
         output: `None` for plain text.
         watchers: Told as a turn starts; what each returns is told how it ended. For tracing.
     """
 
     model: Model
+    limits: Limits
+    required_deps: type | None
     instructions: str | Callable[[Any], str | Awaitable[str]]
     tools: Mapping[str, Tool]
     specs: tuple[ToolSpec, ...]

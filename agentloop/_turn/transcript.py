@@ -1,11 +1,12 @@
 """A turn's history as it grows. Every change is synchronous, so no cancellation can split one."""
 
 from collections import deque
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Iterable, Mapping
+from typing import Self, TypeVar, cast
 
 import attrs
 
+from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.history import find_open_calls, not_run, require_messages
 from .._values.messages import (
@@ -17,6 +18,11 @@ from .._values.messages import (
     ToolResultMessage,
     UserMessage,
 )
+from .._values.progress import Progress
+
+M = TypeVar("M", bound=Message)
+
+MAX_WAITING_STEERS = 16
 
 
 def user_message(prompt: Prompt) -> UserMessage:
@@ -46,6 +52,7 @@ class Transcript:
         prompts: User messages that wait for the open calls to be answered.
         steers: The same, from `steer`.
         answered_by_caller: The indexes of the calls whose results came as `answers=`.
+        unreported: Results that an earlier owner stored, but had not yet sent the event of.
         last_reply: The newest reply that this turn got.
     """
 
@@ -59,6 +66,10 @@ class Transcript:
         self.answered_by_caller: list[int] = []
         self.calls: tuple[ToolCall, ...] = ()
         self.results: list[ToolResultMessage | None] = []
+        self.unreported: list[ToolResultMessage] = []
+        # By index, the "interrupted" results of calls that an earlier owner began and that will be
+        # repeated. If the turn ends before that, they must not turn into "not run".
+        self._begun: dict[int, ToolResultMessage] = {}
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
             self._reopen_calls(key_prefix)
@@ -68,6 +79,32 @@ class Transcript:
             if isinstance(message, AssistantMessage)
             for call in message.calls
         }
+
+    @classmethod
+    def resumed(
+        cls,
+        stored: Iterable[Message],
+        progress: Progress,
+        tools: Mapping[str, Tool],
+        key_prefix: str,
+    ) -> Self:
+        """The transcript of a turn that lost its owner. Begun idempotent calls are open again."""
+        history = list(stored)
+        waiting, results = _pop_last(history, UserMessage), _pop_last(history, ToolResultMessage)
+        started = [result for result in results if result.call_id in progress.unreported]
+        begun = {
+            result.call_id: result
+            for result in started
+            if result.status == "interrupted" and (x := tools.get(result.name)) and x.idempotent
+        }
+        history += [result for result in results if result.call_id not in begun]
+        prompts = len(waiting) - progress.steers
+        self = cls(history, waiting[:prompts], key_prefix)
+        self.steers += waiting[prompts:]
+        self.unreported = [result for result in started if result.status in ("ok", "error")]
+        self.last_reply = progress.last_reply_in(history)
+        self._begun = {i: begun[call.id] for i, call in enumerate(self.calls) if call.id in begun}
+        return self
 
     def _reopen_calls(self, key_prefix: str) -> None:
         given: list[ToolResultMessage] = []  # reversed, so the next is last
@@ -107,7 +144,22 @@ class Transcript:
 
     def since(self, start: int) -> list[Message | None]:
         """The messages from `start` on, each in the place it will have; `None` for an open call."""
-        return [*self.messages[start:], *self.results, *self.prompts, *self.steers]
+        return [*self.messages[start:], *self._results_so_far(), *self.prompts, *self.steers]
+
+    def _results_so_far(self) -> list[ToolResultMessage | None]:
+        return [result or self._begun.get(index) for index, result in enumerate(self.results)]
+
+    @property
+    def has_waiting_messages(self) -> bool:
+        return bool(self.prompts or self.steers)
+
+    def add_prompt(self, message: UserMessage) -> None:
+        self.prompts.append(message)
+
+    def add_steer(self, message: UserMessage) -> bool:
+        if has_room := len(self.steers) < MAX_WAITING_STEERS:
+            self.steers.append(attrs.evolve(message, source="steer"))
+        return has_room
 
     def to_send(self) -> list[Message]:
         """The history to ask about. A reply cut short at its end is asked for afresh."""
@@ -123,8 +175,12 @@ class Transcript:
         self.results = [None] * len(self.calls)
         self.call_ids.update([call.id for call in self.calls])
 
-    def answer(self, index: int, result: ToolResultMessage) -> None:
+    def answer(self, index: int, result: ToolResultMessage | None) -> None:
         self.results[index] = result
+
+    def answer_for_caller(self, index: int, result: ToolResultMessage) -> None:
+        self.results[index] = result
+        self.answered_by_caller.append(index)
 
     def replace_call(self, index: int, call: ToolCall) -> None:
         reply = self.messages[-1]
@@ -143,6 +199,7 @@ class Transcript:
     def finish(self, *, paused: bool) -> tuple[Message, ...]:
         """The history to hand back. Only a paused one lacks results."""
         if paused:
+            self._begun = {}  # a pending call has no result
             return (*self.messages, *filter(None, self.results))
         self.close_calls()
         self.messages += self.steers
@@ -154,11 +211,20 @@ class Transcript:
 
     def close_calls(self) -> None:
         """Answer what is still open as "not run", then add the waiting prompts."""
-        for call, result in zip(self.calls, self.results, strict=True):
+        for call, result in zip(self.calls, self._results_so_far(), strict=True):
             self.messages.append(result or not_run(call))
-        self.calls, self.results = (), []
+        self.calls, self.results, self._begun = (), [], {}
         self.messages += self.prompts
         self.prompts = []
+
+
+def _pop_last(messages: list[Message], kind: type[M]) -> list[M]:
+    """Take off the run of such messages at the end."""
+    taken: list[M] = []
+    while messages and isinstance(last := messages[-1], kind):
+        taken.append(last)
+        messages.pop()
+    return taken[::-1]
 
 
 def _was_cut_short(message: Message) -> bool:

@@ -1,13 +1,13 @@
 """A turn as its caller sees it."""
 
-import contextlib
 import math
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, Self
 
 import attrs
 import trio
 
+from .._values.blocks import opens_block
 from .._values.errors import AgentloopError
 from .._values.events import Event
 from .._values.groups import bare_errors
@@ -15,7 +15,6 @@ from .._values.log import logger
 from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
 from .driver import Driver
-from .transcript import user_message
 
 
 @attrs.frozen(kw_only=True)
@@ -44,7 +43,7 @@ class Turn(Generic[OutputT]):
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._outbox = driver.state.outbox
+        self._outbox = driver.outbox
 
     def __repr__(self) -> str:
         result = self._driver.result
@@ -59,7 +58,7 @@ class Turn(Generic[OutputT]):
     @property
     def id(self) -> str:
         """The `turn_id=` that was passed, or a random one."""
-        return self._driver.state.id
+        return self._driver.id
 
     @property
     def result(self) -> TurnResult[OutputT]:
@@ -79,7 +78,7 @@ class Turn(Generic[OutputT]):
         With `after_step`, the current reply and its tools finish first, unless a plain `stop()`
         follows.
         """
-        self._driver.state.stop(str(reason), after_step=after_step)
+        self._driver.stop(str(reason), after_step)
 
     def steer(self, prompt: Prompt) -> bool:
         """Add a user message before the next model call, forcing one if need be.
@@ -87,11 +86,7 @@ class Turn(Generic[OutputT]):
         False if the turn is ending or on its last step, or 16 such messages are waiting. What is
         accepted always ends up in the history.
         """
-        state, message = self._driver.state, user_message(prompt)
-        if accepted := state.can_steer():
-            state.transcript.steers.append(attrs.evolve(message, source="steer"))
-            state.note_change()
-        return accepted
+        return self._driver.steer(prompt)
 
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended, discarding every event but `TurnFinished`.
@@ -107,7 +102,7 @@ class Turn(Generic[OutputT]):
         outbox = self._outbox
         return TurnStatistics(
             step=outbox.step,
-            tools_running=len(self._driver.state.running),
+            tools_running=len(self._driver.tools_running),
             events_sent=outbox.seq,
             events_buffered=outbox.unread,
             events_dropped=outbox.dropped,
@@ -115,27 +110,29 @@ class Turn(Generic[OutputT]):
         )
 
 
-@contextlib.asynccontextmanager
-async def run_in_block(driver: Driver) -> AsyncIterator[Turn[Any]]:
+@opens_block
+async def open_turn(prepare: Callable[[], Awaitable[Driver]]) -> AsyncIterator[Turn[Any]]:
     """Run the turn beside the caller's block, and reap it before the block ends."""
-    state = driver.state
-    if state.parent is not None:
-        await state.outbox.wait_for_room()  # in the parent's buffer
+    driver = await prepare()
+    if driver.is_child:
+        await driver.outbox.wait_for_room()  # in the parent's buffer
     driver.announce()
     try:
         with bare_errors():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(driver.drive, name=f"turn:{state.id}")
+                nursery.start_soon(driver.drive, name=f"turn:{driver.id}")
                 try:
                     yield Turn(driver)
                 finally:
                     cancelled = trio.current_effective_deadline() == -math.inf
-                    state.stop(state.cancellation_reason() if cancelled else "stopped")
-        if state.error is not None:
+                    driver.stop(driver.lifecycle.cancellation_reason() if cancelled else "stopped")
+        if (error := driver.error) is not None:
             await trio.lowlevel.checkpoint_if_cancelled()  # the host's cancellation wins
+            raise error
     except BaseException as winner:
-        if state.error is not None and winner is not state.error:
-            logger.error("Turn %s failed, but its block did too", state.id, exc_info=state.error)
+        if driver.error is not None and winner is not driver.error:
+            logger.error("Turn %s failed, but its block did too", driver.id, exc_info=driver.error)
         raise
-    if state.error is not None:
-        raise state.error
+    finally:
+        # The error's traceback keeps this frame, which must not keep the error or the deps.
+        driver = error = prepare = None  # type: ignore[assignment]

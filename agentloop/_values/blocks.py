@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -32,15 +32,21 @@ class Block:
         self._inner = inner
         self._is_used = False
 
-    def __aenter__(self) -> Awaitable[Any]:
+    # Ctrl-C waits for a checkpoint in these, or it could leave a block half entered or never left.
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> Any:
         _require_trio()
         if self._is_used:
             raise RuntimeError(f"This block has been entered before. Call {self.name}(...) again.")
         self._is_used = True
-        return self._inner.__aenter__()
+        return await self._inner.__aenter__()
 
-    def __aexit__(self, *raised: Any) -> Awaitable[Any]:
-        return self._inner.__aexit__(*raised)
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, *raised: Any) -> Any:
+        try:
+            return await self._inner.__aexit__(*raised)
+        finally:
+            del raised  # or this frame and the error's traceback form a cycle
 
     def _refuse(self, *_: object) -> NoReturn:
         raise TypeError(

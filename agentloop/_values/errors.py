@@ -1,7 +1,10 @@
 """Every error that agentloop raises on purpose."""
 
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
 
 if TYPE_CHECKING:
     from .results import TurnResult
@@ -28,11 +31,11 @@ class AgentloopError(Exception):
         code: A stable string to branch on.
         details: Plain data about this occurrence.
         next_action: What to do, naming the exact setting or flag.
-        result: The `TurnResult`, when a turn failed with this error.
     """
 
     code: str = "error"
-    result: "TurnResult[Any] | None" = None
+    _result: "weakref.ref[TurnResult[Any]] | None" = None
+    _result_without_error: "TurnResult[Any] | None" = None
 
     def __init__(
         self,
@@ -48,12 +51,27 @@ class AgentloopError(Exception):
         self.details = dict(details or {})
         self.next_action = next_action
 
+    @property
+    def result(self) -> "TurnResult[Any] | None":
+        """The `TurnResult`, when a turn failed with this error."""
+        result = self._result() if self._result else None
+        if result is None and self._result_without_error is not None:
+            result = self.result = attrs.evolve(self._result_without_error, error=self)
+        return result
+
+    @result.setter
+    def result(self, result: "TurnResult[Any] | None") -> None:
+        # The result refers to this error. Referring back would make a cycle, and keep the whole
+        # turn until the cycle collector runs. So we keep a copy from which to make it again.
+        self._result = weakref.ref(result) if result else None
+        self._result_without_error = result and attrs.evolve(result, error=None)
+
     def __str__(self) -> str:
         return f"{self.message} {self.next_action}".strip()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Exception's own way calls __init__ with `args` alone, which loses required keywords.
-        return type(self).__new__, (type(self), *self.args), self.__dict__
+        return type(self).__new__, (type(self), *self.args), {**self.__dict__, "_result": None}
 
 
 class ConfigError(AgentloopError, ValueError):

@@ -37,10 +37,20 @@ class bare_errors:
         errors = [error for error in group.exceptions if without_cancelled(error) is not None]
         if len(errors) > 1:
             return
-        lone = errors[0] if errors else group.exceptions[0]
+        lone = self._choose(errors[0] if errors else group.exceptions[0])
         context = lone.__context__
         try:
             raise lone
         finally:
             lone.__context__ = context  # raising here made the group its context
-            del lone, errors, group, context  # or this frame and the traceback form a cycle
+            del lone, errors, group, context, traceback  # or they form a cycle with this frame
+
+    def _choose(self, error: BaseException) -> BaseException:
+        return error
+
+
+class lone_errors(bare_errors):
+    """Put this around a user's code whose errors we read: it peels any number of nurseries."""
+
+    def _choose(self, error: BaseException) -> BaseException:
+        return lone_leaf(without_cancelled(error) or error)

@@ -244,7 +244,7 @@ class ReplyBuffer:
     def close(self) -> None:
         """Write out any half character that was held back, so the deltas add up to the text."""
         for draft in self._drafts:
-            draft._close()
+            draft._close()  # noqa: SLF001
 
     def _continue(self, kind: DraftKind) -> Draft:
         if self._drafts and self._drafts[-1].kind == kind:
@@ -290,7 +290,7 @@ class ReplyBuffer:
         room = _OVERSIZED_HEAD if self.size > self._meter.max_bytes else self.size
         for draft in self._drafts:
             if draft.kind == "text" and len(draft) and room > 0:
-                parts.append(TextPart(draft._utf8[:room].decode("utf-8", "ignore")))
+                parts.append(TextPart(draft._utf8[:room].decode("utf-8", "ignore")))  # noqa: SLF001
                 room -= len(draft)
             elif draft.kind == "reasoning" and len(draft) <= room:
                 parts += _as_part(draft)

@@ -1,18 +1,13 @@
 """What a model is asked."""
 
-import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import attrs
 
 from .._values import json
 from .._values.limits import Limits
 from .._values.messages import Message
-from .replay import ANY_ID, Replay
-
-if TYPE_CHECKING:
-    from .._http.leases import Lease
 
 
 @attrs.frozen(kw_only=True)
@@ -59,37 +54,10 @@ class Request:
     tool_choice: str | None = None
     step: int = 1
     limits: Limits = attrs.field(default=Limits(), repr=False)
-    # What a turn keeps from step to step: its connections, and its history as already encoded.
-    _lease: "Lease | None" = attrs.field(default=None, init=False, eq=False, repr=False)
-    _replay: Replay = attrs.field(factory=Replay, init=False, eq=False, repr=False)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with these fields changed."""
-        changed = attrs.evolve(self, **changes)
-        attach_to_turn(changed, self._lease, self._replay)
-        return changed
-
-
-def attach_to_turn(request: Request, lease: "Lease | None", replay: Replay) -> None:
-    """Give a new request what its turn keeps from step to step."""
-    object.__setattr__(request, "_lease", lease)
-    object.__setattr__(request, "_replay", replay)
-
-
-def lease_of(request: Request) -> "Lease | None":
-    return request._lease
-
-
-def encoded_messages(request: Request, dialect: object) -> dict[int, Any]:
-    """What a format has already made of prepared messages, by their `id`. It may add more."""
-    return request._replay.encoded(dialect)
-
-
-def prepared_history(
-    request: Request, origin: str, valid_id: re.Pattern[str] = ANY_ID
-) -> list[Message]:
-    """The request's messages as the provider at `origin` will accept them."""
-    return request._replay.prepare(request.messages, origin, valid_id)
+        return attrs.evolve(self, **changes)
 
 
 def instructions_with_schema(request: Request) -> str:

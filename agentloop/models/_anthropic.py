@@ -6,6 +6,7 @@ import attrs
 
 from .._wire import anthropic
 from .._wire.format import Decoder, Settings
+from .._wire.history_cache import HistoryCache
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from ._endpoint import Endpoint
@@ -52,9 +53,9 @@ class Anthropic(HTTPModel):
             headers["anthropic-beta"] = f"{betas},{anthropic.BINDING_BETA}".lstrip(",")
         return headers
 
-    def _encode(self, request: Request, settings: Settings) -> bytes:
+    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         ttl = "1h" if self.cache == "1h" else "5m"
-        return anthropic.encode(request, settings, cache_ttl=ttl if self.cache else None)
+        return anthropic.encode(request, settings, cache, cache_ttl=ttl if self.cache else None)
 
     def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return anthropic.AnthropicDecoder(reply)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import attrs
 import httpx
 
+from .._http.connections import Connections
 from .._http.inflate import ACCEPT_ENCODING
-from .._http.leases import Lease
 from .._http.reads import Body, read_head, refuse_declared_size
 from .._http.sending import post, route_of
 from .._values.errors import ConfigError, ModelError, UnreadableBodyError
@@ -51,7 +51,7 @@ class Exchange:
     _url: httpx.URL
     _headers: Mapping[str, str]
     _body: bytes
-    _via: Lease | httpx.AsyncClient
+    _via: Connections | httpx.AsyncClient
     _reply: StreamedReply
     _decoder: Decoder
     _max_bytes: int
@@ -105,7 +105,7 @@ class Exchange:
 
     @property
     def _proxy(self) -> str:
-        return route_of(self._via, self._url).proxy if isinstance(self._via, Lease) else ""
+        return route_of(self._via, self._url).proxy if isinstance(self._via, Connections) else ""
 
     async def _send(self) -> httpx.Response:
         if isinstance(self._via, httpx.AsyncClient) and self._via.is_closed:

@@ -6,6 +6,7 @@ import attrs
 
 from .._wire import gemini
 from .._wire.format import Decoder, Settings
+from .._wire.history_cache import HistoryCache
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from ._http_model import HTTPModel
@@ -40,8 +41,8 @@ class Gemini(HTTPModel):
     def _headers(self, key: str) -> dict[str, str]:
         return {"x-goog-api-key": key} if key else {}
 
-    def _encode(self, request: Request, settings: Settings) -> bytes:
-        return gemini.encode(request, settings)
+    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
+        return gemini.encode(request, settings, cache)
 
     def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return gemini.GeminiDecoder(reply)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
-from .._http.leases import Lease
+from .._http.connections import Connections
 from .._values import json
 from .._values.errors import (
     AgentloopError,
@@ -18,9 +18,10 @@ from .._values.errors import (
 from .._values.limits import require_count, require_seconds
 from .._values.messages import UserMessage
 from .._wire.format import Decoder, Settings
+from .._wire.history_cache import HistoryCache
 from .._wire.media import leave_out_earlier
 from .._wire.reply import ReplyBuffer
-from .._wire.request import Request, lease_of
+from .._wire.request import Request
 from ._endpoint import (
     Endpoint,
     clean_header,
@@ -37,7 +38,7 @@ from ._protocol import Reply
 from ._retry import Retry
 from ._secrets import scrub
 from ._services import SERVICES
-from ._streamed import as_streamed
+from ._streamed import StreamedReply, as_streamed
 
 if TYPE_CHECKING:
     import httpx
@@ -134,7 +135,7 @@ class HTTPModel(abc.ABC):
         """The format's own headers, named in lower case. `key` is empty if there is none."""
 
     @abc.abstractmethod
-    def _encode(self, request: Request, settings: Settings) -> bytes:
+    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         """The request's JSON body."""
 
     @abc.abstractmethod
@@ -146,16 +147,16 @@ class HTTPModel(abc.ABC):
         from ._exchange import Exchange  # httpx is slow to import
 
         reply = as_streamed(reply)
-        provider = self.provider or self._default_provider
+        provider = provider_of(self)
         endpoint, url = self._locate(provider)
         key = find_key(provider, endpoint, self.base_url, self.api_key)
         reply.origin = f"{self._format}:{endpoint.site}"
-        lease = lease_of(request) or Lease()
+        connections = reply.connections or Connections()
         exchange = Exchange(
             url=url,
             headers=self._all_headers(endpoint, key),
-            body=self._body(request, endpoint, reply.origin),
-            via=self.client or lease,
+            body=self._body(request, endpoint, reply),
+            via=self.client or connections,
             reply=reply,
             decoder=self._decoder(reply),
             max_bytes=request.limits.max_response_bytes,
@@ -176,8 +177,8 @@ class HTTPModel(abc.ABC):
             scrub(error, [key, *values, *tokens, *in_urls])
             raise
         finally:
-            if lease is not lease_of(request):
-                await lease.aclose()
+            if connections is not reply.connections:
+                await connections.aclose()
 
     def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
         """Where requests go. It is worked out again only if the URL variable changes."""
@@ -206,28 +207,30 @@ class HTTPModel(abc.ABC):
         is_first = request.step == 1 and isinstance(request.messages[-1], UserMessage)
         return choice if is_first or request.tool_choice else None
 
-    def _encode_what_it_can(self, request: Request, settings: Settings) -> bytes:
+    def _encode_what_it_can(
+        self, request: Request, settings: Settings, cache: HistoryCache
+    ) -> bytes:
         while True:
             try:
-                return self._encode(request, settings)
+                return self._encode(request, settings, cache)
             except ModelError as error:
                 messages = leave_out_earlier(request.messages, error.details.get("media_type", ""))
                 if messages == request.messages:
                     raise
                 request = request.replace(messages=messages)
 
-    def _body(self, request: Request, endpoint: Endpoint, origin: str) -> bytes:
+    def _body(self, request: Request, endpoint: Endpoint, reply: StreamedReply) -> bytes:
         settings = Settings(
             model=self.name,
             vendor=endpoint.vendor,
-            origin=origin,
+            origin=reply.origin,
             max_tokens=self.max_tokens,
             temperature=self.temperature,
             reasoning_effort=self.reasoning_effort,
             tool_choice=self._tool_choice(request),
             extra_body=self.extra_body,
         )
-        body = self._encode_what_it_can(request, settings)
+        body = self._encode_what_it_can(request, settings, reply.history_cache or HistoryCache())
         size = len(body)
         if size > request.limits.max_request_bytes:
             del body  # the traceback keeps this frame
@@ -239,6 +242,10 @@ class HTTPModel(abc.ABC):
                 "or raise Limits(max_request_bytes=...).",
             )
         return body
+
+
+def provider_of(model: HTTPModel) -> str:
+    return model.provider or model._default_provider  # noqa: SLF001
 
 
 def require(holds: object, setting: str, wanted: str) -> None:

@@ -4,6 +4,7 @@ import attrs
 
 from .._wire import responses
 from .._wire.format import Decoder, Settings
+from .._wire.history_cache import HistoryCache
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from ._http_model import HTTPModel
@@ -29,8 +30,8 @@ class OpenAIResponses(HTTPModel):
     def _headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
-    def _encode(self, request: Request, settings: Settings) -> bytes:
-        return responses.encode(request, settings)
+    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
+        return responses.encode(request, settings, cache)
 
     def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return responses.ResponsesDecoder(reply)

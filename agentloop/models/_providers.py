@@ -14,13 +14,10 @@ from ._retry import Retry
 from ._services import SERVICES
 
 _CLASSES: dict[str, type[HTTPModel]] = {
-    cls._format: cls
-    for cls in (
-        Anthropic,
-        Gemini,
-        OpenAIChat,
-        OpenAIResponses,
-    )
+    "anthropic": Anthropic,
+    "gemini": Gemini,
+    "chat": OpenAIChat,
+    "responses": OpenAIResponses,
 }
 
 

@@ -5,9 +5,11 @@ from typing import Protocol
 
 import trio
 
+from .._http.connections import Connections
 from .._values.errors import ConfigError
 from .._values.events import Event
 from .._values.limits import Limits
+from .._wire.history_cache import HistoryCache
 from .._wire.reply import ReplyBuffer
 from ._protocol import Reply
 
@@ -21,7 +23,11 @@ class DeltaSink(Protocol):
 
 
 class StreamedReply(ReplyBuffer):
-    """Sends its deltas to `sink`, or drops them if there is none."""
+    """Sends its deltas to `sink`, or drops them if there is none.
+
+    Attributes:
+        connections, history_cache: What the turn keeps for its model from step to step.
+    """
 
     def __init__(
         self,
@@ -29,8 +35,12 @@ class StreamedReply(ReplyBuffer):
         max_bytes: int = Limits().max_response_bytes,
         sink: DeltaSink | None = None,
         taken_ids: Container[str] = (),
+        connections: Connections | None = None,
+        history_cache: HistoryCache | None = None,
     ) -> None:
         super().__init__(max_bytes=max_bytes, taken_ids=taken_ids)
+        self.connections = connections
+        self.history_cache = history_cache
         self._sink = sink
 
     async def flush(self) -> None:

@@ -10,14 +10,15 @@ from typing import Any
 
 import attrs
 
-from .._turn.driver import Driver
 from .._values import json
-from .._values.errors import ConfigError, conversation_busy
+from .._values.errors import ConfigError, StoreError, conversation_busy
 from .._values.messages import Message
-from ._database import Connection
-from ._journal import Journal, Recorder, Stop
+from .._values.results import describe_error
+from ._database import Connection, is_outage
+from ._journal import Journal, RunningTurn
 from ._ownership import begin, missing_results
 from ._reads import TurnRow, latest_turn, messages_after, revision_of
+from ._recorder import Recorder
 from ._records import StoredMessage
 from ._writes import Entry
 
@@ -38,7 +39,7 @@ def require_id(setting: str, value: object) -> None:
         )
 
 
-def encode_metadata(metadata: Mapping[str, Any] | None) -> str:
+def _encode_metadata(metadata: Mapping[str, Any] | None) -> str:
     try:
         encoded = json.dumps({} if metadata is None else metadata)
     except TypeError:
@@ -63,6 +64,16 @@ class NewTurn:
     history: Sequence[Message] = ()
 
     @staticmethod
+    async def find(
+        recorder: Recorder, conversation_id: str | None, metadata: Mapping[str, Any] | None
+    ) -> "NewTurn":
+        encoded = _encode_metadata(metadata)
+        if conversation_id is None:
+            return NewTurn(conversation_id=None, metadata=encoded)
+        require_id("conversation_id", conversation_id)
+        return await recorder.database.read(lambda db: NewTurn.read(db, conversation_id, encoded))
+
+    @staticmethod
     def read(db: Connection, conversation_id: str, metadata: str) -> "NewTurn":
         revision = revision_of(db, conversation_id)
         previous = latest_turn(db, conversation_id)
@@ -83,24 +94,20 @@ class NewTurn:
             history=[message for _, message in sorted(places.items()) if message],
         )
 
-    async def claim(self, recorder: Recorder, driver: Driver, stop: Stop) -> None:
-        journal = self.open_journal(recorder, driver, stop)
+    def open_journal(self, recorder: Recorder, turn: RunningTurn) -> Journal:
+        require_id("turn_id", turn.id)
+        return Journal(recorder, turn, self.conversation_id or turn.id, self.stored)
+
+    async def claim(self, recorder: Recorder, journal: Journal) -> None:
         ended: list[str | None] = []
-
-        def work(db: Connection, entry: Entry) -> None:
-            ended.append(self.begin(db, entry))
-
-        await recorder.claim(journal, work)
+        try:
+            await recorder.claim(journal, lambda db, entry: ended.append(self.begin(db, entry)))
+        except StoreError as error:
+            if ended and is_outage(error):  # it may be committed, with only the answer lost
+                recorder.end_later(journal.turn_id, journal.owner, describe_error(error))
+            raise
         if ended[-1] is not None:
             recorder.hear(ended[-1], False)
-
-    def open_journal(self, recorder: Recorder, driver: Driver, stop: Stop) -> Journal:
-        """A journal that holds the turn's first events, and has written nothing yet."""
-        state = driver.state
-        require_id("turn_id", state.id)
-        journal = Journal(recorder, state, self.conversation_id or state.id, self.stored, stop)
-        driver.announce()
-        return journal
 
     def begin(self, db: Connection, entry: Entry) -> str | None:
         """Write the journal's first entry. Returns whose interrupted turn that ended."""

@@ -6,7 +6,7 @@ any `AgentloopError` before it writes, so that the other jobs of its transaction
 
 import copy
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import trio
@@ -21,9 +21,11 @@ class Connection(Protocol):
 
     Attributes:
         for_update: What makes a SELECT lock its rows until the transaction ends.
+        live_owners: Those whose turns run through this store.
     """
 
     for_update: str
+    live_owners: Container[str]
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]: ...
 
@@ -77,6 +79,7 @@ class Rounds:
         self._busy = trio.Lock()
         self._next: trio.Event | None = None
 
+    @trio.lowlevel.enable_ki_protection
     async def join(self) -> None:
         """Return after a run that began after this call. Never raises `Cancelled`.
 
@@ -119,7 +122,8 @@ def _unwrap(outcomes: list[T | Exception]) -> T:
     return outcomes[0]
 
 
-def _run_jobs(jobs: list[_Job], connection: Connection) -> None:
+def _run_jobs(jobs: list[_Job], live_owners: Container[str], connection: Connection) -> None:
+    connection.live_owners = live_owners
     for job in jobs:
         try:
             job.value, job.error = job.work(connection), None
@@ -128,7 +132,10 @@ def _run_jobs(jobs: list[_Job], connection: Connection) -> None:
 
 
 class _Lane:
-    def __init__(self, transact: Callable[[Callable[[Connection], None]], None]) -> None:
+    def __init__(
+        self, transact: Callable[[Callable[[Connection], None]], None], live_owners: Container[str]
+    ) -> None:
+        self._live_owners = live_owners
         self.is_closed = False
         self._transact = transact
         self._jobs: list[_Job] = []
@@ -149,11 +156,11 @@ class _Lane:
 
     def _run_together(self, jobs: list[_Job]) -> None:
         try:
-            self._transact(functools.partial(_run_jobs, jobs))
+            self._transact(functools.partial(_run_jobs, jobs, self._live_owners))
         except Exception as error:
             for job in jobs:
                 if len(jobs) > 1 and not is_outage(error):
-                    self._run_together([job])  # so that one job's fault is not another's
+                    self._run_together([job])  # so that one job's fault fails no other
                 else:
                     job.error = copy.copy(error) if len(jobs) > 1 else error
         for job in jobs:
@@ -163,8 +170,9 @@ class _Lane:
 class Database:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self._reads = _Lane(backend.read)
-        self._writes = _Lane(backend.write)
+        self.live_owners: set[str] = set()
+        self._reads = _Lane(backend.read, self.live_owners)
+        self._writes = _Lane(backend.write, self.live_owners)
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         """A checkpoint, though a read that has begun is waited for."""

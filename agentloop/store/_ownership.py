@@ -9,11 +9,11 @@ from .._values.errors import ConfigError, conversation_busy
 from .._values.events import TurnFinished
 from .._values.history import not_run
 from .._values.messages import AssistantMessage, Message
+from .._values.progress import StopRequest
 from .._values.results import ErrorInfo
 from .._values.serial import dump_event
 from ._database import Connection
 from ._reads import (
-    StopRequest,
     TurnRow,
     find_turn,
     latest_turn,
@@ -22,7 +22,7 @@ from ._reads import (
     revision_of,
 )
 from ._records import StoredMessage
-from ._writes import Entry, Progress, event_line, write
+from ._writes import Entry, event_line, storable, write
 
 FOR_GOOD = 1e18
 
@@ -40,7 +40,7 @@ def begin(
             code="duplicate_turn_id",
             next_action="Pass another turn_id=, or leave it out.",
         )
-    if not revision:  # the idle update locks a row that is there already
+    if not revision:  # if another has just inserted the row, the empty update locks it
         db.execute(
             "INSERT INTO agentloop_conversations VALUES (?, '')"
             " ON CONFLICT (id) DO UPDATE SET revision = agentloop_conversations.revision",
@@ -99,7 +99,7 @@ def missing_results(history: Sequence[StoredMessage]) -> dict[int, Message | Non
 
 def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
     """End a turn that has no owner, as stopped or failed. Its old owner is shut out."""
-    record, progress = turn.record, Progress.of(turn)
+    record, progress = turn.record, turn.progress
     outcome = TurnFinished(
         turn_id=record.id,
         step=progress.step,
@@ -123,11 +123,22 @@ def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
     write(db, (entry, record.last_seq))
 
 
+def fail_own(turn_id: str, error: ErrorInfo, owner: str, db: Connection) -> bool:
+    """End the turn as failed, if it is still this owner's. True if the store now says so."""
+    if (turn := find_turn(db, turn_id, lock=True)) is None:
+        return False
+    if turn.record.outcome is not None:
+        return turn.record.outcome.error == error
+    if turn.owner == owner:
+        abandon(db, turn, error)
+    return turn.owner == owner
+
+
 def request_stop(db: Connection, turn_id: str, stop: StopRequest) -> bool:
     turn = find_turn(db, turn_id, lock=True)
     if turn is None or turn.record.outcome is not None:
         return False
-    reason = (turn.stop_request or stop).reason
+    reason = storable(stop.following(turn.stop_request).reason)
     if turn.record.status != "running":
         abandon(db, turn, reason)
     else:

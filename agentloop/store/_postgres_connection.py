@@ -9,7 +9,7 @@ import contextlib
 import re
 import socket
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import psycopg
@@ -62,6 +62,7 @@ class PostgresConnection:
     """
 
     for_update = " FOR UPDATE"
+    live_owners: Container[str] = ()
 
     def __init__(self, parameters: Mapping[str, Any], settings: Mapping[str, str]) -> None:
         self.channel = ""

@@ -4,15 +4,11 @@ A turn is written first, and counts as queued only for a while, until the queue 
 if its client dies between the two, it shows as interrupted and blocks its conversation no longer.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
-from .._tools.definition import client_tool
-from .._tools.tools import Tool
-from .._turn.driver import Driver
-from .._values import json
 from .._values.events import TurnFinished
 from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall
@@ -20,21 +16,18 @@ from .._values.results import ErrorInfo
 from ._claims import NewTurn
 from ._database import Connection
 from ._following import wait_for_news
+from ._journal import Journal
 from ._ownership import FOR_GOOD, abandon, queue_until
 from ._reads import find_turn, messages_after, require_turn
-from ._resuming import InterruptedTurn, last_reply_in, require_ownerless
-from ._store import Store
-from ._writes import Progress
+from ._resuming import InterruptedTurn, require_ownerless
+from ._store import Store, recorder_of
 
 _ACCEPT_SECONDS = 60
 
 
-async def submit(store: Store, found: NewTurn, driver: Driver, tools: Iterable[Tool]) -> None:
-    """Write a turn that has no owner yet, with those of its tools that its caller runs."""
-    journal = found.open_journal(store._recorder, driver, lambda reason, after_step: None)
+async def submit(store: Store, found: NewTurn, journal: Journal, client_tools: str) -> None:
+    """Write a turn that has no owner yet, with the JSON of the tools that its caller runs."""
     entry = attrs.evolve(journal.entry(), lease=0)
-    driver.state.journal = driver.state.outbox.tap = None
-    client_tools = json.dumps([tool._spec for tool in tools if tool.runs_on_client]).decode()
 
     def work(db: Connection) -> str | None:
         ended = found.begin(db, entry)
@@ -44,16 +37,18 @@ async def submit(store: Store, found: NewTurn, driver: Driver, tools: Iterable[T
         )
         return ended
 
-    if ended := await store._database.write(work):
-        store._signals.fire(ended)
+    if ended := await recorder_of(store).database.write(work):
+        recorder_of(store).signals.fire(ended)
 
 
 async def check_resumable(store: Store, turn_id: str) -> None:
-    await store._database.read(lambda db: require_ownerless(db, turn_id, may_be_queued=True))
+    await recorder_of(store).database.read(
+        lambda db: require_ownerless(db, turn_id, may_be_queued=True)
+    )
 
 
 async def mark_accepted(store: Store, turn_id: str) -> None:
-    await store._database.write(lambda db: queue_until(db, turn_id, FOR_GOOD))
+    await recorder_of(store).database.write(lambda db: queue_until(db, turn_id, FOR_GOOD))
 
 
 async def fail_unless_running(store: Store, turn_id: str, error: ErrorInfo) -> bool:
@@ -68,17 +63,17 @@ async def fail_unless_running(store: Store, turn_id: str, error: ErrorInfo) -> b
         abandon(db, turn, error)
         return True
 
-    has_failed = await store._database.write(work)
-    store._signals.fire(turn_id)
+    has_failed = await recorder_of(store).database.write(work)
+    recorder_of(store).signals.fire(turn_id)
     return has_failed
 
 
 @attrs.frozen
 class Assignment:
-    """A turn that a worker is to take over, and the tools that its caller runs."""
+    """A turn that a worker is to take over, and the JSON of the tools that its caller runs."""
 
     turn: InterruptedTurn
-    client_tools: list[Tool]
+    client_tools: str
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -88,18 +83,17 @@ class Assignment:
 async def find_assignment(store: Store, turn_id: str) -> Assignment | float | None:
     """The turn to take over; or the seconds left of its owner's lease; or `None` if it is over."""
 
-    def work(db: Connection) -> tuple[InterruptedTurn, str] | float | None:
+    def work(db: Connection) -> Assignment | float | None:
         turn = require_turn(db, turn_id)
         if turn.record.outcome is not None:
             return None
         if turn.record.status == "running":
-            return max(0, turn.lease_until - db.now())
+            left = turn.lease_until - db.now()
+            return left if left > 0 else 1  # then it runs here, and will soon renew its lease
         rows = db.execute("SELECT client_tools FROM agentloop_turns WHERE id = ?", [turn_id])
-        return InterruptedTurn.of(db, turn, is_queued=True), rows[0][0]
+        return Assignment(InterruptedTurn.of(db, turn, is_queued=True), rows[0][0])
 
-    if not isinstance(found := await store._database.read(work), tuple):
-        return found
-    return Assignment(found[0], [client_tool(**spec) for spec in json.loads(found[1])])
+    return await recorder_of(store).database.read(work)
 
 
 class Ending(NamedTuple):
@@ -129,7 +123,7 @@ async def wait_for_end(store: Store, turn_id: str) -> Ending:
         turn = require_turn(db, turn_id)
         if (outcome := turn.record.outcome) is None:
             return None
-        progress = Progress.of(turn)
+        progress = turn.progress
         rows = messages_after(db, turn.record.conversation_id, 0, progress.length)
         pending = {call.id for call in outcome.pending}
         messages = [row.message for row in rows if row.position <= progress.length]
@@ -141,10 +135,10 @@ async def wait_for_end(store: Store, turn_id: str) -> Ending:
                 tail.insert(0, result)
         if pending:
             messages[-1] = _as_it_paused(messages[-1], outcome.pending)
-        return Ending(outcome, last_reply_in(messages, progress), messages + tail)
+        return Ending(outcome, progress.last_reply_in(messages), messages + tail)
 
     while True:
-        with store._signals.watch(turn_id) as changed:
-            if ended := await store._database.read(work):
+        with recorder_of(store).signals.watch(turn_id) as changed:
+            if ended := await recorder_of(store).database.read(work):
                 return ended
-            await wait_for_news(changed, store._database.backend.poll_seconds)
+            await wait_for_news(changed, recorder_of(store).database.backend.poll_seconds)

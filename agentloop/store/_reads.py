@@ -1,27 +1,21 @@
 """Queries that change nothing."""
 
-from typing import Any, Literal, NamedTuple, cast
+from collections.abc import Container
+from typing import Any, Literal, cast
 
 import attrs
+import msgspec
 
 from .._values import json
 from .._values.errors import StoreError
 from .._values.events import TurnFinished
+from .._values.progress import Progress, StopRequest
 from .._values.serial import load_event, load_messages
 from ._database import Connection
 from ._records import StoredEvent, StoredMessage, TurnRecord
 
 _EVENT_ROWS = 16
 _PAGE_CHARACTERS = 4 * 2**20
-
-
-class StopRequest(NamedTuple):
-    reason: str
-    after_step: bool
-
-    @staticmethod
-    def storable(reason: object, after_step: bool) -> "StopRequest":
-        return StopRequest("".join(filter(str.isprintable, str(reason))), after_step)
 
 
 def stop_request_of(reason: str | None, stops_now: int) -> StopRequest | None:
@@ -36,8 +30,12 @@ class TurnRow:
     owner: str
     lease_until: float
     stop_request: StopRequest | None
-    progress: str
+    _progress: str
     pruned: bool
+
+    @property
+    def progress(self) -> Progress:
+        return msgspec.json.decode(self._progress, type=Progress)
 
     @property
     def is_running_or_queued(self) -> bool:
@@ -53,20 +51,22 @@ def select_turns(db: Connection, clause: str, *parameters: object) -> list[TurnR
         parameters,
     )
     now = db.now() if rows else 0
-    return [_turn_row(row, now) for row in rows]
+    return [_turn_row(row, now, db.live_owners) for row in rows]
 
 
-def _turn_row(row: Any, now: float) -> TurnRow:
+def _turn_row(row: Any, now: float, live_owners: Container[str]) -> TurnRow:
     id, conversation_id, number, metadata, owner, lease_until, stop_request, last_seq = row[:8]
     progress, started_at, finished_at, dumped, pruned, queued_until, stops_now = row[8:]
     outcome = cast("TurnFinished", load_event(dumped)) if dumped else None
     ownerless: Literal["queued", "interrupted"] = "queued" if queued_until > now else "interrupted"
+    # We know that our own turns are alive, even after a clock step or a blocked event loop.
+    is_owned = lease_until > now or (lease_until > 0 and owner in live_owners)
     record = TurnRecord(
         id=id,
         conversation_id=conversation_id,
         number=number,
         metadata=json.loads(metadata),
-        status=outcome.status if outcome else "running" if lease_until > now else ownerless,
+        status=outcome.status if outcome else "running" if is_owned else ownerless,
         started_at=started_at,
         finished_at=finished_at,
         last_seq=last_seq,

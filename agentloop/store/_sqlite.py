@@ -4,7 +4,7 @@ import contextlib
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ _BUSY_SECONDS = 5
 
 class _Connection:
     for_update = ""  # a write transaction already has the whole file
+    live_owners: Container[str] = ()
 
     def __init__(self, path: Path, mode: str = "mode=rw") -> None:
         self.raw = sqlite3.connect(

@@ -3,9 +3,9 @@
 import functools
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import trio
 
@@ -16,13 +16,13 @@ from .._values.extras import needs_extra
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message
+from .._values.progress import StopRequest
 from . import _ownership, _reads, _tidying
-from ._claims import NewTurn, encode_metadata, require_id
+from ._claims import require_id
 from ._database import Backend, Database, in_thread
-from ._following import Follower, Signals
-from ._journal import Recorder
+from ._following import Follower
+from ._recorder import Recorder
 from ._records import StoredEvent, StoredMessage, TurnRecord
-from ._resuming import InterruptedTurn
 from ._sqlite import SQLite
 
 _PRUNE_BATCH = 100
@@ -34,10 +34,10 @@ class Store:
     Give it to `open_scheduler`, which does the writing.
     """
 
-    def __init__(self, database: Database, lease: float) -> None:
-        self._database = database
-        self._signals = Signals()
-        self._recorder = Recorder(database, self._signals, lease)
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._database = recorder.database
+        self._signals = recorder.signals
 
     def iter_messages(
         self, conversation_id: str, *, page_size: int = 100
@@ -107,10 +107,11 @@ class Store:
             "finished_at IS NULL AND lease_until <= ? AND queued_until <= ?"
             " ORDER BY started_at LIMIT ?"
         )
+        own = len(self._database.live_owners)  # whose leases may only seem to have run out
         rows = await self._database.read(
-            lambda db: _reads.select_turns(db, clause, db.now(), db.now(), limit)
+            lambda db: _reads.select_turns(db, clause, db.now(), db.now(), limit + own)
         )
-        return [row.record for row in rows]
+        return [row.record for row in rows if row.record.status == "interrupted"][:limit]
 
     async def request_stop(
         self, turn_id: str, reason: str = "stopped", *, after_step: bool = False
@@ -118,15 +119,16 @@ class Store:
         """Stop a turn, whichever process runs it. False if there is none, or it has ended.
 
         A queued or interrupted turn ends at once. A running one stops when its owner hears of it,
-        as by `Turn.stop`.
+        as by `Turn.stop`. True means that the stop is stored, so a recovery honours it too.
+
+        Raises:
+            StoreError: It could not be stored. This process's own turn stops all the same.
         """
         require_id("turn_id", turn_id)
         await trio.lowlevel.checkpoint()
-        if journal := self._recorder.journals.get(turn_id):
-            journal.stop(str(reason), after_step)
-            await journal.commit()
+        stop, journal = StopRequest(str(reason), after_step), self._recorder.journals.get(turn_id)
+        if journal is not None and await journal.request_stop(stop):
             return True
-        stop = _reads.StopRequest.storable(reason, after_step)
         found = await self._database.write(lambda db: _ownership.request_stop(db, turn_id, stop))
         self._signals.fire(turn_id)
         return found
@@ -165,18 +167,10 @@ class Store:
         rows = await self._database.read(lambda db: _reads.select_turns(db, clause, *parameters))
         return [row.record for row in rows]
 
-    async def _find_conversation(
-        self, conversation_id: str | None, metadata: Mapping[str, Any] | None
-    ) -> NewTurn:
-        encoded = encode_metadata(metadata)
-        if conversation_id is None:
-            return NewTurn(conversation_id=None, metadata=encoded)
-        require_id("conversation_id", conversation_id)
-        return await self._database.read(lambda db: NewTurn.read(db, conversation_id, encoded))
 
-    async def _find_interrupted(self, turn_id: str) -> InterruptedTurn:
-        require_id("turn_id", turn_id)
-        return await self._database.read(lambda db: InterruptedTurn.read(db, turn_id))
+def recorder_of(store: Store) -> Recorder:
+    """The store's writing side, for those who run turns."""
+    return store._recorder  # noqa: SLF001
 
 
 def _check_page(setting: str, id: str, after: int, limit: int = 1) -> None:
@@ -242,16 +236,12 @@ async def open_store(
         StoreError: It cannot be opened, or is a newer release's or another program's.
     """
     require_seconds("lease", lease)
-    database = Database(await in_thread(lambda: _connect(url, create)))
-    store = Store(database, lease)
+    recorder = Recorder(Database(await in_thread(lambda: _connect(url, create))), lease)
     try:
         with bare_errors():
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(store._recorder.write_in_batches)
-                nursery.start_soon(store._recorder.renew_leases)
-                nursery.start_soon(database.backend.listen, store._recorder.hear)
-                yield store
+                recorder.start(nursery)
+                yield Store(recorder)
                 nursery.cancel_scope.cancel()
     finally:
-        await database.aclose()
-        store._signals.fire(None)  # followers then find the store closed
+        await recorder.aclose()

@@ -3,49 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 import attrs
-import msgspec
 
 from .._values import json
 from .._values.errors import StoreError
 from .._values.events import TurnFinished
 from .._values.messages import Message
+from .._values.progress import Progress, StopRequest
 from .._values.serial import dump_event, dump_messages
-from .._values.usage import Usage
 from ._database import Connection
-from ._reads import (
-    StopRequest,
-    TurnRow,
-    stop_request_of,
-)
+from ._reads import stop_request_of
 
 _ROW_CHARACTERS = 64 * 2**10
-
-
-@attrs.frozen(kw_only=True)
-class Progress:
-    """What a turn needs, besides its history, to go on in another process.
-
-    Attributes:
-        length: How many places its conversation has so far, the gaps of open calls included.
-        has_replied: Whether the last reply among those is this turn's.
-        unreported: The ids of this step's calls that have a `ToolStarted` and no `ToolFinished`.
-        steers: How many of its last messages are steers that still wait.
-    """
-
-    step: int = 0
-    is_asking: bool = False
-    cut_steps: int = 0
-    calls_made: int = 0
-    invalid_outputs: int = 0
-    length: int = 0
-    has_replied: bool = False
-    unreported: tuple[str, ...] = ()
-    steers: int = 0
-    usage: Usage = attrs.field(factory=Usage)
-
-    @staticmethod
-    def of(turn: TurnRow) -> "Progress":
-        return msgspec.json.decode(turn.progress, type=Progress)
 
 
 @attrs.frozen(kw_only=True)
@@ -75,6 +43,10 @@ class Entry:
 
 def event_line(time: float, dumped: str) -> str:
     return f"{time:.3f} {dumped}"
+
+
+def storable(reason: str) -> str:
+    return "".join(filter(str.isprintable, reason))
 
 
 def taken_over(turn_id: str) -> StoreError:
@@ -125,7 +97,7 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
                 json.dumps(entry.progress).decode(),
                 now if outcome else None,
                 dump_event(outcome) if outcome else None,
-                stop and stop.reason,
+                stop and storable(stop.reason),
                 int(stop is not None and not stop.after_step),
                 entry.turn_id,
             )

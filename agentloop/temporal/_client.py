@@ -9,8 +9,10 @@ import trio
 from temporalio.exceptions import TemporalError
 from trio_util import AsyncValue
 
-from .._scheduler.requests import TurnRequest, require_agent, require_turn_id
-from .._turn.agent import Agent, DepsT
+from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
+from .._tools.tools import spec_of
+from .._turn.agent import Agent, DepsT, plan_of
+from .._values import json
 from .._values.blocks import opens_block
 from .._values.errors import SchedulerClosedError, StoreError
 from .._values.events import Event
@@ -19,6 +21,7 @@ from .._values.limits import require_count, require_seconds
 from .._values.log import logger
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
+from .._values.progress import StopRequest, TurnStart
 from .._values.results import OutputT, describe_error
 from ..store import Store, _queueing
 from ..store._claims import require_id
@@ -44,7 +47,7 @@ class Client:
         self._checking: trio.CancelScope | None = None
         self._closed_for: str | None = None
         # By turn, the stop to write next, or `None` while the last is being written.
-        self._stops: dict[str, tuple[str, bool] | None] = {}
+        self._stops: dict[str, StopRequest | None] = {}
         self._has_stops = AsyncValue(False)
 
     async def start_turn(
@@ -70,20 +73,23 @@ class Client:
             AgentloopError: Temporal did not take it. The stored turn has then failed.
         """
         self._require_open()
-        request = TurnRequest(
-            agent, prompt, history, _WORKERS_DEPS, answers, turn_id, conversation_id, metadata
-        )
+        start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
+        request = TurnRequest(agent, start, _WORKERS_DEPS, conversation_id, metadata)
         driver, found = await request.prepare(self.store, is_independent=True)
         assert found is not None
-        turn_id = driver.state.id
+        turn_id = driver.id
         await trio.lowlevel.checkpoint()
-        await _queueing.submit(self.store, found, driver, agent.tools)
+        driver.attach_journal(journal := found.open_journal(recorder_of(self.store), driver))
+        driver.announce()
+        driver.attach_journal(None)  # a worker runs the turn; this driver only checked it
+        client_tools = json.dumps([spec_of(tool) for tool in agent.tools if tool.runs_on_client])
+        await _queueing.submit(self.store, found, journal, client_tools.decode())
         if problem := await self._enqueue(turn_id):
             error = unavailable(problem, "Check Temporal, and start the turn again.")
             # Unless a worker has it after all, and only Temporal's answer was lost.
             if await _queueing.fail_unless_running(self.store, turn_id, describe_error(error)):
                 raise error
-        return RemoteTurnHandle(self, turn_id, agent._plan.output)
+        return RemoteTurnHandle(self.store, self.stop, turn_id, plan_of(agent).output)
 
     async def resume_turn(
         self, agent: Agent[DepsT, OutputT], turn_id: str, *, deps: DepsT | None = None
@@ -103,7 +109,7 @@ class Client:
         await _queueing.check_resumable(self.store, turn_id)
         if problem := await self._enqueue(turn_id):
             raise unavailable(problem, "Check Temporal, and resume the turn again.")
-        return RemoteTurnHandle(self, turn_id, agent._plan.output)
+        return RemoteTurnHandle(self.store, self.stop, turn_id, plan_of(agent).output)
 
     def follow(
         self, turn_id: str, *, after: int = 0
@@ -123,8 +129,8 @@ class Client:
             return False
         if turn_id not in self._stops:
             self._nursery.start_soon(self._write_stops, turn_id)
-        first, was_after_step = self._stops.get(turn_id) or (str(reason), True)
-        self._stops[turn_id] = first, after_step and was_after_step
+        stop = StopRequest(str(reason), after_step)
+        self._stops[turn_id] = stop.following(self._stops.get(turn_id))
         self._has_stops.value = True
         return True
 
@@ -144,7 +150,7 @@ class Client:
             with trio.CancelScope(shield=True):
                 while (stop := self._stops[turn_id]) is not None:
                     self._stops[turn_id] = None
-                    await self.store.request_stop(turn_id, stop[0], after_step=stop[1])
+                    await self.store.request_stop(turn_id, stop.reason, after_step=stop.after_step)
         except StoreError:
             logger.exception("The stop of turn %s could not be written", turn_id)
         finally:
@@ -231,4 +237,4 @@ async def open_client(
                 try:
                     yield client
                 finally:
-                    client._close()
+                    client._close()  # noqa: SLF001

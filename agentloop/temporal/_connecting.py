@@ -10,7 +10,7 @@ import trio
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError, RPCStatusCode
 
-from .._scheduler.requests import check_store
+from .._scheduler.requests import recorder_of
 from .._values.errors import AgentloopError, ConfigError
 from ..store._claims import require_id
 from ._bridge import Bridge, open_bridge
@@ -61,7 +61,7 @@ async def open_connection(
     address: str, namespace: str, task_queue: str, store: object, options: Mapping[str, Any] | None
 ) -> AsyncIterator[tuple[Bridge, temporalio.client.Client]]:
     """Check what a client and a worker both take, and connect."""
-    check_store(store)
+    recorder_of(store)  # which refuses anything but a store
     require_id("namespace", namespace)
     require_id("task_queue", task_queue)
     if "/" in task_queue or len(task_queue.encode()) > _MAX_QUEUE_BYTES:

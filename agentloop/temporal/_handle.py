@@ -1,22 +1,24 @@
 """A turn on a worker, as its starter sees it."""
 
-from typing import TYPE_CHECKING, Any, Generic
+from collections.abc import Callable
+from typing import Any, Generic
 
 from .._tools.output import OutputReader
 from .._tools.shapes import MismatchError
 from .._values.errors import AgentloopError, OutputError
 from .._values.results import OutputT, TurnResult
+from ..store import Store
 from ..store._queueing import wait_for_end
-
-if TYPE_CHECKING:
-    from ._client import Client
 
 
 class RemoteTurnHandle(Generic[OutputT]):
     """What a `Client` gives in place of a `TurnHandle`. It cannot be steered."""
 
-    def __init__(self, client: "Client", turn_id: str, output: OutputReader | None) -> None:
-        self._client = client
+    def __init__(
+        self, store: Store, stop: Callable[..., object], turn_id: str, output: OutputReader | None
+    ) -> None:
+        self._store = store
+        self._stop = stop
         self._id = turn_id
         self._output = output
 
@@ -30,7 +32,7 @@ class RemoteTurnHandle(Generic[OutputT]):
 
     def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
         """As `Client.stop`."""
-        self._client.stop(self.id, reason, after_step=after_step)
+        self._stop(self.id, reason, after_step=after_step)
 
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended, and read its result from the store.
@@ -38,7 +40,7 @@ class RemoteTurnHandle(Generic[OutputT]):
         This never raises the turn's error: `result.error` is an `AgentloopError` with the code and
         text of the worker's. Cancelling the wait does not stop the turn.
         """
-        outcome, reply, messages = await wait_for_end(self._client.store, self.id)
+        outcome, reply, messages = await wait_for_end(self._store, self.id)
         text, error = reply.text if reply else "", None
         if info := outcome.error:
             error = AgentloopError(

@@ -11,8 +11,10 @@ import trio
 from trio_util import move_on_when
 
 from .._scheduler.handle import TurnHandle
-from .._scheduler.scheduler import Scheduler
+from .._scheduler.scheduler import Scheduler, hand_over, resume
+from .._tools.definition import client_tool
 from .._turn.agent import Agent
+from .._values import json
 from .._values.errors import (
     AgentloopError,
     ConfigError,
@@ -54,7 +56,7 @@ class Jobs:
     async def hand_over(self) -> None:
         """Let go of every turn, also those whose callbacks are still running."""
         self._is_handing_over.set()
-        await self.scheduler._hand_over()
+        await hand_over(self.scheduler)
 
     async def run(self, turn_id: str) -> float | None:
         """Run the turn as far as it goes here. `None` if it has ended, else when to look again."""
@@ -116,7 +118,7 @@ class Jobs:
             )
         if is_made:
             with contextlib.suppress(ConversationBusyError, SchedulerClosedError):
-                return await self.scheduler._resume(agent, found.turn, deps)
+                return await resume(self.scheduler, agent, found.turn, deps)
         return None
 
     async def _wait_until_unwanted(self, turn_id: str) -> None:
@@ -138,7 +140,7 @@ class Jobs:
                 next_action="Have it return an Agent.",
             )
         own = {tool.name for tool in agent.tools}
-        added = [tool for tool in found.client_tools if tool.name not in own]
+        added = [client_tool(**x) for x in json.loads(found.client_tools) if x["name"] not in own]
         return agent.replace(tools=[*agent.tools, *added]) if added else agent
 
 

@@ -1,5 +1,7 @@
 """A process's share of the turns: polling for them, draining, and handing over the rest."""
 
+# ruff: noqa: SLF001
+
 import functools
 from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
@@ -10,7 +12,7 @@ import temporalio.worker
 import trio
 
 from .._scheduler.scheduler import SchedulerStatistics, open_scheduler
-from .._turn.agent import Agent
+from .._turn.agent import Agent, plan_of
 from .._turn.hooks import takes_arguments
 from .._values.blocks import opens_block
 from .._values.errors import ConfigError
@@ -116,7 +118,7 @@ def _check_callbacks(agent: object, deps: object) -> None:
             f"deps= cannot be this {type(deps).__name__}.",
             next_action="Pass a function that makes the deps from a turn's metadata.",
         )
-    if deps is None and isinstance(agent, Agent) and agent._needs_deps:
+    if deps is None and isinstance(agent, Agent) and plan_of(agent).required_deps:
         raise ConfigError(
             f"This agent has deps_type={agent.deps_type.__name__}, but the worker has no deps=.",
             next_action="Set deps= to a function that makes them from a turn's metadata.",

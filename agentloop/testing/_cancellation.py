@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._tools.tools import is_async
 from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from .._values.limits import require_count, require_seconds
@@ -136,7 +137,7 @@ def _differs(first: Trial, later: Trial, step: int) -> bool:
     if later.steps >= step:
         return False
     ran, expected = (
-        {(call.tool.name, call.tool._is_async and call.waited) for call in trial.calls}
+        {(call.tool.name, is_async(call.tool) and call.waited) for call in trial.calls}
         for trial in (later, first)
     )
     return not expected <= ran

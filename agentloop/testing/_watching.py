@@ -17,7 +17,7 @@ import attrs
 import trio
 from trio.lowlevel import Task
 
-from .._tools.tools import Tool
+from .._tools.tools import Tool, is_async
 from ._internals import awaited_thread, patched, place_in, scopes_around
 
 # Tasks and Trio's threads inherit this, so it tells whose they are in any nursery.
@@ -120,7 +120,7 @@ def watch(tool: Tool, calls: list[WatchedCall]) -> Tool:
             value = tool.function(*args, **kwargs)
         return follow(call, lambda: value) if inspect.isawaitable(value) else value
 
-    return attrs.evolve(tool, function=in_task if tool._is_async else in_thread)
+    return attrs.evolve(tool, function=in_task if is_async(tool) else in_thread)
 
 
 def led_to(earlier: Callable[[BaseException], bool], error: BaseException | None) -> bool:

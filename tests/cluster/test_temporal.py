@@ -378,7 +378,7 @@ async def test_a_hand_over_during_any_write_runs_a_tool_at_most_once(rig, monkey
 
     steps = [Call("act", {"name": name}) for name in "ab"]
     agent = scripted(*steps, "done", tools=[act])
-    monkeypatch.setattr("agentloop.store._journal._BATCH_SECONDS", 1)
+    monkeypatch.setattr("agentloop.store._recorder._BATCH_SECONDS", 1)
     async with rig.client(max_attempts=1) as client:
         handle = await client.start_turn(agent, "go")
         lane = client.store._database._writes

@@ -14,9 +14,7 @@ import trio.testing
 import trustme
 
 from agentloop import ConfigError, ModelError, TextDelta, UserMessage
-from agentloop._http.leases import Lease
-from agentloop._wire.replay import Replay
-from agentloop._wire.request import attach_to_turn
+from agentloop._http.connections import Connections
 from agentloop.models import Request
 from agentloop.models._streamed import StreamedReply
 from tests.models.servers import (
@@ -137,31 +135,28 @@ async def test_stop_before_any_response_closes_the_socket(scheme, prompt_size, t
     assert server.connections == 1
 
 
-def request_on(lease):
-    request = Request(messages=[UserMessage("go")])
-    attach_to_turn(request, lease, Replay())
-    return request
+REQUEST = Request(messages=[UserMessage("go")])
 
 
-async def test_lease_survives_a_cancellation_at_any_point():
-    """However many scheduler ticks a request ran for, the next one on its lease works."""
+async def test_connections_survive_a_cancellation_at_any_point():
+    """However many scheduler ticks a request ran for, the next one of its turn works."""
 
     async def ask(reply):
-        await model.respond(request_on(lease), reply)
+        await model.respond(REQUEST, reply)
 
     async with serving(*[whole(HELLO)] * 200) as server:
-        model, lease = agent_at(server.url).model, Lease()
+        model, connections = agent_at(server.url).model, Connections()
         for ticks in range(40):
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(ask, StreamedReply())
+                nursery.start_soon(ask, StreamedReply(connections=connections))
                 for _ in range(ticks):
                     await trio.lowlevel.checkpoint()
                 nursery.cancel_scope.cancel()
-            await ask(reply := StreamedReply())
+            await ask(reply := StreamedReply(connections=connections))
             assert reply.to_message().text == "hello"
         with trio.CancelScope() as scope:
             scope.cancel()
-            await lease.aclose()
+            await connections.aclose()
         assert not scope.cancelled_caught
         await server.all_closed()
         await collect_garbage()
@@ -315,8 +310,8 @@ async def test_error_is_about_the_proxy_that_was_used(monkeypatch, refusing_addr
     """A turn keeps its proxy when the variable changes, and so must the error's advice."""
     monkeypatch.setenv("HTTP_PROXY", f"http://{refusing_address}")
     model = agent_at(f"http://{refusing_address}").model
-    request = request_on(Lease())
+    connections = Connections()
     for _ in range(2):
         with pytest.raises(ModelError, match="through the proxy"):
-            await model.respond(request, StreamedReply(max_bytes=1000))
+            await model.respond(REQUEST, StreamedReply(max_bytes=1000, connections=connections))
         monkeypatch.delenv("HTTP_PROXY", raising=False)

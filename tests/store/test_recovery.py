@@ -28,7 +28,7 @@ from agentloop import (
     open_scheduler,
     tool,
 )
-from agentloop.store import _journal, _sqlite, open_store
+from agentloop.store import _recorder, _sqlite, open_store
 from agentloop.testing import Call, ScriptedModel, Wait, check_history
 from tests.store.conformance import ECHO, HANGING, followed, run, serving, stored
 from tests.support import agent_calling, of_type, read_until, statuses
@@ -227,7 +227,7 @@ async def test_a_turn_resumes_from_every_commit(url, database, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(database.backend, "write", write_and_crash)
-        patch.setattr(_journal, "_BATCH_SECONDS", 0)
+        patch.setattr(_recorder, "_BATCH_SECONDS", 0)
         async with serving(url) as scheduler:
             await run(scheduler, agent, conversation_id="c")
             handles.append(

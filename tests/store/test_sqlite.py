@@ -101,7 +101,7 @@ async def test_a_failed_write_fails_that_turn_alone_before_its_tool_runs(failing
     agent = Agent(
         ScriptedModel(Call("pay"), "done"), tools=[tool(lambda: ran.append(1), name="pay")]
     )
-    async with serving(path) as scheduler:
+    async with serving(path, lease=0.5) as scheduler:
         execute(
             path,
             f"""CREATE TRIGGER full BEFORE INSERT ON agentloop_events

@@ -106,12 +106,15 @@ async def test_a_recorded_request_keeps_nothing_of_its_turn():
     """The turn's cache of encoded messages ends with it, though the model lives on."""
     caches = []
 
-    def reply(request):
-        caches.append(weakref.ref(request._replay))
-        return "ok"
+    class Spy:
+        name = "spy"
 
-    model = ScriptedModel(reply)
-    await Agent(model).run("go")
+        async def respond(self, request, reply):
+            caches.append(weakref.ref(reply.history_cache))
+            await model.respond(request, reply)
+
+    model = ScriptedModel("ok")
+    await Agent(Spy()).run("go")
     await trio.lowlevel.checkpoint()
     gc.collect()
     assert (len(model.requests), caches[0]()) == (1, None)

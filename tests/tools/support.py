@@ -11,6 +11,7 @@ import pydantic
 import pytest
 
 from agentloop import Agent, Limits, ToolError, ToolResultMessage, tool
+from agentloop._tools.tools import bind
 from agentloop.testing import Call, ScriptedModel
 
 T = TypeVar("T")
@@ -83,12 +84,12 @@ def taking(annotation):
 
 
 def call(made, /, **arguments):
-    return made._bind("the context", arguments)()
+    return bind(made, "the context", arguments)()
 
 
 def complaint(made, /, **arguments):
     with pytest.raises(ToolError) as caught:
-        made._bind("the context", arguments)
+        bind(made, "the context", arguments)
     return str(caught.value)
 
 

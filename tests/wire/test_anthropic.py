@@ -20,6 +20,7 @@ from agentloop import (
 )
 from agentloop._wire.anthropic import encode
 from agentloop._wire.format import Settings
+from agentloop._wire.history_cache import HistoryCache
 from agentloop.models import Anthropic, Request
 from tests.wire.harness import cases, play, read, sse
 from tests.wire.sdk_types import validate
@@ -188,7 +189,7 @@ async def test_settings():
 def test_older_models_think_on_a_budget(name, kind):
     """Models up to 4.5 refuse adaptive thinking."""
     settings = Settings(model=name, reasoning_effort="max")
-    body = json.loads(encode(Request(messages=[UserMessage("go")]), settings))
+    body = json.loads(encode(Request(messages=[UserMessage("go")]), settings, HistoryCache()))
     validate(MessageCreateParamsStreaming, body)
     assert body["thinking"]["type"] == kind
     assert body["thinking"].get("budget_tokens", 0) < body["max_tokens"]
@@ -209,7 +210,7 @@ def test_output_schema(field, reduced):
     inner = {"type": "object", "properties": {"a": field}}
     schema = {"$ref": "#/$defs/A", "$defs": {"A": inner}}
     request = Request(messages=[UserMessage("go")], output_schema=schema)
-    body = json.loads(encode(request, Settings(model="m")))
+    body = json.loads(encode(request, Settings(model="m"), HistoryCache()))
     validate(MessageCreateParamsStreaming, body)
     if reduced is None:
         assert "output_config" not in body

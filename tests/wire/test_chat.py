@@ -16,6 +16,7 @@ from agentloop import (
 )
 from agentloop._wire.chat import encode
 from agentloop._wire.format import Settings
+from agentloop._wire.history_cache import HistoryCache
 from agentloop._wire.request import Request
 from tests.wire.harness import DONE, chunk, play, read, sse
 
@@ -35,7 +36,9 @@ LOOK = fragment("look", "{}", id="c1", index=0)
 
 
 def body_for(messages, **settings):
-    return json.loads(encode(Request(messages=messages), Settings(model="m", **settings)))
+    return json.loads(
+        encode(Request(messages=messages), Settings(model="m", **settings), HistoryCache())
+    )
 
 
 def step(call_id, arguments="{}", name="look", result="seen"):

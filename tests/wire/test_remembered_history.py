@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from agentloop import TextPart
+from agentloop._wire.history_cache import HistoryCache
 from agentloop.models import Request, Retry
 from agentloop.models._streamed import StreamedReply
 from tests.wire.harness import FORMATS, SSE, Pieces
@@ -46,7 +47,7 @@ steps = st.tuples(
 )
 
 
-async def body_sent(target, request):
+async def body_sent(target, request, cache=None):
     format, vendor = target
     path = "/openai/v1" if format in ("chat", "responses") else ""  # as Azure adds it
     bodies = []
@@ -65,7 +66,7 @@ async def body_sent(target, request):
             client=client,
             provider=vendor,
         )
-        await model.respond(request, StreamedReply(max_bytes=2**20))
+        await model.respond(request, StreamedReply(max_bytes=2**20, history_cache=cache))
     (body,) = bodies
     return body
 
@@ -76,14 +77,14 @@ async def compare(format, plans, steps):
         history = await run_turn(plan, history, serials)
     usual, *siblings = [target for target in TARGETS if target[0] == format]
     request, rest = Request(messages=history[:1]), history[1:]
+    cache = HistoryCache()
     for growth, edit, at, other in steps:
         grown, rest = request.messages + rest[:growth], rest[growth:]
         edited = EDITS[edit](grown, at % len(grown))
         targets = [usual, *siblings, other, usual]
         for target, messages in [(usual, grown), *((target, edited) for target in targets)]:
-            request = request.replace(messages=messages)  # as a hook does: the memory is shared
-            afresh = Request(messages=messages)
-            assert await body_sent(target, request) == await body_sent(target, afresh)
+            request = request.replace(messages=messages)
+            assert await body_sent(target, request, cache) == await body_sent(target, request)
 
 
 @pytest.mark.parametrize("format", FORMATS)

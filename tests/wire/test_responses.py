@@ -21,6 +21,7 @@ from agentloop import (
     tool,
 )
 from agentloop._wire.format import Settings
+from agentloop._wire.history_cache import HistoryCache
 from agentloop._wire.responses import encode
 from agentloop.models import Request, ToolSpec
 from tests.wire.harness import cases, play, read, sse
@@ -64,7 +65,7 @@ def message_of(body):
 
 def body_for(request, **settings):
     settings = {"model": "m", "vendor": "openai", "origin": "here", **settings}
-    body = json.loads(encode(request, Settings(**settings)))
+    body = json.loads(encode(request, Settings(**settings), HistoryCache()))
     validate(ResponseCreateParamsStreaming, body)
     return body
 

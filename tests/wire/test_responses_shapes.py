@@ -6,6 +6,7 @@ import pytest
 
 from agentloop import UserMessage
 from agentloop._wire.format import Settings
+from agentloop._wire.history_cache import HistoryCache
 from agentloop._wire.responses import encode
 from agentloop.models import Request
 from tests.wire.harness import read, sse
@@ -35,6 +36,8 @@ def test_every_value_may_be_any_other(value):
         reply, error = read([sse(*events)], format="responses")
         if error is None:
             request = Request(messages=[UserMessage("go"), reply.to_message()])
-            assert encode(request, Settings(model="m", vendor="openai")).startswith(b"{")
+            assert encode(request, Settings(model="m", vendor="openai"), HistoryCache()).startswith(
+                b"{"
+            )
         else:
             assert str(error).isprintable()

@@ -6,6 +6,7 @@ from typing import Any
 from ..._values import json
 from ..._values.errors import ConfigError
 from ..format import Settings, merge_body
+from ..history_cache import HistoryCache
 from ..request import Request, ToolSpec, instructions_with_schema
 from .history import encode_history
 from .schema import reduce_schema
@@ -22,9 +23,11 @@ BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _BUDGETS = {"minimal": _MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
 
 
-def encode(request: Request, settings: Settings, *, cache_ttl: str | None = None) -> bytes:
+def encode(
+    request: Request, settings: Settings, history: HistoryCache, *, cache_ttl: str | None = None
+) -> bytes:
     """The JSON body of a streaming request."""
-    messages, container = encode_history(request, settings)
+    messages, container = encode_history(request, settings, history)
     max_tokens = settings.max_tokens or _MAX_TOKENS
     thinking, output_config = _thinking(settings, max_tokens)
     system = [request.instructions] if request.instructions.strip() else []

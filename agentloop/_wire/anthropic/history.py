@@ -19,7 +19,8 @@ from ..._values.messages import (
 )
 from .. import media
 from ..format import Settings
-from ..request import Request, prepared_history
+from ..history_cache import HistoryCache
+from ..request import Request
 
 _Json = dict[str, Any]
 
@@ -28,9 +29,11 @@ _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _THINKING = ("thinking", "redacted_thinking")
 
 
-def encode_history(request: Request, settings: Settings) -> tuple[list[_Json], str | None]:
+def encode_history(
+    request: Request, settings: Settings, cache: HistoryCache
+) -> tuple[list[_Json], str | None]:
     """Messages whose roles alternate from a user's, and the container of any unfinished work."""
-    history = prepared_history(request, settings.origin, _VALID_ID)
+    history = cache.prepare(request.messages, settings.origin, _VALID_ID)
     resumed = _resumed_reply(history, settings.origin)
     paired = _server_ids(history, "id") & _server_ids(history, "tool_use_id")
     waiting = _server_ids(resumed, "id") - paired

@@ -18,13 +18,11 @@ from ..._values.messages import (
 )
 from .. import media
 from ..format import Settings, merge_body
-from ..replay import ANY_ID
+from ..history_cache import ANY_ID, HistoryCache
 from ..request import (
     Request,
     ToolSpec,
-    encoded_messages,
     instructions_with_schema,
-    prepared_history,
 )
 
 _Json = dict[str, Any]
@@ -40,11 +38,11 @@ _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3",
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-def encode(request: Request, settings: Settings) -> bytes:
+def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
     vendor = settings.vendor
-    history = prepared_history(request, settings.origin, _VALID_IDS.get(vendor, ANY_ID))
-    messages = _messages(history, vendor, encoded_messages(request, vendor))
+    history = cache.prepare(request.messages, settings.origin, _VALID_IDS.get(vendor, ANY_ID))
+    messages = _messages(history, vendor, cache.encoded(vendor))
     response_format, instructions = _output_format(request, vendor)
     if instructions.strip():
         messages.insert(0, {"role": "system", "content": instructions})

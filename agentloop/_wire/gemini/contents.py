@@ -30,7 +30,7 @@ _CARRIED_IN_RESPONSE = ("image/png", "image/jpeg", "image/webp", "application/pd
 
 
 def contents(history: Iterable[Message], *, origin: str, is_legacy: bool) -> list[_Json]:
-    """`history` is from `prepared_history`. `is_legacy` is for models before Gemini 3."""
+    """`history` is from `HistoryCache.prepare`. `is_legacy` is for models before Gemini 3."""
     turns: list[_Json] = []
     responses: list[_Json] = []
     said: list[_Json] = []

@@ -7,7 +7,8 @@ from typing import Any
 from ..._values import json
 from ..._values.errors import ConfigError
 from ..format import Settings, merge_body
-from ..request import Request, ToolSpec, prepared_history
+from ..history_cache import HistoryCache
+from ..request import Request, ToolSpec
 from .contents import contents
 
 _Json = dict[str, Any]
@@ -21,7 +22,7 @@ _SECTIONS = ("generationConfig", "thinkingConfig", "toolConfig", "functionCallin
 _SCHEMA_IN_WORDS = "Your final answer must be only JSON, with no code fence, that fits this schema:"
 
 
-def encode(request: Request, settings: Settings) -> bytes:
+def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a request. The model's name is in the path instead."""
     found = _VERSION.search(settings.model)
     version = float(found[1]) if found else _NEWEST
@@ -38,7 +39,7 @@ def encode(request: Request, settings: Settings) -> bytes:
         elif settings.tool_choice in (None, "auto", "none"):  # all refuse it beside a forced call
             config["responseMimeType"] = "application/json"
             config["responseJsonSchema"] = request.output_schema
-    history = prepared_history(request, settings.origin)
+    history = cache.prepare(request.messages, settings.origin)
     declarations = [_declaration(tool) for tool in request.tools]
     body: _Json = {
         "systemInstruction": {"parts": [{"text": text} for text in instructions]}

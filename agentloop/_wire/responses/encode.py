@@ -17,7 +17,8 @@ from ..._values.messages import (
 )
 from .. import media
 from ..format import Settings, merge_body
-from ..request import Request, ToolSpec, encoded_messages, prepared_history
+from ..history_cache import HistoryCache
+from ..request import Request, ToolSpec
 from .strict import is_strict
 
 _Json = dict[str, Any]
@@ -27,10 +28,10 @@ _VALID_ID = re.compile(r".{1,64}")
 _NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
 
 
-def encode(request: Request, settings: Settings) -> bytes:
+def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
-    history = prepared_history(request, settings.origin, _VALID_ID)
-    encoded = encoded_messages(request, settings.vendor)
+    history = cache.prepare(request.messages, settings.origin, _VALID_ID)
+    encoded = cache.encoded(settings.vendor)
     items: list[_Json] = []
     for message in history:
         if isinstance(message, AssistantMessage):

@@ -6,79 +6,115 @@ import inspect
 import attrs
 import trio
 
+from .._http.connections import Connections
 from .._values.errors import ConfigError, ModelError
 from .._values.events import Retrying
+from .._values.groups import lone_errors
 from .._values.history import find_open_calls, unanswered_error
-from .._values.messages import AssistantMessage, ReasoningPart, TextPart, ToolCall
+from .._values.messages import AssistantMessage, Message, ReasoningPart, TextPart, ToolCall
 from .._values.results import ErrorInfo, describe_error
 from .._values.usage import Usage, as_one_request
+from .._wire.history_cache import HistoryCache
 from .._wire.request import Request
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from ..models._retry import with_retries
 from ..models._streamed import StreamedReply
+from .calls import refuse_call
 from .hooks import ModelContext, chain
-from .plan import Plan
+from .lifecycle import Phase
 from .state import TurnState
+from .step import Step
 
 _ASKED_AGAIN = ErrorInfo(code="asked_again", message="A hook set the reply aside.")
 
 
-class Question:
+class ModelCall:
     """One step's model call. However `ask` ends, what arrived is in the transcript."""
 
-    def __init__(self, plan: Plan, state: TurnState, request: Request) -> None:
+    def __init__(
+        self, step: Step, state: TurnState, connections: Connections, cache: HistoryCache
+    ) -> None:
         self.usage = Usage()
-        self._plan = plan
+        self._step = step
         self._state = state
-        self._request = request
+        self._connections = connections
+        self._cache = cache
+        self._offered = step.plan.specs
         self._retries = 0
-        self._is_asking = False
+        self._is_in_call_next = False
         # The reply whose deltas the consumer has seen, and the name of its model.
         self._shown: tuple[StreamedReply, str] | None = None
 
-    async def ask(self) -> AssistantMessage:
-        transcript = self._state.transcript
-        models = candidates_of(self._plan.model)
+    async def ask(self, instructions: str) -> AssistantMessage:
+        plan, state = self._step.plan, self._state
+        request = Request(
+            messages=state.transcript.to_send(),
+            instructions=instructions,
+            tools=plan.specs,
+            output_schema=plan.output.schema if plan.output else None,
+            step=self._step.number,
+            limits=state.limits,
+        )
+        attempt = functools.partial(self._attempt, request)
         try:
-            message = await with_retries(models, self._attempt, self._announce_retry)
+            message = await with_retries(candidates_of(plan.model), attempt, self._announce_retry)
         except BaseException:
-            shown = None if self._state.is_handed_over else self._shown  # it will be asked afresh
+            # After a hand-over the next owner asks afresh, so a partial reply would be a double.
+            shown = None if state.lifecycle.phase is Phase.HANDING_OVER else self._shown
             if shown and (partial := shown[0].to_partial_message(shown[1])):
-                transcript.add_reply(partial)
+                state.transcript.add_reply(partial)
             raise
         finally:
             self._shown = None
-        transcript.add_reply(message)
+        self._keep(message)
         return message
 
-    async def _attempt(self, model: Model) -> AssistantMessage:
-        if not self._plan.model_hooks:
-            return await self._call(model, self._request)
-        context: ModelContext = ModelContext(self._state, model)
-        innermost = functools.partial(self._call_for_hook, context)
-        ask = chain(self._plan.model_hooks, context, innermost, AssistantMessage)
-        return await self._adopt(await ask(self._request), model)
+    def _keep(self, message: AssistantMessage) -> None:
+        step, state = self._step, self._state
+        state.transcript.add_reply(message)
+        offered = None if self._offered is step.plan.specs else {x.name for x in self._offered}
+        step.note_reply(offered)
+        if offered is not None and len(step.tools) < len(step.plan.tools):
+            # Answered at once, since after a pause or a crash nobody would know what was offered.
+            for index, call in enumerate(message.calls):
+                if call.name not in offered:
+                    refuse_call(state, index, step.explain_unknown(call.name))
 
-    async def _call_for_hook(self, context: ModelContext, request: Request) -> AssistantMessage:
-        if self._is_asking or not isinstance(request, Request):
+    async def _attempt(self, request: Request, model: Model) -> AssistantMessage:
+        if not (hooks := self._step.plan.model_hooks):
+            return await self._call(model, request)
+        context: ModelContext = ModelContext(self._state, model)
+        innermost = functools.partial(self._call_for_hook, context, request.messages)
+        ask = chain(hooks, context, innermost, AssistantMessage, self._note_offer)
+        return await self._adopt(await ask(request), model)
+
+    def _note_offer(self, request: Request) -> None:
+        """The request that got furthest counts, also when an inner hook answers by itself."""
+        if isinstance(request, Request):
+            self._offered = request.tools
+
+    @trio.lowlevel.enable_ki_protection
+    async def _call_for_hook(
+        self, context: ModelContext, original: tuple[Message, ...], request: Request
+    ) -> AssistantMessage:
+        if self._is_in_call_next or not isinstance(request, Request):
             raise ConfigError(
                 "A hook's call_next takes a Request, and one at a time.",
                 next_action="In around_model, use `await call_next(request)`.",
             )
-        if request.messages is not self._request.messages and (
-            unanswered := find_open_calls(request.messages)
-        ):
+        if request.messages is not original and (unanswered := find_open_calls(request.messages)):
             raise unanswered_error(len(request.messages), unanswered[0])
-        self._is_asking, before = True, self.usage
+        self._note_offer(request)
+        self._is_in_call_next, before = True, self.usage
         self.usage = Usage()
         try:
             if self._shown and self._shown[0].size:
-                await self._void(0, _ASKED_AGAIN)
+                await self._discard_shown_reply(0, _ASKED_AGAIN)
             return await self._call(context.model, request)
         finally:
             context.usage += self.usage
-            self._is_asking, self.usage = False, before + self.usage
+            self._is_in_call_next, self.usage = False, before + self.usage
 
     async def _call(self, model: Model, request: Request) -> AssistantMessage:
         state = self._state
@@ -88,16 +124,16 @@ class Question:
             message = reply.to_message(model.name, key_prefix=self._key_prefix)
         except Exception as error:
             try:
-                await reply.send_unsent()  # what came before the failure is still news
+                await reply.send_unsent()  # the consumer still gets what came before the failure
             except trio.Cancelled:
-                if state.stopping:
-                    state.fail(error)  # which logs it, since the stop came first
+                if state.lifecycle.is_stopping:
+                    state.lifecycle.fail(error)  # which logs it, since the stop came first
                 raise
             raise
         finally:
             spent = as_one_request(reply.usage, model.name)
             self.usage += spent
-            state.spend(spent)
+            state.budget.spend(spent)
         await reply.send_unsent()
         return message
 
@@ -127,7 +163,7 @@ class Question:
 
     @property
     def _key_prefix(self) -> str:
-        return f"{self._state.key_prefix}-{self._state.outbox.step}"
+        return f"{self._state.key_prefix}-{self._step.number}"
 
     def _new_reply(self, model: Model) -> StreamedReply:
         state = self._state
@@ -135,22 +171,27 @@ class Question:
             max_bytes=state.limits.max_response_bytes,
             sink=state.outbox,
             taken_ids=state.transcript.call_ids,
+            connections=self._connections,
+            history_cache=self._cache,
         )
         self._shown = reply, model.name
         return reply
 
     async def _announce_retry(self, _: int, delay: float, error: ModelError) -> None:
-        await self._void(delay, describe_error(error))
+        await self._discard_shown_reply(delay, describe_error(error))
 
-    async def _void(self, delay: float, error: ErrorInfo) -> None:
+    async def _discard_shown_reply(self, delay: float, error: ErrorInfo) -> None:
         self._retries += 1
         await self._state.outbox.send(Retrying(attempt=self._retries, delay=delay, error=error))
         self._shown = None
 
 
+@trio.lowlevel.disable_ki_protection
 async def _respond(model: Model, request: Request, reply: StreamedReply) -> None:
-    responding: object = model.respond(request, reply)
-    if not inspect.isawaitable(responding) or await responding is not None:
+    with lone_errors():
+        responding: object = model.respond(request, reply)
+        is_proper = inspect.isawaitable(responding) and await responding is None
+    if not is_proper:
         raise ConfigError(
             f"The respond method of model {model.name!r} yields, returns a value or is not async.",
             next_action="Make it an `async def` that writes its answer with reply.add_text(...).",

@@ -28,7 +28,7 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NO_CONTENT = (TextPart("(empty)"),)
 
 
-class Replay:
+class HistoryCache:
     """Prepares one turn's requests. Each message is worked on once, not at every step."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Replay:
         self._prepared: list[Message] = []
 
     def prepare(
-        self, messages: tuple[Message, ...], origin: str, valid_id: re.Pattern[str]
+        self, messages: tuple[Message, ...], origin: str, valid_id: re.Pattern[str] = ANY_ID
     ) -> list[Message]:
         """`messages` as a provider will accept them.
 

@@ -1,6 +1,6 @@
 """The connections of one turn.
 
-A transport is either idle in the lease or owned by exactly one request, so a request that fails
+A transport is either idle here or owned by exactly one request, so a request that fails
 or is cancelled closes its own without touching another's.
 """
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .routes import Route
 
 
-class Lease:
+class Connections:
     """Keeps one connection to each origin between requests, and nothing of any request.
 
     It costs nothing until it is used, and stays fit for use after a cancelled request.

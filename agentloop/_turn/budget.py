@@ -1,0 +1,73 @@
+"""What a turn has used, and every check of that against its limits and its ancestors'."""
+
+from collections.abc import Callable, Iterable
+
+from .._values.errors import LimitExceededError, invalid_output, limit_exceeded
+from .._values.limits import Limits
+from .._values.progress import Progress
+from .._values.usage import Usage
+
+
+class Budget:
+    """Tokens and calls count for every ancestor too. Steps and output retries do not."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        progress: Progress,
+        ancestors: Callable[[], Iterable["Budget"]],
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self.limits = limits
+        self.fail = fail
+        self.usage = progress.usage
+        self.steps = progress.step
+        self.cut_steps = progress.cut_steps + progress.is_asking
+        self.calls_made = progress.calls_made
+        self.invalid_outputs = progress.invalid_outputs
+        self._ancestors = ancestors
+
+    def has_step_left(self) -> bool:
+        return self.steps - self.cut_steps < self.limits.max_steps
+
+    def claim_step(self) -> int:
+        """The number of the next step, if the limits allow another model call."""
+        if not self.has_step_left():
+            raise limit_exceeded("max_steps", self.limits.max_steps)
+        for budget in self._lineage():
+            limit = budget.limits.max_total_tokens
+            if limit is not None and budget.usage.total_tokens >= limit:
+                raise self._exceeded(budget, "max_total_tokens", limit)
+        self.steps += 1
+        return self.steps
+
+    def claim_calls(self, count: int) -> None:
+        for budget in self._lineage():
+            if budget.calls_made + count > budget.limits.max_tool_calls:
+                raise self._exceeded(budget, "max_tool_calls", budget.limits.max_tool_calls)
+        for budget in self._lineage():
+            budget.calls_made += count
+
+    def claim_output_retry(self, problem: str) -> None:
+        self.invalid_outputs += 1
+        if self.invalid_outputs > self.limits.max_output_retries:
+            raise invalid_output(problem, self.invalid_outputs) from None
+
+    def spend(self, usage: Usage) -> None:
+        for budget in self._lineage():
+            budget.usage += usage
+
+    def check_depth(self, *, extra: int) -> None:
+        for depth, budget in enumerate(self._lineage()):
+            if depth > budget.limits.max_depth + extra:
+                raise self._exceeded(budget, "max_depth", budget.limits.max_depth)
+
+    def _exceeded(self, owner: "Budget", setting: str, limit: int) -> LimitExceededError:
+        if owner is not self:
+            # Fail the ancestor whose limit this is. If we only raised, a tool could catch the
+            # error and the ancestor would go on.
+            owner.fail(limit_exceeded(setting, limit))
+        return limit_exceeded(setting, limit)
+
+    def _lineage(self) -> tuple["Budget", ...]:
+        return self, *self._ancestors()

@@ -1,0 +1,70 @@
+"""The one way to make a turn, whether it is new or goes on from a store."""
+
+import os
+from typing import Any
+
+import attrs
+
+from .._values.errors import ConfigError
+from .._values.progress import TurnStart
+from .approvals import apply_answers
+from .budget import Budget
+from .driver import Driver
+from .family import ParentLink
+from .lifecycle import Lifecycle
+from .outbox import Outbox
+from .plan import Plan
+from .state import Borrowed, TurnState
+from .transcript import Transcript, user_message
+
+
+def build_turn(plan: Plan, start: TurnStart, deps: Any, parent: ParentLink | None) -> Driver:
+    """Check a turn's arguments and put its pieces together. Nothing starts."""
+    if deps is None and plan.required_deps is not None:
+        raise ConfigError(
+            f"This agent has deps_type={plan.required_deps.__name__}, but the turn has no deps.",
+            next_action="Pass deps=... to open_turn or run.",
+        )
+    if start.id is not None and not (isinstance(start.id, str) and start.id):
+        raise ConfigError(
+            f"turn_id= cannot be this {type(start.id).__name__}.",
+            next_action="Pass a str that is not empty as turn_id=.",
+        )
+    turn_id, key_prefix = start.id or f"turn_{os.urandom(12).hex()}", os.urandom(12).hex()
+    progress = start.progress
+    if start.last_seq:
+        transcript = Transcript.resumed(start.history, progress, plan.tools, key_prefix)
+        # The loop will count the open calls again.
+        counted = max(0, progress.calls_made - len(transcript.open_indexes()))
+        progress = attrs.evolve(progress, calls_made=counted)
+    else:
+        prompts = [] if start.prompt is None else [user_message(start.prompt)]
+        transcript = Transcript(start.history, prompts, key_prefix)
+        apply_answers(transcript, start.answers, plan.tools, plan.limits)
+        transcript.require_question()
+
+    ancestors = ().__iter__ if parent is None else parent.lineage
+    is_in_tool = parent is not None and parent.call_id is not None
+    borrowed = Borrowed(deps, next((each.borrowed.pool for each in ancestors()), None))
+    outbox = Outbox(turn_id, plan.limits.event_buffer, progress.step, start.last_seq)
+    outbox.set_tap(parent if is_in_tool else None)
+    lifecycle = Lifecycle(
+        turn_id, outbox, lambda: [each.lifecycle for each in ancestors()], borrowed.note_change
+    )
+    budget = Budget(
+        plan.limits, progress, lambda: [each.budget for each in ancestors()], lifecycle.fail
+    )
+    # A model hook's own turn, such as a summary, may go one deeper than a sub-agent.
+    budget.check_depth(extra=parent is not None and not is_in_tool)
+    state = TurnState(
+        id=turn_id,
+        key_prefix=key_prefix,
+        limits=plan.limits,
+        ancestors=ancestors,
+        borrowed=borrowed,
+        budget=budget,
+        lifecycle=lifecycle,
+        outbox=outbox,
+        transcript=transcript,
+    )
+    return Driver(plan, state, was_asking=progress.is_asking)

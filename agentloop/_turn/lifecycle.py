@@ -1,0 +1,126 @@
+"""How a turn stops: its phases, and the table of what moves it from one to another."""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+import trio
+
+from .._values.errors import LimitExceededError
+from .._values.log import logger
+from .._values.progress import StopRequest
+from .outbox import Outbox
+
+
+class Phase(enum.Enum):
+    RUNNING = enum.auto()  # also while it waits for a slot
+    LAST_STEP = enum.auto()  # it stops when the loop would otherwise pause or begin a step
+    STOPPING = enum.auto()
+    HANDING_OVER = enum.auto()  # it stops here, but its stored turn stays open for another process
+    FAILING = enum.auto()
+
+
+Cause = Literal["stop_after_step", "stop", "hand_over", "fail"]
+
+# What is not listed changes nothing, and neither does anything once the work has ended.
+TRANSITIONS: dict[tuple[Phase, Cause], Phase] = {
+    (Phase.RUNNING, "stop_after_step"): Phase.LAST_STEP,
+    (Phase.RUNNING, "stop"): Phase.STOPPING,
+    (Phase.RUNNING, "hand_over"): Phase.HANDING_OVER,
+    (Phase.RUNNING, "fail"): Phase.FAILING,
+    (Phase.LAST_STEP, "stop"): Phase.STOPPING,
+    (Phase.LAST_STEP, "hand_over"): Phase.STOPPING,
+    (Phase.LAST_STEP, "fail"): Phase.FAILING,
+}
+
+
+class Lifecycle:
+    """
+    Attributes:
+        scope: Holds all the turn's work, and never the caller's block.
+        reason: The first that was given for leaving `RUNNING`.
+        work_ended: The loop is over, so only the store's last write can change the outcome.
+    """
+
+    def __init__(
+        self,
+        turn_id: str,
+        outbox: Outbox,
+        ancestors: Callable[[], Iterable["Lifecycle"]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.phase = Phase.RUNNING
+        self.scope = trio.CancelScope()
+        self.reason: str | None = None
+        self.error: Exception | None = None
+        self.work_ended = False
+        self._turn_id = turn_id
+        self._outbox = outbox
+        self._ancestors = ancestors
+        self._on_change = on_change
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the work is being cancelled, for whatever cause."""
+        return self.phase is not Phase.RUNNING and self.phase is not Phase.LAST_STEP
+
+    @property
+    def stop_request(self) -> StopRequest | None:
+        if self.reason is None or self.phase in (Phase.HANDING_OVER, Phase.FAILING):
+            return None
+        return StopRequest(self.reason, after_step=self.phase is Phase.LAST_STEP)
+
+    def stop(self, reason: str, *, after_step: bool = False) -> None:
+        self._apply("stop_after_step" if after_step else "stop", reason)
+
+    def hand_over(self) -> None:
+        self._apply("hand_over", "handover")
+
+    def fail(self, error: Exception) -> None:
+        if self._apply("fail", "failed"):
+            self.error = error
+        elif not isinstance(error, LimitExceededError):  # the turn with that limit reports it
+            logger.error("Turn %s raised while it was stopping", self._turn_id, exc_info=error)
+
+    def cancellation_reason(self) -> str:
+        """A turn that is cancelled because an ancestor stops takes that one's reason."""
+        reasons = (each.reason for each in (self, *self._ancestors()))
+        return next(filter(None, reasons), "cancelled")
+
+    def note_cancelled(self) -> None:
+        """Record a cancellation from outside. It wakes nobody, so it is safe inside `cancel()`."""
+        self._move("stop", self.cancellation_reason())
+
+    def end_work(self) -> None:
+        self.work_ended = True
+
+    def fail_last_write(self, error: Exception) -> None:
+        """The outcome was not stored. That matters more to the caller than an earlier error."""
+        if self.error is not None and type(self.error) is not type(error):
+            logger.error("Turn %s failed, and so did its store", self._turn_id, exc_info=self.error)
+        self.phase, self.error = Phase.FAILING, error
+
+    def forget_error(self) -> None:
+        """Its traceback refers to this turn, so keeping it would make a reference cycle."""
+        self.error = None
+
+    @trio.lowlevel.enable_ki_protection
+    def _apply(self, cause: Cause, reason: str) -> bool:
+        if has_moved := self._move(cause, reason):
+            self._on_change()
+        if self.is_stopping and not self.work_ended:
+            # In this order, so that an unshielded sender gets Cancelled and not a quiet drop.
+            self.scope.cancel()
+            self._outbox.wake_senders()
+        return has_moved
+
+    def _move(self, cause: Cause, reason: str) -> bool:
+        phase = TRANSITIONS.get((self.phase, cause))
+        if phase is None or self.work_ended:
+            return False
+        self.phase = phase
+        if self.reason is None:
+            self.reason = reason
+        if self.is_stopping:
+            self._outbox.stop_waiting()
+        return True

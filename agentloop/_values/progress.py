@@ -1,0 +1,84 @@
+"""What passes between a turn and its store: where a turn starts from, and how far it has come."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import attrs
+
+from .messages import AssistantMessage, Message, Prompt
+from .pausing import Answer
+from .usage import Usage
+
+
+class StopRequest(NamedTuple):
+    reason: str
+    after_step: bool
+
+    def following(self, earlier: "StopRequest | None") -> "StopRequest":
+        """Both as one: the first reason wins, and the step may finish only if both allow it."""
+        if earlier is None:
+            return self
+        return StopRequest(earlier.reason, earlier.after_step and self.after_step)
+
+
+@attrs.frozen(kw_only=True)
+class Progress:
+    """What a turn needs, besides its history, to go on in another process. A stored format.
+
+    Attributes:
+        is_asking: A step has begun, and its reply is not in the history yet.
+        cut_steps: Steps whose reply was lost with an earlier owner. They count toward no limit.
+        length: How many places its conversation has so far, the gaps of open calls included.
+        has_replied: Whether the last reply among those is this turn's.
+        unreported: The ids of this step's calls that have a `ToolStarted` and no `ToolFinished`.
+        steers: How many of its last messages are steers that still wait.
+    """
+
+    step: int = 0
+    is_asking: bool = False
+    cut_steps: int = 0
+    calls_made: int = 0
+    invalid_outputs: int = 0
+    length: int = 0
+    has_replied: bool = False
+    unreported: tuple[str, ...] = ()
+    steers: int = 0
+    usage: Usage = attrs.field(factory=Usage)
+
+    def last_reply_in(self, messages: list[Message]) -> AssistantMessage | None:
+        replies = (each for each in reversed(messages) if isinstance(each, AssistantMessage))
+        return next(replies) if self.has_replied else None
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class TurnStart:
+    """Where a turn starts from.
+
+    Attributes:
+        id: `None` asks for a random one.
+        last_seq: Of the events that earlier owners sent. 0 for a new turn.
+    """
+
+    id: str | None = None
+    history: Iterable[Message] = ()
+    prompt: Prompt | None = None
+    answers: Mapping[str, Answer] | None = None
+    last_seq: int = 0
+    progress: Progress = Progress()
+
+
+@attrs.frozen(kw_only=True)
+class Snapshot:
+    """A turn at one scheduling point, so that its events, history and counts agree.
+
+    Attributes:
+        messages: Those from the position asked for. `None` holds an open call's place.
+        settled: How many of the turn's messages will never change again.
+        stop: The stop that a next owner would have to honour.
+    """
+
+    progress: Progress
+    messages: list[Message | None]
+    settled: int
+    seq: int
+    stop: StopRequest | None
