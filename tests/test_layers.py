@@ -91,7 +91,9 @@ def test_a_private_member_is_used_only_where_it_is_defined():
             if name[0] == "agentloop" and re.match("_[^_]", name[-1]) and name not in modules:
                 strays.append(f"{path.name} imports {name[-1]}")
         for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Attribute) and re.match("_(?!_|replace$|Decompress$)", node.attr):
+            if isinstance(node, ast.Attribute) and re.match(
+                "_(?!_|replace$|Decompress$)", node.attr
+            ):
                 is_own = re.search(rf"(self\.|def |^ +){node.attr}\b", source, re.MULTILINE)
                 if not is_own and path.name not in ("_internals.py", "_watching.py"):
                     strays.append(f"{path.name} uses {node.attr}")

@@ -50,7 +50,7 @@ class ParentLink:
         outbox, wrapped = self.state.outbox, SubagentEvent(call_id=self.call_id, event=event)
         while isinstance(event, SubagentEvent):
             event = event.event
-        # A consumer that saw a call or a turn start must see it end, even if the outbox is full.
+        # A consumer that saw a call or turn start must see it end, even if the outbox is full.
         # Only those ends are forced in, so that the outbox stays bounded.
         key = event.turn_id, getattr(event, "call_id", None)
         if isinstance(event, ToolFinished | TurnFinished) and key in self._started:
@@ -65,7 +65,7 @@ _parent = contextvars.ContextVar[ParentLink | None]("agentloop.parent", default=
 
 @contextlib.contextmanager
 def parenting(state: TurnState, call_id: str | None) -> Iterator[None]:
-    """Make turns opened in here children of `state`. Only for our own tasks: it sets a contextvar."""
+    """Make turns opened in here children of `state`. It sets a contextvar for good."""
     link = ParentLink(state, call_id)
     _parent.set(link)
     try:
@@ -77,7 +77,7 @@ def parenting(state: TurnState, call_id: str | None) -> Iterator[None]:
 def current_parent() -> ParentLink | None:
     link = _parent.get()
     # A sync tool's thread inherits the link too. If it starts its own Trio run, turns
-    # there cannot be children: our outbox and scopes belong to this run.
+    # there cannot be children, since our outbox belongs to this run.
     if link is None or link.state is None or link.token is not trio.lowlevel.current_trio_token():
         return None
     return link

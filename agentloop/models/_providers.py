@@ -16,8 +16,8 @@ from ._services import SERVICES
 _CLASSES: dict[str, type[HTTPModel]] = {
     "anthropic": Anthropic,
     "gemini": Gemini,
-    "chat": OpenAIChat,
-    "responses": OpenAIResponses,
+    "openai-chat": OpenAIChat,
+    "openai-responses": OpenAIResponses,
 }
 
 

@@ -13,8 +13,8 @@ MODEL = "--model MODEL, --base-url URL, --api-key-env NAME"
 AGENT = f"{MODEL}, --instructions TEXT, --mcp-config FILE"
 SERVICE = "--store URL, --grace SECONDS, --temporal HOST:PORT, --task-queue NAME, --namespace NAME"
 FLAGS = {
-    "run": f"{AGENT}, --json",
-    "chat": AGENT,
+    "run": f"{AGENT}, --encoding NAME, --json",
+    "chat": f"{AGENT}, --encoding NAME",
     "serve": f"{SERVICE}, --port N, --host HOST, --token-env NAME, --allow-origin ORIGIN",
     "worker": f"{SERVICE}, --deps module:function, --max-turns N",
     "history": "--store URL, --limit N, --page-size N, --cursor CURSOR, --json",
