@@ -149,16 +149,21 @@ def no_logs():
     logging.disable(logging.NOTSET)
 
 
-def test_the_promises_hold(no_logs):
-    """Each scenario runs once to its end, and once interrupted."""
+def check(promises, **options):
+    """Each scenario runs once to its end, and once interrupted. `tests/mutants` calls this too."""
 
-    @settings(max_examples=200, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=200, derandomize=True, deadline=None, database=None, **options)
     @given(scenarios)
-    def check(scenario):
+    def check_scenario(scenario):
         whole = Play(scenario)
         cut = Play(scenario, interrupt_at=1 + int(scenario.point * whole.points))
         for play in (whole, cut):
-            for promise in (reaped, alone, ordered, flat, resumable, bounded, loud, forgotten):
+            for promise in promises:
                 promise(play)
 
-    check()
+    check_scenario()
+
+
+def test_the_promises_hold(no_logs):
+    """All eight, on every scenario."""
+    check([reaped, alone, ordered, flat, resumable, bounded, loud, forgotten])

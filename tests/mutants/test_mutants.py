@@ -1,0 +1,136 @@
+"""The promise test can fail: each promise's check catches a fault planted in the source."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+import agentloop
+
+ROOT = Path(__file__).parents[2]
+# Run with -c, Python looks in the working folder first, so it imports the mutated copy.
+CHECK_ONE_PROMISE = """
+import logging, sys
+from hypothesis import Phase
+sys.path.insert(1, sys.argv[1])
+from tests.promises import test_promises as promises
+logging.disable()
+promise = getattr(promises, sys.argv[2])
+promises.check([promise], phases=[Phase.generate], report_multiple_bugs=False)
+"""
+
+
+class Mutant(NamedTuple):
+    promise: str
+    fault: str
+    file: str
+    old: str
+    new: str
+
+
+MUTANTS = [
+    Mutant(
+        "reaped",
+        "a stop cancels nothing",
+        "_turn/lifecycle.py",
+        "self.scope.cancel()",
+        "pass",
+    ),
+    Mutant(
+        "reaped",
+        "a clean-up waits for the reader",
+        "_turn/lifecycle.py",
+        "self._outbox.stop_waiting()",
+        "pass",
+    ),
+    Mutant(
+        "alone",
+        "a stop cancels the caller's block",
+        "_turn/turn.py",
+        "yield Turn(driver)",
+        "driver._on_end = lambda status: status == 'stopped' and nursery.cancel_scope.cancel()"
+        "; yield Turn(driver)",
+    ),
+    Mutant(
+        "ordered",
+        "a failed call sends no ToolFinished",
+        "_turn/calls.py",
+        'not in ("ok", "error")',
+        '!= "ok"',
+    ),
+    Mutant(
+        "ordered",
+        "a full outbox drops a sub-agent's end",
+        "_turn/family.py",
+        "outbox.put(wrapped)",
+        "outbox.offer_or_drop(wrapped)",
+    ),
+    Mutant(
+        "flat",
+        "senders never wait for the reader",
+        "_turn/outbox.py",
+        "self._capacity = capacity",
+        "self._capacity = capacity = 10**6",
+    ),
+    Mutant(
+        "forgotten",
+        "the agent's model keeps the deps",
+        "_turn/building.py",
+        "    progress = start.progress\n",
+        "    progress = start.progress; plan.model.kept = deps\n",
+    ),
+    Mutant(
+        "resumable",
+        "a call that never began gets no result",
+        "_turn/transcript.py",
+        "self.messages.append(result or not_run(call))",
+        "self.messages += [result] if result else []",
+    ),
+    Mutant(
+        "resumable",
+        "a stop loses the steers that wait",
+        "_turn/transcript.py",
+        "self.messages += self.steers",
+        "pass",
+    ),
+    Mutant(
+        "bounded",
+        "a reply has no cap",
+        "_turn/model_call.py",
+        "limits.max_response_bytes",
+        "limits.max_response_bytes * 1000",
+    ),
+    Mutant(
+        "loud",
+        "a failed turn raises nothing",
+        "_turn/turn.py",
+        "raise error",
+        "pass",
+    ),
+    Mutant(
+        "loud",
+        "a lone error arrives in a group",
+        "_turn/turn.py",
+        "with bare_errors():",
+        "if True:",
+    ),
+]
+
+
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda each: f"{each.promise}: {each.fault}")
+def test_the_promise_catches_the_fault(mutant, tmp_path):
+    """It must be that promise's own assertion that fails, and not an import or a crash."""
+    path = shutil.copytree(Path(agentloop.__file__).parent, tmp_path / "agentloop") / mutant.file
+    source = path.read_text()
+    assert source.count(mutant.old) == 1, f"Update this mutant: {mutant.file} has changed."
+    path.write_text(source.replace(mutant.old, mutant.new))
+
+    command = [sys.executable, "-c", CHECK_ONE_PROMISE, str(ROOT), mutant.promise]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+
+    assert run.returncode, "The mutant survived. Strengthen tests/promises."
+    assert f", in {mutant.promise}\n" in run.stderr, run.stderr
+    assert "\nAssertionError" in run.stderr, run.stderr
