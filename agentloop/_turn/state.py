@@ -1,6 +1,5 @@
 """The pieces of one turn, in one holder. Each piece is changed only through its own methods."""
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -49,8 +48,10 @@ class Borrowed:
             self.journal.note()
 
     def stop_keeping_deps(self) -> None:
-        with contextlib.suppress(TypeError):  # not every type can be referred to weakly
-            self.get_deps = weakref.ref(self.get_deps())
+        try:
+            self.get_deps = weakref.ref(self.get_deps())  # for a hook that has kept its context
+        except TypeError:  # such as for a dict
+            self.get_deps = lambda: None
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

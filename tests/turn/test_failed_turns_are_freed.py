@@ -100,13 +100,16 @@ async def test_its_deps_are_freed_without_the_cycle_collector(failure, way, tmp_
             await trio.sleep(0.03)
 
 
+@pytest.mark.parametrize("wrap", [lambda deps: deps, lambda deps: {"db": deps}])
 @pytest.mark.parametrize("failure", ["model", "model hook"])
-async def test_a_caller_that_held_the_turn_has_deps_freed_without_the_cycle_collector(failure):
+async def test_a_caller_that_held_the_turn_has_deps_freed_without_the_cycle_collector(
+    failure, wrap
+):
     """Its own frame is in a cycle with the turn and the error."""
 
     async def fail():
         with contextlib.suppress(Exception):
-            async with AGENTS[failure].open_turn("go", deps=deps()) as turn:
+            async with AGENTS[failure].open_turn("go", deps=wrap(deps())) as turn:
                 await turn.wait()
 
     with watched_deps() as deps:
