@@ -4,8 +4,9 @@ Nothing is written between the two, so a turn that turns out to be invalid, or i
 leaves no trace. The claim fails if anyone else has moved in the meantime.
 """
 
+import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -99,16 +100,22 @@ class NewTurn:
         return Journal(recorder, turn, self.conversation_id or turn.id, self.stored)
 
     async def claim(self, recorder: Recorder, journal: Journal) -> None:
-        ended: list[str | None] = []
+        with self.beginning(recorder, journal) as begin_turn:
+            await recorder.claim(journal, begin_turn)
+
+    @contextlib.contextmanager
+    def beginning(
+        self, recorder: Recorder, journal: Journal
+    ) -> Iterator[Callable[[Connection, Entry], None]]:
+        """Give the job that writes the journal's first entry, for the block to run."""
+        ended: list[str | None] = []  # for each run, whose interrupted turn it ended
         try:
-            await recorder.claim(journal, lambda db, entry: ended.append(self.begin(db, entry)))
+            yield lambda db, entry: ended.append(
+                begin(db, entry, self.revision, self.previous, self.metadata)
+            )
         except StoreError as error:
             if ended and is_outage(error):  # it may be committed, with only the answer lost
                 recorder.end_later(journal.turn_id, journal.owner, describe_error(error))
             raise
         if ended[-1] is not None:
-            recorder.hear(ended[-1], False)
-
-    def begin(self, db: Connection, entry: Entry) -> str | None:
-        """Write the journal's first entry. Returns whose interrupted turn that ended."""
-        return begin(db, entry, self.revision, self.previous, self.metadata)
+            recorder.signals.fire(ended[-1])

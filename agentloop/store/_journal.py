@@ -122,13 +122,14 @@ class Journal:
         try:
             with trio.CancelScope(shield=True):  # bounded by the patience
                 await self._close(patience=min(self._recorder.lease, _MAX_ENDING_SECONDS))
-            if self.error is None or _is_taken_over(self.error):
-                return self.error
+            if (error := self.error) is None or _is_taken_over(error):
+                return error
             # The caller will hear "failed" and may try again, so no recovery may go on with it.
-            cause = outcome.error or describe_error(self.error)
-            if await self._recorder.end_as_failed(self.turn_id, self.owner, cause):
-                return None if outcome.error else self.error
-            return _with_warning(self.error)
+            cause = outcome.error or describe_error(error)
+            stored = await self._recorder.end_as_failed(self, cause)
+            if stored is None:
+                return _with_warning(error)
+            return None if stored == outcome.status else error
         finally:
             self._recorder.forget(self)
 

@@ -10,7 +10,7 @@ from .._values.events import TurnFinished
 from .._values.history import not_run
 from .._values.messages import AssistantMessage, Message
 from .._values.progress import StopRequest
-from .._values.results import ErrorInfo
+from .._values.results import ErrorInfo, TurnStatus
 from .._values.serial import dump_event
 from ._database import Connection
 from ._reads import (
@@ -123,15 +123,16 @@ def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
     write(db, (entry, record.last_seq))
 
 
-def fail_own(turn_id: str, error: ErrorInfo, owner: str, db: Connection) -> bool:
-    """End the turn as failed, if it is still this owner's. True if the store now says so."""
+def fail_own(turn_id: str, error: ErrorInfo, owner: str, db: Connection) -> TurnStatus | None:
+    """End this owner's turn as failed, unless it has ended. Its status; `None` if another's."""
     if (turn := find_turn(db, turn_id, lock=True)) is None:
-        return False
-    if turn.record.outcome is not None:
-        return turn.record.outcome.error == error
-    if turn.owner == owner:
+        return None
+    outcome = turn.record.outcome
+    if turn.owner != owner:  # also on a repeat, since `abandon` leaves no owner
+        return "failed" if outcome and outcome.error == error else None
+    if outcome is None:
         abandon(db, turn, error)
-    return turn.owner == owner
+    return outcome.status if outcome else "failed"
 
 
 def request_stop(db: Connection, turn_id: str, stop: StopRequest) -> bool:

@@ -27,18 +27,17 @@ _ACCEPT_SECONDS = 60
 
 async def submit(store: Store, found: NewTurn, journal: Journal, client_tools: str) -> None:
     """Write a turn that has no owner yet, with the JSON of the tools that its caller runs."""
-    entry = attrs.evolve(journal.entry(), lease=0)
+    recorder, entry = recorder_of(store), attrs.evolve(journal.entry(), lease=0)
 
-    def work(db: Connection) -> str | None:
-        ended = found.begin(db, entry)
+    def work(db: Connection) -> None:
+        begin_turn(db, entry)
         db.execute(
             "UPDATE agentloop_turns SET queued_until = ?, client_tools = ? WHERE id = ?",
             [db.now() + _ACCEPT_SECONDS, client_tools, entry.turn_id],
         )
-        return ended
 
-    if ended := await recorder_of(store).database.write(work):
-        recorder_of(store).signals.fire(ended)
+    with found.beginning(recorder, journal) as begin_turn:
+        await recorder.database.write(work)
 
 
 async def check_resumable(store: Store, turn_id: str) -> None:

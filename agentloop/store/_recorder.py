@@ -9,7 +9,7 @@ import trio
 from trio_util import AsyncValue
 
 from .._values.progress import StopRequest
-from .._values.results import ErrorInfo
+from .._values.results import ErrorInfo, TurnStatus
 from ._database import Connection, Database, Rounds, is_outage
 from ._following import Signals
 from ._ownership import fail_own
@@ -97,14 +97,15 @@ class Recorder:
         self.database.live_owners.add(owner)
         self._has_unwritten.set()
 
-    async def end_as_failed(self, turn_id: str, owner: str, error: ErrorInfo) -> bool:
-        """End a turn with the smallest write. If that fails too, it is tried until it works."""
-        self.end_later(turn_id, owner, error)
-        return owner in await self._write_failures()
+    async def end_as_failed(self, journal: Writer, error: ErrorInfo) -> TurnStatus | None:
+        """End a turn with the smallest write, and give its stored status. `None` if not known."""
+        self.end_later(journal.turn_id, journal.owner, error)
+        self.forget(journal)  # or a renewal of its lease could yet store another outcome
+        return (await self._write_failures()).get(journal.owner)
 
-    async def _write_failures(self) -> set[str]:
-        """Returns the owners whose turns the store now has as failed."""
-        due, ended = dict(self._failed), set()
+    async def _write_failures(self) -> dict[str, TurnStatus | None]:
+        """Returns by owner what `fail_own` gave. What fails is tried again until it works."""
+        due, ended = dict(self._failed), {}
         works = [functools.partial(fail_own, *each, owner) for owner, each in due.items()]
         for owner, outcome in zip(due, await self.database.write_each(works), strict=True):
             if isinstance(outcome, Exception):
@@ -113,8 +114,7 @@ class Recorder:
             self._failed.pop(owner, None)
             self.database.live_owners.discard(owner)
             self.signals.fire(due[owner][0])
-            if outcome:
-                ended.add(owner)
+            ended[owner] = outcome
         return ended
 
     def hear(self, turn_id: str | None, is_stop: bool) -> None:
@@ -140,11 +140,8 @@ class Recorder:
         while True:
             await self._has_turns.wait_value(True)
             await trio.sleep(self.lease / 5)
-            self._note_all()
-
-    def _note_all(self) -> None:
-        for journal in self.journals.values():
-            self.note(journal)
+            for journal in self.journals.values():
+                self.note(journal)
 
     async def _write_unwritten(self) -> None:
         journals, self._unwritten = list(self._unwritten), {}

@@ -86,9 +86,13 @@ class Client:
         await _queueing.submit(self.store, found, journal, client_tools.decode())
         if problem := await self._enqueue(turn_id):
             error = unavailable(problem, "Check Temporal, and start the turn again.")
-            # Unless a worker has it after all, and only Temporal's answer was lost.
-            if await _queueing.fail_unless_running(self.store, turn_id, describe_error(error)):
-                raise error
+            # A worker may have the turn after all, if only Temporal's answer was lost.
+            try:
+                if await _queueing.fail_unless_running(self.store, turn_id, describe_error(error)):
+                    raise error
+            except StoreError:  # the caller may try again, so no recovery may go on with this turn
+                recorder_of(self.store).end_later(turn_id, journal.owner, describe_error(error))
+                raise
         return RemoteTurnHandle(self.store, self.stop, turn_id, plan_of(agent).output)
 
     async def resume_turn(

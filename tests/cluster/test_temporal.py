@@ -24,12 +24,14 @@ from agentloop import (
     Provide,
     Retrying,
     SchedulerClosedError,
+    StoreError,
     TextDelta,
     ToolContext,
     TurnFinished,
     client_tool,
     tool,
 )
+from agentloop.store import _sqlite
 from agentloop.temporal import _client, _connecting, _jobs, _worker
 from agentloop.temporal._bridge import open_bridge
 from agentloop.temporal._workflow import TurnWorkflow
@@ -478,6 +480,32 @@ async def test_an_unreachable_temporal_is_a_bare_error_that_says_so(rig, proxy, 
         with pytest.raises(AgentloopError, match=proxy.address):
             async with opening:
                 pass
+
+
+@pytest.mark.parametrize("is_first_write", [True, False])
+async def test_a_start_that_raised_in_a_store_outage_is_never_recovered(
+    rig, proxy, monkeypatch, is_first_write
+):
+    """The turn was committed unconfirmed, or Temporal's failure could not be stored."""
+    write, faults = _sqlite.SQLite.write, []
+
+    def write_with_faults(self, work):
+        fault = faults.pop(0) if faults else None
+        if fault != "refused":
+            write(self, work)
+        if fault:
+            raise StoreError("Gone.", code="store_unavailable")
+
+    monkeypatch.setattr(_sqlite.SQLite, "write", write_with_faults)
+    monkeypatch.setattr(_client, "RPC_SECONDS", 0.5)
+    async with rig.client(proxy.address) as client:
+        proxy.cut()
+        await trio.sleep(0.05)
+        faults += ["unconfirmed"] if is_first_write else [None, "refused"]
+        with pytest.raises(StoreError, match="Gone"):
+            await client.start_turn(ECHO, "go", turn_id="t")
+        with trio.fail_after(5):
+            assert (await followed(client.store, "t"))[-1].status == "failed"
 
 
 async def test_an_owner_that_loses_only_temporal_finishes_its_turn(rig, proxy, monkeypatch):

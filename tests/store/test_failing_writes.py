@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from agentloop import Agent, ConversationBusyError, ModelError, StoreError, ToolResultMessage
-from agentloop.store import _sqlite, open_store
+from agentloop.store import _recorder, _sqlite, open_store
 from agentloop.testing import Call, ScriptedModel
 from tests.store.conformance import ECHO, serving
 from tests.store.test_recovery import SQLiteFiles
@@ -130,6 +130,37 @@ async def test_an_outage_longer_than_the_lease_is_owned_up_to_and_then_settled(p
             assert (error.details["may_resume"], "request_stop" in str(error)) == (True, True)
             assert await scheduler.store.interrupted_turns() == []
         assert (await last_event(scheduler.store)).status == "failed"
+
+
+@pytest.mark.parametrize(("is_committed", "status"), [(True, "completed"), (False, "failed")])
+async def test_an_outage_that_ends_as_the_turn_gives_up(path, monkeypatch, is_committed, status):
+    """Its last write was committed unconfirmed, or would be next. Caller and store still agree."""
+    write, fail_own, shop, given_up = _sqlite.SQLite.write, _recorder.fail_own, Shop("done"), []
+
+    def note_giving_up(*arguments):
+        given_up.append(True)
+        return fail_own(*arguments)
+
+    def write_in_an_outage(self, work):
+        def roll_back(db):
+            work(db)
+            time.sleep(0.15)  # long enough for a renewal of the lease to line up behind it
+            raise StoreError("Gone.", code="store_unavailable")
+
+        if given_up or not shop.go_on.is_set():
+            write(self, work)
+            return
+        write(self, work if is_committed else roll_back)
+        if not given_up:
+            raise StoreError("Gone.", code="store_unavailable")
+
+    monkeypatch.setattr(_recorder, "fail_own", note_giving_up)
+    monkeypatch.setattr(_sqlite.SQLite, "write", write_in_an_outage)
+    async with serving(path, lease=0.3) as scheduler:
+        handle = await shop.start(scheduler)
+        shop.go_on.set()
+        told = await handle.wait()
+        assert (told.status, (await last_event(scheduler.store)).status) == (status, status)
 
 
 async def test_a_start_whose_commit_was_not_confirmed_is_never_recovered(path, monkeypatch):
