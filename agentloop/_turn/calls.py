@@ -1,7 +1,7 @@
 """Running one step's tool calls: side by side, started in order, each with exactly one result."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterator
 
 import attrs
 import trio
@@ -24,7 +24,7 @@ class CallRunner:
 
     async def answer(self, indexes: list[int]) -> None:
         """Run these calls of the last reply, but for those that must wait for the caller."""
-        for batch in self._between_barriers(indexes):
+        for _, batch in itertools.groupby(indexes, self._barrier_at):
             is_held_up = bool(self._step.pending)
             ready: deque[int] = deque()
             for index in batch:
@@ -40,19 +40,10 @@ class CallRunner:
                     ready.append(index)
             await self._run_side_by_side(ready)
 
-    def _between_barriers(self, indexes: list[int]) -> Iterator[list[int]]:
-        batch: list[int] = []
-        for index in indexes:
-            tool = self._step.tools.get(self._state.transcript.calls[index].name)
-            if tool is not None and tool.sequential:
-                if batch:
-                    yield batch
-                yield [index]
-                batch = []
-            else:
-                batch.append(index)
-        if batch:
-            yield batch
+    def _barrier_at(self, index: int) -> int | None:
+        """A key that groups neighbouring calls, but gives each sequential one its own group."""
+        tool = self._step.tools.get(self._state.transcript.calls[index].name)
+        return index if tool is not None and tool.sequential else None
 
     async def _run_side_by_side(self, ready: deque[int]) -> None:
         workers = self._state.limits.max_tool_workers

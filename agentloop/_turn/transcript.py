@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Self, TypeVar, cast
+from typing import Self, TypeVar
 
 import attrs
 
@@ -193,8 +193,8 @@ class Transcript:
         """Move the oldest steer into the history."""
         if not self.steers:
             return None
-        self.messages.append(self.steers.popleft())
-        return cast("UserMessage", self.messages[-1])
+        self.messages.append(steer := self.steers.popleft())
+        return steer
 
     def finish(self, *, paused: bool) -> tuple[Message, ...]:
         """The history to hand back. Only a paused one lacks results."""

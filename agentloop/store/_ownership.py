@@ -13,14 +13,7 @@ from .._values.progress import StopRequest
 from .._values.results import ErrorInfo, TurnStatus
 from .._values.serial import dump_event
 from ._database import Connection
-from ._reads import (
-    TurnRow,
-    find_turn,
-    latest_turn,
-    messages_after,
-    require_turn,
-    revision_of,
-)
+from ._reads import TurnRow, find_turn, latest_turn, messages_after, require_turn, revision_of
 from ._records import StoredMessage
 from ._writes import Entry, event_line, storable, write
 

@@ -96,9 +96,8 @@ class Store:
         """The ids of the conversations that follow `after`, in the database's order."""
         _check_page("after", after or "first", 0, limit)
         sql = "SELECT id FROM agentloop_conversations WHERE id > ? ORDER BY id LIMIT ?"
-        return [
-            row[0] for row in await self._database.read(lambda db: db.execute(sql, [after, limit]))
-        ]
+        rows = await self._database.read(lambda db: db.execute(sql, [after, limit]))
+        return [row[0] for row in rows]
 
     async def interrupted_turns(self, *, limit: int = 1000) -> list[TurnRecord]:
         """The oldest turns that have not ended, and whose owner has gone silent."""
