@@ -25,6 +25,7 @@ from .._values.messages import (
 )
 from .._values.usage import Usage
 from .density import ValueCounter, check_values, count_values
+from .fitting import KeyRenamer, KeysByTool
 
 DraftKind = Literal["text", "reasoning", "call", "provider"]
 
@@ -88,6 +89,7 @@ class Draft:
         "kind",
         "name",
         "provider_data",
+        "renamer",
         "signature",
     )
 
@@ -98,6 +100,7 @@ class Draft:
         self.is_finished = False
         self.signature: str | None = None
         self.provider_data: ProviderData | None = None
+        self.renamer: KeyRenamer | None = None
         self._meter = meter
         self._utf8 = bytearray()  # a list of tiny strings would take many times their size
         self._half = ""
@@ -114,6 +117,8 @@ class Draft:
 
     def append(self, text: str) -> None:
         """Add to the text, or to a call's JSON arguments, and queue the delta event."""
+        if self.renamer is not None:
+            text = self.renamer.feed(self.name, text)
         try:
             data = (self._half + text).encode()
         except UnicodeEncodeError:
@@ -167,6 +172,7 @@ class ReplyBuffer:
         usage: Set it as soon as it is known, so that a stopped or failed attempt is counted.
         finish_reason: Set it if the reply was cut by `"length"`, or is a `"refusal"`.
         origin: Names whoever may be sent this reply's signatures and provider data.
+        original_keys: By tool, what the keys that were renamed for the provider stand for.
         unsent: The delta events that nobody has taken yet.
     """
 
@@ -174,6 +180,7 @@ class ReplyBuffer:
         self._usage = _NO_USAGE
         self.finish_reason: FinishReason = "stop"
         self.origin = ""
+        self.original_keys: KeysByTool = {}
         self._meter = _Meter(max_bytes)
         self.unsent = self._meter.unsent
         self._taken_ids = taken_ids
@@ -231,6 +238,7 @@ class ReplyBuffer:
     def start_call(self, name: str, *, id: str = "") -> Draft:
         """Begin a tool call, to stream its JSON arguments into."""
         draft = self.start("call")
+        draft.renamer = KeyRenamer(self.original_keys) if self.original_keys else None
         self.charge(len(name) + len(id))
         draft.name = json.mend_surrogates(name)
         draft.call_id = self.unique_id(json.mend_surrogates(id))

@@ -1,13 +1,15 @@
 """What a model is asked."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Self, TypeVar
 
 import attrs
 
 from .._values import json
 from .._values.limits import Limits
 from .._values.messages import Message
+
+_T = TypeVar("_T")
 
 
 @attrs.frozen(kw_only=True)
@@ -23,6 +25,16 @@ class ToolSpec:
     name: str
     description: str
     schema: Mapping[str, Any] = attrs.field(hash=False)
+    _derived: dict[Hashable, Any] = attrs.field(factory=dict, init=False, eq=False, repr=False)
+
+
+def derived(tool: ToolSpec, work: Callable[..., _T], *arguments: Hashable) -> _T:
+    """`work(tool, *arguments)`, done once for as long as the tool lives and not at every step."""
+    known: dict[Hashable, _T] = tool._derived  # noqa: SLF001
+    try:
+        return known[work, arguments]
+    except KeyError:
+        return known.setdefault((work, arguments), work(tool, *arguments))
 
 
 def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:

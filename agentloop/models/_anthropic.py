@@ -9,6 +9,7 @@ from .._wire.format import Decoder, Settings
 from .._wire.history_cache import HistoryCache
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
+from .._wire.schemas import SchemaRules
 from ._endpoint import Endpoint
 from ._http_model import HTTPModel, require
 
@@ -52,6 +53,9 @@ class Anthropic(HTTPModel):
         if is_needed and anthropic.BINDING_BETA not in betas:
             headers["anthropic-beta"] = f"{betas},{anthropic.BINDING_BETA}".lstrip(",")
         return headers
+
+    def _schema_rules(self) -> SchemaRules:
+        return anthropic.TOOL_SCHEMAS
 
     def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         ttl = "1h" if self.cache == "1h" else "5m"

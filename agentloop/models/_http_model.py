@@ -17,11 +17,13 @@ from .._values.errors import (
 )
 from .._values.limits import require_count, require_seconds
 from .._values.messages import UserMessage
+from .._wire.fitting import fit_request
 from .._wire.format import Decoder, Settings
 from .._wire.history_cache import HistoryCache
 from .._wire.media import leave_out_earlier
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
+from .._wire.schemas import SchemaRules
 from ._endpoint import (
     Endpoint,
     clean_header,
@@ -135,6 +137,10 @@ class HTTPModel(abc.ABC):
         """The format's own headers, named in lower case. `key` is empty if there is none."""
 
     @abc.abstractmethod
+    def _schema_rules(self) -> SchemaRules:
+        """What the provider demands of a tool's schema."""
+
+    @abc.abstractmethod
     def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         """The request's JSON body."""
 
@@ -220,6 +226,7 @@ class HTTPModel(abc.ABC):
                 request = request.replace(messages=messages)
 
     def _body(self, request: Request, endpoint: Endpoint, reply: StreamedReply) -> bytes:
+        request, reply.original_keys = fit_request(request, self._schema_rules())
         settings = Settings(
             model=self.name,
             vendor=endpoint.vendor,

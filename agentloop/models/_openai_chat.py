@@ -5,8 +5,10 @@ import attrs
 from .._wire import chat
 from .._wire.format import Decoder, Settings
 from .._wire.history_cache import HistoryCache
+from .._wire.openai_rules import tool_schemas
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
+from .._wire.schemas import SchemaRules
 from ._http_model import HTTPModel
 
 
@@ -42,6 +44,9 @@ class OpenAIChat(HTTPModel):
 
     def _headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
+
+    def _schema_rules(self) -> SchemaRules:
+        return tool_schemas(self.name)
 
     def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         return chat.encode(request, settings, cache)

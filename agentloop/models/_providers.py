@@ -46,7 +46,9 @@ def make_model(
         raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
     if not name:
         raise _refuse(f"model={model!r} has no model name after the colon.")
-    model_class = _CLASSES[SERVICES[provider].formats[0]]
+    service = SERVICES[provider]
+    needs_responses = service.responses_models and service.responses_models.search(name)
+    model_class = OpenAIResponses if needs_responses else _CLASSES[service.formats[0]]
     return model_class(name, provider=provider, base_url=base_url, api_key=api_key)
 
 

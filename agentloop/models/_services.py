@@ -1,6 +1,10 @@
 """The providers that have a name: where each is, and which variables its own tools read."""
 
+import re
+
 import attrs
+
+from .._wire.openai_rules import REASONS_ONLY_WITHOUT_TOOLS
 
 
 @attrs.frozen(kw_only=True)
@@ -9,6 +13,7 @@ class Service:
 
     Attributes:
         formats: The wire formats that it speaks. `"provider:name"` takes the first.
+        responses_models: The names for which it takes the Responses API instead.
         base_url: Its own URL; empty if each customer has another.
         key_variables: The first that is set is used.
         url_suffix: What `url_variable` usually lacks, to be the API's root.
@@ -24,6 +29,7 @@ class Service:
     dialect: str = ""
     needs_key: bool = True
     default_port: int | None = None
+    responses_models: re.Pattern[str] | None = None
 
 
 _OPENAI = Service(
@@ -67,6 +73,7 @@ SERVICES = {
         url_variable="AZURE_OPENAI_ENDPOINT",
         url_suffix="/openai/v1",
         dialect="azure",
+        responses_models=REASONS_ONLY_WITHOUT_TOOLS,
     ),
     "openrouter": _compatible("openrouter", "https://openrouter.ai/api/v1"),
     "groq": _compatible("groq", "https://api.groq.com/openai/v1", url_suffix="/openai/v1"),

@@ -138,6 +138,7 @@ async def play(
     pieces=None,
     *,
     format="chat",
+    name="m",
     status=200,
     content_type=SSE,
     headers=None,
@@ -159,7 +160,7 @@ async def play(
 
     async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
         model = FORMATS[format].model(
-            "m",
+            name,
             **{"base_url": "http://127.0.0.1:1/v1", **(options or {})},
             api_key="key-for-tests",
             retry=Retry(attempts=1),

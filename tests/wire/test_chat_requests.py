@@ -66,7 +66,9 @@ async def test_a_file_that_openai_cannot_take_is_named():
     ("options", "tools", "kind", "in_words"),
     [
         (OPENAI, True, "json_schema", False),
-        ({}, True, "json_schema", True),
+        ({}, False, "json_schema", True),
+        ({}, True, None, True),
+        ({"provider": "groq"}, False, None, True),
         ({"provider": "deepseek"}, False, "json_object", True),
         ({"provider": "groq"}, True, None, True),
     ],

@@ -2,5 +2,6 @@
 
 from .decode import AnthropicDecoder
 from .encode import BINDING_BETA, binds_thinking, encode
+from .rules import TOOL_SCHEMAS
 
-__all__ = ["BINDING_BETA", "AnthropicDecoder", "binds_thinking", "encode"]
+__all__ = ["BINDING_BETA", "TOOL_SCHEMAS", "AnthropicDecoder", "binds_thinking", "encode"]

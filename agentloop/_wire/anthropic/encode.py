@@ -1,6 +1,5 @@
 """A `Request` as a Messages body."""
 
-import re
 from typing import Any
 
 from ..._values import json
@@ -9,18 +8,13 @@ from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
 from ..request import Request, ToolSpec, instructions_with_schema
 from .history import encode_history
+from .rules import BUDGETS, MAX_TOKENS, MIN_BUDGET, ModelRules, rules_for
 from .schema import reduce_schema
 
 _Json = dict[str, Any]
 
-_MAX_TOKENS = 32_000  # the API wants a limit, and every model since Claude 3.7 allows this one
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
-# Up to Claude 4.5, thinking takes a budget of tokens instead of an effort.
-_TAKES_BUDGET = re.compile(r"claude-(3|[a-z]+-4([-.][015])?(?![-.]?\d{1,2}\b))")
-_MIN_BUDGET = 1024
-_GENERATION = re.compile(r"claude-([a-z]+)-(\d+)(?:-(\d{1,2})\b)?")
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
-_BUDGETS = {"minimal": _MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
 
 
 def encode(
@@ -28,11 +22,13 @@ def encode(
 ) -> bytes:
     """The JSON body of a streaming request."""
     messages, container = encode_history(request, settings, history)
-    max_tokens = settings.max_tokens or _MAX_TOKENS
-    thinking, output_config = _thinking(settings, max_tokens)
+    max_tokens = settings.max_tokens or MAX_TOKENS
+    rules = rules_for(settings.model, settings.vendor)
+    thinking, output_config = _thinking(settings, rules, max_tokens)
     system = [request.instructions] if request.instructions.strip() else []
     if request.output_schema is not None:
-        if schema := reduce_schema(request.output_schema):
+        can_be_native = rules.format_beside_tools or not request.tools
+        if can_be_native and (schema := reduce_schema(request.output_schema)):
             output_config["format"] = {"type": "json_schema", "schema": schema}
         else:
             system = [instructions_with_schema(request)]
@@ -69,10 +65,7 @@ def binds_thinking(model: str, vendor: str) -> bool:
 
     Only on Anthropic's host: a gateway may drop `BINDING_BETA`, which the remedy needs.
     """
-    if vendor != "anthropic" or not (found := _GENERATION.match(model)):
-        return False
-    since = (5, 1) if found[1] in ("fable", "mythos") else (5, 5)
-    return (int(found[2]), int(found[3] or 0)) >= since
+    return vendor == "anthropic" and rules_for(model, vendor).binds_thinking
 
 
 def _forgiving(thinking: Any) -> Any:
@@ -93,22 +86,22 @@ def _tool_choice(choice: str | None) -> _Json | None:
     return {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
 
 
-def _thinking(settings: Settings, max_tokens: int) -> tuple[_Json | None, _Json]:
+def _thinking(settings: Settings, rules: ModelRules, max_tokens: int) -> tuple[_Json | None, _Json]:
     """The `thinking` field, and what the effort adds to `output_config`."""
     effort = settings.reasoning_effort
     if effort is None:
         return None, {}
-    if effort == "none":
-        return {"type": "disabled"}, {}
+    if effort == "none" and rules.thinking_off:
+        return {"type": rules.thinking_off}, {}
     thinking: _Json = {"type": "adaptive"}
-    config = {"effort": "low" if effort == "minimal" else effort}
-    if _TAKES_BUDGET.search(settings.model):
-        if max_tokens <= _MIN_BUDGET:
+    config = {"effort": rules.efforts.get(effort, effort)}
+    if rules.takes_budget:
+        if max_tokens <= MIN_BUDGET:
             raise ConfigError(
-                f"This model's thinking needs more than {_MIN_BUDGET:,} output tokens.",
+                f"This model's thinking needs more than {MIN_BUDGET:,} output tokens.",
                 next_action="Raise max_tokens=, or leave reasoning_effort= out.",
             )
-        budget = min(_BUDGETS.get(effort, max_tokens), max_tokens * 3 // 4)
-        thinking, config = {"type": "enabled", "budget_tokens": max(budget, _MIN_BUDGET)}, {}
+        budget = min(BUDGETS.get(effort, max_tokens), max_tokens * 3 // 4)
+        thinking, config = {"type": "enabled", "budget_tokens": max(budget, MIN_BUDGET)}, {}
     is_forced = settings.tool_choice not in (None, "auto", "none")  # refused along with thinking
     return None if is_forced else thinking, config

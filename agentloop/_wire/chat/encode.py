@@ -1,7 +1,6 @@
 """A `Request` as a Chat Completions body."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._values import json
@@ -18,35 +17,28 @@ from ..._values.messages import (
 )
 from .. import media
 from ..format import Settings, merge_body
-from ..history_cache import ANY_ID, HistoryCache
+from ..history_cache import HistoryCache
+from ..openai_rules import fit_output, names
 from ..request import (
     Request,
     ToolSpec,
     instructions_with_schema,
 )
+from .rules import DIALECTS, UNKNOWN, Dialect
 
 _Json = dict[str, Any]
 
-_OPENAI = ("openai", "azure")
-_VALID_IDS = {"mistral": re.compile(r"[A-Za-z0-9]{9}")} | dict.fromkeys(
-    _OPENAI, re.compile(r".{1,40}")
-)
-# These refuse a response_format beside tools, or then never call one.
-_FORMAT_EXCLUDES_TOOLS = ("deepseek", "google", "groq", "mistral", "ollama")
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
-# Gemini refuses a call that has no signature; this is its documented stand-in for one.
-_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
-    vendor = settings.vendor
-    history = cache.prepare(request.messages, settings.origin, _VALID_IDS.get(vendor, ANY_ID))
-    messages = _messages(history, vendor, cache.encoded(vendor))
-    response_format, instructions = _output_format(request, vendor)
+    dialect = DIALECTS.get(settings.vendor, UNKNOWN)
+    history = cache.prepare(request.messages, settings.origin, dialect.valid_id)
+    messages = _messages(history, dialect, cache.encoded(settings.vendor))
+    response_format, instructions = _output_format(request, settings.model, dialect, cache)
     if instructions.strip():
         messages.insert(0, {"role": "system", "content": instructions})
-    effort = settings.reasoning_effort
     own: _Json = {
         "model": settings.model,
         "messages": messages,
@@ -54,15 +46,11 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         "tool_choice": _tool_choice(settings.tool_choice),
         "response_format": response_format,
         "stream": True,
-        "max_completion_tokens" if vendor in _OPENAI else "max_tokens": settings.max_tokens,
+        dialect.max_tokens_field: settings.max_tokens,
         "temperature": settings.temperature,
+        **_effort(request, settings, dialect),
     }
-    if effort and vendor == "openrouter":
-        own["reasoning"] = {"effort": effort}
-    else:
-        own["reasoning_effort"] = effort
-    # Mistral refuses the option, and sends usage unasked.
-    if settings.extra_body.get("stream", True) and vendor != "mistral":
+    if settings.extra_body.get("stream", True) and dialect.takes_stream_options:
         own["stream_options"] = {"include_usage": True}
     body = merge_body(own, settings.extra_body)
     if body.get("n") not in (None, 1):
@@ -73,21 +61,35 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     return json.dumps(body)
 
 
-def _output_format(request: Request, vendor: str) -> tuple[_Json | None, str]:
+def _effort(request: Request, settings: Settings, dialect: Dialect) -> Mapping[str, Any]:
+    """The fields that say how hard to think."""
+    effort = settings.reasoning_effort
+    is_forced = settings.tool_choice not in (None, "auto", "none")
+    if dialect.thinking_off and (effort == "none" or is_forced):
+        return dialect.thinking_off
+    if effort is None:
+        needs_none = request.tools and names(dialect.tools_need_no_effort, settings.model)
+        return {"reasoning_effort": "none" if needs_none else None}
+    effort = dialect.efforts.get(effort, effort)
+    return (
+        {"reasoning": {"effort": effort}} if dialect.nests_effort else {"reasoning_effort": effort}
+    )
+
+
+def _output_format(
+    request: Request, model: str, dialect: Dialect, cache: HistoryCache
+) -> tuple[_Json | None, str]:
     """The `response_format`, and the instructions, which carry the schema where it cannot."""
-    schema = request.output_schema
-    if schema is None:
+    if request.output_schema is None:
         return None, request.instructions
-    if request.tools and vendor in _FORMAT_EXCLUDES_TOOLS:
+    kind = dialect.response_format
+    if kind is None or (request.tools and not names(dialect.format_beside_tools, model)):
         return None, instructions_with_schema(request)
-    if vendor == "deepseek":
-        return {"type": "json_object"}, instructions_with_schema(request)
-    # OpenAI shows the model the schema; other servers may only constrain it, or do nothing.
-    instructions = request.instructions if vendor in _OPENAI else instructions_with_schema(request)
-    return {
-        "type": "json_schema",
-        "json_schema": {"name": "output", "schema": schema},
-    }, instructions
+    if kind == "json_object":
+        return {"type": kind}, instructions_with_schema(request)
+    wanted = {"name": "output", "schema": fit_output(request.output_schema, cache)}
+    words = request.instructions if dialect.shows_schema else instructions_with_schema(request)
+    return {"type": kind, kind: wanted}, words
 
 
 def _tool_choice(choice: str | None) -> _Json | str | None:
@@ -101,7 +103,9 @@ def _tool(tool: ToolSpec) -> _Json:
     return {"type": "function", "function": function}
 
 
-def _messages(history: Iterable[Message], vendor: str, encoded: dict[int, _Json]) -> list[_Json]:
+def _messages(
+    history: Iterable[Message], dialect: Dialect, encoded: dict[int, _Json]
+) -> list[_Json]:
     messages: list[_Json] = []
     # All that the user side says before the next reply goes as one message: nothing may come
     # between a step's results, and many chat templates refuse two user messages in a row.
@@ -115,14 +119,14 @@ def _messages(history: Iterable[Message], vendor: str, encoded: dict[int, _Json]
                 encoded[id(message)] = messages[-1]
         elif not isinstance(message, AssistantMessage):
             said += message.content
-        elif reply := _reply(message, vendor):
+        elif reply := _reply(message, dialect):
             encoded[id(message)] = reply
             if said:
-                _add_user(messages, said, vendor)
+                _add_user(messages, said, dialect)
                 said = []
             messages.append(reply)
     if said:
-        _add_user(messages, said, vendor)
+        _add_user(messages, said, dialect)
     return messages
 
 
@@ -142,17 +146,17 @@ def _result(result: ToolResultMessage, said: list[Content]) -> _Json:
     return {"role": "tool", "tool_call_id": result.call_id, "content": content}
 
 
-def _add_user(messages: list[_Json], said: list[Content], vendor: str) -> None:
-    if vendor == "mistral" and messages and messages[-1]["role"] == "tool":
-        messages.append({"role": "assistant", "content": "OK."})  # it refuses user after tool
-    blocks = [_block(part, vendor) for part in said]
+def _add_user(messages: list[_Json], said: list[Content], dialect: Dialect) -> None:
+    if not dialect.takes_user_after_tool and messages and messages[-1]["role"] == "tool":
+        messages.append({"role": "assistant", "content": "OK."})
+    blocks = [_block(part, dialect) for part in said]
     texts = [block["text"] for block in blocks if block["type"] == "text"]
     # A plain string where that will do, since text-only servers take nothing else.
     content = "\n\n".join(texts) if len(texts) == len(blocks) else blocks
     messages.append({"role": "user", "content": content})
 
 
-def _block(part: Content, vendor: str) -> _Json:
+def _block(part: Content, dialect: Dialect) -> _Json:
     if isinstance(part, TextPart):
         return {"type": "text", "text": part.text}
     if (text := media.file_as_text(part)) is not None:
@@ -165,14 +169,14 @@ def _block(part: Content, vendor: str) -> _Json:
     url = media.data_url(part)
     if media.is_image(part):
         return {"type": "image_url", "image_url": {"url": url}}
-    if vendor == "mistral":
+    if dialect.files == "document_url":
         return {"type": "document_url", "document_url": url}
-    if part.media_type != "application/pdf" and vendor in _OPENAI:
+    if part.media_type != "application/pdf" and dialect.files == "pdf":
         raise media.cannot_carry(part, "Chat Completions", "text, an image, a PDF, WAV or MP3")
     return {"type": "file", "file": {"filename": media.file_name(part), "file_data": url}}
 
 
-def _reply(message: AssistantMessage, vendor: str) -> _Json | None:
+def _reply(message: AssistantMessage, dialect: Dialect) -> _Json | None:
     text = reasoning = ""
     reasoning_field = "reasoning_content"
     calls: list[_Json] = []
@@ -193,10 +197,10 @@ def _reply(message: AssistantMessage, vendor: str) -> _Json | None:
         return None
     if calls:
         reply["tool_calls"] = calls
-        if vendor == "deepseek":  # which wants the field even when someone else made the call
-            reply["reasoning_content"] = ""
-        elif vendor in ("gemini", "google"):
-            calls[0].setdefault("extra_content", _UNSIGNED)
+        for name, value in dialect.first_call_fields.items():
+            calls[0].setdefault(name, value)
+    for name, value in dialect.reply_fields.items():
+        reply.setdefault(name, value)
     if reasoning and "reasoning_details" not in reply:
         _add_reasoning(reply, reasoning, reasoning_field)
     return reply

@@ -2,5 +2,6 @@
 
 from .decode import GeminiDecoder
 from .encode import encode
+from .rules import TOOL_SCHEMAS
 
-__all__ = ["GeminiDecoder", "encode"]
+__all__ = ["TOOL_SCHEMAS", "GeminiDecoder", "encode"]

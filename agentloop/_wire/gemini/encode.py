@@ -10,13 +10,12 @@ from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
 from ..request import Request, ToolSpec
 from .contents import contents
+from .rules import BUDGETS, LEVELS
 
 _Json = dict[str, Any]
 
 _VERSION = re.compile(r"gemini-(?:live-|robotics-er-)?(\d{1,2}(?:\.\d+)?)\b")
 _NEWEST = 99.0  # for an alias such as gemini-flash-latest
-_BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
-_LEVELS = {"none": "MINIMAL", "minimal": "MINIMAL", "low": "LOW", "medium": "MEDIUM"}
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _SECTIONS = ("generationConfig", "thinkingConfig", "toolConfig", "functionCallingConfig")
 _SCHEMA_IN_WORDS = "Your final answer must be only JSON, with no code fence, that fits this schema:"
@@ -80,8 +79,8 @@ def _thinking(settings: Settings, version: float) -> _Json | None:
     config: _Json = {} if effort == "none" else {"includeThoughts": True}
     if version < 3:
         most = 32768 if is_pro and effort != "high" else 24576
-        return {**config, "thinkingBudget": max(_BUDGETS.get(effort, most), 128 if is_pro else 0)}
-    level = _LEVELS.get(effort, "HIGH")
+        return {**config, "thinkingBudget": max(BUDGETS.get(effort, most), 128 if is_pro else 0)}
+    level = LEVELS.get(effort, "HIGH")
     lacks_minimal = is_pro or (version >= 3.7 and "-lite" not in settings.model)
     if lacks_minimal and level == "MINIMAL":
         level = "LOW"

@@ -1,6 +1,5 @@
 """A `Request` as a Responses body. Nothing is stored, so each item goes back whole."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,42 +17,42 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..request import Request, ToolSpec
+from ..openai_rules import fit_output, names
+from ..request import Request, ToolSpec, derived, instructions_with_schema
+from .rules import DIALECTS, NEVER_REASONS, UNKNOWN, VALID_ID, Dialect
 from .strict import is_strict
 
 _Json = dict[str, Any]
 
-_OPENAI = ("openai", "azure")
-_VALID_ID = re.compile(r".{1,64}")
-_NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
-
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
-    history = cache.prepare(request.messages, settings.origin, _VALID_ID)
+    dialect = DIALECTS.get(settings.vendor, UNKNOWN)
+    history = cache.prepare(request.messages, settings.origin, VALID_ID)
     encoded = cache.encoded(settings.vendor)
     items: list[_Json] = []
     for message in history:
         if isinstance(message, AssistantMessage):
             if id(message) not in encoded:
-                encoded[id(message)] = _reply(message, settings.vendor)
+                encoded[id(message)] = _reply(message, dialect)
             items += encoded[id(message)]
         elif isinstance(message, ToolResultMessage):
             items.append(_result(message))
         else:
             items.append({"type": "message", "role": "user", "content": _content(message.content)})
-    can_encrypt = settings.vendor != "groq" and not _NEVER_REASONS.match(settings.model)
+    can_encrypt = dialect.can_encrypt and not NEVER_REASONS.match(settings.model)
+    text, instructions = _output_format(request, settings.model, dialect, cache)
     body = {
         "model": settings.model,
-        "instructions": request.instructions if request.instructions.strip() else None,
-        "tools": [_tool(tool) for tool in request.tools] or None,
+        "instructions": instructions if instructions.strip() else None,
+        "tools": [derived(tool, _tool) for tool in request.tools] or None,
         "input": items,
         "stream": True,
         "store": False,
         "include": ["reasoning.encrypted_content"] if can_encrypt else None,
         "tool_choice": _tool_choice(settings.tool_choice),
-        "text": _output_format(request.output_schema),
-        "reasoning": {"effort": settings.reasoning_effort} if settings.reasoning_effort else None,
+        "text": text,
+        "reasoning": _reasoning(settings, dialect),
         "max_output_tokens": settings.max_tokens,
         "temperature": settings.temperature,
     }
@@ -88,11 +87,25 @@ def _tool_choice(choice: str | None) -> str | _Json | None:
     return {"type": "function", "name": choice}
 
 
-def _output_format(schema: Mapping[str, Any] | None) -> _Json | None:
-    if schema is None:
-        return None
+def _output_format(
+    request: Request, model: str, dialect: Dialect, cache: HistoryCache
+) -> tuple[_Json | None, str]:
+    """The `text` field, and the instructions, which carry the schema where it cannot."""
+    if request.output_schema is None:
+        return None, request.instructions
+    blocks_tools = request.tools and not names(dialect.format_beside_tools, model)
+    if blocks_tools or not dialect.streams_format:
+        return None, instructions_with_schema(request)
+    schema = fit_output(request.output_schema, cache)
     wanted = {"name": "output", "schema": schema, "strict": is_strict(schema)}
-    return {"format": {"type": "json_schema", **wanted}}
+    return {"format": {"type": "json_schema", **wanted}}, request.instructions
+
+
+def _reasoning(settings: Settings, dialect: Dialect) -> _Json | None:
+    effort = settings.reasoning_effort
+    if not dialect.forces_while_thinking and settings.tool_choice not in (None, "auto", "none"):
+        effort = "none"
+    return {"effort": dialect.efforts.get(effort, effort)} if effort else None
 
 
 def _content(parts: tuple[Content, ...], separator: str = "\n\n") -> str | list[_Json]:
@@ -123,23 +136,23 @@ def _result(result: ToolResultMessage) -> _Json:
     return {"type": "function_call_output", "call_id": result.call_id, "output": output}
 
 
-def _reply(message: AssistantMessage, vendor: str) -> list[_Json]:
+def _reply(message: AssistantMessage, dialect: Dialect) -> list[_Json]:
     """OpenAI ties reasoning to the next item by their ids, and refuses either one alone."""
     items: list[_Json] = []
     after_reasoning: bool | None = None  # whether the latest reasoning, if any, was sent
-    for part, can_go in zip(message.content, _sendable(message, vendor), strict=True):
+    for part, can_go in zip(message.content, _sendable(message, dialect), strict=True):
         if isinstance(part, ReasoningPart):
             after_reasoning = can_go
-        elif isinstance(part, ProviderPart) and after_reasoning is False and vendor in _OPENAI:
+        elif isinstance(part, ProviderPart) and after_reasoning is False and dialect.ties_reasoning:
             continue  # it cannot go without its id
         if can_go:
             items.append(_item(part, with_id=bool(after_reasoning)))
-    if vendor == "deepseek":  # which wants nothing between calls and their results
+    if dialect.wants_calls_last:
         items.sort(key=lambda item: item.get("type") == "function_call")
     return items
 
 
-def _sendable(message: AssistantMessage, vendor: str) -> list[bool]:
+def _sendable(message: AssistantMessage, dialect: Dialect) -> list[bool]:
     """Whether each part can go back. Reasoning needs whatever came directly after it."""
     answered = {
         str(part.provider_data.get("call_id"))
@@ -151,12 +164,12 @@ def _sendable(message: AssistantMessage, vendor: str) -> list[bool]:
     follower: ReplyPart | None = None
     for part in reversed(message.content):
         if isinstance(part, ReasoningPart):
-            can_go = is_whole and follower is not None and _can_replay(part, follower, vendor)
+            can_go = is_whole and follower is not None and _can_replay(part, follower, dialect)
         else:
             can_go = not _is_left_out(part, answered)
         if can_go:
             follower = part
-        elif vendor in _OPENAI:  # other servers put an empty message before a call
+        elif dialect.ties_reasoning:  # other servers put an empty message before a call
             follower = None
         verdicts.append(can_go)
     return verdicts[::-1]
@@ -174,9 +187,9 @@ def _is_left_out(part: ReplyPart, answered: set[str]) -> bool:
     return isinstance(part, TextPart) and not part.text.strip()
 
 
-def _can_replay(part: ReasoningPart, follower: ReplyPart, vendor: str) -> bool:
+def _can_replay(part: ReasoningPart, follower: ReplyPart, dialect: Dialect) -> bool:
     data = part.provider_data or {}
-    if vendor in _OPENAI:
+    if dialect.ties_reasoning:
         return bool(part.signature and data.get("id") and (follower.provider_data or {}).get("id"))
     # With only a summary the server would look for it by id. Open models take their own words.
     return bool(part.signature or data.get("content"))
