@@ -34,12 +34,17 @@ class Route:
         try:
             proxy = httpx.Proxy(self.proxy, ssl_context=proxy_context) if self.proxy else None
             return httpx.AsyncHTTPTransport(verify=context, proxy=proxy, limits=_LIMITS)
-        except ImportError:
-            problem, remedy = "names a SOCKS proxy", "Run `pip install 'httpx[socks]'`"
-        except (ValueError, httpx.InvalidURL):
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            unusable = self.proxy_error(error, "httpx")
+        raise unusable  # outside the handler, whose error quotes the URL with its password
+
+    def proxy_error(self, cause: Exception, package: str) -> ConfigError:
+        """Why the HTTP client in `package` could not be made for this proxy."""
+        if isinstance(cause, ImportError):
+            problem, remedy = "names a SOCKS proxy", f"Run `pip install '{package}[socks]'`"
+        else:
             problem, remedy = "is not a proxy's URL", "Set it to one like http://HOST:PORT"
-        # Outside the handler, whose error quotes the URL with its password.
-        raise ConfigError(
+        return ConfigError(
             f"{self.scheme.upper()}_PROXY or ALL_PROXY {problem}.",
             next_action=f"{remedy}, or add {self.host} to NO_PROXY.",
         )
@@ -48,8 +53,8 @@ class Route:
 def _find_proxy(scheme: str, host: str, port: int) -> str:
     if not (proxy := _variable(f"{scheme}_proxy") or _variable("all_proxy")):
         return ""
-    exempt = (entry.strip().lower() for entry in _variable("no_proxy").split(","))
-    if any(_covers(entry, host, port) for entry in exempt if entry):
+    exempt = _variable("no_proxy").lower().replace(",", " ").split()
+    if any(_covers(entry.removeprefix(f"{scheme}://"), host, port) for entry in exempt):
         return ""
     return proxy if "://" in proxy else f"http://{proxy}"
 

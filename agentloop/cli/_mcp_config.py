@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 import sys
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -13,11 +13,11 @@ import attrs
 from .._values.errors import ConfigError
 from ._input import read_bounded
 from ._jsonc import parse_jsonc
+from ._mcp_references import References
 from ._narration import note
 
 _MAX_BYTES = 4 * 2**20
 _EXAMPLE = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}'
-_REFERENCE = re.compile(r"\$\{(?:env:)?([^{}]*?)(?::-([^{}]*))?\}")
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
 _PROGRAM_KEYS = ("command", "args", "env", "cwd")
 _KINDS = {"stdio": "command", "local": "command"} | dict.fromkeys(
@@ -48,22 +48,22 @@ def read_mcp_config(path: str, encoding: str | None = None) -> list[ServerEntry]
     document = parse_jsonc(text, path) if text.strip() else None
     holders = [document, document.get("mcp")] if isinstance(document, dict) else []
     tables = [
-        holder[key]
+        (holder[key], holder.get("inputs"))
         for holder in holders
         for key in ("mcpServers", "servers")
         if isinstance(holder, dict) and key in holder
     ]
-    if not tables or not all(isinstance(table, dict) for table in tables):
+    if not tables or not all(isinstance(table, dict) for table, _ in tables):
         raise ConfigError(
             f'{path} has no "mcpServers" or "servers" object.',
             next_action=f"Write it as {_EXAMPLE}.",
         )
     entries = [
         entry
-        for table in tables
+        for table, inputs in tables
         for name, fields in table.items()
         if not (isinstance(fields, str) and name.startswith(("//", "_", "$", "#")))  # a comment
-        if (entry := _Reader(path, name, fields).read())
+        if (entry := _Reader(path, name, fields, inputs).read())
     ]
     if not entries:
         note(f"{path} has no enabled server.")
@@ -73,11 +73,10 @@ def read_mcp_config(path: str, encoding: str | None = None) -> list[ServerEntry]
 class _Reader:
     """Reads one server. Its errors name keys and never values."""
 
-    def __init__(self, path: str, name: str, fields: object) -> None:
+    def __init__(self, path: str, name: str, fields: object, inputs: object) -> None:
         self._name, self._label = name, f"{path}, server {name!r}"
-        self._secrets: list[str] = []
-        folder = Path(path).expanduser().absolute().parent
-        self._workspace = folder.parent if folder.name in (".vscode", ".cursor") else Path.cwd()
+        self._references = References(path, self._label, inputs, self._refuse)
+        self._secrets = self._references.secrets
         if not isinstance(fields, dict):
             raise self._refuse("it is not an object.", f"Write it as in {_EXAMPLE}.")
         self._fields = {key: value for key, value in fields.items() if value not in (None, "")}
@@ -91,6 +90,8 @@ class _Reader:
         options["include"] = lambda each: (
             each.name not in hidden and each.name in (kept or [each.name])
         )
+        if "callTimeout" in self._fields:
+            options["call_timeout"] = self._seconds("callTimeout")
         for key in _UNSUPPORTED:
             if key in self._fields:
                 note(f'{self._label}: "{key}" is not supported. Use "env" or "headers".')
@@ -122,11 +123,12 @@ class _Reader:
         return kind
 
     def _program(self) -> dict[str, Any]:
+        self._references.env = self._table("env")
         if isinstance(self._fields["command"], list) and self._fields["command"]:
             words = self._list("command")
         else:
             words = self._split(self._path("command"))
-        words += self._list("args")
+        words += self._list("args", words)
         # Keys and database URLs are often passed as arguments, and a failing program repeats them.
         for word in words[1:]:
             self._secrets += re.findall(r"://[^/:@]*:([^@]+)@", word)
@@ -134,13 +136,14 @@ class _Reader:
             self._secrets += [part for part in (value, *value.split()[1:]) if len(part) >= 8]
         return {
             "command": [os.path.expanduser(word) for word in words],
-            "env": self._table("env"),
+            "env": self._references.env,
             "cwd": self._path("cwd") if "cwd" in self._fields else None,
         }
 
     def _split(self, command: str) -> list[str]:
         """Some apps allow a whole command line in "command"."""
-        if shutil.which(command) or (os.sep in command.partition(" ")[0] and self._list("args")):
+        has_args = self._fields.get("args")
+        if shutil.which(command) or (os.sep in command.partition(" ")[0] and has_args):
             return [command]
         try:
             words = shlex.split(command) or [command]
@@ -163,14 +166,23 @@ class _Reader:
             raise self._refuse(f'"{key}" is not true or false.', "Set it to one of them.")
         return spelled in ("true", "1")
 
+    def _seconds(self, key: str) -> float:
+        text = self._text(self._fields[key], key)
+        if not re.fullmatch(r"\d+(\.\d+)?", text) or not float(text):
+            raise self._refuse(f'"{key}" is not a number above zero.', "Set it to seconds.")
+        return float(text)
+
     def _path(self, key: str) -> str:
         return os.path.expanduser(self._text(self._fields[key], key).strip())
 
-    def _list(self, key: str) -> list[str]:
+    def _list(self, key: str, words_before: Sequence[str] = ()) -> list[str]:
         items = self._fields.get(key, [])
         if not isinstance(items, list):
             raise self._refuse(f'"{key}" is not a list.', f'Write "{key}": ["one", "two"].')
-        return [self._text(item, f"{key}[{index}]") for index, item in enumerate(items)]
+        words = list(words_before)
+        for index, item in enumerate(items):
+            words.append(self._text(item, f"{key}[{index}]", words))
+        return words[len(words_before) :]
 
     def _table(self, key: str) -> dict[str, str]:
         table = self._fields.get(key) or {}
@@ -178,12 +190,12 @@ class _Reader:
             raise self._refuse(f'"{key}" is not an object.', f'Write "{key}": {{"NAME": "value"}}.')
         return {name: self._text(item, key) for name, item in table.items() if item is not None}
 
-    def _text(self, value: object, key: str) -> str:
+    def _text(self, value: object, key: str, words_before: Sequence[str] = ()) -> str:
         if isinstance(value, bool):
             return str(value).lower()
         if not isinstance(value, str):
             raise self._refuse(f'a value in "{key}" is not text.', "Write it as a string.")
-        text = _REFERENCE.sub(lambda match: self._look_up(match, key), value)
+        text = self._references.fill(value, key, words_before)
         if key.startswith(_PROGRAM_KEYS):
             self._check_passable(text, key)
         return text
@@ -203,28 +215,6 @@ class _Reader:
             f'"{key}" has a NUL or half of a surrogate pair, which no program can be given.',
             "Remove that \\u escape.",
         )
-
-    def _look_up(self, match: re.Match[str], key: str) -> str:
-        name, default = match[1], match[2]
-        built_in = {"workspaceFolder": self._workspace, "userHome": Path.home()}
-        if name in built_in or name in ("/", "pathSeparator"):
-            return str(built_in.get(name, os.sep))
-        if not re.fullmatch(r"\w+", name):
-            raise self._refuse(
-                f'"{key}" has a reference, such as ${{input:...}}, that only an editor can fill.',
-                "Write ${NAME} in its place, and export NAME.",
-            )
-        value = os.environ.get(name)
-        if not value and default is not None:
-            return default
-        if value is None:
-            raise self._refuse(
-                f'"{key}" refers to the variable {name}, which is not set.',
-                f"Export {name}, or write ${{{name}:-default}}.",
-            )
-        if len(value) >= 8 and key not in ("command", "cwd"):
-            self._secrets.append(value)
-        return value
 
     def _refuse(self, problem: str, remedy: str) -> ConfigError:
         return ConfigError(f"{self._label}: {problem}", next_action=remedy)

@@ -1,27 +1,36 @@
 """A server over Streamable HTTP: the SDK's transport, on a client that caps bodies."""
 
 import base64
+import os
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from urllib.parse import unquote
 
+import httpx
 import httpx2
 from mcp import SessionNotFoundError
 from mcp.client.streamable_http import streamable_http_client
 
 from .._http.closing import close_quietly
 from .._http.reads import unwind
+from .._http.routes import Route
 from .._values import json
 from .._values.errors import ConfigError
 from ..toolkit._process_group import in_own_thread
 from ._messages import Streams, too_large
+from ._surrogates import WholeCharacters
 
 _CONNECT_SECONDS = 30
 # The SDK logs its URL, so it gets this path, and each request gets the real one.
 _STAND_IN = b"/-hidden-"
 # The SDK's errors leave the status out, and these are the ones that tell what to do.
 _TELLING_STATUSES = (401, 403, 429, 502, 503, 504)
+# What servers answer to a forgotten session, in place of the protocol's 404.
+_MAYBE_FORGOTTEN = (400, 401, 403, 409, 410, 422)
+_IS_PING = "agentloop_ping"
+_PING = {"jsonrpc": "2.0", "id": "is-the-session-known", "method": "ping"}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[\t -~]*")
 _SHORTEST_PATH_SECRET = 16
@@ -44,7 +53,35 @@ async def _hide_response_headers(event: str, logged: dict[str, object]) -> None:
         logged.clear()
 
 
+async def _mark_forgotten_session(client: httpx2.AsyncClient, response: httpx2.Response) -> None:
+    """Make it the 404 that the SDK knows, if a ping is refused as the call was.
+
+    Servers word this in many ways, and give the same statuses for a bad call in a good session.
+    """
+    request, status = response.request, response.status_code
+    if not (
+        status in _MAYBE_FORGOTTEN
+        and request.method == "POST"
+        and "mcp-session-id" in request.headers
+        and json.loads(request.content).get("method") == "tools/call"
+    ):
+        return
+    headers = {name: value for name, value in request.headers.items() if name != "content-length"}
+    with suppress(httpx2.RequestError):
+        async with client.stream(
+            "POST",
+            request.url,
+            json=_PING,
+            headers=headers,
+            timeout=_CONNECT_SECONDS,
+            extensions={_IS_PING: True},
+        ) as pong:
+            if pong.status_code in (status, 404):
+                response.status_code = 404
+
+
 class HttpServer:
+    can_rejoin = True
     remedy = "Check that url= is a running Streamable HTTP endpoint, and the keys in headers=."
 
     def __init__(self, url: str, headers: Mapping[str, str] | None, max_bytes: int) -> None:
@@ -66,6 +103,12 @@ class HttpServer:
         ]
         self._headers["accept-encoding"] = "identity"
         self.label = str(_QuietURL(parsed))
+        self._route = route = Route.to(httpx.URL(self.label))
+        if route.proxy:
+            self.remedy = (
+                f"It is reached through a proxy: check {route.scheme.upper()}_PROXY and ALL_PROXY, "
+                f"or add {route.host} to NO_PROXY. {self.remedy}"
+            )
 
     def explain(self, error: BaseException) -> str | None:
         cause = error.__cause__
@@ -79,7 +122,7 @@ class HttpServer:
         if isinstance(error, SessionNotFoundError):
             return True
         cause = error.__cause__
-        if not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+        if not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
             return False
         # A GET resumes the reply to a call, and these fields mark a later round of one.
         return cause.request.method == "POST" and not (
@@ -104,13 +147,29 @@ class HttpServer:
             await close_quietly(client)
 
     def _new_client(self) -> httpx2.AsyncClient:
-        return httpx2.AsyncClient(
-            headers=self._headers,
-            timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
-            # No cap, or one turn's slow calls would hold up another's.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-            event_hooks={"request": [self._address], "response": [self._bound]},
-        )
+        # No cap, or one turn's slow calls would hold up another's.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+        # Left to read the variables, the client sets up every proxy, and fails on one that this
+        # host does not use. With none set, it may still find the system's.
+        has_variables = any(name.lower().endswith("_proxy") for name in os.environ)
+        try:
+            proxy = self._route.proxy or None
+            transport = (
+                httpx2.AsyncHTTPTransport(proxy=proxy, limits=limits) if has_variables else None
+            )
+        except (ImportError, ValueError, httpx2.InvalidURL) as error:
+            unusable = self._route.proxy_error(error, "httpx2")
+        else:
+            client = httpx2.AsyncClient(
+                headers=self._headers,
+                timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
+                limits=limits,
+                transport=transport,
+            )
+            client.event_hooks["request"] = [self._address]
+            client.event_hooks["response"] = [partial(_mark_forgotten_session, client), self._bound]
+            return client
+        raise unusable  # outside the handler, whose error quotes the proxy's password
 
     async def _address(self, request: httpx2.Request) -> None:
         url = request.url
@@ -121,14 +180,18 @@ class HttpServer:
 
     async def _bound(self, response: httpx2.Response) -> None:
         status, headers = response.status_code, response.headers
+        if response.request.extensions.get(_IS_PING):
+            return  # only its status is read
         if status in _TELLING_STATUSES:
             raise _RefusedError(f"The server answered HTTP {status}.")
         if headers.get("content-encoding", "").lower() not in ("", "identity"):
             raise _RefusedError("The server compressed its reply, though asked not to.")
         is_events = headers.get("content-type", "").lower().startswith("text/event-stream")
+        stream = response.stream
+        assert isinstance(stream, httpx2.AsyncByteStream)
         if not (is_events and status == 200 and response.request.method != "DELETE"):
-            assert isinstance(response.stream, httpx2.AsyncByteStream)
-            response.stream = _Capped(response.stream, self._max_bytes)
+            stream = _Capped(stream, self._max_bytes)
+        response.stream = WholeCharacters(stream)
 
 
 class _Capped(httpx2.AsyncByteStream):

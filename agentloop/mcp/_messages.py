@@ -8,6 +8,7 @@ from mcp import types
 from mcp.shared.message import SessionMessage
 
 from .._values.errors import format_size
+from ._mending import Mender
 
 # The SDK keeps its stream protocols in a private module.
 Streams = tuple[Any, Any]
@@ -24,18 +25,40 @@ def too_large(max_bytes: int) -> str:
 
 @asynccontextmanager
 async def forgetful(
-    transport: AbstractAsyncContextManager[Streams], *, on_end: Callable[[], None]
+    transport: AbstractAsyncContextManager[Streams], mender: Mender, *, on_end: Callable[[], None]
 ) -> AsyncIterator[Streams]:
     """`on_end` is called when the server can send no more."""
     async with transport as (incoming, outgoing):
-        yield _Forgetful(incoming, on_end), outgoing
+        yield _Forgetful(incoming, mender, on_end), _Watched(outgoing, mender)
 
 
-class _Forgetful:
+class _Wrapper:
+    def __init__(self, stream: Any, mender: Mender) -> None:
+        self._stream, self._mender = stream, mender
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+class _Watched(_Wrapper):
+    """Tells the mender of each request, since a reply does not say what it answers."""
+
+    async def send(self, item: SessionMessage) -> None:
+        self._mender.note_sent(item.message)
+        await self._stream.send(item)
+
+
+class _Forgetful(_Wrapper):
     """Empties each message once it is handled, as the SDK's loop holds it until the next."""
 
-    def __init__(self, stream: Any, on_end: Callable[[], None]) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, mender: Mender, on_end: Callable[[], None]) -> None:
+        super().__init__(stream, mender)
         self._on_end = on_end
         self._last: object = None
 
@@ -50,13 +73,6 @@ class _Forgetful:
         except StopAsyncIteration:
             self._on_end()
             raise
+        if isinstance(self._last, SessionMessage):
+            self._mender.mend(self._last.message)
         return self._last
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()

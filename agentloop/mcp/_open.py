@@ -28,7 +28,7 @@ async def open_mcp(
     include: Choice = True,
     needs_approval: Choice = False,
     idempotent: Choice = False,
-    call_timeout: float | None = None,
+    call_timeout: float | None = 600,
     start_timeout: float = 60,
     max_message_bytes: int = 16 * 2**20,
     max_pages: int = 100,
@@ -50,7 +50,7 @@ async def open_mcp(
         include: The tools to keep: a bool, the server's names, or a function of `mcp.types.Tool`.
         needs_approval: The tools that pause for approval, chosen in the same ways.
         idempotent: The tools that recovery may run again, chosen in the same ways.
-        call_timeout: Seconds for each call.
+        call_timeout: Seconds for each call, or `None` for no limit.
         start_timeout: Seconds to start, connect and list the tools; or to renew a session.
         max_message_bytes: The cap on each message from the server.
         max_pages: The cap on pages of the tool listing.

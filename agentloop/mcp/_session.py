@@ -16,9 +16,11 @@ from .._values.groups import lone_leaf
 from .._values.log import logger
 from ..models._secrets import scrub
 from ..toolkit import collect_items
+from ._mending import Mender
 from ._messages import Streams, forgetful
 
 _CLOSE_SECONDS = 3
+_MAX_LEFT_OUT = 1000
 _MAX_REASON_CHARS = 2000
 _LISTING_SETTINGS = {
     "max_pages_exceeded": "max_pages",
@@ -28,6 +30,7 @@ _LISTING_SETTINGS = {
 
 
 class Server(Protocol):
+    can_rejoin: bool
     label: str
     remedy: str
     secrets: Sequence[str]
@@ -46,6 +49,8 @@ class Server(Protocol):
 
 class Session:
     def __init__(self, server: Server, start_timeout: float) -> None:
+        self.left_out: set[object] = set()  # the names of malformed tools
+        self._why_not_joined = ""
         self._server = server
         self._start_timeout = start_timeout
         self._client: Client | None = None
@@ -62,46 +67,71 @@ class Session:
         try:
             with self._scope:
                 while not self._is_closed:
-                    self._is_lost = False
-                    transport = forgetful(self._server.connect(), on_end=self._lose)
-                    async with Client(transport, cache=None, validate_tool_results=False) as client:
-                        if self._listing is None:
-                            self._listing = await _list_tools(
-                                client, max_pages, max_tools, max_bytes
-                            )
-                        await self._offer(client)
-            if not self._is_closed:
-                logger.warning(
-                    "%s", self._error("gave no new session within start_timeout").message
-                )
-        except Exception as group:
-            error = lone_leaf(group)
-            if self._listing is not None:
-                logger.warning("%s", self._error(f"was lost: {self._reason(error)}").message)
-            elif isinstance(error, ConfigError | PaginationError):
-                self._failure = error
-            else:
-                self._failure = self._error(f"did not start: {self._reason(error)}")
+                    self._is_lost, self._leaving = False, trio.Event()
+                    try:
+                        await self._connect(max_pages, max_tools, max_bytes)
+                    except Exception as group:
+                        self._report(lone_leaf(group))
+                    if not self._leaving.is_set():  # so it failed
+                        if self._listing is None or not self._server.can_rejoin:
+                            return
+                        self._client = None
+                        self._settled.set()
+                        await self._leaving.wait()  # for the next call, which tries again
         finally:
-            self._client = None
+            self._client, self._is_closed = None, True
             self._settled.set()
 
-    async def _offer(self, client: Client) -> None:
-        """Let calls use `client`, until the block ends or the server forgets its session."""
-        if self._is_closed:
-            return
-        self._client, self._leaving = client, trio.Event()
-        self._scope.deadline = math.inf
-        self._settled.set()
-        await self._leaving.wait()
-        if not self._is_closed:
-            with trio.move_on_after(_CLOSE_SECONDS):  # so that the others hear that they never ran
-                await self._calls_in_flight.wait_value(0)
+    async def _connect(self, max_pages: int, max_tools: int, max_bytes: int) -> None:
+        """Let calls use one session, until the block ends or the server forgets it."""
+        mender = Mender(self._leave_out)
+        transport = forgetful(self._server.connect(), mender, on_end=self._lose)
+        # `wait_for_listing` times the first try.
+        with trio.move_on_after(math.inf if self._listing is None else self._start_timeout) as step:
+            async with Client(transport, cache=None, validate_tool_results=False) as client:
+                mender.version = client.protocol_version
+                if self._listing is None:
+                    self._listing = await _list_tools(client, max_pages, max_tools, max_bytes)
+                if self._is_closed:
+                    return
+                self._client, step.deadline = client, math.inf
+                self._settled.set()
+                await self._leaving.wait()
+                if not self._is_closed:
+                    step.relative_deadline = 2 * _CLOSE_SECONDS
+                    with trio.move_on_after(_CLOSE_SECONDS):  # the others hear that they never ran
+                        await self._calls_in_flight.wait_value(0)
+        if not self._leaving.is_set():
+            self._why_not_joined = "It gave none within start_timeout."
+            logger.warning("%s", self._error("gave no new session within start_timeout").message)
 
-    def _renew(self, expired: Client) -> None:
-        if self._client is expired:
+    def _report(self, error: BaseException) -> None:
+        if self._listing is not None:
+            self._why_not_joined = self._reason(error)
+            logger.warning("%s", self._error(f"was lost: {self._why_not_joined}").message)
+        elif isinstance(error, ConfigError | PaginationError):
+            self._failure = error
+        else:
+            self._failure = self._error(f"did not start: {self._reason(error)}")
+
+    def _leave_out(self, name: object, why: str) -> None:
+        if (
+            self._listing is not None
+            or name in self.left_out
+            or len(self.left_out) >= _MAX_LEFT_OUT
+        ):
+            return
+        self.left_out.add(name)
+        which = "a tool" if name is None else f"the tool {repr(name)[:200]}"
+        warning = McpError(
+            f"The MCP server {self._server.label} lists {which}, which is left out: {why}."
+        )
+        scrub(warning, self._server.secrets)
+        logger.warning("%s", warning.message)
+
+    def _renew(self, expired: Client | None) -> None:
+        if self._client is expired and not self._is_closed:
             self._client, self._settled = None, trio.Event()
-            self._scope.relative_deadline = _CLOSE_SECONDS + self._start_timeout
             self._leaving.set()
 
     def _lose(self) -> None:
@@ -148,14 +178,25 @@ class Session:
         raise failure
 
     async def _usable_client(self) -> Client:
+        is_down = self._settled.is_set() and (self._client is None or self._is_lost)
+        if is_down and self._server.can_rejoin:
+            self._renew(self._client)
         while not self._settled.is_set():
             await self._settled.wait()
-        if self._client is None or self._is_lost:
+        if self._client is not None and not self._is_lost:
+            return self._client
+        if self._is_closed or not self._server.can_rejoin:
             raise ToolError(
                 "The MCP connection is closed, so the call was not run. Go on without it.",
                 code="mcp_closed",
             )
-        return self._client
+        failure = ToolError(
+            "The MCP server gave no new session, so the call was not run. "
+            f"A later call may work. {self._why_not_joined}",
+            code="mcp_call_failed",
+        )
+        scrub(failure, self._server.secrets)
+        raise failure
 
     def _call_error(self, error: BaseException) -> ToolError:
         outcome = "was not run" if self._server.was_never_sent(error) else "may have had effects"

@@ -34,6 +34,7 @@ _ID_LAST = re.compile(rb'"id":(\d+),?%b\}$' % _VERSION)
 
 
 class StdioServer:
+    can_rejoin = False
     remedy = "Check that command= runs an MCP server on stdio, and that env= has what it needs."
 
     def __init__(

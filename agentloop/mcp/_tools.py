@@ -14,6 +14,7 @@ from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.limits import require_seconds
 from ._calls import call_tool
+from ._nulls import without_refused_nulls
 from ._session import Session
 
 Choice: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
@@ -49,10 +50,11 @@ class ToolOptions:
 
     def build(self, listing: list[types.Tool], session: Session) -> tuple[Tool, ...]:
         listed = {each.name: each for each in listing}
+        known = listed.keys() | session.left_out
         for setting in _CHOICES:
             choice = getattr(self, setting)
             # A misspelt name must not let a tool run without approval.
-            if isinstance(choice, Collection) and (unknown := set(choice) - listed.keys()):
+            if isinstance(choice, Collection) and (unknown := set(choice) - known):
                 raise ConfigError(
                     f"The MCP server has no tool named {min(unknown, key=str)!r}.",
                     next_action=f"In {setting}=, use the server's names: {list(listed)[:50]}.",
@@ -60,7 +62,7 @@ class ToolOptions:
         names = _mended_names(listed, self.prefix)
         return tuple(
             tool(
-                _caller(session, each.name),
+                _caller(session, each),
                 name=names[each.name],
                 description=each.description or each.title or "",
                 schema={"properties": {}, **each.input_schema},
@@ -85,10 +87,11 @@ class ToolOptions:
         return bool(answer)
 
 
-def _caller(session: Session, name: str) -> Callable[..., Any]:
+def _caller(session: Session, listed: types.Tool) -> Callable[..., Any]:
     # No server names an argument like this context.
     async def call(_agentloop_ctx: ToolContext[Any], /, **arguments: Any) -> object:
-        return await call_tool(session, name, arguments, _agentloop_ctx)
+        arguments = without_refused_nulls(arguments, listed.input_schema)
+        return await call_tool(session, listed.name, arguments, _agentloop_ctx)
 
     return call
 

@@ -96,3 +96,49 @@ def test_an_ascii_locale_is_named_as_the_cause(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 2
     assert ('"args[0]"' in done.stderr, "PYTHONUTF8=1" in done.stderr) == (True, True)
+
+
+def options_of(tmp_path, server):
+    (tmp_path / ".vscode").mkdir()
+    inputs = [{"id": "region", "default": "eu"}]
+    path = tmp_path / ".vscode/mcp.json"
+    path.write_text(json.dumps({"inputs": inputs, "servers": {"s": server}}))
+    return read_mcp_config(str(path))[0].options
+
+
+def test_the_references_of_each_editor(tmp_path, monkeypatch):
+    """Each gives its value, and a form that belongs to the program reaches it unchanged."""
+    monkeypatch.setenv("KEY", "${k}")
+    monkeypatch.setenv("INPUT_API_KEY", "typed")
+    (tmp_path / "token").write_text("filed\n")
+    wanted = {
+        "${UNSET_HERE:-${KEY}}/${env:KEY}": "${k}/${k}",
+        '${UNSET_HERE:-{"a":{}}}': '{"a":{}}',
+        "${workspaceFolder}${/}${workspaceFolderBasename}": f"{tmp_path}/{tmp_path.name}",
+        "${CLAUDE_PROJECT_DIR}": str(tmp_path),
+        "${input:api-key} ${input:region}": "typed eu",
+        "${file:${workspaceFolder}/token}": "filed",
+        "Authorization:${OWN}": "Authorization:own",
+        "${row.id} $KEY ${": "${row.id} $KEY ${",
+    }
+    monkeypatch.delenv("CLAUDE_PROJECT_DIR", raising=False)
+    server = {"command": "x", "args": list(wanted), "env": {"OWN": "own"}, "callTimeout": 1.5}
+    options = options_of(tmp_path, server)
+    assert (options["command"][1:], options["call_timeout"]) == (list(wanted.values()), 1.5)
+
+
+@pytest.mark.parametrize(
+    ("script", "printed"),
+    [
+        ("f=a.txt; echo ${f%.txt} ${#f} ${f} ${f:-no} ${1:-none}", "a 5 a.txt a.txt none"),
+        ("for KEY in 1; do echo ${KEY}; done", "1"),
+        ('echo "${KEY}" "${KEY#a}" ${OWN} ${UNSET_HERE:-d}', 'a"$b "$b own d'),
+        ("echo '${KEY}' '${OWN}' ${input:region}", 'a"$b own eu'),
+    ],
+)
+def test_a_script_keeps_its_own_references(tmp_path, monkeypatch, script, printed):
+    """A real shell prints what the file's author meant."""
+    monkeypatch.setenv("KEY", 'a"$b')
+    options = options_of(tmp_path, {"command": "sh", "args": ["-c", script], "env": {"OWN": "own"}})
+    env = {"PATH": os.environ["PATH"], **options["env"]}
+    assert subprocess.check_output(options["command"], env=env, text=True).strip() == printed

@@ -1,0 +1,130 @@
+"""Mending replies before the SDK reads them, as it refuses a whole one for any fault. No I/O."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from mcp import types
+from mcp.types.methods import validate_server_result
+from pydantic import ValidationError
+
+from .._values import json
+
+# What the newest protocol requires around a listing or a result. Older ones ignore it.
+_ENVELOPE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+_BLOCK_EXTRAS = ("annotations", "_meta", "icons")
+_LONG_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]{1024,}")
+
+
+class Mender:
+    """Mends the replies of one connection, in place.
+
+    Attributes:
+        version: The protocol's version. Until it is agreed, nothing is mended.
+    """
+
+    def __init__(self, on_left_out: Callable[[object, str], None]) -> None:
+        self.version: str | None = None
+        self._on_left_out = on_left_out
+        self._listing_ids: set[str] = set()
+
+    def note_sent(self, message: object) -> None:
+        if isinstance(message, types.JSONRPCRequest) and message.method == "tools/list":
+            self._listing_ids.add(str(message.id))
+
+    def mend(self, message: object) -> None:
+        if self.version is None or not isinstance(message, types.JSONRPCResponse):
+            return
+        result = message.result
+        # Once the version is agreed, the only requests are listings and calls.
+        if str(message.id) in self._listing_ids:
+            self._listing_ids.remove(str(message.id))
+            if isinstance(listed := result.get("tools"), list):
+                result["tools"] = [each for each in listed if self._mend_tool(each)]
+        elif result.get("resultType", "complete") == "complete":
+            self._mend_result(result)
+
+    def _faults(self, method: str, /, **fields: object) -> list[tuple[int | str, ...]]:
+        """Where the SDK would find a result with these fields invalid."""
+        assert self.version is not None
+        try:
+            validate_server_result(method, self.version, _ENVELOPE | fields)
+        except ValidationError as error:
+            return [each["loc"] for each in error.errors()]
+        return []
+
+    def _mend_tool(self, listed: object) -> bool:
+        """Whether the tool can be offered, once its invalid optional fields are removed."""
+        if not isinstance(listed, dict) or not isinstance(listed.get("name"), str):
+            self._on_left_out(None, "it has no name")
+            return False
+        if not _mend_schema(listed.get("inputSchema")):
+            self._on_left_out(listed["name"], "its inputSchema does not describe an object")
+            return False
+        faults = self._faults("tools/list", tools=[listed])
+        for _, _, field, *inner in faults:
+            if field == "annotations" and inner:  # the other hints may decide on approval
+                listed.get(field, {}).pop(inner[0], None)
+            elif field != "inputSchema":
+                listed.pop(field, None)
+        if faults and self._faults("tools/list", tools=[listed]):
+            self._on_left_out(listed["name"], "its inputSchema is invalid")
+            return False
+        return True
+
+    def _mend_result(self, result: dict[str, Any]) -> None:
+        if not self._faults("tools/call", **result):
+            return
+        result.pop("_meta", None)
+        is_error = result.pop("isError", None) not in (None, False, "false", "")
+        structured = result.pop("structuredContent", None)
+        result.pop("resultType", None)
+        content = result.pop("content", None)
+        if content is None:
+            content = [dict(result)] if result else []  # such as the first protocol's toolResult
+        if self._faults("tools/call", content=[], structuredContent=structured):
+            structured = {"result": structured}
+        blocks = content if isinstance(content, list) else [content]
+        result.update(
+            resultType="complete",
+            content=[self._readable(each) for each in blocks if each is not None],
+            structuredContent=structured,
+            isError=is_error,
+        )
+
+    def _readable(self, block: object) -> object:
+        if isinstance(block, dict):
+            block = {key: value for key, value in block.items() if key not in _BLOCK_EXTRAS}
+            if not self._faults("tools/call", content=[block]):
+                return block
+        text = block if isinstance(block, str) else json.dumps(_without_binary(block)).decode()
+        return {"type": "text", "text": text}
+
+
+def _mend_schema(schema: object) -> bool:
+    """Whether it describes an object, once the usual ways to say "no arguments" are mended."""
+    if not isinstance(schema, dict):
+        return False
+    for key in ("type", "properties", "required", "$schema"):
+        if not schema.get(key) and schema.get(key) != ({} if key == "properties" else []):
+            schema.pop(key, None)
+    kinds = schema.get("type") or "object"
+    schema["type"] = "object"
+    return (
+        "object" in (kinds if isinstance(kinds, list) else [kinds])
+        and isinstance(schema.get("properties", {}), dict)
+        and isinstance(schema.get("required", []), list)
+    )
+
+
+def _without_binary(block: object) -> object:
+    """A model cannot read base64, which would use up the result's cap."""
+    if not isinstance(block, dict):
+        return block
+    shown = dict(block)
+    for key, value in block.items():
+        if key == "resource":
+            shown[key] = _without_binary(value)
+        elif key in ("data", "blob") and isinstance(value, str) and _LONG_BASE64.fullmatch(value):
+            shown[key] = f"[{len(value)} characters are left out]"
+    return shown
