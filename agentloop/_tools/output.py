@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from .._values import json
+from .._values.aliases import rewrite_records
 from .._values.errors import ToolDefinitionError
 from .schema import located, schema_for
 from .shapes import MismatchError
@@ -36,6 +37,13 @@ class OutputReader:
                 "additionalProperties": False,
                 **definitions,
             }
+
+    def with_tags(self, value: Any) -> Any:
+        """An answer for another model to read, which says what member of a union each part is."""
+        if not (tags := self._type.tags):
+            return value
+        plain = json.loads(json.dumps(value))
+        return rewrite_records(value, plain, lambda part, form: tags.get(type(part), {}) | form)
 
     def read(self, text: str) -> Any:
         """The value, or a `MismatchError` whose text is for the model."""

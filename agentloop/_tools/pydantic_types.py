@@ -1,8 +1,10 @@
 """Types that pydantic validates. Reached only when the user has imported pydantic."""
 
+import inspect
 from typing import Any
 
 from .._values import json
+from .._values.aliases import nodes_of
 from .._values.errors import ToolDefinitionError
 from .shapes import MismatchError, Schema, Shape, reread
 
@@ -10,13 +12,17 @@ _SCHEMA_MAPS = ("properties", "patternProperties")
 _DATA = ("default", "enum", "const", "examples", "required")
 
 
-def pydantic_shape(annotation: Any, definitions: dict[str, Schema]) -> Shape:
+def pydantic_shape(
+    annotation: Any, definitions: dict[str, Schema], tags: dict[Any, dict[str, str]]
+) -> Shape:
     """Adds to `definitions` those that are recursive, and inlines the others."""
     import pydantic
 
+    from .pydantic_unions import tagged
+
     try:
         adapter = pydantic.TypeAdapter(annotation)
-        source = adapter.json_schema()
+        source, validator = tagged(adapter, tags)
     except (pydantic.PydanticUserError, NameError) as error:
         raise ToolDefinitionError(
             f"pydantic cannot describe it: {str(error).splitlines()[0]}",
@@ -24,17 +30,34 @@ def pydantic_shape(annotation: Any, definitions: dict[str, Schema]) -> Shape:
         ) from error
     schema = _inline(source, definitions)
     expects = "an object" if schema.get("type", "object") == "object" else f"a {schema['type']}"
+    # A result can hold a field under its own name, which pydantic would ignore for an aliased one.
+    can_read_names = "by_name" in inspect.signature(adapter.validate_json).parameters
+    options = {"by_name": True} if can_read_names and _names_are_free(adapter.core_schema) else {}
 
     def convert(value: Any, coerce: bool) -> Any:
         if coerce and schema.get("type") in ("object", "array"):
             value = reread(value)
         try:
             # As JSON, so that a strict model still takes dates and tuples.
-            return adapter.validate_json(json.dumps(value))
+            return validator.validate_json(json.dumps(value), **options)
         except pydantic.ValidationError as error:
             raise MismatchError([(each["loc"], each["msg"]) for each in error.errors()]) from None
 
     return Shape(schema, convert, expects)
+
+
+def _names_are_free(core_schema: Any) -> bool:
+    """Whether no field's name is the alias of another, so that one key cannot fill two fields."""
+    for node in nodes_of(core_schema):
+        if node.get("type") in ("model-fields", "typed-dict", "dataclass-args"):
+            fields = node["fields"]
+            named = fields if isinstance(fields, dict) else {each["name"]: each for each in fields}
+            for name, field in named.items():
+                alias = field.get("validation_alias")
+                other = named.get(alias) if isinstance(alias, str) and alias != name else None
+                if other is not None:
+                    return False
+    return True
 
 
 def free_name(name: str, definitions: dict[str, Schema]) -> str:

@@ -11,6 +11,7 @@ import msgspec
 from typing_extensions import is_typeddict
 
 from .hints import names_seen_by, resolve
+from .shapes import Shape
 
 NO_DEFAULT: Any = inspect.Parameter.empty
 
@@ -33,6 +34,24 @@ def is_record(cls: type) -> bool:
         or issubclass(cls, msgspec.Struct)
         or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
     )
+
+
+def taking_own_json(cls: Any, shape: Shape) -> Shape:
+    """Also takes what msgspec writes in a result: named tuples as arrays, and no attrs aliases."""
+    keys = list(shape.schema["properties"])
+    fields = attrs.fields(cls) if attrs.has(cls) else ()
+    aliases = {f.name: f.alias for f in fields if f.name not in keys and f.alias in keys}
+    is_tuple = issubclass(cls, tuple)
+
+    def convert(value: Any, coerce: bool) -> Any:
+        if coerce and is_tuple and isinstance(value, list) and len(value) == len(keys):
+            value = dict(zip(keys, value, strict=True))
+        elif coerce and isinstance(value, dict):
+            renamed = {aliases.get(key, key): each for key, each in value.items()}
+            value = renamed if len(renamed) == len(value) else value
+        return shape.convert(value, coerce)
+
+    return attrs.evolve(shape, convert=convert) if aliases or is_tuple else shape
 
 
 def _annotation(cls: type, name: str, fallback: Any = None) -> Any:

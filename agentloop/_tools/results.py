@@ -11,7 +11,7 @@ from .._values.messages import Content, TextPart
 
 def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
     """Raises `ToolError` if it has no JSON form, or if binary parts pass their cap."""
-    parts = _as_parts(value)
+    parts = _as_parts(value, limits.max_tool_result_bytes)
     size = sum([len(part.data) for part in parts if not isinstance(part, TextPart)])
     if size > limits.max_tool_binary_bytes:
         raise ToolError(
@@ -24,21 +24,21 @@ def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
     return _shortened(parts, limits.max_tool_result_bytes)
 
 
-def _as_parts(value: object) -> tuple[Content, ...]:
+def _as_parts(value: object, cap: int) -> tuple[Content, ...]:
     if isinstance(value, str | Content):
-        return (_as_part(value),)
+        return (_as_part(value, cap),)
     if isinstance(value, list | tuple) and any(isinstance(item, Content) for item in value):
-        return tuple([_as_part(item) for item in value])
-    return (_as_part(value),)
+        return tuple([_as_part(item, cap) for item in value])
+    return (_as_part(value, cap),)
 
 
-def _as_part(value: object) -> Content:
+def _as_part(value: object, cap: int) -> Content:
     if isinstance(value, Content):
         return value
     if isinstance(value, str):
         return TextPart(str.__str__(value))  # a subclass's plain text, such as a StrEnum's value
     try:
-        return TextPart(json.dumps(value).decode())
+        return TextPart(json.dumps_abridged(value, cap).decode())
     except TypeError as error:
         logger.error("A tool returned a value that has no JSON form", exc_info=error)
         raise ToolError(

@@ -23,8 +23,9 @@ from . import shapes
 from .constraints import constrained, described, is_pydantic_field, needs_pydantic
 from .hints import names_seen_by, resolve
 from .pydantic_types import free_name, pydantic_shape
-from .records import NO_DEFAULT, is_record, members_of
+from .records import NO_DEFAULT, is_record, members_of, taking_own_json
 from .shapes import Field, MismatchError, Schema, Shape
+from .unions import Union
 
 
 def _formatted(kind: type, name: str, expects: str) -> Shape:
@@ -94,9 +95,13 @@ class Compiler:
         self._open: list[Any] = []
         self._keys: dict[Any, str] = {}
         self._recursive: dict[Any, Shape] = {}
+        self._unions: list[Union] = []
+        self.tags: dict[Any, dict[str, str]] = {}
 
     def root_schema(self, shape: Shape) -> Schema:
         """The self-contained schema, sharing nothing with any other."""
+        while self._unions:
+            self.tags |= self._unions.pop().add_tags(self._definitions)
         definitions = {"$defs": self._definitions} if self._definitions else {}
         schema: Schema = json.loads(json.dumps(shape.schema | definitions))
         return schema
@@ -136,12 +141,16 @@ class Compiler:
         if isinstance(annotation, typing.NewType):
             return self._constrained(annotation.__supertype__, metadata)
         if needs_pydantic(metadata):
-            return pydantic_shape(Annotated[annotation, *metadata], self._definitions)
+            return pydantic_shape(Annotated[annotation, *metadata], self._definitions, self.tags)
         if origin in (typing.Union, types.UnionType):
-            return shapes.union(
-                [self._constrained(a, () if a is type(None) else metadata) for a in arguments]
-            )
+            self._unions.append(union := Union([self._member(a, metadata) for a in arguments]))
+            return union.shape
         return constrained(self._bare(annotation, origin or annotation, arguments), metadata)
+
+    def _member(self, annotation: Any, metadata: tuple[Any, ...]) -> Shape:
+        shape = self._constrained(annotation, () if annotation is type(None) else metadata)
+        bare = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+        return attrs.evolve(shape, source=get_origin(bare) or bare)
 
     def _bare(self, annotation: Any, kind: Any, arguments: tuple[Any, ...]) -> Shape:
         if kind is None or kind is typing.LiteralString:
@@ -178,7 +187,7 @@ class Compiler:
         if issubclass(kind, pathlib.PurePath) or (kind.__module__, kind.__name__) == _TRIO_PATH:
             return _path(kind)
         if hasattr(kind, "__get_pydantic_core_schema__") or hasattr(kind, "__pydantic_validator__"):
-            return pydantic_shape(annotation, self._definitions)
+            return pydantic_shape(annotation, self._definitions, self.tags)
         if is_record(kind) and kind.__module__.partition(".")[0] != "trio":  # a lock is not data
             return self._named(annotation, lambda: self._record(kind, arguments))
         raise _unsupported(annotation)
@@ -212,7 +221,7 @@ class Compiler:
         def build(members: dict[str, Any]) -> Any:
             return cls(**{name: v for key, v in members.items() if (name := keywords[key])})
 
-        shape = shapes.record(fields, build)
+        shape = taking_own_json(cls, shapes.record(fields, build))
         doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
         is_generated = doc.startswith(f"{cls.__name__}(") or doc == cls.__name__
         return shape if is_generated else described(shape, [doc])
@@ -246,6 +255,7 @@ class TypeSchema:
 
     schema: Schema
     _shape: Shape
+    tags: abc.Mapping[Any, dict[str, str]] = attrs.field(factory=dict)
 
     def convert(self, value: object) -> Any:
         """Validate and convert decoded JSON, or raise `MismatchError`."""
@@ -259,4 +269,4 @@ def schema_for(annotation: Any) -> TypeSchema:
     """Raises `ToolDefinitionError` for a type that has no JSON form."""
     compiler = Compiler()
     shape = compiler.shape(annotation)
-    return TypeSchema(compiler.root_schema(shape), shape)
+    return TypeSchema(compiler.root_schema(shape), shape, compiler.tags)

@@ -59,11 +59,18 @@ def _format_path(path: Path) -> str:
 
 @attrs.frozen
 class Shape:
-    """`expects` finishes the sentence "expected ..."."""
+    """
+    Attributes:
+        expects: Finishes the sentence "expected ...".
+        source: The class that it was made from, as a member of a union.
+        options: A union's members.
+    """
 
     schema: Schema
     convert: Callable[[Any, bool], Any]
     expects: str
+    source: Any = None
+    options: "tuple[Shape, ...]" = ()
 
 
 ANY = Shape({}, lambda value, coerce: value, "any JSON value")
@@ -135,42 +142,6 @@ def choice(options: Sequence[tuple[Any, Any]]) -> Shape:
 
     typed = {"type": kinds.pop()} if len(kinds) == 1 else {}
     return Shape({**typed, "enum": values}, convert, expects)
-
-
-def union(members: Sequence[Shape]) -> Shape:
-    """The first member that fits as it is, or else the only reading that coercion finds."""
-    expects = " or ".join(dict.fromkeys(member.expects for member in members))
-    # Integers first, so that `float | int` leaves 3 an int.
-    ranks = {"integer": -1, "null": 1}
-    ordered = sorted(members, key=lambda member: ranks.get(str(member.schema.get("type")), 0))
-    is_optional = len(members) == 2 and ordered[1].schema.get("type") == "null"
-
-    def convert(value: Any, coerce: bool) -> Any:
-        readings, errors = [], []
-        for member in ordered:
-            try:
-                return member.convert(value, False)
-            except MismatchError as error:
-                errors.append(MismatchError(error.problems))  # a copy holds no frames
-        if coerce:
-            errors = []
-            for member in ordered:
-                try:
-                    readings.append(member.convert(value, True))
-                except MismatchError as error:
-                    errors.append(MismatchError(error.problems))
-            if readings and all(reading == readings[0] for reading in readings[1:]):
-                return readings[0]
-        # A member of the right JSON type has more to say than the list of members does.
-        near = [error for error in errors if error.problems[0][0]]
-        if near and not readings:
-            raise MismatchError(min([error.problems for error in near], key=len))
-        if is_optional and not readings:
-            raise MismatchError(errors[0].problems)
-        raise MismatchError.expected(expects, value)
-
-    schemas = [member.schema for member in members]
-    return Shape({"anyOf": schemas}, convert, expects)
 
 
 _outcomes: ContextVar[dict[object, tuple[object, Any]]] = ContextVar("agentloop.outcomes")

@@ -162,7 +162,8 @@ class Agent(Generic[DepsT, OutputT]):
             if result.finish_reason in ("length", "refusal"):
                 flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
                 raise ToolError(f"The sub-agent's answer {flaw}:\n{result.text}")
-            return result.output
+            reader = self._plan.output
+            return reader.with_tags(result.output) if reader else result.output
 
         return tool(delegate, name=name, description=description)
 

@@ -1,11 +1,13 @@
 """JSON in and out, for values that came from a model, a server or a user's tool."""
 
 import json
-from collections.abc import Collection, Mapping
-from pathlib import PurePath
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
+
+from .foreign import Slicer, simplified
 
 
 def mend_surrogates(text: str) -> str:
@@ -19,38 +21,57 @@ def mend_surrogates(text: str) -> str:
     return text
 
 
-def _encode_other(value: object) -> object:
-    if isinstance(value, PurePath):
-        return str(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    for plain in (str, int, float):  # msgspec refuses their subclasses
-        if isinstance(value, plain):
-            return str.__str__(value) if isinstance(value, str) else plain(value)
-    if callable(model_dump := getattr(value, "model_dump", None)):  # pydantic
-        return model_dump(mode="json")
-    if isinstance(value, Collection):
-        return list(value)
-    raise TypeError(f"{type(value).__name__} cannot be encoded as JSON")
-
-
-_encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
+_encode = msgspec.json.Encoder(enc_hook=simplified).encode
 _decode = msgspec.json.Decoder().decode
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, hook: Callable[[Any], object] = simplified) -> bytes:
     """Encode as compact UTF-8 JSON, or raise `TypeError`. Lone surrogates become U+FFFD."""
     try:
         try:
-            return _encode(value)
+            return (
+                _encode(value) if hook is simplified else msgspec.json.encode(value, enc_hook=hook)
+            )
         except UnicodeEncodeError:
-            plain = msgspec.to_builtins(value, enc_hook=_encode_other, str_keys=True)
-            text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-            return mend_surrogates(text).encode()
+            plain = msgspec.to_builtins(value, enc_hook=hook, str_keys=True)
+            text = json.dumps(plain, ensure_ascii=False)
+            return _encode(json.loads(mend_surrogates(text)))  # which also makes NaN null
     except RecursionError:
         raise TypeError("the value is nested too deeply, or contains itself") from None
     except (ValueError, OverflowError, msgspec.EncodeError) as error:
         raise TypeError(f"the value cannot be encoded as JSON: {error}") from None
+
+
+def dumps_abridged(value: object, max_bytes: int) -> bytes:
+    """As `dumps`, but a table or array that passes `max_bytes` keeps only its first and last rows.
+
+    The others are never converted, so a million rows do not hold up the event loop.
+    """
+    return dumps(value, partial(_abridged, max_bytes))
+
+
+def _abridged(max_bytes: int, value: object) -> object:
+    return simplified(value, partial(_rows_within, max_bytes))
+
+
+def _rows_within(max_bytes: int, count: int, rows: Slicer) -> list[Any]:
+    kept = b""
+    each_end = 1
+    while True:
+        left_out = count - 2 * each_end
+        is_whole = left_out <= 0
+        marker = "" if is_whole else f"... {left_out:,} of {count:,} rows left out ..."
+        if is_whole:
+            more = rows(0, count)
+        else:
+            more = [*rows(0, each_end), marker, *rows(count - each_end, count)]
+        encoded = dumps_abridged(more, max_bytes)
+        if len(encoded) <= max_bytes or not kept:
+            kept = encoded
+        if is_whole or len(encoded) - len(marker) > max_bytes:
+            # Decoded, so that the arrays inside these rows are not abridged all over again.
+            return list(loads(kept))
+        each_end *= 2
 
 
 def _refuse_constant(name: str) -> None:

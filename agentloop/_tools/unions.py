@@ -1,0 +1,146 @@
+"""Unions: which member a value means, and a tag for members that JSON could not tell apart."""
+
+from collections.abc import Sequence
+from itertools import combinations, count
+from typing import Any
+
+from .shapes import MismatchError, Schema, Shape, reread, show
+
+
+def _values(schema: Schema) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def _look_alike(one: Schema, other: Schema) -> bool:
+    """Whether one object could be meant as either record."""
+    shared = one["properties"].keys() & other["properties"].keys()
+    for name in shared:
+        ours, theirs = _values(one["properties"][name]), _values(other["properties"][name])
+        if ours and theirs and not any(value in theirs for value in ours):
+            return False
+    return set(shared) >= {*one.get("required", ()), *other.get("required", ())}
+
+
+def choose_tags(schemas: Sequence[Schema], names: Sequence[str]) -> tuple[str, dict[str, int]]:
+    """A property that no member has, and by its value the position of each member that needs it."""
+    records = {at: schema for at, schema in enumerate(schemas) if "properties" in schema}
+    pairs = [(a, b) for a, b in combinations(records, 2) if _look_alike(records[a], records[b])]
+    key = "type"
+    while any(key in schema["properties"] for schema in records.values()):
+        key += "_"
+    tags: dict[str, int] = {}
+    for at in sorted({at for pair in pairs for at in pair}):
+        spellings = (f"{names[at]}{number}" if number > 1 else names[at] for number in count(1))
+        tags[next(each for each in spellings if each not in tags)] = at
+    return key, tags
+
+
+def with_tag(schema: Schema, key: str, tag: str) -> Schema:
+    return schema | {
+        "properties": {key: {"type": "string", "enum": [tag]}, **schema["properties"]},
+        "required": [key, *schema.get("required", ())],
+    }
+
+
+def without(key: str, value: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in value.items() if name != key}
+
+
+def _could_be(schema: Schema, value: dict[str, Any]) -> bool:
+    return all(name in value for name in schema.get("required", ())) and all(
+        value[name] in options
+        for name, each in schema["properties"].items()
+        if name in value and (options := _values(each))
+    )
+
+
+class Union:
+    """The member that is named, or the first that fits as it is, or coercion's only reading."""
+
+    def __init__(self, members: Sequence[Shape]) -> None:
+        self._members = members = [
+            option
+            for member in members
+            for option in (
+                member.options if member.options and len(member.schema) == 1 else [member]
+            )
+        ]
+        self._expects = " or ".join(dict.fromkeys(member.expects for member in members))
+        # Integers first, so that `float | int` leaves 3 an int.
+        ranks = {"integer": -1, "null": 1}
+        self._ordered = sorted(members, key=lambda each: ranks.get(str(each.schema.get("type")), 0))
+        self._is_optional = len(members) == 2 and self._ordered[1].schema.get("type") == "null"
+        self._schemas = [member.schema for member in members]
+        self._records: list[tuple[Shape, Schema]] = []
+        self._takes_any_keys = False
+        self._key = ""
+        self._tagged: dict[str, Shape] = {}
+        self.shape = Shape(
+            {"anyOf": self._schemas}, self._convert, self._expects, options=tuple(members)
+        )
+
+    def add_tags(self, definitions: dict[str, Schema]) -> dict[Any, dict[str, str]]:
+        """Call once, when recursive members are defined. Returns the tag of each tagged type."""
+        targets = [each.get("$ref", "").rpartition("/")[2] for each in self._schemas]
+        schemas = [definitions.get(a, b) for a, b in zip(targets, self._schemas, strict=True)]
+        both = list(zip(self._members, schemas, strict=True))
+        self._records = [pair for pair in both if "properties" in pair[1]]
+        self._takes_any_keys = any(each.get("additionalProperties") or not each for each in schemas)
+        self._key, tags = choose_tags(schemas, [name_of(each.source) for each in self._members])
+        for tag, at in tags.items():
+            self._tagged[tag] = self._members[at]
+            schema = with_tag(schemas[at], self._key, tag)
+            if targets[at]:  # inlined, it would contain itself
+                name = f"{targets[at]}.{self._key}.{tags[tag]}"
+                definitions[name], schema = schema, {"$ref": f"#/$defs/{name}"}
+            self._schemas[at] = schema
+        return {member.source: {self._key: tag} for tag, member in self._tagged.items()}
+
+    def _candidates(self, value: dict[str, Any]) -> list[Shape]:
+        """Without records that would ignore a key which another knows, as pydantic's models do."""
+        known = [(a, value.keys() & b["properties"].keys(), b) for a, b in self._records]
+        fitting = [keys for _, keys, schema in known if _could_be(schema, value)]
+        worse = [member for member, keys, _ in known if any(keys < other for other in fitting)]
+        return [member for member in self._ordered if not any(member is each for each in worse)]
+
+    def _convert(self, value: Any, coerce: bool) -> Any:
+        ordered = self._ordered
+        if len(self._records) > 1:
+            if coerce and not any(
+                each.schema.get("type", "string") == "string" for each in ordered
+            ):
+                value = reread(value)
+            if isinstance(value, dict):
+                if self._tagged and (tag := value.get(self._key)) is not None:
+                    if isinstance(tag, str) and tag in self._tagged:
+                        return self._tagged[tag].convert(without(self._key, value), coerce)
+                    if not self._takes_any_keys:
+                        problem = f"expected one of {show(list(self._tagged), 300)}"
+                        raise MismatchError([((self._key,), f"{problem}, got {show(tag)}")])
+                ordered = self._candidates(value)
+        readings, errors = [], []
+        for member in ordered:
+            try:
+                return member.convert(value, False)
+            except MismatchError as error:
+                errors.append(MismatchError(error.problems))  # a copy holds no frames
+        if coerce:
+            errors = []
+            for member in ordered:
+                try:
+                    readings.append(member.convert(value, True))
+                except MismatchError as error:
+                    errors.append(MismatchError(error.problems))
+            if readings and all(reading == readings[0] for reading in readings[1:]):
+                return readings[0]
+        # A member of the right JSON type has more to say than the list of members does.
+        near = [error for error in errors if error.problems[0][0]]
+        if near and not readings:
+            raise MismatchError(min([error.problems for error in near], key=len))
+        if self._is_optional and not readings:
+            raise MismatchError(errors[0].problems)
+        raise MismatchError.expected(self._expects, value)
+
+
+def name_of(source: object) -> str:
+    return getattr(source, "__name__", "Option")
