@@ -17,6 +17,9 @@ Picker: TypeAlias = Callable[[int, Slicer], list[Any]]
 """Chooses the rows to keep, given their count and a way to get those from start to stop."""
 
 
+_PLAIN: tuple[Any, ...] = (int, float, bytes)
+
+
 def every_row(count: int, rows: Slicer) -> list[Any]:
     return rows(0, count)
 
@@ -27,9 +30,8 @@ def simplified(value: Any, pick: Picker = every_row) -> object:
         return dict(value)
     if isinstance(value, str):  # msgspec refuses the subclasses of plain types
         return str.__str__(value)
-    for plain in (int, float, bytes):
-        if isinstance(value, plain):
-            return plain(value)  # type: ignore[arg-type]
+    if isinstance(value, (int, float, bytes)):
+        return next(kind for kind in _PLAIN if isinstance(value, kind))(value)
     if callable(getattr(value, "model_dump", None)):
         return dump_model(value)
     if isinstance(value, PathLike):

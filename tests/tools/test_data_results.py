@@ -16,6 +16,8 @@ import pytest
 from pydantic import AliasChoices, AliasPath, Field
 from pydantic.alias_generators import to_camel
 
+from agentloop import Agent, CustomEvent, ToolContext
+from agentloop.testing import Call, ScriptedModel
 from tests.tools.support import Point, call, result_of, taking
 
 SALES = {"city": ["Oslo", "Lima"], "sold": [417, 923]}
@@ -116,6 +118,16 @@ async def test_a_table_that_just_fits_is_whole():
     frame = pd.DataFrame({"n": range(35)})
     whole = (await returning(frame)).text
     assert (await returning(frame, max_tool_result_bytes=len(whole))).text == whole
+
+
+async def test_an_event_holds_the_data_too():
+    """`emit` takes what a tool may return."""
+
+    async def report(ctx: ToolContext) -> None:
+        await ctx.emit("sales", pd.DataFrame(SALES))
+
+    async with Agent(ScriptedModel(Call("report"), "done"), tools=[report]).open_turn("go") as turn:
+        assert [each.value async for each in turn if isinstance(each, CustomEvent)] == [TABLE]
 
 
 class Aliased(pydantic.BaseModel):
