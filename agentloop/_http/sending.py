@@ -1,9 +1,12 @@
-"""Sending one request, on a turn's connections or a user's client. The caller bounds the time."""
+"""Sending one request, on a turn's connections or a user's client."""
 
-from collections.abc import AsyncIterator, Mapping
+import functools
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Self
 
 import httpx
+import trio
 
 from .closing import Closable, close_quietly
 from .connections import Connections
@@ -14,18 +17,27 @@ _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 
 
 async def post(
-    url: httpx.URL, headers: Mapping[str, str], body: bytes, *, via: Connections | httpx.AsyncClient
+    url: httpx.URL,
+    headers: Mapping[str, str],
+    body: bytes,
+    *,
+    via: Connections | httpx.AsyncClient,
+    connect_timeout: float,
 ) -> httpx.Response:
-    """Give the response with its body unread, following no redirect. Read it with `Body`."""
+    """Give the response with its body unread, following no redirect. Read it with `Body`.
+
+    Raises `httpx.ConnectTimeout` if connecting takes too long. The caller bounds the rest.
+    """
     upload = _Upload(body)
     if not isinstance(via, Connections):
         request = via.build_request("POST", url, headers=headers, content=body, timeout=None)
         request.stream = upload
-        return await via.send(request, stream=True, follow_redirects=False)
+        send = functools.partial(via.send, stream=True, follow_redirects=False)
+        return await _Dialling(request, connect_timeout).watch(send)
     framing = {"host": url.netloc.decode(), "content-length": str(len(body))}
     try:
         request = httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
-        return await _send(via, route_of(via, url), request)
+        return await _send(via, route_of(via, url), request, connect_timeout)
     finally:
         # httpx holds the request for as long as the response streams.
         upload.data = b""
@@ -39,17 +51,17 @@ def route_of(connections: Connections, url: httpx.URL) -> Route:
     return last[1]
 
 
-async def _send(connections: Connections, route: Route, request: httpx.Request) -> httpx.Response:
+async def _send(
+    connections: Connections, route: Route, request: httpx.Request, connect_timeout: float
+) -> httpx.Response:
     while True:
         transport = connections.take(route)
-        dialling = _Dialling(request.extensions)
+        dialling = _Dialling(request, connect_timeout)
         try:
-            response = await transport.handle_async_request(request)
+            response = await dialling.watch(transport.handle_async_request)
         except BaseException as error:
             # A pool that was interrupted may keep a half-made connection for good.
             await close_quietly(transport)
-            if dialling.socket is not None:
-                await close_quietly(dialling.socket)
             # A server may close an idle connection just as we use it.
             if dialling.began or not isinstance(error, _DROPPED):
                 raise
@@ -60,21 +72,43 @@ async def _send(connections: Connections, route: Route, request: httpx.Request) 
 
 
 class _Dialling:
-    """Notes a new connection. httpcore leaves its socket open if a TLS handshake is cancelled."""
+    """Notes a new connection, and limits the time from its lookup until the request can be sent.
 
-    def __init__(self, extensions: dict[str, Any]) -> None:
+    httpx's own connect timeout leaves out a proxy's answer to CONNECT, and the SOCKS handshake.
+    """
+
+    def __init__(self, request: httpx.Request, seconds: float) -> None:
         self.began = False
-        self.socket: Closable | None = None
-        self._extensions = extensions
-        extensions["trace"] = self
+        self._request = request
+        self._seconds = seconds
+        self._scope = trio.CancelScope()
+        self._half_made: Closable | None = None
 
-    async def __call__(self, event: str, info: Mapping[str, Any]) -> None:
-        if event.endswith(".connect_tcp.started"):
+    async def watch(
+        self, send: Callable[[httpx.Request], Awaitable[httpx.Response]]
+    ) -> httpx.Response:
+        self._request.extensions["trace"] = self._trace
+        try:
+            with self._scope:
+                return await send(self._request)
+            raise httpx.ConnectTimeout("Connecting took too long.")
+        finally:
+            self._request.extensions.pop("trace", None)
+            if self._half_made is not None:  # httpcore leaves it open if a handshake is cancelled
+                await close_quietly(self._half_made)
+
+    async def _trace(self, event: str, info: Mapping[str, Any]) -> None:
+        if event.endswith((".connect_tcp.started", ".connect_unix_socket.started")):
             self.began = True
-            return
-        if event.endswith(".connect_tcp.complete"):
-            self.socket = info["return_value"]
-        self._extensions.pop("trace", None)  # the rest is of no use, and tracing it is not free
+            self._scope.deadline = trio.current_time() + self._seconds
+        elif event.endswith(".connect_tcp.complete"):
+            self._half_made = info["return_value"]
+        elif event.endswith(".send_request_headers.started"):
+            if info["request"].method == b"CONNECT":
+                return
+            self._scope.deadline, self._half_made = math.inf, None
+            # The rest is of no use, and tracing it is not free.
+            info["request"].extensions.pop("trace", None)
 
 
 class _Upload(httpx.AsyncByteStream):

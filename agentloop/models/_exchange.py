@@ -1,5 +1,6 @@
 """One request to a model's server, and the reading of its response."""
 
+import re
 import ssl
 from collections.abc import Mapping
 
@@ -15,6 +16,7 @@ from .._values.limits import reply_too_large
 from .._wire import failures
 from .._wire.format import Decoder
 from .._wire.reader import ResponseReader
+from ._descriptors import out_of_descriptors
 from ._endpoint import public_url, secrets_in, split_url
 from ._streamed import StreamedReply
 from ._watchdog import Watchdog
@@ -25,6 +27,7 @@ _HEADERS = {
     "content-type": "application/json",
     "user-agent": "agentloop",
 }
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 _ERROR_BODY_BYTES = 64 * 2**10
 _ERROR_BODY_SECONDS = 5.0
 # httpcore lets some of the socket's and TLS's own errors through.
@@ -55,6 +58,7 @@ class Exchange:
     _reply: StreamedReply
     _decoder: Decoder
     _max_bytes: int
+    _connect_timeout: float
     _idle_timeout: float
     _progress_timeout: float
 
@@ -92,8 +96,12 @@ class Exchange:
         if not reply.flush_nowait():
             await reply.flush()
 
-    def proxy_secrets(self) -> list[str]:
-        """The credentials of the proxy, if one was used."""
+    def route_secrets(self) -> list[str]:
+        """The credentials of the caller's client, or of the proxy if one was used."""
+        if isinstance(client := self._via, httpx.AsyncClient):
+            found = [value for name, value in client.headers.items() if _SECRET_HEADER.search(name)]
+            tokens = [value.partition(" ")[2] for value in found]
+            return [*found, *tokens, *client.params.values()]
         try:
             return secrets_in(split_url(self._proxy))
         except ValueError:  # no request went through a proxy whose URL is invalid
@@ -114,7 +122,13 @@ class Exchange:
                 next_action="Keep it open while turns run, or leave client= out.",
             )
         try:
-            return await post(self._url, {**_HEADERS, **self._headers}, self._body, via=self._via)
+            return await post(
+                self._url,
+                {**_HEADERS, **self._headers},
+                self._body,
+                via=self._via,
+                connect_timeout=self._connect_timeout,
+            )
         finally:
             self._body = b""
 
@@ -139,7 +153,18 @@ class Exchange:
         if isinstance(error, httpx.HTTPStatusError):  # from a hook on the caller's client
             response = error.response
             return failures.from_response(response.status_code, dict(response.headers), b"")
+        if isinstance(error, httpx.ConnectTimeout):
+            through = " through the proxy" if self._proxy else ""
+            return ModelError(
+                f"Could not connect to {self._server}{through} in {self._connect_timeout:g} s.",
+                kind="network",
+                details={"setting": "connect_timeout"},
+                next_action="Check the host and port in base_url=, and any proxy or firewall. "
+                "If the network is just slow, raise the model's connect_timeout=.",
+            )
         cause = _root_cause(error)
+        if explained := out_of_descriptors(cause):
+            return explained
         reason = (str(cause) or type(cause).__name__)[:300].rstrip(".")
         remedy, retryable = "", True
         if isinstance(cause, ssl.SSLCertVerificationError):

@@ -24,6 +24,7 @@ from .._wire.media import leave_out_earlier
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
+from ._descriptors import out_of_descriptors
 from ._endpoint import (
     Endpoint,
     clean_header,
@@ -86,6 +87,7 @@ class HTTPModel(abc.ABC):
     )
     retry: Retry = attrs.field(default=Retry(), kw_only=True, repr=False)
     client: "httpx.AsyncClient | None" = attrs.field(default=None, kw_only=True, repr=False)
+    connect_timeout: float = attrs.field(default=30.0, kw_only=True, repr=False)
     idle_timeout: float = attrs.field(default=300.0, kw_only=True, repr=False)
     progress_timeout: float = attrs.field(default=900.0, kw_only=True, repr=False)
     max_tokens: int | None = attrs.field(default=None, kw_only=True, repr=False)
@@ -114,6 +116,7 @@ class HTTPModel(abc.ABC):
             f"one of {', '.join(_EFFORTS)}",
         )
         require(isinstance(self.tool_choice, str | None), "tool_choice=", _TOOL_CHOICES)
+        require_seconds("connect_timeout", self.connect_timeout)
         require_seconds("idle_timeout", self.idle_timeout)
         require_seconds("progress_timeout", self.progress_timeout)
         if self.base_url is not None:
@@ -150,7 +153,16 @@ class HTTPModel(abc.ABC):
 
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
+        try:
+            await self._attempt(request, reply)
+        except (OSError, ImportError, ConfigError) as error:  # modules and certificates are files
+            if (explained := out_of_descriptors(error)) is None:
+                raise
+            raise explained from None
+
+    async def _attempt(self, request: Request, reply: Reply) -> None:
         from ._exchange import Exchange  # httpx is slow to import
+        from ._logs import hidden_from_logs
 
         reply = as_streamed(reply)
         provider = provider_of(self)
@@ -166,21 +178,26 @@ class HTTPModel(abc.ABC):
             reply=reply,
             decoder=self._decoder(reply),
             max_bytes=request.limits.max_response_bytes,
+            connect_timeout=self.connect_timeout,
             idle_timeout=self.idle_timeout,
             progress_timeout=self.progress_timeout,
         )
+
+        def find_secrets() -> list[str]:
+            values = self.extra_headers.values()
+            tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
+            return [key, *values, *tokens, *secrets_in(endpoint.base), *exchange.route_secrets()]
+
         try:
-            await exchange.run()
+            with hidden_from_logs(find_secrets):
+                await exchange.run()
         except AgentloopError as error:
             if isinstance(error, ModelError) and error.status in (404, 405):
                 asked = f"{endpoint.root}/{self._path().partition('?')[0]}"
                 error.next_action += f" The request went to {asked}."
             if isinstance(error, ModelError) and error.kind == "auth" and not key:
                 error.next_action += f" No key was sent. {key_rule(provider)}"
-            values = self.extra_headers.values()
-            tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
-            in_urls = [*secrets_in(endpoint.base), *exchange.proxy_secrets()]
-            scrub(error, [key, *values, *tokens, *in_urls])
+            scrub(error, find_secrets())
             raise
         finally:
             if connections is not reply.connections:

@@ -9,6 +9,7 @@ import trio
 
 from .._values.errors import ModelError
 from .._values.limits import require_count, require_seconds
+from ._line import Place, is_overload
 from ._protocol import Model
 
 T = TypeVar("T")
@@ -17,6 +18,9 @@ T = TypeVar("T")
 _PROVIDERS_OWN = ("quota", "rate_limit", "server")
 # Our own, so that a program which seeds `random` does not make its workers retry in step.
 _jitter = random.SystemRandom()
+# Refusals by a busy server that use no attempt, for each attempt. Without an end to them, a
+# request that is never accepted would be sent for as long as others are.
+_FREE_REFUSALS = 20
 
 
 @attrs.frozen(kw_only=True)
@@ -24,7 +28,8 @@ class Retry:
     """How often, and how patiently, a retryable `ModelError` is tried again.
 
     Attributes:
-        attempts: Tries in all, the first included. `1` turns retries off.
+        attempts: Tries in all, the first included. `1` turns retries off. A refusal for load
+            uses none while the model is serving other turns.
         initial_delay: Seconds before the second try. It doubles each time, and a random part of
             up to half is taken off.
         max_delay: The doubling stops here.
@@ -42,9 +47,12 @@ class Retry:
             require_seconds(setting, getattr(self, setting), allow_zero=True)
 
 
-def _delay_after(number: int, error: ModelError, retry: Retry | None) -> float | None:
+_ONCE = Retry(attempts=1)
+
+
+def _delay_after(number: int, error: ModelError, retry: Retry) -> float | None:
     """Seconds to wait after this failed attempt, or `None` to give up."""
-    if retry is None or not error.retryable or number >= retry.attempts:
+    if not error.retryable:
         return None
     asked = error.retry_after or 0.0
     if asked > retry.max_retry_after:
@@ -66,25 +74,53 @@ async def with_retries(
     `on_retry` gets the failed attempt's number, the delay and the error. A wait that would
     outlast the caller's deadline is not begun: the error is raised while it can still be seen.
     """
-    place = failures = own_failures = 0
+    failures = 0
     given_up: list[dict[str, object]] = []
-    while True:
-        try:
-            return await attempt(models[place])
-        except ModelError as error:
-            if given_up:
-                error.details["earlier_models"] = list(given_up)
-            if not (error.retryable or error.kind in _PROVIDERS_OWN):
-                raise
-            failures, own_failures = failures + 1, own_failures + 1
-            # A stop is not a deadline that leaves too little time: it ends the turn as a stop.
-            await trio.lowlevel.checkpoint_if_cancelled()
-            delay = _delay_after(own_failures, error, getattr(models[place], "retry", None))
-            if delay is None:
-                given_up.append({"model": models[place].name, "kind": error.kind})
-                place, own_failures, delay = place + 1, 0, 0.0
-                if place == len(models):
-                    raise
-            await on_retry(failures, delay, error)
-        # Outside the handler, so that the error and its frames are already freed.
-        await trio.sleep(delay)
+    for number, model in enumerate(models, 1):
+        retry = getattr(model, "retry", None) or _ONCE
+        is_last = number == len(models)
+        # A call that has another model to go to, or must not be retried, does not queue.
+        queues = is_last and retry.attempts > 1
+        own_failures = excused = 0
+        delay: float | None = 0.0
+        with Place(model) as place:
+            while delay is not None:
+                if queues:
+                    await place.wait()
+                place.note_sent()
+                try:
+                    answer = await attempt(model)
+                except ModelError as error:
+                    place.note_failure()
+                    if given_up:
+                        error.details["earlier_models"] = list(given_up)
+                    if not (error.retryable or error.kind in _PROVIDERS_OWN):
+                        raise
+                    failures, own_failures = failures + 1, own_failures + 1
+                    # A stop is not a deadline that leaves too little time: it ends as a stop.
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    if queues and _is_excused(error, place, retry):
+                        excused = min(excused + 1, _FREE_REFUSALS * retry.attempts)
+                    has_attempts = own_failures - excused < retry.attempts
+                    delay = _delay_after(own_failures, error, retry) if has_attempts else None
+                    if delay is None:
+                        if is_last:
+                            raise
+                        given_up.append({"model": model.name, "kind": error.kind})
+                    await on_retry(failures, delay or 0.0, error)
+                else:
+                    place.note_success()
+                    return answer
+                # Outside the handler, so that the error and its frames are already freed.
+                await trio.sleep(delay or 0.0)
+    raise AssertionError("There is always a last model.")
+
+
+def _is_excused(error: ModelError, place: Place, retry: Retry) -> bool:
+    """Tell the model's other calls of a refusal for load, and say whether it uses no attempt."""
+    if not is_overload(error):
+        return False
+    asked = error.retry_after or 0.0
+    # Nobody is made to wait longer than `retry` allows: each gets the refusal for itself.
+    pause = asked if asked <= retry.max_retry_after else 0.0
+    return place.note_refusal(pause, patience=retry.max_retry_after)

@@ -13,11 +13,14 @@ _TELLING_LENGTH = 12
 
 def scrub(error: AgentloopError, secrets: Iterable[str]) -> None:
     """Hide the secrets in an error, and cut off its causes, which may hold a whole request."""
-    longest_first = sorted(filter(None, secrets), key=len, reverse=True)
-    error.message = _hide(error.message, longest_first)
+    error.message, error.details = hide([error.message, error.details], secrets)
     error.args = (error.message,)
-    error.details = _hide(error.details, longest_first)
     error.__cause__ = error.__context__ = None
+
+
+def hide(value: Any, secrets: Iterable[str]) -> Any:
+    """A copy of text or plain data, with a mark in place of each secret."""
+    return _hide(value, sorted(filter(None, secrets), key=len, reverse=True))
 
 
 def _hide(value: Any, secrets: list[str]) -> Any:

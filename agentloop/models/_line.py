@@ -1,0 +1,188 @@
+"""The line in which calls wait for a model that has refused some of them for load.
+
+A line belongs to one Trio run and lasts only while a call is using its model. So the model holds
+nothing, and other runs and threads can use it at the same time.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import Self
+
+import trio
+
+from .._values.errors import ModelError
+from ._protocol import Model
+
+_OVERLOAD_STATUSES = (498, 503, 529)
+# Rates are in requests a second. The pace rises by a step with each request and falls by three
+# with each refusal, so a server that fails now and then at any load does not bring it to a halt.
+_FIRST_RATE = 20.0
+_LOWEST_RATE = 1 / 30
+_STEP_SHARE, _LARGEST_STEP = 0.1, 2.0
+_STEPS_BACK = 3
+# A late timer may be made up for by this many seconds' worth of requests.
+_CATCH_UP = 0.1
+# A request still open, though sent this many seconds before one that was refused, was accepted.
+_HEAD_START = 0.5
+
+_lines = trio.lowlevel.RunVar[dict[Hashable, "_Line"]]("agentloop lines")
+
+
+def is_overload(error: ModelError) -> bool:
+    """Whether the server may have refused only because of how much it is being asked."""
+    return error.retryable and (
+        error.kind == "rate_limit"
+        or error.status in _OVERLOAD_STATUSES
+        or error.retry_after is not None
+        or error.details.get("provider_code") == "overloaded_error"  # a 529 inside a stream
+    )
+
+
+class _Line:
+    """What the calls to one model know of its limit. Only the first in line has a timer."""
+
+    def __init__(self) -> None:
+        self.members = 0
+        self.refused_members = 0
+        self.in_flight: dict[Place, float] = {}  # when each was sent, oldest first
+        self.served_at = self.latest_served_was_sent_at = -math.inf
+        self.paused_until = -math.inf
+        self.rate = math.inf
+        self._released_at = -math.inf
+        self._released_since_pause = 0
+        self._dismissals = 0
+        self._front: trio.StrictFIFOLock | None = None
+        self._timer: trio.CancelScope | None = None
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether calls must wait. The limit is forgotten once nobody is held up by it."""
+        if self._front is None:
+            return False
+        is_paused = self.paused_until > trio.current_time()
+        if not (is_paused or self.refused_members or self._front.locked()):
+            self._front, self.rate = None, math.inf
+        return self._front is not None
+
+    @property
+    def _due(self) -> float:
+        return max(self.paused_until, self._released_at + 1 / self.rate)
+
+    @property
+    def _step(self) -> float:
+        return min(self.rate * _STEP_SHARE, _LARGEST_STEP)
+
+    async def wait(self) -> None:
+        assert self._front is not None
+        dismissals = self._dismissals
+        async with self._front:
+            while dismissals == self._dismissals:
+                if (due := self._due) <= (now := trio.current_time()):
+                    self._released_at = max(due, now - _CATCH_UP)
+                    self._released_since_pause += 1
+                    self.rate += self._step
+                    return
+                with trio.CancelScope(deadline=due) as self._timer:
+                    await trio.sleep_forever()
+
+    def note_success(self, sent_at: float) -> None:
+        self.served_at = trio.current_time()
+        self.latest_served_was_sent_at = max(self.latest_served_was_sent_at, sent_at)
+        if self.rate < 1:  # steps alone would take minutes to get back from here
+            self.rate *= 2
+            self._wake()
+
+    def slow_down(self, pause: float, *, was_paced: bool) -> None:
+        self._front = self._front or trio.StrictFIFOLock()
+        if self.rate == math.inf:
+            if self.refused_members > 1:
+                self.rate = _FIRST_RATE
+        elif was_paced and not pause:
+            self.rate = max(self.rate - _STEPS_BACK * self._step, _LOWEST_RATE)
+        elif was_paced and self._released_since_pause > 1:
+            # Every such refusal stops the whole line, so the next had better be far off.
+            self.rate = max(self.rate / 2, _LOWEST_RATE)
+        if pause:
+            self.paused_until = max(self.paused_until, trio.current_time() + pause)
+            self._released_since_pause = 0
+
+    def dismiss(self) -> None:
+        """Let all go to use up their own attempts. One by one, they would take hours to fail."""
+        self._dismissals += 1
+        self.rate = math.inf
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+class Place:
+    """One call's membership of its model's line, for all its attempts. Use it with `with`."""
+
+    def __init__(self, model: Model) -> None:
+        self._key: Hashable = model  # so that equal models, as made from one string, share a line
+        try:
+            hash(model)
+        except TypeError:
+            self._key = id(model)
+        self._sent_at = self._first_refused_at = math.inf
+        self._was_paced = self._was_in_crowd = False
+
+    def __enter__(self) -> Self:
+        try:
+            self._lines = _lines.get()
+        except LookupError:
+            self._lines = {}
+            _lines.set(self._lines)
+        self._line = self._lines.get(self._key) or self._lines.setdefault(self._key, _Line())
+        self._line.members += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        line = self._line
+        line.in_flight.pop(self, None)
+        line.members -= 1
+        line.refused_members -= self._first_refused_at < math.inf
+        if not line.members:
+            self._lines.pop(self._key, None)
+
+    async def wait(self) -> None:
+        """Wait until it is this call's turn. Not a checkpoint unless a limit has been met."""
+        line = self._line
+        # A pause that outlasts the deadline is not begun, so that the caller sees the refusal.
+        self._was_paced = line.is_limited and line.paused_until < trio.current_effective_deadline()
+        if self._was_paced:
+            self._was_in_crowd |= line.refused_members > 1
+            await line.wait()
+
+    def note_sent(self) -> None:
+        self._sent_at = self._line.in_flight[self] = trio.current_time()
+
+    def note_success(self) -> None:
+        self._line.note_success(self._sent_at)
+
+    def note_failure(self) -> None:
+        del self._line.in_flight[self]
+
+    def note_refusal(self, pause: float, *, patience: float) -> bool:
+        """Slow the line, and say whether the server seems just to be busy with our other calls.
+
+        Args:
+            pause: Seconds for which the server asked to be left alone.
+            patience: Seconds after its last reply for which the server counts as working.
+        """
+        line = self._line
+        if self._first_refused_at == math.inf:
+            self._first_refused_at = trio.current_time()
+            line.refused_members += 1
+        self._was_in_crowd |= line.refused_members > 1
+        is_busy = next(iter(line.in_flight.values()), math.inf) <= self._sent_at - _HEAD_START
+        is_working = is_busy or self._sent_at - line.served_at <= patience
+        line.slow_down(pause, was_paced=self._was_paced)
+        if self._was_paced and not is_working:
+            line.dismiss()
+        if self._was_in_crowd:
+            return is_working
+        # If later calls are served while this one alone is refused, the fault is its own.
+        return is_busy and line.latest_served_was_sent_at < self._first_refused_at
