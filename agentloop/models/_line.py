@@ -5,7 +5,6 @@ nothing, and other runs and threads can use it at the same time.
 """
 
 import math
-from collections.abc import Hashable
 from typing import Self
 
 import trio
@@ -25,7 +24,7 @@ _CATCH_UP = 0.1
 # A request still open, though sent this many seconds before one that was refused, was accepted.
 _HEAD_START = 0.5
 
-_lines = trio.lowlevel.RunVar[dict[Hashable, "_Line"]]("agentloop lines")
+_lines = trio.lowlevel.RunVar[dict[object, "_Line"]]("agentloop lines")
 
 
 def is_overload(error: ModelError) -> bool:
@@ -121,7 +120,7 @@ class Place:
     """One call's membership of its model's line, for all its attempts. Use it with `with`."""
 
     def __init__(self, model: Model) -> None:
-        self._key: Hashable = model  # so that equal models, as made from one string, share a line
+        self._key: object = model  # so that equal models, as made from one string, share a line
         try:
             hash(model)
         except TypeError:
