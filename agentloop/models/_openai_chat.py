@@ -26,6 +26,7 @@ class OpenAIChat(HTTPModel):
         api_key: By default `OPENAI_API_KEY`, which is never sent to a `base_url=` argument.
         retry: How failures are tried again.
         client: An `httpx.AsyncClient` to send with. It is never closed.
+        connect_timeout: Seconds to make a connection, through any proxy and TLS.
         idle_timeout: Seconds that the server may send nothing.
         progress_timeout: Seconds that it may add nothing to the reply. Pings do not reset it.
         max_tokens: The most tokens in one reply.
