@@ -140,8 +140,12 @@ class Recorder:
         while True:
             await self._has_turns.wait_value(True)
             await trio.sleep(self.lease / 5)
-            for journal in self.journals.values():
-                self.note(journal)
+            self._note_all()
+
+    def _note_all(self) -> None:
+        # Not inline: there, the loop's variable would keep the last turn alive after it ended.
+        for journal in self.journals.values():
+            self.note(journal)
 
     async def _write_unwritten(self) -> None:
         journals, self._unwritten = list(self._unwritten), {}

@@ -1,8 +1,10 @@
 """What a caller is told of a stored turn stays true, and a live turn keeps its conversation."""
 
 import contextlib
+import gc
 import sqlite3
 import time
+import weakref
 
 import pytest
 import trio
@@ -194,6 +196,20 @@ async def test_a_turn_outlasts_a_write_lock_shorter_than_its_lease(path, monkeyp
             assert shop.payments == 0
         shop.go_on.set()
         assert ((await handle.wait()).status, shop.payments) == ("completed", 1)
+
+
+async def test_renewing_a_lease_does_not_keep_the_turn(path):
+    """The task that renews leases outlives every turn."""
+    shop = Shop("done")
+    async with serving(path, lease=0.3) as scheduler:
+        handle = await shop.start(scheduler)
+        await trio.sleep(0.15)
+        shop.go_on.set()
+        result = weakref.ref(await handle.wait())
+        del handle
+        await trio.sleep(0.1)
+        gc.collect()
+        assert result() is None
 
 
 async def test_a_store_never_takes_its_own_live_turn_for_interrupted(path, monkeypatch):
