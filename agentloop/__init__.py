@@ -30,6 +30,7 @@ from ._values.errors import (
 from ._values.events import (
     CustomEvent,
     Event,
+    MediaLeftOut,
     ReasoningDelta,
     Retrying,
     Steered,
@@ -90,6 +91,7 @@ __all__ = [
     "LimitExceededError",
     "Limits",
     "McpError",
+    "MediaLeftOut",
     "Message",
     "ModelContext",
     "ModelError",

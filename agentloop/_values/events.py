@@ -69,6 +69,21 @@ class Retrying(Event):
 
 
 @attrs.frozen(kw_only=True)
+class MediaLeftOut(Event):
+    """The model got a note in place of an image or file. The history still holds the part.
+
+    Attributes:
+        name: A file's name, if it has one.
+        call_id: The call whose result holds the part; `None` if a user's message does.
+    """
+
+    media_type: str
+    reason: str
+    name: str | None = None
+    call_id: str | None = None
+
+
+@attrs.frozen(kw_only=True)
 class StepFinished(Event):
     """The reply is whole and its calls are done. `usage` is this step's alone."""
 

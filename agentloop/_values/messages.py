@@ -65,6 +65,17 @@ def _media_type(given: str) -> str:
     return "image/jpeg" if media_type == "image/jpg" else media_type
 
 
+def _charset(media_type: str) -> str | None:
+    if ";" not in media_type:
+        return None
+    import email.message  # slow to import
+
+    header = email.message.Message()
+    header["content-type"] = media_type
+    charset = header.get_content_charset()
+    return None if charset in ("", "utf-8") else charset  # UTF-8 is tried first in any case
+
+
 def _size_only(data: bytes) -> str:
     return f"<{len(data):,} bytes>"
 
@@ -79,11 +90,23 @@ class ImagePart:
 
 @attrs.frozen
 class FilePart:
-    """A document's bytes, with a media type such as `"application/pdf"`."""
+    """A document's bytes, with a media type such as `"application/pdf"`.
+
+    Attributes:
+        charset: How to read a text file that is not Unicode. A media type such as
+            `"text/plain; charset=cp1251"` sets it; `media_type` itself keeps no parameters.
+    """
 
     data: bytes = attrs.field(repr=_size_only, validator=attrs.validators.instance_of(bytes))
-    media_type: str = attrs.field(converter=_media_type)
+    media_type: str
     name: str | None = attrs.field(default=None, kw_only=True)
+    charset: str | None = attrs.field(default=None, kw_only=True, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        given = self.media_type
+        object.__setattr__(self, "media_type", _media_type(given))
+        if self.charset is None:
+            object.__setattr__(self, "charset", _charset(given))
 
 
 @attrs.frozen

@@ -41,6 +41,7 @@ _EVENTS: dict[str, type] = {
     "reasoning_delta": events.ReasoningDelta,
     "tool_call_delta": events.ToolCallDelta,
     "retrying": events.Retrying,
+    "media_left_out": events.MediaLeftOut,
     "step_finished": events.StepFinished,
     "tool_started": events.ToolStarted,
     "custom": events.CustomEvent,

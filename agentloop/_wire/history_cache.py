@@ -22,6 +22,7 @@ from .._values.messages import (
     ToolResultMessage,
     parse_arguments,
 )
+from .media_filter import MediaMemory
 
 ANY_ID = re.compile(r".+")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -32,6 +33,7 @@ class HistoryCache:
     """Prepares one turn's requests. Each message is worked on once, not at every step."""
 
     def __init__(self) -> None:
+        self.media = MediaMemory()
         self._begin("", ANY_ID)
 
     def _begin(self, origin: str, valid_id: re.Pattern[str]) -> None:

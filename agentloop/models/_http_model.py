@@ -20,7 +20,6 @@ from .._values.messages import UserMessage
 from .._wire.fitting import fit_request
 from .._wire.format import Decoder, Settings
 from .._wire.history_cache import HistoryCache
-from .._wire.media import leave_out_earlier
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
@@ -37,6 +36,7 @@ from ._endpoint import (
     public_url,
     secrets_in,
 )
+from ._media import send_what_it_takes
 from ._protocol import Reply
 from ._retry import Retry
 from ._secrets import scrub
@@ -154,17 +154,24 @@ class HTTPModel(abc.ABC):
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
         try:
-            await self._attempt(request, reply)
+            endpoint, _ = self._locate(provider_of(self))
+            await send_what_it_takes(
+                self._attempt,
+                request,
+                as_streamed(reply),
+                wire_format=self._format,
+                vendor=endpoint.vendor,
+                model=(self._format, endpoint.root, self.name),
+            )
         except (OSError, ImportError, ConfigError) as error:  # modules and certificates are files
             if (explained := out_of_descriptors(error)) is None:
                 raise
             raise explained from None
 
-    async def _attempt(self, request: Request, reply: Reply) -> None:
+    async def _attempt(self, request: Request, reply: StreamedReply) -> None:
         from ._exchange import Exchange  # httpx is slow to import
         from ._logs import hidden_from_logs
 
-        reply = as_streamed(reply)
         provider = provider_of(self)
         endpoint, url = self._locate(provider)
         key = find_key(provider, endpoint, self.base_url, self.api_key)
@@ -230,18 +237,6 @@ class HTTPModel(abc.ABC):
         is_first = request.step == 1 and isinstance(request.messages[-1], UserMessage)
         return choice if is_first or request.tool_choice else None
 
-    def _encode_what_it_can(
-        self, request: Request, settings: Settings, cache: HistoryCache
-    ) -> bytes:
-        while True:
-            try:
-                return self._encode(request, settings, cache)
-            except ModelError as error:
-                messages = leave_out_earlier(request.messages, error.details.get("media_type", ""))
-                if messages == request.messages:
-                    raise
-                request = request.replace(messages=messages)
-
     def _body(self, request: Request, endpoint: Endpoint, reply: StreamedReply) -> bytes:
         request, reply.original_keys = fit_request(request, self._schema_rules())
         settings = Settings(
@@ -254,7 +249,7 @@ class HTTPModel(abc.ABC):
             tool_choice=self._tool_choice(request),
             extra_body=self.extra_body,
         )
-        body = self._encode_what_it_can(request, settings, reply.history_cache or HistoryCache())
+        body = self._encode(request, settings, reply.history_cache or HistoryCache())
         size = len(body)
         if size > request.limits.max_request_bytes:
             del body  # the traceback keeps this frame

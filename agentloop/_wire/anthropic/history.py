@@ -25,7 +25,6 @@ from ..request import Request
 _Json = dict[str, Any]
 
 _VALID_ID = re.compile(r"[A-Za-z0-9_-]+")
-_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _THINKING = ("thinking", "redacted_thinking")
 
 
@@ -146,10 +145,8 @@ def _block(part: Content) -> _Json:
     if (text := media.file_as_text(part)) is not None:
         return _text(text)
     media_type = part.media_type
-    if media_type not in (*_IMAGE_TYPES, "application/pdf"):
-        raise media.cannot_carry(part, "Anthropic's API", "text, a PDF, JPEG, PNG, GIF or WebP")
     source = {"type": "base64", "media_type": media_type, "data": media.as_base64(part)}
-    if media_type in _IMAGE_TYPES:
+    if media_type.startswith("image/"):
         return {"type": "image", "source": source}
     title = {"title": part.name} if isinstance(part, FilePart) and part.name else {}
     return {"type": "document", "source": source, **title}

@@ -171,8 +171,6 @@ def _block(part: Content, dialect: Dialect) -> _Json:
         return {"type": "image_url", "image_url": {"url": url}}
     if dialect.files == "document_url":
         return {"type": "document_url", "document_url": url}
-    if part.media_type != "application/pdf" and dialect.files == "pdf":
-        raise media.cannot_carry(part, "Chat Completions", "text, an image, a PDF, WAV or MP3")
     return {"type": "file", "file": {"filename": media.file_name(part), "file_data": url}}
 
 

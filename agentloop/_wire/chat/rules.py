@@ -45,7 +45,7 @@ class Dialect:
     reply_fields: Mapping[str, Any] = {}
     first_call_fields: Mapping[str, Any] = {}
     takes_user_after_tool: bool = True
-    files: Literal["any", "pdf", "document_url"] = "any"
+    files: Literal["file", "document_url"] = "file"
 
 
 _OPENAI = Dialect(
@@ -54,7 +54,6 @@ _OPENAI = Dialect(
     format_beside_tools=_ANY_MODEL,
     shows_schema=True,
     tools_need_no_effort=REASONS_ONLY_WITHOUT_TOOLS,
-    files="pdf",
 )
 # Gemini refuses a call that has no signature; this is its documented stand-in for one.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}

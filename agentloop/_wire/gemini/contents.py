@@ -25,7 +25,6 @@ _Json = dict[str, Any]
 # Gemini refuses a step whose first call has no signature; this is its documented stand-in.
 _UNSIGNED = "skip_thought_signature_validator"
 _NOTHING_SAID = {"text": "Continue."}
-_CARRIED = ("image/", "audio/", "video/", "application/pdf")
 _CARRIED_IN_RESPONSE = ("image/png", "image/jpeg", "image/webp", "application/pdf")
 
 
@@ -62,8 +61,6 @@ def _part(part: Content) -> _Json:
 
 
 def _inline(part: ImagePart | FilePart) -> _Json:
-    if not part.media_type.startswith(_CARRIED):
-        raise media.cannot_carry(part, "Gemini", "text, an image, a PDF, audio or video")
     return {"inlineData": {"mimeType": part.media_type, "data": media.as_base64(part)}}
 
 

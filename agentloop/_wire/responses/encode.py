@@ -122,8 +122,6 @@ def _block(part: Content) -> _Json:
         return {"type": "input_text", "text": text}
     if media.is_image(part):
         return {"type": "input_image", "image_url": media.data_url(part), "detail": "auto"}
-    if part.media_type != "application/pdf":
-        raise media.cannot_carry(part, "The Responses API", "text, an image or a PDF")
     name = media.file_name(part)
     return {"type": "input_file", "filename": name, "file_data": media.data_url(part)}
 

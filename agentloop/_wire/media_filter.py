@@ -1,0 +1,148 @@
+"""A history with a note in place of each image or file that a provider would refuse."""
+
+import attrs
+
+from .._values.errors import ModelError
+from .._values.events import MediaLeftOut
+from .._values.messages import (
+    AssistantMessage,
+    Content,
+    FilePart,
+    Message,
+    TextPart,
+    ToolResultMessage,
+    UserMessage,
+)
+from .media import is_image, is_text_file
+from .media_rules import MediaRules
+from .media_sniffing import Sniffed, sniff
+
+Place = tuple[int, int]  # of a message in the history, and of a part in that message
+
+
+@attrs.frozen
+class Attachments:
+    """A history, and its images and files that do not travel as text, newest first.
+
+    Attributes:
+        asked_about: The index of a prompt that awaits its first reply. Its parts are always sent,
+            since an answer that ignored them would pass for a good one.
+    """
+
+    messages: tuple[Message, ...]
+    found: dict[Place, Sniffed]
+    asked_about: int | None
+
+    def left_out(self, rules: MediaRules) -> dict[Place, str]:
+        """Why each part that breaks `rules` cannot go. Where there are too many, the oldest do."""
+        reasons = {}
+        images = total = widest = 0
+        for place, item in self.found.items():
+            is_picture = is_image(item.part)
+            if place[0] != self.asked_about:
+                reason = _fault_of(item, rules)
+                is_crowded = images >= rules.crowd and (
+                    max(widest, item.side) > rules.max_side_in_crowd
+                )
+                if not reason and is_picture and (images >= rules.max_images or is_crowded):
+                    reason = "this model takes no more images in one request"
+                if not reason and total + item.size > rules.max_total_bytes:
+                    reason = "the request would be too large"
+                if reason:
+                    reasons[place] = reason
+                    continue
+            images, total, widest = images + is_picture, total + item.size, max(widest, item.side)
+        return reasons
+
+    def require_carried(self, rules: MediaRules) -> None:
+        for (index, _), item in self.found.items():
+            media_type = item.part.media_type
+            if index == self.asked_about and not media_type.startswith(rules.carried):
+                raise ModelError(
+                    f"This model's API cannot carry {media_type!r}, which the prompt holds.",
+                    kind="bad_request",
+                    details={"media_type": media_type},
+                    next_action=f"Convert it to {rules.wanted}, "
+                    "use a model that takes it, or go on with a new prompt.",
+                )
+
+    def to_send(self, left_out: dict[Place, str]) -> tuple[Message, ...]:
+        messages = list(self.messages)
+        for place, item in self.found.items():
+            index, position = place
+            message = messages[index]
+            assert not isinstance(message, AssistantMessage)
+            part: Content = item.part
+            if place in left_out:
+                part = TextPart(f"[{describe(self.event(place, left_out[place]))}]")
+            if part is not message.content[position]:
+                parts = (*message.content[:position], part, *message.content[position + 1 :])
+                messages[index] = attrs.evolve(message, content=parts)
+        return tuple(messages)
+
+    def event(self, place: Place, reason: str) -> MediaLeftOut:
+        message, part = self.messages[place[0]], self.found[place].part
+        return MediaLeftOut(
+            media_type=part.media_type,
+            reason=reason,
+            name=part.name if isinstance(part, FilePart) else None,
+            call_id=message.call_id if isinstance(message, ToolResultMessage) else None,
+        )
+
+
+def describe(event: MediaLeftOut) -> str:
+    name = f" {event.name!r}" if event.name else ""
+    return f"{event.media_type}{name} left out: {event.reason}"
+
+
+def _fault_of(item: Sniffed, rules: MediaRules) -> str | None:
+    part = item.part
+    is_picture = is_image(part)
+    if not part.media_type.startswith(rules.carried) or (
+        is_picture and not (rules.max_images and part.media_type.startswith(rules.image_types))
+    ):
+        return "this model cannot read it"
+    if item.is_doubtful and rules.must_be_recognised:
+        return "it is damaged, or not of that type"
+    if item.side > rules.max_side:
+        return f"a side of {item.side} pixels is too long for this model"
+    if is_picture and item.size > rules.max_image_bytes:
+        return f"{len(part.data):,} bytes is too large for this model"
+    return "the provider refused a request that held it" if part in rules.refused else None
+
+
+class MediaMemory:
+    """What one turn knows of its images and files. Each message is looked at once.
+
+    Attributes:
+        learned: The rules that got a request through after a refusal, by model.
+        reported: What the caller has been told of.
+    """
+
+    def __init__(self) -> None:
+        self.learned: dict[object, MediaRules] = {}
+        self.reported: set[object] = set()
+        self._seen: tuple[Message, ...] = ()
+        self._found: dict[Place, Sniffed] = {}
+
+    def attachments(self, messages: tuple[Message, ...]) -> Attachments | None:
+        if messages[: len(self._seen)] != self._seen:  # a hook has edited the history
+            self._seen, self._found = (), {}
+        for index in range(len(self._seen), len(messages)):
+            if not isinstance(message := messages[index], AssistantMessage):
+                for position, part in enumerate(message.content):
+                    if not (isinstance(part, TextPart) or is_text_file(part)):
+                        self._found[index, position] = sniff(part)
+        self._seen = messages
+        if not self._found:
+            return None
+        return Attachments(messages, dict(reversed(self._found.items())), _open_prompt(messages))
+
+
+def _open_prompt(messages: tuple[Message, ...]) -> int | None:
+    for index in reversed(range(len(messages))):
+        if not isinstance(message := messages[index], UserMessage):
+            break
+        if message.source == "prompt":
+            return index
+    return None

@@ -1,0 +1,82 @@
+"""Getting a request through although its history holds images or files that are refused."""
+
+from collections.abc import Awaitable, Callable, Iterator
+
+from .._values.errors import ModelError
+from .._values.log import logger
+from .._wire.media_filter import Attachments, MediaMemory, Place, describe
+from .._wire.media_refusals import complaint_in, guesses
+from .._wire.media_rules import FORESEEN, LIKELY, MediaRules
+from .._wire.request import Request
+from ._streamed import StreamedReply
+
+_MAX_REQUESTS = 32
+
+
+async def send_what_it_takes(
+    send: Callable[[Request, StreamedReply], Awaitable[None]],
+    request: Request,
+    reply: StreamedReply,
+    *,
+    wire_format: str,
+    vendor: str,
+    model: object,
+) -> None:
+    """Call `send`, and again with less media while that is what the provider refuses.
+
+    `model` is the key under which the turn remembers what worked.
+    """
+    memory = reply.history_cache.media if reply.history_cache else MediaMemory()
+    if (attachments := memory.attachments(request.messages)) is None:
+        return await send(request, reply)
+    by_vendor = FORESEEN[wire_format]
+    foreseen = by_vendor.get(vendor, by_vendor[""])
+    attachments.require_carried(foreseen)
+    rules = memory.learned.get(model, foreseen)
+    tried: list[set[Place]] = []
+    complaints: set[str] = set()
+    untried: Iterator[MediaRules] = iter(())
+    while True:
+        left_out = attachments.left_out(rules)
+        tried.append(set(left_out))
+        try:
+            await send(request.replace(messages=attachments.to_send(left_out)), reply)
+            break
+        except ModelError as error:
+            if reply.size or (said := complaint_in(error, attachments)) is None:
+                raise
+            # A new complaint means that this guess mended one fault, and another is left.
+            if (kind := _without_figures(said)) not in complaints:
+                complaints.add(kind)
+                base = rules if not rules.refused else memory.learned.get(model, foreseen)
+                untried = guesses(said, base, LIKELY[wire_format], attachments)
+            guess = next((x for x in untried if set(attachments.left_out(x)) not in tried), None)
+            if guess is None or len(tried) >= _MAX_REQUESTS:
+                if any(index == attachments.asked_about for index, _ in attachments.found):
+                    error.next_action += (
+                        " If the prompt's image or file is the cause, convert or shrink it,"
+                        " or go on with a new prompt."
+                    )
+                raise
+            rules = guess
+    memory.learned[model] = rules
+    await _report(left_out, attachments, memory, reply)
+
+
+def _without_figures(said: str) -> str:
+    """Positions and request ids differ between two errors that make the same complaint."""
+    return " ".join(word for word in said.split() if word.isalpha())
+
+
+async def _report(
+    left_out: dict[Place, str], attachments: Attachments, memory: MediaMemory, reply: StreamedReply
+) -> None:
+    for place, reason in reversed(left_out.items()):
+        event = attachments.event(place, reason)
+        # Not by place, which changes when a hook trims the history.
+        key = event.call_id, place[1], attachments.found[place].part
+        if key not in memory.reported:
+            memory.reported.add(key)
+            logger.warning("%s.", describe(event))
+            reply.unsent.append(event)
+    await reply.send_unsent()
