@@ -28,7 +28,8 @@ async def send_what_it_takes(
     """
     memory = reply.history_cache.media if reply.history_cache else MediaMemory()
     if (attachments := memory.attachments(request.messages)) is None:
-        return await send(request, reply)
+        await send(request, reply)
+        return
     by_vendor = FORESEEN[wire_format]
     foreseen = by_vendor.get(vendor, by_vendor[""])
     attachments.require_carried(foreseen)
@@ -48,8 +49,7 @@ async def send_what_it_takes(
             # A new complaint means that this guess mended one fault, and another is left.
             if (kind := _without_figures(said)) not in complaints:
                 complaints.add(kind)
-                base = rules if not rules.refused else memory.learned.get(model, foreseen)
-                untried = guesses(said, base, LIKELY[wire_format], attachments)
+                untried = guesses(said, rules, LIKELY[wire_format], attachments)
             guess = next((x for x in untried if set(attachments.left_out(x)) not in tried), None)
             if guess is None or len(tried) >= _MAX_REQUESTS:
                 if any(index == attachments.asked_about for index, _ in attachments.found):
