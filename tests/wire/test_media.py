@@ -205,6 +205,13 @@ async def test_a_prompt_is_not_answered_without_its_image(format):
     assert len(await server.talk(list(failed.value.result.messages), format)) == 1
 
 
+async def test_audio_is_refused_by_name_on_responses():
+    """Chat Completions has a place for it, and Responses has none."""
+    played = await play(format="responses", prompt=FilePart(b"a", "audio/mpeg"))
+    assert "cannot carry 'audio/mpeg'" in str(played.result.error)
+    assert played.requests == []
+
+
 @pytest.mark.parametrize("format", FORMATS)
 async def test_a_text_file_is_read_in_its_charset(format):
     """Also after a dump. A charset that nobody knows is ignored."""

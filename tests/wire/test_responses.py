@@ -10,7 +10,6 @@ from agentloop import (
     AssistantMessage,
     FilePart,
     ImagePart,
-    ModelError,
     PayloadTooLargeError,
     ToolCall,
     ToolResultMessage,
@@ -174,7 +173,7 @@ def test_strict_only_where_the_schema_allows(field, required, strict):
 
 
 def test_media():
-    """Images and PDFs go in prompts and results; other files are refused by name."""
+    """Images and PDFs go in prompts and results."""
     parts = ["see", ImagePart(b"i", "image/png"), FilePart(b"p", "application/pdf")]
     call = AssistantMessage([ToolCall("c", "f")])
     history = [UserMessage(parts), call, ToolResultMessage("c", "f", parts)]
@@ -182,8 +181,6 @@ def test_media():
     assert prompt["content"] == result["output"]
     assert result["output"][1]["image_url"] == "data:image/png;base64,aQ=="
     assert result["output"][2]["file_data"] == "data:application/pdf;base64,cA=="
-    with pytest.raises(ModelError, match="audio/mpeg"):
-        body_for(Request(messages=[UserMessage(FilePart(b"a", "audio/mpeg"))]))
 
 
 def test_a_reply_may_come_whole():
