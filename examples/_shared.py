@@ -36,7 +36,7 @@ FLAGS = {
 }
 # What --encoding named. As a context variable it reaches every tool, whose deps are only a folder.
 ENCODING: ContextVar[str | None] = ContextVar("ENCODING", default=None)
-# bs4 would warn of each empty or binary file that a search passes over.
+# bs4 would warn of each empty file that a search passes over.
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
@@ -56,24 +56,28 @@ class TextFile:
 
 
 def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> TextFile:
-    """Read the start of a file: as its BOM says, or as UTF-8, or else as --encoding says."""
+    """Read the start of a file: as its BOM or --encoding says, or else as UTF-8 or cp1252."""
     if not path.is_file():  # Opening a pipe would hang.
         raise ToolError(f"{path.name} is missing, or is not a file. Check the path.")
     with path.open("rb") as file:
         data = file.read(max_bytes)
         whole = not file.read(1)
-    if not whole:  # Half a character at the end would make all of the file look like cp1252.
-        cut = codecs.getincrementaldecoder(json.detect_encoding(data))("ignore")
-        cut.decode(data)
+    found = json.detect_encoding(data)
+    named = found if found in ("utf-8-sig", "utf-16", "utf-32") else ENCODING.get()
+    if not whole:  # With half a character at the end, the file would not fit its own encoding.
+        cut = codecs.getincrementaldecoder(named or found)("ignore")
+        with contextlib.suppress(UnicodeError):  # "utf-16" raises this if there is no BOM.
+            cut.decode(data)
         data = data.removesuffix(cut.getstate()[0])
-    read = UnicodeDammit(data, user_encodings=["utf-8", ENCODING.get() or "cp1252"])
-    text, encoding = (
-        read.unicode_markup or "",
-        codecs.lookup(read.original_encoding or "utf-8").name,
-    )
-    if "\0" in text or text.startswith("%PDF-") or (text and read.contains_replacement_characters):
-        raise ToolError(f"{path.name} is binary, or in an unknown encoding. Save it as UTF-8 text.")
-    if guessed := not encoding.startswith("utf") and encoding != ENCODING.get():
+    # "charmap" fits any bytes, so bs4 never goes on to ask whichever detector is installed.
+    read = UnicodeDammit(data, user_encodings=[named or "utf-8", named or "cp1252", "charmap"])
+    text, used = read.unicode_markup or "", read.original_encoding or "utf-8"
+    is_damaged = used == "charmap" or read.detector.sniffed_encoding not in (None, used)
+    if is_damaged or "\0" in text or text.startswith("%PDF-"):
+        problem = f"not in {named}" if named else "in an unknown encoding"
+        raise ToolError(f"{path.name} is binary, or {problem}. Save it as UTF-8 text.")
+    encoding = codecs.lookup(used).name
+    if guessed := not named and encoding != "utf-8":
         note_guess(path, encoding)
     return TextFile(text, encoding, data.removesuffix(read.markup), whole, guessed)
 
@@ -202,7 +206,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument(
         "--base-url", metavar="URL", help="another server; its key, if any, is in MODEL_API_KEY"
     )
-    parser.add_argument("--encoding", metavar="NAME", help="of files that are not Unicode")
+    parser.add_argument("--encoding", metavar="NAME", help="of files with no byte order mark")
     return parser
 
 

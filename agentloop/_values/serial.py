@@ -7,6 +7,7 @@ A reader ignores fields that it does not know.
 import functools
 import typing
 from collections.abc import Iterable, Mapping
+from json import detect_encoding
 from typing import Any
 
 import attrs
@@ -17,7 +18,6 @@ from .errors import HistoryError
 from .events import Event
 from .history import require_messages
 from .messages import Message
-from .text import decode_text
 
 FORMAT_VERSION = 1
 
@@ -113,7 +113,8 @@ def _open_document(data: str | bytes, writer: str) -> dict[str, Any]:
     if not isinstance(data, str | bytes | bytearray):
         raise _unreadable(writer, f"it is a {type(data).__name__}, not JSON text")
     try:
-        document = json.loads(data if isinstance(data, str) else decode_text(bytes(data)).text)
+        text = data if isinstance(data, str) else data.decode(detect_encoding(data), "replace")
+        document = json.loads(text)
     except ValueError as error:
         raise _unreadable(writer, error) from None
     version = document.get("version") if isinstance(document, dict) else None

@@ -10,22 +10,26 @@ from json import detect_encoding
 import trio
 
 from .._values.errors import ConfigError, format_size
-from .._values.text import decode_text
+from .._values.text import decode_as, decode_text
 from ._narration import note
 
 MAX_PROMPT_BYTES = 16 * 2**20
 _TERMINAL_LINE_BYTES = 4095  # Linux drops what is typed past this
 
 
-def _decode(data: bytes, what: str, legacy: str | None) -> str:
+def _not_text(what: str, named: str | None) -> ConfigError:
+    return ConfigError(
+        f"{what} is not text in {named or 'a known encoding'}.",
+        next_action="Save it as UTF-8, or name its encoding with --encoding.",
+    )
+
+
+def _decode(data: bytes, what: str, named: str | None, locale: str = "utf-8") -> str:
     """The text, with lines that end in LF. The user is told if its encoding was a guess."""
-    text, encoding, is_damaged = decode_text(data, legacy)
+    text, encoding, is_damaged = decode_as(data, named) if named else decode_text(data, locale)
     if is_damaged or "\0" in text:
-        raise ConfigError(
-            f"{what} is not text in a known encoding.",
-            next_action="Save it as UTF-8, or name its encoding with --encoding.",
-        )
-    if not encoding.startswith("utf") and encoding != codecs.lookup(legacy or "utf-8").name:
+        raise _not_text(what, named)
+    if not (named or encoding.startswith("utf") or encoding == codecs.lookup(locale).name):
         name = encoding.replace("cp125", "Windows-125")
         note(f"{what} is not UTF-8, so it was read as {name}. Choose another with --encoding NAME.")
     return re.sub(r"\r+\n|\r", "\n", text)
@@ -52,7 +56,7 @@ def _decode_prompt(data: bytes, encoding: str | None) -> str:
             f"The prompt on standard input passed {format_size(MAX_PROMPT_BYTES)}.",
             next_action="Send less, or give the agent a tool that reads the file.",
         )
-    return _decode(data, "Standard input", encoding or sys.stdin.encoding)
+    return _decode(data, "Standard input", encoding, sys.stdin.encoding)
 
 
 def read_prompt(encoding: str | None) -> str:
@@ -69,7 +73,7 @@ class Lines:
         self.is_terminal = os.isatty(0)
         self._buffer = bytearray()
         self._is_first_read = True
-        self._wide: codecs.IncrementalDecoder | None = None
+        self._decoder: codecs.IncrementalDecoder | None = None
 
     async def read(self) -> str | None:
         """The next line, or `None` at the end of the input."""
@@ -82,7 +86,7 @@ class Lines:
         line, _, self._buffer = self._buffer.partition(b"\n")
         if self.is_terminal and len(line) >= _TERMINAL_LINE_BYTES:
             note("The terminal may have cut that line. Pipe long text to `agentloop run`.")
-        return _decode_prompt(bytes(line), self._encoding).rstrip("\n")
+        return _decode_prompt(bytes(line), "utf-8" if self._decoder else None).rstrip("\n")
 
     def discard_typed_ahead(self) -> None:
         if self.is_terminal:
@@ -97,9 +101,17 @@ class Lines:
         with contextlib.suppress(PermissionError):  # epoll refuses files, which are always ready
             await trio.lowlevel.wait_readable(0)
         data = os.read(0, 2**16)
-        # UTF-16 and UTF-32 cannot be split into lines as bytes, so the buffer gets them as UTF-8.
-        if self._is_first_read and not (encoding := detect_encoding(data)).startswith("utf-8"):
-            self._wide = codecs.getincrementaldecoder(encoding)("replace")
-        self._is_first_read = False
-        self._buffer += self._wide.decode(data).encode() if self._wide else data
+        if self._is_first_read:
+            self._is_first_read = False
+            found = detect_encoding(data)
+            has_bom = found in ("utf-8-sig", "utf-16", "utf-32")
+            # Not every encoding can be split into lines as bytes, so the buffer gets UTF-8.
+            if self._encoding or not found.startswith("utf-8"):
+                encoding = found if has_bom else self._encoding or found
+                errors = "strict" if self._encoding else "replace"
+                self._decoder = codecs.getincrementaldecoder(encoding)(errors)
+        try:
+            self._buffer += self._decoder.decode(data, not data).encode() if self._decoder else data
+        except UnicodeError:
+            raise _not_text("Standard input", self._encoding) from None
         return bool(data)

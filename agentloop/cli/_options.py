@@ -93,5 +93,5 @@ def add_agent_options(parser: argparse.ArgumentParser) -> None:
         help="add the tools of the servers in an mcpServers file; may be repeated",
     )
     parser.add_argument(
-        "--encoding", metavar="NAME", type=_text_encoding, help="of input that is not Unicode"
+        "--encoding", metavar="NAME", type=_text_encoding, help="of input with no byte order mark"
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from json import detect_encoding
 from typing import Any
 
 import httpx
@@ -10,7 +11,7 @@ from .._http.reads import read_head, read_whole
 from .._values import json
 from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError, too_large
 from .._values.limits import require_count
-from .._values.text import decode_text
+from .._values.text import decode_as
 
 _MAX_BYTES = 16 * 2**20
 
@@ -36,7 +37,9 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
     """
     data = await _read("read_json", response, max_bytes)
     try:
-        value = json.loads(decode_text(data, response.charset_encoding).text)
+        # Servers often label UTF-8 as Latin-1, so the label counts only if Unicode does not fit.
+        encodings = detect_encoding(data), response.charset_encoding or "utf-8"
+        value = json.loads(decode_as(data, *encodings).text)
     except ValueError as error:
         problem = str(error) if data else "it is empty"
     else:

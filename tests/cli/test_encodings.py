@@ -46,16 +46,33 @@ def test_mcp_config(agentloop, tmp_path):
     assert ("Привет" in err, REMEDY in err) == (True, False)
 
 
-def test_unicode_wins_over_the_flag(agentloop):
-    """So one flag serves a mix of old and new files."""
-    assert agentloop("run", "--encoding", "cp1251", stdin="é".encode()) == (0, "é\n", "")
+@pytest.mark.parametrize("name", ["run", "chat"])
+@pytest.mark.parametrize(
+    ("saved", "named"), [("utf-16-le",) * 2, ("iso2022_jp",) * 2, ("utf-16", "cp1251")]
+)
+def test_only_a_byte_order_mark_wins_over_the_flag(agentloop, name, saved, named):
+    """The flag is obeyed even if the bytes are also valid UTF-8."""
+    assert agentloop(name, "--encoding", named, stdin="Привет".encode(saved)) == (0, "Привет\n", "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_only_a_byte_order_mark(agentloop, encoding):
+    """It is empty input, and nothing is logged about it."""
+    assert agentloop("run", "Hi", "-", stdin="".encode(encoding))[::2] == (0, "")
 
 
 @pytest.mark.parametrize(
-    ("flags", "data", "reason"),
-    [(["--encoding", "hex"], b"a", "such as cp1251"), ([], b"ab\0c", "is not text")],
+    ("command", "data", "reason"),
+    [
+        ("run --encoding hex", b"a", "such as cp1251"),
+        ("run --encoding cp1251", b"\xcf\x98", "is not text in cp1251"),
+        ("chat --encoding cp1251", b"\xcf\x98", "is not text in cp1251"),
+        ("run", b"ab\0c", "is not text"),
+        ("run", b"caf\xe9 \x81 ok", "is not text"),
+        ("run", "Привет".encode("utf-16")[:-1], "is not text"),
+    ],
 )
-def test_refusals(agentloop, flags, data, reason):
+def test_refusals(agentloop, command, data, reason):
     """Nothing is sent to the model."""
-    status, out, err = agentloop("run", *flags, stdin=data)
+    status, out, err = agentloop(*command.split(), stdin=data)
     assert (status, out, reason in err) == (2, "", True)

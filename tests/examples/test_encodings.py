@@ -1,7 +1,10 @@
 """The examples say when they guessed an encoding, and --encoding replaces the guess."""
 
+import contextvars
+
 import pytest
 
+from agentloop import ToolError
 from agentloop.testing import Call, open_model_server
 
 REMEDY = "a.txt is not UTF-8, so it was read as cp1252. Choose another with --encoding"
@@ -41,3 +44,34 @@ def test_a_file_cut_inside_a_character(tmp_path, encoding):
         file = load(tmp_path / "f", max_bytes=size)
         assert file.text
         assert text.startswith(file.text)
+
+
+def load_as(path, data, named):
+    from _shared import ENCODING, load
+
+    path.write_bytes(data)
+    context = contextvars.copy_context()
+    context.run(ENCODING.set, named)
+    return context.run(load, path)
+
+
+@pytest.mark.parametrize(
+    ("text", "saved", "named"),
+    [
+        ("Привет", "utf-16-le", "utf-16-le"),
+        ("日本", "iso2022_jp", "iso2022_jp"),
+        ("Привет", "utf-8-sig", "cp1251"),
+        ("", "utf-16", None),
+    ],
+)
+def test_a_named_encoding_is_obeyed(tmp_path, text, saved, named):
+    """A byte order mark names one too, and comes first."""
+    file = load_as(tmp_path / "f", text.encode(saved), named)
+    assert (file.text, file.bom + text.encode(file.encoding)) == (text, text.encode(saved))
+
+
+@pytest.mark.parametrize(("data", "named"), [(b"\xcf\x98", "cp1251"), (b"caf\xe9 \x81 ok", None)])
+def test_what_does_not_fit_is_refused(tmp_path, data, named):
+    """No other encoding is tried, whichever detectors are installed."""
+    with pytest.raises(ToolError, match="Save it as UTF-8"):
+        load_as(tmp_path / "f", data, named)

@@ -73,6 +73,14 @@ async def test_encodings_exactly_at_the_cap(encoding):
     assert await fetch(answer, read_json, max_bytes=len(body)) == {"a": "é"}
 
 
+@pytest.mark.parametrize("label", [b"", b"; charset=utf-8", b"; charset=bogus"])
+@pytest.mark.parametrize("word", ["café", "Ёж сыт"])
+async def test_a_bad_byte_spoils_only_itself(label, word, caplog):
+    """The rest is still read as UTF-8, and nothing is logged."""
+    answer = reply(b'"%b\xff"' % word.encode(), b"content-type: application/json%b\r\n" % label)
+    assert (await fetch(answer, read_json), caplog.text) == (f"{word}\ufffd", "")
+
+
 @pytest.mark.parametrize("body", [b"", b"<html>", b"[" * 10**6, b"[" * 129 + b"]" * 129], ids=len)
 async def test_bad_json(body):
     """Empty, invalid and deep JSON are typed errors."""
