@@ -1,6 +1,7 @@
 """How an origin is reached: through which proxy, and trusting which certificates."""
 
 import functools
+import importlib
 import ipaddress
 import os
 import ssl
@@ -33,7 +34,8 @@ class Route:
         proxy_context = _trusting_context() if self.proxy.startswith("https:") else None
         try:
             proxy = httpx.Proxy(self.proxy, ssl_context=proxy_context) if self.proxy else None
-            return httpx.AsyncHTTPTransport(verify=context, proxy=proxy, limits=_LIMITS)
+            kind = _SocksTransport if self.proxy.startswith("socks") else httpx.AsyncHTTPTransport
+            return kind(verify=context, proxy=proxy, limits=_LIMITS)
         except (ImportError, ValueError, httpx.InvalidURL) as error:
             unusable = self.proxy_error(error, "httpx")
         raise unusable  # outside the handler, whose error quotes the URL with its password
@@ -48,6 +50,16 @@ class Route:
             f"{self.scheme.upper()}_PROXY or ALL_PROXY {problem}.",
             next_action=f"{remedy}, or add {self.host} to NO_PROXY.",
         )
+
+
+class _SocksTransport(httpx.AsyncHTTPTransport):
+    """httpx lets socksio's own error through when a proxy hangs up or does not speak SOCKS."""
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        try:
+            return await super().handle_async_request(request)
+        except importlib.import_module("socksio").SOCKSError as error:
+            raise httpx.ProxyError(str(error), request=request) from error
 
 
 def _find_proxy(scheme: str, host: str, port: int) -> str:
