@@ -74,7 +74,7 @@ class Process:
     def stop(self):
         self._process.send_signal(self._stop_signal)
         try:
-            self._process.wait(30)
+            self._process.wait(120)  # on a busy disk, PostgreSQL's last checkpoint is slow
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
