@@ -81,6 +81,7 @@ class Tracing:
         attributes = {
             **_model_attributes(candidates_of(ctx.model)[0]),
             "gen_ai.agent.name": self._agent_name,
+            "gen_ai.conversation.id": ctx.conversation_id,
             "agentloop.turn.id": ctx.turn_id,
         }
         span = self._start("invoke_agent", self._agent_name, trace.SpanKind.INTERNAL, attributes)
@@ -108,12 +109,14 @@ class Tracing:
         """Make a `chat` span."""
         attributes = {
             **_model_attributes(ctx.model),
+            "gen_ai.conversation.id": ctx.conversation_id,
             "gen_ai.request.stream": True,
             "gen_ai.output.type": None if request.output_schema is None else "json",
             "agentloop.step": ctx.step,
         }
         span = self._start("chat", ctx.model.name, trace.SpanKind.CLIENT, attributes)
         before = ctx.usage  # an outer hook may ask more than once in an attempt
+        ctx.response_id = ctx.response_model = None
         with self._current(span, ctx):
             if records := self._content and span.is_recording():
                 span.set_attribute("gen_ai.input.messages", _messages_json(request.messages))
@@ -124,6 +127,10 @@ class Tracing:
                 reply = await call_next(request)
             finally:
                 _record_usage(span, ctx.usage, before)
+                if ctx.response_id:
+                    span.set_attribute("gen_ai.response.id", ctx.response_id)
+                if ctx.response_model:
+                    span.set_attribute("gen_ai.response.model", ctx.response_model)
             span.set_attribute("gen_ai.response.finish_reasons", [reply.finish_reason])
             if records:
                 span.set_attribute("gen_ai.output.messages", _messages_json([reply], output=True))
@@ -138,6 +145,7 @@ class Tracing:
         """Make an `execute_tool` span."""
         name = call.name[:_MAX_LABEL]
         attributes = {
+            "gen_ai.conversation.id": ctx.conversation_id,
             "gen_ai.tool.name": name,
             "gen_ai.tool.call.id": call.id[:_MAX_LABEL],
             "gen_ai.tool.type": "function",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import attrs
 
 from .._turn.agent import Agent, TurnOptions, plan_of
-from .._turn.building import build_turn
+from .._turn.building import build_turn, new_turn_id
 from .._turn.driver import Driver
 from .._turn.family import current_parent
 from .._values.errors import ConfigError
@@ -91,5 +91,11 @@ class TurnRequest:
                     f"Conversation {self.conversation_id!r} already has a history in the store.",
                     next_action="Leave history= out; it only seeds a new conversation.",
                 )
-            start = attrs.evolve(start, history=found.history or start.history)
+            turn_id = new_turn_id() if start.id is None else start.id
+            start = attrs.evolve(
+                start,
+                id=turn_id,
+                conversation_id=found.conversation_id or turn_id,  # as the store will name it
+                history=found.history or start.history,
+            )
         return build_turn(plan_of(self.agent), start, self.deps, parent), found

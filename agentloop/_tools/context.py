@@ -25,6 +25,9 @@ class RunningTurn(Protocol):
     def id(self) -> str: ...
 
     @property
+    def conversation_id(self) -> str | None: ...
+
+    @property
     def deps(self) -> Any: ...
 
     @property
@@ -66,6 +69,11 @@ class ToolContext(Generic[DepsT_co]):
     def turn_id(self) -> str:
         """The id of the turn."""
         return self._turn.id
+
+    @property
+    def conversation_id(self) -> str | None:
+        """The stored conversation that the turn, or its parent, is in; `None` without a store."""
+        return self._turn.conversation_id
 
     @property
     def idempotency_key(self) -> str:

@@ -18,6 +18,10 @@ from .state import Borrowed, TurnState
 from .transcript import Transcript, user_message
 
 
+def new_turn_id() -> str:
+    return f"turn_{os.urandom(12).hex()}"
+
+
 def build_turn(plan: Plan, start: TurnStart, deps: Any, parent: ParentLink | None) -> Driver:
     """Check a turn's arguments and put its pieces together. Nothing starts."""
     if deps is None and plan.required_deps is not None:
@@ -30,7 +34,7 @@ def build_turn(plan: Plan, start: TurnStart, deps: Any, parent: ParentLink | Non
             f"turn_id= cannot be this {type(start.id).__name__}.",
             next_action="Pass a str that is not empty as turn_id=.",
         )
-    turn_id, key_prefix = start.id or f"turn_{os.urandom(12).hex()}", os.urandom(12).hex()
+    turn_id, key_prefix = start.id or new_turn_id(), os.urandom(12).hex()
     progress = start.progress
     if start.last_seq:
         transcript = Transcript.resumed(start.history, progress, plan.tools, key_prefix)
@@ -58,6 +62,7 @@ def build_turn(plan: Plan, start: TurnStart, deps: Any, parent: ParentLink | Non
     budget.check_depth(extra=parent is not None and not is_in_tool)
     state = TurnState(
         id=turn_id,
+        conversation_id=next((each.conversation_id for each in ancestors()), start.conversation_id),
         key_prefix=key_prefix,
         limits=plan.limits,
         ancestors=ancestors,

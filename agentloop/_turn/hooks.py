@@ -31,11 +31,15 @@ class ModelContext(Generic[DepsT_co]):
     Attributes:
         model: The model that this attempt asks.
         usage: What this attempt has used so far, also after a failure or a stop.
+        response_id: The server's id for the latest reply, if it gave one.
+        response_model: The model that the server says wrote it, such as the one behind an alias.
     """
 
     def __init__(self, state: TurnState, model: Model) -> None:
         self.model = model
         self.usage = Usage()
+        self.response_id: str | None = None
+        self.response_model: str | None = None
         self._state = state
 
     @property
@@ -47,6 +51,11 @@ class ModelContext(Generic[DepsT_co]):
     def turn_id(self) -> str:
         """The id of the turn."""
         return self._state.id
+
+    @property
+    def conversation_id(self) -> str | None:
+        """The stored conversation that the turn, or its parent, is in; `None` without a store."""
+        return self._state.conversation_id
 
     @property
     def step(self) -> int:

@@ -11,6 +11,7 @@ from .._values.events import Steered, StepFinished, StepStarted
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.messages import AssistantMessage, UserMessage
 from .._wire.history_cache import HistoryCache
+from .._wire.think_tags import json_after_reasoning
 from .calls import CallRunner
 from .family import parenting
 from .lifecycle import Phase
@@ -111,7 +112,7 @@ class Loop:
         if reply.finish_reason in ("length", "refusal"):
             raise unfinished_output(reply.finish_reason)
         try:
-            self.output = reader.read(reply.text)
+            self.output = reader.read(json_after_reasoning(reply.text))
         except MismatchError as error:
             self._state.budget.claim_output_retry(str(error))
             text = f"That answer is invalid:\n{error}\nReply with the corrected JSON only."

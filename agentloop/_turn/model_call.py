@@ -16,6 +16,7 @@ from .._values.results import ErrorInfo, describe_error
 from .._values.usage import Usage, as_one_request
 from .._wire.history_cache import HistoryCache
 from .._wire.request import Request
+from .._wire.slips import with_correction
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from ..models._retry import with_retries
@@ -42,6 +43,7 @@ class ModelCall:
         self._cache = cache
         self._offered = step.plan.specs
         self._retries = 0
+        self._corrected: Request | None = None  # what to ask after the server rejected a reply
         self._is_in_call_next = False
         # The reply whose deltas the consumer has seen, and the name of its model.
         self._shown: tuple[StreamedReply, str] | None = None
@@ -57,8 +59,9 @@ class ModelCall:
             limits=state.limits,
         )
         attempt = functools.partial(self._attempt, request)
+        prepare_retry = functools.partial(self._prepare_retry, request)
         try:
-            message = await with_retries(candidates_of(plan.model), attempt, self._announce_retry)
+            message = await with_retries(candidates_of(plan.model), attempt, prepare_retry)
         except BaseException:
             # After a hand-over the next owner asks afresh, so a partial reply would be a double.
             shown = None if state.lifecycle.phase is Phase.HANDING_OVER else self._shown
@@ -82,6 +85,7 @@ class ModelCall:
                     refuse_call(state, index, step.explain_unknown(call.name))
 
     async def _attempt(self, request: Request, model: Model) -> AssistantMessage:
+        request = self._corrected or request
         if not (hooks := self._step.plan.model_hooks):
             return await self._call(model, request)
         context: ModelContext = ModelContext(self._state, model)
@@ -107,6 +111,7 @@ class ModelCall:
             raise unanswered_error(len(request.messages), unanswered[0])
         self._note_offer(request)
         self._is_in_call_next, before = True, self.usage
+        context.response_id = context.response_model = None
         self.usage = Usage()
         try:
             if self._shown and self._shown[0].size:
@@ -114,6 +119,9 @@ class ModelCall:
             return await self._call(context.model, request)
         finally:
             context.usage += self.usage
+            if self._shown:
+                context.response_id = self._shown[0].response_id
+                context.response_model = self._shown[0].response_model
             self._is_in_call_next, self.usage = False, before + self.usage
 
     async def _call(self, model: Model, request: Request) -> AssistantMessage:
@@ -177,7 +185,8 @@ class ModelCall:
         self._shown = reply, model.name
         return reply
 
-    async def _announce_retry(self, _: int, delay: float, error: ModelError) -> None:
+    async def _prepare_retry(self, asked: Request, _: int, delay: float, error: ModelError) -> None:
+        self._corrected = with_correction(asked, error) or self._corrected
         await self._discard_shown_reply(delay, describe_error(error))
 
     async def _discard_shown_reply(self, delay: float, error: ErrorInfo) -> None:

@@ -63,6 +63,7 @@ class TurnState:
     """
 
     id: str
+    conversation_id: str | None
     key_prefix: str
     limits: Limits
     scratch: dict[Any, Any] = attrs.field(factory=dict)

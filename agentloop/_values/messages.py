@@ -213,7 +213,7 @@ class UserMessage:
     """What the user said. `content` takes a string or a sequence of parts.
 
     Attributes:
-        source: A turn's `"prompt"`, a `"steer"`, or our `"correction"` of an invalid typed answer.
+        source: A turn's `"prompt"`, a `"steer"`, or our `"correction"` of an invalid reply.
     """
 
     content: tuple[Content, ...] = attrs.field(converter=as_content)

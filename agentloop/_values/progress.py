@@ -60,6 +60,7 @@ class TurnStart:
     """
 
     id: str | None = None
+    conversation_id: str | None = None
     history: Iterable[Message] = ()
     prompt: Prompt | None = None
     answers: Mapping[str, Answer] | None = None

@@ -27,7 +27,7 @@ _DECISIVE_CODES: dict[ModelErrorKind, str] = {
     "creditbalanceexhausted usagelimitexceeded organizationusagelimitexceeded "
     "organizationspendlimitexceeded projectspendlimitexceeded",
     "context_overflow": "contextlengthexceeded exceedcontextsizeerror toomanyprompttokens "
-    "requesttoolarge",
+    "requesttoolarge contextwindowexceeded modelcontextwindowexceeded modelmaxprompttokensexceeded",
     "auth": "invalidapikey apikeyinvalid apikeyexpired authenticationerror unauthenticated",
     "not_found": "modelnotfound deploymentnotfound",
 }
@@ -61,6 +61,22 @@ _OVERFLOW_WORDING = (
     r"(prompt|input|messages?) (is |are )?too long|maximum (context|prompt|model) length"
     r"|exceed.{0,40}(context (length|window|size|limit)|maximum number of tokens)"
     r"|context (length|window|size).{0,20}exceeded|reduce the length of the messages"
+    r"|range of input length should be"  # DashScope
+    r"|`inputs`( tokens \+ `max_new_tokens` must be| must have less than)"  # TGI
+    r"|exceeded model token limit"  # Moonshot
+    r"|(longer|greater|larger) than.{0,30}(context (length|window|size)|max_model_len)"  # Together
+    r"|context (window exceeds|overflow)"  # MiniMax, LM Studio
+    r"|(prompt|input) (length|tokens?|token count)\b.{0,40}exceed"  # Copilot, SGLang, watsonx
+    r"|prompt exceeds max|exceeds.{0,20}maximum allowed input length"  # Z.ai, Poolside
+    r"|too many (input |prompt )?tokens(:|\.|$)"  # Cohere, Bedrock; not "... per minute"
+    r"|tokens of image and text exceed"  # Volcengine
+)
+# The server could not accept what the model wrote. Gateways pass on the words without the code.
+_REJECTED_WORDING = (
+    r"tool_use_failed|output_parse_failed|json_validate_failed"  # Groq
+    r"|tool call validation failed|failed to call a function"
+    r"|error parsing tool call"  # Ollama
+    r"|malformed_function_call"  # Gemini
 )
 # For the providers that give these no code of their own, only a plain "bad request".
 _WORDING: dict[ModelErrorKind, str] = {
@@ -69,6 +85,7 @@ _WORDING: dict[ModelErrorKind, str] = {
     "quota": r"credit balance is too low|insufficient (balance|credits)"
     r"|reached your specified API usage limits",
 }
+_REJECTED_REMEDY = "Simplify the schema, raise Retry(attempts=...), or use a stronger model."
 # xAI's 429 for exhausted credit has no code. Narrow, since other 429s also speak of quotas.
 _SPENT_WORDING = "used all available credits"
 
@@ -81,6 +98,7 @@ class _Report:
     codes: list[str] = attrs.Factory(list)
     status: int | None = None
     retry_after: float | None = None
+    generation: str | None = None
 
     def read(self, value: object, depth: int = 0) -> None:
         if isinstance(value, str):
@@ -96,6 +114,8 @@ class _Report:
                 self.read(value.get(key), depth + 1)
             for key in ("code", "reason", "type", "status", "status_code"):
                 self._read_code(value.get(key))
+            if (wrote := value.get("failed_generation")) is not None:
+                self.generation = str(wrote)
             if isinstance(delay := value.get("retryDelay"), str):
                 self.retry_after = _seconds(delay.removesuffix("s"))
 
@@ -128,6 +148,11 @@ def no_reply_in(document: bytes | bytearray) -> ModelError:
     """The error for a successful response whose JSON is neither a reply nor a failure."""
     said = printable(document[:1000].decode("utf-8", "replace"), limit=400)
     return ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+
+
+def rejected_reply(wrote: str) -> dict[str, str]:
+    """The details of an error that the model should hear of, with what it wrote, if known."""
+    return {"rejected_reply": printable(wrote)}
 
 
 def parse_body(body: bytes | bytearray) -> Any:
@@ -167,6 +192,12 @@ def _to_error(
     kind = _classify(status or report.status, report.codes, said)
     # OpenAI and Anthropic say when they know better than the status. Spent credit stays spent.
     advice = {"true": kind != "quota", "false": False}.get(headers.get("x-should-retry", ""))
+    is_rejected = report.generation is not None or re.search(
+        _REJECTED_WORDING, " ".join([said, *report.codes]), re.IGNORECASE
+    )
+    if is_rejected and kind in ("bad_request", "server"):
+        details |= rejected_reply(report.generation or "")
+        advice = True  # the next request differs: it tells the model
     return ModelError(
         message if message.endswith((".", "!", "?")) else f"{message}.",
         kind=kind,
@@ -174,6 +205,7 @@ def _to_error(
         status=status,
         retry_after=max(delays, default=None),
         details=details,
+        next_action=_REJECTED_REMEDY if "rejected_reply" in details else "",
     )
 
 

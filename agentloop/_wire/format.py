@@ -71,6 +71,10 @@ class Decoder(abc.ABC):
     def read_document(self, data: EventData) -> None:
         """Take a whole JSON body, from a server that did not stream, and set `complete`."""
 
+    def may_repeat(self, data: EventData) -> bool:
+        """Whether this event, not yet decoded, may only tell again what the reply has."""
+        return False
+
     def settle_usage(self) -> None:  # noqa: B027
         """Write any usage not yet read. Called however the response ends."""
 

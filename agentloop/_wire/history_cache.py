@@ -23,6 +23,7 @@ from .._values.messages import (
     parse_arguments,
 )
 from .media_filter import MediaMemory
+from .think_tags import as_written
 
 ANY_ID = re.compile(r".+")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -68,7 +69,8 @@ class HistoryCache:
 
 def _prepare(message: Message, origin: str, ids: "_CallIds") -> Message | None:
     if isinstance(message, AssistantMessage):
-        parts = _reply_parts(message, message.origin == origin, ids)
+        is_own = message.origin == origin
+        parts = _reply_parts(as_written(message) if is_own else message, is_own, ids)
         if all(isinstance(part, ReasoningPart) for part in parts):
             return None
         return message if parts == message.content else attrs.evolve(message, content=parts)

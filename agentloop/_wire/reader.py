@@ -1,6 +1,7 @@
 """The body of a successful response, turned into calls on a format's `Decoder`."""
 
 import contextlib
+import functools
 from typing import NoReturn
 
 import msgspec
@@ -10,6 +11,7 @@ from .._values.limits import reply_too_large
 from . import failures
 from .density import check_density
 from .format import Decoder
+from .naming import read_names
 from .sse import EventData, SSEParser
 
 # What reading JSON of the wrong shape raises, so that decoders need not check each field.
@@ -22,6 +24,7 @@ _MALFORMED = (
     ValueError,
     msgspec.DecodeError,
 )
+_MAX_ENVELOPE = 64 * 2**10  # what an event may hold besides its content
 _PADDING = b"\xef\xbb\xbf \t\r\n"  # a byte order mark, or blank lines sent to keep a request alive
 
 
@@ -76,7 +79,13 @@ class ResponseReader:
         elif data.startswith(b"<"):
             raise ModelError("The server sent a web page, not a model's reply.", kind="protocol")
         elif data:
-            self._events = SSEParser(self._decoder.read_event, _fail, max_bytes=self._max_bytes)
+            self._events = SSEParser(
+                self._decoder.read_event,
+                _fail,
+                max_bytes=self._max_bytes,
+                on_early=functools.partial(read_names, self._decoder.reply),
+                on_large=functools.partial(_refuse_early, self._decoder, self._max_bytes),
+            )
             self._events.feed(data)
 
     def _extend_document(self, data: bytes) -> None:
@@ -101,11 +110,20 @@ class ResponseReader:
     def _finish_document(self) -> None:
         document, self._document = self._document, bytearray()
         check_density(document, self._max_bytes)
+        read_names(self._decoder.reply, document)
         try:
             self._decoder.read_document(document)
         except _MALFORMED:
             if not _is_cut_json(document):
                 raise
+
+
+def _refuse_early(decoder: Decoder, max_bytes: int, data: EventData) -> None:
+    """Fail before decoding an event that cannot fit, if decoding would take three times the cap."""
+    # While it is decoded, an event is in memory three times, and what is kept may be twice.
+    if 2 * decoder.reply.size + 3 * len(data) > 3 * max_bytes and not decoder.may_repeat(data):
+        # An escape is at most five bytes longer than its character.
+        decoder.reply.require_room(len(data) - 5 * data.count(b"\\") - _MAX_ENVELOPE)
 
 
 def _is_cut_json(document: bytearray) -> bool:

@@ -5,18 +5,15 @@ failure is still there. Nothing here waits: the deltas queue in `unsent`.
 """
 
 import operator
-from collections import deque
 from collections.abc import Container, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from .._values import json
-from .._values.errors import ConfigError, ModelError
-from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
-from .._values.limits import reply_too_large
+from .._values.errors import ConfigError
+from .._values.events import ReasoningDelta
 from .._values.messages import (
     AssistantMessage,
     FinishReason,
-    ProviderData,
     ProviderPart,
     ReasoningPart,
     ReplyPart,
@@ -24,10 +21,9 @@ from .._values.messages import (
     ToolCall,
 )
 from .._values.usage import Usage
-from .density import ValueCounter, check_values, count_values
+from .draft import Draft, DraftKind, Meter, unstamped_text
 from .fitting import KeyRenamer, KeysByTool
-
-DraftKind = Literal["text", "reasoning", "call", "provider"]
+from .think_tags import TagSplitter
 
 # Charged for each part, so that a stream of endless empty parts also reaches the cap.
 _PART_OVERHEAD = 512
@@ -40,129 +36,6 @@ _counts = operator.attrgetter(
 )
 
 
-def _unstamped_text(text: str) -> TextDelta:
-    """The commonest event, without the three fields that its sink is about to set."""
-    event = object.__new__(TextDelta)
-    object.__setattr__(event, "text", text)
-    return event
-
-
-class _Meter:
-    """What a reply and its drafts share. Apart from `ReplyBuffer`, so that they form no cycle."""
-
-    __slots__ = ("last_block", "max_bytes", "progress", "size", "unsent", "values")
-
-    def __init__(self, max_bytes: int) -> None:
-        self.max_bytes = max_bytes
-        self.size = self.progress = self.last_block = 0
-        self.values = 0
-        self.unsent: deque[Event] = deque()
-
-    def charge(self, size: int) -> None:
-        self.size += size
-        if self.size > self.max_bytes:
-            raise reply_too_large(self.max_bytes, self.size)
-
-    def charge_values(self, count: int) -> None:
-        self.values += count
-        check_values(self.values, self.max_bytes)
-
-
-class Draft:
-    """One part of a reply, still growing.
-
-    Attributes:
-        is_finished: For a call, that it was seen to end, so the output limit did not cut it.
-        name: For a call, the tool's name.
-        signature: For reasoning, its signature.
-    """
-
-    __slots__ = (
-        "_counter",
-        "_data_size",
-        "_data_values",
-        "_half",
-        "_meter",
-        "_utf8",
-        "call_id",
-        "is_finished",
-        "kind",
-        "name",
-        "provider_data",
-        "renamer",
-        "signature",
-    )
-
-    def __init__(self, kind: DraftKind, meter: _Meter) -> None:
-        self.kind = kind
-        self.call_id = ""
-        self.name = ""
-        self.is_finished = False
-        self.signature: str | None = None
-        self.provider_data: ProviderData | None = None
-        self.renamer: KeyRenamer | None = None
-        self._meter = meter
-        self._utf8 = bytearray()  # a list of tiny strings would take many times their size
-        self._half = ""
-        self._data_size = self._data_values = 0
-        self._counter = ValueCounter() if kind == "call" else None
-
-    def __len__(self) -> int:
-        return len(self._utf8)
-
-    @property
-    def text(self) -> str:
-        """All that was appended."""
-        return self._utf8.decode("utf-8", "ignore")
-
-    def append(self, text: str) -> None:
-        """Add to the text, or to a call's JSON arguments, and queue the delta event."""
-        if self.renamer is not None:
-            text = self.renamer.feed(self.name, text)
-        try:
-            data = (self._half + text).encode()
-        except UnicodeEncodeError:
-            # The halves of one character may come in two deltas: hold back a leading half.
-            text, self._half = self._half + text, ""
-            if "\ud800" <= text[-1] <= "\udbff":
-                text, self._half = text[:-1], text[-1]
-            text = json.mend_surrogates(text)
-            data = text.encode()
-        if not data:
-            return
-        meter, size = self._meter, len(data)
-        meter.charge(size)
-        if self._counter is not None:  # arguments are decoded later
-            meter.charge_values(self._counter.feed(data))
-        self._utf8 += data
-        meter.progress += size
-        if self.kind == "text":
-            meter.unsent.append(_unstamped_text(text))
-        elif self.kind == "reasoning":
-            meter.unsent.append(ReasoningDelta(text=text))
-        elif self.kind == "call":
-            meter.unsent.append(ToolCallDelta(call_id=self.call_id, name=self.name, text=text))
-
-    def keep(self, provider_data: ProviderData) -> None:
-        """Set what must go back to the provider with this part, counting it toward the cap."""
-        if json.is_deeper_than(provider_data, json.MAX_KEPT_DEPTH):
-            raise ModelError("The reply holds JSON that is nested too deeply.", kind="protocol")
-        encoded = json.dumps(provider_data)
-        self._meter.charge(len(encoded) - self._data_size)
-        values = count_values(encoded)
-        self._meter.charge_values(values - self._data_values)
-        self._data_size, self._data_values = len(encoded), values
-        self.provider_data = json.loads(encoded)
-        if self.kind == "provider" and provider_data and hash(encoded) != self._meter.last_block:
-            self._meter.last_block = hash(encoded)  # a server tool's work, unless merely repeated
-            self._meter.progress += len(encoded)
-
-    def _close(self) -> None:
-        if self._half:
-            self._half = ""
-            self.append("\ufffd")
-
-
 class ReplyBuffer:
     """Where a model writes its answer.
 
@@ -173,6 +46,7 @@ class ReplyBuffer:
         finish_reason: Set it if the reply was cut by `"length"`, or is a `"refusal"`.
         origin: Names whoever may be sent this reply's signatures and provider data.
         original_keys: By tool, what the keys that were renamed for the provider stand for.
+        response_id, response_model: What the server called this reply, and the model behind it.
         unsent: The delta events that nobody has taken yet.
     """
 
@@ -181,7 +55,9 @@ class ReplyBuffer:
         self.finish_reason: FinishReason = "stop"
         self.origin = ""
         self.original_keys: KeysByTool = {}
-        self._meter = _Meter(max_bytes)
+        self.response_id: str | None = None
+        self.response_model: str | None = None
+        self._meter = Meter(max_bytes)
         self.unsent = self._meter.unsent
         self._taken_ids = taken_ids
         self._own_ids: set[str] = set()
@@ -214,6 +90,26 @@ class ReplyBuffer:
         """Count content that is held outside the drafts for now."""
         self._meter.progress += size
 
+    def expect_think_tags(self) -> None:
+        """Take text between tags at the start as reasoning. Drafts still hold it as it came."""
+        if not any(draft.kind == "text" for draft in self._drafts):
+            send = self.unsent.append
+            self._meter.tags = TagSplitter(
+                lambda text: send(ReasoningDelta(text=text)),
+                lambda text: send(unstamped_text(text)),
+            )
+
+    def has_content(self, *, besides: frozenset[str]) -> bool:
+        """Whether there is an answer, a call, or a provider's block with other fields."""
+        tags = self._meter.tags
+        may_have_answer = tags is None or tags.answer_start is not None
+        return any(
+            draft.kind == "call"
+            or (draft.kind == "text" and may_have_answer and not draft.is_blank)
+            or (draft.kind == "provider" and not besides.issuperset(draft.provider_data or ()))
+            for draft in self._drafts
+        )
+
     def add_text(self, text: str) -> None:
         """Add visible text."""
         if text:
@@ -237,6 +133,8 @@ class ReplyBuffer:
 
     def start_call(self, name: str, *, id: str = "") -> Draft:
         """Begin a tool call, to stream its JSON arguments into."""
+        if (tags := self._meter.tags) and not tags.tag:
+            tags.release()  # so that its text comes before the call
         draft = self.start("call")
         draft.renamer = KeyRenamer(self.original_keys) if self.original_keys else None
         self.charge(len(name) + len(id))
@@ -249,10 +147,16 @@ class ReplyBuffer:
         self._meter.charge(size)
         self._meter.charge_values(values)
 
+    def require_room(self, size: int) -> None:
+        """Fail now, if this many more bytes would pass the cap."""
+        self._meter.require_room(size)
+
     def close(self) -> None:
-        """Write out any half character that was held back, so the deltas add up to the text."""
+        """Write out any half character or tag held back, so the deltas add up to the text."""
         for draft in self._drafts:
             draft._close()  # noqa: SLF001
+        if self._meter.tags:
+            self._meter.tags.release()
 
     def _continue(self, kind: DraftKind) -> Draft:
         if self._drafts and self._drafts[-1].kind == kind:
@@ -290,6 +194,7 @@ class ReplyBuffer:
         reason = self.finish_reason
         if reason in ("stop", "tool_calls"):
             reason = "tool_calls" if self._own_ids else "stop"
+        parts = self._split_at_tags(parts)
         return AssistantMessage(parts, finish_reason=reason, model=model, origin=self.origin)
 
     def to_partial_message(self, model: str) -> AssistantMessage | None:
@@ -303,9 +208,12 @@ class ReplyBuffer:
             elif draft.kind == "reasoning" and len(draft) <= room:
                 parts += _as_part(draft)
                 room -= len(draft)
-        if not parts:
+        if not (parts := self._split_at_tags(parts)):
             return None
         return AssistantMessage(parts, finish_reason="interrupted", model=model, origin=self.origin)
+
+    def _split_at_tags(self, parts: list[ReplyPart]) -> list[ReplyPart]:
+        return self._meter.tags.split(parts) if self._meter.tags else parts
 
 
 def _as_part(draft: Draft) -> list[ReplyPart]:

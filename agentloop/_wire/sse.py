@@ -14,10 +14,15 @@ EventData = bytes | bytearray
 
 _CR, _LF = b"\r\n"
 _SLICE = 64 * 2**10  # the most that is split into lines at once
+_EARLY_EVENTS = 4
 
 
 class SSEParser:
-    """Calls `on_event` with each event's data, or `on_error` if the event is named "error"."""
+    """Calls `on_event` with each event's data, or `on_error` if the event is named "error".
+
+    Before that, `on_early` sees the first few events, until it returns true, and `on_large` sees
+    each large one. Neither costs the other events anything.
+    """
 
     def __init__(
         self,
@@ -25,11 +30,16 @@ class SSEParser:
         on_error: Callable[[EventData], None],
         *,
         max_bytes: int,
+        on_early: Callable[[EventData], bool] = lambda _: True,
+        on_large: Callable[[EventData], None] = lambda _: None,
     ) -> None:
         self._on_event = on_event
         self._on_error = on_error
         self._max_bytes = max_bytes
-        self._max_shortcut = min(max_bytes, _SLICE)
+        self._on_early = on_early
+        self._on_large = on_large
+        self._early_left = _EARLY_EVENTS
+        self._max_shortcut = 0  # until the early events have passed
         self._line = bytearray()
         self._data: EventData = b""
         self._is_error = False
@@ -126,7 +136,12 @@ class SSEParser:
             self._is_error = False
             self._on_error(data)
         elif data:
-            check_density(data, self._max_bytes)
+            if len(data) > _SLICE:
+                check_density(data, self._max_bytes)
+                self._on_large(data)
+            if self._early_left:
+                self._early_left = 0 if self._on_early(data) else self._early_left - 1
+                self._max_shortcut = 0 if self._early_left else min(self._max_bytes, _SLICE)
             self._on_event(data)
 
 

@@ -23,6 +23,8 @@ from .._wire.history_cache import HistoryCache
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
+from .._wire.slips import require_answer
+from .._wire.think_tags import VENDORS_WITHOUT_TAGS
 from ._descriptors import out_of_descriptors
 from ._endpoint import (
     Endpoint,
@@ -176,6 +178,8 @@ class HTTPModel(abc.ABC):
         endpoint, url = self._locate(provider)
         key = find_key(provider, endpoint, self.base_url, self.api_key)
         reply.origin = f"{self._format}:{endpoint.site}"
+        if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
+            reply.expect_think_tags()
         connections = reply.connections or Connections()
         exchange = Exchange(
             url=url,
@@ -198,6 +202,7 @@ class HTTPModel(abc.ABC):
         try:
             with hidden_from_logs(find_secrets):
                 await exchange.run()
+            require_answer(request, reply)
         except AgentloopError as error:
             if isinstance(error, ModelError) and error.status in (404, 405):
                 asked = f"{endpoint.root}/{self._path().partition('?')[0]}"

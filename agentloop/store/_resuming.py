@@ -59,6 +59,7 @@ class InterruptedTurn:
     def start(self) -> TurnStart:
         return TurnStart(
             id=self.turn.record.id,
+            conversation_id=self.turn.record.conversation_id,
             history=[row.message for row in self.stored],
             last_seq=self.turn.record.last_seq,
             progress=self.turn.progress,

@@ -13,11 +13,14 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
-from agentloop import Agent, ModelError, ToolError, Usage, UserMessage
+from agentloop import Agent, ModelError, ToolError, Usage, UserMessage, open_scheduler
+from agentloop._scheduler.scheduler import hand_over
 from agentloop.hooks import TrimHistory
 from agentloop.models import OpenAIChat, Retry
 from agentloop.otel import Tracing
+from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel, Wait, open_model_server
+from tests.wire.harness import chunk, play, sse
 
 SDK_VERSION = tuple(map(int, version("opentelemetry-sdk").split(".")[:2]))
 
@@ -155,3 +158,38 @@ def test_missing_extra_is_named():
     code = "import sys; sys.modules['opentelemetry'] = None; import agentloop.otel"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "[otel]" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("conversation_id", ["c1", None])
+async def test_every_span_names_its_conversation(provider, tmp_path, conversation_id):
+    """So do a tool's and a sub-agent's, and those of a turn that another owner resumes."""
+    hooks, asked = [Tracing(tracer_provider=provider)], trio.Event()
+    child = Agent(ScriptedModel("ok"), hooks=hooks)
+
+    async def delegate() -> None:
+        await child.run("go")
+
+    def stall(request):
+        asked.set()
+        return [Wait(1000)]
+
+    async with open_store(tmp_path / "chat.db") as store:
+        async with open_scheduler(store=store) as scheduler:
+            agent = Agent(ScriptedModel(stall), hooks=hooks)
+            await scheduler.start_turn(agent, "go", turn_id="t1", conversation_id=conversation_id)
+            await asked.wait()
+            await hand_over(scheduler)
+        async with open_scheduler(store=store) as scheduler:
+            agent = Agent(ScriptedModel(Call("delegate"), "ok"), tools=[delegate], hooks=hooks)
+            await (await scheduler.resume_turn(agent, "t1")).wait()
+    named = [span.attributes["gen_ai.conversation.id"] for span in provider.spans()]
+    assert named == [conversation_id or "t1"] * 8
+
+
+async def test_a_chat_span_names_the_response(provider):
+    """The model behind an alias shows beside the one that was asked for."""
+    body = sse(chunk("stop", content="Hi") | {"id": "r1", "model": "m-1"})
+    await play([body], hooks=[Tracing(tracer_provider=provider)])
+    names = ("request.model", "response.model", "response.id", "conversation.id")
+    attributes = provider.spans()[0].attributes
+    assert [attributes.get(f"gen_ai.{name}") for name in names] == ["m", "m-1", "r1", None]

@@ -8,8 +8,9 @@ from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
 from ..density import ValueCounter, count_values
+from ..draft import Draft, utf8_slices
 from ..format import Decoder, token_count
-from ..reply import Draft, ReplyBuffer
+from ..reply import ReplyBuffer
 from ..sse import EventData
 from .shapes import Delta, Event, parse_event
 
@@ -192,7 +193,7 @@ class _Block:
             self._hold(delta.citation)
             self._citations.append(delta.citation)
         elif delta.type == "input_json_delta":
-            self._charge(0, self._counter.feed(self._extend("input", delta.partial_json or "")))
+            self._extend("input", delta.partial_json or "")
         elif self.draft.kind == "provider":  # such as a compaction's summary
             for name, value in json.loads(data)["delta"].items():
                 if name != "type" and isinstance(value, str):
@@ -231,15 +232,14 @@ class _Block:
         if kept := {name: block[name] for name in ("caller", "toolset_name") if block.get(name)}:
             self.draft.keep(kept)
 
-    def _extend(self, name: str, text: str) -> bytes:
+    def _extend(self, name: str, text: str) -> None:
         if name not in self._streamed:
             self._charge(len(name) + _FIELD_OVERHEAD)
             self._streamed[name] = bytearray()
-        piece = text.encode("utf-8", "surrogatepass")
-        self._charge(len(piece))
-        self._reply.add_progress(len(piece))
-        self._streamed[name] += piece
-        return piece
+        for piece in utf8_slices(text):
+            self._charge(len(piece), self._counter.feed(piece) if name == "input" else 0)
+            self._reply.add_progress(len(piece))
+            self._streamed[name] += piece
 
     def _hold(self, value: object) -> None:
         encoded = json.dumps(value)

@@ -4,7 +4,8 @@ import attrs
 
 from ..._values import json
 from ..._values.messages import parse_arguments
-from ..reply import Draft, ReplyBuffer
+from ..draft import Draft, utf8_slices
+from ..reply import ReplyBuffer
 from .shapes import CallFragment, Function
 
 # Asking whether a call's arguments are whole parses them; a bound keeps the stream linear.
@@ -64,7 +65,7 @@ class CallAssembler:
 
 def _is_resent(call: _Call, arguments: str) -> bool:
     """Whether this is the finished call over again, as some servers send it last."""
-    same_size = len(call.draft) == len(arguments.encode("utf-8", "replace"))
+    same_size = len(call.draft) == sum(map(len, utf8_slices(arguments)))
     return same_size and arguments == call.draft.text and call.is_whole()
 
 

@@ -133,6 +133,12 @@ class ChatDecoder(Decoder):
         if not choice.finish_reason:
             return
         given = choice.finish_reason.lower()
+        if "malformed_function_call" in f"{given} {choice.native_finish_reason}".lower():  # Gemini
+            raise ModelError(
+                "The model wrote a malformed function call.",
+                kind="server",
+                details=failures.rejected_reply(""),
+            )
         if given not in _FINISH_REASONS:
             raise ModelError(
                 f"The reply ended with finish_reason {failures.printable(given, limit=100)!r}.",

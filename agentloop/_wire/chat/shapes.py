@@ -35,6 +35,7 @@ class Choice(msgspec.Struct, gc=False):
     delta: Delta | None = None
     message: Delta | None = None
     finish_reason: str | None = None
+    native_finish_reason: Any = None  # OpenRouter's
     usage: Any = None
     error: Any = None
 

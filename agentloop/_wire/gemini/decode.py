@@ -10,8 +10,9 @@ from ..._values.errors import ModelError, ModelErrorKind
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
+from ..draft import Draft, DraftKind
 from ..format import Decoder, token_count
-from ..reply import Draft, DraftKind, ReplyBuffer
+from ..reply import ReplyBuffer
 from ..sse import EventData
 from .shapes import Candidate, Chunk, as_chunk, parse_chunk
 
@@ -30,6 +31,7 @@ _FAILURES: dict[ModelErrorKind, str] = {
     "auth": "PUP_LIMITED_DISABLED",
 }
 _ERROR_KINDS = {name: kind for kind, names in _FAILURES.items() for name in names.split()}
+_BAD_CALLS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL")
 _TEXT_FIELDS = frozenset(("text", "thought", "thoughtSignature"))
 _COUNTS = (
     "promptTokenCount",
@@ -135,16 +137,16 @@ class GeminiDecoder(Decoder):
                 kind="protocol",
                 next_action='Remove "streamFunctionCallArguments" from extra_body=.',
             )
-        given_id, arguments = str(call.get("id") or ""), call.get("args")
+        given_id, arguments = str(call.get("id") or ""), call.pop("args", None)
         draft = self.reply.start_call(call.get("name") or "", id=given_id)
         if given_id:  # ours may differ, and an id that Gemini did not give is not sent
             part["id"] = given_id
         if part:
             draft.keep(part)
-        if arguments is not None:
-            draft.append(
-                arguments if isinstance(arguments, str) else json.dumps(arguments).decode()
-            )
+        if not isinstance(arguments, str | None):
+            arguments = json.dumps(arguments)  # in two steps, so that each frees the form before
+            arguments = arguments.decode()
+        draft.append(arguments or "")
 
     def _read_ending(self, candidate: Candidate, given: str) -> None:
         if given == "FINISH_REASON_UNSPECIFIED":  # the enum's zero: it has not finished
@@ -156,6 +158,7 @@ class GeminiDecoder(Decoder):
             raise ModelError(
                 f"The reply ended with finishReason {named!r}. {said}".rstrip(),
                 kind=_ERROR_KINDS.get(given, "protocol"),
+                details=failures.rejected_reply("") if given in _BAD_CALLS else None,
             )
         if self.reply.finish_reason == "stop":  # a later STOP does not undo a cut or a refusal
             self.reply.finish_reason = _FINISH_REASONS[given]

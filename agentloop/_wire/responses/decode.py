@@ -9,8 +9,9 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
+from ..draft import DraftKind
 from ..format import Decoder, token_count
-from ..reply import DraftKind, ReplyBuffer
+from ..reply import ReplyBuffer
 from ..sse import EventData
 from .items import Items
 
@@ -93,6 +94,9 @@ class ResponsesDecoder(Decoder):
             _raise_if_error(response)
             raise failures.no_reply_in(data)
         self._read_ending(response, "completed")
+
+    def may_repeat(self, data: EventData) -> bool:
+        return b'.delta"' not in data[:256] + data[-256:]  # the type is on one side of the text
 
     def _read_other(self, event: _Event, data: EventData) -> None:
         if event.type == "response.output_item.added":

@@ -10,7 +10,8 @@ from typing import Any
 import attrs
 
 from ..._values import json
-from ..reply import Draft, DraftKind, ReplyBuffer
+from ..draft import Draft, DraftKind
+from ..reply import ReplyBuffer
 
 _Json = dict[str, Any]
 _KINDS: dict[str, DraftKind] = {
