@@ -112,6 +112,10 @@ class Draft:
     def is_blank(self) -> bool:
         return not self._utf8 or self._utf8.isspace()
 
+    def head(self, size: int) -> str:
+        """The text in the first `size` bytes."""
+        return self._utf8[:size].decode("utf-8", "ignore")
+
     def append(self, text: str) -> None:
         """Add to the text, or to a call's JSON arguments, and queue the delta event."""
         if self.renamer is not None:
@@ -178,7 +182,8 @@ class Draft:
             self._meter.last_block = hash(encoded)  # a server tool's work, unless merely repeated
             self._meter.progress += len(encoded)
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Write out a half character that was held back."""
         if self._half:
             self._half = ""
             self.append("\ufffd")

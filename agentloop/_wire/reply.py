@@ -154,7 +154,7 @@ class ReplyBuffer:
     def close(self) -> None:
         """Write out any half character or tag held back, so the deltas add up to the text."""
         for draft in self._drafts:
-            draft._close()  # noqa: SLF001
+            draft.close()
         if self._meter.tags:
             self._meter.tags.release()
 
@@ -203,7 +203,7 @@ class ReplyBuffer:
         room = _OVERSIZED_HEAD if self.size > self._meter.max_bytes else self.size
         for draft in self._drafts:
             if draft.kind == "text" and len(draft) and room > 0:
-                parts.append(TextPart(draft._utf8[:room].decode("utf-8", "ignore")))  # noqa: SLF001
+                parts.append(TextPart(draft.head(room)))
                 room -= len(draft)
             elif draft.kind == "reasoning" and len(draft) <= room:
                 parts += _as_part(draft)
