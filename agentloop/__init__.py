@@ -1,5 +1,7 @@
 """An LLM agent loop on Trio's structured concurrency."""
 
+from ._hosts.crossings import LoopName
+from ._hosts.shared_loop import AsyncioLoop, open_asyncio
 from ._scheduler.handle import TurnHandle
 from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
@@ -7,6 +9,7 @@ from ._tools.definition import client_tool, tool
 from ._tools.tools import Approval, Tool
 from ._turn.agent import Agent
 from ._turn.hooks import Hook, ModelContext, ModelHook, NextModel, NextTool, ToolHook
+from ._turn.sync_turn import SyncTurn
 from ._turn.turn import Turn, TurnStatistics
 from ._values.errors import (
     AgentloopError,
@@ -76,6 +79,7 @@ __all__ = [
     "Approval",
     "Approve",
     "AssistantMessage",
+    "AsyncioLoop",
     "ConfigError",
     "Content",
     "ConversationBusyError",
@@ -90,6 +94,7 @@ __all__ = [
     "ImagePart",
     "LimitExceededError",
     "Limits",
+    "LoopName",
     "McpError",
     "MediaLeftOut",
     "Message",
@@ -122,6 +127,7 @@ __all__ = [
     "StepStarted",
     "StoreError",
     "SubagentEvent",
+    "SyncTurn",
     "TextDelta",
     "TextPart",
     "Tool",
@@ -150,6 +156,7 @@ __all__ = [
     "dump_messages",
     "load_event",
     "load_messages",
+    "open_asyncio",
     "open_scheduler",
     "tool",
 ]

@@ -25,6 +25,7 @@ LAYERS = [
     ["models"],
     ["_wire"],
     ["_http"],
+    ["_hosts"],
     ["_values"],
 ]
 DEPTHS = {name: depth for depth, row in enumerate(LAYERS) for name in row}
@@ -65,10 +66,10 @@ def module_of(path):
 
 
 def test_the_store_imports_only_values():
-    """It knows a running turn through a protocol, and the scheduler joins the two."""
+    """It knows a running turn through a protocol, and needs `_hosts` for asyncio callers."""
     files = [path for path in FILES if layer_of(path) == "store"]
     used = {name[1] for path in files for name in imports_of(path) if name[0] == "agentloop"}
-    assert used == {"store", "_values"}
+    assert used == {"store", "_hosts", "_values"}
 
 
 def test_no_import_goes_in_a_circle():

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Generic
 
+from .._hosts.crossings import either_loop
+from .._hosts.errands import ask_trio
 from .._turn.driver import Driver
 from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
@@ -25,12 +27,13 @@ class TurnHandle(Generic[OutputT]):
 
     def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
         """As `Turn.stop`. It also ends a turn that still waits for a slot."""
-        self._stop(str(reason), after_step)
+        ask_trio(self._driver.token, self._stop, str(reason), after_step)
 
     def steer(self, prompt: Prompt) -> bool:
         """As `Turn.steer`."""
-        return self._driver.steer(prompt)
+        return ask_trio(self._driver.token, self._driver.steer, prompt)
 
+    @either_loop
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended. This never raises the turn's error.
 

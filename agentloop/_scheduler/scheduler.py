@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 import attrs
 import trio
 
+from .._hosts.blocks import opens_block
+from .._hosts.crossings import either_loop, run_on_trio
+from .._hosts.errands import ask_trio
 from .._http.pool import Pool
 from .._turn.agent import Agent, DepsT, plan_of
 from .._turn.building import build_turn
 from .._turn.driver import Driver
 from .._turn.turn import Turn, open_turn
-from .._values.blocks import opens_block
 from .._values.errors import SchedulerClosedError
 from .._values.events import Event
 from .._values.groups import bare_errors
@@ -77,6 +79,7 @@ class Scheduler:
         self, nursery: trio.Nursery, admission: Admission, pool: Pool, store: "Store | None"
     ) -> None:
         self.store = store
+        self._token = trio.lowlevel.current_trio_token()
         self._nursery = nursery
         self._admission = admission
         self._pool = pool
@@ -174,7 +177,11 @@ class Scheduler:
         """
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
         request = TurnRequest(agent, start, deps, conversation_id, metadata)
-        return await self._start(*await request.prepare(self.store, is_independent=True))
+
+        async def begin() -> TurnHandle[OutputT]:
+            return await self._start(*await request.prepare(self.store, is_independent=True))
+
+        return await run_on_trio(begin, undo=_call_off)
 
     @overload
     async def resume_turn(
@@ -201,7 +208,11 @@ class Scheduler:
 
         require_agent(agent)
         recorder = recorder_of(require_store(self.store, "resume_turn"))
-        return await resume(self, agent, await InterruptedTurn.find(recorder, turn_id), deps)
+
+        async def begin() -> TurnHandle[OutputT]:
+            return await resume(self, agent, await InterruptedTurn.find(recorder, turn_id), deps)
+
+        return await run_on_trio(begin, undo=_call_off)
 
     def follow(
         self, turn_id: str, *, after: int = 0
@@ -215,10 +226,11 @@ class Scheduler:
         require_turn_id(turn_id)
         seat = self._admission.find(turn_id)
         if seat is not None:
-            seat.stop(str(reason), after_step)
+            ask_trio(self._token, seat.stop, str(reason), after_step)
         return seat is not None
 
     @trio.lowlevel.enable_ki_protection
+    @either_loop
     async def shutdown(self, *, grace: float = 0, reason: str = "shutdown") -> None:
         """Refuse new and waiting turns, and stop those still running after `grace` seconds.
 
@@ -294,6 +306,11 @@ class Scheduler:
     def _unseat(self, seat: Seat, status: TurnStatus) -> None:
         self._ended[status] += 1
         self._admission.leave(seat)
+
+
+async def _call_off(handle: TurnHandle[Any]) -> None:
+    handle.stop("cancelled")
+    await handle.wait()
 
 
 async def resume(

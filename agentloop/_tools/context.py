@@ -5,6 +5,7 @@ from typing import Any, Generic, Protocol
 import trio
 from typing_extensions import TypeVar
 
+from .._hosts.crossings import either_loop
 from .._values import json
 from .._values.errors import AgentloopError, too_large
 from .._values.events import CustomEvent, Event
@@ -85,6 +86,7 @@ class ToolContext(Generic[DepsT_co]):
         """Why the turn is stopping, set before any `finally` runs; `None` if it is not."""
         return self._turn.stop_reason
 
+    @either_loop
     async def emit(self, name: str, value: object = None) -> None:
         """Send a `CustomEvent` with a JSON snapshot of `value`.
 

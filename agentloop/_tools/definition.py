@@ -11,8 +11,9 @@ import attrs
 import trio
 from typing_extensions import ParamSpec, TypeVar
 
+from .._hosts.blocks import Block
+from .._hosts.crossings import LoopName
 from .._values import json
-from .._values.blocks import Block
 from .._values.errors import ConfigError, ToolDefinitionError, ToolError
 from .._wire.request import ToolSpec
 from .schema import located
@@ -36,6 +37,7 @@ class _Options(TypedDict, total=False):
     interruptible: bool
     needs_approval: Approval
     idempotent: bool
+    runs_on: LoopName | None
 
 
 @overload
@@ -57,6 +59,8 @@ def tool(fn: Any = None, **options: Any) -> Any:
         needs_approval: Pause the turn before it runs: a bool, or a sync or async function of
             `(ctx, arguments)`, which gets the arguments as the tool would.
         idempotent: Recovery after a crash may run it again.
+        runs_on: The loop that its async code needs, `"asyncio"` or `"trio"`. By default, that of
+            the turn's caller.
 
     Raises:
         ToolDefinitionError: The function, or one of its parameters, cannot work as a tool.

@@ -1,12 +1,12 @@
 """Calling a tool's function: in a task or a thread, within its timeout."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import trio
 
+from .._hosts.crossings import on_its_loop, resolve
 from .._values.errors import ToolError
 from .tools import Tool, is_async
 
@@ -14,10 +14,14 @@ from .tools import Tool, is_async
 @trio.lowlevel.disable_ki_protection
 async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
     if tool.timeout is None:
-        return await (bound() if is_async(tool) else _run_sync(tool, bound))
+        return await (
+            on_its_loop(bound(), tool.runs_on) if is_async(tool) else _run_sync(tool, bound)
+        )
     # The shield is bounded: a tool that is not interruptible always has a timeout.
     with trio.CancelScope(relative_deadline=tool.timeout, shield=not tool.interruptible):
-        return await (bound() if is_async(tool) else _run_sync(tool, bound))
+        return await (
+            on_its_loop(bound(), tool.runs_on) if is_async(tool) else _run_sync(tool, bound)
+        )
     raise ToolError(
         f"The call timed out after {tool.timeout:g} s and may have had effects. "
         "Ask for less at a time, or go on without it."
@@ -25,8 +29,7 @@ async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
 
 
 async def _run_sync(tool: Tool, bound: Callable[[], Any]) -> object:
-    value = await _in_thread(bound, f"tool:{tool.name}")
-    return await value if inspect.isawaitable(value) else value
+    return await resolve(await _in_thread(bound, f"tool:{tool.name}"), tool.runs_on)
 
 
 async def _in_thread(bound: Callable[[], Any], name: str) -> object:

@@ -11,6 +11,7 @@ import attrs
 import trio
 from typing_extensions import ParamSpec, TypeVar
 
+from .._hosts.crossings import LoopName
 from .._values.errors import ConfigError, ToolError
 from .._values.limits import require_seconds
 from .._wire.request import ToolSpec
@@ -47,6 +48,7 @@ class Tool(Generic[P, R]):
     interruptible: bool = True
     needs_approval: Approval = False
     idempotent: bool = False
+    runs_on: LoopName | None = None
     runs_on_client: bool = False
     _binder: Binder
     _needs_instance: bool = False
@@ -63,6 +65,11 @@ class Tool(Generic[P, R]):
             raise ConfigError(
                 f"Tool {self.name!r} has needs_approval={self.needs_approval!r}.",
                 next_action="Set needs_approval to a bool, or a function of (ctx, arguments).",
+            )
+        if self.runs_on not in (None, "asyncio", "trio"):
+            raise ConfigError(
+                f"Tool {self.name!r} has runs_on={self.runs_on!r}.",
+                next_action='Set runs_on to "asyncio" or "trio", or leave it out.',
             )
         if not self.interruptible and self.timeout in (None, math.inf):
             raise ConfigError(

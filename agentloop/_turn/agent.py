@@ -1,7 +1,8 @@
 """An agent: a model, its tools and its limits, as one frozen value."""
 
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
 
@@ -9,6 +10,8 @@ import attrs
 import trio
 from typing_extensions import TypeVar
 
+from .._hosts.crossings import either_loop
+from .._hosts.sync import run_sync
 from .._tools.context import ToolContext
 from .._tools.definition import as_tools, tool
 from .._tools.output import OutputReader
@@ -27,6 +30,7 @@ from .driver import Driver
 from .family import current_parent
 from .hooks import Hook, as_hooks, methods_of, takes_arguments
 from .plan import Plan
+from .sync_turn import SyncTurn, open_turn_sync
 from .turn import Turn, open_turn
 
 if TYPE_CHECKING:
@@ -215,6 +219,7 @@ class Agent(Generic[DepsT, OutputT]):
         self, prompt: Prompt | None, *, deps: DepsT, **options: Unpack[TurnOptions]
     ) -> TurnResult[OutputT]: ...
 
+    @either_loop
     async def run(
         self,
         prompt: Prompt | None,
@@ -232,6 +237,38 @@ class Agent(Generic[DepsT, OutputT]):
                 return await turn.wait()
             finally:
                 del turn  # or this frame, the turn and its error form a cycle
+
+    @overload
+    def run_sync(
+        self: "Agent[None, OutputT]", prompt: Prompt | None, **options: Unpack[TurnOptions]
+    ) -> TurnResult[OutputT]: ...
+
+    @overload
+    def run_sync(
+        self, prompt: Prompt | None, *, deps: DepsT, **options: Unpack[TurnOptions]
+    ) -> TurnResult[OutputT]: ...
+
+    def run_sync(
+        self, prompt: Prompt | None, *, deps: Any = None, **options: Unpack[TurnOptions]
+    ) -> TurnResult[OutputT]:
+        """`run` for code with no event loop. Ctrl-C stops the turn and waits for it."""
+        return run_sync(functools.partial(self.run, prompt, deps=deps, **options))
+
+    @overload
+    def open_turn_sync(
+        self: "Agent[None, OutputT]", prompt: Prompt | None, **options: Unpack[TurnOptions]
+    ) -> AbstractContextManager[SyncTurn[OutputT], None]: ...
+
+    @overload
+    def open_turn_sync(
+        self, prompt: Prompt | None, *, deps: DepsT, **options: Unpack[TurnOptions]
+    ) -> AbstractContextManager[SyncTurn[OutputT], None]: ...
+
+    def open_turn_sync(
+        self, prompt: Prompt | None, *, deps: Any = None, **options: Unpack[TurnOptions]
+    ) -> AbstractContextManager[SyncTurn[OutputT], Any]:
+        """`open_turn` for code with no event loop, in a plain `with` block."""
+        return open_turn_sync(self.open_turn(prompt, deps=deps, **options))
 
 
 def plan_of(agent: Agent[Any, Any]) -> Plan:

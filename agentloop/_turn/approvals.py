@@ -1,12 +1,12 @@
 """Which calls must wait for the caller, and what the caller's answers do to them."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import trio
 
+from .._hosts.crossings import resolve
 from .._tools.context import ToolContext, forbid_events
 from .._tools.results import to_content
 from .._tools.tools import Tool, can_pause, read_arguments
@@ -46,8 +46,7 @@ async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> Pen
         context: ToolContext = ToolContext(state, call)
         forbid_events(context)
         try:
-            verdict = tool.needs_approval(context, values)
-            if not (await verdict if inspect.isawaitable(verdict) else verdict):
+            if not await resolve(tool.needs_approval(context, values), tool.runs_on):
                 return None
         except Exception:
             logger.exception("The needs_approval of tool %r failed, so it is asked", call.name)

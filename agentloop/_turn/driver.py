@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import trio
 
+from .._hosts.context import LoopKeeper, loop_keeper
 from .._http.connections import Connections
 from .._http.pool import Pool
 from .._values.errors import AgentloopError
@@ -31,6 +32,7 @@ class Driver:
 
     def __init__(self, plan: Plan, state: TurnState, *, was_asking: bool) -> None:
         self.id = state.id
+        self.token = trio.lowlevel.current_trio_token()
         self.lifecycle = state.lifecycle
         self.outbox = state.outbox
         self.result: TurnResult[Any] | None = None
@@ -117,6 +119,7 @@ class Driver:
     @trio.lowlevel.enable_ki_protection  # or Ctrl-C could skip the ending, which others wait for
     async def drive(self) -> None:
         connections = Connections(self._state.borrowed.pool)
+        loop_keeper.set(keeper := LoopKeeper())
         watchers = self._start_watchers()
         try:
             with self.lifecycle.scope, bare_errors():
@@ -128,6 +131,7 @@ class Driver:
         finally:
             try:
                 await connections.aclose()
+                await keeper.aclose()
             finally:
                 self._end(await self._settle(), watchers)
 

@@ -5,6 +5,7 @@ from typing import Any
 import attrs
 import trio
 
+from .._hosts.crossings import loop_needed_by
 from .._tools.context import ToolContext, forbid_events
 from .._tools.invoking import invoke
 from .._tools.results import to_content
@@ -111,8 +112,8 @@ def _explain(call: ToolCall, error: BaseException) -> str:
     if isinstance(error, ToolError):
         return str(error)
     hint = ""
-    if isinstance(error, RuntimeError) and "no running event loop" in str(error):
-        hint = ". Tools run on Trio: call asyncio code from a sync tool, with asyncio.run"
+    if loop := loop_needed_by(error):
+        hint = f'. It seems to use a library for {loop}: make it with tool(fn, runs_on="{loop}")'
     logger.error("Tool %r failed in call %r%s", call.name, call.id, hint, exc_info=error)
     # Only the class name: the exception's text may hold secrets.
     return f"The tool failed with {type(error).__name__}. Try another way, or tell the user."

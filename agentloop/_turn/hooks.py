@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import trio
 
+from .._hosts.crossings import call_back, resolve
 from .._tools.context import DepsT_co, ToolContext
 from .._values.errors import ConfigError
 from .._values.groups import lone_errors
@@ -139,12 +140,16 @@ def chain(
 
 @trio.lowlevel.disable_ki_protection
 async def _through(
-    method: Any, ctx: object, call_next: object, gives: type[R], seen: Callable[[T], None], value: T
+    method: Any,
+    ctx: object,
+    call_next: Callable[[T], Awaitable[R]],
+    gives: type[R],
+    seen: Callable[[T], None],
+    value: T,
 ) -> R:
     seen(value)
     with lone_errors():  # or a hook's nursery would hide a ModelError from retries and outer hooks
-        given = method(ctx, value, call_next)
-        result = await given if inspect.isawaitable(given) else given
+        result = await resolve(method(ctx, value, functools.partial(call_back, call_next)))
     if not isinstance(result, gives):
         raise ConfigError(
             f"{getattr(method, '__qualname__', 'A hook')} returned a {type(result).__name__}.",

@@ -1,9 +1,8 @@
 """The agent loop: ask the model, answer its calls, and go on until it has nothing to call."""
 
-import inspect
-
 import trio
 
+from .._hosts.crossings import resolve
 from .._http.connections import Connections
 from .._tools.shapes import MismatchError
 from .._values.errors import ConfigError, unfinished_output
@@ -124,7 +123,7 @@ class Loop:
     async def _write_instructions(self) -> str:
         source = self._plan.instructions
         written = source if isinstance(source, str) else source(self._state.deps)
-        text: object = await written if inspect.isawaitable(written) else written
+        text: object = await resolve(written)
         if not isinstance(text, str):
             raise ConfigError(
                 f"The instructions function returned a {type(text).__name__}.",

@@ -12,7 +12,7 @@ Invariants:
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import trio
@@ -51,6 +51,8 @@ class Outbox:
         self._tail: deque[Event] = deque()
         self._last: TurnFinished | None = None
         self._room = trio.lowlevel.ParkingLot()
+        self._is_closed = False
+        self._readers: dict[Callable[[], object], None] = {}  # those not on Trio, while they wait
         self._discarders = 0
         self._read_since_yield = 0
 
@@ -116,6 +118,8 @@ class Outbox:
         else:
             self._sender.send_nowait(event)
         self.unread += 1
+        if self._readers:
+            self._wake_readers()
 
     def wake_senders(self) -> None:
         self._room.unpark_all()
@@ -126,8 +130,9 @@ class Outbox:
         self._stamp(last)
         self._last = last
         self._sender.close()
-        self._stopping = True
+        self._is_closed = self._stopping = True
         self._room.unpark_all()
+        self._wake_readers()
 
     def _stamp(self, event: Event) -> None:
         # Nobody has seen the event yet, so it is still ours to complete.
@@ -159,6 +164,24 @@ class Outbox:
         if self._room:
             self._room.unpark()
         return event
+
+    def take(self, wake: Callable[[], object]) -> Event | None:
+        """`receive` for a reader that is not on Trio. After `None`, `wake` says to try again."""
+        if (event := self._take()) is not None:
+            return event
+        if self._is_closed:
+            return self._take_last()
+        self._room.unpark_all()
+        self._readers[wake] = None
+        return None
+
+    def forget_reader(self, wake: Callable[[], object]) -> None:
+        self._readers.pop(wake, None)
+
+    def _wake_readers(self) -> None:
+        readers, self._readers = list(self._readers), {}
+        for wake in readers:
+            wake()
 
     def _take(self) -> Event | None:
         try:

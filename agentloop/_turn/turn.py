@@ -7,7 +7,9 @@ from typing import Any, Generic, Self
 import attrs
 import trio
 
-from .._values.blocks import opens_block
+from .._hosts.blocks import opens_block
+from .._hosts.crossings import either_loop, take_from_trio
+from .._hosts.errands import ask_trio
 from .._values.errors import AgentloopError
 from .._values.events import Event
 from .._values.groups import bare_errors
@@ -53,7 +55,9 @@ class Turn(Generic[OutputT]):
         return self
 
     def __anext__(self) -> Awaitable[Event]:
-        return self._outbox.receive()
+        if trio.lowlevel.in_trio_task():
+            return self._outbox.receive()
+        return take_from_trio(self._driver.token, self._outbox.take, self._outbox.forget_reader)
 
     @property
     def id(self) -> str:
@@ -78,7 +82,7 @@ class Turn(Generic[OutputT]):
         With `after_step`, the current reply and its tools finish first, unless a plain `stop()`
         follows.
         """
-        self._driver.stop(str(reason), after_step)
+        ask_trio(self._driver.token, self._driver.stop, str(reason), after_step)
 
     def steer(self, prompt: Prompt) -> bool:
         """Add a user message before the next model call, forcing one if need be.
@@ -86,8 +90,9 @@ class Turn(Generic[OutputT]):
         False if the turn is ending or on its last step, or 16 such messages are waiting. What is
         accepted always ends up in the history.
         """
-        return self._driver.steer(prompt)
+        return ask_trio(self._driver.token, self._driver.steer, prompt)
 
+    @either_loop
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended, discarding every event but `TurnFinished`.
 
@@ -99,6 +104,9 @@ class Turn(Generic[OutputT]):
 
     def statistics(self) -> TurnStatistics:
         """What the turn is doing now."""
+        return ask_trio(self._driver.token, self._count)
+
+    def _count(self) -> TurnStatistics:
         outbox = self._outbox
         return TurnStatistics(
             step=outbox.step,
@@ -108,6 +116,10 @@ class Turn(Generic[OutputT]):
             events_dropped=outbox.dropped,
             senders_waiting=outbox.senders_waiting,
         )
+
+
+def driver_of(turn: Turn[Any]) -> Driver:
+    return turn._driver  # noqa: SLF001
 
 
 @opens_block

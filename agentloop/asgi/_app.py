@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import attrs
 import trio
 
+from .._hosts.crossings import either_loop, on_its_loop
 from .._turn.agent import Agent
 from .._values.errors import AgentloopError, ConfigError
 from .._values.limits import require_count, require_seconds
@@ -41,7 +42,7 @@ def create_app(
     keep_alive: float = 15,
     client_timeout: float = 60,
 ) -> App:
-    """An ASGI app that serves `agent` over AG-UI. It must run on Trio.
+    """An ASGI app that serves `agent` over AG-UI. It runs on Trio or asyncio.
 
     Args:
         agent: What every turn runs.
@@ -86,6 +87,12 @@ class _App:
     _starting: WeakValueDictionary[str, trio.Lock] = attrs.field(factory=WeakValueDictionary)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._serve(
+            scope, lambda: on_its_loop(receive()), lambda message: on_its_loop(send(message))
+        )
+
+    @either_loop
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             for phase in ("startup", "shutdown"):
                 await receive()
@@ -126,7 +133,9 @@ class _App:
         return await self._rejoin(exchange, turns, latest)
 
     async def _identify(self, request: HTTPRequest) -> Caller:
-        caller: object = await self.authenticate(request) if self.authenticate else ANONYMOUS
+        caller: object = ANONYMOUS
+        if self.authenticate is not None:
+            caller = await on_its_loop(self.authenticate(request))
         if caller is None:
             raise Refusal(
                 401,

@@ -8,6 +8,7 @@ import trio
 from mcp import types
 from opentelemetry import trace
 
+from .._hosts.crossings import either_loop
 from .._tools.context import ToolContext
 from .._values.errors import PayloadTooLargeError, ToolError
 from .._values.groups import bare_errors
@@ -19,6 +20,7 @@ _MAX_WAITING_REPORTS = 256
 _MAX_REPORT_CHARS = 4096
 
 
+@either_loop
 async def call_tool(
     session: Session, name: str, arguments: dict[str, Any], ctx: ToolContext[Any]
 ) -> list[Content] | str:

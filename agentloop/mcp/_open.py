@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import trio
 
+from .._hosts.blocks import opens_block
 from .._tools.tools import Tool
-from .._values.blocks import opens_block
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds

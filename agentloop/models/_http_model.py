@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 
+from .._hosts.crossings import either_loop
 from .._http.connections import Connections
 from .._values import json
 from .._values.errors import (
@@ -153,6 +154,7 @@ class HTTPModel(abc.ABC):
     def _decoder(self, reply: ReplyBuffer) -> Decoder:
         """A decoder for one response."""
 
+    @either_loop
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
         try:

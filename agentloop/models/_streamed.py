@@ -5,6 +5,7 @@ from typing import Protocol
 
 import trio
 
+from .._hosts.crossings import either_loop
 from .._http.connections import Connections
 from .._values.errors import ConfigError
 from .._values.events import Event
@@ -43,6 +44,7 @@ class StreamedReply(ReplyBuffer):
         self.history_cache = history_cache
         self._sink = sink
 
+    @either_loop
     async def flush(self) -> None:
         """Send the deltas written so far, waiting for a slow consumer. A full checkpoint."""
         await trio.lowlevel.checkpoint()

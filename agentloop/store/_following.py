@@ -9,6 +9,7 @@ from typing import Self
 
 import trio
 
+from .._hosts.crossings import either_loop
 from .._values.events import Event, TurnFinished
 from ._database import Database
 from ._reads import events_after
@@ -61,17 +62,23 @@ class Follower:
         return self
 
     async def __anext__(self) -> Event:
-        await trio.lowlevel.checkpoint_if_cancelled()
-        while not self._page:
-            if self._has_ended:
-                raise StopAsyncIteration
+        if trio.lowlevel.in_trio_task():
+            await trio.lowlevel.checkpoint_if_cancelled()
+        if not self._page:
+            await self._wait_for_page()
+        if not self._page:
+            raise StopAsyncIteration
+        return self._page.popleft()
+
+    @either_loop
+    async def _wait_for_page(self) -> None:
+        while not (self._page or self._has_ended):
             # Watching from before the read, so that nothing falls between the two.
             with self._signals.watch(self._turn_id) as changed:
                 await self.fetch()
                 if not (self._page or self._has_ended):
                     poll = self._database.backend.poll_seconds
                     await wait_for_news(changed, None if self._turn_id in self._own else poll)
-        return self._page.popleft()
 
     async def fetch(self) -> None:
         page, was_over = await self._database.read(

@@ -9,7 +9,8 @@ from typing import Self
 
 import trio
 
-from .._values.blocks import opens_block
+from .._hosts.blocks import opens_block
+from .._hosts.crossings import either_loop
 from .._values.errors import ConfigError
 from .._values.events import Event
 from .._values.extras import needs_extra
@@ -47,6 +48,7 @@ class Store:
         require_count("page_size", page_size)
         return _Messages(self, conversation_id, page_size)
 
+    @either_loop
     async def read_messages(
         self, conversation_id: str, *, after: int = 0, limit: int = 100
     ) -> list[StoredMessage]:
@@ -56,6 +58,7 @@ class Store:
             lambda db: _reads.messages_after(db, conversation_id, after, limit)
         )
 
+    @either_loop
     async def read_events(self, turn_id: str, *, after: int = 0) -> list[StoredEvent]:
         """A page of the events whose `seq` follows `after`. An empty page is the end so far."""
         _check_page("turn_id", turn_id, after)
@@ -73,17 +76,20 @@ class Store:
         await follower.fetch()
         yield follower
 
+    @either_loop
     async def get_turn(self, turn_id: str) -> TurnRecord | None:
         """The turn with this id, if there is one."""
         require_id("turn_id", turn_id)
         return next(iter(await self._turns("id = ?", turn_id)), None)
 
+    @either_loop
     async def latest_turn(self, conversation_id: str) -> TurnRecord | None:
         """The conversation's newest turn, if it has any."""
         require_id("conversation_id", conversation_id)
         row = await self._database.read(lambda db: _reads.latest_turn(db, conversation_id))
         return row.record if row else None
 
+    @either_loop
     async def read_turns(
         self, conversation_id: str, *, after: int = 0, limit: int = 100
     ) -> list[TurnRecord]:
@@ -92,6 +98,7 @@ class Store:
         clause = "conversation_id = ? AND number > ? ORDER BY number LIMIT ?"
         return await self._turns(clause, conversation_id, after, limit)
 
+    @either_loop
     async def read_conversations(self, *, after: str = "", limit: int = 100) -> list[str]:
         """The ids of the conversations that follow `after`, in the database's order."""
         _check_page("after", after or "first", 0, limit)
@@ -99,6 +106,7 @@ class Store:
         rows = await self._database.read(lambda db: db.execute(sql, [after, limit]))
         return [row[0] for row in rows]
 
+    @either_loop
     async def interrupted_turns(self, *, limit: int = 1000) -> list[TurnRecord]:
         """The oldest turns that have not ended, and whose owner has gone silent."""
         require_count("limit", limit)
@@ -112,6 +120,7 @@ class Store:
         )
         return [row.record for row in rows if row.record.status == "interrupted"][:limit]
 
+    @either_loop
     async def request_stop(
         self, turn_id: str, reason: str = "stopped", *, after_step: bool = False
     ) -> bool:
@@ -132,6 +141,7 @@ class Store:
         self._signals.fire(turn_id)
         return found
 
+    @either_loop
     async def prune(self, *, older_than: float) -> int:
         """Delete the events of turns that ended `older_than` seconds ago, and count those turns.
 
@@ -148,6 +158,7 @@ class Store:
             total += count
         return total
 
+    @either_loop
     async def delete_conversation(self, conversation_id: str) -> bool:
         """Delete a conversation with its turns and their events. False if there is none.
 
@@ -192,7 +203,8 @@ class _Messages:
         return self
 
     async def __anext__(self) -> Message:
-        await trio.lowlevel.checkpoint_if_cancelled()
+        if trio.lowlevel.in_trio_task():
+            await trio.lowlevel.checkpoint_if_cancelled()
         if not self._page:
             self._page.extend(await self._read(after=self._after))
         if not self._page:

@@ -9,11 +9,11 @@ import trio
 from temporalio.exceptions import TemporalError
 from trio_util import AsyncValue
 
+from .._hosts.blocks import opens_block
 from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
 from .._tools.tools import spec_of
 from .._turn.agent import Agent, DepsT, plan_of
 from .._values import json
-from .._values.blocks import opens_block
 from .._values.errors import SchedulerClosedError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors

@@ -11,10 +11,10 @@ import temporalio.client
 import temporalio.worker
 import trio
 
+from .._hosts.blocks import opens_block
 from .._scheduler.scheduler import SchedulerStatistics, open_scheduler
 from .._turn.agent import Agent, plan_of
 from .._turn.hooks import takes_arguments
-from .._values.blocks import opens_block
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds

@@ -4,6 +4,7 @@ import copy
 
 import trio
 
+from .._hosts.crossings import either_loop
 from .._values.messages import ReasoningPart
 from .._values.usage import Usage
 from .._wire.request import Request
@@ -58,6 +59,7 @@ class ScriptedModel:
     def __repr__(self) -> str:
         return f"ScriptedModel(name={self.name!r})"
 
+    @either_loop
     async def respond(self, request: Request, reply: Reply) -> None:
         """Play the next reply into `reply`."""
         await trio.lowlevel.checkpoint_if_cancelled()

@@ -1,12 +1,12 @@
 """Scripts: what a fake model says, whichever way it is asked."""
 
-import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias, get_args
 
 import attrs
 
+from .._hosts.crossings import resolve
 from .._values import json
 from .._values.errors import AgentloopError, ConfigError, HistoryError, ModelError
 from .._values.limits import require_seconds
@@ -121,8 +121,7 @@ class Script:
 
     async def reply_to(self, request: Request) -> tuple[Item, ...]:
         if self.record:
-            # Without the turn's connections and encoded messages, which must end with it.
-            self.requests.append(attrs.evolve(request))
+            self.requests.append(request)
         try:
             check_history(request.messages)
         except HistoryError as error:
@@ -130,8 +129,7 @@ class Script:
                 error.message, kind="bad_request", status=400, next_action=error.next_action
             ) from None
         if self._function is not None:
-            reply = self._function(request)
-            return _as_items(await reply if inspect.isawaitable(reply) else reply)
+            return _as_items(await resolve(self._function(request)))
         if not self._replies:
             raise ScriptExhaustedError(
                 f"The script ran out of replies: it has {self._length}, and another was asked for.",

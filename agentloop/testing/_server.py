@@ -8,7 +8,8 @@ import h11
 import trio
 from trio_util import AsyncValue
 
-from .._values.blocks import opens_block
+from .._hosts.blocks import opens_block
+from .._hosts.crossings import either_loop
 from .._values.errors import ModelError
 from .._values.groups import bare_errors
 from .._values.limits import Limits, require_count
@@ -56,6 +57,7 @@ class ModelServer:
         """How many connections are open now."""
         return int(self._open.value)
 
+    @either_loop
     async def wait_disconnected(self) -> None:
         """Wait until no connection is open."""
         await self._open.wait_value(0)

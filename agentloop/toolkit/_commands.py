@@ -9,6 +9,7 @@ from typing import IO, Any
 import attrs
 import trio
 
+from .._hosts.crossings import either_loop
 from .._tools.context import ToolContext
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
@@ -44,6 +45,7 @@ class CommandResult:
     timed_out: bool = False
 
 
+@either_loop
 async def run_command(
     argv: Sequence[StrPath],
     *,

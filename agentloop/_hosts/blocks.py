@@ -8,20 +8,10 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import trio
 
-from .errors import ConfigError
+from .crossings import block_for_asyncio
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def _require_trio() -> None:
-    if not trio.lowlevel.in_trio_task():
-        raise ConfigError(
-            "agentloop runs on Trio, and this code is not in a Trio task.",
-            code="not_trio",
-            next_action="Start it with trio.run(main). From asyncio, use "
-            "`await asyncio.to_thread(trio.run, main)`.",
-        )
 
 
 class Block:
@@ -35,9 +25,10 @@ class Block:
     # Ctrl-C waits for a checkpoint in these, or it could leave a block half entered or never left.
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> Any:
-        _require_trio()
         if self._is_used:
             raise RuntimeError(f"This block has been entered before. Call {self.name}(...) again.")
+        if not trio.lowlevel.in_trio_task():
+            self._inner = block_for_asyncio(self._inner)
         self._is_used = True
         return await self._inner.__aenter__()
 
@@ -60,7 +51,7 @@ class Block:
 def opens_block(
     function: Callable[P, AsyncIterator[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T, None]]:
-    """As `contextlib.asynccontextmanager`, for one that needs Trio and swallows no exception."""
+    """As `asynccontextmanager`, for Trio code that swallows no error. asyncio may enter it too."""
     make, name = contextlib.asynccontextmanager(function), function.__name__.lstrip("_")
 
     @functools.wraps(function)

@@ -1,0 +1,37 @@
+"""What a crossing needs to know of the code that led to it. Each crossing copies the context."""
+
+import contextvars
+from collections.abc import Awaitable, Callable
+
+import trio
+
+# The Trio run in which the caller counts as being on asyncio. It names the run because a thread
+# inherits this variable, and may start a Trio run of its own.
+asyncio_caller = contextvars.ContextVar[trio.lowlevel.TrioToken | None](
+    "agentloop.asyncio_caller", default=None
+)
+
+
+class LoopKeeper:
+    """Keeps the asyncio loop that a turn's tools share from their first use to the turn's end."""
+
+    __slots__ = ("_release", "_token")
+
+    def __init__(self) -> None:
+        self._token: trio.lowlevel.TrioToken | None = trio.lowlevel.current_trio_token()
+        self._release: Callable[[], Awaitable[None]] | None = None
+
+    def adopt(self, release: Callable[[], Awaitable[None]]) -> bool:
+        """Take over one use of the loop. False if it has one already, or its turn is over."""
+        if self._release is None and self._token is trio.lowlevel.current_trio_token():
+            self._release = release
+            return True
+        return False
+
+    async def aclose(self) -> None:
+        release, self._release, self._token = self._release, None, None
+        if release is not None:
+            await release()
+
+
+loop_keeper = contextvars.ContextVar[LoopKeeper | None]("agentloop.loop_keeper", default=None)

@@ -1,0 +1,196 @@
+"""Trio awaits asyncio: on the host's loop if there is one, or else on one thread for each run."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import trio
+
+from .._values.groups import bare_errors
+from .context import loop_keeper
+from .errands import tell_trio
+
+T = TypeVar("T")
+
+_JOIN_SECONDS = 5
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+class Link:
+    """An asyncio loop and the Trio run that it is paired with. Each finds the other by this."""
+
+    token: trio.lowlevel.TrioToken
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+
+    def tell_asyncio(self, callback: Callable[[], object], *, may_be_at_once: bool = True) -> None:
+        """From any thread, without waiting. The callback must not raise."""
+        if running_loop() is not self.loop:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(callback, context=contextvars.Context())
+        elif may_be_at_once:
+            callback()
+        else:
+            self.loop.call_soon(callback, context=contextvars.Context())
+
+
+link_of_loop: dict[asyncio.AbstractEventLoop | None, Link] = {}
+link_of_run = trio.lowlevel.RunVar[Link | None]("agentloop.link", None)
+
+
+class _SideLoop(Link):
+    """The asyncio loop of a Trio run that has no asyncio host. It lasts while it has users."""
+
+    def __init__(self) -> None:
+        super().__init__(asyncio.new_event_loop())
+        self.token = trio.lowlevel.current_trio_token()
+        self.users = 0
+        self._is_ending = asyncio.Event()
+        self._thread = threading.Thread(
+            target=contextvars.Context().run,
+            args=[self._serve],
+            name="agentloop asyncio",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def _serve(self) -> None:
+        link_of_loop[self.loop] = self
+        try:
+            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+                runner.run(self._is_ending.wait())
+        finally:
+            del link_of_loop[self.loop]
+
+    async def release(self) -> None:
+        self.users -= 1
+        if not self.users:
+            link_of_run.set(None)
+            self.tell_asyncio(self._is_ending.set)
+            with trio.CancelScope(shield=True):
+                limiter = trio.CapacityLimiter(1)  # so that the host's threads cannot hold it up
+                await trio.to_thread.run_sync(self._thread.join, _JOIN_SECONDS, limiter=limiter)
+
+
+@contextlib.asynccontextmanager
+async def using_asyncio() -> AsyncIterator[Link]:
+    """This Trio run's link. If a turn is the user, the loop lasts until that turn ends."""
+    if (link := link_of_run.get()) is None:
+        link_of_run.set(link := _SideLoop())
+    if not isinstance(link, _SideLoop):
+        yield link
+        return
+    keeper = loop_keeper.get()
+    link.users += 2 if keeper is not None and keeper.adopt(link.release) else 1
+    try:
+        yield link
+    finally:
+        await link.release()
+
+
+class Visit:
+    """An asyncio task that runs for a Trio task, and is cancelled at most once on its behalf.
+
+    Attributes:
+        nursery: Where it may call back into the Trio task's own tree, as `call_next` must.
+    """
+
+    def __init__(self, link: Link, awaitable: Awaitable[Any]) -> None:
+        self.nursery: trio.Nursery | None = None
+        self.link = link
+        self._ended = trio.Event()
+        self.values: list[object] = []
+        self.errors: list[BaseException] = []
+        self._awaitable: Awaitable[Any] | None = awaitable
+        self._task: asyncio.Task[None] | None = None
+        self._calls_back = 0
+        self._is_cancel_due = self._is_cancelled = False
+
+    async def make(self, nursery: trio.Nursery) -> None:
+        self.nursery = nursery
+        # Later, or an eager task factory would begin the code inside this Trio task.
+        start = functools.partial(self._start, contextvars.copy_context())
+        self.link.tell_asyncio(start, may_be_at_once=False)
+        try:
+            await self._ended.wait()
+        except BaseException:
+            self.link.tell_asyncio(self.cancel)
+            # As unbounded as any wait for cancelled code, which a stop reports if it is slow.
+            with trio.CancelScope(shield=True):
+                await self._ended.wait()
+            raise
+        finally:
+            self.nursery = None
+            nursery.cancel_scope.cancel()
+
+    def _start(self, context: contextvars.Context) -> None:
+        context.run(current_visit.set, self)
+        self._task = self.link.loop.create_task(self._run(), context=context)
+        self._task.add_done_callback(self._end, context=contextvars.Context())
+        if self._is_cancel_due:
+            self.cancel()
+
+    async def _run(self) -> None:
+        try:
+            assert self._awaitable is not None
+            self.values.append(await self._awaitable)
+        except BaseException as error:  # even an exit, which would otherwise end the loop
+            self.errors.append(error)
+
+    def _end(self, _: object) -> None:
+        if inspect.iscoroutine(self._awaitable):
+            self._awaitable.close()  # it was never begun, if the task was cancelled at once
+        self._awaitable = self._task = None
+        tell_trio(self.link.token, self._ended.set)
+
+    def cancel(self, *, now: bool = False) -> None:
+        """Held back during a call back, so that a hook still sees a result that beat the stop."""
+        self._is_cancel_due = True
+        if self._task is not None and not self._is_cancelled and (now or not self._calls_back):
+            self._is_cancelled = True
+            self._task.cancel()
+
+    def begin_call_back(self) -> None:
+        self._calls_back += 1
+
+    def end_call_back(self) -> None:
+        self._calls_back -= 1
+        if self._is_cancel_due:
+            self.link.loop.call_soon(self.cancel)
+
+
+current_visit = contextvars.ContextVar[Visit | None]("agentloop.visit", default=None)
+
+
+async def run_on_asyncio(awaitable: Awaitable[T]) -> T:
+    """From Trio. A cancellation is passed on, and then waits for the asyncio code to end.
+
+    What that code returns is returned, even then: the next checkpoint raises `Cancelled`.
+    """
+    async with using_asyncio() as link:
+        visit = Visit(link, awaitable)
+        with contextlib.suppress(trio.Cancelled), bare_errors():  # raised again below
+            async with trio.open_nursery() as nursery:
+                await visit.make(nursery)
+    if visit.values:
+        return visit.values.pop()  # type: ignore[return-value]
+    if visit.errors and not isinstance(visit.errors[0], asyncio.CancelledError):
+        raise visit.errors.pop()
+    try:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        cause = visit.errors.pop() if visit.errors else None
+        raise RuntimeError("Its asyncio task was cancelled, and not by its caller.") from cause
+    finally:
+        visit.errors.clear()

@@ -1,0 +1,81 @@
+"""A turn as a caller with no event loop sees it."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Generic, Self
+
+import trio
+
+from .._hosts.errands import ask_trio
+from .._hosts.sync import enter_sync, wait_in
+from .._values.events import Event
+from .._values.messages import Prompt
+from .._values.results import OutputT, TurnResult
+from .turn import Turn, TurnStatistics, driver_of
+
+
+class SyncTurn(Generic[OutputT]):
+    """What `open_turn_sync` gives: a `Turn` with plain `for` and `wait()`, for any thread."""
+
+    def __init__(self, turn: Turn[OutputT]) -> None:
+        self._turn = turn
+
+    def __repr__(self) -> str:
+        return repr(self._turn)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        driver, woken = driver_of(self._turn), threading.Event()
+        try:
+            while (event := ask_trio(driver.token, driver.outbox.take, woken.set)) is None:
+                woken.wait()
+                woken.clear()
+        except StopAsyncIteration:
+            raise StopIteration from None
+        finally:
+            driver.outbox.forget_reader(woken.set)
+        return event
+
+    @property
+    def id(self) -> str:
+        """As `Turn.id`."""
+        return self._turn.id
+
+    @property
+    def result(self) -> TurnResult[OutputT]:
+        """As `Turn.result`."""
+        return self._turn.result
+
+    def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
+        """As `Turn.stop`."""
+        self._turn.stop(reason, after_step=after_step)
+
+    def steer(self, prompt: Prompt) -> bool:
+        """As `Turn.steer`."""
+        return self._turn.steer(prompt)
+
+    def wait(self) -> TurnResult[OutputT]:
+        """As `Turn.wait`."""
+        driver = driver_of(self._turn)
+        with contextlib.suppress(trio.RunFinishedError):  # then so has the turn
+            wait_in(driver.token, self._turn.wait)
+        return self.result
+
+    def statistics(self) -> TurnStatistics:
+        """As `Turn.statistics`."""
+        return self._turn.statistics()
+
+
+@contextlib.contextmanager
+def open_turn_sync(
+    block: AbstractAsyncContextManager[Turn[OutputT]],
+) -> Iterator[SyncTurn[OutputT]]:
+    with enter_sync(block) as turn:
+        try:
+            yield SyncTurn(turn)
+        finally:
+            del turn  # or this frame, the turn and its error form a cycle
