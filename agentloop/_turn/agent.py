@@ -1,6 +1,5 @@
 """An agent: a model, its tools and its limits, as one frozen value."""
 
-import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import NoneType
@@ -230,13 +229,13 @@ class Agent(Generic[DepsT, OutputT]):
         turn_id: str | None = None,
     ) -> TurnResult[OutputT]:
         """`open_turn` without the events. A failed turn raises its error."""
-        async with self.open_turn(
-            prompt, history=history, deps=deps, answers=answers, turn_id=turn_id
-        ) as turn:
-            try:
+        try:
+            async with self.open_turn(
+                prompt, history=history, deps=deps, answers=answers, turn_id=turn_id
+            ) as turn:
                 return await turn.wait()
-            finally:
-                del turn  # or this frame, the turn and its error form a cycle
+        finally:
+            turn = None  # type: ignore[assignment]  # or it forms a cycle with its error
 
     @overload
     def run_sync(
@@ -249,10 +248,18 @@ class Agent(Generic[DepsT, OutputT]):
     ) -> TurnResult[OutputT]: ...
 
     def run_sync(
-        self, prompt: Prompt | None, *, deps: Any = None, **options: Unpack[TurnOptions]
+        self,
+        prompt: Prompt | None,
+        *,
+        history: Iterable[Message] = (),
+        deps: Any = None,
+        answers: Mapping[str, Answer] | None = None,
+        turn_id: str | None = None,
     ) -> TurnResult[OutputT]:
         """`run` for code with no event loop. Ctrl-C stops the turn and waits for it."""
-        return run_sync(functools.partial(self.run, prompt, deps=deps, **options))
+        return run_sync(
+            lambda: self.run(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
+        )
 
     @overload
     def open_turn_sync(
@@ -265,10 +272,18 @@ class Agent(Generic[DepsT, OutputT]):
     ) -> AbstractContextManager[SyncTurn[OutputT], None]: ...
 
     def open_turn_sync(
-        self, prompt: Prompt | None, *, deps: Any = None, **options: Unpack[TurnOptions]
+        self,
+        prompt: Prompt | None,
+        *,
+        history: Iterable[Message] = (),
+        deps: Any = None,
+        answers: Mapping[str, Answer] | None = None,
+        turn_id: str | None = None,
     ) -> AbstractContextManager[SyncTurn[OutputT], Any]:
         """`open_turn` for code with no event loop, in a plain `with` block."""
-        return open_turn_sync(self.open_turn(prompt, deps=deps, **options))
+        return open_turn_sync(
+            self.open_turn(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
+        )
 
 
 def plan_of(agent: Agent[Any, Any]) -> Plan:

@@ -16,7 +16,7 @@ from .._values.messages import AssistantMessage, Message, ReasoningPart, TextPar
 from .._values.results import ErrorInfo, describe_error
 from .._values.usage import Usage, as_one_request
 from .._wire.history_cache import HistoryCache
-from .._wire.request import Request
+from .._wire.request import Request, ToolSpec
 from .._wire.slips import with_correction
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
@@ -43,6 +43,8 @@ class ModelCall:
         self._connections = connections
         self._cache = cache
         self._offered = step.plan.specs
+        # Each call that a hook was given, with the tools of the request that it answered.
+        self._calls_given: list[tuple[ToolCall, tuple[ToolSpec, ...]]] = []
         self._retries = 0
         self._corrected: Request | None = None  # what to ask after the server rejected a reply
         self._is_in_call_next = False
@@ -92,7 +94,11 @@ class ModelCall:
         context: ModelContext = ModelContext(self._state, model)
         innermost = functools.partial(self._call_for_hook, context, request.messages)
         ask = chain(hooks, context, innermost, AssistantMessage, self._note_offer)
-        return await self._adopt(await ask(request), model)
+        message = await ask(request)
+        for call, tools in self._calls_given:  # a hook that asked twice may keep the first reply
+            if any(call is part for part in message.content):
+                self._offered = tools
+        return await self._adopt(message, model)
 
     def _note_offer(self, request: Request) -> None:
         """The request that got furthest counts, also when an inner hook answers by itself."""
@@ -117,7 +123,9 @@ class ModelCall:
         try:
             if self._shown and self._shown[0].size:
                 await self._discard_shown_reply(0, _ASKED_AGAIN)
-            return await self._call(context.model, request)
+            message = await self._call(context.model, request)
+            self._calls_given += [(call, request.tools) for call in message.calls[:1]]
+            return message
         finally:
             context.usage += self.usage
             if self._shown:

@@ -30,11 +30,10 @@ class ToolOptions:
     include: Choice
     needs_approval: Choice
     idempotent: Choice
-    call_timeout: float | None
+    call_timeout: float
 
     def __attrs_post_init__(self) -> None:
-        if self.call_timeout is not None:
-            require_seconds("call_timeout", self.call_timeout)
+        require_seconds("call_timeout", self.call_timeout)
         if not isinstance(self.prefix, str):
             raise ConfigError(
                 f"prefix={self.prefix!r} cannot work.", next_action="Set prefix to a string."

@@ -118,6 +118,20 @@ async def test_an_inner_hook_cannot_call_what_an_outer_one_hid():
     assert statuses(await agent_hiding_wipe(hooks=[Cache()]).run("go")) == ["error"]
 
 
+async def test_a_reply_is_bound_by_the_request_that_it_answered():
+    """Though its hook has since asked again with every tool."""
+
+    class AskTwice:
+        async def around_model(self, ctx, request, call_next):
+            first = await call_next(request.replace(tools=[]))
+            await call_next(request)
+            return first
+
+    model = ScriptedModel(Call("wipe"), "unused", "done", "unused")
+    agent = Agent(model, tools=[tool(lambda: 1, name="wipe")], hooks=[AskTwice()])
+    assert statuses(await agent.run("go")) == ["error"]
+
+
 async def test_a_hook_may_still_offer_and_answer_a_tool_of_its_own():
     """Only the agent's tools can be run, but a tool hook sees every call that was offered."""
 

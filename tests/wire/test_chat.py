@@ -222,7 +222,7 @@ def test_another_models_calls_get_the_fields_that_a_vendor_requires():
     """DeepSeek wants reasoning_content and Gemini a signature, whoever made the call."""
     history = [UserMessage("a"), *step("c1")]
     assert body_for(history, vendor="deepseek")["messages"][1]["reasoning_content"] == ""
-    call = body_for(history, vendor="gemini")["messages"][1]["tool_calls"][0]
+    call = body_for(history, vendor="google")["messages"][1]["tool_calls"][0]
     assert call["extra_content"]["google"]["thought_signature"]
 
 
