@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 import httpx
@@ -19,21 +19,24 @@ _LOGGERS = (
 )
 _SOCKS_LOGIN = re.compile(r"auth=\(.*\)")
 
-_find_secrets: ContextVar[Callable[[], list[str]] | None] = ContextVar("secrets", default=None)
+# In a list that is emptied after the request: a task begun meanwhile keeps a copy of the context.
+_finders: ContextVar[Sequence[Callable[[], list[str]]]] = ContextVar("secrets", default=())
 
 
 @contextlib.contextmanager
 def hidden_from_logs(find_secrets: Callable[[], list[str]]) -> Iterator[None]:
     """Hide secrets in this task's records. They are looked for only if something is logged."""
-    token = _find_secrets.set(find_secrets)
+    finders = [find_secrets]
+    token = _finders.set(finders)
     try:
         yield
     finally:
-        _find_secrets.reset(token)
+        finders.clear()
+        _finders.reset(token)
 
 
 def _clean(record: logging.LogRecord) -> bool:
-    if (find_secrets := _find_secrets.get()) is None:
+    if not (finders := tuple(_finders.get())):
         return True
     if record.name.startswith("hpack"):
         return False  # HTTP/2's headers, also compressed, in which form no key can be recognised
@@ -43,7 +46,7 @@ def _clean(record: logging.LogRecord) -> bool:
             for each in record.args
         )
     message = _SOCKS_LOGIN.sub("auth=[hidden]", record.getMessage())
-    record.msg, record.args = hide(message, find_secrets()), ()
+    record.msg, record.args = hide(message, finders[0]()), ()
     return True
 
 

@@ -1,15 +1,19 @@
 """Connections that stall or cannot be made, and what is logged of those that can."""
 
 import contextlib
+import contextvars
+import gc
 import logging
 import subprocess
 import sys
+import weakref
 
 import httpx
 import pytest
 import trio
 
-from agentloop import ModelError
+from agentloop import Agent, ModelError
+from agentloop.models import OpenAIChat
 from tests.models.servers import HELLO, agent_at, serving, whole
 
 KEY = "test-key-0123456789"
@@ -74,6 +78,23 @@ async def test_no_key_in_any_log(own_client, caplog):
     assert KEY not in caplog.text
     assert "x-echo" in caplog.text
     assert "?page=2" in caplog.text
+
+
+async def test_a_copied_context_keeps_no_key():
+    """A task that the caller's client starts during a request may live on, with a copy of ours."""
+    contexts = []
+
+    def respond(request):
+        contexts.append(contextvars.copy_context())
+        return httpx.Response(200, json={"choices": [{"message": {"content": "done"}}]})
+
+    async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
+        model = OpenAIChat("m", base_url="http://127.0.0.1:1", api_key=KEY, client=client)
+        await Agent(model).run("go")
+    kept = weakref.ref(model)
+    del model
+    gc.collect()
+    assert (len(contexts), kept()) == (1, None)
 
 
 NO_DESCRIPTORS = """
