@@ -39,6 +39,7 @@ from ._endpoint import (
     public_url,
     secrets_in,
 )
+from ._line import NotesOwnRequests, Place
 from ._media import send_what_it_takes
 from ._protocol import Reply
 from ._retry import Retry
@@ -76,7 +77,7 @@ def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 @attrs.frozen
-class HTTPModel(abc.ABC):
+class HTTPModel(NotesOwnRequests, abc.ABC):
     """A wire format's subclass gives the path, the key's header, the encoding and the decoder."""
 
     _format: ClassVar[str]
@@ -202,8 +203,10 @@ class HTTPModel(abc.ABC):
             return [key, *values, *tokens, *secrets_in(endpoint.base), *exchange.route_secrets()]
 
         try:
-            with hidden_from_logs(find_secrets):
+            with hidden_from_logs(find_secrets), Place(self) as place:
+                place.note_sent()
                 await exchange.run()
+                place.note_success()
             require_answer(request, reply)
         except AgentloopError as error:
             if isinstance(error, ModelError) and error.status in (404, 405):

@@ -37,6 +37,15 @@ def is_overload(error: ModelError) -> bool:
     )
 
 
+class NotesOwnRequests:
+    """A model that tells its line when a request is open and when it is served.
+
+    An attempt includes its hooks, whose waiting or answering says nothing about the server.
+    """
+
+    __slots__ = ()
+
+
 class _Line:
     """What the calls to one model know of its limit. Only the first in line has a timer."""
 
@@ -117,16 +126,20 @@ class _Line:
 
 
 class Place:
-    """One call's membership of its model's line, for all its attempts. Use it with `with`."""
+    """One call's membership of its model's line, for all its attempts. Use it with `with`.
 
-    def __init__(self, model: Model) -> None:
+    Only the sending and success of a place that `is_witness` show that the server is working.
+    """
+
+    def __init__(self, model: Model, *, is_witness: bool = True) -> None:
+        self._is_witness = is_witness
         self._key: object = model  # so that equal models, as made from one string, share a line
         try:
             hash(model)
         except TypeError:
             self._key = id(model)
         self._sent_at = self._first_refused_at = math.inf
-        self._was_paced = self._was_in_crowd = False
+        self._was_paced = self._has_passed_line = self._was_in_crowd = False
 
     def __enter__(self) -> Self:
         try:
@@ -150,19 +163,24 @@ class Place:
         """Wait until it is this call's turn. Not a checkpoint unless a limit has been met."""
         line = self._line
         # A pause that outlasts the deadline is not begun, so that the caller sees the refusal.
-        self._was_paced = line.is_limited and line.paused_until < trio.current_effective_deadline()
+        is_limited = line.is_limited
+        self._was_paced = is_limited and line.paused_until < trio.current_effective_deadline()
+        self._has_passed_line = is_limited and not self._was_paced
         if self._was_paced:
             self._was_in_crowd |= line.refused_members > 1
             await line.wait()
 
     def note_sent(self) -> None:
-        self._sent_at = self._line.in_flight[self] = trio.current_time()
+        self._sent_at = trio.current_time()
+        if self._is_witness:
+            self._line.in_flight[self] = self._sent_at
 
     def note_success(self) -> None:
-        self._line.note_success(self._sent_at)
+        if self._is_witness:
+            self._line.note_success(self._sent_at)
 
     def note_failure(self) -> None:
-        del self._line.in_flight[self]
+        self._line.in_flight.pop(self, None)
 
     def note_refusal(self, pause: float, *, patience: float) -> bool:
         """Slow the line, and say whether the server seems just to be busy with our other calls.
@@ -178,7 +196,8 @@ class Place:
         self._was_in_crowd |= line.refused_members > 1
         is_busy = next(iter(line.in_flight.values()), math.inf) <= self._sent_at - _HEAD_START
         is_working = is_busy or self._sent_at - line.served_at <= patience
-        line.slow_down(pause, was_paced=self._was_paced)
+        # Calls that pass the line could otherwise renew its pause for ever, and starve those in it.
+        line.slow_down(0.0 if self._has_passed_line else pause, was_paced=self._was_paced)
         if self._was_paced and not is_working:
             line.dismiss()
         if self._was_in_crowd:

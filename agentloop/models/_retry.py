@@ -9,7 +9,7 @@ import trio
 
 from .._values.errors import ModelError
 from .._values.limits import require_count, require_seconds
-from ._line import Place, is_overload
+from ._line import NotesOwnRequests, Place, is_overload
 from ._protocol import Model
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ async def with_retries(
         queues = is_last and retry.attempts > 1
         own_failures = excused = 0
         delay: float | None = 0.0
-        with Place(model) as place:
+        with Place(model, is_witness=not isinstance(model, NotesOwnRequests)) as place:
             while delay is not None:
                 if queues:
                     await place.wait()

@@ -5,12 +5,13 @@ import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 import trio
 import trio.testing
 
-from agentloop import Agent, ModelError
-from agentloop.models import Fallback, Retry, _retry
+from agentloop import Agent, AssistantMessage, ModelError, TextPart
+from agentloop.models import Fallback, OpenAIChat, Retry, _retry
 from agentloop.testing import ScriptedModel
 
 
@@ -132,6 +133,70 @@ async def test_pause_is_shared_and_can_be_left(autojump_clock):
         await agent.run("late")
     asked = dict(reversed(model.asked))
     assert ("stopped" in asked, asked["hurried"], asked["late"] >= 20) == (False, 2, True)
+
+
+async def test_hurried_turns_do_not_prolong_the_pause(autojump_clock):
+    """Turns that keep passing the line, and being refused, would hold it for good."""
+    agent = Agent(Limited(retry_after=20))
+
+    async def hurry():
+        while True:
+            await trio.sleep(10)
+            with trio.fail_after(5), pytest.raises(ModelError):
+                await agent.run("bad")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(hurry)
+        with trio.fail_after(200), pytest.raises(ModelError):
+            await agent.run("bad")
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("other", ["waits", "answers"])
+async def test_a_hook_is_not_taken_for_the_server(other, autojump_clock):
+    """A call that is in a hook, as while a summary is written, earns others no extra attempts."""
+    asked = []
+
+    def refuse(request):
+        asked.append(request)
+        return httpx.Response(429)
+
+    class Hook:
+        async def around_model(self, ctx, request, call_next):
+            await trio.sleep(math.inf if other == "waits" else 0.2)
+            return AssistantMessage([TextPart("from a cache")])
+
+    async def run_hooked():
+        while True:
+            await Agent(model, hooks=[Hook()]).run("go")
+
+    async with httpx.AsyncClient(transport=httpx.MockTransport(refuse)) as client:
+        model = OpenAIChat("m", base_url="http://127.0.0.1:1", client=client)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run_hooked)
+            await trio.sleep(1)
+            with trio.move_on_after(100):
+                await run_all(model, 2)
+            nursery.cancel_scope.cancel()
+    assert len(asked) == 6
+
+
+async def test_open_requests_show_that_the_server_works(autojump_clock):
+    """A server that takes one request at a time, and is slow over it, still serves every turn."""
+    is_busy = False
+
+    async def serve(request):
+        nonlocal is_busy
+        if is_busy:
+            return httpx.Response(429)
+        is_busy = True
+        await trio.sleep(20)
+        is_busy = False
+        return httpx.Response(200, json={"choices": [{"message": {"content": "done"}}]})
+
+    async with httpx.AsyncClient(transport=httpx.MockTransport(serve)) as client:
+        model = OpenAIChat("m", base_url="http://127.0.0.1:1", client=client)
+        assert await run_all(model, 4) == {"done": 4}
 
 
 async def test_fallback_does_not_queue(autojump_clock):
