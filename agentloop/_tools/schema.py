@@ -150,7 +150,9 @@ class Compiler:
     def _member(self, annotation: Any, metadata: tuple[Any, ...]) -> Shape:
         shape = self._constrained(annotation, () if annotation is type(None) else metadata)
         bare = get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
-        return attrs.evolve(shape, source=get_origin(bare) or bare)
+        held = next((each for each in reversed(get_args(bare)) if each is not ...), None)
+        held = get_args(held)[0] if get_origin(held) is Annotated else held
+        return attrs.evolve(shape, source=get_origin(bare) or bare, held=get_origin(held) or held)
 
     def _bare(self, annotation: Any, kind: Any, arguments: tuple[Any, ...]) -> Shape:
         if kind is None or kind is typing.LiteralString:

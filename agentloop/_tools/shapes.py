@@ -63,6 +63,7 @@ class Shape:
     Attributes:
         expects: Finishes the sentence "expected ...".
         source: The class that it was made from, as a member of a union.
+        held: The class of its items or values, if that member is a container.
         options: A union's members.
     """
 
@@ -70,6 +71,7 @@ class Shape:
     convert: Callable[[Any, bool], Any]
     expects: str
     source: Any = None
+    held: Any = None
     options: "tuple[Shape, ...]" = ()
 
 

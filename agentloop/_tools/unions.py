@@ -42,6 +42,19 @@ def with_tag(schema: Schema, key: str, tag: str) -> Schema:
     }
 
 
+def _defined(schema: Schema, definitions: dict[str, Schema]) -> Schema:
+    return definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)
+
+
+def _tagged(schema: Schema, key: str, tag: str, at: int, definitions: dict[str, Schema]) -> Schema:
+    tagged = with_tag(_defined(schema, definitions), key, tag)
+    if "$ref" not in schema:
+        return tagged
+    name = f"{schema['$ref'].rpartition('/')[2]}.{key}.{at}"  # inlined, it would contain itself
+    definitions[name] = tagged
+    return {"$ref": f"#/$defs/{name}"}
+
+
 def without(key: str, value: dict[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in value.items() if name != key}
 
@@ -75,26 +88,59 @@ class Union:
         self._takes_any_keys = False
         self._key = ""
         self._tagged: dict[str, Shape] = {}
+        self._holders: dict[type, tuple[str, dict[str, Shape]]] = {}
         self.shape = Shape(
             {"anyOf": self._schemas}, self._convert, self._expects, options=tuple(members)
         )
 
     def add_tags(self, definitions: dict[str, Schema]) -> dict[Any, dict[str, str]]:
         """Call once, when recursive members are defined. Returns the tag of each tagged type."""
-        targets = [each.get("$ref", "").rpartition("/")[2] for each in self._schemas]
-        schemas = [definitions.get(a, b) for a, b in zip(targets, self._schemas, strict=True)]
+        schemas = [_defined(each, definitions) for each in self._schemas]
         both = list(zip(self._members, schemas, strict=True))
         self._records = [pair for pair in both if "properties" in pair[1]]
         self._takes_any_keys = any(each.get("additionalProperties") or not each for each in schemas)
         self._key, tags = choose_tags(schemas, [name_of(each.source) for each in self._members])
         for tag, at in tags.items():
             self._tagged[tag] = self._members[at]
-            schema = with_tag(schemas[at], self._key, tag)
-            if targets[at]:  # inlined, it would contain itself
-                name = f"{targets[at]}.{self._key}.{tags[tag]}"
-                definitions[name], schema = schema, {"$ref": f"#/$defs/{name}"}
-            self._schemas[at] = schema
-        return {member.source: {self._key: tag} for tag, member in self._tagged.items()}
+            self._schemas[at] = _tagged(self._schemas[at], self._key, tag, at, definitions)
+        by_class = {member.source: {self._key: tag} for tag, member in self._tagged.items()}
+        return by_class | self._tag_held(list, definitions) | self._tag_held(dict, definitions)
+
+    def _tag_held(self, kind: type, definitions: dict[str, Schema]) -> dict[Any, dict[str, str]]:
+        """Containers, as in `list[A] | list[B]`, are told apart by tags on what they hold."""
+        keyword = "items" if kind is list else "additionalProperties"
+        held = [
+            schema.get(keyword) if member.held and "properties" not in schema else None
+            for member, schema in zip(self._members, self._schemas, strict=True)
+        ]
+        schemas = [each if isinstance(each, dict) else {} for each in held]
+        key, tags = choose_tags(
+            [_defined(each, definitions) for each in schemas],
+            [name_of(each.held) for each in self._members],
+        )
+        for tag, at in tags.items():
+            inner = _tagged(schemas[at], key, tag, at, definitions)
+            self._schemas[at] = self._schemas[at] | {keyword: inner}
+        if tags:
+            self._holders[kind] = key, {tag: self._members[at] for tag, at in tags.items()}
+        return {self._members[at].held: {key: tag} for tag, at in tags.items()}
+
+    def _named_holder(self, value: Any) -> tuple[Shape, Any] | None:
+        """The member that the tags inside a container name, and the container without them."""
+        key, members = self._holders[type(value)]
+        items = dict(enumerate(value)) if isinstance(value, list) else value
+        tags = {
+            at: each[key] for at, each in items.items() if isinstance(each, dict) and key in each
+        }
+        first = next(iter(tags.values()), None)
+        if not isinstance(first, str) or first not in members:
+            return None
+        for at, tag in tags.items():
+            if tag != first:
+                problem = f"expected {show(first)} like the others, got {show(tag)}"
+                raise MismatchError([((at, key), problem)])
+        bare = {at: without(key, each) if at in tags else each for at, each in items.items()}
+        return members[first], list(bare.values()) if isinstance(value, list) else bare
 
     def _candidates(self, value: dict[str, Any]) -> list[Shape]:
         """Without records that would ignore a key which another knows, as pydantic's models do."""
@@ -104,6 +150,10 @@ class Union:
         return [member for member in self._ordered if not any(member is each for each in worse)]
 
     def _convert(self, value: Any, coerce: bool) -> Any:
+        if self._holders:
+            container = reread(value) if coerce else value
+            if type(container) in self._holders and (named := self._named_holder(container)):
+                return named[0].convert(named[1], coerce)
         ordered = self._ordered
         if len(self._records) > 1:
             if coerce and not any(

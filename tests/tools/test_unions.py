@@ -93,6 +93,10 @@ Early = TypeAliasType("Early", Accept | Defer)
             Change(to=End(day=datetime.date.min)),
         ),
         (Early | Reject, said("Defer"), Defer("r")),
+        (list[Accept] | list[Reject], [said("Reject")] * 2, [REJECT, REJECT]),
+        (list[Accept] | tuple[Defer, ...] | None, [said("Defer")], (Defer("r"),)),
+        (dict[str, Accept] | dict[str, Reject], {"type": said("Reject")}, {"type": REJECT}),
+        (list[All] | list[Some], [{"type": "Some", "of": []}], [Some([])]),
         (Reject | Appeal, {"reason": "r", "court": 1}, Appeal(reason="r", court=1)),
         (
             Reviews,
@@ -137,3 +141,9 @@ async def test_a_typed_answer_keeps_its_member():
     assert (await agent.run("go")).output == [REJECT]
     result = await result_of(agent.as_tool(name="judge", description="Judges."), {"prompt": "go"})
     assert json.loads(result.text) == [said("Reject")]
+
+
+def test_a_list_of_one_member_cannot_hold_another():
+    """Reading them all as the first would be a silent misread."""
+    told = complaint(taking(list[Accept] | list[Reject]), value=[said("Accept"), said("Reject")])
+    assert '[1].type: expected "Accept" like the others' in told
