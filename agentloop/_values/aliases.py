@@ -3,16 +3,25 @@
 `by_alias=True` would not do: it writes serialization aliases, which validation does not accept.
 """
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 
-def dump_model(model: Any) -> Any:
-    plain = model.model_dump(mode="json")
+def dump_model(model: Any, fallback: Callable[[Any], object]) -> Any:
+    """`fallback` converts what pydantic cannot, such as an array in a field."""
     cls: Any = type(model)
+    plain = model.model_dump(mode="json", **({"fallback": fallback} if _has_fallback(cls) else {}))
     return rewrite_records(model, plain, _renamed) if _has_aliases(cls) else plain
+
+
+@lru_cache(maxsize=256)
+def _has_fallback(cls: Any) -> bool:
+    """An older pydantic lacks it, and so may a class's own `model_dump`."""
+    method = getattr(cls, "model_dump", None)
+    return inspect.isfunction(method) and "fallback" in inspect.signature(method).parameters
 
 
 def nodes_of(schema: object) -> Iterator[dict[str, Any]]:

@@ -33,7 +33,7 @@ def simplified(value: Any, pick: Picker = every_row) -> object:
     if isinstance(value, (int, float, bytes)):
         return next(kind for kind in _PLAIN if isinstance(value, kind))(value)
     if callable(getattr(value, "model_dump", None)):
-        return dump_model(value)
+        return dump_model(value, lambda field: simplified(field, pick))
     if isinstance(value, PathLike):
         return fspath(value)
     for base in type(value).__mro__:

@@ -168,3 +168,17 @@ async def test_a_result_can_be_the_next_argument(value):
 async def test_results_use_the_keys_of_the_schema():
     """The model sees one name for each field."""
     assert json.loads((await returning(CAMEL)).text) == {"lineItems": {"both": [KEYS]}}
+
+
+async def test_tables_and_arrays_inside_a_pydantic_model():
+    """They have the form that they have anywhere else, and an unknown type is still an error."""
+
+    class Report(pydantic.BaseModel, arbitrary_types_allowed=True):
+        sales: pd.DataFrame
+        by_day: dict = Field(alias="byDay")
+
+    report = Report(sales=pd.DataFrame(SALES), byDay={"n": np.int64(3), "all": np.arange(2)})
+    sent = json.loads((await returning(report)).text)
+    assert sent == {"sales": TABLE, "byDay": {"n": 3, "all": [0, 1]}}
+    report.by_day["n"] = object()
+    assert (await returning(report)).status == "error"
