@@ -70,6 +70,8 @@ _OVERFLOW_WORDING = (
     r"|prompt exceeds max|exceeds.{0,20}maximum allowed input length"  # Z.ai, Poolside
     r"|too many (input |prompt )?tokens(:|\.|$)"  # Cohere, Bedrock; not "... per minute"
     r"|tokens of image and text exceed"  # Volcengine
+    r"|context length is only|max_tokens must be at least 1, got -\d"  # vLLM, NVIDIA NIM
+    r"|but the configured context size is"  # DS4
 )
 # The server could not accept what the model wrote. Gateways pass on the words without the code.
 _REJECTED_WORDING = (

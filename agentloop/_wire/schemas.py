@@ -11,6 +11,7 @@ from urllib.parse import unquote
 import attrs
 
 from .._values import json
+from .schema_slips import mend_slips
 
 _Json = dict[str, Any]
 
@@ -26,14 +27,6 @@ _NAME_KEYS = frozenset(
     {"dependencies", "dependentRequired", "dependentSchemas", "propertyNames"}
     | {"not", "if", "then", "else"}
 )
-_TYPES: dict[str, Any] = {
-    "properties": Mapping,
-    "required": list | tuple,
-    "description": str,
-    "title": str,
-    **dict.fromkeys([*COMBINATORS, "enum"], list | tuple),
-    **dict.fromkeys(_DEFINITIONS, Mapping),
-}
 _EXCLUSIVE = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 _MAX_KEY = 64
 
@@ -61,7 +54,8 @@ def fit_schema(
 ) -> tuple[Mapping[str, Any], dict[str, str]]:
     """The schema to send (itself, if it will do), and the new name of each renamed key."""
     try:
-        repaired = _map_schemas(schema, lambda node: _repair(node, rules))
+        respelled = _map_schemas(schema, _respell)
+        repaired = _map_schemas(respelled, lambda node: _repair(node, respelled, rules))
         fitted = _flatten(repaired, rules.refused_at_root)
         if new_keys := _new_keys(fitted.get("properties", {}), rules.refused_in_keys):
             fitted = _rename(_move_to_description(fitted, _NAME_KEYS), new_keys)
@@ -89,16 +83,21 @@ def _map_schemas(schema: Any, change: Callable[[_Json], _Json]) -> Any:
     return change(node)
 
 
-def _repair(node: _Json, rules: SchemaRules) -> _Json:
+def _respell(node: _Json) -> _Json:
     """Respell what older drafts allowed, and drop slips such as `"required": null`."""
-    for name in node.keys() & _TYPES.keys():
-        if not isinstance(node[name], _TYPES[name]):
-            del node[name]
     for exclusive, inclusive in _EXCLUSIVE.items():
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
             node[exclusive] = node.pop(inclusive)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", {})
+    mend_slips(node)
+    return node
+
+
+def _repair(node: _Json, root: _Json, rules: SchemaRules) -> _Json:
+    """Drop a reference to nothing, and give an array the `items` that the provider wants."""
+    if node.get("$ref", "").startswith("#/") and _resolve(node["$ref"], root) is None:
+        del node["$ref"]
     kind = node.get("type")
     is_array = kind == "array" or (isinstance(kind, list) and "array" in kind)
     if rules.needs_items and is_array and not isinstance(node.get("items"), Mapping):

@@ -142,7 +142,7 @@ async def test_renamed_keys_are_seen_only_by_the_provider(format, call, size):
         ({"size": {"type": "string", "const": "a\nb"}}, False),
         ({'24"': TEXT}, False),
         ({"size": {"type": "array", "items": NUMBER, "enum": [[1]]}}, False),
-        ({"size": {"$ref": "#/$defs/missing"}}, False),
+        ({"size": {"$ref": "#/properties/other"}, "other": TEXT}, False),
     ],
 )
 async def test_strict_mode_is_off_for_what_it_refuses(properties, is_strict):
@@ -150,3 +150,20 @@ async def test_strict_mode_is_off_for_what_it_refuses(properties, is_strict):
     schema = {"type": "object", **having(**properties), "additionalProperties": False}
     (entry,) = (await play(format="responses", tools=[taking(schema)])).requests[0]["tools"]
     assert (entry["strict"], entry["parameters"]) == (is_strict, schema)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+async def test_values_that_no_draft_allows_are_mended_or_dropped(format):
+    """Providers check a schema against the draft, and refuse the request for one such value."""
+    pairs = [
+        ("string", TEXT),
+        (None, {}),
+        ({"type": "int", "minimum": "1", "maximum": None}, NUMBER),
+        ({"type": "STRING", "examples": "x", "format": None}, TEXT),
+        ({"type": ["string", "any"], "anyOf": []}, {}),
+        ({"type": ["string", "string"]}, {"type": ["string"]}),
+        ({"required": ["b", "b", 1], "additionalProperties": None}, {"required": ["b"]}),
+        ({"$ref": "#/$defs/gone", "description": "d"}, {"description": "d"}),
+    ]
+    fitted = await sent(having(**{f"p{at}": pair[0] for at, pair in enumerate(pairs)}), format)
+    assert list(fitted["properties"].values()) == [right for _, right in pairs]
