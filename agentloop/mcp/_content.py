@@ -43,6 +43,8 @@ def _to_part(block: types.ContentBlock) -> Content:
 
 def _binary(encoded: str, media_type: str | None, name: str | None) -> Content:
     media_type = media_type or "application/octet-stream"
+    if encoded.startswith("data:"):  # a whole data URL
+        encoded = encoded.partition(";base64,")[2] or encoded
     try:
         data = base64.b64decode("".join(encoded.split()), validate=True)
         if media_type.lower().startswith("image/"):

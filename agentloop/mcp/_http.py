@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import httpx
 import httpx2
-from mcp import SessionNotFoundError
+from mcp import SessionNotFoundError, types
 from mcp.client.streamable_http import streamable_http_client
 
 from .._http.closing import close_quietly
@@ -18,6 +18,7 @@ from .._http.reads import unwind
 from .._http.routes import Route
 from .._values import json
 from .._values.errors import ConfigError
+from .._wire.failures import printable
 from ..toolkit._process_group import in_own_thread
 from ._messages import Streams, too_large
 from ._surrogates import WholeCharacters
@@ -29,6 +30,7 @@ _STAND_IN = b"/-hidden-"
 _TELLING_STATUSES = (401, 403, 429, 502, 503, 504)
 # What servers answer to a forgotten session, in place of the protocol's 404.
 _MAYBE_FORGOTTEN = (400, 401, 403, 409, 410, 422)
+_BAD_ARGUMENTS = (400, 422)
 _IS_PING = "agentloop_ping"
 _PING = {"jsonrpc": "2.0", "id": "is-the-session-known", "method": "ping"}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -53,6 +55,21 @@ async def _hide_response_headers(event: str, logged: dict[str, object]) -> None:
         logged.clear()
 
 
+def _is_call(request: httpx2.Request) -> bool:
+    return request.method == "POST" and json.loads(request.content).get("method") == "tools/call"
+
+
+async def _raise_plain_refusal(response: httpx2.Response) -> None:
+    """The SDK drops a body that is not JSON-RPC, and the model needs it to correct its call."""
+    body = await response.aread()
+    if response.headers.get("content-type", "").lower().startswith("application/json"):
+        with suppress(ValueError):
+            types.JSONRPCError.model_validate_json(body)
+            return
+    said = printable(body.decode("utf-8", "replace"))
+    raise _RefusedError(f"The server answered HTTP {response.status_code}. {said}".strip())
+
+
 async def _mark_forgotten_session(client: httpx2.AsyncClient, response: httpx2.Response) -> None:
     """Make it the 404 that the SDK knows, if a ping is refused as the call was.
 
@@ -60,10 +77,7 @@ async def _mark_forgotten_session(client: httpx2.AsyncClient, response: httpx2.R
     """
     request, status = response.request, response.status_code
     if not (
-        status in _MAYBE_FORGOTTEN
-        and request.method == "POST"
-        and "mcp-session-id" in request.headers
-        and json.loads(request.content).get("method") == "tools/call"
+        status in _MAYBE_FORGOTTEN and "mcp-session-id" in request.headers and _is_call(request)
     ):
         return
     headers = {name: value for name, value in request.headers.items() if name != "content-length"}
@@ -192,6 +206,8 @@ class HttpServer:
         if not (is_events and status == 200 and response.request.method != "DELETE"):
             stream = _Capped(stream, self._max_bytes)
         response.stream = WholeCharacters(stream)
+        if status in _BAD_ARGUMENTS and _is_call(response.request):
+            await _raise_plain_refusal(response)
 
 
 class _Capped(httpx2.AsyncByteStream):

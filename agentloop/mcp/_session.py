@@ -11,6 +11,7 @@ from mcp.shared.dispatcher import ProgressFnT
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from trio_util import AsyncValue
 
+from .._values import json
 from .._values.errors import AgentloopError, ConfigError, McpError, PaginationError, ToolError
 from .._values.groups import lone_leaf
 from .._values.log import logger
@@ -209,6 +210,8 @@ class Session:
             return known
         # Any other error's text may quote a request or a whole response.
         text = error.message if isinstance(error, MCPError) else type(error).__name__
+        if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS and error.data:
+            text += f" {json.dumps(error.data).decode()}"  # often all that says which argument
         return repr(text[:_MAX_REASON_CHARS])[1:-1]
 
     def _error(self, what: str) -> McpError:

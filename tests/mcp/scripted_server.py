@@ -17,6 +17,7 @@ class ScriptedServer:
         self.tools, self.events = tools, events
         self.sessions, self.methods = set(), []
         self.forgotten_status, self.refusals = 404, {}
+        self.refusal_body = ""
 
     def answer(self, message):
         params = message.get("params", {})
@@ -38,6 +39,8 @@ class ScriptedServer:
         reply = {"error": {"code": -32601, "message": "No such method"}}
         if message["method"] in results:
             reply = {"result": results[message["method"]]}
+        if "error" in arguments:
+            reply = {"error": arguments["error"]}
         return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply})
 
     def respond(self, head, message):
@@ -48,7 +51,7 @@ class ScriptedServer:
         if session and session[1] not in self.sessions:
             return self.forgotten_status, "", ""
         if method in self.refusals:
-            return self.refusals[method], "", ""
+            return self.refusals[method], "Content-Type: application/json\r\n", self.refusal_body
         if not (body := self.answer(message)):
             return 202, "", ""
         headers = f"Content-Type: {'text/event-stream' if self.events else 'application/json'}\r\n"

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from agentloop import ConfigError, McpError
+from agentloop import ConfigError, ImagePart, McpError
 from agentloop.mcp import open_mcp
 from tests.mcp.scripted_server import ScriptedServer, command, listed
 from tests.mcp.support import SSE, call
@@ -146,3 +146,36 @@ async def test_a_proxy_matters_only_where_it_is_used(monkeypatch, scheme, error,
                 async with open_mcp(url=url):
                     pass
     assert "hunter2" not in f"{caught.value} {caught.value.__context__}"
+
+
+@pytest.mark.parametrize("kind", ["stdio", "json", SSE])
+async def test_the_model_hears_which_argument_was_refused(kind):
+    """Servers put that in the error's `data`."""
+    error = {"code": -32602, "message": "Invalid params", "data": {"id": "is required"}}
+    async with opened(kind, [listed("find")]) as tools:
+        given = await call(tools, "find", error=error)
+    assert given.status == "error"
+    assert given.text.endswith('Invalid params {"id":"is required"}')
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"detail": "id is required"}',
+        '{"jsonrpc": "2.0", "id": null, "error": {"code": -32602, "message": "id is required"}}',
+    ],
+)
+async def test_the_model_hears_a_refusal_over_http(body):
+    """A web framework's own check does not answer in JSON-RPC."""
+    server = ScriptedServer([listed("find")])
+    async with server.over_http() as url, open_mcp(url=url) as tools:
+        server.refusals["tools/call"], server.refusal_body = 422, body
+        assert "id is required" in (await call(tools, "find")).text
+
+
+async def test_an_image_given_as_a_data_url():
+    """The protocol wants the base64 alone."""
+    block = {"type": "image", "mimeType": "image/png", "data": "data:image/png;base64,YWJj"}
+    async with opened("json", [listed("draw")]) as tools:
+        given = await call(tools, "draw", result=json.dumps({"content": [block]}))
+    assert given.content == (ImagePart(b"abc", "image/png"),)
