@@ -78,6 +78,14 @@ class Translator:
                 yield self._result(self._call_prefix + event.call_id, event.status, event.content)
             case ours.Steered():
                 yield _custom("steered", content=content_of(event.content))
+            case ours.MediaLeftOut():
+                yield _custom(
+                    "media_left_out",
+                    mediaType=event.media_type,
+                    reason=event.reason,
+                    name=event.name,
+                    toolCallId=event.call_id and self._call_prefix + event.call_id,
+                )
             case ours.SubagentEvent():
                 yield from self._subagent(self._call_prefix + event.call_id, event.event)
             case ours.TurnFinished():

@@ -16,7 +16,7 @@ from ._narration import DIM, Narrator, as_json, note, note_failure, note_flaw
 
 
 def run(options: argparse.Namespace) -> int:
-    with reserve_stdout() as out:
+    with reserve_stdout(shows_events=True) as out:
         agent, chat = choose_agent(options.target, options), _Chat(out, Lines(options.encoding))
         return trio.run(host, agent, choose_servers(options), chat.work, chat.absorb_signal)
 

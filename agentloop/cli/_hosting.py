@@ -13,6 +13,7 @@ import trio
 from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
+from .._values.log import logger
 from ._loading import load_agent, require_no_deps
 from ._mcp_config import ServerEntry, read_mcp_config
 from ._mcp_servers import open_servers
@@ -29,13 +30,15 @@ class _PrintableFormatter(logging.Formatter):
 
 
 @contextlib.contextmanager
-def reserve_stdout() -> Iterator[TextIO]:
+def reserve_stdout(*, shows_events: bool = False) -> Iterator[TextIO]:
     """Give the real stdout. What the user's code prints or logs goes to stderr meanwhile."""
     out, last_resort = sys.stdout, logging.lastResort
     # A failed tool's traceback may quote the model.
     logging.lastResort = handler = logging.StreamHandler(sys.stderr)
     handler.setLevel(logging.WARNING)
     handler.setFormatter(_PrintableFormatter())
+    if shows_events:  # the warning of an image or file that is left out would repeat its event
+        handler.addFilter(lambda record: (record.name, record.module) != (logger.name, "_media"))
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield out

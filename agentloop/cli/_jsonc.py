@@ -31,7 +31,13 @@ def parse_jsonc(text: str, path: str) -> Any:
 
     plain = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
     try:
-        return json.loads(plain, object_pairs_hook=refuse_repeats, parse_int=str, parse_float=str)
+        return json.loads(
+            plain,
+            object_pairs_hook=refuse_repeats,
+            parse_int=str,
+            parse_float=str,
+            parse_constant=str,
+        )
     except json.JSONDecodeError as error:
         if plain[error.pos : error.pos + 1] in tuple("'\u2018\u2019\u201c\u201d"):
             remedy = 'Use straight double quotes (").'

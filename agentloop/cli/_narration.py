@@ -10,6 +10,7 @@ from .._values.errors import AgentloopError
 from .._values.events import (
     CustomEvent,
     Event,
+    MediaLeftOut,
     Retrying,
     SubagentEvent,
     TextDelta,
@@ -17,6 +18,7 @@ from .._values.events import (
     ToolStarted,
 )
 from .._values.results import TurnResult
+from .._wire.media_filter import describe
 from ._options import name_flags
 from ._text import printable, printable_json, printable_lines
 
@@ -82,6 +84,10 @@ class Narrator:
                 self._aside(f"{indent}{event.name} -> {_excerpt(event.text)}", DIM)
             case ToolFinished():
                 self._aside(f"{indent}{event.name} failed: {_excerpt(event.text)}", RED)
+            case MediaLeftOut():
+                # It follows the reply's text, which may be the answer, so that stays held.
+                self.end_line()
+                note(f"{indent}{describe(event)}.")
             case Retrying():
                 self._held.clear()
                 self._aside(f"{indent}{event.error.message} Starting over in {event.delay:.1f} s.")

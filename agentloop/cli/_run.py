@@ -31,7 +31,7 @@ from ._text import printable_json, printable_lines
 def run(options: argparse.Namespace) -> int:
     words = list(options.words)
     has_target = words and (options.model is None or looks_like_target(words[0]))
-    with reserve_stdout() as out:
+    with reserve_stdout(shows_events=True) as out:
         agent = choose_agent(words.pop(0) if has_target else None, options)
         servers = choose_servers(options)
         job = _Job(_gather_prompt(words, options.encoding), out, options.json)

@@ -22,8 +22,9 @@ from agentloop import (
     tool,
 )
 from agentloop.asgi import Caller, create_app
+from agentloop.models import OpenAIChat
 from agentloop.store import open_store
-from agentloop.testing import Call, ScriptedModel, Wait
+from agentloop.testing import Call, ScriptedModel, Wait, open_model_server
 from tests.asgi.support import (
     connect,
     events_of,
@@ -293,3 +294,20 @@ async def test_a_pending_call_is_announced_once(tmp_path, is_clients):
     [start] = of_type(events, "TOOL_CALL_START")
     assert start["parentMessageId"] == of_type(events, "TEXT_MESSAGE_START")[0]["messageId"]
     assert "".join(each["delta"] for each in of_type(events, "TOOL_CALL_ARGS")) == '{"query":"a"}'
+
+
+async def test_an_image_that_is_left_out_is_a_custom_event(tmp_path):
+    """It names the call whose result holds the image."""
+
+    async def scan():
+        return ImagePart(b"II*", "image/tiff")
+
+    refused = ModelError("This model does not support image input.", kind="bad_request", status=400)
+    async with open_model_server(Call("scan"), refused, "Blind.") as server:
+        agent = Agent(OpenAIChat("m", base_url=server.base_url, api_key="k"), tools=[scan])
+        async with serving(agent, tmp_path) as client:
+            events = await post(client, say())
+    [told] = [each["value"] for each in events if each.get("name") == "agentloop.media_left_out"]
+    [call] = of_type(events, "TOOL_CALL_START")
+    assert told.pop("reason")
+    assert told == {"mediaType": "image/tiff", "name": None, "toolCallId": call["toolCallId"]}

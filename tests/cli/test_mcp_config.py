@@ -142,3 +142,10 @@ def test_a_script_keeps_its_own_references(tmp_path, monkeypatch, script, printe
     options = options_of(tmp_path, {"command": "sh", "args": ["-c", script], "env": {"OWN": "own"}})
     env = {"PATH": os.environ["PATH"], **options["env"]}
     assert subprocess.check_output(options["command"], env=env, text=True).strip() == printed
+
+
+def test_nan_is_read_as_written(tmp_path):
+    """It differs from itself, which must not pass for a key that is there twice."""
+    (tmp_path / "mcp.json").write_text('{"servers": {"s": {"command": "x", "env": {"A": NaN}}}}')
+    [server] = read_mcp_config(str(tmp_path / "mcp.json"))
+    assert server.options["env"] == {"A": "NaN"}

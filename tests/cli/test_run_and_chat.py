@@ -17,7 +17,7 @@ COMMAND = [sys.executable, "-W", "error", "-m", "agentloop"]
 HOSTILE = "a\x1b[2J\x9b\x7f\rb"
 APP = """
 import dataclasses
-from agentloop import Agent, tool
+from agentloop import Agent, ImagePart, tool
 from agentloop.testing import Call, Finish, ScriptedModel
 
 def shout(text: str) -> str:
@@ -28,6 +28,9 @@ def shout(text: str) -> str:
 def pay(euros: int) -> str:
     return f"paid {euros}"
 
+def scan():
+    return ImagePart(b"II*", "image/tiff")
+
 @dataclasses.dataclass
 class City:
     name: str
@@ -37,6 +40,7 @@ typed = Agent(ScriptedModel('{ "name": "Oslo" }'), output=City)
 pausing = agent.replace(model=ScriptedModel(Call("pay", {"euros": 9})))
 cut = Agent(ScriptedModel(["half", Finish("length")]))
 failing = Agent(ScriptedModel())
+scanning = agent.replace(tools=[scan])
 needy = agent.replace(deps_type=City)
 """
 
@@ -193,3 +197,14 @@ async def test_chat_on_a_terminal():
     texts = [message.text for message in server.requests[-1].messages]
     assert texts[:3] == ["story", "Once", "pay"]
     assert (texts[4].endswith("too much"), texts[-1]) == (True, "paid 9")
+
+
+async def test_an_image_that_is_left_out_is_told_once():
+    """On standard error, and the answer is not repeated there."""
+    refusal = ModelError("This model does not support image input.", kind="bad_request", status=400)
+    async with open_model_server(Call("scan"), refusal, "Blind.") as server:
+        flags = ["--model", "m", "--base-url", server.base_url]
+        done = await finish([*COMMAND, "run", "app:scanning", *flags, "go"], b"")
+    assert done.stdout == b"Blind.\n"
+    assert (done.stderr.count(b"  image/tiff left out"), b"Blind" in done.stderr) == (1, False)
+    assert done.stderr.count(b"left out") == 1, done.stderr
