@@ -8,13 +8,15 @@ from ._tools.context import ToolContext
 from ._tools.definition import client_tool, tool
 from ._tools.tools import Approval, Tool
 from ._turn.agent import Agent
-from ._turn.hooks import Hook, ModelContext, ModelHook, NextModel, NextTool, ToolHook
+from ._turn.hook_lists import Hook
+from ._turn.hooks import ModelContext, ModelHook, NextModel, NextTool, ToolHook
 from ._turn.sync_turn import SyncTurn
 from ._turn.turn import Turn, TurnStatistics
 from ._values.errors import (
     AgentloopError,
     ConfigError,
     ConversationBusyError,
+    GuardError,
     HistoryError,
     LimitExceededError,
     McpError,
@@ -33,6 +35,7 @@ from ._values.errors import (
 from ._values.events import (
     CustomEvent,
     Event,
+    HandedOff,
     MediaLeftOut,
     ReasoningDelta,
     Retrying,
@@ -89,6 +92,8 @@ __all__ = [
     "Event",
     "FilePart",
     "FinishReason",
+    "GuardError",
+    "HandedOff",
     "HistoryError",
     "Hook",
     "ImagePart",

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from .._turn.agent import Agent, TurnOptions, plan_of
+from .._turn.agent import Agent, TurnOptions, team_of
 from .._turn.building import build_turn, new_turn_id
 from .._turn.driver import Driver
 from .._turn.family import current_parent
@@ -98,4 +98,4 @@ class TurnRequest:
                 conversation_id=found.conversation_id or turn_id,  # as the store will name it
                 history=found.history or start.history,
             )
-        return build_turn(plan_of(self.agent), start, self.deps, parent), found
+        return build_turn(team_of(self.agent), start, self.deps, parent), found

@@ -17,7 +17,7 @@ from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop, run_on_trio
 from .._hosts.errands import ask_trio
 from .._http.pool import Pool
-from .._turn.agent import Agent, DepsT, plan_of
+from .._turn.agent import Agent, DepsT, team_of
 from .._turn.building import build_turn
 from .._turn.driver import Driver
 from .._turn.turn import Turn, open_turn
@@ -316,7 +316,7 @@ async def _call_off(handle: TurnHandle[Any]) -> None:
 async def resume(
     scheduler: Scheduler, agent: Agent[Any, OutputT], found: "InterruptedTurn", deps: Any
 ) -> TurnHandle[OutputT]:
-    return await scheduler._start(build_turn(plan_of(agent), found.start, deps, None), found)
+    return await scheduler._start(build_turn(team_of(agent), found.start, deps, None), found)
 
 
 async def hand_over(scheduler: Scheduler) -> None:

@@ -37,6 +37,9 @@ class _Options(TypedDict, total=False):
     interruptible: bool
     needs_approval: Approval
     idempotent: bool
+    enabled: Callable[[Any], bool] | None
+    deferred: bool
+    final: bool
     runs_on: LoopName | None
 
 
@@ -59,6 +62,9 @@ def tool(fn: Any = None, **options: Any) -> Any:
         needs_approval: Pause the turn before it runs: a bool, or a sync or async function of
             `(ctx, arguments)`, which gets the arguments as the tool would.
         idempotent: Recovery after a crash may run it again.
+        enabled: A sync function of the `ModelContext`. A step has the tool only if it says so.
+        deferred: It is not offered until the model has found it with `search_tools`.
+        final: An `"ok"` result is the turn's answer, with no further model call.
         runs_on: The loop that its async code needs, `"asyncio"` or `"trio"`. By default, that of
             the turn's caller.
 
@@ -157,7 +163,7 @@ def _define(function: Any, name: str | None, *, validate: bool) -> Tool:
     }
     if inherited:  # a partial of a tool must not lose its timeout or limiter
         spec = attrs.evolve(spec, description=inherited.description)
-        return attrs.evolve(inherited, spec=spec, **fields)
+        return attrs.evolve(inherited, spec=spec, subagent=None, **fields)
     return Tool(spec=spec, **fields)
 
 

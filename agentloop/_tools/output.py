@@ -27,8 +27,8 @@ class OutputReader:
         except ToolDefinitionError as error:
             raise located("output=", error) from None
         self.schema = inner = dict(self._type.schema)
-        self._is_wrapped = inner.get("type") != "object"
-        if self._is_wrapped:
+        self.is_wrapped = inner.get("type") != "object"
+        if self.is_wrapped:
             definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
             self.schema = {
                 "type": "object",
@@ -48,7 +48,7 @@ class OutputReader:
     def read(self, text: str) -> Any:
         """The value, or a `MismatchError` whose text is for the model."""
         value = _json_in(text)
-        if self._is_wrapped and isinstance(value, dict) and value.keys() == {"value"}:
+        if self.is_wrapped and isinstance(value, dict) and value.keys() == {"value"}:
             try:
                 return self._type.convert(value["value"])
             except MismatchError:

@@ -48,6 +48,10 @@ class Tool(Generic[P, R]):
     interruptible: bool = True
     needs_approval: Approval = False
     idempotent: bool = False
+    enabled: Callable[[Any], bool] | None = None
+    deferred: bool = False
+    final: bool = False
+    _subagent: Any = None
     runs_on: LoopName | None = None
     runs_on_client: bool = False
     _binder: Binder
@@ -65,6 +69,11 @@ class Tool(Generic[P, R]):
             raise ConfigError(
                 f"Tool {self.name!r} has needs_approval={self.needs_approval!r}.",
                 next_action="Set needs_approval to a bool, or a function of (ctx, arguments).",
+            )
+        if not (self.enabled is None or callable(self.enabled)):
+            raise ConfigError(
+                f"Tool {self.name!r} has enabled={self.enabled!r}.",
+                next_action="Set enabled to a function of the ModelContext, or leave it out.",
             )
         if self.runs_on not in (None, "asyncio", "trio"):
             raise ConfigError(
@@ -131,6 +140,11 @@ def spec_of(tool: Tool) -> ToolSpec:
 
 def binder_of(tool: Tool) -> Binder:
     return tool._binder
+
+
+def subagent_of(tool: Tool | None) -> Any:
+    """What `Agent.as_tool` noted of its agent; `None` for any other tool."""
+    return tool and tool._subagent
 
 
 def is_async(tool: Tool) -> bool:

@@ -1,23 +1,21 @@
 """An agent: a model, its tools and its limits, as one frozen value."""
 
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
 import attrs
-import trio
 from typing_extensions import TypeVar
 
 from .._hosts.crossings import either_loop
 from .._hosts.sync import run_sync
-from .._tools.context import ToolContext
-from .._tools.definition import as_tools, tool
+from .._tools.definition import as_tools
 from .._tools.output import OutputReader
-from .._tools.tools import Tool, can_pause, spec_of
-from .._values.errors import AgentloopError, ConfigError, ToolError
+from .._tools.tools import Tool
+from .._values.errors import ConfigError
 from .._values.limits import Limits
-from .._values.log import logger
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
 from .._values.progress import TurnStart
@@ -25,9 +23,13 @@ from .._values.results import OutputT, TurnResult
 from ..models._protocol import Model
 from ..models._providers import resolve_model
 from .building import build_turn
+from .delegating import delegating_tool
 from .driver import Driver
 from .family import current_parent
-from .hooks import Hook, as_hooks, methods_of, takes_arguments
+from .handoffs import LazyTeam, Team, require_name
+from .hook_lists import Hook, as_hooks
+from .hooks import ModelContext, takes_arguments
+from .offers import with_search
 from .plan import Plan
 from .sync_turn import SyncTurn, open_turn_sync
 from .turn import Turn, open_turn
@@ -53,6 +55,11 @@ class _Changes(TypedDict, Generic[T], total=False):
     instructions: str | Callable[[T], str | Awaitable[str]]
     limits: Limits
     hooks: Sequence[Hook]
+    name: str | None
+    description: str
+    handoffs: "Sequence[Agent[Any, Any]] | Callable[[], Sequence[Agent[Any, Any]]]"
+    validate: Callable[[ModelContext[Any], Any], object] | None
+    on_tool_error: Literal["tell", "raise"]
 
 
 @attrs.frozen(init=False, eq=False)
@@ -68,6 +75,13 @@ class Agent(Generic[DepsT, OutputT]):
         output: The type of the answer. Any but `str` is read as JSON from the final reply.
         limits: The caps on each turn.
         hooks: Objects with `around_model` or `around_tool`. The first is outermost.
+        name: What handoffs, `as_tool` and `result.agent` call it.
+        description: Tells another agent's model when to hand off to it, or to call it.
+        handoffs: Named agents that it may hand the conversation to, or, for cycles, a function
+            that gives them. It is called once, before the first turn.
+        validate: A sync or async function of `(ctx, output)`. If it raises `OutputError(reason)`,
+            the model is told the reason and answers again.
+        on_tool_error: With `"raise"`, a tool's unexpected exception fails the turn.
     """
 
     model: Model
@@ -77,7 +91,15 @@ class Agent(Generic[DepsT, OutputT]):
     output: "TypeForm[OutputT]"
     limits: Limits = attrs.field(repr=False)
     hooks: tuple[Hook, ...] = attrs.field(repr=False)
+    name: str | None
+    description: str = attrs.field(repr=False)
+    handoffs: "Sequence[Agent[Any, Any]] | Callable[[], Sequence[Agent[Any, Any]]]" = attrs.field(
+        repr=False
+    )
+    validate: Callable[[ModelContext[DepsT], Any], object] | None = attrs.field(repr=False)
+    on_tool_error: Literal["tell", "raise"] = attrs.field(repr=False)
     _plan: Plan = attrs.field(init=False, repr=False)
+    _get_team: LazyTeam = attrs.field(init=False, repr=False)
 
     def __init__(
         self,
@@ -89,6 +111,11 @@ class Agent(Generic[DepsT, OutputT]):
         output: "TypeForm[OutputT]" = str,  # type: ignore[assignment]
         limits: Limits = Limits(),  # noqa: B008
         hooks: Sequence[Hook] = (),
+        name: str | None = None,
+        description: str = "",
+        handoffs: "Sequence[Agent[Any, Any]] | Callable[[], Sequence[Agent[Any, Any]]]" = (),
+        validate: Callable[[ModelContext[DepsT], OutputT], object] | None = None,
+        on_tool_error: Literal["tell", "raise"] = "tell",
     ) -> None:
         if not (isinstance(instructions, str) or takes_arguments(instructions, 1)):
             raise _wrong_type(
@@ -96,6 +123,15 @@ class Agent(Generic[DepsT, OutputT]):
             )
         if not isinstance(limits, Limits):
             raise _wrong_type("limits", limits, "Limits(...)")
+        require_name(name)
+        if not isinstance(description, str):
+            raise _wrong_type("description", description, "a str")
+        if not callable(handoffs):
+            _plans_of(handoffs)
+        if not (validate is None or takes_arguments(validate, 2)):
+            raise _wrong_type("validate", validate, "a function of (ctx, output)")
+        if on_tool_error not in ("tell", "raise"):
+            raise _wrong_type("on_tool_error", on_tool_error, '"tell" or "raise"')
         reader = _reader_for(output)
         self.__attrs_init__(
             resolve_model(model),
@@ -105,21 +141,30 @@ class Agent(Generic[DepsT, OutputT]):
             reader.annotation if reader else output,
             limits,
             as_hooks(hooks),
+            name,
+            description,
+            handoffs if callable(handoffs) else tuple(handoffs),
+            validate,
+            on_tool_error,
         )
         needs_deps = isinstance(deps_type, type) and deps_type not in (NoneType, object, Any)
         plan = Plan(
+            name=name,
+            description=description,
             model=self.model,
             limits=limits,
             required_deps=deps_type if needs_deps else None,
             instructions=instructions,
-            tools={each.name: each for each in self.tools},
-            specs=tuple(spec_of(each) for each in self.tools),
+            tools=with_search({each.name: each for each in self.tools}, self.model),
             output=reader,
-            model_hooks=methods_of(self.hooks, "around_model"),
-            tool_hooks=methods_of(self.hooks, "around_tool"),
-            watchers=methods_of(self.hooks, "_turn_started"),
+            validate=validate,
+            raises_tool_errors=on_tool_error == "raise",
+            hooks=self.hooks,
+            list_targets=functools.partial(_plans_of, self.handoffs) if self.handoffs else None,
         )
         object.__setattr__(self, "_plan", plan)
+        # Not before the first turn, since a function in handoffs= may name a later agent.
+        object.__setattr__(self, "_get_team", LazyTeam(plan))
 
     @overload
     def replace(self, **changes: Unpack[_Changes[DepsT]]) -> Self: ...
@@ -141,34 +186,20 @@ class Agent(Generic[DepsT, OutputT]):
             raise TypeError(f"An Agent has no {min(unknown)!r}. Use one of {', '.join(names)}.")
         return attrs.evolve(self, **{"output": self._plan.output or str, **changes})
 
-    def as_tool(self, *, name: str, description: str) -> Tool:
+    def as_tool(self, *, name: str | None = None, description: str | None = None) -> Tool:
         """This agent as a tool that takes a `prompt` and runs a turn of its own.
 
-        That turn gets the caller's deps, draws on its budget and stops with it. Its events arrive
-        in `SubagentEvent`. Its output is the result; if it fails, the result is an error.
+        That turn gets the caller's deps, draws on its budget, and stops and pauses with it. Its
+        events arrive in `SubagentEvent`. Its output is the result; if it fails, the result is an
+        error. `name` and `description` default to the agent's.
         """
-        if pausing := [each.name for each in self.tools if can_pause(each)]:
+        if (name := self.name if name is None else name) is None:
             raise ConfigError(
-                f"A sub-agent cannot pause, but its tool {pausing[0]!r} can.",
-                next_action="Give that tool to the top agent, or ask approval for the whole "
-                "sub-agent: tool(agent.as_tool(...), needs_approval=True).",
+                "This agent has no name for its tool.",
+                next_action="Pass name= to it or to as_tool.",
             )
-
-        async def delegate(ctx: ToolContext, prompt: str) -> object:
-            try:
-                result = await self.run(prompt, deps=ctx.deps)
-            except AgentloopError as error:
-                await trio.lowlevel.checkpoint_if_cancelled()  # it may have failed this turn too
-                logger.warning("Sub-agent %r failed: %s", name, error)
-                # Only the code: the message may name a server, and results reach clients.
-                raise ToolError(f"The sub-agent failed with {error.code}.") from None
-            if result.finish_reason in ("length", "refusal"):
-                flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
-                raise ToolError(f"The sub-agent's answer {flaw}:\n{result.text}")
-            reader = self._plan.output
-            return reader.with_tags(result.output) if reader else result.output
-
-        return tool(delegate, name=name, description=description)
+        about = self.description if description is None else description
+        return delegating_tool(self._get_team, name, about)
 
     @overload
     def open_turn(
@@ -204,7 +235,7 @@ class Agent(Generic[DepsT, OutputT]):
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
 
         async def prepare() -> Driver:
-            return build_turn(self._plan, start, deps, current_parent())
+            return build_turn(self._get_team(), start, deps, current_parent())
 
         return open_turn(prepare)
 
@@ -286,8 +317,15 @@ class Agent(Generic[DepsT, OutputT]):
         )
 
 
-def plan_of(agent: Agent[Any, Any]) -> Plan:
-    return agent._plan  # noqa: SLF001
+def team_of(agent: Agent[Any, Any]) -> Team:
+    return agent._get_team()  # noqa: SLF001
+
+
+def _plans_of(handoffs: object) -> list[Plan]:
+    agents = handoffs() if callable(handoffs) else handoffs
+    if not (isinstance(agents, Sequence) and all(isinstance(each, Agent) for each in agents)):
+        raise _wrong_type("handoffs", agents, "a list of Agents, or a function that gives one,")
+    return [each._plan for each in agents]  # noqa: SLF001
 
 
 def _reader_for(output: Any) -> OutputReader | None:

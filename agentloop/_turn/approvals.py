@@ -1,6 +1,6 @@
 """Which calls must wait for the caller, and what the caller's answers do to them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -9,13 +9,14 @@ import trio
 from .._hosts.crossings import resolve
 from .._tools.context import ToolContext, forbid_events
 from .._tools.results import to_content
-from .._tools.tools import Tool, can_pause, read_arguments
+from .._tools.tools import Tool, can_pause, read_arguments, subagent_of
 from .._values.errors import ConfigError, ToolError
-from .._values.history import not_run
+from .._values.history import find_open_calls, unfinished
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
-from .._values.pausing import Answer, Approve, Deny, PendingKind, Provide
+from .._values.pausing import Answer, Approve, Deny, PendingKind, Provide, nested_id
+from .handoffs import Team
 from .state import TurnState
 from .transcript import Transcript
 
@@ -23,6 +24,8 @@ from .transcript import Transcript
 @trio.lowlevel.disable_ki_protection
 async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> PendingKind | None:
     """Why the call cannot run yet; `None` if it can, or is bound to fail without running."""
+    if call.subagent_history is not None:  # it has begun, so any approval was given
+        return None
     if tool is None or (call.approval == "given" and not tool.runs_on_client):
         return None
     if call.approval == "asked":  # it stays asked, even if the rule would now let it run
@@ -53,18 +56,12 @@ async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> Pen
     return "approval"
 
 
-def apply_answers(
-    transcript: Transcript,
-    answers: Mapping[str, Answer] | None,
-    tools: Mapping[str, Tool],
-    limits: Limits,
-) -> None:
+def apply_answers(transcript: Transcript, answers: Mapping[str, Answer] | None, team: Team) -> None:
     """Write the answers into the transcript, so that not even a stop at once can lose one."""
     answers = {} if answers is None else answers
     if not isinstance(answers, Mapping):
         raise _refuse("answers= is not a mapping.", "Pass answers={call.id: Approve()}.")
-    indexes = transcript.open_indexes()
-    open_ids = [transcript.calls[index].id for index in indexes]
+    open_ids = list(_ids_of(transcript.calls[index] for index in transcript.open_indexes()))
     for call_id in answers:
         if open_ids.count(call_id) != 1:
             raise _refuse(
@@ -73,12 +70,37 @@ def apply_answers(
                 if open_ids
                 else "Pass the paused turn's result.messages as history=.",
             )
-    for index in indexes:
+    plan = team.author_of_last_reply(transcript.messages)
+    for index in transcript.open_indexes():
         call = transcript.calls[index]
+        tool = plan.tools.get(call.name)
+        inner = {
+            inner_id: answers[outer_id]
+            for inner_id in _ids_of(find_open_calls(call.subagent_history or ()))
+            if (outer_id := nested_id(call.id, inner_id)) in answers
+        }
+        if inner and (get_team := subagent_of(tool)):
+            transcript.replace_call(index, _with_inner_answers(call, inner, get_team()))
         if call.id in answers:
-            _apply(transcript, index, answers[call.id], tools.get(call.name), limits)
-        elif transcript.prompts:
-            transcript.answer(index, not_run(call, "the user moved on"))
+            _apply(transcript, index, answers[call.id], tool, plan.limits)
+        elif transcript.prompts and not inner:
+            transcript.answer(index, unfinished(call, "the user moved on"))
+
+
+def _ids_of(calls: Iterable[ToolCall]) -> Iterator[str]:
+    """The ids of these open calls, and of those that their sub-agents wait on, at any depth."""
+    for call in calls:
+        yield call.id
+        for inner_id in _ids_of(find_open_calls(call.subagent_history or ())):
+            yield nested_id(call.id, inner_id)
+
+
+def _with_inner_answers(call: ToolCall, answers: Mapping[str, Answer], team: Team) -> ToolCall:
+    child = Transcript.of_subagent(call.subagent_history or (), call.idempotency_key)
+    apply_answers(child, answers, team)
+    for index in child.answered_by_caller:  # for `take_unreported_answers` to find
+        child.replace_call(index, attrs.evolve(child.calls[index], approval="asked"))
+    return attrs.evolve(call, subagent_history=child.finish(paused=True))
 
 
 def _apply(
@@ -86,6 +108,12 @@ def _apply(
 ) -> None:
     call = transcript.calls[index]
     on_client = tool is not None and tool.runs_on_client
+    has_begun = call.subagent_history is not None
+    if isinstance(answer, Approve) and has_begun and answer.arguments is not None:
+        raise _refuse(
+            f"Call {call.id!r} has begun, so its arguments can no longer be edited.",
+            "Answer its sub-agent's calls in result.pending.",
+        )
     if isinstance(answer, Approve) and not on_client:
         arguments = call.arguments_json if answer.arguments is None else answer.arguments
         edited = _edited(call, arguments, tool if answer.arguments is not None else None)
@@ -93,7 +121,8 @@ def _apply(
         return
     value: object
     if isinstance(answer, Deny):
-        value = ToolError(f"This call was denied, so it was not run. {answer.reason}".strip())
+        effect = " after it began, and may have had effects" if has_begun else ", so it was not run"
+        value = ToolError(f"This call was denied{effect}. {answer.reason}".strip())
     elif isinstance(answer, Provide) and on_client:
         value = answer.value
     else:

@@ -1,15 +1,19 @@
 """What a turn has used, and every check of that against its limits and its ancestors'."""
 
+import copy
 from collections.abc import Callable, Iterable
 
-from .._values.errors import LimitExceededError, invalid_output, limit_exceeded
+from .._values.errors import ConfigError, LimitExceededError, invalid_output, limit_exceeded
 from .._values.limits import Limits
 from .._values.progress import Progress
 from .._values.usage import Usage
+from ..models._http_model import HTTPModel, provider_of
+from ..models._prices import listed_pricing, own_pricing
+from ..models._protocol import Model
 
 
 class Budget:
-    """Tokens and calls count for every ancestor too. Steps and output retries do not."""
+    """Tokens, cost and calls count for every ancestor too. Steps and output retries do not."""
 
     def __init__(
         self,
@@ -38,6 +42,9 @@ class Budget:
             limit = budget.limits.max_total_tokens
             if limit is not None and budget.usage.total_tokens >= limit:
                 raise self._exceeded(budget, "max_total_tokens", limit)
+            dollars = budget.limits.max_cost
+            if dollars is not None and (budget.usage.cost or 0) >= dollars:
+                raise self._exceeded(budget, "max_cost", dollars)
         self.steps += 1
         return self.steps
 
@@ -53,6 +60,20 @@ class Budget:
         if self.invalid_outputs > self.limits.max_output_retries:
             raise invalid_output(problem, self.invalid_outputs) from None
 
+    def pricing_for(self, model: Model) -> Callable[[Usage], float] | None:
+        """What a request to the model costs. A turn with `max_cost` fails if that is unknown."""
+        pricing = own_pricing(model)
+        for budget in self._lineage():
+            if pricing is None and budget.limits.max_cost is not None:
+                provider = provider_of(model) if isinstance(model, HTTPModel) else None
+                try:
+                    pricing = listed_pricing(provider, model.name)
+                except ConfigError as error:
+                    if budget is not self:
+                        budget.fail(copy.copy(error))
+                    raise
+        return pricing
+
     def spend(self, usage: Usage) -> None:
         for budget in self._lineage():
             budget.usage += usage
@@ -62,7 +83,7 @@ class Budget:
             if depth > budget.limits.max_depth + extra:
                 raise self._exceeded(budget, "max_depth", budget.limits.max_depth)
 
-    def _exceeded(self, owner: "Budget", setting: str, limit: int) -> LimitExceededError:
+    def _exceeded(self, owner: "Budget", setting: str, limit: float) -> LimitExceededError:
         if owner is not self:
             # Fail the ancestor whose limit this is. If we only raised, a tool could catch the
             # error and the ancestor would go on.

@@ -11,9 +11,9 @@ from .approvals import apply_answers
 from .budget import Budget
 from .driver import Driver
 from .family import ParentLink
+from .handoffs import Team
 from .lifecycle import Lifecycle
 from .outbox import Outbox
-from .plan import Plan
 from .state import Borrowed, TurnState
 from .transcript import Transcript, user_message
 
@@ -22,11 +22,12 @@ def new_turn_id() -> str:
     return f"turn_{os.urandom(12).hex()}"
 
 
-def build_turn(plan: Plan, start: TurnStart, deps: Any, parent: ParentLink | None) -> Driver:
+def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | None) -> Driver:
     """Check a turn's arguments and put its pieces together. Nothing starts."""
-    if deps is None and plan.required_deps is not None:
+    plan = team.root
+    if deps is None and team.required_deps is not None:
         raise ConfigError(
-            f"This agent has deps_type={plan.required_deps.__name__}, but the turn has no deps.",
+            f"This agent has deps_type={team.required_deps.__name__}, but the turn has no deps.",
             next_action="Pass deps=... to open_turn or run.",
         )
     if start.id is not None and not (isinstance(start.id, str) and start.id):
@@ -37,14 +38,22 @@ def build_turn(plan: Plan, start: TurnStart, deps: Any, parent: ParentLink | Non
     turn_id, key_prefix = start.id or new_turn_id(), os.urandom(12).hex()
     progress = start.progress
     if start.last_seq:
-        transcript = Transcript.resumed(start.history, progress, plan.tools, key_prefix)
+        transcript = Transcript.resumed(
+            start.history,
+            progress,
+            lambda messages: team.author_of_last_reply(messages).tools,
+            key_prefix,
+        )
         # The loop will count the open calls again.
         counted = max(0, progress.calls_made - len(transcript.open_indexes()))
         progress = attrs.evolve(progress, calls_made=counted)
+    elif start.has_unreported_answers:
+        transcript = Transcript.of_subagent(start.history, key_prefix)
+        transcript.take_unreported_answers()
     else:
         prompts = [] if start.prompt is None else [user_message(start.prompt)]
         transcript = Transcript(start.history, prompts, key_prefix)
-        apply_answers(transcript, start.answers, plan.tools, plan.limits)
+        apply_answers(transcript, start.answers, team)
         transcript.require_question()
 
     ancestors = ().__iter__ if parent is None else parent.lineage
@@ -72,4 +81,4 @@ def build_turn(plan: Plan, start: TurnStart, deps: Any, parent: ParentLink | Non
         outbox=outbox,
         transcript=transcript,
     )
-    return Driver(plan, state, was_asking=progress.is_asking)
+    return Driver(team, state, was_asking=progress.is_asking)

@@ -7,12 +7,15 @@ import attrs
 import trio
 
 from .._tools.results import to_content
-from .._values.events import ToolFinished, ToolStarted
+from .._values.events import HandedOff, ToolFinished, ToolStarted
 from .._values.groups import bare_errors
 from .._values.messages import ToolCall, ToolResultMessage
-from .._values.pausing import PendingCall
+from .._values.pausing import PendingCall, PendingKind, nested_id
 from .approvals import pause_kind
 from .executing import Execution
+from .family import Delegation
+from .outbox import Outbox
+from .plan import Plan
 from .state import TurnState
 from .step import Step
 
@@ -22,20 +25,25 @@ class CallRunner:
         self._step = step
         self._state = state
 
-    async def answer(self, indexes: list[int]) -> None:
-        """Run these calls of the last reply, but for those that must wait for the caller."""
+    async def answer(self) -> None:
+        """Run the last reply's open calls, but for those that must wait for the caller."""
+        state, step = self._state, self._step
+        # Before any await, since after a pause or a crash nobody would know what a hook offered.
+        for index, why in step.refusals(state.transcript.calls):
+            if state.transcript.refuse(index, to_content(why, state.limits)):
+                report_settled(state, index)
+        indexes = state.transcript.open_indexes()
+        state.budget.claim_calls(len(indexes))
         for _, batch in itertools.groupby(indexes, self._barrier_at):
-            is_held_up = bool(self._step.pending)
+            is_held_up = step.is_waiting
             ready: deque[int] = deque()
             for index in batch:
-                call = self._state.transcript.calls[index]
-                hold = await pause_kind(self._state, call, self._step.tools.get(call.name))
+                call = state.transcript.calls[index]
+                hold = await pause_kind(state, call, step.tools.get(call.name))
                 if hold == "approval":
-                    self._state.transcript.replace_call(index, attrs.evolve(call, approval="asked"))
+                    state.transcript.replace_call(index, attrs.evolve(call, approval="asked"))
                 if kind := hold or ("waiting" if is_held_up else None):
-                    self._step.note_pending(
-                        PendingCall(id=call.id, name=call.name, arguments=call.arguments, kind=kind)
-                    )
+                    step.note_pending(index, [_pending(call, kind)])
                 else:
                     ready.append(index)
             await self._run_side_by_side(ready)
@@ -115,8 +123,19 @@ class CallRunner:
             await execution.run()
         finally:
             self._step.note_ended(index)
-            state.transcript.answer(index, execution.result)
+            if (child := execution.delegation) is not None and child.pending:
+                self._note_paused_child(index, call, child)
+            else:
+                state.transcript.answer(index, execution.result)
             state.borrowed.note_change()
+
+    def _note_paused_child(self, index: int, call: ToolCall, child: Delegation) -> None:
+        self._state.transcript.answer(index, None)
+        self._state.transcript.replace_call(
+            index, attrs.evolve(call, subagent_history=child.history)
+        )
+        inner = [attrs.evolve(each, id=nested_id(call.id, each.id)) for each in child.pending]
+        self._step.note_pending(index, [_pending(call, "waiting"), *inner])
 
     async def _report(self, result: ToolResultMessage | None) -> None:
         if result is None or result.status not in ("ok", "error"):
@@ -125,15 +144,13 @@ class CallRunner:
         try:
             await outbox.wait_for_room()
         finally:
-            outbox.put(finished_event(result))
+            report_result(outbox, result, self._step.plan)
 
 
-def refuse_call(state: TurnState, index: int, why: str) -> None:
-    """Give a call an error as its result, without running it or any hook."""
-    call = state.transcript.calls[index]
-    content = to_content(why, state.limits)
-    state.transcript.answer(index, ToolResultMessage(call.id, call.name, content, status="error"))
-    report_settled(state, index)
+def report_result(outbox: Outbox, result: ToolResultMessage, plan: Plan) -> None:
+    outbox.put(_finished(result))
+    if result.status == "ok" and result.name in plan.transfers:
+        outbox.put(HandedOff(agent=plan.transfers[result.name]))
 
 
 def report_settled(state: TurnState, index: int) -> None:
@@ -141,10 +158,10 @@ def report_settled(state: TurnState, index: int) -> None:
     result = state.transcript.results[index]
     assert result is not None
     state.outbox.put(_started(state.transcript.calls[index]))
-    state.outbox.put(finished_event(result))
+    state.outbox.put(_finished(result))
 
 
-def finished_event(result: ToolResultMessage) -> ToolFinished:
+def _finished(result: ToolResultMessage) -> ToolFinished:
     return ToolFinished(
         call_id=result.call_id,
         name=result.name,
@@ -155,3 +172,7 @@ def finished_event(result: ToolResultMessage) -> ToolFinished:
 
 def _started(call: ToolCall) -> ToolStarted:
     return ToolStarted(call_id=call.id, name=call.name, arguments=call.arguments)
+
+
+def _pending(call: ToolCall, kind: PendingKind) -> PendingCall:
+    return PendingCall(id=call.id, name=call.name, arguments=call.arguments, kind=kind)

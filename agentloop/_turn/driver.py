@@ -15,11 +15,12 @@ from .._values.log import logger
 from .._values.messages import Prompt
 from .._values.progress import Progress, Snapshot
 from .._values.results import ErrorInfo, TurnResult, TurnStatus, describe_error
-from .calls import finished_event, report_settled
+from .calls import report_result, report_settled
+from .handoffs import Team
 from .hooks import ModelContext
 from .lifecycle import Phase
 from .loop import Loop
-from .plan import Plan
+from .partial import PartialOutput
 from .state import Journal, TurnState
 from .transcript import user_message
 
@@ -30,16 +31,17 @@ _OWNER_LOST = ErrorInfo(code="turn_resumed", message="The turn moved to another 
 class Driver:
     """All that code outside this package sees of a turn."""
 
-    def __init__(self, plan: Plan, state: TurnState, *, was_asking: bool) -> None:
+    def __init__(self, team: Team, state: TurnState, *, was_asking: bool) -> None:
         self.id = state.id
         self.token = trio.lowlevel.current_trio_token()
         self.lifecycle = state.lifecycle
         self.outbox = state.outbox
+        self.partial_output = PartialOutput(team.root.output) if team.root.output else None
         self.result: TurnResult[Any] | None = None
         self.finished = trio.Event()
-        self._plan = plan
+        self._team = team
         self._state = state
-        self._loop = Loop(plan, state)
+        self._loop = Loop(team, state)
         self._was_asking = was_asking
         self._is_announced = False
         self._on_end: Callable[[TurnStatus], None] | None = None
@@ -98,6 +100,7 @@ class Driver:
             ),
             messages=messages,
             settled=transcript.settled,
+            dropped_at=transcript.dropped_at,
             seq=self.outbox.seq,
             stop=self.lifecycle.stop_request,
         )
@@ -112,7 +115,7 @@ class Driver:
         for index in transcript.answered_by_caller:
             report_settled(self._state, index)
         for result in transcript.unreported:
-            self.outbox.put(finished_event(result))
+            report_result(self.outbox, result, self._loop.step.plan)
         if self._was_asking:
             self.outbox.put(Retrying(attempt=1, delay=0, error=_OWNER_LOST))
 
@@ -138,8 +141,8 @@ class Driver:
     def _start_watchers(self) -> list[Callable[[TurnResult[Any]], None]]:
         started = []
         try:
-            for watch in self._plan.watchers:
-                started.append(watch(ModelContext(self._state, self._plan.model)))
+            for watch in self._team.watchers:
+                started.append(watch(ModelContext(self._state, self._loop.step.plan.model)))
         except Exception as error:
             self.fail(error)
         return started
@@ -205,17 +208,19 @@ class Driver:
         if lifecycle.is_stopping:
             status = "failed" if lifecycle.phase is Phase.FAILING else "stopped"
         reply = state.transcript.last_reply
+        messages = state.transcript.finish(paused=status == "paused")
         return TurnResult(
             turn_id=self.id,
             status=status,
             text=reply.text if reply else "",
             finish_reason=reply.finish_reason if reply else None,
-            messages=state.transcript.finish(paused=status == "paused"),
+            messages=messages,
+            agent=self._team.active_after(messages).name,
             usage=state.budget.usage,
             stop_reason=lifecycle.reason if status == "stopped" else None,
             error=lifecycle.error,
             pending=self._loop.step.pending if status == "paused" else (),
-            output=self._loop.output,
+            output=self._loop.answering.output,
         )
 
 

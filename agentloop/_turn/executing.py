@@ -9,13 +9,13 @@ from .._hosts.crossings import loop_needed_by
 from .._tools.context import ToolContext, forbid_events
 from .._tools.invoking import invoke
 from .._tools.results import to_content
-from .._tools.tools import bind, can_pause, read_arguments
+from .._tools.tools import bind, can_pause, read_arguments, subagent_of
 from .._values.errors import ToolError
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import interrupted
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
-from .family import parenting
+from .family import Delegation, parenting
 from .hooks import chain
 from .state import TurnState
 from .step import Step
@@ -26,9 +26,19 @@ class Execution:
     Attributes:
         result: Starts as interrupted and is replaced when the tool ends, so a cancelled call still
             has a result.
+        delegation: Set if the tool is a sub-agent, whose pause leaves the call without a result.
     """
 
-    __slots__ = ("_call", "_context", "_state", "_step", "_tool", "result")
+    __slots__ = (
+        "_call",
+        "_context",
+        "_pausing",
+        "_state",
+        "_step",
+        "_tool",
+        "delegation",
+        "result",
+    )
 
     def __init__(self, step: Step, state: TurnState, call: ToolCall) -> None:
         self.result = interrupted(call)
@@ -37,14 +47,21 @@ class Execution:
         self._call = call
         self._tool = step.tools.get(call.name)
         self._context: ToolContext = ToolContext(state, call)
+        self.delegation: Delegation | None = None
+        if subagent := subagent_of(self._tool):
+            self.delegation = Delegation(subagent, call.subagent_history)
+            self._pausing = trio.CancelScope()
 
     async def run(self) -> None:
         try:
-            with parenting(self._state, self._call.id):
-                if self._step.plan.tool_hooks:
+            with parenting(self._state, self._call.id, self.delegation):
+                if not self._step.plan.tool_hooks:
+                    await self._run_tool(self._call)
+                elif self.delegation is None:
                     await self._run_hooks()
                 else:
-                    await self._run_tool(self._call)
+                    with self._pausing:
+                        await self._run_hooks()
         finally:
             forbid_events(self._context)
 
@@ -69,6 +86,10 @@ class Execution:
         await trio.lowlevel.checkpoint_if_cancelled()  # a hook that ignored a stop starts no tool
         self.result = interrupted(self._call)
         await self._run_tool(call)
+        if self.delegation is not None and self.delegation.pending:
+            self.result = interrupted(self._call)
+            self._pausing.cancel()  # there is no result to give the hooks
+            await trio.lowlevel.checkpoint()
         return self.result
 
     async def _run_tool(self, call: ToolCall) -> None:
@@ -89,9 +110,27 @@ class Execution:
             if state.lifecycle.is_stopping and (tool is None or tool.interruptible):
                 logger.error("Tool %r raised while being stopped", own.name, exc_info=error)
             else:
-                self.result = self._error(_explain(own, lone_leaf(error)))
+                self._note_failure(lone_leaf(error))
         finally:
             error = None  # or this frame and the traceback form a cycle
+
+    def _note_failure(self, error: BaseException) -> None:
+        if isinstance(error, ToolError):
+            self.result = self._error(str(error))
+            return
+        # Only the class name: the exception's text may hold secrets.
+        name = type(error).__name__
+        self.result = self._error(
+            f"The tool failed with {name}. Try another way, or tell the user."
+        )
+        if self._step.plan.raises_tool_errors and isinstance(error, Exception):
+            self._state.lifecycle.fail(error)
+            return
+        hint = ""
+        if loop := loop_needed_by(error):
+            hint = f'. It seems to need {loop}: make it with tool(fn, runs_on="{loop}")'
+        call = self._call
+        logger.error("Tool %r failed in call %r%s", call.name, call.id, hint, exc_info=error)
 
     def _error(self, text: str) -> ToolResultMessage:
         content = to_content(text or "The tool failed.", self._state.limits)
@@ -106,14 +145,3 @@ def _arguments_of(call: ToolCall) -> dict[str, Any]:
             "Call it again with complete JSON, shorter if need be."
         )
     return arguments
-
-
-def _explain(call: ToolCall, error: BaseException) -> str:
-    if isinstance(error, ToolError):
-        return str(error)
-    hint = ""
-    if loop := loop_needed_by(error):
-        hint = f'. It seems to use a library for {loop}: make it with tool(fn, runs_on="{loop}")'
-    logger.error("Tool %r failed in call %r%s", call.name, call.id, hint, exc_info=error)
-    # Only the class name: the exception's text may hold secrets.
-    return f"The tool failed with {type(error).__name__}. Try another way, or tell the user."

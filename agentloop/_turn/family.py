@@ -14,7 +14,26 @@ from .._values.events import (
     TurnFinished,
     TurnStarted,
 )
+from .._values.messages import Message
+from .._values.pausing import PendingCall
 from .state import TurnState
+
+
+class Delegation:
+    """What passes between a call and the sub-agent that `as_tool` runs for it.
+
+    Attributes:
+        history: The sub-agent's, if it is paused or was at the start of the call.
+        pending: Its calls that wait for the caller, once it has paused in this call.
+    """
+
+    def __init__(self, subagent: object, history: tuple[Message, ...] | None) -> None:
+        self.subagent = subagent
+        self.history = history
+        self.pending: tuple[PendingCall, ...] = ()
+
+    def pause(self, history: tuple[Message, ...], pending: tuple[PendingCall, ...]) -> None:
+        self.history, self.pending = history, pending
 
 
 class ParentLink:
@@ -23,9 +42,12 @@ class ParentLink:
     Any task may inherit the link and outlive the call, so it is emptied when the call ends.
     """
 
-    __slots__ = ("_started", "call_id", "state", "token")
+    __slots__ = ("_started", "call_id", "delegation", "state", "token")
 
-    def __init__(self, state: TurnState, call_id: str | None) -> None:
+    def __init__(
+        self, state: TurnState, call_id: str | None, delegation: Delegation | None
+    ) -> None:
+        self.delegation = delegation
         self.state: TurnState | None = state
         self.call_id = call_id
         self.token = trio.lowlevel.current_trio_token()
@@ -64,14 +86,16 @@ _parent = contextvars.ContextVar[ParentLink | None]("agentloop.parent", default=
 
 
 @contextlib.contextmanager
-def parenting(state: TurnState, call_id: str | None) -> Iterator[None]:
+def parenting(
+    state: TurnState, call_id: str | None, delegation: Delegation | None = None
+) -> Iterator[None]:
     """Make turns opened in here children of `state`. It sets a contextvar for good."""
-    link = ParentLink(state, call_id)
+    link = ParentLink(state, call_id, delegation)
     _parent.set(link)
     try:
         yield
     finally:
-        link.state = None
+        link.state = link.delegation = None
 
 
 def current_parent() -> ParentLink | None:

@@ -11,7 +11,7 @@ from .._hosts.crossings import call_back, resolve
 from .._tools.context import DepsT_co, ToolContext
 from .._values.errors import ConfigError
 from .._values.groups import lone_errors
-from .._values.messages import AssistantMessage, ToolCall, ToolResultMessage
+from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from .._values.usage import Usage
 from .._wire.request import Request
 from ..models._protocol import Model
@@ -27,7 +27,7 @@ NextTool: TypeAlias = Callable[[ToolCall], Awaitable[ToolResultMessage]]
 
 
 class ModelContext(Generic[DepsT_co]):
-    """What `around_model` knows of its turn and its attempt.
+    """What `around_model`, a guard, `enabled=` and `validate=` know of the turn and the attempt.
 
     Attributes:
         model: The model that this attempt asks.
@@ -64,6 +64,11 @@ class ModelContext(Generic[DepsT_co]):
         return self._state.budget.steps
 
     @property
+    def messages(self) -> tuple[Message, ...]:
+        """The history so far."""
+        return self._state.transcript.so_far()
+
+    @property
     def stop_reason(self) -> str | None:
         """Why the turn is stopping; `None` if no stop has been asked for."""
         return self._state.stop_reason
@@ -92,10 +97,6 @@ class ToolHook(Protocol):
         """Return the result, usually `await call_next(call)`, or raise `ToolError`."""
 
 
-Hook: TypeAlias = ModelHook | ToolHook
-"""What `hooks=` takes: an object with `around_model`, `around_tool` or both."""
-
-
 def takes_arguments(function: Any, count: int) -> bool:
     try:
         inspect.signature(function).bind(*[None] * count)
@@ -106,21 +107,7 @@ def takes_arguments(function: Any, count: int) -> bool:
     return True
 
 
-def as_hooks(hooks: Sequence[Hook]) -> tuple[Hook, ...]:
-    if not isinstance(hooks, Sequence):
-        raise ConfigError("hooks= needs a list.", next_action="Pass hooks=[first, second].")
-    for hook in hooks:
-        methods = [*methods_of([hook], "around_model"), *methods_of([hook], "around_tool")]
-        if isinstance(hook, type) or not methods or not all(takes_arguments(m, 3) for m in methods):
-            raise ConfigError(
-                f"A {type(hook).__name__} is not a hook.",
-                next_action="Pass in hooks= an instance with around_model or around_tool, "
-                "each an `async def` of (self, ctx, request or call, call_next).",
-            )
-    return tuple(hooks)
-
-
-def methods_of(hooks: Sequence[Hook], name: str) -> tuple[Any, ...]:
+def methods_of(hooks: Sequence[object], name: str) -> tuple[Any, ...]:
     return tuple(method for hook in hooks if (method := getattr(hook, name, None)))
 
 

@@ -4,15 +4,15 @@ import trio
 
 from .._hosts.crossings import resolve
 from .._http.connections import Connections
-from .._tools.shapes import MismatchError
-from .._values.errors import ConfigError, unfinished_output
+from .._values.errors import ConfigError
 from .._values.events import Steered, StepFinished, StepStarted
 from .._values.groups import lone_leaf, without_cancelled
-from .._values.messages import AssistantMessage, UserMessage
 from .._wire.history_cache import HistoryCache
-from .._wire.think_tags import json_after_reasoning
+from ..models._fallback import candidates_of
+from .answering import Answering
 from .calls import CallRunner
 from .family import parenting
+from .handoffs import Team
 from .lifecycle import Phase
 from .model_call import ModelCall
 from .plan import Plan
@@ -24,16 +24,17 @@ class Loop:
     """
     Attributes:
         step: The current one.
-        output: The model's answer, once it has given one.
         is_paused: It ended because the calls in `step.pending` need the caller.
     """
 
-    def __init__(self, plan: Plan, state: TurnState) -> None:
+    def __init__(self, team: Team, state: TurnState) -> None:
+        plan = team.author_of_last_reply(state.transcript.messages)
         self.step = Step(state.budget.steps, plan, is_asking=False)
-        self.output: object = None
+        self.answering = Answering(state)
         self.is_paused = False
         self.ended = trio.Event()
-        self._plan = plan
+        self._team = team
+        self._instructions: dict[Plan, str] = {}
         self._state = state
 
     @trio.lowlevel.enable_ki_protection
@@ -59,74 +60,61 @@ class Loop:
     async def _take_steps(self, connections: Connections, cache: HistoryCache) -> None:
         """Run until the model answers, a call needs the caller, or a stop is due."""
         state, transcript = self._state, self._state.transcript
-        await trio.lowlevel.checkpoint_if_cancelled()
-        instructions = await self._write_instructions()
+        await self._begin()
         await self._answer_calls()
-        while not self._is_answered():
+        while not await self.answering.is_answered(self.step):
             await state.outbox.wait_for_room()  # first, so that no stop can follow the checks below
             await trio.lowlevel.checkpoint_if_cancelled()
             if state.lifecycle.phase is not Phase.RUNNING:
-                return state.lifecycle.note_cancelled()
-            if self.step.pending and not transcript.has_waiting_messages:
+                state.lifecycle.note_cancelled()
+                return
+            if self.step.is_waiting and not transcript.has_waiting_messages:
                 self.is_paused = True
-                return None
+                return
             await self._begin_step()
             call = ModelCall(self.step, state, connections, cache)
-            reply = await call.ask(instructions)
+            reply = await call.ask(await self._instructions_of(self.step.plan))
             await self._answer_calls()
             await state.outbox.send(
                 StepFinished(finish_reason=reply.finish_reason, usage=call.usage)
             )
-        return None
+
+    async def _begin(self) -> None:
+        """Do what can fail for a mistake, before any tool runs or any model is paid."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        for plan in self._team.plans:
+            for model in candidates_of(plan.model):
+                self._state.budget.pricing_for(model)
+        await self._instructions_of(self._team.active_after(self._state.transcript.messages))
+        if self._state.transcript.calls:
+            self.step.choose_tools(self._state)
 
     async def _begin_step(self) -> None:
         outbox, transcript = self._state.outbox, self._state.transcript
-        self.step = Step(self._state.budget.claim_step(), self._plan, is_asking=True)
-        outbox.begin_step(self.step.number)
-        outbox.put(StepStarted())
+        number = self._state.budget.claim_step()
         transcript.close_calls()
+        self.step = Step(number, self._team.active_after(transcript.messages), is_asking=True)
+        outbox.begin_step(number)
+        outbox.put(StepStarted())
         while steer := transcript.take_steer():
             await outbox.send(Steered(content=steer.content))
+        self.step.choose_tools(self._state)
 
     async def _answer_calls(self) -> None:
-        if indexes := self._state.transcript.open_indexes():
-            self._state.budget.claim_calls(len(indexes))
-            await CallRunner(self.step, self._state).answer(indexes)
+        if self._state.transcript.calls:
+            await CallRunner(self.step, self._state).answer()
         # A tool may have swallowed its cancellation; the turn stops all the same.
         await trio.lowlevel.checkpoint_if_cancelled()
 
-    def _is_answered(self) -> bool:
-        transcript = self._state.transcript
-        reply = transcript.last_reply
-        if reply is None or reply.calls or reply.finish_reason in ("continue", "interrupted"):
-            return False
-        return not transcript.has_waiting_messages and self._accept(reply)
-
-    def _accept(self, reply: AssistantMessage) -> bool:
-        """Take the reply as the answer, or queue a prompt that says what is wrong with it."""
-        reader = self._plan.output
-        if reader is None:
-            self.output = reply.text
-            return True
-        if reply.finish_reason in ("length", "refusal"):
-            raise unfinished_output(reply.finish_reason)
-        try:
-            self.output = reader.read(json_after_reasoning(reply.text))
-        except MismatchError as error:
-            self._state.budget.claim_output_retry(str(error))
-            text = f"That answer is invalid:\n{error}\nReply with the corrected JSON only."
-            self._state.transcript.add_prompt(UserMessage(text, source="correction"))
-            return False
-        return True
-
     @trio.lowlevel.disable_ki_protection
-    async def _write_instructions(self) -> str:
-        source = self._plan.instructions
-        written = source if isinstance(source, str) else source(self._state.deps)
-        text: object = await resolve(written)
-        if not isinstance(text, str):
-            raise ConfigError(
-                f"The instructions function returned a {type(text).__name__}.",
-                next_action="Have instructions= return a str.",
-            )
-        return text
+    async def _instructions_of(self, plan: Plan) -> str:
+        if isinstance(source := plan.instructions, str):
+            return source
+        if plan not in self._instructions:
+            if not isinstance(text := await resolve(source(self._state.deps)), str):
+                raise ConfigError(
+                    f"The instructions function returned a {type(text).__name__}.",
+                    next_action="Have instructions= return a str.",
+                )
+            self._instructions[plan] = text
+        return self._instructions[plan]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Awaitable, Callable
 
 import attrs
 import trio
@@ -9,7 +10,7 @@ import trio
 from .._hosts.crossings import on_its_loop
 from .._http.connections import Connections
 from .._values.errors import ConfigError, ModelError
-from .._values.events import Retrying
+from .._values.events import Retrying, ToolCallDelta
 from .._values.groups import lone_errors
 from .._values.history import find_open_calls, unanswered_error
 from .._values.messages import AssistantMessage, Message, ReasoningPart, TextPart, ToolCall
@@ -21,8 +22,8 @@ from .._wire.slips import with_correction
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from ..models._retry import with_retries
-from ..models._streamed import StreamedReply
-from .calls import refuse_call
+from ..models._streamed import DeltaSink, StreamedReply
+from .guards import Gate
 from .hooks import ModelContext, chain
 from .lifecycle import Phase
 from .state import TurnState
@@ -42,7 +43,11 @@ class ModelCall:
         self._state = state
         self._connections = connections
         self._cache = cache
-        self._offered = step.plan.specs
+        self._offered = step.specs
+        self._gate: Gate | None = None
+        if step.plan.guards:
+            self._gate = Gate(step.plan.guards, state, ModelContext(state, step.plan.model))
+        self._sink: DeltaSink = self._gate or state.outbox
         # Each call that a hook was given, with the tools of the request that it answered.
         self._calls_given: list[tuple[ToolCall, tuple[ToolSpec, ...]]] = []
         self._retries = 0
@@ -56,36 +61,43 @@ class ModelCall:
         request = Request(
             messages=state.transcript.to_send(),
             instructions=instructions,
-            tools=plan.specs,
+            tools=self._step.specs,
             output_schema=plan.output.schema if plan.output else None,
             step=self._step.number,
             limits=state.limits,
         )
         attempt = functools.partial(self._attempt, request)
         prepare_retry = functools.partial(self._prepare_retry, request)
+        ask = functools.partial(with_retries, candidates_of(plan.model), attempt, prepare_retry)
         try:
-            message = await with_retries(candidates_of(plan.model), attempt, prepare_retry)
+            message = await (ask() if self._gate is None else self._guard(self._gate, ask))
         except BaseException:
-            # After a hand-over the next owner asks afresh, so a partial reply would be a double.
-            shown = None if state.lifecycle.phase is Phase.HANDING_OVER else self._shown
-            if shown and (partial := shown[0].to_partial_message(shown[1])):
-                state.transcript.add_reply(partial)
+            self._keep_partial_reply()
             raise
         finally:
             self._shown = None
-        self._keep(message)
+        state.transcript.add_reply(message)
+        self._step.note_reply(self._offered)
         return message
 
-    def _keep(self, message: AssistantMessage) -> None:
-        step, state = self._step, self._state
-        state.transcript.add_reply(message)
-        offered = None if self._offered is step.plan.specs else {x.name for x in self._offered}
-        step.note_reply(offered)
-        if offered is not None and len(step.tools) < len(step.plan.tools):
-            # Answered at once, since after a pause or a crash nobody would know what was offered.
-            for index, call in enumerate(message.calls):
-                if call.name not in offered:
-                    refuse_call(state, index, step.explain_unknown(call.name))
+    async def _guard(
+        self, gate: Gate, ask: Callable[[], Awaitable[AssistantMessage]]
+    ) -> AssistantMessage:
+        message = await gate.beside_prompt_checks(ask)
+        if gate.holds_whole_reply:
+            model = self._step.plan.model
+            self._shown = None
+            message = self._with_own_ids(await gate.check_reply(message))
+            await self._stream(message, model, with_calls=True)
+        return message
+
+    def _keep_partial_reply(self) -> None:
+        is_unseen = self._gate and (self._gate.holds_whole_reply or not self._gate.is_open)
+        # After a hand-over the next owner asks afresh, so a partial reply would be a double.
+        if self._shown and not is_unseen and self._state.lifecycle.phase is not Phase.HANDING_OVER:
+            reply, model_name = self._shown
+            if partial := reply.to_partial_message(model_name):
+                self._state.transcript.add_reply(partial)
 
     async def _attempt(self, request: Request, model: Model) -> AssistantMessage:
         request = self._corrected or request
@@ -135,6 +147,7 @@ class ModelCall:
 
     async def _call(self, model: Model, request: Request) -> AssistantMessage:
         state = self._state
+        pricing = state.budget.pricing_for(model)
         reply = self._new_reply(model)
         try:
             await _respond(model, request, reply)
@@ -148,7 +161,9 @@ class ModelCall:
                 raise
             raise
         finally:
-            spent = as_one_request(reply.usage, model.name)
+            if (cost := reply.usage.cost) is None and pricing is not None:
+                cost = pricing(reply.usage)
+            spent = as_one_request(reply.usage, model.name, cost)
             self.usage += spent
             state.budget.spend(spent)
         await reply.send_unsent()
@@ -157,13 +172,22 @@ class ModelCall:
     async def _adopt(self, message: AssistantMessage, model: Model) -> AssistantMessage:
         """Make what the hooks gave as good as a model's reply: streamed, with unique ids."""
         if self._shown is None or not self._shown[0].size:  # a hook answered by itself
-            reply = self._new_reply(model)
-            for part in message.content:
-                if isinstance(part, TextPart):
-                    reply.add_text(part.text)
-                elif isinstance(part, ReasoningPart):
-                    reply.add_reasoning(part.text)
-            await reply.send_unsent()
+            await self._stream(message, model, with_calls=False)
+        return self._with_own_ids(message)
+
+    async def _stream(self, message: AssistantMessage, model: Model, *, with_calls: bool) -> None:
+        reply = self._new_reply(model)
+        for part in message.content:
+            if isinstance(part, TextPart):
+                reply.add_text(part.text)
+            elif isinstance(part, ReasoningPart):
+                reply.add_reasoning(part.text)
+            elif isinstance(part, ToolCall) and with_calls:
+                delta = ToolCallDelta(call_id=part.id, name=part.name, text=part.arguments_json)
+                reply.unsent.append(delta)
+        await reply.send_unsent()
+
+    def _with_own_ids(self, message: AssistantMessage) -> AssistantMessage:
         ids = StreamedReply(taken_ids=self._state.transcript.call_ids)
         parts = [
             attrs.evolve(
@@ -171,6 +195,7 @@ class ModelCall:
                 id=ids.unique_id(part.id),
                 idempotency_key=f"{self._key_prefix}-{index}",
                 approval=None,
+                subagent_history=None,
             )
             if isinstance(part, ToolCall)
             else part
@@ -186,7 +211,7 @@ class ModelCall:
         state = self._state
         reply = StreamedReply(
             max_bytes=state.limits.max_response_bytes,
-            sink=state.outbox,
+            sink=self._sink,
             taken_ids=state.transcript.call_ids,
             connections=self._connections,
             history_cache=self._cache,
@@ -200,7 +225,7 @@ class ModelCall:
 
     async def _discard_shown_reply(self, delay: float, error: ErrorInfo) -> None:
         self._retries += 1
-        await self._state.outbox.send(Retrying(attempt=self._retries, delay=delay, error=error))
+        await self._sink.send(Retrying(attempt=self._retries, delay=delay, error=error))
         self._shown = None
 
 

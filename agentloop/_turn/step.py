@@ -1,10 +1,15 @@
 """One model call and the tool calls that it asks for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from .._tools.tools import Tool
+from .._tools.tools import Tool, spec_of
+from .._values.messages import ToolCall
 from .._values.pausing import PendingCall
+from .._wire.request import ToolSpec
+from .hooks import ModelContext
+from .offers import offered_tools
 from .plan import Plan
+from .state import TurnState
 
 
 class Step:
@@ -14,25 +19,58 @@ class Step:
         tools: Those that the model was offered. No other may run.
         is_asking: Its reply is not in the history yet.
         running: The names of the tools that have begun and not ended, by call index.
-        pending: Its calls that wait for the caller.
     """
 
     def __init__(self, number: int, plan: Plan, *, is_asking: bool) -> None:
         self.number = number
         self.plan = plan
         self.tools: Mapping[str, Tool] = plan.tools
+        self.specs = plan.specs
         self.is_asking = is_asking
         self.running: dict[int, str] = {}
-        self.pending: tuple[PendingCall, ...] = ()
+        self._offered: Collection[str] | None = None
+        self._pending: dict[int, Sequence[PendingCall]] = {}
 
-    def note_reply(self, offered: Collection[str] | None) -> None:
-        """`offered` has the names in the request that was answered, if a hook changed them."""
+    @property
+    def pending(self) -> tuple[PendingCall, ...]:
+        """Its calls, and its sub-agents', that wait for the caller."""
+        return tuple([call for _, calls in sorted(self._pending.items()) for call in calls])
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._pending)
+
+    def choose_tools(self, state: TurnState) -> None:
+        if self.plan.is_selective:
+            self._offered = self.tools = offered_tools(
+                self.plan.tools, ModelContext(state, self.plan.model)
+            )
+            self.specs = tuple(map(spec_of, self.tools.values()))
+
+    def note_reply(self, specs: Sequence[ToolSpec]) -> None:
+        """`specs` are those of the request that was answered, which a hook may have changed."""
         self.is_asking = False
-        if offered is not None:
-            self.tools = {name: tool for name, tool in self.tools.items() if name in offered}
+        if specs is not self.specs:
+            self._offered = names = {spec.name for spec in specs}
+            self.tools = {name: tool for name, tool in self.tools.items() if name in names}
 
-    def note_pending(self, call: PendingCall) -> None:
-        self.pending += (call,)
+    def refusals(self, calls: Sequence[ToolCall]) -> Iterator[tuple[int, str]]:
+        """The calls that must neither run nor reach a hook, by index, each with the reason."""
+        plan, has_transfer = self.plan, False
+        hides_tools = len(self.tools) < len(plan.tools)
+        for index, call in enumerate(calls if hides_tools or plan.transfers else ()):
+            if call.name not in self.tools:
+                # A hook may offer a tool that the agent lacks, and answer its calls by itself.
+                is_a_hooks = call.name in (self._offered or ()) and call.name not in plan.tools
+                if hides_tools and not is_a_hooks:
+                    yield index, self.explain_unknown(call.name)
+            elif call.name in plan.transfers:
+                if has_transfer:
+                    yield index, "This call was not run: only a reply's first handoff counts."
+                has_transfer = True
+
+    def note_pending(self, index: int, calls: Sequence[PendingCall]) -> None:
+        self._pending[index] = calls
 
     def note_begun(self, index: int, name: str) -> None:
         self.running[index] = name

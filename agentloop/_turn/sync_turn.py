@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
-from typing import Generic, Self
+from typing import Any, Generic, Self
 
 import trio
 
@@ -38,7 +38,7 @@ class SyncTurn(Generic[OutputT]):
             raise StopIteration from None
         finally:
             driver.outbox.forget_reader(woken.set)
-        return event
+        return driver.partial_output.note(event) if driver.partial_output else event
 
     @property
     def id(self) -> str:
@@ -49,6 +49,10 @@ class SyncTurn(Generic[OutputT]):
     def result(self) -> TurnResult[OutputT]:
         """As `Turn.result`."""
         return self._turn.result
+
+    def partial_output(self) -> Any:
+        """As `Turn.partial_output`."""
+        return self._turn.partial_output()
 
     def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
         """As `Turn.stop`."""

@@ -1,16 +1,18 @@
 """A turn's history as it grows. Every change is synchronous, so no cancellation can split one."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self, TypeVar
 
 import attrs
 
 from .._tools.tools import Tool
 from .._values.errors import ConfigError
-from .._values.history import find_open_calls, not_run, require_messages
+from .._values.history import find_open_calls, interrupted, require_messages, unfinished
 from .._values.messages import (
     AssistantMessage,
+    Content,
     Message,
     Prompt,
     TextPart,
@@ -53,6 +55,7 @@ class Transcript:
         steers: The same, from `steer`.
         answered_by_caller: The indexes of the calls whose results came as `answers=`.
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
+        dropped_at: The index of the message that a guard refused, if one did.
         last_reply: The newest reply that this turn got.
     """
 
@@ -70,27 +73,31 @@ class Transcript:
         # By index, the "interrupted" results of calls that an earlier owner began and that will be
         # repeated. If the turn ends before that, they must not turn into "not run".
         self._begun: dict[int, ToolResultMessage] = {}
+        self.dropped_at: int | None = None
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
             self._reopen_calls(key_prefix)
-        self.call_ids = {
-            call.id
-            for message in self.messages
-            if isinstance(message, AssistantMessage)
-            for call in message.calls
-        }
+        self.call_ids: set[str] = set()
+        for index, message in enumerate(self.messages):
+            if isinstance(message, AssistantMessage):
+                for call in message.calls:
+                    self.call_ids.add(call.id)
+                    # A store that ends a turn for a lost owner leaves such a history behind.
+                    if call.subagent_history is not None and index < self.settled:
+                        self.messages[index] = _without_subagents(message)
 
     @classmethod
     def resumed(
         cls,
         stored: Iterable[Message],
         progress: Progress,
-        tools: Mapping[str, Tool],
+        tools_for: Callable[[list[Message]], Mapping[str, Tool]],
         key_prefix: str,
     ) -> Self:
         """The transcript of a turn that lost its owner. Begun idempotent calls are open again."""
         history = list(stored)
         waiting, results = _pop_last(history, UserMessage), _pop_last(history, ToolResultMessage)
+        tools = tools_for(history)
         started = [result for result in results if result.call_id in progress.unreported]
         begun = {
             result.call_id: result
@@ -105,6 +112,21 @@ class Transcript:
         self.last_reply = progress.last_reply_in(history)
         self._begun = {i: begun[call.id] for i, call in enumerate(self.calls) if call.id in begun}
         return self
+
+    @classmethod
+    def of_subagent(cls, history: Iterable[Message], key_prefix: str) -> Self:
+        """A paused sub-agent's, whose last reply stays open even if answers have filled it."""
+        self = cls(history, [], key_prefix)
+        if not self.calls:
+            self._reopen_calls(key_prefix)
+        return self
+
+    def take_unreported_answers(self) -> None:
+        """A parent leaves `"asked"` on each call that it answers, so that we send its events."""
+        for index, (call, result) in enumerate(zip(self.calls, self.results, strict=True)):
+            if result is not None and call.approval == "asked":
+                self.answered_by_caller.append(index)
+                self.replace_call(index, attrs.evolve(call, approval=None))
 
     def _reopen_calls(self, key_prefix: str) -> None:
         given: list[ToolResultMessage] = []  # reversed, so the next is last
@@ -142,6 +164,20 @@ class Transcript:
         """How many messages will never change. A reply with open calls may yet be approved."""
         return len(self.messages) - bool(self.calls)
 
+    def so_far(self) -> tuple[Message, ...]:
+        return (*self.messages, *filter(None, self.results))
+
+    def unanswered_prompts(self) -> list[UserMessage]:
+        """What users have said since the last whole reply."""
+        tail = itertools.takewhile(
+            lambda each: not isinstance(each, AssistantMessage), reversed(self.to_send())
+        )
+        return [x for x in tail if isinstance(x, UserMessage) and x.source != "correction"][::-1]
+
+    def drop(self, prompt: UserMessage) -> None:
+        self.dropped_at = max(i for i, each in enumerate(self.messages) if each is prompt)
+        del self.messages[self.dropped_at]
+
     def since(self, start: int) -> list[Message | None]:
         """The messages from `start` on, each in the place it will have; `None` for an open call."""
         return [*self.messages[start:], *self._results_so_far(), *self.prompts, *self.steers]
@@ -178,6 +214,17 @@ class Transcript:
     def answer(self, index: int, result: ToolResultMessage | None) -> None:
         self.results[index] = result
 
+    def refuse(self, index: int, why: tuple[Content, ...]) -> bool:
+        """Answer an open call with an error. False if it had begun, and so stays interrupted."""
+        call = self.calls[index]
+        if self.results[index] is not None:
+            return False
+        if has_begun := index in self._begun or call.subagent_history is not None:
+            self.results[index] = interrupted(call)
+        else:
+            self.results[index] = ToolResultMessage(call.id, call.name, why, status="error")
+        return not has_begun
+
     def answer_for_caller(self, index: int, result: ToolResultMessage) -> None:
         self.results[index] = result
         self.answered_by_caller.append(index)
@@ -200,7 +247,8 @@ class Transcript:
         """The history to hand back. Only a paused one lacks results."""
         if paused:
             self._begun = {}  # a pending call has no result
-            return (*self.messages, *filter(None, self.results))
+            self._forget_subagents(self.results)
+            return self.so_far()
         self.close_calls()
         self.messages += self.steers
         self.steers.clear()
@@ -211,11 +259,27 @@ class Transcript:
 
     def close_calls(self) -> None:
         """Answer what is still open as "not run", then add the waiting prompts."""
-        for call, result in zip(self.calls, self._results_so_far(), strict=True):
-            self.messages.append(result or not_run(call))
+        pairs = zip(self.calls, self._results_so_far(), strict=True)
+        results = [result or unfinished(call) for call, result in pairs]
+        self._forget_subagents(results)
+        self.messages += results
         self.calls, self.results, self._begun = (), [], {}
         self.messages += self.prompts
         self.prompts = []
+
+    def _forget_subagents(self, results: Sequence[ToolResultMessage | None]) -> None:
+        """A call that has its result no longer carries its sub-agent's history."""
+        for index, call in enumerate(self.calls):
+            if call.subagent_history is not None and results[index] is not None:
+                self.replace_call(index, attrs.evolve(call, subagent_history=None))
+
+
+def _without_subagents(reply: AssistantMessage) -> AssistantMessage:
+    parts = [
+        attrs.evolve(part, subagent_history=None) if isinstance(part, ToolCall) else part
+        for part in reply.content
+    ]
+    return attrs.evolve(reply, content=parts)
 
 
 def _pop_last(messages: list[Message], kind: type[M]) -> list[M]:

@@ -17,6 +17,7 @@ from .._values.log import logger
 from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
 from .driver import Driver
+from .partial import PartialOutput
 
 
 @attrs.frozen(kw_only=True)
@@ -46,6 +47,7 @@ class Turn(Generic[OutputT]):
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._outbox = driver.outbox
+        self._partial = driver.partial_output
 
     def __repr__(self) -> str:
         result = self._driver.result
@@ -55,6 +57,12 @@ class Turn(Generic[OutputT]):
         return self
 
     def __anext__(self) -> Awaitable[Event]:
+        return self._next() if self._partial is None else self._note_next(self._partial)
+
+    async def _note_next(self, partial: PartialOutput) -> Event:
+        return partial.note(await self._next())
+
+    def _next(self) -> Awaitable[Event]:
         if trio.lowlevel.in_trio_task():
             return self._outbox.receive()
         return take_from_trio(self._driver.token, self._outbox.take, self._outbox.forget_reader)
@@ -74,6 +82,13 @@ class Turn(Generic[OutputT]):
                 next_action="Use `await turn.wait()`, or read turn.result after the block.",
             )
         return self._driver.result
+
+    def partial_output(self) -> Any:
+        """The typed answer as far as you have read it, as plain JSON data; else `None`.
+
+        Unfinished strings are included. `Retrying` and a new step reset it.
+        """
+        return self._partial and self._partial.parse()
 
     def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
         """Cancel the turn's work, and nothing else. The first reason wins.

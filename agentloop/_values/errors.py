@@ -206,7 +206,7 @@ class LimitExceededError(AgentloopError):
     code = "limit_exceeded"
 
 
-def limit_exceeded(setting: str, limit: int) -> LimitExceededError:
+def limit_exceeded(setting: str, limit: float) -> LimitExceededError:
     """Say that the turn needs more than the `Limits` field `setting` allows."""
     return LimitExceededError(
         f"The turn needs more than {setting}={limit:,} allows.",
@@ -217,7 +217,7 @@ def limit_exceeded(setting: str, limit: int) -> LimitExceededError:
 
 
 class OutputError(AgentloopError):
-    """The model gave no answer of the agent's `output=` type."""
+    """The model gave no answer of the agent's `output=` type. Also what `validate=` raises."""
 
     code = "invalid_output"
 
@@ -244,6 +244,12 @@ def unfinished_output(finish_reason: str) -> OutputError:
         code="output_refused",
         next_action="Read error.result.text for its reason, and change the prompt.",
     )
+
+
+class GuardError(AgentloopError):
+    """Raise this in a `Guard` to fail the turn. Its message is shown to the end user."""
+
+    code = "guard_refused"
 
 
 class SchedulerBusyError(AgentloopError):

@@ -125,6 +125,13 @@ class ToolFinished(Event):
 
 
 @attrs.frozen(kw_only=True)
+class HandedOff(Event):
+    """The agent with this name answers from the next step on. It follows the call's result."""
+
+    agent: str
+
+
+@attrs.frozen(kw_only=True)
 class Steered(Event):
     """A message from `steer` has entered the history, for this step's model call."""
 

@@ -58,10 +58,6 @@ def find_open_calls(messages: Sequence[Message]) -> list[ToolCall]:
     return skipped + expected[::-1]
 
 
-def not_run(call: ToolCall, why: str = "the turn ended before it began") -> ToolResultMessage:
-    return ToolResultMessage(call.id, call.name, f"This call was not run: {why}.", status="not_run")
-
-
 def interrupted(call: ToolCall) -> ToolResultMessage:
     return ToolResultMessage(
         call.id,
@@ -69,3 +65,10 @@ def interrupted(call: ToolCall) -> ToolResultMessage:
         "This call was interrupted and may have had effects. Check before repeating it.",
         status="interrupted",
     )
+
+
+def unfinished(call: ToolCall, why: str = "the turn ended before it began") -> ToolResultMessage:
+    """The result of a call that is still open. One whose sub-agent is paused has begun."""
+    if call.subagent_history is not None:
+        return interrupted(call)
+    return ToolResultMessage(call.id, call.name, f"This call was not run: {why}.", status="not_run")

@@ -32,6 +32,15 @@ def _at_least(minimum: int) -> Any:
     return validate
 
 
+def _require_dollars(_: object, __: object, value: Any) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if value is not None and not (is_number and value > 0):
+        raise ConfigError(
+            f"max_cost={value!r} cannot work.",
+            next_action="Set max_cost to US dollars, above zero.",
+        )
+
+
 @attrs.frozen(kw_only=True)
 class Limits:
     """The caps on one turn.
@@ -40,7 +49,8 @@ class Limits:
         max_steps: Model calls. The last one still runs its tools.
         max_tool_calls: Tool calls. A batch that would pass it runs none.
         max_total_tokens: Input plus output tokens, checked before each model call.
-        max_depth: Levels of sub-agents. They count toward this and the two limits above.
+        max_cost: US dollars, checked before each model call. Every model then needs a price.
+        max_depth: Levels of sub-agents. They count toward this and the three limits above.
         max_output_retries: Times that an invalid typed answer goes back to the model.
         max_tool_workers: Calls that run at once. The rest wait, in order.
         event_buffer: Events that may wait for the consumer. Past it, senders wait.
@@ -56,6 +66,7 @@ class Limits:
     max_total_tokens: int | None = attrs.field(
         default=None, validator=attrs.validators.optional(_at_least(1))
     )
+    max_cost: float | None = attrs.field(default=None, validator=_require_dollars)
     max_depth: int = attrs.field(default=4, validator=_at_least(0))
     max_output_retries: int = attrs.field(default=2, validator=_at_least(0))
     max_tool_workers: int = attrs.field(default=16, validator=_at_least(1))

@@ -139,6 +139,7 @@ class ToolCall:
         arguments_json: The arguments as the model wrote them, which may not be valid JSON.
         idempotency_key: Ours, unique to this call, and the same whenever the history is resumed.
         approval: `"asked"` once it has paused a turn, and `"given"` once the caller approved it.
+        subagent_history: While its sub-agent is paused, that agent's history. No model is sent it.
     """
 
     id: str
@@ -149,6 +150,9 @@ class ToolCall:
     approval: Literal["asked", "given"] | None = attrs.field(default=None, kw_only=True, repr=False)
     provider_data: ProviderData | None = attrs.field(
         default=None, kw_only=True, repr=False, hash=False
+    )
+    subagent_history: "tuple[Message, ...] | None" = attrs.field(
+        default=None, kw_only=True, repr=False
     )
 
     @property

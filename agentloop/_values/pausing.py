@@ -48,3 +48,8 @@ class Provide:
 
 Answer: TypeAlias = Approve | Deny | Provide
 """What `answers=` takes for a pending call."""
+
+
+def nested_id(call_id: str, inner_id: str) -> str:
+    """What a paused sub-agent's call goes by in its parent, whose call `call_id` runs it."""
+    return f"{call_id}/{inner_id}"

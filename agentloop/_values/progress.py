@@ -56,6 +56,7 @@ class TurnStart:
 
     Attributes:
         id: `None` asks for a random one.
+        has_unreported_answers: It is a sub-agent, and its parent wrote answers into its history.
         last_seq: Of the events that earlier owners sent. 0 for a new turn.
     """
 
@@ -64,6 +65,7 @@ class TurnStart:
     history: Iterable[Message] = ()
     prompt: Prompt | None = None
     answers: Mapping[str, Answer] | None = None
+    has_unreported_answers: bool = False
     last_seq: int = 0
     progress: Progress = Progress()
 
@@ -75,11 +77,13 @@ class Snapshot:
     Attributes:
         messages: Those from the position asked for. `None` holds an open call's place.
         settled: How many of the turn's messages will never change again.
+        dropped_at: How many messages came before one that a guard took out, if one was.
         stop: The stop that a next owner would have to honour.
     """
 
     progress: Progress
     messages: list[Message | None]
     settled: int
+    dropped_at: int | None
     seq: int
     stop: StopRequest | None

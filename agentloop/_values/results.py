@@ -58,6 +58,7 @@ class TurnResult(Generic[OutputT]):
         stop_reason: Why it was stopped; `None` unless the status is `"stopped"`.
         error: Why it failed; `None` unless the status is `"failed"`.
         pending: The calls that wait for `answers=`; empty unless the status is `"paused"`.
+        agent: The name of the agent that is active after `messages`; `None` if it has none.
     """
 
     turn_id: str
@@ -69,6 +70,7 @@ class TurnResult(Generic[OutputT]):
     stop_reason: str | None = None
     error: Exception | None = None
     pending: tuple[PendingCall, ...] = ()
+    agent: str | None = None
     _output: OutputT = attrs.field(repr=False, hash=False)
 
     @property

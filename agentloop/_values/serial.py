@@ -18,6 +18,7 @@ from .errors import HistoryError
 from .events import Event
 from .history import require_messages
 from .messages import Message
+from .usage import Usage
 
 FORMAT_VERSION = 1
 
@@ -47,6 +48,7 @@ _EVENTS: dict[str, type] = {
     "custom": events.CustomEvent,
     "tool_finished": events.ToolFinished,
     "steered": events.Steered,
+    "handed_off": events.HandedOff,
     "subagent": events.SubagentEvent,
     "turn_finished": events.TurnFinished,
 }
@@ -69,8 +71,18 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
             item = [_to_plain(part, _PARTS) for part in item]
         elif name == "event":
             item = _to_plain(item, _EVENTS)
+        elif name == "subagent_history" and item is not None:
+            item = [_to_plain(message, _MESSAGES) for message in item]
+        elif name == "usage":
+            item = _plain_usage(item)
         if item is not None or not is_optional:
             plain[alias] = item
+    return plain
+
+
+def _plain_usage(usage: Usage) -> dict[str, Any]:
+    plain = attrs.asdict(usage, recurse=False, filter=lambda _, value: value is not None)
+    plain["by_model"] = {name: _plain_usage(each) for name, each in usage.by_model.items()}
     return plain
 
 
@@ -94,6 +106,9 @@ def _from_plain(plain: Any, allowed: Mapping[str, type]) -> Any:
                 values[name] = tuple(_from_plain(part, _PARTS) for part in parts)
             elif name == "event":
                 values[name] = _from_plain(plain[name], _EVENTS)
+            elif name == "subagent_history":
+                inner = msgspec.convert(plain[name], list)
+                values[name] = tuple(_from_plain(message, _MESSAGES) for message in inner)
             else:
                 values[name] = msgspec.convert(plain[name], hint)
         except msgspec.ValidationError as error:

@@ -13,7 +13,8 @@ class Usage:
         input_tokens: Includes `cache_read_tokens` and `cache_write_tokens`.
         output_tokens: Includes `reasoning_tokens`.
         requests: Model calls, failed attempts included.
-        by_model: The same counts for each model name, for pricing.
+        cost: US dollars; `None` unless every request had a price. It takes no part in `==`.
+        by_model: The same for each model name.
     """
 
     input_tokens: int = 0
@@ -22,6 +23,7 @@ class Usage:
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     requests: int = 0
+    cost: float | None = attrs.field(default=None, eq=False)
     by_model: Mapping[str, "Usage"] = attrs.field(factory=dict, repr=False, hash=False)
 
     @property
@@ -40,11 +42,19 @@ class Usage:
             cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             requests=self.requests + other.requests,
+            cost=_total_cost(self, other),
             by_model=by_model,
         )
 
 
-def as_one_request(usage: Usage, model: str) -> Usage:
+def _total_cost(first: Usage, second: Usage) -> float | None:
+    if first.cost is not None and second.cost is not None:
+        return first.cost + second.cost
+    priced, other = (second, first) if first.cost is None else (first, second)
+    return None if other.requests or other.total_tokens else priced.cost
+
+
+def as_one_request(usage: Usage, model: str, cost: float | None) -> Usage:
     """`usage`, counted as one request to `model`."""
 
     def counted(by_model: dict[str, Usage]) -> Usage:
@@ -55,6 +65,7 @@ def as_one_request(usage: Usage, model: str) -> Usage:
             cache_write_tokens=usage.cache_write_tokens,
             reasoning_tokens=usage.reasoning_tokens,
             requests=1,
+            cost=cost,
             by_model=by_model,
         )
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._turn.agent import Agent, plan_of
+from .._turn.agent import Agent, team_of
 from .._values.errors import ConfigError
 from ._text import printable
 
@@ -48,7 +48,7 @@ def load_agent(target: str) -> Agent[Any, Any]:
 
 
 def require_no_deps(target: str, agent: Agent[Any, Any], remedy: str) -> None:
-    if plan_of(agent).required_deps:
+    if team_of(agent).required_deps:
         raise ConfigError(
             f"{target} needs deps of type {agent.deps_type.__name__}, and this command has none.",
             next_action=remedy,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import attrs
 
 from .._turn.agent import Agent
-from .._turn.hooks import Hook, ModelContext, NextModel
+from .._turn.hook_lists import Hook
+from .._turn.hooks import ModelContext, NextModel
 from .._values.limits import require_count
 from .._values.log import logger
 from .._values.messages import AssistantMessage, Message, UserMessage

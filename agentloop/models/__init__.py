@@ -6,6 +6,7 @@ from ._fallback import Fallback
 from ._gemini import Gemini
 from ._openai_chat import OpenAIChat
 from ._openai_responses import OpenAIResponses
+from ._prices import Price
 from ._protocol import Model, Reply
 from ._providers import make_model
 from ._retry import Retry
@@ -17,6 +18,7 @@ __all__ = [
     "Model",
     "OpenAIChat",
     "OpenAIResponses",
+    "Price",
     "Reply",
     "Request",
     "Retry",

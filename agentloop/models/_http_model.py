@@ -41,6 +41,7 @@ from ._endpoint import (
 )
 from ._line import NotesOwnRequests, Place
 from ._media import send_what_it_takes
+from ._prices import Price, require_price
 from ._protocol import Reply
 from ._retry import Retry
 from ._secrets import scrub
@@ -90,6 +91,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         default=..., kw_only=True, repr=False, converter=_clean_key
     )
     retry: Retry = attrs.field(default=Retry(), kw_only=True, repr=False)
+    price: Price | None = attrs.field(default=None, kw_only=True, repr=False)
     client: "httpx.AsyncClient | None" = attrs.field(default=None, kw_only=True, repr=False)
     connect_timeout: float = attrs.field(default=30.0, kw_only=True, repr=False)
     idle_timeout: float = attrs.field(default=300.0, kw_only=True, repr=False)
@@ -111,6 +113,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
 
     def __attrs_post_init__(self) -> None:
         require(isinstance(self.name, str) and self.name.strip(), "name", "the model's name")
+        require_price(self.price)
         require(isinstance(self.retry, Retry), "retry=", "a Retry, such as Retry(attempts=5)")
         speakers = [name for name, service in SERVICES.items() if self._format in service.formats]
         require(self.provider in (None, *speakers), "provider=", f"one of {', '.join(speakers)}")

@@ -9,6 +9,7 @@ from ._gemini import Gemini
 from ._http_model import HTTPModel
 from ._openai_chat import OpenAIChat
 from ._openai_responses import OpenAIResponses
+from ._prices import Price
 from ._protocol import Model
 from ._retry import Retry
 from ._services import SERVICES
@@ -22,7 +23,11 @@ _CLASSES: dict[str, type[HTTPModel]] = {
 
 
 def make_model(
-    model: str, *, base_url: str | None = None, api_key: str | EllipsisType | None = ...
+    model: str,
+    *,
+    base_url: str | None = None,
+    api_key: str | EllipsisType | None = ...,
+    price: Price | None = None,
 ) -> Model:
     """The model that a `"provider:name"` string names, at another URL or with another key.
 
@@ -30,6 +35,7 @@ def make_model(
         model: As `Agent` takes it, such as `"anthropic:MODEL"`.
         base_url: A server that speaks this provider's format. No key variable is sent to it.
         api_key: The key, in place of the provider's key variable. `None` is no key.
+        price: What its tokens cost.
 
     Raises:
         ConfigError: The provider is missing or unknown, or an option cannot work.
@@ -49,7 +55,7 @@ def make_model(
     service = SERVICES[provider]
     needs_responses = service.responses_models and service.responses_models.search(name)
     model_class = OpenAIResponses if needs_responses else _CLASSES[service.formats[0]]
-    return model_class(name, provider=provider, base_url=base_url, api_key=api_key)
+    return model_class(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
 
 
 def resolve_model(model: Model | str) -> Model:

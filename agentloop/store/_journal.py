@@ -153,6 +153,9 @@ class Journal:
 
     def entry(self) -> Entry:
         now = self._turn.snapshot(self._settled)
+        if now.dropped_at is not None:  # the later messages have moved up, so write them afresh
+            self._settled, self._written = min(self._settled, now.dropped_at), {}
+            now = self._turn.snapshot(self._settled)
         changed: dict[int, Message | None] = {
             position: message
             for position, message in enumerate(now.messages, self._settled + 1)
@@ -169,6 +172,7 @@ class Journal:
             progress=attrs.evolve(now.progress, unreported=tuple(self._unreported)),
             outcome=self._outcome,
             settled=now.settled,
+            cut_after=now.dropped_at,
             stop=now.stop or self._stop_request,
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .._values.errors import ConfigError, conversation_busy
 from .._values.events import TurnFinished
-from .._values.history import not_run
+from .._values.history import unfinished
 from .._values.messages import AssistantMessage, Message
 from .._values.progress import StopRequest
 from .._values.results import ErrorInfo, TurnStatus
@@ -86,7 +86,9 @@ def missing_results(history: Sequence[StoredMessage]) -> dict[int, Message | Non
         if isinstance(reply := history[index].message, AssistantMessage):
             taken = {row.position for row in history[index:]}
             places = enumerate(reply.calls, history[index].position + 1)
-            return {position: not_run(call) for position, call in places if position not in taken}
+            return {
+                position: unfinished(call) for position, call in places if position not in taken
+            }
     return {}
 
 

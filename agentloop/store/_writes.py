@@ -24,6 +24,7 @@ class Entry:
         lines: Its events up to `last_seq` that may not be stored yet.
         messages: By position. `None` leaves a gap there.
         settled: How many messages will not change again.
+        cut_after: The stored messages after this position are deleted first.
         lease: Seconds from now that the owner is to be taken for alive. 0 lets the turn go.
         stop: Set once it has been asked to stop, so that a next owner stops too.
     """
@@ -37,6 +38,7 @@ class Entry:
     messages: dict[int, Message | None]
     progress: Progress
     settled: int = 0
+    cut_after: int | None = None
     stop: StopRequest | None = None
     outcome: TurnFinished | None = None
 
@@ -102,6 +104,11 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
                 entry.turn_id,
             )
         )
+        if entry.cut_after is not None:
+            db.execute(
+                "DELETE FROM agentloop_messages WHERE conversation_id = ? AND position > ?",
+                [entry.conversation_id, entry.cut_after],
+            )
         for position, message in entry.messages.items():
             place = entry.conversation_id, position
             if message is None:

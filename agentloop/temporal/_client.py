@@ -12,7 +12,7 @@ from trio_util import AsyncValue
 from .._hosts.blocks import opens_block
 from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
 from .._tools.tools import spec_of
-from .._turn.agent import Agent, DepsT, plan_of
+from .._turn.agent import Agent, DepsT, team_of
 from .._values import json
 from .._values.errors import SchedulerClosedError, StoreError
 from .._values.events import Event
@@ -93,7 +93,7 @@ class Client:
             except StoreError:  # the caller may try again, so no recovery may go on with this turn
                 recorder_of(self.store).end_later(turn_id, journal.owner, describe_error(error))
                 raise
-        return RemoteTurnHandle(self.store, self.stop, turn_id, plan_of(agent).output)
+        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent).root.output)
 
     async def resume_turn(
         self, agent: Agent[DepsT, OutputT], turn_id: str, *, deps: DepsT | None = None
@@ -113,7 +113,7 @@ class Client:
         await _queueing.check_resumable(self.store, turn_id)
         if problem := await self._enqueue(turn_id):
             raise unavailable(problem, "Check Temporal, and resume the turn again.")
-        return RemoteTurnHandle(self.store, self.stop, turn_id, plan_of(agent).output)
+        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent).root.output)
 
     def follow(
         self, turn_id: str, *, after: int = 0

@@ -13,7 +13,7 @@ import trio
 
 from .._hosts.blocks import opens_block
 from .._scheduler.scheduler import SchedulerStatistics, open_scheduler
-from .._turn.agent import Agent, plan_of
+from .._turn.agent import Agent, team_of
 from .._turn.hooks import takes_arguments
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
@@ -118,7 +118,7 @@ def _check_callbacks(agent: object, deps: object) -> None:
             f"deps= cannot be this {type(deps).__name__}.",
             next_action="Pass a function that makes the deps from a turn's metadata.",
         )
-    if deps is None and isinstance(agent, Agent) and plan_of(agent).required_deps:
+    if deps is None and isinstance(agent, Agent) and team_of(agent).required_deps:
         raise ConfigError(
             f"This agent has deps_type={agent.deps_type.__name__}, but the worker has no deps=.",
             next_action="Set deps= to a function that makes them from a turn's metadata.",

@@ -8,6 +8,7 @@ from .._hosts.crossings import either_loop
 from .._values.messages import ReasoningPart
 from .._values.usage import Usage
 from .._wire.request import Request
+from ..models._prices import Price, require_price
 from ..models._protocol import Reply
 from ..models._retry import Retry
 from ..models._streamed import as_streamed
@@ -36,11 +37,13 @@ class ScriptedModel:
         *replies: One for each request, retries included; or one function.
         name: The model's name.
         retry: How a scripted `ModelError` is retried. By default, it is not.
+        price: What its tokens cost.
         record: Whether to keep the requests.
 
     Attributes:
         name: As given.
         retry: As given.
+        price: As given.
         requests: The requests received; none with `record=False`.
     """
 
@@ -50,7 +53,10 @@ class ScriptedModel:
         name: str = "scripted",
         retry: Retry = _NO_RETRY,
         record: bool = True,
+        price: Price | None = None,
     ) -> None:
+        require_price(price)
+        self.price = price
         self.name = name
         self.retry = retry
         self._script = Script(replies, record=record)

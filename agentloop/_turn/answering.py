@@ -1,0 +1,82 @@
+"""The turn's answer: a last reply or a final tool's result, parsed and validated."""
+
+from collections.abc import Sequence
+
+import trio
+
+from .._hosts.crossings import resolve
+from .._tools.shapes import MismatchError
+from .._values.errors import OutputError, unfinished_output
+from .._values.groups import lone_errors
+from .._values.messages import Message, ToolResultMessage, UserMessage
+from .._wire.think_tags import json_after_reasoning
+from .hooks import ModelContext
+from .plan import Plan
+from .state import TurnState
+from .step import Step
+
+
+def final_result(plan: Plan, messages: Sequence[Message]) -> ToolResultMessage | None:
+    """Of the results that end the history, the first `"ok"` one of a final tool."""
+    first = None
+    for message in reversed(messages):
+        if not isinstance(message, ToolResultMessage):
+            break
+        if message.status == "ok" and (tool := plan.tools.get(message.name)) and tool.final:
+            first = message
+    return first
+
+
+class Answering:
+    """
+    Attributes:
+        output: The answer, once one has been accepted.
+    """
+
+    def __init__(self, state: TurnState) -> None:
+        self.output: object = None
+        self._state = state
+
+    async def is_answered(self, step: Step) -> bool:
+        """Accept the step's answer, if it has one, or queue a prompt that says what is wrong."""
+        transcript = self._state.transcript
+        if transcript.has_waiting_messages or (text := self._text_of(step)) is None:
+            return False
+        plan = step.plan
+        try:
+            self.output = plan.output.read(json_after_reasoning(text)) if plan.output else text
+            if plan.validate is not None:
+                await self._validate(plan)
+        except MismatchError as error:
+            self._correct(plan, str(error))
+        except OutputError as error:
+            if error.result is not None:  # no verdict: a turn that `validate` ran has failed
+                raise
+            self._correct(plan, error.message)
+        return not transcript.has_waiting_messages  # a steer may have come during `validate`
+
+    def _text_of(self, step: Step) -> str | None:
+        transcript, plan = self._state.transcript, step.plan
+        reply = transcript.last_reply
+        if reply is None or reply.calls:
+            if step.is_waiting or not plan.has_final_tools:
+                return None
+            result = final_result(plan, transcript.so_far())
+            return None if result is None else result.text
+        if reply.finish_reason in ("continue", "interrupted"):
+            return None
+        if plan.output is not None and reply.finish_reason in ("length", "refusal"):
+            raise unfinished_output(reply.finish_reason)
+        return reply.text
+
+    @trio.lowlevel.disable_ki_protection
+    async def _validate(self, plan: Plan) -> None:
+        assert plan.validate is not None
+        with lone_errors():
+            await resolve(plan.validate(ModelContext(self._state, plan.model), self.output))
+
+    def _correct(self, plan: Plan, problem: str) -> None:
+        self._state.budget.claim_output_retry(problem)
+        wish = "Reply with the corrected JSON only." if plan.output else "Answer again."
+        text = f"That answer is invalid:\n{problem}\n{wish}"
+        self._state.transcript.add_prompt(UserMessage(text, source="correction"))

@@ -1,0 +1,66 @@
+"""An agent as another's tool. If its turn pauses, so does the call, and later both go on."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+import trio
+
+from .._hosts.crossings import either_loop
+from .._tools.context import ToolContext
+from .._tools.definition import tool
+from .._tools.tools import Tool
+from .._values.errors import AgentloopError, ToolError
+from .._values.log import logger
+from .._values.progress import TurnStart
+from .._values.results import TurnResult
+from .building import build_turn
+from .driver import Driver
+from .family import current_parent
+from .handoffs import Team
+from .turn import open_turn
+
+
+def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -> Tool:
+    @either_loop
+    async def delegate(ctx: ToolContext, prompt: str) -> object:
+        link = current_parent()
+        # A function that wraps this tool has work of its own, which could not be resumed.
+        delegation = link.delegation if link else None
+        if delegation is not None and delegation.subagent is not get_team:
+            delegation = None
+        start = TurnStart(prompt=prompt)
+        if delegation is not None and delegation.history is not None:
+            start = TurnStart(history=delegation.history, has_unreported_answers=True)
+
+        async def prepare() -> Driver:
+            return build_turn(get_team(), start, ctx.deps, link)
+
+        try:
+            result = await _run(prepare)
+        except AgentloopError as error:
+            await trio.lowlevel.checkpoint_if_cancelled()  # it may have failed this turn too
+            logger.warning("Sub-agent %r failed: %s", name, error)
+            # Only the code: the message may name a server, and results reach clients.
+            raise ToolError(f"The sub-agent failed with {error.code}.") from None
+        if result.status == "paused":
+            if delegation is None:
+                logger.error("Sub-agent %r paused. Put its as_tool(...) in tools= unwrapped.", name)
+                raise ToolError("The sub-agent needs an approval that cannot be asked for here.")
+            delegation.pause(result.messages, result.pending)
+            return None
+        if result.finish_reason in ("length", "refusal"):
+            flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
+            raise ToolError(f"The sub-agent's answer {flaw}:\n{result.text}")
+        reader = get_team().root.output
+        return reader.with_tags(result.output) if reader else result.output
+
+    return attrs.evolve(tool(delegate, name=name, description=description), subagent=get_team)
+
+
+async def _run(prepare: Callable[[], Awaitable[Driver]]) -> TurnResult[Any]:
+    try:
+        async with open_turn(prepare) as turn:
+            return await turn.wait()
+    finally:
+        turn = None  # type: ignore[assignment]  # or it forms a cycle with its error

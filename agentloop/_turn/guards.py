@@ -1,0 +1,127 @@
+"""Guards: checks on prompts and replies, and holding a reply back until they have passed."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import attrs
+import trio
+
+from .._hosts.crossings import resolve
+from .._values.errors import ConfigError, GuardError
+from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
+from .._values.groups import bare_errors, lone_errors
+from .._values.messages import AssistantMessage, UserMessage
+from .hooks import ModelContext, takes_arguments
+from .state import TurnState
+
+_MAX_HELD_EVENTS = 4096
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Guard:
+    """A hook that checks prompts and replies. Either function refuses by raising `GuardError`.
+
+    Attributes:
+        prompt: `async (ctx, message)`, for each prompt and steer that no reply follows yet. It runs
+            beside the model call, whose reply is held back until it passes. A refused message
+            leaves the history.
+        reply: `async (ctx, message)`, for each whole reply, before any of it is streamed. It
+            returns `None`, or an `AssistantMessage` to stream, keep and act on in its place.
+    """
+
+    prompt: Callable[[ModelContext[Any], UserMessage], Awaitable[None]] | None = None
+    reply: (
+        Callable[[ModelContext[Any], AssistantMessage], Awaitable[AssistantMessage | None]] | None
+    ) = None
+
+    def __attrs_post_init__(self) -> None:
+        checks = [check for check in (self.prompt, self.reply) if check is not None]
+        if not checks or not all(takes_arguments(check, 2) for check in checks):
+            raise ConfigError(
+                "This Guard has no function that it can call.",
+                next_action="Set prompt=, reply= or both to an `async def` of (ctx, message).",
+            )
+
+
+class Gate:
+    """Stands between one step's model call and the outbox.
+
+    Attributes:
+        holds_whole_reply: A reply's deltas are dropped, as it must be checked whole first.
+        is_open: The prompts have passed, and all that was held back for them has been sent.
+    """
+
+    def __init__(self, guards: Sequence[Guard], state: TurnState, context: ModelContext) -> None:
+        self._prompt_checks = [guard.prompt for guard in guards if guard.prompt]
+        # As with other hooks, the first is outermost, and so has the last word on a reply.
+        self._reply_checks = [guard.reply for guard in reversed(guards) if guard.reply]
+        self._prompts = state.transcript.unanswered_prompts() if self._prompt_checks else []
+        self._state = state
+        self._context = context
+        self._held: deque[Event] = deque()
+        self._opened = trio.Event()
+        self.holds_whole_reply = bool(self._reply_checks)
+        self.is_open = not self._prompts
+
+    def offer(self, event: Event) -> bool:
+        if self.holds_whole_reply and isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
+            return True
+        if self.is_open:
+            return self._state.outbox.offer(event)
+        if has_room := len(self._held) < _MAX_HELD_EVENTS:
+            self._held.append(event)
+        return has_room
+
+    async def send(self, event: Event) -> None:
+        while not self.offer(event):
+            await (self._state.outbox.wait_for_room() if self.is_open else self._opened.wait())
+
+    async def beside_prompt_checks(
+        self, ask: Callable[[], Awaitable[AssistantMessage]]
+    ) -> AssistantMessage:
+        """What `ask` gives, once the prompts have passed. A refusal fails the turn."""
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                if not self.is_open:
+                    nursery.start_soon(self._check_prompts, name="guard")
+                message = await ask()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return message
+
+    async def _check_prompts(self) -> None:
+        state = self._state
+        for prompt in self._prompts:
+            try:
+                for check in self._prompt_checks:
+                    if await self._call(check, prompt) is not None:
+                        raise _bad_verdict("prompt", "None")  # False must not count as a pass
+            except Exception as error:
+                if isinstance(error, GuardError):
+                    state.transcript.drop(prompt)
+                return state.lifecycle.fail(error)
+        while self._held:
+            await state.outbox.send(self._held.popleft())
+        self.is_open = True
+        return self._opened.set()
+
+    async def check_reply(self, message: AssistantMessage) -> AssistantMessage:
+        for check in self._reply_checks:
+            verdict = await self._call(check, message)
+            if not isinstance(verdict, AssistantMessage | None):
+                raise _bad_verdict("reply", "None or an AssistantMessage")
+            message = verdict or message
+        self.holds_whole_reply = False
+        return message
+
+    @trio.lowlevel.disable_ki_protection
+    async def _call(self, check: Callable[..., Any], message: object) -> object:
+        with lone_errors():
+            return await resolve(check(self._context, message))
+
+
+def _bad_verdict(kind: str, wanted: str) -> ConfigError:
+    return ConfigError(
+        f"A Guard's {kind}= function returned something that it may not.",
+        next_action=f"Return {wanted}, and raise GuardError(...) to refuse.",
+    )

@@ -1,0 +1,98 @@
+"""What a model's tokens cost."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from .._values.errors import ConfigError
+from .._values.usage import Usage
+
+# genai-prices' names for the providers that we call otherwise.
+_PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google", "xai": "x-ai"}
+
+
+def _dollars(_: object, field: Any, value: Any) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and 0 <= value < math.inf):
+        raise ConfigError(
+            f"Price({field.name}={value!r}) cannot work.",
+            next_action=f"Set {field.name} to US dollars for a million tokens, such as 2.5.",
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Price:
+    """US dollars for a million tokens. A cache price that is left out is `input`."""
+
+    input: float = attrs.field(validator=_dollars)
+    output: float = attrs.field(validator=_dollars)
+    cache_read: float | None = attrs.field(
+        default=None, validator=attrs.validators.optional(_dollars)
+    )
+    cache_write: float | None = attrs.field(
+        default=None, validator=attrs.validators.optional(_dollars)
+    )
+
+
+def require_price(price: object) -> None:
+    if not isinstance(price, Price | None):
+        raise ConfigError(
+            f"A model's price cannot be a {type(price).__name__}.",
+            next_action="Set price= to Price(input=..., output=...), from agentloop.models.",
+        )
+
+
+def _cost_at(price: Price, usage: Usage) -> float:
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    return (
+        max(0, usage.input_tokens - read - written) * price.input
+        + read * (price.input if price.cache_read is None else price.cache_read)
+        + written * (price.input if price.cache_write is None else price.cache_write)
+        + usage.output_tokens * price.output
+    ) / 1e6
+
+
+def own_pricing(model: object) -> Callable[[Usage], float] | None:
+    """What one request to the model costs, by its `price`, if it has one."""
+    price = getattr(model, "price", None)
+    # A model written before prices existed may have an attribute of that name.
+    return functools.partial(_cost_at, price) if isinstance(price, Price) else None
+
+
+@functools.lru_cache(maxsize=256)
+def listed_pricing(provider: str | None, name: str) -> Callable[[Usage], float]:
+    """The same from genai-prices' offline list. An unknown price raises, and is never zero."""
+    remedy = "Give the model price=Price(input=..., output=...)"
+    try:
+        import genai_prices
+    except ImportError:
+        raise ConfigError(
+            f"Limits(max_cost=) needs the price of model {name!r}.",
+            code="unknown_price",
+            next_action=f"{remedy}, or pip install 'path/to/agentloop[prices]' to look it up.",
+        ) from None
+
+    def cost(usage: Usage) -> float:
+        cached = usage.cache_read_tokens + usage.cache_write_tokens
+        counts = genai_prices.Usage(
+            input_tokens=max(usage.input_tokens, cached),
+            output_tokens=usage.output_tokens,
+            cache_read_tokens=usage.cache_read_tokens,
+            cache_write_tokens=usage.cache_write_tokens,
+        )
+        provider_id = provider and _PROVIDER_IDS.get(provider, provider)
+        return float(genai_prices.calc_price(counts, name, provider_id=provider_id).total_price)
+
+    try:
+        if cost(Usage(input_tokens=1, output_tokens=1)) > 0:  # a listed model may have no prices
+            return cost
+    except LookupError:
+        pass
+    raise ConfigError(
+        f"Limits(max_cost=) needs the price of model {name!r}, which genai-prices does not list.",
+        code="unknown_price",
+        next_action=f"{remedy}, with zeros if it is free.",
+    )
