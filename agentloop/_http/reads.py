@@ -10,8 +10,9 @@ import httpx
 import trio
 
 from .._values.errors import PayloadTooLargeError, UnreadableBodyError
-from .closing import close_quietly
+from .closing import CLOSE_SECONDS, close_quietly
 from .inflate import Inflater
+from .waiting import checkpoint, move_on_after, shielded
 
 # Makes the error from the cap and the size that passed it.
 TooLarge = Callable[[int, int], PayloadTooLargeError]
@@ -76,10 +77,10 @@ class Body:
         while True:
             if inflater is not None and (piece := inflater.take(_PIECE_BYTES)):
                 if len(piece) == _PIECE_BYTES:  # one chunk may inflate a thousandfold
-                    await trio.lowlevel.checkpoint()
+                    await checkpoint()
                 return piece
             if self._held:
-                await trio.lowlevel.checkpoint()
+                await checkpoint()
                 piece, self._held = bytes(self._held[:_PIECE_BYTES]), self._held[_PIECE_BYTES:]
             elif self._chunks is None:
                 if inflater is not None:
@@ -88,7 +89,7 @@ class Body:
             else:
                 self._count += 1
                 if not self._count % _CHUNKS_PER_CHECKPOINT:
-                    await trio.lowlevel.checkpoint()
+                    await checkpoint()
                 try:
                     piece = await anext(self._chunks)
                 except StopAsyncIteration:
@@ -108,6 +109,14 @@ async def unwind(chunks: AsyncIterator[bytes]) -> None:
 
     Closing the outermost does not reach the others, but a `Cancelled` from the innermost does.
     """
+    if not trio.lowlevel.in_trio_task():  # asyncio has no scope that is cancelled from the start
+
+        async def close() -> None:
+            with contextlib.suppress(Exception):
+                await _close_nested(chunks)
+
+        await shielded(close, CLOSE_SECONDS)
+        return
     # Shielded, so that the `Cancelled` is this scope's own. Being cancelled, it cannot wait.
     with trio.CancelScope(shield=True) as scope, contextlib.suppress(Exception):
         scope.cancel()
@@ -143,7 +152,7 @@ async def read_whole(response: httpx.Response, *, max_bytes: int, too_large: Too
     """Read and close a response whose body, once decompressed, must fit in `max_bytes`."""
     data = bytearray()
     async with Body(response) as body:
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         refuse_declared_size(response, max_bytes, too_large)
         while piece := await body.read():
             if len(data) + len(piece) > max_bytes:
@@ -155,11 +164,8 @@ async def read_whole(response: httpx.Response, *, max_bytes: int, too_large: Too
 async def read_head(response: httpx.Response, *, max_bytes: int, seconds: float) -> bytes:
     """Read what arrives of the first `max_bytes`, and close. A stall or a failure just ends it."""
     data = bytearray()
-    with (
-        trio.move_on_after(seconds),
-        contextlib.suppress(httpx.HTTPError, OSError, UnreadableBodyError),
-    ):
-        async with Body(response) as body:
+    with contextlib.suppress(httpx.HTTPError, OSError, UnreadableBodyError):
+        async with move_on_after(seconds), Body(response) as body:
             while len(data) < max_bytes and (piece := await body.read()):
                 data += piece
     return bytes(data[:max_bytes])

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
 from inspect import isawaitable
 from typing import Any, Generic, TypeVar
 
 import httpx
 import trio
 
+from .._http.waiting import checkpoint, new_lock
 from .._values import json
 from .._values.errors import ConfigError, PaginationError
 from .._values.limits import require_count
@@ -59,7 +61,7 @@ async def collect_items(
             items.append(item)
             pages.items += 1
             if not len(items) % _ITEMS_PER_CHECKPOINT:
-                await trio.lowlevel.checkpoint()
+                await checkpoint()
     return items
 
 
@@ -78,7 +80,7 @@ class _Pages(Generic[T]):
         self._seen: set[bytes] = set()
 
     async def fetch(self) -> Iterator[T]:
-        await trio.lowlevel.checkpoint()
+        await checkpoint()
         digest = _digest(self._cursor)
         if digest in self._seen:
             raise self._error(
@@ -128,9 +130,12 @@ class _Items(AsyncIterator[T]):
     def __init__(self, pages: _Pages[T]) -> None:
         self._pages = pages
         self._page: Iterator[T] = iter(())
-        self._one_reader = trio.Lock()
+        self._one_reader: AbstractAsyncContextManager[None, None] | None = None
 
     async def __anext__(self) -> T:
+        self._one_reader = self._one_reader or new_lock()  # only now is the loop known
+        if not trio.lowlevel.in_trio_task():
+            await checkpoint()  # which taking a free asyncio lock is not
         async with self._one_reader:  # or two tasks would each fetch the same page
             return await self._next()
 
