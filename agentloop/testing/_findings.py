@@ -22,7 +22,7 @@ Cause: TypeAlias = Literal[
 UNCANCELLED = "uncancelled"
 
 _REMEDIES: dict[Cause, str] = {
-    "swallowed": "Let trio.Cancelled pass: catch Exception, or end the handler with `raise`.",
+    "swallowed": "Let the cancellation pass: catch Exception, or end the handler with `raise`.",
     "overstayed": "Bound clean-up with trio.move_on_after(..., shield=True), call "
     "trio.from_thread.check_cancelled() in a thread, or raise cleanup_timeout=.",
     "leaked": "Keep tasks in the tool's own nursery; end threads and processes in a `finally`.",
@@ -34,7 +34,7 @@ _REMEDIES: dict[Cause, str] = {
     "differs": "Keep no state between trials: use make_deps= or an agent factory.",
 }
 BLOCKED = "Move blocking clean-up to a thread and shorten it, or raise cleanup_timeout=."
-CONVERTED = "Let trio.Cancelled pass: catch Exception, not BaseException or trio.Cancelled."
+CONVERTED = "Let the cancellation pass: catch Exception, not BaseException or trio.Cancelled."
 NO_DEPS = "No deps were given: if a tool needs them, set make_deps= or deps=."
 
 

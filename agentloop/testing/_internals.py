@@ -30,6 +30,7 @@ _PRIVATE_NAMES = (
     "CancelStatus._scope",
     "CancelStatus.parent",
 )
+_TO_ASYNCIO = "agentloop._hosts.to_asyncio"
 _THREAD_LOCALS = ("limiter", "placeholder")
 _PROCESS_MODULES = ("trio._subprocess", *["trio._unix_pipes"] * (os.name == "posix"))
 
@@ -101,10 +102,17 @@ def frames_of(task: Task) -> list[FrameType]:
     return [frame for frame, _ in task.iter_await_frames()]
 
 
+def awaited_frames(awaitable: object) -> Iterator[tuple[FrameType, int]]:
+    """As `Task.iter_await_frames`, for a coroutine that is no Trio task's."""
+    while frame := getattr(awaitable, "cr_frame", None):
+        yield frame, frame.f_lineno
+        awaitable = getattr(awaitable, "cr_await", None)
+
+
 def waits_for_real_work(task: Task) -> bool:
     return any(
         frame.f_code is trio.to_thread.run_sync.__code__
-        or frame.f_globals.get("__name__") in _PROCESS_MODULES
+        or frame.f_globals.get("__name__") in (*_PROCESS_MODULES, _TO_ASYNCIO)
         for frame in frames_of(task)
     )
 

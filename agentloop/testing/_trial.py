@@ -6,7 +6,7 @@ import inspect
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import trio
@@ -119,7 +119,8 @@ class Trial(trio.abc.Instrument):
         if self._cancelled.is_set() and call.tool.interruptible and call.shields_over(task) == []:
             if not call.received:
                 call.interrupted_at = place_in(task.iter_await_frames()) or call.place()
-            if earlier := call.received.get(task):
+            # asyncio code is cancelled once; a second cancellation only ends the wait for it.
+            if call.on_asyncio is None and (earlier := call.received.get(task)):
                 self._repeat = (call, earlier, cancelled)
             call.received[task] = cancelled
 
@@ -154,7 +155,7 @@ class Trial(trio.abc.Instrument):
                 self._park()
 
     def _pace_clock(self, task: Task) -> None:
-        """Virtual time passes at the real rate while any task waits for a thread or process."""
+        """Virtual time passes at the real rate while any task waits for anything but Trio."""
         if self._clock is None:
             return
         self._in_real_work.discard(task)
@@ -171,6 +172,10 @@ class Trial(trio.abc.Instrument):
                 deps = await _entered(self._setup.make_deps, stack)
                 self._judge.has_deps = deps is not None
                 agent = self._watched(await _entered(self._setup.make_agent, stack))
+                if any(tool.runs_on == "asyncio" for tool in agent.tools):
+                    from ._asyncio_tools import noting_asyncio_tasks
+
+                    await stack.enter_async_context(noting_asyncio_tasks())
                 result = await self._take_turn(agent, deps)
                 for _ in range(_SETTLING_STEPS):
                     await trio.lowlevel.checkpoint()
@@ -185,7 +190,8 @@ class Trial(trio.abc.Instrument):
                 next_action="Pass an Agent, or a function of no arguments that makes one.",
             )
         model = rewound(agent.model) if isinstance(agent.model, ScriptedModel) else agent.model
-        return agent.replace(model=model, tools=[watch(tool, self.calls) for tool in agent.tools])
+        tools = [watch(tool, self.calls, _on_its_loop) for tool in agent.tools]
+        return agent.replace(model=model, tools=tools)
 
     async def _take_turn(self, agent: Agent[Any, Any], deps: object) -> TurnResult[Any]:
         setup = self._setup
@@ -223,6 +229,14 @@ class Trial(trio.abc.Instrument):
         if not self.findings:
             self._judge.add("overstayed", f"The turn overstayed cleanup_timeout={allowance:g}.")
         self._park()
+
+
+def _on_its_loop(call: WatchedCall, awaitable: Awaitable[object]) -> Awaitable[object]:
+    if call.tool.runs_on != "asyncio":
+        return awaitable
+    from ._asyncio_tools import follow_on_asyncio
+
+    return follow_on_asyncio(call, awaitable)
 
 
 async def _entered(make: Callable[[], object], stack: contextlib.AsyncExitStack) -> object:

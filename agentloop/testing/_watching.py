@@ -18,7 +18,7 @@ import trio
 from trio.lowlevel import Task
 
 from .._tools.tools import Tool, is_async
-from ._internals import awaited_thread, patched, place_in, scopes_around
+from ._internals import awaited_frames, awaited_thread, patched, place_in, scopes_around
 
 # Tasks and Trio's threads inherit this, so it tells whose they are in any nursery.
 CURRENT_CALL: contextvars.ContextVar["WatchedCall | None"] = contextvars.ContextVar(
@@ -28,7 +28,7 @@ CURRENT_CALL: contextvars.ContextVar["WatchedCall | None"] = contextvars.Context
 
 @attrs.frozen
 class Work:
-    """A thread or a process that a tool started."""
+    """A thread, a process or an asyncio task that a tool started."""
 
     what: str
     place: str | None
@@ -41,6 +41,7 @@ class WatchedCall:
     """
     Attributes:
         scope: Directly around an async tool; a cancellation from outside must pass through it.
+        on_asyncio: What the tool gave, if that is awaited on asyncio.
         received: The latest such cancellation in each of the call's tasks.
         dropped: Those that were caught, with the tool going on to its next checkpoint.
         waited: It has been suspended at least once.
@@ -51,6 +52,7 @@ class WatchedCall:
     scope: trio.CancelScope | None = None
     task: Task | None = None
     thread_id: int | None = None
+    on_asyncio: object = None
     running: bool = True
     overstayed: bool = False
     waited: bool = False
@@ -71,6 +73,8 @@ class WatchedCall:
         if self.thread_id is not None and (frame := sys._current_frames().get(self.thread_id)):
             stack = reversed(list(traceback.walk_stack(frame)))
             return place_in(each for each in stack if each[0].f_globals is not vars(threading))
+        if self.on_asyncio is not None:
+            return place_in(awaited_frames(self.on_asyncio))
         return place_in(self.task.iter_await_frames()) if self.task else None
 
     def shields_over(self, task: Task) -> list[trio.CancelScope] | None:
@@ -101,13 +105,17 @@ class WatchedCall:
             CURRENT_CALL.reset(token)
 
 
-def watch(tool: Tool, calls: list[WatchedCall]) -> Tool:
+def watch(
+    tool: Tool,
+    calls: list[WatchedCall],
+    on_its_loop: Callable[[WatchedCall, Awaitable[object]], Awaitable[object]],
+) -> Tool:
     """A copy of the tool that adds each of its calls to `calls`."""
 
     async def follow(call: WatchedCall, start: Callable[[], Awaitable[object]]) -> object:
         call.task = trio.lowlevel.current_task()
         with call.watching(), trio.CancelScope() as call.scope:
-            return await start()
+            return await on_its_loop(call, start())
         raise AssertionError("Nothing cancels this scope.")
 
     async def in_task(*args: Any, **kwargs: Any) -> object:
@@ -144,7 +152,7 @@ def noting_threads_and_processes() -> Iterator[None]:
         starter = sys._getframe(1).f_globals.get("__name__", "")
         start_thread(thread)
         # A pool's workers outlive their jobs by design.
-        if not starter.startswith(("trio.", "concurrent.futures.")):
+        if not starter.startswith(("trio.", "asyncio.", "concurrent.futures.")):
             _note("a thread", thread.is_alive, lambda: None)
 
     @functools.wraps(start_process)
