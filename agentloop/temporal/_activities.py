@@ -17,10 +17,11 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from trio_util import periodic
 
+from .._hosts.errands import tell_trio
+from .._hosts.to_asyncio import Link
 from .._values.errors import AgentloopError
 from .._values.groups import bare_errors
 from .._values.log import logger
-from ._bridge import Bridge
 from ._jobs import UnknownTurnError
 from ._workflow import UNKNOWN_TURN
 
@@ -35,9 +36,9 @@ class Activities:
         nursery: Where they run. Without one, they ask to be tried elsewhere.
     """
 
-    def __init__(self, bridge: Bridge) -> None:
+    def __init__(self, link: Link) -> None:
         self.nursery: trio.Nursery | None = None
-        self._bridge = bridge
+        self._link = link
         self._context = contextvars.copy_context()
 
     def define(self, works: Mapping[str, Work]) -> list[Callable[..., Any]]:
@@ -56,7 +57,7 @@ class Activities:
                 timeout.total_seconds() / _BEATS_PER_TIMEOUT if timeout else math.inf,
                 done,
             )
-            self._bridge.to_trio(functools.partial(self._start, run, done))
+            tell_trio(self._link.token, functools.partial(self._start, run, done))
             while not done.done():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.wait([done])
@@ -81,7 +82,7 @@ class Activities:
 
     def _start(self, run: Callable[[], Awaitable[None]], done: "asyncio.Future[Any]") -> None:
         if self.nursery is None:
-            self._bridge.to_asyncio(functools.partial(done.set_result, "worker_closed"))
+            self._link.tell_asyncio(functools.partial(done.set_result, "worker_closed"))
         else:
             self._context.run(self.nursery.start_soon, run)
 
@@ -106,10 +107,10 @@ class Activities:
             # Only a name goes to Temporal: the text may hold secrets.
             outcome = error.code if isinstance(error, AgentloopError) else type(error).__name__
         finally:
-            self._bridge.to_asyncio(functools.partial(done.set_result, outcome))
+            self._link.tell_asyncio(functools.partial(done.set_result, outcome))
 
     async def _beat(self, heartbeat: Callable[[], None], period: float) -> None:
         # From Trio, so that a blocked event loop counts as a silent worker.
         await trio.sleep(period)
         async for _ in periodic(period):
-            self._bridge.to_asyncio(heartbeat)
+            self._link.tell_asyncio(heartbeat, may_be_at_once=False)  # it starts a task

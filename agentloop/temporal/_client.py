@@ -1,6 +1,7 @@
 """Starting turns that Temporal's workers run."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -10,6 +11,8 @@ from temporalio.exceptions import TemporalError
 from trio_util import AsyncValue
 
 from .._hosts.blocks import opens_block
+from .._hosts.crossings import either_loop, run_on_trio
+from .._hosts.errands import ask_trio
 from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
 from .._tools.tools import spec_of
 from .._turn.agent import Agent, DepsT, team_of
@@ -44,6 +47,7 @@ class Client:
         self.store = store
         self._nursery = nursery
         self._queue = queue
+        self._token = trio.lowlevel.current_trio_token()
         self._checking: trio.CancelScope | None = None
         self._closed_for: str | None = None
         # By turn, the stop to write next, or `None` while the last is being written.
@@ -62,7 +66,7 @@ class Client:
         conversation_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> RemoteTurnHandle[OutputT]:
-        """Store a turn and queue it. If this call is cancelled, nothing starts.
+        """Store a turn and queue it. If this call is cancelled, no turn is left running.
 
         The worker runs its own agent, with deps that it makes from `metadata`. `agent` checks the
         answers, gives the client tools and reads the output; `deps` goes nowhere.
@@ -75,6 +79,11 @@ class Client:
         self._require_open()
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
         request = TurnRequest(agent, start, _WORKERS_DEPS, conversation_id, metadata)
+        return await run_on_trio(functools.partial(self._start, agent, request), self._call_off)
+
+    async def _start(
+        self, agent: Agent[Any, OutputT], request: TurnRequest
+    ) -> RemoteTurnHandle[OutputT]:
         driver, found = await request.prepare(self.store, is_independent=True)
         assert found is not None
         turn_id = driver.id
@@ -110,10 +119,22 @@ class Client:
         self._require_open()
         require_agent(agent)
         require_id("turn_id", turn_id)
+        return await run_on_trio(functools.partial(self._resume, agent, turn_id), self._call_off)
+
+    async def _resume(self, agent: Agent[Any, OutputT], turn_id: str) -> RemoteTurnHandle[OutputT]:
         await _queueing.check_resumable(self.store, turn_id)
         if problem := await self._enqueue(turn_id):
             raise unavailable(problem, "Check Temporal, and resume the turn again.")
         return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent).root.output)
+
+    async def _call_off(self, handle: RemoteTurnHandle[Any]) -> None:
+        """Stop a turn whose asyncio caller was cancelled too late to keep it from being queued."""
+        try:
+            await self.store.request_stop(handle.id, "cancelled")
+            with trio.move_on_after(RPC_SECONDS):  # its worker may have died
+                await _queueing.wait_for_end(self.store, handle.id)
+        except StoreError:
+            logger.exception("Turn %s may still run, though its start was cancelled", handle.id)
 
     def follow(
         self, turn_id: str, *, after: int = 0
@@ -129,15 +150,18 @@ class Client:
         """
         require_turn_id(turn_id)
         require_id("turn_id", turn_id)
+        return ask_trio(self._token, self._stop, turn_id, StopRequest(str(reason), after_step))
+
+    def _stop(self, turn_id: str, stop: StopRequest) -> bool:
         if self._closed_for is not None:
             return False
         if turn_id not in self._stops:
             self._nursery.start_soon(self._write_stops, turn_id)
-        stop = StopRequest(str(reason), after_step)
         self._stops[turn_id] = stop.following(self._stops.get(turn_id))
         self._has_stops.value = True
         return True
 
+    @either_loop
     async def shutdown(self, *, grace: float = 0, reason: str = "shutdown") -> None:
         """Refuse new turns, and return once every stop is written.
 
@@ -227,10 +251,9 @@ async def open_client(
     require_seconds("heartbeat_timeout", heartbeat_timeout)
     require_count("max_attempts", max_attempts)
     async with open_connection(address, namespace, task_queue, store, connect_options) as opened:
-        bridge, temporal = opened
+        _, temporal = opened
         queue = TaskQueue(
             name=task_queue,
-            bridge=bridge,
             temporal=temporal,
             heartbeat_timeout=float(heartbeat_timeout),
             max_attempts=max_attempts,

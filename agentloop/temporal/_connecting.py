@@ -10,10 +10,10 @@ import trio
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.service import RPCError, RPCStatusCode
 
+from .._hosts.to_asyncio import Link, run_on_asyncio, using_asyncio
 from .._scheduler.requests import recorder_of
 from .._values.errors import AgentloopError, ConfigError
 from ..store._claims import require_id
-from ._bridge import Bridge, open_bridge
 
 RPC_SECONDS = 15
 _MAX_QUEUE_BYTES = 128  # which leaves a workflow's id room for a digest
@@ -59,7 +59,7 @@ async def _connect(
 @contextlib.asynccontextmanager
 async def open_connection(
     address: str, namespace: str, task_queue: str, store: object, options: Mapping[str, Any] | None
-) -> AsyncIterator[tuple[Bridge, temporalio.client.Client]]:
+) -> AsyncIterator[tuple[Link, temporalio.client.Client]]:
     """Check what a client and a worker both take, and connect."""
     recorder_of(store)  # which refuses anything but a store
     require_id("namespace", namespace)
@@ -75,12 +75,12 @@ async def open_connection(
             "Temporal's address is not a host and a port.",
             next_action="Give one such as localhost:7233.",
         )
-    async with open_bridge() as bridge:
+    async with using_asyncio() as link:
         with trio.move_on_after(RPC_SECONDS) as waiting:
-            client = await bridge.call(lambda: _connect(address, namespace, options))
+            client = await run_on_asyncio(_connect(address, namespace, options))
         if waiting.cancelled_caught:
             raise unavailable(
                 f"Temporal at {address} did not answer in {RPC_SECONDS} s.",
                 "Check the address, and that its port is the gRPC one, usually 7233.",
             )
-        yield bridge, client
+        yield link, client

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic
 
+from .._hosts.crossings import either_loop
 from .._tools.output import OutputReader
 from .._tools.shapes import MismatchError
 from .._values.errors import AgentloopError, OutputError
@@ -34,6 +35,7 @@ class RemoteTurnHandle(Generic[OutputT]):
         """As `Client.stop`."""
         self._stop(self.id, reason, after_step=after_step)
 
+    @either_loop
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended, and read its result from the store.
 

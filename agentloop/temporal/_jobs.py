@@ -1,7 +1,6 @@
 """What a worker does with the id of a turn."""
 
 import contextlib
-import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -10,6 +9,7 @@ import attrs
 import trio
 from trio_util import move_on_when
 
+from .._hosts.crossings import resolve
 from .._scheduler.handle import TurnHandle
 from .._scheduler.scheduler import Scheduler, hand_over, resume
 from .._tools.definition import client_tool
@@ -38,11 +38,6 @@ _CALLBACK_SECONDS = 60
 
 class UnknownTurnError(Exception):
     """The store lacks the turn itself, and not one that a callback asked for."""
-
-
-async def _make(function: FromMetadata[T], metadata: Mapping[str, Any]) -> T:
-    made = function(metadata)
-    return await made if inspect.isawaitable(made) else made
 
 
 @attrs.frozen
@@ -107,7 +102,7 @@ class Jobs:
         with trio.move_on_after(_CALLBACK_SECONDS) as waiting, bare_errors():
             async with move_on_when(self._wait_until_unwanted, turn_id):
                 agent = await self._agent_for(found)
-                deps = None if self.deps is None else await _make(self.deps, found.metadata)
+                deps = None if self.deps is None else await resolve(self.deps(found.metadata))
                 waiting.deadline = math.inf
                 is_made = True
         if waiting.cancelled_caught:
@@ -133,7 +128,7 @@ class Jobs:
     async def _agent_for(self, found: _queueing.Assignment) -> Agent[Any, Any]:
         agent = self.agent
         if not isinstance(agent, Agent):
-            agent = await _make(agent, found.metadata)
+            agent = await resolve(agent(found.metadata))
         if not isinstance(agent, Agent):
             raise ConfigError(
                 f"The worker's agent function returned a {type(agent).__name__}.",

@@ -1,13 +1,12 @@
 """A task queue as a client sees it: one workflow for each turn."""
 
-import functools
 import hashlib
 
 import attrs
 import temporalio.client
 from temporalio.common import WorkflowIDConflictPolicy
 
-from ._bridge import Bridge
+from .._hosts.to_asyncio import run_on_asyncio
 from ._workflow import UNKNOWN_TURN, WORKFLOW, Order
 
 # The server's default is 1,000, but Temporal's own settings for SQL databases lower it to this.
@@ -17,27 +16,25 @@ _MAX_ID_BYTES = 255
 @attrs.frozen(kw_only=True)
 class TaskQueue:
     name: str
-    bridge: Bridge
     temporal: temporalio.client.Client
     heartbeat_timeout: float
     max_attempts: int
 
     async def add(self, turn_id: str) -> None:
         """Start the turn's workflow, unless it is running."""
-        start = functools.partial(
-            self.temporal.start_workflow,
+        starting = self.temporal.start_workflow(
             WORKFLOW,
             Order(turn_id, self.heartbeat_timeout, self.max_attempts),
             id=self._workflow_id(turn_id),
             task_queue=self.name,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         )
-        await self.bridge.call(start)
+        await run_on_asyncio(starting)
 
     async def explain_wait(self, turn_id: str) -> str | None:
         """What keeps a queued turn from running; `None` if it only waits for room."""
         workflow = self.temporal.get_workflow_handle(self._workflow_id(turn_id))
-        described = await self.bridge.call(workflow.describe)
+        described = await run_on_asyncio(workflow.describe())
         # Even a full worker takes a workflow's first task, which is its second event.
         if described.history_length <= 2:
             return (

@@ -2,7 +2,6 @@
 
 # ruff: noqa: SLF001
 
-import functools
 from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -12,6 +11,8 @@ import temporalio.worker
 import trio
 
 from .._hosts.blocks import opens_block
+from .._hosts.crossings import either_loop
+from .._hosts.to_asyncio import run_on_asyncio
 from .._scheduler.scheduler import SchedulerStatistics, open_scheduler
 from .._turn.agent import Agent, team_of
 from .._turn.hooks import takes_arguments
@@ -20,17 +21,16 @@ from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from ..store import Store
 from ._activities import Activities
-from ._bridge import Bridge
 from ._connecting import RPC_SECONDS, open_connection, unavailable
 from ._jobs import FromMetadata, Jobs
+from ._polling import run_poller
 from ._workflow import GIVE_UP, RUN, STOP, TurnWorkflow
 
 
 class Worker:
     """Runs the turns of one task queue. Only `open_worker` makes one."""
 
-    def __init__(self, bridge: Bridge, jobs: Jobs) -> None:
-        self._bridge = bridge
+    def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._grace = trio.CancelScope()
         self._is_closing = trio.Event()
@@ -42,6 +42,7 @@ class Worker:
         """What its scheduler is doing now. A turn that was handed over counts as stopped."""
         return self._jobs.scheduler.statistics()
 
+    @either_loop
     async def shutdown(self, *, grace: float = 0) -> None:
         """Take no more turns, and hand those still running after `grace` seconds to other workers.
 
@@ -62,7 +63,7 @@ class Worker:
             try:
                 nursery.start_soon(self._poll, poller)
                 await self._is_closing.wait()
-                nursery.start_soon(self._bridge.call, poller.shutdown)
+                nursery.start_soon(run_on_asyncio, poller.shutdown())
                 with self._grace:
                     await self._is_drained.wait()
                 await self._jobs.hand_over()
@@ -79,7 +80,7 @@ class Worker:
 
     async def _poll(self, poller: temporalio.worker.Worker) -> None:
         try:
-            await self._bridge.call(poller.run)
+            await run_on_asyncio(run_poller(poller))
         except Exception as error:
             self._failure = str(error.__cause__ or error)[:300]
         self._close(0)
@@ -153,21 +154,21 @@ async def open_worker(
     _check_callbacks(agent, deps)
     require_count("max_turns", max_turns)
     async with open_connection(address, namespace, task_queue, store, connect_options) as opened:
-        bridge, client = opened
+        link, client = opened
 
         async def run(task_status: trio.TaskStatus[Worker]) -> None:
             # The host's cancellation must hand turns over, not stop them. Once the block is left,
             # this waits only for calls that Trio cannot interrupt, and RPC_SECONDS for Temporal.
             with trio.CancelScope(shield=True):
                 async with open_scheduler(max_turns=max_turns, store=store) as scheduler:
-                    jobs, activities = Jobs(scheduler, store, agent, deps), Activities(bridge)
+                    jobs, activities = Jobs(scheduler, store, agent, deps), Activities(link)
                     works = activities.define(
                         {RUN: jobs.run, STOP: jobs.stop, GIVE_UP: jobs.give_up}
                     )
-                    poller = await bridge.call(
-                        functools.partial(_make_poller, client, task_queue, works, max_turns)
+                    poller = await run_on_asyncio(
+                        _make_poller(client, task_queue, works, max_turns)
                     )
-                    task_status.started(worker := Worker(bridge, jobs))
+                    task_status.started(worker := Worker(jobs))
                     try:
                         await worker._serve(poller, activities)
                     finally:

@@ -6,10 +6,9 @@ import uuid
 import temporalio.client
 import trio
 
-from agentloop import Agent, AssistantMessage, ToolContext, tool
+from agentloop import Agent, AssistantMessage, ToolContext, open_asyncio, tool
 from agentloop.store import open_store
 from agentloop.temporal import open_client, open_worker
-from agentloop.temporal._bridge import open_bridge
 from agentloop.testing import Call, ScriptedModel
 
 
@@ -44,8 +43,8 @@ class Rig:
             client = await temporalio.client.Client.connect(self.address)
             return await action(client.get_workflow_handle(f"{self.queue}/{turn_id}"))
 
-        async with open_bridge() as bridge:
-            return await bridge.call(act)
+        async with open_asyncio() as aio:
+            return await aio.run(act)
 
     async def history(self, turn_id):
         """The workflow's history, once it has ended."""

@@ -29,11 +29,11 @@ from agentloop import (
     ToolContext,
     TurnFinished,
     client_tool,
+    open_asyncio,
     tool,
 )
 from agentloop.store import _sqlite
 from agentloop.temporal import _client, _connecting, _jobs, _worker
-from agentloop.temporal._bridge import open_bridge
 from agentloop.temporal._workflow import TurnWorkflow
 from agentloop.testing import Call, ScriptedModel, Wait, check_history
 from tests.cluster.in_process import Gate, Proxy, Rig, scripted, until
@@ -523,7 +523,7 @@ async def test_an_owner_that_loses_only_temporal_finishes_its_turn(rig, proxy, m
             history = await rig.history(handle.id)
     assert gate.exits == [None]
     assert any(e.activity_task_started_event_attributes.attempt > 1 for e in history.events)
-    assert not [each for each in threading.enumerate() if each.name == "agentloop temporal"]
+    assert not [each for each in threading.enumerate() if each.name == "agentloop asyncio"]
 
 
 # Leaving nothing
@@ -577,8 +577,8 @@ async def test_nothing_outlives_its_turn_or_its_block(rig, monkeypatch):
 async def test_recorded_workflows_replay(name):
     """A change that fails this would break running turns: make it under `workflow.patched`."""
     history = WorkflowHistory.from_json(name, (HISTORIES / f"{name}.json").read_text())
-    async with open_bridge() as bridge:
-        replayed = await bridge.call(
+    async with open_asyncio() as aio:
+        replayed = await aio.run(
             lambda: Replayer(workflows=[TurnWorkflow]).replay_workflow(history)
         )
     assert replayed.replay_failure is None
