@@ -13,23 +13,27 @@ asyncio_caller = contextvars.ContextVar[trio.lowlevel.TrioToken | None](
 
 
 class LoopKeeper:
-    """Keeps the asyncio loop that a turn's tools share from their first use to the turn's end."""
+    """Keeps the asyncio loop that a turn's tools share from their first use to the turn's end.
 
-    __slots__ = ("_release", "_token")
+    Attributes:
+        token: The turn's Trio run; `None` once the turn is over.
+    """
+
+    __slots__ = ("_release", "token")
 
     def __init__(self) -> None:
-        self._token: trio.lowlevel.TrioToken | None = trio.lowlevel.current_trio_token()
+        self.token: trio.lowlevel.TrioToken | None = trio.lowlevel.current_trio_token()
         self._release: Callable[[], Awaitable[None]] | None = None
 
     def adopt(self, release: Callable[[], Awaitable[None]]) -> bool:
         """Take over one use of the loop. False if it has one already, or its turn is over."""
-        if self._release is None and self._token is trio.lowlevel.current_trio_token():
+        if self._release is None and self.token is trio.lowlevel.current_trio_token():
             self._release = release
             return True
         return False
 
     async def aclose(self) -> None:
-        release, self._release, self._token = self._release, None, None
+        release, self._release, self.token = self._release, None, None
         if release is not None:
             await release()
 

@@ -30,6 +30,14 @@ _WRONG_LOOP = {
     "must be called from async context": "trio",
     "Task got bad yield": "trio",
 }
+_WRONG_LOOP_NOTES = {
+    loop: f'This seems to use a library for {loop}. A tool can say runs_on="{loop}". Hooks, '
+    f"instructions and models run on the loop that opened the turn: {remedy}."
+    for loop, remedy in [
+        ("asyncio", "open it from asyncio, or reach the library through agentloop.open_asyncio()"),
+        ("trio", "open it from Trio"),
+    ]
+}
 
 
 @functools.cache
@@ -114,7 +122,16 @@ async def _as_trio_caller(awaitable: Awaitable[T]) -> T:
 
 async def resolve(given: T | Awaitable[T], runs_on: LoopName | None = None) -> T:
     """What a sync or async callback gave, once it is ready."""
-    return await on_its_loop(given, runs_on) if inspect.isawaitable(given) else given
+    if not inspect.isawaitable(given):
+        return given
+    try:
+        return await on_its_loop(given, runs_on)
+    except Exception as error:
+        if loop := loop_needed_by(error):
+            note = _WRONG_LOOP_NOTES[loop]
+            if note not in getattr(error, "__notes__", ()):  # it may pass through many hooks
+                error.add_note(note)
+        raise
 
 
 def loop_needed_by(error: BaseException) -> str | None:

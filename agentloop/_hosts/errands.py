@@ -13,6 +13,7 @@ import trio
 from trio.lowlevel import TrioToken
 
 from .._values.groups import without_cancelled
+from .._values.log import logger
 
 T = TypeVar("T")
 
@@ -49,12 +50,13 @@ class Errand:
 
     Attributes:
         was_cancelled: It ended by a cancellation, so there is nothing to `take`.
+        has_value: The function returned.
     """
 
     def __init__(
         self, token: TrioToken, function: Callable[[], Awaitable[Any]], on_end: Callable[[], object]
     ) -> None:
-        self.was_cancelled = False
+        self.was_cancelled = self.has_value = False
         self.error: BaseException | None = None
         self._value: object = None
         self._token = token
@@ -93,6 +95,12 @@ class Errand:
         finally:
             del error
 
+    def log_unclaimed_error(self) -> None:
+        """For a caller that raises its own cancellation in place of this error."""
+        if self.error is not None:
+            logger.error("A call failed as it was being cancelled", exc_info=self.error)
+            self.error = None
+
     async def _run(self) -> None:
         self.was_cancelled = True
         try:
@@ -100,6 +108,7 @@ class Errand:
                 try:
                     assert self._function is not None
                     self._value = await self._function()
+                    self.has_value = True
                 except BaseException as error:
                     if without_cancelled(error) is None:
                         raise
@@ -132,7 +141,8 @@ class HeldBlock:
 
     def leave(self, token: TrioToken, error: BaseException | None) -> None:
         """End the body, with `error` if it raised one. For a cancellation, cancel the errand."""
-        self._errors += filter(None, [error])
+        if error is not None:
+            self._errors.append(error)
         tell_trio(token, self._is_left.set)
 
     async def run(self) -> None:

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._values.log import logger
 from .context import asyncio_caller
 from .errands import Errand, HeldBlock, TrioThread, ask_trio, is_here, tell_trio
 from .to_asyncio import Link, current_visit, link_of_loop, link_of_run
@@ -106,11 +105,6 @@ async def _acquire() -> Link:
     return link
 
 
-async def _release(link: Link) -> None:
-    if isinstance(link, _Guest):
-        await link.release()
-
-
 class _Call(Errand):
     def __init__(self, link: Link, function: Callable[[], Awaitable[Any]]) -> None:
         self.ended = ended = asyncio.Event()
@@ -133,8 +127,15 @@ class _Call(Errand):
         self.cancel()
         with contextlib.suppress(asyncio.CancelledError):  # the caller raises its first one
             await outlast(self.ended)
-        if self.error is not None:
-            logger.error("A call failed as it was being cancelled", exc_info=self.error)
+        self.log_unclaimed_error()
+
+    async def release(self, link: Link) -> None:
+        try:
+            if isinstance(link, _Guest):
+                await link.release()
+        except asyncio.CancelledError:
+            self.log_unclaimed_error()
+            raise
 
     def result(self) -> Any:
         if self.was_cancelled:  # by Trio, whose Cancelled asyncio code must never see
@@ -152,24 +153,24 @@ async def run_on_trio(
         call.start_for_caller(link)
         await call.join()
     except asyncio.CancelledError:
-        if undo is not None and not call.was_cancelled and call.error is None:
+        if undo is not None and call.has_value:
             (undoing := _Call(link, functools.partial(undo, call.take()))).start_for_caller(link)
             await outlast(undoing.ended)
         raise
     finally:
-        await _release(link)
+        await call.release(link)
     return call.result()  # type: ignore[no-any-return]
 
 
 async def call_back(function: Callable[[], Awaitable[T]]) -> T:
     """`run_on_trio`, inside the Trio task that awaits this code, so that its stop applies."""
     visit = current_visit.get()
-    if visit is None or visit.nursery is None:
+    if visit is None or (nursery := visit.nursery) is None:
         raise RuntimeError("call_next works only inside its hook, and before that has returned.")
     call = _Call(visit.link, function)
     visit.begin_call_back()
     try:
-        call.start(contextvars.copy_context(), visit.nursery)
+        call.start(contextvars.copy_context(), nursery)
         await call.join()
         if call.was_cancelled:
             visit.cancel(now=True)
@@ -236,7 +237,7 @@ class AsyncioBlock:
             await (self._call.cancel_and_wait() if is_cancelled else self._call.join())
         finally:
             del error, task
-            await _release(self._link)
+            await self._call.release(self._link)
         if not is_cancelled:
             self._call.result()
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import trio
 
 from .._values.errors import ConfigError
-from .context import asyncio_caller
+from .context import asyncio_caller, loop_keeper
 from .errands import Errand, HeldBlock, TrioThread, is_here
 
 T = TypeVar("T")
@@ -42,11 +42,31 @@ class _SharedRun:
 
 
 _shared = _SharedRun()
-if hasattr(os, "register_at_fork"):  # a forked worker has none of its parent's threads
-    os.register_at_fork(after_in_child=_shared.__init__)  # type: ignore[misc]
 
 
-def _refuse_deadlock(token: trio.lowlevel.TrioToken) -> None:
+def _forget_parent_process() -> None:
+    """A forked worker has none of its parent's threads, nor the turn whose tool forked it."""
+    global _shared
+    _shared = _SharedRun()
+    loop_keeper.set(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent_process)
+
+
+def run_of_this_tool() -> trio.lowlevel.TrioToken | None:
+    """On a sync tool's thread, its turn's run. There `trio.from_thread.run` notices a stop."""
+    if (keeper := loop_keeper.get()) is None or trio.lowlevel.in_trio_run():
+        return None
+    try:
+        trio.from_thread.check_cancelled()
+    except RuntimeError:  # some other thread, which only inherited the tool's variables
+        return None
+    return keeper.token
+
+
+def refuse_deadlock(token: trio.lowlevel.TrioToken) -> None:
     is_on_its_asyncio = False
     if "asyncio" in sys.modules:
         from .to_asyncio import link_of_loop, running_loop
@@ -64,7 +84,7 @@ class _Call(Errand):
     def __init__(
         self, token: trio.lowlevel.TrioToken, function: Callable[[], Awaitable[Any]]
     ) -> None:
-        _refuse_deadlock(token)
+        refuse_deadlock(token)
         self.ended = threading.Event()
         super().__init__(token, function, self.ended.set)
         context = contextvars.copy_context()
@@ -85,14 +105,11 @@ class _Call(Errand):
             with contextlib.suppress(KeyboardInterrupt):  # the caller raises its first one
                 self.cancel()
                 self.ended.wait()
+        self.log_unclaimed_error()
 
 
 def run_sync(function: Callable[[], Awaitable[T]]) -> T:
-    try:
-        trio.from_thread.check_cancelled()
-    except RuntimeError:
-        pass
-    else:  # a sync tool's thread: run in its call's task, as a child that a stop reaches
+    if run_of_this_tool() is not None:
         return trio.from_thread.run(_for_sync_caller, function)
     with _shared.using() as token:
         return _Call(token, function).join()  # type: ignore[no-any-return]
@@ -105,6 +122,8 @@ async def _for_sync_caller(function: Callable[[], Awaitable[T]]) -> T:
 
 def wait_in(token: trio.lowlevel.TrioToken, function: Callable[[], Awaitable[T]]) -> T:
     """Run `function` in a run that an open `enter_sync` block keeps going."""
+    if run_of_this_tool() is token:
+        return trio.from_thread.run(function)
     return _Call(token, function).join()  # type: ignore[no-any-return]
 
 
@@ -124,13 +143,14 @@ def enter_sync(block: AbstractAsyncContextManager[T]) -> Iterator[T]:
 
     # A thread cannot be cancelled, so a broken block raises only when it is left.
     held = HeldBlock(block, note_entered, on_broken=lambda: None)
-    with _shared.using() as token:
+    parent = run_of_this_tool()
+    with _shared.using() if parent is None else contextlib.nullcontext(parent) as token:
         call = _Call(token, hold)
         try:
             settled.wait()
             if values:
                 yield values.pop()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, trio.Cancelled):
             call.cancel()
             held.leave(token, None)
             call.cancel_and_wait()

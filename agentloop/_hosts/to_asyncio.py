@@ -9,6 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
+import sniffio
 import trio
 
 from .._values.groups import bare_errors
@@ -57,7 +58,7 @@ class _SideLoop(Link):
         super().__init__(asyncio.new_event_loop())
         self.token = trio.lowlevel.current_trio_token()
         self.users = 0
-        self._is_ending = asyncio.Event()
+        self._is_ending = False
         self._thread = threading.Thread(
             target=contextvars.Context().run,
             args=[self._serve],
@@ -70,15 +71,22 @@ class _SideLoop(Link):
         link_of_loop[self.loop] = self
         try:
             with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-                runner.run(self._is_ending.wait())
+                while not self._is_ending:
+                    # asyncio ends a loop if any task exits, but other turns' tools still need it.
+                    with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                        runner.get_loop().run_forever()
         finally:
             del link_of_loop[self.loop]
+
+    def _end(self) -> None:
+        self._is_ending = True
+        self.loop.stop()
 
     async def release(self) -> None:
         self.users -= 1
         if not self.users:
             link_of_run.set(None)
-            self.tell_asyncio(self._is_ending.set)
+            self.tell_asyncio(self._end)
             with trio.CancelScope(shield=True):
                 limiter = trio.CapacityLimiter(1)  # so that the host's threads cannot hold it up
                 await trio.to_thread.run_sync(self._thread.join, _JOIN_SECONDS, limiter=limiter)
@@ -110,7 +118,7 @@ class Visit:
     def __init__(self, link: Link, awaitable: Awaitable[Any]) -> None:
         self.nursery: trio.Nursery | None = None
         self.link = link
-        self._ended = trio.Event()
+        self._waiter: trio.lowlevel.Task | None = trio.lowlevel.current_task()
         self.values: list[object] = []
         self.errors: list[BaseException] = []
         self._awaitable: Awaitable[Any] | None = awaitable
@@ -118,28 +126,35 @@ class Visit:
         self._calls_back = 0
         self._is_cancel_due = self._is_cancelled = False
 
+    @trio.lowlevel.enable_ki_protection  # or `_end` could wake a task that has moved on
     async def make(self, nursery: trio.Nursery) -> None:
         self.nursery = nursery
         # Later, or an eager task factory would begin the code inside this Trio task.
         start = functools.partial(self._start, contextvars.copy_context())
         self.link.tell_asyncio(start, may_be_at_once=False)
         try:
-            await self._ended.wait()
-        except BaseException:
-            self.link.tell_asyncio(self.cancel)
-            # As unbounded as any wait for cancelled code, which a stop reports if it is slow.
-            with trio.CancelScope(shield=True):
-                await self._ended.wait()
-            raise
+            await trio.lowlevel.wait_task_rescheduled(self._pass_cancellation_on)
         finally:
             self.nursery = None
             nursery.cancel_scope.cancel()
 
+    def _pass_cancellation_on(self, _: object) -> trio.lowlevel.Abort:
+        # Trio calls this inside cancel() itself, so no code that has yet to begin outruns a stop.
+        # The wait goes on, as unbounded as any for cancelled code; a stop reports it if it is slow.
+        self._is_cancel_due = True
+        self.link.tell_asyncio(self.cancel)
+        return trio.lowlevel.Abort.FAILED
+
     def _start(self, context: contextvars.Context) -> None:
+        if self._is_cancel_due:
+            self._end(None)
+            return
         context.run(current_visit.set, self)
+        # anyio.run names its backend here, which would send httpx and the like to Trio.
+        context.run(sniffio.current_async_library_cvar.set, None)
         self._task = self.link.loop.create_task(self._run(), context=context)
         self._task.add_done_callback(self._end, context=contextvars.Context())
-        if self._is_cancel_due:
+        if self._is_cancel_due:  # an eager task has begun already, and may have stopped its turn
             self.cancel()
 
     async def _run(self) -> None:
@@ -152,8 +167,9 @@ class Visit:
     def _end(self, _: object) -> None:
         if inspect.iscoroutine(self._awaitable):
             self._awaitable.close()  # it was never begun, if the task was cancelled at once
-        self._awaitable = self._task = None
-        tell_trio(self.link.token, self._ended.set)
+        waiter, self._awaitable, self._task, self._waiter = self._waiter, None, None, None
+        assert waiter is not None
+        tell_trio(self.link.token, functools.partial(trio.lowlevel.reschedule, waiter))
 
     def cancel(self, *, now: bool = False) -> None:
         """Held back during a call back, so that a hook still sees a result that beat the stop."""

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 import attrs
 import trio
 
-from .._hosts.crossings import on_its_loop
+from .._hosts.crossings import resolve
 from .._http.connections import Connections
 from .._values.errors import ConfigError, ModelError
 from .._values.events import Retrying, ToolCallDelta
@@ -233,7 +233,7 @@ class ModelCall:
 async def _respond(model: Model, request: Request, reply: StreamedReply) -> None:
     with lone_errors():
         responding: object = model.respond(request, reply)
-        is_proper = inspect.isawaitable(responding) and await on_its_loop(responding) is None
+        is_proper = inspect.isawaitable(responding) and await resolve(responding) is None
     if not is_proper:
         raise ConfigError(
             f"The respond method of model {model.name!r} yields, returns a value or is not async.",

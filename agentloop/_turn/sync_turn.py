@@ -9,7 +9,7 @@ from typing import Any, Generic, Self
 import trio
 
 from .._hosts.errands import ask_trio
-from .._hosts.sync import enter_sync, wait_in
+from .._hosts.sync import enter_sync, refuse_deadlock, run_of_this_tool, wait_in
 from .._values.events import Event
 from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
@@ -30,7 +30,10 @@ class SyncTurn(Generic[OutputT]):
 
     def __next__(self) -> Event:
         driver, woken = driver_of(self._turn), threading.Event()
+        refuse_deadlock(driver.token)
         try:
+            if run_of_this_tool() is driver.token:
+                return wait_in(driver.token, driver.outbox.receive)
             while (event := ask_trio(driver.token, driver.outbox.take, woken.set)) is None:
                 woken.wait()
                 woken.clear()

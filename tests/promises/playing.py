@@ -45,21 +45,29 @@ class Deps:
 class SlowHook:
     """Waits on both sides of everything, so that a stop can land inside a hook."""
 
+    def __init__(self, sleep):
+        self.sleep = sleep
+
     async def around_model(self, ctx, request, call_next):
-        await trio.sleep(0.5)
+        await self.sleep(0.5)
         reply = await call_next(request.replace(instructions="edited"))
-        await trio.sleep(0.5)
+        await self.sleep(0.5)
         return reply
 
     async def around_tool(self, ctx, call, call_next):
-        await trio.sleep(0.5)
+        await self.sleep(0.5)
         result = await call_next(call)
-        await trio.sleep(0.5)
+        await self.sleep(0.5)
         return result
 
 
 class Play(trio.abc.Instrument):
     """One run. With `interrupt_at`, it is interrupted after that many task steps."""
+
+    second = 1
+    cancelled = trio.Cancelled
+    shielded = staticmethod(lambda: trio.CancelScope(shield=True))
+    now = staticmethod(trio.current_time)
 
     def __init__(self, scenario, interrupt_at=None):
         self.scenario = scenario
@@ -77,30 +85,41 @@ class Play(trio.abc.Instrument):
         self.leaving = False
         self.unreaped_at_finish = set()
         self.most_buffered = 0
+        self.in_doubt = collections.Counter()  # emits that raised, and yet may have been sent
         self.raised = None
-        self.body_cancelled = False
+        self.body_cancelled = self.cancelled_twice = False
         limits = Limits(
             event_buffer=scenario.event_buffer,
             max_tool_workers=scenario.workers,
             max_tool_result_bytes=RESULT_CAP,
             max_response_bytes=REPLY_CAP,
         )
-        tools = [tool(self.work, name=kind, **options) for kind, options in TOOL_KINDS.items()]
+        tools = [self.make_tool(kind, **options) for kind, options in TOOL_KINDS.items()]
         child = Agent(ScriptedModel(self.child_reply, record=False), tools=tools[:1], limits=limits)
+        retry = Retry(attempts=2, initial_delay=self.second)
         self.agent = Agent(
-            ScriptedModel(self.reply, retry=Retry(attempts=2), record=False),
+            ScriptedModel(self.reply, retry=retry, record=False),
             tools=[*tools, child.as_tool(name="subagent", description="")],
             limits=limits,
-            hooks=[SlowHook()] * scenario.hooked,
+            hooks=[SlowHook(self.sleep)] * scenario.hooked,
         )
+        self.run()
+
+    def run(self):
         trio.run(self.main, clock=trio.testing.MockClock(autojump_threshold=0))
+
+    async def sleep(self, seconds):
+        await trio.sleep(seconds)
+
+    def make_tool(self, kind, timeout=None, **options):
+        return tool(self.work, name=kind, timeout=timeout and timeout * self.second, **options)
 
     def reply(self, request):
         index = sum(isinstance(message, AssistantMessage) for message in request.messages)
         self.attempts[index] += 1
         if index >= len(self.scenario.steps):
             return {
-                "answer": [ONE_TOKEN, "all ", Wait(1), "done"],
+                "answer": [ONE_TOKEN, "all ", Wait(self.second), "done"],
                 "model_error": [ONE_TOKEN, "all ", ModelError("refused", kind="bad_request")],
                 "oversized": [ONE_TOKEN, "x" * REPLY_CAP, "x"],
             }[self.scenario.ending]
@@ -111,13 +130,13 @@ class Play(trio.abc.Instrument):
         for place, call in enumerate(step.calls):
             name = f"{index}.{place}"
             calls.append(Call(call.kind, {"prompt": name}, id=name))
-        return [ONE_TOKEN, *["word "] * step.deltas, Wait(1), *calls]
+        return [ONE_TOKEN, *["word "] * step.deltas, Wait(self.second), *calls]
 
     def child_reply(self, request):
         self.attempts["child"] += 1
         name = request.messages[0].text
         if len(request.messages) > 1:
-            return [ONE_TOKEN, "child ", Wait(1), "done"]
+            return [ONE_TOKEN, "child ", Wait(self.second), "done"]
         return [ONE_TOKEN, Call("plain", {"prompt": name}, id=f"{name}.child")]
 
     def plan_of(self, call_id):
@@ -132,8 +151,8 @@ class Play(trio.abc.Instrument):
         try:
             for _ in range(plan.emits):
                 await self.emit(ctx)
-            await trio.sleep(plan.seconds)
-        except trio.Cancelled:
+            await self.sleep(plan.seconds)
+        except self.cancelled:
             if "timeout" not in TOOL_KINDS.get(plan.kind, {}):
                 self.reasons_seen.add(ctx.stop_reason)
             if plan.outcome == "crash_in_cleanup":
@@ -141,12 +160,12 @@ class Play(trio.abc.Instrument):
             if plan.outcome != "swallow":
                 raise
         finally:
-            with trio.CancelScope(shield=True):
+            with self.shielded():
                 for _ in range(plan.cleanup_emits):
                     await self.emit(ctx)
             self.cleaned.append(ctx.call_id)
             grace = 2.5 if plan.kind == "uninterruptible" else 0
-            self.due_by = max(self.due_by, trio.current_time() - grace)
+            self.due_by = max(self.due_by, self.now() - grace)
         if plan.outcome == "tool_error":
             raise ToolError("no")
         if plan.outcome == "crash":
@@ -155,7 +174,7 @@ class Play(trio.abc.Instrument):
         return "x" * 10 * RESULT_CAP if plan.outcome == "huge" else "fine"
 
     async def emit(self, ctx):
-        value = len(self.emitted[ctx.call_id])
+        value = len(self.emitted[ctx.call_id]) + self.in_doubt[ctx.call_id]
         await ctx.emit("n", value)
         self.emitted[ctx.call_id].append(value)
 
@@ -176,7 +195,7 @@ class Play(trio.abc.Instrument):
         elif how == "after_step":
             self.turn.stop("after the step", after_step=True)
         else:
-            self.interrupted_at = trio.current_time()
+            self.interrupted_at = self.now()
             self.turn.stop("asked") if how == "stop" else self.host.cancel()
 
     async def main(self):
@@ -208,7 +227,7 @@ class Play(trio.abc.Instrument):
                 self.turns.append(self.turn)
                 try:
                     await self.read_events()
-                except trio.Cancelled:
+                except self.cancelled:
                     self.body_cancelled = True
                     raise
             result = self.turn.result
@@ -227,8 +246,8 @@ class Play(trio.abc.Instrument):
             if isinstance(event, TurnFinished):
                 self.unreaped_at_finish |= set(self.begun) - set(self.cleaned)
             if self.leaving:
-                self.interrupted_at = trio.current_time()
+                self.interrupted_at = self.now()
                 if self.scenario.interruption == "raise":
                     raise BodyError
                 break
-            await trio.sleep(self.scenario.reader_delay)
+            await self.sleep(self.scenario.reader_delay)

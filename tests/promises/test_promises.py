@@ -4,7 +4,7 @@ import gc
 import logging
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 
 from agentloop import (
     CustomEvent,
@@ -21,6 +21,7 @@ from agentloop import (
 )
 from agentloop.testing import check_history
 from tests.promises.playing import REPLY_CAP, RESULT_CAP, BodyError, Play
+from tests.promises.playing_on_asyncio import AsyncioPlay
 from tests.promises.scenarios import scenarios
 from tests.support import of_type, tool_results
 
@@ -30,6 +31,7 @@ def reaped(play):
     assert not play.unreaped_at_exit
     assert not play.unreaped_at_finish
     assert not play.begun_after_stop
+    assert not play.cancelled_twice
     # No time passes between a stop and the clean-ups, however slow the reader.
     assert play.interrupted_at is None or play.due_by <= play.interrupted_at
     reasons = {"stop": "asked", "cancel": "cancelled", "after_step": "after the step"}
@@ -77,9 +79,9 @@ def flat(play):
     inner = [event.event for event in of_type(play.events, SubagentEvent)]
     heard = len(of_type([*play.events, *inner], CustomEvent))
     lost = sum(map(len, play.emitted.values())) - heard
-    assert lost >= 0
+    assert lost >= -play.in_doubt.total()
     assert inner or lost <= play.turn.statistics().events_dropped  # a child counts its own
-    assert not lost or play.turn.result.status in ("stopped", "failed")
+    assert lost <= 0 or play.turn.result.status in ("stopped", "failed")
     # The end of each running sub-agent may wait in the tail, and so may a denial.
     assert play.most_buffered <= play.scenario.event_buffer + len(
         of_type(inner, TurnFinished)
@@ -149,14 +151,14 @@ def no_logs():
     logging.disable(logging.NOTSET)
 
 
-def check(promises, **options):
+def check(promises, player=Play, examples=200, **options):
     """Each scenario runs once to its end, and once interrupted. `tests/mutants` calls this too."""
 
-    @settings(max_examples=200, derandomize=True, deadline=None, database=None, **options)
+    @settings(max_examples=examples, derandomize=True, deadline=None, database=None, **options)
     @given(scenarios)
     def check_scenario(scenario):
-        whole = Play(scenario)
-        cut = Play(scenario, interrupt_at=1 + int(scenario.point * whole.points))
+        whole = player(scenario)
+        cut = player(scenario, interrupt_at=1 + int(scenario.point * whole.points))
         for play in (whole, cut):
             for promise in promises:
                 promise(play)
@@ -164,6 +166,14 @@ def check(promises, **options):
     check_scenario()
 
 
+ALL = [reaped, alone, ordered, flat, resumable, bounded, loud, forgotten]
+
+
 def test_the_promises_hold(no_logs):
     """All eight, on every scenario."""
-    check([reaped, alone, ordered, flat, resumable, bounded, loud, forgotten])
+    check(ALL)
+
+
+def test_the_promises_hold_for_an_asyncio_host(no_logs):
+    """All eight, with asyncio tools and hooks, and `task.cancel()` for the host's cancellation."""
+    check(ALL, AsyncioPlay, examples=40, phases=[Phase.generate])
