@@ -29,7 +29,7 @@ MADE_FOR_YOU = re.compile(
     r"|ToolContext|Turn|TurnHandle|Worker"
 )
 # Our shorthand for types that Python or ASGI defines, which users spell in their own way.
-STANDARD_TYPES = {"App", "Scope", "StrPath"}
+STANDARD_TYPES = {"Ts", "App", "Scope", "StrPath"}
 
 
 def is_ours(thing):

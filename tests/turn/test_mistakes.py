@@ -43,15 +43,15 @@ async def test_a_block_needs_async_with(name):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_a_block_needs_trio(name):
-    """Under asyncio, nothing is begun."""
+def test_a_block_needs_a_loop(name):
+    """On neither Trio nor asyncio, nothing is begun."""
 
     async def enter():
         async with BLOCKS[name]():
             pass
 
     with pytest.raises(ConfigError, match=r"trio\.run"):
-        asyncio.run(enter())
+        enter().send(None)
 
 
 async def test_a_block_is_entered_once():
@@ -107,10 +107,10 @@ def test_an_agents_wrong_options_are_named():
 
 
 async def test_asyncio_in_a_tool_is_explained_in_the_log(caplog):
-    """Its own error does not mention Trio."""
+    """Its own error does not name the remedy."""
 
     async def nap():
         await asyncio.sleep(0.001)
 
     await agent_calling(nap).run("go")
-    assert "Tools run on Trio" in caplog.text
+    assert 'runs_on="asyncio"' in caplog.text

@@ -247,11 +247,9 @@ def test_a_limit_must_be_a_count(value):
         Limits(event_buffer=value)
 
 
-def test_asyncio_is_told_what_to_do():
-    """And the remedy works."""
+def test_the_released_way_in_from_asyncio_still_works():
+    """A Trio run in a thread, which programs were once told to use."""
     agent = Agent(ScriptedModel("hi"))
-    with pytest.raises(ConfigError, match=r"trio\.run"):
-        asyncio.run(agent.run("go"))
     assert asyncio.run(asyncio.to_thread(trio.run, agent.run, "go")).output == "hi"
 
 
