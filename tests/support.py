@@ -20,6 +20,10 @@ def statuses(result):
     return [message.status for message in tool_results(result)]
 
 
+def offered(request):
+    return {spec.name for spec in request.tools}
+
+
 def of_type(events, *classes):
     return [event for event in events if isinstance(event, classes)]
 

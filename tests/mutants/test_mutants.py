@@ -86,8 +86,8 @@ MUTANTS = [
         "resumable",
         "a call that never began gets no result",
         "_turn/transcript.py",
-        "self.messages.append(result or not_run(call))",
-        "self.messages += [result] if result else []",
+        "self.messages += results",
+        "self.messages += [each for each in results if each.status != 'not_run']",
     ),
     Mutant(
         "resumable",

@@ -12,6 +12,7 @@ from agentloop import (
     ErrorInfo,
     Event,
     FilePart,
+    HandedOff,
     HistoryError,
     ImagePart,
     MediaLeftOut,
@@ -73,6 +74,7 @@ EVENTS = [
     ToolStarted(call_id="a", name="find", arguments={"q": None}),
     CustomEvent(call_id="a", name="progress", value=None),
     ToolFinished(call_id="a", name="find", status="ok", content=MESSAGES[0].content),
+    HandedOff(agent="billing"),
     Steered(content=MESSAGES[0].content),
     SubagentEvent(call_id="a", event=SubagentEvent(call_id="b", event=TextDelta(text="x", seq=3))),
     TurnFinished(

@@ -7,7 +7,6 @@ import trio
 
 from agentloop import (
     Agent,
-    ConfigError,
     LimitExceededError,
     Limits,
     ModelError,
@@ -135,10 +134,14 @@ async def test_a_turn_in_a_threads_own_trio_run_is_no_child():
     assert (tool_results(result)[0].text, result.usage.requests) == ("hi", 2)
 
 
-def test_an_agent_that_can_pause_is_refused():
-    """Nobody could answer it."""
-    with pytest.raises(ConfigError, match="'who' can"):
-        delegating(Agent(ScriptedModel(), tools=[tool(who, needs_approval=True)]))
+async def test_a_child_that_pauses_pauses_its_parent():
+    """The caller is asked about the child's call."""
+    child = Agent(ScriptedModel(Call("who")), tools=[tool(who, needs_approval=True)])
+    result = await delegating(child).run("go")
+    assert [(call.name == "who", call.kind) for call in result.pending] == [
+        (False, "waiting"),
+        (True, "approval"),
+    ]
 
 
 async def test_a_cut_answer_is_not_passed_off_as_whole():
