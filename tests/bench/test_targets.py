@@ -78,6 +78,14 @@ def test_store(runner, report):
     hold_to_baseline(runner, report, label, "cpu_ms_per_turn", stored, ours("many500"), 2)
 
 
+@pytest.mark.parametrize("workload", ["burst", "steps50", "many500"])
+def test_asyncio_host(workload, runner, report):
+    """A caller on asyncio, whose tools run there too, pays at most 1.7 times what Trio's does."""
+    label = f"A turn of `{workload}` from asyncio against from Trio, ms"
+    hosted = ours(workload, "--host=asyncio")
+    hold_to_baseline(runner, report, label, "cpu_ms_per_turn", hosted, ours(workload), 1.7)
+
+
 def test_stopping(runner, report):
     """Every stopped turn is reaped. The time that it takes has no target."""
     runs = runner.interleave({"stops": Command("stopping", ("stop500",))})["stops"]

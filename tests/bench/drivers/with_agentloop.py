@@ -21,7 +21,7 @@ async def store_on_disk():
             yield store
 
 
-async def main(port, options):
+async def main(port, options, gather):
     conversations = []
 
     def build(base_url, model, tool):
@@ -47,7 +47,7 @@ async def main(port, options):
         store_on_disk() if options.store else contextlib.nullcontext() as store,
         open_scheduler(max_turns=2000, store=store) as scheduler,
     ):
-        figures = await common.measure(build, common.gather_trio, port, options)
+        figures = await common.measure(build, gather, port, options)
         load = common.WORKLOADS[options.workload].shrunk(options.shrink)
         for conversation in conversations:
             stored = [message async for message in store.iter_messages(conversation)]
@@ -59,8 +59,14 @@ if __name__ == "__main__":
     parser = common.make_parser()
     parser.add_argument("--format", choices=FORMATS, default=FORMATS[0])
     parser.add_argument("--store", action="store_true", help="keep each turn in a SQLite file")
+    parser.add_argument("--host", choices=["trio", "asyncio"], default="trio")
     options = parser.parse_args()
     if options.format != FORMATS[0] and common.WORKLOADS[options.workload].steps:
         parser.error("the server calls tools only in OpenAIChat's format; use burst or paced")
     with common.serving(options.port) as port:
-        common.report(trio.run(main, port, options))
+        if options.host == "trio":
+            common.report(trio.run(main, port, options, common.gather_trio))
+        else:
+            import asyncio  # here, so that `cold` under Trio does not pay for it
+
+            common.report(asyncio.run(main(port, options, common.gather_asyncio)))
