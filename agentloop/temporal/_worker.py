@@ -95,6 +95,9 @@ async def _make_poller(
         task_queue=task_queue,
         workflows=[TurnWorkflow],
         activities=activities,
+        # Without one the SDK hashes every loaded module, which can block the host's loop for
+        # seconds. A plugin may set a deployment, though, and that cannot be combined with one.
+        build_id=None if client.config().get("plugins") else "agentloop",
         max_concurrent_activities=max_turns,
         # Each poll that a frozen worker has open swallows one task, until that times out.
         max_concurrent_activity_task_polls=2,
