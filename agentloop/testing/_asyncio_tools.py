@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
@@ -32,10 +33,10 @@ async def noting_asyncio_tasks() -> AsyncIterator[None]:
 
 async def follow_on_asyncio(call: WatchedCall, awaitable: Awaitable[object]) -> object:
     """From Trio, await the tool on asyncio, with a scheduling point wherever it is suspended."""
-    token, was_cancelled = trio.lowlevel.current_trio_token(), False
+    token, waiter = trio.lowlevel.current_trio_token(), trio.lowlevel.current_task()
+    cancellations: list[BaseException] = []
 
     async def run() -> object:
-        nonlocal was_cancelled
         task = asyncio.current_task()
         assert task is not None
 
@@ -44,17 +45,19 @@ async def follow_on_asyncio(call: WatchedCall, awaitable: Awaitable[object]) -> 
             if not task.cancelling():
                 trio.from_thread.run(_offer_point, trio_token=token)
 
+        call.cancel_again = functools.partial(task.get_loop().call_soon_threadsafe, task.cancel)
         try:
-            return await _pausing(awaitable, pause)
+            return await _pausing(awaitable, pause, cancellations)
         finally:
-            was_cancelled = bool(task.cancelling())
+            if not task.cancelling():  # any were its own, such as those of `asyncio.timeout`
+                cancellations.clear()
 
     call.on_asyncio = awaitable
     try:
         return await run_on_asyncio(run())
     finally:
-        if not was_cancelled:  # it ended before the cancellation reached it, so it swallowed none
-            call.received.clear()
+        if cancellations and call.tool.interruptible:
+            call.received[waiter] = cancellations[-1]
         if (
             inspect.iscoroutine(awaitable)
             and inspect.getcoroutinestate(awaitable) == "CORO_CREATED"
@@ -70,8 +73,10 @@ async def _offer_point() -> None:
 
 
 @types.coroutine
-def _pausing(awaitable: Awaitable[object], pause: Callable[[], None]) -> Generator[Any, Any, Any]:
-    """As `await`, but it calls `pause` each time before it is suspended."""
+def _pausing(
+    awaitable: Awaitable[object], pause: Callable[[], None], cancellations: list[BaseException]
+) -> Generator[Any, Any, Any]:
+    """As `await`, but it calls `pause` before each suspension, and notes cancellations."""
     steps = awaitable.__await__()
     resume: Callable[[Any], Any] = steps.send
     value: object = None
@@ -85,3 +90,5 @@ def _pausing(awaitable: Awaitable[object], pause: Callable[[], None]) -> Generat
             resume, value = steps.send, (yield awaited)
         except BaseException as error:
             resume, value = steps.throw, error
+            if isinstance(error, asyncio.CancelledError):
+                cancellations[:] = [error]

@@ -56,7 +56,7 @@ class Trial(trio.abc.Instrument):
         self._cancelled_at = math.inf
         self._tasks: dict[Task, None] = {}
         self._in_real_work: set[Task] = set()
-        self._repeat: tuple[WatchedCall, trio.Cancelled, trio.Cancelled] | None = None
+        self._repeat: tuple[WatchedCall, BaseException, trio.Cancelled] | None = None
         self._over = threading.Event()
         self._crash: BaseException | None = None
         self._judge = Judge(setup, point, self.calls, self._cancelled)
@@ -113,14 +113,14 @@ class Trial(trio.abc.Instrument):
         call, cancelled = task.context.get(CURRENT_CALL), incoming_cancellation(task)
         if call is not None and call.running and self._cancelled.is_set():
             self._timed_step = (call, time.perf_counter())
-        if call is None or cancelled is None:
+        # Whether a cancellation reached asyncio code can only be seen on that loop.
+        if call is None or cancelled is None or call.on_asyncio is not None:
             return
         call.note_abandoned_thread(task)
         if self._cancelled.is_set() and call.tool.interruptible and call.shields_over(task) == []:
             if not call.received:
                 call.interrupted_at = place_in(task.iter_await_frames()) or call.place()
-            # asyncio code is cancelled once; a second cancellation only ends the wait for it.
-            if call.on_asyncio is None and (earlier := call.received.get(task)):
+            if earlier := call.received.get(task):
                 self._repeat = (call, earlier, cancelled)
             call.received[task] = cancelled
 
@@ -222,6 +222,7 @@ class Trial(trio.abc.Instrument):
                 call.overstayed = True
                 problem = f"overstayed cleanup_timeout={allowance:g}"
                 self._judge.blame(call, "overstayed", problem, call.place())
+                call.cancel_again()
                 for task in list(self._tasks):
                     for shield in call.shields_over(task) or ():
                         shield.shield = False

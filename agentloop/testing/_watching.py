@@ -42,6 +42,7 @@ class WatchedCall:
     Attributes:
         scope: Directly around an async tool; a cancellation from outside must pass through it.
         on_asyncio: What the tool gave, if that is awaited on asyncio.
+        cancel_again: Breaks into its clean-up on asyncio, where a turn cancels only once.
         received: The latest such cancellation in each of the call's tasks.
         dropped: Those that were caught, with the tool going on to its next checkpoint.
         waited: It has been suspended at least once.
@@ -53,6 +54,7 @@ class WatchedCall:
     task: Task | None = None
     thread_id: int | None = None
     on_asyncio: object = None
+    cancel_again: Callable[[], object] = lambda: None
     running: bool = True
     overstayed: bool = False
     waited: bool = False
@@ -60,8 +62,8 @@ class WatchedCall:
     ended_at: float = math.inf
     error: BaseException | None = None
     interrupted_at: str | None = None
-    received: dict[Task, trio.Cancelled] = attrs.Factory(dict)
-    dropped: list[trio.Cancelled] = attrs.Factory(list)
+    received: dict[Task, BaseException] = attrs.Factory(dict)
+    dropped: list[BaseException] = attrs.Factory(list)
     work: list[Work] = attrs.Factory(list)
 
     @property

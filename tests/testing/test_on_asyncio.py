@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import pytest
 
@@ -94,11 +95,12 @@ def gives_a_coroutine():
 )
 def test_each_fault_of_an_asyncio_tool_is_found(function, cause):
     """The finding names the tool's line."""
-    seconds = 0.1 if function is hangs else 5
+    seconds, threads = 0.1 if function is hangs else 5, set(threading.enumerate())
     with pytest.raises(CancellationCheckError) as caught:
         check_cancellation(calling(function), "go", cleanup_timeout=seconds)
     assert {finding.cause for finding in caught.value.findings} == {cause}
     assert "test_on_asyncio.py:" in caught.value.findings[0].places[0]
+    assert "check_cancellation" not in {each.name for each in set(threading.enumerate()) - threads}
 
 
 def test_a_model_server_serves_an_asyncio_host():
