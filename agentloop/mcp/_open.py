@@ -30,6 +30,7 @@ async def open_mcp(
     include: Choice = True,
     needs_approval: Choice = False,
     idempotent: Choice = False,
+    deferred: Choice = False,
     call_timeout: float | None = None,
     start_timeout: float = 60,
     max_message_bytes: int = 16 * 2**20,
@@ -52,6 +53,7 @@ async def open_mcp(
         include: The tools to keep: a bool, the server's names, or a function of `mcp.types.Tool`.
         needs_approval: The tools that pause for approval, chosen in the same ways.
         idempotent: The tools that recovery may run again, chosen in the same ways.
+        deferred: The tools that a model must first find with `search_tools`, chosen likewise.
         call_timeout: Seconds for each call: 600 by default, or `math.inf` for no limit.
         start_timeout: Seconds to start, connect and list the tools; or to renew a session.
         max_message_bytes: The cap on each message from the server.
@@ -70,7 +72,7 @@ async def open_mcp(
     require_count("max_tools", max_tools)
     require_count("max_listing_bytes", max_listing_bytes)
     call_timeout = _CALL_SECONDS if call_timeout is None else call_timeout
-    options = ToolOptions(prefix, include, needs_approval, idempotent, call_timeout)
+    options = ToolOptions(prefix, include, needs_approval, idempotent, deferred, call_timeout)
     server: Server
     if command is not None and url is None and headers is None:
         server = StdioServer(command, env, cwd, max_message_bytes)

@@ -20,7 +20,7 @@ from ._session import Session
 Choice: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
 """Some of a server's tools: a bool, their names, or a function of `mcp.types.Tool`."""
 
-_CHOICES = ("include", "needs_approval", "idempotent")
+_CHOICES = ("include", "needs_approval", "idempotent", "deferred")
 _MAX_NAME = 64
 
 
@@ -30,6 +30,7 @@ class ToolOptions:
     include: Choice
     needs_approval: Choice
     idempotent: Choice
+    deferred: Choice
     call_timeout: float
 
     def __attrs_post_init__(self) -> None:
@@ -68,6 +69,7 @@ class ToolOptions:
                 timeout=self.call_timeout,
                 needs_approval=self._chooses("needs_approval", each),
                 idempotent=self._chooses("idempotent", each),
+                deferred=self._chooses("deferred", each),
             )
             for each in listed.values()
             if self._chooses("include", each)

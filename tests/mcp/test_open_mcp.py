@@ -139,6 +139,11 @@ async def test_options_over_plain_json(caplog):
         with pytest.raises(ConfigError, match="no tool named 'dye'"):
             async with open_mcp(url=url, needs_approval=["dye"]):
                 pass
+        async with open_mcp(url=url, prefix="my_", include=["text", "die"], deferred=["text"]) as t:
+            search, use = Call("search_tools", {"query": "text"}), Call("my_text", {"size": 1})
+            model = ScriptedModel(use, search, use, "done")
+            assert statuses(await Agent(model, tools=t).run("go")) == ["error", "ok", "ok"]
+            assert [each.name for each in model.requests[0].tools] == ["my_die", "search_tools"]
         with pytest.raises(PaginationError, match="max_tools"):
             async with open_mcp(url=url, max_tools=2):
                 pass
