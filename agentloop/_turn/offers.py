@@ -62,7 +62,8 @@ class _Search:
         """Find more tools. Many are hidden until found: search before you say that you cannot.
 
         Args:
-            query: A few words for what the tool should do, such as "create calendar event".
+            query: Keywords for what the tool does, such as "create calendar event". Spell out
+                abbreviations. If no result fits, search again with synonyms.
         """
         link = current_parent()
         assert link is not None
