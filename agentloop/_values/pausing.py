@@ -53,3 +53,8 @@ Answer: TypeAlias = Approve | Deny | Provide
 def nested_id(call_id: str, inner_id: str) -> str:
     """What a paused sub-agent's call goes by in its parent, whose call `call_id` runs it."""
     return f"{call_id}/{inner_id}"
+
+
+def is_nested(pending_id: str, call_id: str) -> bool:
+    """Whether that pending call is inside the call `call_id`, at any depth."""
+    return pending_id.startswith(nested_id(call_id, ""))

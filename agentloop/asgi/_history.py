@@ -1,10 +1,12 @@
 """A page of a thread's messages, ending exactly where the live turn's stream begins."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from .._values import json
 from .._values.messages import AssistantMessage, ReasoningPart, ToolResultMessage, UserMessage
+from .._values.pausing import PendingCall, is_nested
 from ._frames import EventId
 from ._http import Json, Refusal
 from ._shapes import client_calls_of, content_of, failure_of, interrupts_of, result_id, result_of
@@ -38,6 +40,7 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
             break
     live = latest if latest and latest.outcome is None else None
     streamed_calls = notes_of(live)["calls"] if live else ()
+    pending = await _resumed_calls(turns, live) if live else pending_of(latest)
     messages: list[Json] = []
     for row in rows:
         message = row.message
@@ -48,7 +51,7 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
             if message.call_id not in streamed_calls:
                 messages.append(_result(message))
         elif isinstance(message, AssistantMessage):
-            messages += _reply(f"message-{row.position}", message)
+            messages += _reply(f"message-{row.position}", message, pending)
         elif message.source != "correction":
             message_id = await _user_message_id(turns, row, message)
             messages.append(
@@ -59,6 +62,15 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
         "nextCursor": str(rows[-1].position) if has_more else None,
         "turn": latest and _describe(latest),
     }
+
+
+async def _resumed_calls(turns: ThreadTurns, live: "TurnRecord") -> Sequence[PendingCall]:
+    """The calls that were pending before this turn, and whose results its stream will carry."""
+    if not (calls := notes_of(live)["calls"]):
+        return ()
+    conversation = turns.thread.conversation_id
+    earlier = await turns.store.read_turns(conversation, after=live.number - 2, limit=1)
+    return [call for record in earlier for call in pending_of(record) if call.id in calls]
 
 
 def _phase(record: "TurnRecord | None") -> object:
@@ -84,19 +96,21 @@ def _result(message: ToolResultMessage) -> Json:
     return {"id": result_id(message.call_id), **result}
 
 
-def _reply(message_id: str, message: AssistantMessage) -> Iterator[Json]:
+def _reply(
+    message_id: str, message: AssistantMessage, pending: Sequence[PendingCall]
+) -> Iterator[Json]:
     for index, part in enumerate(message.content):
         if isinstance(part, ReasoningPart) and part.text:
             yield {"id": f"{message_id}-{index}", "role": "reasoning", "content": part.text}
     reply: Json = {"content": message.text} if message.text else {}
-    if message.calls:
+    calls = {call.id: (call.name, call.arguments_json) for call in message.calls}
+    for inner in pending:  # all that a client is given of a paused sub-agent's history
+        if any(is_nested(inner.id, call.id) for call in message.calls):
+            calls.setdefault(inner.id, (inner.name, json.dumps(inner.arguments).decode()))
+    if calls:
         reply["toolCalls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments_json},
-            }
-            for call in message.calls
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for call_id, (name, arguments) in calls.items()
         ]
     if reply:
         yield {"id": message_id, "role": "assistant", **reply}

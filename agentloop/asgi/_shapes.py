@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Sequence
 
+from .._values.errors import GuardError
 from .._values.messages import Content, ImagePart, TextPart, text_of
 from .._values.pausing import PendingCall
 from .._values.results import ErrorInfo
@@ -86,7 +87,12 @@ def usage_of(usage: Usage) -> Json:
 
 
 def failure_of(error: ErrorInfo | None) -> Json:
-    """Only the code is passed on: the message may quote a provider, a URL or a path."""
+    """Only the code is passed on: the message may quote a provider, a URL or a path.
+
+    A guard's message is the exception, as it is written for the end user.
+    """
+    if error and error.code == GuardError.code:
+        return {"code": error.code, "message": error.message}
     code = error.code if error else "unexpected_error"
     message = _FAILURES.get(code, f"The turn failed ({code}). The server's log has the cause.")
     return {"code": code, "message": message}

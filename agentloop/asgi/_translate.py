@@ -7,6 +7,7 @@ from .._values import events as ours
 from .._values import json
 from .._values.history import interrupted
 from .._values.messages import Content, ToolCall
+from .._values.pausing import nested_id
 from ._http import Json
 from ._shapes import (
     client_calls_of,
@@ -24,10 +25,21 @@ def _custom(name: str, /, **value: object) -> Json:
 
 
 class Translator:
-    """Follows one turn, or one sub-agent's, and closes whatever it opens."""
+    """Follows one turn, or one sub-agent's, and closes whatever it opens.
 
-    def __init__(self, turn_id: str, *, is_subagent: bool = False) -> None:
+    A paused sub-agent's calls are shown as the top turn's own, under their ids in its `pending`.
+    When the sub-agent goes on, they are its step 0, and their results go to those ids.
+
+    Args:
+        resumed_in: For such a sub-agent, the id under which the client knows the call that runs it.
+    """
+
+    def __init__(
+        self, turn_id: str, *, is_subagent: bool = False, resumed_in: str | None = None
+    ) -> None:
         self._turn_id = turn_id
+        self._is_subagent = is_subagent
+        self._resumed_in = resumed_in
         # A sub-agent's model may pick the same call ids as its parent's.
         self._call_prefix = f"{turn_id}-" if is_subagent else ""
         self._message_id = f"{turn_id}-0"
@@ -37,7 +49,10 @@ class Translator:
         self._open_reasoning: str | None = None
         self._is_text_open = False
         self._running: dict[str, str] = {}
+        self._paused: dict[str, str] = {}  # no longer running, since their sub-agents paused
         self._children: dict[str, Translator] = {}
+        self.newly_pending: set[str] = set()  # pending calls that no earlier run has shown
+        self.shown_by_top: set[str] = set()  # calls whose results belong to no sub-agent
 
     def translate(self, event: ours.Event) -> Iterator[Json]:
         match event:
@@ -48,10 +63,10 @@ class Translator:
             case ours.ToolCallDelta():
                 yield from self._call(event.call_id, event.name, event.text)
             case ours.StepStarted():
-                yield from self.close()
+                yield from self.abandon()
                 self._begin_reply(event.seq)
             case ours.StepFinished():  # Its calls stay known: a pause lists them again.
-                yield from self.close()
+                yield from self._close_step()
             case ours.Retrying():
                 yield from self._close_reply()
                 yield _custom(
@@ -64,18 +79,23 @@ class Translator:
                 )
                 self._begin_reply(event.seq)
             case ours.ToolStarted():
-                yield from self._announce(event.step, event.call_id, event.name, event.arguments)
+                if event.step:  # the calls of step 0 were shown by an earlier run
+                    yield from self._announce(event.call_id, event.name, event.arguments)
                 yield from self._close_reply()
-                call_id = self._call_prefix + event.call_id
+                call_id = self._id_of(event)
                 self._running[call_id] = event.name
+                if self._resumed_in and not event.step:
+                    self.shown_by_top.add(call_id)
                 yield _custom(
                     "tool_started", toolCallId=call_id, name=event.name, arguments=event.arguments
                 )
             case ours.CustomEvent(name=name, value=value):
-                metadata = {"toolCallId": self._call_prefix + event.call_id}
+                metadata = {"toolCallId": self._id_of(event)}
                 yield {"type": "CUSTOM", "name": name, "value": value, "metadata": metadata}
             case ours.ToolFinished():
-                yield self._result(self._call_prefix + event.call_id, event.status, event.content)
+                yield self._result(self._id_of(event), event.status, event.content)
+            case ours.HandedOff():
+                yield _custom("handed_off", agent=event.agent)
             case ours.Steered():
                 yield _custom("steered", content=content_of(event.content))
             case ours.MediaLeftOut():
@@ -87,11 +107,26 @@ class Translator:
                     toolCallId=event.call_id and self._call_prefix + event.call_id,
                 )
             case ours.SubagentEvent():
-                yield from self._subagent(self._call_prefix + event.call_id, event.event)
+                yield from self._subagent(event)
             case ours.TurnFinished():
-                for call in event.pending:
-                    yield from self._announce(event.step, call.id, call.name, call.arguments)
-                yield from self.close()
+                yield from self._finish(event)
+
+    def _id_of(
+        self, event: ours.ToolStarted | ours.CustomEvent | ours.ToolFinished | ours.SubagentEvent
+    ) -> str:
+        if self._resumed_in and not event.step:
+            return nested_id(self._resumed_in, event.call_id)
+        return self._call_prefix + event.call_id
+
+    def _finish(self, end: ours.TurnFinished) -> Iterator[Json]:
+        if end.step:
+            self.newly_pending = {call.id for call in end.pending}
+        for call in end.pending:
+            if call.id in self.newly_pending and not self._is_subagent:
+                yield from self._announce(call.id, call.name, call.arguments)
+        if end.status == "paused":
+            self._paused.clear()
+        yield from self.abandon()
 
     def _begin_reply(self, seq: int) -> None:
         self._message_id = f"{self._turn_id}-{seq}"
@@ -131,36 +166,43 @@ class Translator:
         if text:
             yield {"type": "TOOL_CALL_ARGS", "toolCallId": call_id, "delta": text}
 
-    def _announce(
-        self, step: int, call_id: str, name: str, arguments: Mapping[str, Any]
-    ) -> Iterator[Json]:
-        """Show a call that came with no deltas. Those of step 0 were shown by an earlier run."""
-        if step and self._call_prefix + call_id not in self._call_ids:
+    def _announce(self, call_id: str, name: str, arguments: Mapping[str, Any]) -> Iterator[Json]:
+        """Show a call that came with no deltas."""
+        if self._call_prefix + call_id not in self._call_ids:
             yield from self._call(call_id, name, json.dumps(arguments).decode())
 
     def _result(self, call_id: str, status: str, content: tuple[Content, ...]) -> Json:
         self._running.pop(call_id, None)
+        self._paused.pop(call_id, None)  # a tool may open a turn by hand, and outlast its pause
         result = result_of(call_id, status, content)
         return {"type": "TOOL_CALL_RESULT", "messageId": result_id(call_id), **result}
 
-    def _subagent(self, call_id: str, event: ours.Event) -> Iterator[Json]:
-        run_id = event.turn_id
-        if run_id not in self._children:
-            self._children[run_id] = Translator(run_id, is_subagent=True)
+    def _subagent(self, outer: ours.SubagentEvent) -> Iterator[Json]:
+        call_id, event, run_id = self._id_of(outer), outer.event, outer.event.turn_id
+        if (child := self._children.get(run_id)) is None:
+            child = Translator(run_id, is_subagent=True, resumed_in=None if outer.step else call_id)
+            child.shown_by_top = self.shown_by_top
+            self._children[run_id] = child
             yield {
                 "type": "SUBAGENT_STARTED",
                 "subagentRunId": run_id,
                 "name": self._running.get(call_id, "subagent"),
                 "parentToolCallId": call_id,
             }
-        yield from _attributed(run_id, self._children[run_id].translate(event))
+        yield from self._attributed(run_id, child.translate(event))
         if isinstance(event, ours.TurnFinished):
+            if event.status == "paused" and call_id in self._running:
+                self._paused[call_id] = self._running.pop(call_id)
+                self.newly_pending |= {nested_id(outer.call_id, x) for x in child.newly_pending}
             yield from self._close_child(run_id, event)
 
     def _close_child(self, run_id: str, end: ours.TurnFinished | None) -> Iterator[Json]:
-        yield from _attributed(run_id, self._children.pop(run_id).close())
+        yield from self._attributed(run_id, self._children.pop(run_id).abandon())
         if end and end.status == "completed":
             yield {"type": "SUBAGENT_FINISHED", "subagentRunId": run_id}
+        elif end and end.status == "paused":
+            outcome = {"type": "suspended"}
+            yield {"type": "SUBAGENT_FINISHED", "subagentRunId": run_id, "outcome": outcome}
         else:
             stopped = {"code": "stopped", "message": "The sub-agent was stopped."}
             why = failure_of(end.error) if end and end.error else stopped
@@ -180,7 +222,7 @@ class Translator:
             yield {"type": "TOOL_CALL_END", "toolCallId": call_id}
         self._is_text_open, self._open_calls = False, []
 
-    def close(self) -> Iterator[Json]:
+    def _close_step(self) -> Iterator[Json]:
         yield from self._close_reply()
         for run_id in list(self._children):
             yield from self._close_child(run_id, None)
@@ -188,13 +230,18 @@ class Translator:
         for call_id, name in list(self._running.items()):
             yield self._result(call_id, "interrupted", interrupted(ToolCall(call_id, name)).content)
 
+    def abandon(self) -> Iterator[Json]:
+        """Close everything, even the calls whose sub-agents paused: they will not go on."""
+        self._running |= self._paused
+        yield from self._close_step()
 
-def _attributed(run_id: str, events: Iterator[Json]) -> Iterator[Json]:
-    for event in events:
-        if event["type"] == "SUBAGENT_STARTED":
-            event.setdefault("parentSubagentRunId", run_id)
-        event.setdefault("subagentRunId", run_id)
-        yield event
+    def _attributed(self, run_id: str, events: Iterator[Json]) -> Iterator[Json]:
+        for event in events:
+            if event["type"] == "SUBAGENT_STARTED":
+                event.setdefault("parentSubagentRunId", run_id)
+            if event.get("toolCallId") not in self.shown_by_top:
+                event.setdefault("subagentRunId", run_id)
+            yield event
 
 
 def last_event(end: ours.TurnFinished, run: Json) -> Json:

@@ -8,10 +8,10 @@ import attrs
 import msgspec
 
 from .._tools.definition import client_tool
-from .._turn.agent import Agent
-from .._values.errors import AgentloopError, ConfigError
+from .._turn.agent import Agent, team_of
+from .._values.errors import AgentloopError, ConfigError, GuardError
 from .._values.log import logger
-from .._values.pausing import PendingCall
+from .._values.pausing import PendingCall, is_nested
 from ._callers import Thread, check_id
 from ._http import Json, Refusal
 from ._input import ClientTool, RunInput, read_answers, read_content
@@ -115,6 +115,8 @@ class ThreadTurns:
             and notes_of(latest)["run_id"] != run.run_id
             and not resumed
         ):
+            if (error := latest.outcome and latest.outcome.error) and error.code == GuardError.code:
+                return latest  # a refusal stands, and its prompt may have left the history
             return await self._start(run, latest, turn_id, None, message_id)  # "try again"
         return asked
 
@@ -141,12 +143,15 @@ class ThreadTurns:
         if latest is not None:  # a pending call needs its tool, even if the client left it out
             missing = {call.name for call in pending} - {tool.name for tool in tools}
             tools += [tool for tool in _tools_of(latest) if tool.name in missing]
+        calls = [call.id for call in pending]
+        if prompt:  # then only the answered calls go on, with the calls that they are inside
+            calls = [x for x in calls if any(y == x or is_nested(y, x) for y in answers)]
         notes = {
             "run_id": run.run_id,
             "message_id": message_id,
             "tools": msgspec.to_builtins(tools),
             # The earlier calls whose results this turn's stream will carry.
-            "calls": list(answers) if prompt else [call.id for call in pending],
+            "calls": calls,
         }
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
         try:
@@ -172,8 +177,11 @@ class ThreadTurns:
         if not tools:
             return self.agent
         made = {tool.name: tool for tool in self.agent.tools}
+        # With those that the library adds, and those of each agent that a handoff can reach.
+        taken = {name for plan in team_of(self.agent).plans for name in plan.tools}
         for each in tools:
-            problem = "has the name of another tool" if each.name in made else ""
+            is_taken = each.name in made or each.name in taken
+            problem = "has the name of another tool" if is_taken else ""
             try:
                 made[each.name] = client_tool(
                     each.name, description=each.description or "", schema=each.parameters or None
