@@ -9,10 +9,22 @@ from typing import Any, TextIO
 
 import trio
 
-from .. import Agent, Answer, Approve, Deny, Message, PendingCall, Provide, Turn, TurnResult
+from .. import (
+    Agent,
+    Answer,
+    Approve,
+    Deny,
+    GuardError,
+    Message,
+    PendingCall,
+    Provide,
+    ToolResultMessage,
+    Turn,
+    TurnResult,
+)
 from ._hosting import FAILED, PAUSED, choose_agent, choose_servers, host, reserve_stdout
 from ._input import Lines
-from ._narration import DIM, Narrator, as_json, note, note_failure, note_flaw
+from ._narration import DIM, Narrator, as_json, note, note_cost, note_failure, note_flaw, path_of
 
 
 def run(options: argparse.Namespace) -> int:
@@ -89,14 +101,17 @@ class _Chat:
                 return
             calls = [call for call in result.pending if call.kind != "waiting"]
             try:
-                answers = {call.id: await self._answer(call) for call in calls}
+                answers = {call.id: await self._answer(call, result.pending) for call in calls}
             except _InterruptedError:
                 note("Stopped. The waiting calls were not run.")
                 return
             result = await self._take_turn(agent, None, answers)
         if result.error is not None:
             note_failure(result.error)
-            note("The history is kept. /retry tries again.", DIM)
+            # A refused prompt has left the history, so there may be nothing to try again.
+            self._can_retry = not isinstance(result.error, GuardError)
+            if self._can_retry:
+                note("The history is kept. /retry tries again.", DIM)
             self._exit_code = FAILED
         elif result.status == "stopped":
             note("Stopped.")
@@ -118,15 +133,20 @@ class _Chat:
         finally:
             self._turn = None
             self._narrator.end_line()
-        self._history = turn.result.messages
-        return turn.result
+        result = turn.result
+        self._history = result.messages
+        if result.status == "completed" and isinstance(result.messages[-1], ToolResultMessage):
+            answer = result.output
+            self._narrator.show_answer(answer if agent.output is str else as_json(answer))
+        note_cost(result)
+        return result
 
-    async def _answer(self, call: PendingCall) -> Answer:
+    async def _answer(self, call: PendingCall, pending: Sequence[PendingCall]) -> Answer:
         # What was typed before the question was shown is no answer to it.
         self._lines.discard_typed_ahead()
         is_approval = call.kind == "approval"
         wanted = "approval" if is_approval else "a result from you"
-        note(f"{call.name} needs {wanted}: {as_json(call.arguments)}")
+        note(f"{path_of(call, pending)} needs {wanted}: {as_json(call.arguments)}")
         reply = await self._ask("Run it? [y/N, or say why not] " if is_approval else "Result: ")
         reply = (reply or "").strip()
         if is_approval and reply.lower() in ("y", "yes"):

@@ -11,6 +11,7 @@ import trio
 
 from .._values import json
 from .._values.errors import ConfigError, StoreError
+from .._values.history import find_open_calls
 from .._values.messages import (
     AssistantMessage,
     FilePart,
@@ -110,6 +111,12 @@ def _as_row(row: StoredMessage) -> str:
     return printable(f"{row.position:<4} {row.turn_id}  {role:<9}  {' '.join(_pieces(message))}")
 
 
+def _describe_call(call: ToolCall) -> str:
+    text = f"{call.name}({call.arguments_json})"
+    inner = " ".join(map(_describe_call, find_open_calls(call.subagent_history or ())))
+    return f"{text} [paused at {inner}]" if inner else text
+
+
 def _pieces(message: Message) -> Iterator[str]:
     if isinstance(message, ToolResultMessage):
         yield f"{message.name} [{message.status}]"
@@ -118,7 +125,7 @@ def _pieces(message: Message) -> Iterator[str]:
             case TextPart():
                 yield part.text
             case ToolCall():
-                yield f"{part.name}({part.arguments_json})"
+                yield _describe_call(part)
             case ImagePart() | FilePart():
                 yield f"[{part.media_type}, {len(part.data):,} bytes]"
     if isinstance(message, AssistantMessage) and message.finish_reason in ("interrupted", "length"):

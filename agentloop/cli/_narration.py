@@ -3,13 +3,15 @@
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from .._values import json
-from .._values.errors import AgentloopError
+from .._values.errors import AgentloopError, GuardError
 from .._values.events import (
     CustomEvent,
     Event,
+    HandedOff,
     MediaLeftOut,
     Retrying,
     SubagentEvent,
@@ -17,6 +19,7 @@ from .._values.events import (
     ToolFinished,
     ToolStarted,
 )
+from .._values.pausing import PendingCall, is_nested
 from .._values.results import TurnResult
 from .._wire.media_filter import describe
 from ._options import name_flags
@@ -38,7 +41,9 @@ def note(line: str, colour: str = YELLOW) -> None:
 
 
 def note_failure(error: Exception) -> None:
-    if isinstance(error, AgentloopError):
+    if isinstance(error, GuardError):
+        lines = [f"Refused: {error.message}"]
+    elif isinstance(error, AgentloopError):
         lines = [f"agentloop: {name_flags(error.message)}", name_flags(error.next_action)]
     else:  # from the user's own hook or instructions
         lines = traceback.format_exception(error)
@@ -51,6 +56,25 @@ def note_flaw(result: TurnResult[Any]) -> bool:
     if flaw := _FLAWS.get(result.finish_reason or ""):
         note(flaw)
     return flaw is not None
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:,.2f}" if cost >= 1 else f"${cost:.6f}"
+
+
+def note_cost(result: TurnResult[Any]) -> None:
+    if result.usage.cost is not None:
+        note(f"Cost: {dollars(result.usage.cost)}", DIM)
+
+
+def path_of(call: PendingCall, pending: Sequence[PendingCall]) -> str:
+    """The call's name, after those of the sub-agents that it is inside."""
+    return " > ".join([*(x.name for x in pending if is_nested(call.id, x.id)), call.name])
+
+
+def innermost(pending: Sequence[PendingCall]) -> list[PendingCall]:
+    """Without the calls that have begun, and only wait for their sub-agents."""
+    return [call for call in pending if not any(is_nested(x.id, call.id) for x in pending)]
 
 
 def as_json(value: object) -> str:
@@ -84,6 +108,8 @@ class Narrator:
                 self._aside(f"{indent}{event.name} -> {_excerpt(event.text)}", DIM)
             case ToolFinished():
                 self._aside(f"{indent}{event.name} failed: {_excerpt(event.text)}", RED)
+            case HandedOff():
+                self._aside(f"{indent}Handed off to {event.agent}.")
             case MediaLeftOut():
                 # It follows the reply's text, which may be the answer, so that stays held.
                 self.end_line()
@@ -91,6 +117,11 @@ class Narrator:
             case Retrying():
                 self._held.clear()
                 self._aside(f"{indent}{event.error.message} Starting over in {event.delay:.1f} s.")
+
+    def show_answer(self, text: str) -> None:
+        """For a final tool's result, which came with no deltas."""
+        self._write(text)
+        self.end_line()
 
     def end_line(self) -> None:
         if self._is_mid_line:

@@ -24,7 +24,16 @@ from ._hosting import (
 )
 from ._input import read_prompt
 from ._loading import looks_like_target
-from ._narration import Narrator, as_json, note, note_failure, note_flaw
+from ._narration import (
+    Narrator,
+    as_json,
+    innermost,
+    note,
+    note_cost,
+    note_failure,
+    note_flaw,
+    path_of,
+)
 from ._text import printable_json, printable_lines
 
 
@@ -86,6 +95,8 @@ class _Job:
                 raise
         if turn.result.status != "completed":
             narrator.release_held()
+        if not self._prints_events:
+            note_cost(turn.result)
         return self._conclude(turn.result, is_typed=agent.output is not str)
 
     def _conclude(self, result: TurnResult[Any], *, is_typed: bool) -> int:
@@ -96,14 +107,15 @@ class _Job:
             note("Stopped.")
             return 128 + self._signal if self._signal else FAILED
         if result.status == "paused":
-            for call in result.pending:
-                note(f"Not run ({call.kind}): {call.name} {as_json(call.arguments)}")
+            for call in innermost(result.pending):
+                name = path_of(call, result.pending)
+                note(f"Not run ({call.kind}): {name} {as_json(call.arguments)}")
             note("The turn paused. Use `agentloop chat` to answer such calls.")
             return PAUSED
         if is_typed and not self._prints_events:
             self._print_json(as_json(result.output))
         elif not self._prints_events:
-            print(printable_lines(result.text).removesuffix("\n"), file=self._out, flush=True)
+            print(printable_lines(result.output).removesuffix("\n"), file=self._out, flush=True)
         return INCOMPLETE if note_flaw(result) else 0
 
     def _print_json(self, document: str) -> None:

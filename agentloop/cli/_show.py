@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import trio
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from .._values.errors import StoreError
+from .._values.errors import GuardError, StoreError
 from ..store import TurnRecord, open_store
+from ._narration import dollars, path_of
 from ._show_spans import Span, Timeline, close, walk
 from ._text import printable
 
@@ -65,12 +66,16 @@ def _summary(record: TurnRecord, end: float) -> Iterator[str]:
         yield "It waits for a Temporal worker."
     if outcome := record.outcome:
         yield f"{outcome.usage.input_tokens:,} tokens in, {outcome.usage.output_tokens:,} out"
+        if outcome.usage.cost is not None:
+            yield f"cost: {dollars(outcome.usage.cost)}"
         if outcome.stop_reason:
             yield f"reason: {outcome.stop_reason}"
-        if outcome.error:
+        if outcome.error and outcome.error.code == GuardError.code:
+            yield f"refused: {outcome.error.message}"
+        elif outcome.error:
             yield f"error: {outcome.error.message} {outcome.error.next_action}".strip()
         for call in outcome.pending:
-            yield f"pending: {call.name} ({call.kind})"
+            yield f"pending: {path_of(call, outcome.pending)} ({call.kind})"
 
 
 def _chart(spans: list[Span], start: float, end: float, width: int) -> Iterator[str]:
@@ -100,6 +105,8 @@ def _chart(spans: list[Span], start: float, end: float, width: int) -> Iterator[
 
 def _note(span: Span) -> str:
     notes = [] if span.status == "ok" else [span.status]
+    if span.handed_to:
+        notes.append(f"to {span.handed_to}")
     if span.retries:
         notes.append("1 retry" if span.retries == 1 else f"{span.retries} retries")
     return ", ".join(notes)

@@ -6,6 +6,7 @@ import attrs
 
 from .._values.events import (
     Event,
+    HandedOff,
     Retrying,
     StepFinished,
     StepStarted,
@@ -26,6 +27,7 @@ class Span:
     is_call: bool = False
     status: str = ""
     retries: int = 0
+    handed_to: str = ""
     children: list["Span"] = attrs.Factory(list)
 
 
@@ -50,6 +52,7 @@ class Timeline:
         self.spans: list[Span] = []
         self.last_time = 0.0
         self._step: Span | None = None
+        self._last_finished: Span | None = None
         self._calls: dict[str, Span] = {}
         self._subagents: dict[str, Timeline] = {}
 
@@ -73,9 +76,11 @@ class Timeline:
                 # A call that was approved runs before the turn's first step.
                 (self._step.children if self._step else self.spans).append(call)
             case ToolFinished() if event.call_id in self._calls:
-                call = self._calls.pop(event.call_id)
+                call = self._last_finished = self._calls.pop(event.call_id)
                 close(call.children, time, "interrupted")
-                close([call], time, event.status)
+                call.end, call.status = time, event.status  # even if a turn inside it paused
+            case HandedOff() if self._last_finished:
+                self._last_finished.handed_to = event.agent
             case SubagentEvent() if event.call_id in self._calls:
                 self._add_from_subagent(self._calls[event.call_id], event.event, time)
             case TurnFinished():
@@ -93,3 +98,5 @@ class Timeline:
         known = len(child.spans)
         child.add(event, time)
         call.children += child.spans[known:]
+        if isinstance(event, TurnFinished) and event.status == "paused":
+            call.end, call.status = time, "paused"
