@@ -6,7 +6,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ._tools.context import ToolContext
-from ._turn.hooks import ModelContext, NextModel, NextTool
+from ._turn.family import current_parent
+from ._turn.hooks import ModelContext, NextModel, NextTool, active_agent
 from ._values import json
 from ._values.errors import AgentloopError, ConfigError
 from ._values.extras import needs_extra
@@ -50,7 +51,7 @@ class Tracing:
     Args:
         tracer_provider: The global one by default.
         content: Also record prompts, replies, arguments, results and error messages, cut to size.
-        agent_name: Names the turn's span.
+        agent_name: Names the turn's span, in place of the name of the agent that begins it.
     """
 
     def __init__(
@@ -78,17 +79,20 @@ class Tracing:
         return f"Tracing(content={self._content}, agent_name={self._agent_name!r})"
 
     def _turn_started(self, ctx: ModelContext) -> Callable[[TurnResult[Any]], None]:
+        name = self._agent_name or active_agent(ctx).name
         attributes = {
             **_model_attributes(candidates_of(ctx.model)[0]),
-            "gen_ai.agent.name": self._agent_name,
+            "gen_ai.agent.name": name,
             "gen_ai.conversation.id": ctx.conversation_id,
             "agentloop.turn.id": ctx.turn_id,
         }
-        span = self._start("invoke_agent", self._agent_name, trace.SpanKind.INTERNAL, attributes)
+        span = self._start("invoke_agent", name, trace.SpanKind.INTERNAL, attributes)
         token = context.attach(trace.set_span_in_context(span))
 
         def end(result: TurnResult[Any]) -> None:
             span.set_attribute("agentloop.turn.status", result.status)
+            if result.agent is not None:
+                span.set_attribute("agentloop.turn.agent", result.agent)
             _record_stop(span, result.stop_reason)
             _record_usage(span, result.usage)
             if result.finish_reason:
@@ -109,6 +113,7 @@ class Tracing:
         """Make a `chat` span."""
         attributes = {
             **_model_attributes(ctx.model),
+            "gen_ai.agent.name": active_agent(ctx).name,
             "gen_ai.conversation.id": ctx.conversation_id,
             "gen_ai.request.stream": True,
             "gen_ai.output.type": None if request.output_schema is None else "json",
@@ -132,7 +137,8 @@ class Tracing:
                 if ctx.response_model:
                     span.set_attribute("gen_ai.response.model", ctx.response_model)
             span.set_attribute("gen_ai.response.finish_reasons", [reply.finish_reason])
-            if records:
+            # A guard sees the reply only after all hooks, and may yet refuse or replace it.
+            if records and not active_agent(ctx).checks_replies:
                 span.set_attribute("gen_ai.output.messages", _messages_json([reply], output=True))
             return reply
 
@@ -143,8 +149,9 @@ class Tracing:
         call_next: NextTool,
     ) -> ToolResultMessage:
         """Make an `execute_tool` span."""
-        name = call.name[:_MAX_LABEL]
+        name, link = call.name[:_MAX_LABEL], current_parent()
         attributes = {
+            "gen_ai.agent.name": link.state.active.name if link and link.state else None,
             "gen_ai.conversation.id": ctx.conversation_id,
             "gen_ai.tool.name": name,
             "gen_ai.tool.call.id": call.id[:_MAX_LABEL],
@@ -184,7 +191,11 @@ class Tracing:
                 self._record_error(span, error)
                 raise
             except BaseException:
-                _record_stop(span, ctx.stop_reason or "cancelled")
+                link = current_parent()
+                if link and link.delegation and link.delegation.pending:
+                    span.set_attribute("agentloop.tool.paused", True)
+                else:
+                    _record_stop(span, ctx.stop_reason or "cancelled")
                 raise
 
     def _record_error(self, span: trace.Span, error: Exception) -> None:

@@ -15,7 +15,7 @@ from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMe
 from .._values.usage import Usage
 from .._wire.request import Request
 from ..models._protocol import Model
-from .state import TurnState
+from .state import ActiveAgent, TurnState
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -95,6 +95,10 @@ class ToolHook(Protocol):
         self, ctx: ToolContext[Any], call: ToolCall, call_next: NextTool, /
     ) -> ToolResultMessage:
         """Return the result, usually `await call_next(call)`, or raise `ToolError`."""
+
+
+def active_agent(ctx: ModelContext[Any]) -> ActiveAgent:
+    return ctx._state.active  # noqa: SLF001
 
 
 def takes_arguments(function: Any, count: int) -> bool:

@@ -36,6 +36,11 @@ class Loop:
         self._team = team
         self._instructions: dict[Plan, str] = {}
         self._state = state
+        self._note_active()
+
+    def _note_active(self) -> None:
+        active, plan = self._state.active, self.step.plan
+        active.name, active.checks_replies = plan.name, any(each.reply for each in plan.guards)
 
     @trio.lowlevel.enable_ki_protection
     async def run(self, connections: Connections, driver_scope: trio.CancelScope) -> None:
@@ -94,6 +99,7 @@ class Loop:
         number = self._state.budget.claim_step()
         transcript.close_calls()
         self.step = Step(number, self._team.active_after(transcript.messages), is_asking=True)
+        self._note_active()
         outbox.begin_step(number)
         outbox.put(StepStarted())
         while steer := transcript.take_steer():

@@ -54,6 +54,14 @@ class Borrowed:
             self.get_deps = lambda: None
 
 
+@attrs.define
+class ActiveAgent:
+    """What tracing must know of the agent that has the current step. Only the loop changes it."""
+
+    name: str | None = None
+    checks_replies: bool = False
+
+
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnState:
     """
@@ -68,6 +76,7 @@ class TurnState:
     limits: Limits
     scratch: dict[Any, Any] = attrs.field(factory=dict)
     ancestors: Callable[[], Iterator["TurnState"]]
+    active: ActiveAgent = attrs.field(factory=ActiveAgent)
     borrowed: Borrowed
     budget: Budget
     lifecycle: Lifecycle
