@@ -102,7 +102,7 @@ class Client:
             except StoreError:  # the caller may try again, so no recovery may go on with this turn
                 recorder_of(self.store).end_later(turn_id, journal.owner, describe_error(error))
                 raise
-        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent).root.output)
+        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent))
 
     async def resume_turn(
         self, agent: Agent[DepsT, OutputT], turn_id: str, *, deps: DepsT | None = None
@@ -125,7 +125,7 @@ class Client:
         await _queueing.check_resumable(self.store, turn_id)
         if problem := await self._enqueue(turn_id):
             raise unavailable(problem, "Check Temporal, and resume the turn again.")
-        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent).root.output)
+        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent))
 
     async def _call_off(self, handle: RemoteTurnHandle[Any]) -> None:
         """Stop a turn whose asyncio caller was cancelled too late to keep it from being queued."""

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, Generic
 
 from .._hosts.crossings import either_loop
-from .._tools.output import OutputReader
 from .._tools.shapes import MismatchError
+from .._turn.answering import final_result
+from .._turn.handoffs import Team
 from .._values.errors import AgentloopError, OutputError
 from .._values.results import OutputT, TurnResult
+from .._wire.think_tags import json_after_reasoning
 from ..store import Store
 from ..store._queueing import wait_for_end
 
@@ -15,13 +17,11 @@ from ..store._queueing import wait_for_end
 class RemoteTurnHandle(Generic[OutputT]):
     """What a `Client` gives in place of a `TurnHandle`. It cannot be steered."""
 
-    def __init__(
-        self, store: Store, stop: Callable[..., object], turn_id: str, output: OutputReader | None
-    ) -> None:
+    def __init__(self, store: Store, stop: Callable[..., object], turn_id: str, team: Team) -> None:
         self._store = store
         self._stop = stop
         self._id = turn_id
-        self._output = output
+        self._team = team
 
     def __repr__(self) -> str:
         return f"<RemoteTurnHandle {self.id!r}>"
@@ -44,6 +44,8 @@ class RemoteTurnHandle(Generic[OutputT]):
         """
         outcome, reply, messages = await wait_for_end(self._store, self.id)
         text, error = reply.text if reply else "", None
+        final = final_result(self._team.author_of_last_reply(messages), messages)
+        answer = text if final is None else final.text
         if info := outcome.error:
             error = AgentloopError(
                 info.message, code=info.code, details=info.details, next_action=info.next_action
@@ -58,17 +60,18 @@ class RemoteTurnHandle(Generic[OutputT]):
             stop_reason=outcome.stop_reason,
             error=error,
             pending=outcome.pending,
-            output=self._read(text if outcome.status == "completed" else None),
+            agent=self._team.active_after(messages).name,
+            output=self._read(answer if outcome.status == "completed" else None),
         )
         if error is not None:
             error.result = result
         return result
 
     def _read(self, answer: str | None) -> Any:
-        if answer is None or self._output is None:
+        if answer is None or (reader := self._team.root.output) is None:
             return answer
         try:
-            return self._output.read(answer)
+            return reader.read(json_after_reasoning(answer))
         except MismatchError as error:
             raise OutputError(
                 f"The worker's answer does not fit this agent's output type:\n{error}",
