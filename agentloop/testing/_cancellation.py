@@ -3,7 +3,7 @@
 import inspect
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._tools.tools import is_async
@@ -11,6 +11,7 @@ from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message, Prompt
+from .._values.pausing import Answer
 from .._values.results import TurnResult
 from ._findings import (
     UNCANCELLED,
@@ -31,6 +32,7 @@ def check_cancellation(
     prompt: Prompt | None,
     *,
     history: Iterable[Message] = (),
+    answers: Mapping[str, Answer] | None = None,
     deps: object = None,
     make_deps: Callable[[], object] | None = None,
     invariant: Callable[[TurnResult[Any], Any], object] | None = None,
@@ -50,6 +52,7 @@ def check_cancellation(
         agent: An agent, or a function that makes one for each trial, as `make_deps` does.
         prompt: As for `Agent.run`.
         history: As for `Agent.run`.
+        answers: As for `Agent.run`, if `history` is paused.
         deps: One value for all trials.
         make_deps: Makes fresh deps for each trial. It may be async, or give a context manager.
         invariant: Called with the result and the deps after each turn. It fails by raising, or
@@ -76,6 +79,7 @@ def check_cancellation(
         make_agent=agent if callable(agent) else lambda: agent,
         prompt=prompt,
         history=tuple(history),
+        answers=answers,
         make_deps=make_deps or _giving(deps),
         invariant=invariant,
         cleanup_timeout=cleanup_timeout,

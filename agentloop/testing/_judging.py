@@ -10,6 +10,7 @@ from trio.lowlevel import Task
 
 from .._values.errors import HistoryError, ToolError
 from .._values.groups import lone_leaf, without_cancelled
+from .._values.history import find_open_calls
 from .._values.messages import ToolResultMessage
 from .._values.results import TurnResult
 from ._findings import BLOCKED, CONVERTED, UNCANCELLED, CancellationFinding, Cause, fix_for, summary
@@ -49,7 +50,10 @@ class Judge:
         elif self._point == UNCANCELLED:
             self._find_calls_not_run(result)
         try:
-            check_history(result.messages)
+            if result.status == "paused":  # its pending calls rightly have no results
+                find_open_calls(result.messages)
+            else:
+                check_history(result.messages)
         except HistoryError as error:
             self.add("history", error.message, error)
         # Having broken into a tool's clean-up, we cannot hold it to the outcome.

@@ -13,15 +13,15 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from .._turn.agent import Agent
+from .._turn.agent import Agent, team_of
 from .._turn.turn import Turn
 from .._values.errors import ConfigError
 from .._values.groups import lone_leaf
 from .._values.results import TurnResult
 from ._internals import incoming_cancellation, place_in, waits_for_real_work
 from ._judging import Judge
-from ._model import ScriptedModel, rewound
 from ._setup import Setup
+from ._teams import copy_team
 from ._watching import CURRENT_CALL, WatchedCall, led_to, watch
 
 _MAX_DROPPED = 100  # past this, a tool is retrying its cancellation for ever
@@ -172,7 +172,8 @@ class Trial(trio.abc.Instrument):
                 deps = await _entered(self._setup.make_deps, stack)
                 self._judge.has_deps = deps is not None
                 agent = self._watched(await _entered(self._setup.make_agent, stack))
-                if any(tool.runs_on == "asyncio" for tool in agent.tools):
+                tools = (tool for plan in team_of(agent).plans for tool in plan.tools.values())
+                if any(tool.runs_on == "asyncio" for tool in tools):
                     from ._asyncio_tools import noting_asyncio_tasks
 
                     await stack.enter_async_context(noting_asyncio_tasks())
@@ -189,9 +190,8 @@ class Trial(trio.abc.Instrument):
                 f"The agent cannot be a {type(agent).__name__}.",
                 next_action="Pass an Agent, or a function of no arguments that makes one.",
             )
-        model = rewound(agent.model) if isinstance(agent.model, ScriptedModel) else agent.model
-        tools = [watch(tool, self.calls, _on_its_loop) for tool in agent.tools]
-        return agent.replace(model=model, tools=tools)
+        team_of(agent)  # a mistake in handoffs= gets its usual error
+        return copy_team(agent, lambda tool: watch(tool, self.calls, _on_its_loop))
 
     async def _take_turn(self, agent: Agent[Any, Any], deps: object) -> TurnResult[Any]:
         setup = self._setup
@@ -199,7 +199,9 @@ class Trial(trio.abc.Instrument):
             nursery.start_soon(self._time_cleanup, name="<clean-up timer>")
             try:
                 with self._host:
-                    opened = agent.open_turn(setup.prompt, history=setup.history, deps=deps)
+                    opened = agent.open_turn(
+                        setup.prompt, history=setup.history, deps=deps, answers=setup.answers
+                    )
                     async with opened as turn:
                         self._turn = turn
                         await turn.wait()

@@ -1,0 +1,59 @@
+"""`check_cancellation` with handoffs and paused sub-agents."""
+
+import contextlib
+
+import pytest
+import trio
+
+from agentloop import Agent, Approve, ToolResultMessage, tool
+from agentloop.testing import Call, CancellationCheckError, ScriptedModel, check_cancellation
+
+
+async def careful():
+    await trio.sleep(1)
+
+
+async def careless():
+    with contextlib.suppress(trio.Cancelled):
+        await trio.sleep(1)
+
+
+def desk(work):
+    """There and back again, with one script for both agents."""
+    calls = Call("transfer_to_billing"), Call(work.__name__), Call("transfer_to_triage")
+    model = ScriptedModel(*calls, "Done.")
+    billing = Agent(model, name="billing", tools=[work], handoffs=lambda: [triage])
+    triage = Agent(model, name="triage", handoffs=[billing])
+    return triage
+
+
+def test_tools_behind_a_handoff_are_checked():
+    """Only the one that swallows its cancellation fails."""
+    assert check_cancellation(desk(careful), "Hi").tools == ("careful",)
+    with pytest.raises(CancellationCheckError, match="'careless' swallowed"):
+        check_cancellation(desk(careless), "Hi")
+
+
+def test_a_sub_agent_pauses_and_goes_on_under_the_check():
+    """Watching its tool does not turn the pause into an error."""
+
+    def once(call):
+        def reply(request):
+            return "Done." if isinstance(request.messages[-1], ToolResultMessage) else call
+
+        return ScriptedModel(reply)
+
+    child = Agent(once(Call("careful")), name="child", tools=[tool(careful, needs_approval=True)])
+    agent = Agent(once(Call("child", {"prompt": "Go."})), tools=[child.as_tool()])
+    seen = set()
+    check_cancellation(agent, "Hi", invariant=lambda result, _: seen.add(result.status))
+    assert seen == {"paused", "stopped"}
+    paused = trio.run(agent.run, "Hi")
+    check_cancellation(
+        agent,
+        None,
+        history=paused.messages,
+        answers={paused.pending[-1].id: Approve()},
+        invariant=lambda result, _: seen.add(result.status),
+    )
+    assert "completed" in seen
