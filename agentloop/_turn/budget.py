@@ -62,17 +62,17 @@ class Budget:
 
     def pricing_for(self, model: Model) -> Callable[[Usage], float] | None:
         """What a request to the model costs. A turn with `max_cost` fails if that is unknown."""
-        pricing = own_pricing(model)
-        for budget in self._lineage():
-            if pricing is None and budget.limits.max_cost is not None:
-                provider = provider_of(model) if isinstance(model, HTTPModel) else None
-                try:
-                    pricing = listed_pricing(provider, model.name)
-                except ConfigError as error:
-                    if budget is not self:
-                        budget.fail(copy.copy(error))
-                    raise
-        return pricing
+        limited = [budget for budget in self._lineage() if budget.limits.max_cost is not None]
+        if (pricing := own_pricing(model)) is not None or not limited:
+            return pricing
+        provider = provider_of(model) if isinstance(model, HTTPModel) else None
+        try:
+            return listed_pricing(provider, model.name)
+        except ConfigError as error:
+            for budget in limited:
+                if budget is not self:
+                    budget.fail(copy.copy(error))
+            raise
 
     def spend(self, usage: Usage) -> None:
         for budget in self._lineage():

@@ -28,13 +28,13 @@ class CallRunner:
     async def answer(self) -> None:
         """Run the last reply's open calls, but for those that must wait for the caller."""
         state, step = self._state, self._step
+        unanswered = len(state.transcript.open_indexes())
         # Before any await, since after a pause or a crash nobody would know what a hook offered.
         for index, why in step.refusals(state.transcript.calls):
             if state.transcript.refuse(index, to_content(why, state.limits)):
                 report_settled(state, index)
-        indexes = state.transcript.open_indexes()
-        state.budget.claim_calls(len(indexes))
-        for _, batch in itertools.groupby(indexes, self._barrier_at):
+        state.budget.claim_calls(unanswered)
+        for _, batch in itertools.groupby(state.transcript.open_indexes(), self._barrier_at):
             is_held_up = step.is_waiting
             ready: deque[int] = deque()
             for index in batch:
@@ -114,8 +114,8 @@ class CallRunner:
             try:
                 await state.borrowed.journal.commit()  # so that no crash can hide that it began
             finally:
-                if state.lifecycle.is_stopping:
-                    state.transcript.answer(index, None)  # the tool will not begin after all
+                if state.lifecycle.is_stopping:  # the tool will not begin after all
+                    state.transcript.reopen(index, call)
             if state.transcript.results[index] is None:
                 return
         self._step.note_begun(index, call.name)
@@ -130,10 +130,7 @@ class CallRunner:
             state.borrowed.note_change()
 
     def _note_paused_child(self, index: int, call: ToolCall, child: Delegation) -> None:
-        self._state.transcript.answer(index, None)
-        self._state.transcript.replace_call(
-            index, attrs.evolve(call, subagent_history=child.history)
-        )
+        self._state.transcript.reopen(index, attrs.evolve(call, subagent_history=child.history))
         inner = [attrs.evolve(each, id=nested_id(call.id, each.id)) for each in child.pending]
         self._step.note_pending(index, [_pending(call, "waiting"), *inner])
 

@@ -30,8 +30,8 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         if delegation is not None and delegation.subagent is not get_team:
             delegation = None
         start = TurnStart(prompt=prompt)
-        if delegation is not None and delegation.history is not None:
-            start = TurnStart(history=delegation.history, has_unreported_answers=True)
+        if delegation is not None and (history := delegation.take_history()):
+            start = TurnStart(history=history, has_unreported_answers=True)
 
         async def prepare() -> Driver:
             return build_turn(get_team(), start, ctx.deps, link)

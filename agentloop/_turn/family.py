@@ -23,7 +23,7 @@ class Delegation:
     """What passes between a call and the sub-agent that `as_tool` runs for it.
 
     Attributes:
-        history: The sub-agent's, if it is paused or was at the start of the call.
+        history: The sub-agent's, while it is paused.
         pending: Its calls that wait for the caller, once it has paused in this call.
     """
 
@@ -31,6 +31,11 @@ class Delegation:
         self.subagent = subagent
         self.history = history
         self.pending: tuple[PendingCall, ...] = ()
+
+    def take_history(self) -> tuple[Message, ...] | None:
+        """Only once, or a hook that tries the call again would spend its approvals again."""
+        history, self.history = self.history, None
+        return history
 
     def pause(self, history: tuple[Message, ...], pending: tuple[PendingCall, ...]) -> None:
         self.history, self.pending = history, pending

@@ -49,7 +49,6 @@ class Gate:
 
     Attributes:
         holds_whole_reply: A reply's deltas are dropped, as it must be checked whole first.
-        is_open: The prompts have passed, and all that was held back for them has been sent.
     """
 
     def __init__(self, guards: Sequence[Guard], state: TurnState, context: ModelContext) -> None:
@@ -60,14 +59,20 @@ class Gate:
         self._state = state
         self._context = context
         self._held: deque[Event] = deque()
+        self._is_open = not self._prompts  # they have passed, and nothing is held any more
         self._opened = trio.Event()
         self.holds_whole_reply = bool(self._reply_checks)
-        self.is_open = not self._prompts
+        self._has_passed = not self._prompts
+
+    @property
+    def hides_reply(self) -> bool:
+        """Whether a check has yet to pass before the consumer may see any of the reply."""
+        return self.holds_whole_reply or not self._has_passed
 
     def offer(self, event: Event) -> bool:
         if self.holds_whole_reply and isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
             return True
-        if self.is_open:
+        if self._is_open:
             return self._state.outbox.offer(event)
         if has_room := len(self._held) < _MAX_HELD_EVENTS:
             self._held.append(event)
@@ -75,7 +80,7 @@ class Gate:
 
     async def send(self, event: Event) -> None:
         while not self.offer(event):
-            await (self._state.outbox.wait_for_room() if self.is_open else self._opened.wait())
+            await (self._state.outbox.wait_for_room() if self._is_open else self._opened.wait())
 
     async def beside_prompt_checks(
         self, ask: Callable[[], Awaitable[AssistantMessage]]
@@ -83,7 +88,7 @@ class Gate:
         """What `ask` gives, once the prompts have passed. A refusal fails the turn."""
         with bare_errors():
             async with trio.open_nursery() as nursery:
-                if not self.is_open:
+                if not self._is_open:
                     nursery.start_soon(self._check_prompts, name="guard")
                 message = await ask()
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -98,11 +103,12 @@ class Gate:
                         raise _bad_verdict("prompt", "None")  # False must not count as a pass
             except Exception as error:
                 if isinstance(error, GuardError):
-                    state.transcript.drop(prompt)
+                    state.transcript.note_refused(prompt)
                 return state.lifecycle.fail(error)
+        self._has_passed = True
         while self._held:
             await state.outbox.send(self._held.popleft())
-        self.is_open = True
+        self._is_open = True
         return self._opened.set()
 
     async def check_reply(self, message: AssistantMessage) -> AssistantMessage:

@@ -92,7 +92,7 @@ class ModelCall:
         return message
 
     def _keep_partial_reply(self) -> None:
-        is_unseen = self._gate and (self._gate.holds_whole_reply or not self._gate.is_open)
+        is_unseen = self._gate is not None and self._gate.hides_reply
         # After a hand-over the next owner asks afresh, so a partial reply would be a double.
         if self._shown and not is_unseen and self._state.lifecycle.phase is not Phase.HANDING_OVER:
             reply, model_name = self._shown

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from .._tools.tools import Tool, spec_of
+from .._tools.tools import Tool, spec_of, subagent_of
 from .._values.messages import ToolCall
 from .._values.pausing import PendingCall
 from .._wire.request import ToolSpec
@@ -58,8 +58,10 @@ class Step:
         """The calls that must neither run nor reach a hook, by index, each with the reason."""
         plan, has_transfer = self.plan, False
         hides_tools = len(self.tools) < len(plan.tools)
-        for index, call in enumerate(calls if hides_tools or plan.transfers else ()):
-            if call.name not in self.tools:
+        for index, call in enumerate(calls):
+            if call.subagent_history is not None and not subagent_of(self.tools.get(call.name)):
+                yield index, self.explain_unknown(call.name)  # its paused sub-agent is gone
+            elif call.name not in self.tools:
                 # A hook may offer a tool that the agent lacks, and answer its calls by itself.
                 is_a_hooks = call.name in (self._offered or ()) and call.name not in plan.tools
                 if hides_tools and not is_a_hooks:

@@ -2,14 +2,20 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self, TypeVar
 
 import attrs
 
 from .._tools.tools import Tool
 from .._values.errors import ConfigError
-from .._values.history import find_open_calls, interrupted, require_messages, unfinished
+from .._values.history import (
+    find_open_calls,
+    interrupted,
+    require_messages,
+    unfinished,
+    without_subagents,
+)
 from .._values.messages import (
     AssistantMessage,
     Content,
@@ -73,6 +79,7 @@ class Transcript:
         # By index, the "interrupted" results of calls that an earlier owner began and that will be
         # repeated. If the turn ends before that, they must not turn into "not run".
         self._begun: dict[int, ToolResultMessage] = {}
+        self._refused: UserMessage | None = None
         self.dropped_at: int | None = None
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
@@ -82,9 +89,9 @@ class Transcript:
             if isinstance(message, AssistantMessage):
                 for call in message.calls:
                     self.call_ids.add(call.id)
-                    # A store that ends a turn for a lost owner leaves such a history behind.
+                    # The caller may have added a result by hand. No model may be sent this.
                     if call.subagent_history is not None and index < self.settled:
-                        self.messages[index] = _without_subagents(message)
+                        self.messages[index] = without_subagents(message)
 
     @classmethod
     def resumed(
@@ -174,9 +181,12 @@ class Transcript:
         )
         return [x for x in tail if isinstance(x, UserMessage) and x.source != "correction"][::-1]
 
-    def drop(self, prompt: UserMessage) -> None:
-        self.dropped_at = max(i for i, each in enumerate(self.messages) if each is prompt)
-        del self.messages[self.dropped_at]
+    def note_refused(self, prompt: UserMessage) -> None:
+        """`finish` takes it out, so that a store never loses it without the turn's end too.
+
+        After a crash between the two, a next owner would ask the model with no question.
+        """
+        self._refused = prompt
 
     def since(self, start: int) -> list[Message | None]:
         """The messages from `start` on, each in the place it will have; `None` for an open call."""
@@ -211,8 +221,15 @@ class Transcript:
         self.results = [None] * len(self.calls)
         self.call_ids.update([call.id for call in self.calls])
 
-    def answer(self, index: int, result: ToolResultMessage | None) -> None:
+    def answer(self, index: int, result: ToolResultMessage) -> None:
+        """A call that has a result, even for now, no longer carries its sub-agent's history."""
         self.results[index] = result
+        if (call := self.calls[index]).subagent_history is not None:
+            self.replace_call(index, attrs.evolve(call, subagent_history=None))
+
+    def reopen(self, index: int, call: ToolCall) -> None:
+        self.results[index] = None
+        self.replace_call(index, call)
 
     def refuse(self, index: int, why: tuple[Content, ...]) -> bool:
         """Answer an open call with an error. False if it had begun, and so stays interrupted."""
@@ -220,13 +237,13 @@ class Transcript:
         if self.results[index] is not None:
             return False
         if has_begun := index in self._begun or call.subagent_history is not None:
-            self.results[index] = interrupted(call)
+            self.answer(index, interrupted(call))
         else:
-            self.results[index] = ToolResultMessage(call.id, call.name, why, status="error")
+            self.answer(index, ToolResultMessage(call.id, call.name, why, status="error"))
         return not has_begun
 
     def answer_for_caller(self, index: int, result: ToolResultMessage) -> None:
-        self.results[index] = result
+        self.answer(index, result)
         self.answered_by_caller.append(index)
 
     def replace_call(self, index: int, call: ToolCall) -> None:
@@ -247,8 +264,11 @@ class Transcript:
         """The history to hand back. Only a paused one lacks results."""
         if paused:
             self._begun = {}  # a pending call has no result
-            self._forget_subagents(self.results)
             return self.so_far()
+        if (refused := self._refused) is not None:
+            self._refused = None
+            self.dropped_at = max(i for i, each in enumerate(self.messages) if each is refused)
+            del self.messages[self.dropped_at]
         self.close_calls()
         self.messages += self.steers
         self.steers.clear()
@@ -261,25 +281,12 @@ class Transcript:
         """Answer what is still open as "not run", then add the waiting prompts."""
         pairs = zip(self.calls, self._results_so_far(), strict=True)
         results = [result or unfinished(call) for call, result in pairs]
-        self._forget_subagents(results)
+        for index, result in enumerate(results):
+            self.answer(index, result)
         self.messages += results
         self.calls, self.results, self._begun = (), [], {}
         self.messages += self.prompts
         self.prompts = []
-
-    def _forget_subagents(self, results: Sequence[ToolResultMessage | None]) -> None:
-        """A call that has its result no longer carries its sub-agent's history."""
-        for index, call in enumerate(self.calls):
-            if call.subagent_history is not None and results[index] is not None:
-                self.replace_call(index, attrs.evolve(call, subagent_history=None))
-
-
-def _without_subagents(reply: AssistantMessage) -> AssistantMessage:
-    parts = [
-        attrs.evolve(part, subagent_history=None) if isinstance(part, ToolCall) else part
-        for part in reply.content
-    ]
-    return attrs.evolve(reply, content=parts)
 
 
 def _pop_last(messages: list[Message], kind: type[M]) -> list[M]:

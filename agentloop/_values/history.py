@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+import attrs
+
 from .errors import HistoryError
 from .messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 
@@ -65,6 +67,15 @@ def interrupted(call: ToolCall) -> ToolResultMessage:
         "This call was interrupted and may have had effects. Check before repeating it.",
         status="interrupted",
     )
+
+
+def without_subagents(reply: AssistantMessage) -> AssistantMessage:
+    """The reply once all its calls have results, and so carry no sub-agent's history."""
+    parts = [
+        attrs.evolve(part, subagent_history=None) if isinstance(part, ToolCall) else part
+        for part in reply.content
+    ]
+    return attrs.evolve(reply, content=parts)
 
 
 def unfinished(call: ToolCall, why: str = "the turn ended before it began") -> ToolResultMessage:

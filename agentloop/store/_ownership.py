@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .._values.errors import ConfigError, conversation_busy
 from .._values.events import TurnFinished
-from .._values.history import unfinished
+from .._values.history import unfinished, without_subagents
 from .._values.messages import AssistantMessage, Message
 from .._values.progress import StopRequest
 from .._values.results import ErrorInfo, TurnStatus
@@ -81,14 +81,20 @@ def queue_until(db: Connection, turn_id: str, until: float) -> None:
 
 
 def missing_results(history: Sequence[StoredMessage]) -> dict[int, Message | None]:
-    """By position, a "not run" for each call of the last reply that has no result."""
+    """By position, a "not run" for each call of the last reply that has no result.
+
+    If a sub-agent was paused in one, that is "interrupted", and the reply changes too.
+    """
     for index in reversed(range(len(history))):
         if isinstance(reply := history[index].message, AssistantMessage):
             taken = {row.position for row in history[index:]}
             places = enumerate(reply.calls, history[index].position + 1)
-            return {
+            changes: dict[int, Message | None] = {
                 position: unfinished(call) for position, call in places if position not in taken
             }
+            if (closed := without_subagents(reply)) != reply:
+                changes[history[index].position] = closed
+            return changes
     return {}
 
 
