@@ -101,6 +101,14 @@ def test_every_event_class_round_trips_on_one_line():
         assert load_event(dump_event(event)) == event
 
 
+def test_usage_without_a_cost_is_dumped_as_it_always_was():
+    """To the byte, for those who compare or hash events."""
+    assert (
+        '"usage":{"by_model":{},"cache_read_tokens":0,"cache_write_tokens":0,"input_tokens":3,'
+        '"output_tokens":0,"reasoning_tokens":0,"requests":0}'
+    ) in dump_event(StepFinished(finish_reason="stop", usage=Usage(input_tokens=3)))
+
+
 def test_fields_from_a_later_release_are_ignored():
     """Adding a field is not a new format version."""
     assert load_event('{"version":1,"type":"text_delta","text":"a","mood":1}') == TextDelta(
