@@ -236,6 +236,8 @@ class Transcript:
         call = self.calls[index]
         if self.results[index] is not None:
             return False
+        if call.approval == "asked":  # or `take_unreported_answers` would report it again
+            self.replace_call(index, attrs.evolve(call, approval=None))
         if has_begun := index in self._begun or call.subagent_history is not None:
             self.answer(index, interrupted(call))
         else:

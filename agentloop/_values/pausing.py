@@ -16,7 +16,8 @@ class PendingCall:
     Attributes:
         id: The call's id, and its key in `answers=`.
         kind: `"approval"` needs `Approve` or `Deny`, and `"client"` needs `Provide` or `Deny`.
-            `"waiting"` needs no answer: a sequential tool holds it behind one that does.
+            `"waiting"` needs no answer: a sequential tool holds it behind one that does, or its
+            sub-agent waits for one.
     """
 
     id: str

@@ -286,3 +286,18 @@ async def test_a_turn_that_a_tool_opens_by_hand_does_not_pause_its_parent():
 
     result = await Agent(ScriptedModel(Call("by_hand"), "Done."), tools=[by_hand]).run("Go.")
     assert (result.output, tool_results(result)[0].text) == ("Done.", "paused")
+
+
+async def test_a_call_that_lost_its_tool_while_it_waited_is_reported_once():
+    """A later resume does not take its result for a new answer."""
+    refund = tool(Desk().refund, needs_approval=True)
+    risky = tool(refund, name="risky", enabled=lambda ctx: ctx.deps == "admin")
+    model = ScriptedModel([Call("risky", {"euros": 1}), Call("refund", {"euros": 2})])
+    clerk = Agent(model, name="clerk", tools=[refund, risky])
+    lead = Agent(ScriptedModel(ASK), tools=[clerk.as_tool()])
+    history, inner = (), []
+    for prompt, deps in ("Go.", "admin"), (None, "guest"), (None, "guest"):
+        async with lead.open_turn(prompt, history=history, deps=deps) as turn:
+            inner += [each.event for each in of_type(await read_all(turn), SubagentEvent)]
+        history = turn.result.messages
+    assert [event.name for event in of_type(inner, ToolFinished)] == ["risky"]
