@@ -4,6 +4,7 @@ A turn that pauses is resumed by another, so a play is a chain of turns.
 """
 
 import collections
+import functools
 import weakref
 
 import trio
@@ -14,6 +15,7 @@ from agentloop import (
     Approve,
     AssistantMessage,
     Deny,
+    GuardError,
     Limits,
     ModelError,
     ToolContext,
@@ -24,14 +26,16 @@ from agentloop import (
     load_messages,
     tool,
 )
-from agentloop.models import Retry
+from agentloop.hooks import Guard
+from agentloop.models import Price, Retry
 from agentloop.testing import Call, ScriptedModel, Wait
-from tests.promises.scenarios import TOOL_KINDS
+from tests.promises.scenarios import SUBAGENTS, TOOL_KINDS
 from tests.support import live_tasks, read_all
 
 RESULT_CAP = 400
 REPLY_CAP = 20_000
 ONE_TOKEN = Usage(input_tokens=1)
+A_DOLLAR_EACH = Price(input=1e6, output=0)
 
 
 class BodyError(Exception):
@@ -93,16 +97,30 @@ class Play(trio.abc.Instrument):
             max_tool_workers=scenario.workers,
             max_tool_result_bytes=RESULT_CAP,
             max_response_bytes=REPLY_CAP,
+            max_cost=1000,
         )
         tools = [self.make_tool(kind, **options) for kind, options in TOOL_KINDS.items()]
-        child = Agent(ScriptedModel(self.child_reply, record=False), tools=tools[:1], limits=limits)
+        options = {"price": A_DOLLAR_EACH, "record": False}
+        children = [
+            Agent(
+                ScriptedModel(functools.partial(self.child_reply, kind), **options),
+                name=name,
+                tools=tools,
+                limits=limits,
+            )
+            for name, kind in SUBAGENTS.items()
+        ]
         retry = Retry(attempts=2, initial_delay=self.second)
-        self.agent = Agent(
-            ScriptedModel(self.reply, retry=retry, record=False),
-            tools=[*tools, child.as_tool(name="subagent", description="")],
-            limits=limits,
-            hooks=[SlowHook(self.sleep)] * scenario.hooked,
+        other = Agent(
+            ScriptedModel(self.reply, retry=retry, **options),
+            name="other",
+            tools=[*tools, *(child.as_tool() for child in children)],
+            handoffs=lambda: [other],
         )
+        guarded = scenario.guarded | ({"reply"} if scenario.ending == "refused" else set())
+        guards = [Guard(**{kind: getattr(self, f"check_{kind}")}) for kind in sorted(guarded)]
+        hooks = [SlowHook(self.sleep)] * scenario.hooked + guards
+        self.agent = other.replace(name="root", limits=limits, hooks=hooks)
         self.run()
 
     def run(self):
@@ -114,12 +132,21 @@ class Play(trio.abc.Instrument):
     def make_tool(self, kind, timeout=None, **options):
         return tool(self.work, name=kind, timeout=timeout and timeout * self.second, **options)
 
+    async def check_prompt(self, ctx, message):
+        await self.sleep(1.5)  # a little longer than the model takes
+
+    async def check_reply(self, ctx, message):
+        await self.sleep(0.5)
+        if message.text == "forbidden":
+            raise GuardError("no")
+
     def reply(self, request):
         index = sum(isinstance(message, AssistantMessage) for message in request.messages)
         self.attempts[index] += 1
         if index >= len(self.scenario.steps):
             return {
                 "answer": [ONE_TOKEN, "all ", Wait(self.second), "done"],
+                "refused": [ONE_TOKEN, "forbidden"],
                 "model_error": [ONE_TOKEN, "all ", ModelError("refused", kind="bad_request")],
                 "oversized": [ONE_TOKEN, "x" * REPLY_CAP, "x"],
             }[self.scenario.ending]
@@ -132,12 +159,12 @@ class Play(trio.abc.Instrument):
             calls.append(Call(call.kind, {"prompt": name}, id=name))
         return [ONE_TOKEN, *["word "] * step.deltas, Wait(self.second), *calls]
 
-    def child_reply(self, request):
+    def child_reply(self, kind, request):
         self.attempts["child"] += 1
         name = request.messages[0].text
         if len(request.messages) > 1:
             return [ONE_TOKEN, "child ", Wait(self.second), "done"]
-        return [ONE_TOKEN, Call("plain", {"prompt": name}, id=f"{name}.child")]
+        return [ONE_TOKEN, Call(kind, {"prompt": name}, id=f"{name}.child")]
 
     def plan_of(self, call_id):
         step, place = map(int, call_id.split(".")[:2])
@@ -235,8 +262,9 @@ class Play(trio.abc.Instrument):
                 return
             # One answer at a time, so that the other calls pause again.
             call = next(call for call in reversed(result.pending) if call.kind == "approval")
-            is_denied = self.plan_of(call.id).outcome == "crash"
-            (self.denied if is_denied else self.approved).append(call.id)
+            own_id = call.id.rpartition("/")[2]  # a sub-agent's call, as that knows it
+            is_denied = self.plan_of(own_id).outcome == "crash"
+            (self.denied if is_denied else self.approved).append(own_id)
             prompt, history = None, load_messages(dump_messages(result.messages))
             answers = {call.id: Deny() if is_denied else Approve()}
 

@@ -10,7 +10,11 @@ TOOL_KINDS = {
     "uninterruptible": {"interruptible": False, "timeout": 2.5},
     "gated": {"needs_approval": True},
     "gated_write": {"needs_approval": True, "sequential": True},
+    "disabled": {"enabled": lambda ctx: False},
+    "final": {"final": True},
 }
+SUBAGENTS = {"subagent": "plain", "gated_subagent": "gated"}  # with the tool that each calls
+HANDOFF = "transfer_to_other"
 
 
 @attrs.frozen
@@ -37,6 +41,7 @@ class Scenario:
     workers: int
     reader_delay: float
     hooked: bool
+    guarded: frozenset[str]
     steer_at: list[int]
     interruption: str
     point: float  # as a share of the scheduling points of an uninterrupted run
@@ -44,7 +49,7 @@ class Scenario:
 
 calls = st.builds(
     CallPlan,
-    kind=st.sampled_from([*TOOL_KINDS, "subagent", "subagent"]),
+    kind=st.sampled_from([*TOOL_KINDS, *SUBAGENTS, *SUBAGENTS, HANDOFF]),
     emits=st.integers(0, 5),
     seconds=st.integers(0, 3),
     outcome=st.sampled_from(["ok", "huge", "tool_error", "crash", "crash_in_cleanup", "swallow"]),
@@ -59,11 +64,12 @@ steps = st.builds(
 scenarios = st.builds(
     Scenario,
     steps=st.lists(steps, min_size=1, max_size=3),
-    ending=st.sampled_from(["answer", "answer", "model_error", "oversized"]),
+    ending=st.sampled_from(["answer", "answer", "model_error", "oversized", "refused"]),
     event_buffer=st.sampled_from([1, 2, 5, 64]),
     workers=st.sampled_from([1, 2, 16]),
     reader_delay=st.sampled_from([0, 0.25, 100]),
     hooked=st.booleans(),
+    guarded=st.frozensets(st.sampled_from(["prompt", "reply"])),
     steer_at=st.lists(st.integers(1, 120), max_size=2),
     interruption=st.sampled_from(["stop", "after_step", "cancel", "break", "raise"]),
     point=st.integers(0, 100).map(lambda percent: percent / 100),

@@ -1,6 +1,7 @@
 """The eight promises hold for any script, any reader and any moment of interruption."""
 
 import gc
+import itertools
 import logging
 
 import pytest
@@ -8,9 +9,12 @@ from hypothesis import Phase, given, settings
 
 from agentloop import (
     CustomEvent,
+    GuardError,
+    HandedOff,
     ModelError,
     PayloadTooLargeError,
     SubagentEvent,
+    TextDelta,
     ToolFinished,
     ToolStarted,
     TurnFinished,
@@ -22,7 +26,7 @@ from agentloop import (
 from agentloop.testing import check_history
 from tests.promises.playing import REPLY_CAP, RESULT_CAP, BodyError, Play
 from tests.promises.playing_on_asyncio import AsyncioPlay
-from tests.promises.scenarios import scenarios
+from tests.promises.scenarios import HANDOFF, SUBAGENTS, TOOL_KINDS, scenarios
 from tests.support import of_type, tool_results
 
 
@@ -39,7 +43,8 @@ def reaped(play):
     assert play.reasons_seen <= {reason}
     assert play.turn.result.stop_reason in (reason, None)
     if play.scenario.interruption == "after_step":
-        assert all(answer.status != "interrupted" for answer in tool_results(play.turn.result))
+        cut = {each.name for each in tool_results(play.turn.result) if each.status == "interrupted"}
+        assert cut <= {"gated_subagent"}  # which had paused, and whose pause the stop ended
 
 
 def alone(play):
@@ -66,13 +71,30 @@ def assert_call_order(events, call_id, status):
         assert [event.seq for event in inner] == sorted({event.seq for event in inner})
 
 
+def assert_order_across_pauses(play, call_id, status):
+    """A call whose sub-agent pauses starts again in each turn, and finishes only in the last."""
+    starts = [event for event in of_type(play.events, ToolStarted) if event.call_id == call_id]
+    assert bool(starts) == (status != "not_run")
+    for start in starts:
+        events = [event for event in play.events if event.turn_id == start.turn_id]
+        assert_call_order(events, call_id, status if start is starts[-1] else "interrupted")
+
+
 def ordered(play):
     for turn in play.turns:
         events = [event for event in play.events if event.turn_id == turn.id]
         assert [event.seq for event in events] == list(range(1, len(events) + 1))
         assert of_type(events, TurnStarted, TurnFinished) == [events[0], events[-1]]
-    for result in tool_results(play.turn.result):
-        assert_call_order(play.events, result.call_id, result.status)
+    results = tool_results(play.turn.result)
+    for result in results:
+        if result.name == "gated_subagent":
+            assert_order_across_pauses(play, result.call_id, result.status)
+        else:
+            assert_call_order(play.events, result.call_id, result.status)
+    handoffs = [each.call_id for each in results if (each.name, each.status) == (HANDOFF, "ok")]
+    before_each = [a for a, b in itertools.pairwise(play.events) if isinstance(b, HandedOff)]
+    assert [event.call_id for event in of_type(before_each, ToolFinished)] == handoffs
+    assert play.turn.result.agent == ("other" if handoffs else "root")
 
 
 def flat(play):
@@ -83,9 +105,11 @@ def flat(play):
     assert inner or lost <= play.turn.statistics().events_dropped  # a child counts its own
     assert lost <= 0 or play.turn.result.status in ("stopped", "failed")
     # The end of each running sub-agent may wait in the tail, and so may a denial.
-    assert play.most_buffered <= play.scenario.event_buffer + len(
-        of_type(inner, TurnFinished)
-    ) + 2 * bool(play.denied)
+    # So may both events of a call that is refused, and a handoff's last.
+    kinds = [call.kind for step in play.scenario.steps for call in step.calls]
+    tail = len(of_type(inner, TurnFinished)) + 2 * bool(play.denied)
+    tail += 2 * (kinds.count("disabled") + kinds.count(HANDOFF))
+    assert play.most_buffered <= play.scenario.event_buffer + tail
 
 
 def resumable(play):
@@ -93,22 +117,31 @@ def resumable(play):
     assert load_messages(dump_messages(result.messages)) == result.messages
     answers = {answer.call_id: answer.status for answer in tool_results(result)}
     calls = [call.id for message in result.messages for call in getattr(message, "calls", ())]
-    assert [call for call in calls if call not in answers] == [call.id for call in result.pending]
+    pending = [call.id for call in result.pending if "/" not in call.id]
+    assert [call for call in calls if call not in answers] == pending
+    assert result.status == "paused" or "subagent_history" not in dump_messages(result.messages)
     if result.status != "paused":
         check_history(result.messages)
     for call_id, status in answers.items():
         kind = play.plan_of(call_id).kind
-        if kind != "subagent":
+        if kind in TOOL_KINDS:
             assert (status == "ok") == (call_id in play.returned)
             assert status != "not_run" or call_id not in play.begun
-        if kind.startswith("gated") and call_id in play.begun:
-            assert call_id in play.approved
+        if kind in SUBAGENTS:
+            assert status != "not_run" or f"{call_id}.child" not in play.begun
+    for call_id in play.begun:
+        kind = play.plan_of(call_id).kind
+        assert kind != "disabled"
+        assert call_id in play.approved or not kind.startswith("gated")
     assert len(play.begun) == len(set(play.begun))
     prompts = [message.text for message in result.messages if isinstance(message, UserMessage)]
     assert prompts == ["go", *play.steered]
     # An attempt may have been cut before it reported anything.
     unreported = play.attempts.total() - sum(turn.result.usage.input_tokens for turn in play.turns)
     assert unreported == 0 or (unreported > 0 and result.status == "stopped")
+    assert (result.usage.cost or 0) == result.usage.input_tokens
+    texts = [each.text for each in (*result.messages, *of_type(play.events, TextDelta))]
+    assert "forbidden" not in texts
 
 
 def bounded(play):
@@ -122,8 +155,19 @@ def loud(play):
     assert last.status == result.status
     assert (result.status == "failed") == (result.error is not None) == (last.error is not None)
     if play.interrupted_at is None and result.stop_reason != "after the step":
-        expected = {"model_error": ModelError, "oversized": PayloadTooLargeError}
-        assert isinstance(result.error, expected.get(play.scenario.ending, type(None)))
+        errors = {
+            "model_error": ModelError,
+            "oversized": PayloadTooLargeError,
+            "refused": GuardError,
+        }
+        has_reached_ending = (
+            len(play.scenario.steps) in play.attempts
+        )  # a final tool may come first
+        expected = errors.get(play.scenario.ending) if has_reached_ending else None
+        assert isinstance(result.error, expected or type(None))
+        assert has_reached_ending or "final" in [
+            x.name for x in tool_results(result) if x.status == "ok"
+        ]
         assert result.status != "stopped"
     if play.interrupted_at is not None and play.scenario.interruption == "raise":
         assert isinstance(play.raised, BodyError)
