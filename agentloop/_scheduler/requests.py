@@ -10,6 +10,7 @@ from .._turn.building import build_turn, new_turn_id
 from .._turn.driver import Driver
 from .._turn.family import current_parent
 from .._values.errors import ConfigError
+from .._values.limits import require_count
 from .._values.progress import TurnStart
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ Claim: TypeAlias = "NewTurn | InterruptedTurn"
 class ScheduledOptions(TurnOptions, total=False):
     conversation_id: str | None
     metadata: Mapping[str, Any] | None
+    keep: int | None
 
 
 def require_agent(agent: object) -> None:
@@ -67,6 +69,7 @@ class TurnRequest:
     deps: Any
     conversation_id: str | None
     metadata: Mapping[str, Any] | None
+    keep: int | None
 
     async def prepare(
         self, store: "Store | None", *, is_independent: bool
@@ -74,6 +77,13 @@ class TurnRequest:
         """Build the turn, with its history from the store. Nothing is written yet."""
         require_agent(self.agent)
         parent = None if is_independent else current_parent()
+        if self.keep is not None:
+            require_count("keep", self.keep, minimum=0)
+            if self.conversation_id is None:
+                raise ConfigError(
+                    "keep= cuts a stored conversation, but the turn names none.",
+                    next_action="Pass conversation_id= too, or slice history= yourself.",
+                )
         if self.conversation_id is not None:
             require_store(store, "conversation_id=")
             if parent is not None:
@@ -91,6 +101,8 @@ class TurnRequest:
                     f"Conversation {self.conversation_id!r} already has a history in the store.",
                     next_action="Leave history= out; it only seeds a new conversation.",
                 )
+            if self.keep is not None:
+                found = found.keeping(self.keep)
             turn_id = new_turn_id() if start.id is None else start.id
             start = attrs.evolve(
                 start,

@@ -114,19 +114,22 @@ class Scheduler:
         turn_id: str | None = None,
         conversation_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        keep: int | None = None,
     ) -> AbstractAsyncContextManager[Turn[OutputT], Any]:
         """As `Agent.open_turn`, in the caller's task tree. Entering the block waits for a slot.
 
         The slot is freed when the turn's work ends, even if the block is still open. With a
         store, the history is that of `conversation_id`, and `metadata` is kept with the turn.
+        `keep=N` starts from the conversation's first N messages, and drops the rest for good.
 
         Raises:
+            HistoryError: `keep` is past the end, or between a call and its result.
             ConversationBusyError: Another turn of the conversation is running.
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown began before the turn had a slot.
         """
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
-        request = TurnRequest(agent, start, deps, conversation_id, metadata)
+        request = TurnRequest(agent, start, deps, conversation_id, metadata, keep)
         return open_turn(functools.partial(self._prepare_in_block, request))
 
     async def _prepare_in_block(self, request: TurnRequest) -> Driver:
@@ -164,6 +167,7 @@ class Scheduler:
         turn_id: str | None = None,
         conversation_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        keep: int | None = None,
     ) -> TurnHandle[OutputT]:
         """Start a turn in the scheduler's task tree, and return at once, slot or no slot.
 
@@ -171,12 +175,13 @@ class Scheduler:
         With a store, the turn and its prompt are committed when this returns.
 
         Raises:
+            HistoryError: `keep` is past the end, or between a call and its result.
             ConversationBusyError: Another turn of the conversation is running.
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown has begun.
         """
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
-        request = TurnRequest(agent, start, deps, conversation_id, metadata)
+        request = TurnRequest(agent, start, deps, conversation_id, metadata, keep)
 
         async def begin() -> TurnHandle[OutputT]:
             return await self._start(*await request.prepare(self.store, is_independent=True))

@@ -12,11 +12,13 @@ from typing import Any
 import attrs
 
 from .._values import json
-from .._values.errors import ConfigError, StoreError, conversation_busy
+from .._values.errors import ConfigError, HistoryError, StoreError, conversation_busy
+from .._values.history import find_open_calls
 from .._values.messages import Message
 from .._values.results import describe_error
 from ._database import Connection, is_outage
 from ._journal import Journal, RunningTurn
+from ._listing import title_among
 from ._ownership import begin, missing_results
 from ._reads import TurnRow, latest_turn, messages_after, revision_of
 from ._recorder import Recorder
@@ -55,7 +57,11 @@ def _encode_metadata(metadata: Mapping[str, Any] | None) -> str:
 
 @attrs.frozen(kw_only=True)
 class NewTurn:
-    """A conversation as a new turn found it. Without an id, the turn has one to itself."""
+    """A conversation as a new turn found it. Without an id, the turn has one to itself.
+
+    Attributes:
+        cut_after: The position after which the claim drops the messages, for `keep=`.
+    """
 
     conversation_id: str | None
     metadata: str
@@ -63,6 +69,7 @@ class NewTurn:
     previous: TurnRow | None = None
     stored: Sequence[StoredMessage] = ()
     history: Sequence[Message] = ()
+    cut_after: int | None = None
 
     @staticmethod
     async def find(
@@ -95,6 +102,27 @@ class NewTurn:
             history=[message for _, message in sorted(places.items()) if message],
         )
 
+    def keeping(self, keep: int) -> "NewTurn":
+        """The same, from only the first `keep` of the stored messages."""
+        if keep > len(self.stored):
+            raise HistoryError(
+                f"keep={keep} is past the end: the conversation has {len(self.stored)} messages.",
+                details={"index": keep},
+                next_action="Read the conversation again, and count the messages to keep.",
+            )
+        if keep == len(self.stored):
+            return self
+        # By position, since `history` also has results for the gaps that an interrupted turn left.
+        cut_after = self.stored[keep].position - 1
+        history = self.history[:cut_after]
+        if open_calls := find_open_calls(history):
+            raise HistoryError(
+                f"keep={keep} cuts between call {open_calls[0].id!r} and its result.",
+                details={"index": keep},
+                next_action="Cut just before or just after a UserMessage.",
+            )
+        return attrs.evolve(self, stored=self.stored[:keep], history=history, cut_after=cut_after)
+
     def open_journal(self, recorder: Recorder, turn: RunningTurn) -> Journal:
         require_id("turn_id", turn.id)
         return Journal(recorder, turn, self.conversation_id or turn.id, self.stored)
@@ -109,10 +137,14 @@ class NewTurn:
     ) -> Iterator[Callable[[Connection, Entry], None]]:
         """Give the job that writes the journal's first entry, for the block to run."""
         ended: list[str | None] = []  # for each run, whose interrupted turn it ended
+
+        def begin_turn(db: Connection, entry: Entry) -> None:
+            entry = attrs.evolve(entry, cut_after=self.cut_after)
+            title = title_among([*self.history, *entry.messages.values()])
+            ended.append(begin(db, entry, self.revision, self.previous, self.metadata, title))
+
         try:
-            yield lambda db, entry: ended.append(
-                begin(db, entry, self.revision, self.previous, self.metadata)
-            )
+            yield begin_turn
         except StoreError as error:
             if ended and is_outage(error):  # it may be committed, with only the answer lost
                 recorder.end_later(journal.turn_id, journal.owner, describe_error(error))

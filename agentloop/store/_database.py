@@ -20,10 +20,14 @@ class Connection(Protocol):
     """SQL with `?` placeholders, in the dialect that SQLite and PostgreSQL share.
 
     Attributes:
+        dialect: For the few statements that the two do not share.
+        size_of_body: The expression for how many bytes a row's `body` has.
         for_update: What makes a SELECT lock its rows until the transaction ends.
         live_owners: Those whose turns run through this store.
     """
 
+    dialect: str
+    size_of_body: str
     for_update: str
     live_owners: Container[str]
 

@@ -1,7 +1,6 @@
 """Reading a turn's journal as it grows. A follower sees only what is committed."""
 
 import contextlib
-import functools
 import math
 from collections import deque
 from collections.abc import Container, Iterator
@@ -13,6 +12,8 @@ from .._hosts.crossings import either_loop
 from .._values.events import Event, TurnFinished
 from ._database import Database
 from ._reads import events_after
+
+_PAGE_BYTES = 256 * 2**10  # which each stalled follower keeps in memory
 
 
 class Signals:
@@ -82,7 +83,7 @@ class Follower:
 
     async def fetch(self) -> None:
         page, was_over = await self._database.read(
-            functools.partial(events_after, turn_id=self._turn_id, after=self._after)
+            lambda db: events_after(db, self._turn_id, self._after, _PAGE_BYTES)
         )
         self._page.extend(row.event for row in page)
         if page:

@@ -13,6 +13,7 @@ from .._values.progress import StopRequest
 from .._values.results import ErrorInfo, TurnStatus
 from .._values.serial import dump_event
 from ._database import Connection
+from ._listing import set_title
 from ._reads import TurnRow, find_turn, latest_turn, messages_after, require_turn, revision_of
 from ._records import StoredMessage
 from ._writes import Entry, event_line, storable, write
@@ -21,7 +22,12 @@ FOR_GOOD = 1e18
 
 
 def begin(
-    db: Connection, entry: Entry, revision: str, seen: TurnRow | None, metadata: str
+    db: Connection,
+    entry: Entry,
+    revision: str,
+    seen: TurnRow | None,
+    metadata: str,
+    title: str | None,
 ) -> str | None:
     """Add the turn, if its conversation is still as it was read. Returns whose turn it ended."""
     conversation_id = entry.conversation_id
@@ -58,6 +64,8 @@ def begin(
         [entry.turn_id, conversation_id, number, metadata, db.now()],
     )
     write(db, (entry, 0))
+    if title is not None:
+        set_title(db, conversation_id, title)
     return abandoned.record.id if abandoned else None
 
 

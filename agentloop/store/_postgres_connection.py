@@ -61,6 +61,8 @@ class PostgresConnection:
         channel: Where `announce` sends.
     """
 
+    dialect = "postgresql"
+    size_of_body = "octet_length(body)"
     for_update = " FOR UPDATE"
     live_owners: Container[str] = ()
 

@@ -4,11 +4,12 @@ A turn is written first, and counts as queued only for a while, until the queue 
 if its client dies between the two, it shows as interrupted and blocks its conversation no longer.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
+from .._values.errors import StoreError
 from .._values.events import TurnFinished
 from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall
@@ -18,9 +19,11 @@ from ._database import Connection
 from ._following import wait_for_news
 from ._journal import Journal
 from ._ownership import FOR_GOOD, abandon, queue_until
-from ._reads import find_turn, messages_after, require_turn
+from ._reads import TurnRow, find_turn, messages_after, require_turn
 from ._resuming import InterruptedTurn, require_ownerless
 from ._store import Store, recorder_of
+
+T = TypeVar("T")
 
 _ACCEPT_SECONDS = 60
 
@@ -117,11 +120,31 @@ def _as_it_paused(reply: Message, pending: Sequence[PendingCall]) -> Message:
     return attrs.evolve(reply, content=parts)
 
 
-async def wait_for_end(store: Store, turn_id: str) -> Ending:
+def _require_messages_held(db: Connection, turn: TurnRow) -> None:
+    record = turn.record
+    if db.execute(
+        "SELECT 1 FROM agentloop_turns"
+        " WHERE conversation_id = ? AND number > ? AND cut_after < ? LIMIT 1",
+        [record.conversation_id, record.number, turn.progress.length],
+    ):
+        raise StoreError(
+            f"Turn {record.id!r} ended as {record.status}, but a later turn has dropped messages "
+            "of its result.",
+            code="messages_dropped",
+            next_action="Read its outcome with store.get_turn, or its events with follow.",
+        )
+
+
+async def wait_for_end(store: Store, turn_id: str) -> None:
+    await _wait_for(store, turn_id, lambda db: require_turn(db, turn_id).record.outcome)
+
+
+async def wait_for_ending(store: Store, turn_id: str) -> Ending:
     def work(db: Connection) -> Ending | None:
         turn = require_turn(db, turn_id)
         if (outcome := turn.record.outcome) is None:
             return None
+        _require_messages_held(db, turn)
         progress = turn.progress
         rows = messages_after(db, turn.record.conversation_id, 0, progress.length)
         pending = {call.id for call in outcome.pending}
@@ -136,6 +159,10 @@ async def wait_for_end(store: Store, turn_id: str) -> Ending:
             messages[-1] = _as_it_paused(messages[-1], outcome.pending)
         return Ending(outcome, progress.last_reply_in(messages), messages + tail)
 
+    return await _wait_for(store, turn_id, work)
+
+
+async def _wait_for(store: Store, turn_id: str, work: Callable[[Connection], T | None]) -> T:
     while True:
         with recorder_of(store).signals.watch(turn_id) as changed:
             if ended := await recorder_of(store).database.read(work):

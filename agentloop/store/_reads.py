@@ -1,7 +1,7 @@
 """Queries that change nothing."""
 
 from collections.abc import Container
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import attrs
 import msgspec
@@ -15,7 +15,19 @@ from ._database import Connection
 from ._records import StoredEvent, StoredMessage, TurnRecord
 
 _EVENT_ROWS = 16
-_PAGE_CHARACTERS = 4 * 2**20
+
+
+class _Source(NamedTuple):
+    """A table that is read in pages. Its primary key is `(owner, order)`."""
+
+    table: str
+    owner: str
+    order: str
+    columns: str
+
+
+_MESSAGES = _Source("agentloop_messages", "conversation_id", "position", "position, turn_id, body")
+_EVENTS = _Source("agentloop_events", "turn_id", "last_seq", "last_seq, body")
 
 
 def stop_request_of(reason: str | None, stops_now: int) -> StopRequest | None:
@@ -114,13 +126,50 @@ def messages_after(
         " WHERE conversation_id = ? AND position > ? ORDER BY position LIMIT ?",
         [conversation_id, after, limit],
     )
+    return _messages(rows)
+
+
+def messages_within(
+    db: Connection, conversation_id: str, after: int, limit: int, max_bytes: int
+) -> list[StoredMessage]:
+    return _messages(_page(db, _MESSAGES, conversation_id, after, limit, max_bytes))
+
+
+def _page(
+    db: Connection, source: _Source, id: str, after: int, limit: int, max_bytes: int
+) -> list[Any]:
+    """The next rows whose bodies fit in `max_bytes`, or the next one alone if it does not.
+
+    The database adds up the sizes row by row, so it neither sends nor measures the whole rest.
+    """
+    table, owner, order, columns = source
+    return db.execute(
+        f"""WITH RECURSIVE walk (place, taken, bytes) AS (
+            SELECT CAST(? AS BIGINT), 0, CAST(0 AS BIGINT)
+            UNION ALL
+            SELECT {order}, taken + 1, bytes + {db.size_of_body} FROM walk CROSS JOIN {table}
+            WHERE taken < ? AND bytes < ? AND {owner} = ? AND {order} = (
+                SELECT {order} FROM {table} WHERE {owner} = ? AND {order} > place
+                ORDER BY {order} LIMIT 1
+            )
+        )
+        SELECT {columns} FROM {table} WHERE {owner} = ? AND {order} > ?
+        AND {order} <= (SELECT MAX(place) FROM walk WHERE taken = 1 OR bytes <= ?)
+        ORDER BY {order}""",
+        [after, limit, max_bytes, id, id, id, after, max_bytes],
+    )
+
+
+def _messages(rows: list[Any]) -> list[StoredMessage]:
     return [
         StoredMessage(position=position, turn_id=turn_id, message=load_messages(body)[0])
         for position, turn_id, body in rows
     ]
 
 
-def events_after(db: Connection, turn_id: str, after: int) -> tuple[list[StoredEvent], bool]:
+def events_after(
+    db: Connection, turn_id: str, after: int, max_bytes: int
+) -> tuple[list[StoredEvent], bool]:
     """One page of the journal, and whether the turn had ended before it was read."""
     turn = require_turn(db, turn_id)
     if turn.pruned:
@@ -130,15 +179,8 @@ def events_after(db: Connection, turn_id: str, after: int) -> tuple[list[StoredE
             next_action="Read the conversation's messages, or raise prune(older_than=...).",
         )
     page: list[StoredEvent] = []
-    size = 0
-    for last_seq, body in db.execute(
-        "SELECT last_seq, body FROM agentloop_events"
-        " WHERE turn_id = ? AND last_seq > ? ORDER BY last_seq LIMIT ?",
-        [turn_id, after, _EVENT_ROWS],
-    ):
+    for last_seq, body in _page(db, _EVENTS, turn_id, after, _EVENT_ROWS, max_bytes):
         for line in body.split("\n")[after - last_seq :]:
             time, _, dumped = line.partition(" ")
             page.append(StoredEvent(time=float(time), event=load_event(dumped)))
-        if (size := size + len(body)) > _PAGE_CHARACTERS:
-            break
     return page, turn.record.outcome is not None

@@ -11,6 +11,23 @@ from .._values.results import TurnStatus
 
 
 @attrs.frozen(kw_only=True)
+class ConversationRecord:
+    """A conversation as a list shows it.
+
+    Attributes:
+        id: The conversation's id.
+        title: The first 100 characters of the first prompt that it still holds. It may be empty.
+        updated_at: When its latest turn started, in Unix seconds.
+        cursor: As `before=`, it gives the conversations after this one. It is safe in a URL.
+    """
+
+    id: str
+    title: str
+    updated_at: float
+    cursor: str
+
+
+@attrs.frozen(kw_only=True)
 class TurnRecord:
     """A turn as the store has it. Times are Unix seconds.
 

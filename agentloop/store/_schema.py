@@ -3,7 +3,22 @@
 from .._values.errors import StoreError
 from ._database import Connection
 
-MIGRATIONS: list[list[str]] = [
+_LIST_NEW_TURN = """INSERT INTO agentloop_listing VALUES (NEW.conversation_id, NEW.started_at, NULL)
+    ON CONFLICT (id) DO UPDATE SET updated_at = excluded.updated_at, title = NULL"""
+_UNLIST = "DELETE FROM agentloop_listing WHERE id = OLD.id"
+
+
+def _trigger(name: str, event: str, statement: str) -> dict[str, str]:
+    head = f"CREATE TRIGGER {name} AFTER {event} FOR EACH ROW"
+    return {
+        "sqlite": f"{head} BEGIN {statement}; END",
+        "postgresql": f"CREATE OR REPLACE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql"
+        f" AS $$ BEGIN {statement}; RETURN NULL; END $$; {head} EXECUTE FUNCTION {name}()",
+    }
+
+
+# A dict holds a statement for each dialect.
+MIGRATIONS: list[list[str | dict[str, str]]] = [
     [
         # `revision` changes with each new turn, so that a history read earlier can be checked.
         """CREATE TABLE agentloop_conversations (
@@ -51,6 +66,31 @@ MIGRATIONS: list[list[str]] = [
             PRIMARY KEY (turn_id, last_seq)
         )""",
     ],
+    # Processes that opened the store at version 1 go on writing to it. They insert conversations
+    # without naming the columns, so the list has a table of its own, and triggers keep it whole.
+    [
+        # The lowest position after which the turn has deleted messages. This comes first because
+        # its lock makes PostgreSQL's writers wait, so that none slips past the triggers.
+        "ALTER TABLE agentloop_turns ADD COLUMN cut_after BIGINT",
+        # Ids sort by their bytes, so that those with one prefix are one range of the index.
+        {
+            dialect: f"""CREATE TABLE agentloop_listing (
+                id TEXT COLLATE {bytewise} PRIMARY KEY,
+                updated_at DOUBLE PRECISION NOT NULL,
+                title TEXT
+            )"""
+            for dialect, bytewise in (("sqlite", "BINARY"), ("postgresql", '"C"'))
+        },
+        # Titles are left to `_listing`: parsing every first prompt here would stall the writers.
+        """INSERT INTO agentloop_listing (id, updated_at)
+            SELECT conversation_id, started_at FROM agentloop_turns AS turn WHERE NOT EXISTS (
+                SELECT 1 FROM agentloop_turns
+                WHERE conversation_id = turn.conversation_id AND number = turn.number + 1
+            )""",
+        "CREATE INDEX agentloop_newest ON agentloop_listing (updated_at, id)",
+        _trigger("agentloop_list", "INSERT ON agentloop_turns", _LIST_NEW_TURN),
+        _trigger("agentloop_unlist", "DELETE ON agentloop_conversations", _UNLIST),
+    ],
 ]
 
 
@@ -68,6 +108,6 @@ def migrate(connection: Connection, version: int, where: str) -> int:
     """Bring the tables up to date, in the caller's transaction, and return the new version."""
     refuse_newer(version, where)
     for statements in MIGRATIONS[version:]:
-        for statement in statements:
-            connection.execute(statement)
+        for sql in statements:
+            connection.execute(sql if isinstance(sql, str) else sql[connection.dialect])
     return len(MIGRATIONS)

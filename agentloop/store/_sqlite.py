@@ -19,6 +19,8 @@ _BUSY_SECONDS = 5
 
 
 class _Connection:
+    dialect = "sqlite"
+    size_of_body = "length(CAST(body AS BLOB))"
     for_update = ""  # a write transaction already has the whole file
     live_owners: Container[str] = ()
 

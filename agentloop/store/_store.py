@@ -1,5 +1,6 @@
 """The store as its users see it."""
 
+import contextlib
 import functools
 import os
 from collections import deque
@@ -11,22 +12,24 @@ import trio
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
-from .._values.errors import ConfigError
+from .._values.errors import ConfigError, StoreError
 from .._values.events import Event
 from .._values.extras import needs_extra
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message
 from .._values.progress import StopRequest
-from . import _ownership, _reads, _tidying
+from . import _listing, _ownership, _reads, _tidying
 from ._claims import require_id
 from ._database import Backend, Database, in_thread
 from ._following import Follower
 from ._recorder import Recorder
-from ._records import StoredEvent, StoredMessage, TurnRecord
+from ._records import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
 from ._sqlite import SQLite
 
 _PRUNE_BATCH = 100
+_MESSAGE_PAGE_BYTES = 2**20
+_EVENT_PAGE_BYTES = 4 * 2**20
 
 
 class Store:
@@ -43,26 +46,45 @@ class Store:
     def iter_messages(
         self, conversation_id: str, *, page_size: int = 100
     ) -> AsyncIterator[Message]:
-        """A conversation's messages, oldest first, with one page in memory at a time."""
+        """A conversation's messages, oldest first, with about 1 MiB in memory at a time."""
         require_id("conversation_id", conversation_id)
         require_count("page_size", page_size)
         return _Messages(self, conversation_id, page_size)
 
     @either_loop
     async def read_messages(
-        self, conversation_id: str, *, after: int = 0, limit: int = 100
+        self,
+        conversation_id: str,
+        *,
+        after: int = 0,
+        limit: int = 100,
+        max_bytes: int | None = None,
     ) -> list[StoredMessage]:
-        """The messages whose `position` follows `after`. An empty page is the end."""
+        """The messages whose `position` follows `after`. An empty page is the end.
+
+        With `max_bytes`, a page has only as many as fit in that much JSON, but at least one. So a
+        short page may then have more after it.
+        """
         _check_page("conversation_id", conversation_id, after, limit)
+        if max_bytes is None:
+            return await self._database.read(
+                lambda db: _reads.messages_after(db, conversation_id, after, limit)
+            )
+        require_count("max_bytes", max_bytes)
         return await self._database.read(
-            lambda db: _reads.messages_after(db, conversation_id, after, limit)
+            lambda db: _reads.messages_within(
+                db, conversation_id, after, limit, min(max_bytes, 2**62)
+            )
         )
 
     @either_loop
     async def read_events(self, turn_id: str, *, after: int = 0) -> list[StoredEvent]:
         """A page of the events whose `seq` follows `after`. An empty page is the end so far."""
         _check_page("turn_id", turn_id, after)
-        return (await self._database.read(lambda db: _reads.events_after(db, turn_id, after)))[0]
+        page, _ = await self._database.read(
+            lambda db: _reads.events_after(db, turn_id, after, _EVENT_PAGE_BYTES)
+        )
+        return page
 
     @opens_block
     async def follow(self, turn_id: str, *, after: int = 0) -> AsyncIterator[AsyncIterator[Event]]:
@@ -105,6 +127,27 @@ class Store:
         sql = "SELECT id FROM agentloop_conversations WHERE id > ? ORDER BY id LIMIT ?"
         rows = await self._database.read(lambda db: db.execute(sql, [after, limit]))
         return [row[0] for row in rows]
+
+    @either_loop
+    async def list_conversations(
+        self, prefix: str = "", before: str | None = None, limit: int = 50
+    ) -> list[ConversationRecord]:
+        """A page of conversations, newest first by the start of their latest turn.
+
+        Args:
+            prefix: What their ids begin with, taken literally.
+            before: The `cursor` of the last record of the page before.
+            limit: The most records to give. A shorter page is the last.
+        """
+        _check_page("prefix", "any" if prefix == "" else prefix, 0, limit)
+        place = None if before is None else _listing.parse_cursor(before)
+        page, unsaved = await self._database.read(
+            lambda db: _listing.read_page(db, prefix, place, limit)
+        )
+        if unsaved:
+            with contextlib.suppress(StoreError):  # the page is right, and the next one tries again
+                await self._database.write(lambda db: _listing.save_titles(db, unsaved))
+        return page
 
     @either_loop
     async def interrupted_turns(self, *, limit: int = 1000) -> list[TurnRecord]:
@@ -195,7 +238,9 @@ class _Messages:
     """A class, because a generator that is left early would be finalised late."""
 
     def __init__(self, store: Store, conversation_id: str, page_size: int) -> None:
-        self._read = functools.partial(store.read_messages, conversation_id, limit=page_size)
+        self._read = functools.partial(
+            store.read_messages, conversation_id, limit=page_size, max_bytes=_MESSAGE_PAGE_BYTES
+        )
         self._page: deque[StoredMessage] = deque()
         self._after = 0
 

@@ -105,10 +105,7 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
             )
         )
         if entry.cut_after is not None:
-            db.execute(
-                "DELETE FROM agentloop_messages WHERE conversation_id = ? AND position > ?",
-                [entry.conversation_id, entry.cut_after],
-            )
+            _cut(db, entry)
         for position, message in entry.messages.items():
             place = entry.conversation_id, position
             if message is None:
@@ -134,6 +131,21 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
         messages,
     )
     db.execute_many("INSERT INTO agentloop_events VALUES (?, ?, ?)", events)
+
+
+def _cut(db: Connection, entry: Entry) -> None:
+    db.execute(
+        "DELETE FROM agentloop_messages WHERE conversation_id = ? AND position > ?",
+        [entry.conversation_id, entry.cut_after],
+    )
+    # So that nobody takes what replaces those messages for an earlier turn's result.
+    db.execute(
+        "UPDATE agentloop_turns SET cut_after = ?"
+        " WHERE id = ? AND (cut_after IS NULL OR cut_after > ?)",
+        [entry.cut_after, entry.turn_id, entry.cut_after],
+    )
+    # The first prompt may be among them.
+    db.execute("UPDATE agentloop_listing SET title = NULL WHERE id = ?", [entry.conversation_id])
 
 
 def _in_rows(lines: Sequence[str]) -> Iterator[tuple[int, str]]:

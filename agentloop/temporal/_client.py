@@ -65,6 +65,7 @@ class Client:
         turn_id: str | None = None,
         conversation_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        keep: int | None = None,
     ) -> RemoteTurnHandle[OutputT]:
         """Store a turn and queue it. If this call is cancelled, no turn is left running.
 
@@ -72,13 +73,14 @@ class Client:
         answers, gives the client tools and reads the output; `deps` goes nowhere.
 
         Raises:
+            HistoryError: `keep` is past the end, or between a call and its result.
             ConversationBusyError: Another turn of the conversation is running or queued.
             SchedulerClosedError: A shutdown has begun.
             AgentloopError: Temporal did not take it. The stored turn has then failed.
         """
         self._require_open()
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
-        request = TurnRequest(agent, start, _WORKERS_DEPS, conversation_id, metadata)
+        request = TurnRequest(agent, start, _WORKERS_DEPS, conversation_id, metadata, keep)
         return await run_on_trio(functools.partial(self._start, agent, request), self._call_off)
 
     async def _start(

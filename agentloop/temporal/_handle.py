@@ -11,7 +11,7 @@ from .._values.errors import AgentloopError, OutputError
 from .._values.results import OutputT, TurnResult
 from .._wire.think_tags import json_after_reasoning
 from ..store import Store
-from ..store._queueing import wait_for_end
+from ..store._queueing import wait_for_ending
 
 
 class RemoteTurnHandle(Generic[OutputT]):
@@ -41,8 +41,11 @@ class RemoteTurnHandle(Generic[OutputT]):
 
         This never raises the turn's error: `result.error` is an `AgentloopError` with the code and
         text of the worker's. Cancelling the wait does not stop the turn.
+
+        Raises:
+            StoreError: A later turn has dropped some of its messages, as with `keep=`.
         """
-        outcome, reply, messages = await wait_for_end(self._store, self.id)
+        outcome, reply, messages = await wait_for_ending(self._store, self.id)
         text, error = reply.text if reply else "", None
         final = final_result(self._team.author_of_last_reply(messages), messages)
         answer = text if final is None else final.text
