@@ -15,7 +15,7 @@ from .handoffs import Team
 from .lifecycle import Lifecycle
 from .outbox import Outbox
 from .state import Borrowed, TurnState
-from .transcript import Transcript, user_message
+from .transcript import Transcript, first_messages
 
 
 def new_turn_id() -> str:
@@ -51,8 +51,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         transcript = Transcript.of_subagent(start.history, key_prefix)
         transcript.take_unreported_answers()
     else:
-        prompts = [] if start.prompt is None else [user_message(start.prompt)]
-        transcript = Transcript(start.history, prompts, key_prefix)
+        transcript = Transcript(start.history, first_messages(start.prompt), key_prefix)
         apply_answers(transcript, start.answers, team)
         transcript.require_question()
 

@@ -41,7 +41,23 @@ def user_message(prompt: Prompt) -> UserMessage:
             next_action="Pass the text as the prompt, and earlier messages as history=, such as "
             "a turn's result.messages.",
         )
-    message = UserMessage(prompt)
+    return _require_content(UserMessage(prompt))
+
+
+@attrs.frozen
+class Prompts:
+    """Given as a turn's prompt, whole messages that it starts with. Only the web app has these."""
+
+    messages: tuple[UserMessage, ...]
+
+
+def first_messages(prompt: Prompt | Prompts | None) -> list[UserMessage]:
+    if isinstance(prompt, Prompts):
+        return [_require_content(message) for message in prompt.messages]
+    return [] if prompt is None else [user_message(prompt)]
+
+
+def _require_content(message: UserMessage) -> UserMessage:
     if all(isinstance(part, TextPart) and not part.text.strip() for part in message.content):
         raise ConfigError(
             "The prompt is empty.",

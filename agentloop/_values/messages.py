@@ -19,7 +19,7 @@ FinishReason: TypeAlias = Literal[
 """Why a reply ended, as in `AssistantMessage.finish_reason`."""
 ResultStatus: TypeAlias = Literal["ok", "error", "interrupted", "not_run"]
 """How a tool call ended, as in `ToolResultMessage.status`."""
-UserSource: TypeAlias = Literal["prompt", "steer", "correction"]
+UserSource: TypeAlias = Literal["prompt", "steer", "correction", "context"]
 """Where a user message came from, as in `UserMessage.source`."""
 ProviderData: TypeAlias = Mapping[str, Any]
 """A provider's own JSON on a part, which is sent back only to that provider."""
@@ -217,13 +217,17 @@ class UserMessage:
     """What the user said. `content` takes a string or a sequence of parts.
 
     Attributes:
-        source: A turn's `"prompt"`, a `"steer"`, or our `"correction"` of an invalid reply.
+        source: A turn's `"prompt"`, a `"steer"`, our `"correction"` of an invalid reply, or the
+            `"context"` that a web client sent about its page.
+        client_id: The id that a web client gave it. Such a prompt is answered even if the model
+            cannot take one of its images or files, as AG-UI requires.
     """
 
     content: tuple[Content, ...] = attrs.field(converter=as_content)
     source: UserSource = attrs.field(
         default="prompt", kw_only=True, repr=False, validator=_one_of(UserSource)
     )
+    client_id: str | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
 
     @property
     def text(self) -> str:

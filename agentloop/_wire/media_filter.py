@@ -144,5 +144,5 @@ def _open_prompt(messages: tuple[Message, ...]) -> int | None:
         if not isinstance(message := messages[index], UserMessage):
             break
         if message.source == "prompt":
-            return index
+            return index if message.client_id is None else None
     return None

@@ -198,7 +198,11 @@ class _App:
         revive = functools.partial(turns.revive, record.id)
         if record.status == "interrupted":
             await revive()
-        framer = Framer(record.id, turns.thread.id, run_id, after)
+        result_ids, is_sender = (
+            notes_of(record).get("result_ids", {}),
+            exchange.request.method == "POST",
+        )
+        framer = Framer(record.id, turns.thread.id, run_id, after, result_ids, is_sender)
         # From the start, whatever the client has seen: only so can we know what is still open.
         async with turns.scheduler.follow(record.id) as events:
             return await stream(

@@ -1,6 +1,7 @@
 """AG-UI events as SSE frames, with ids from which a client can go on. No I/O."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from .._values import json
@@ -48,9 +49,24 @@ def frame(event: Json, event_id: EventId | None = None) -> bytes:
 
 
 class Framer:
-    """Is fed a turn from its start, and gives the frames that come after `after`."""
+    """Is fed a turn from its start, and gives the frames that come after `after`.
 
-    def __init__(self, turn_id: str, thread_id: str, run_id: str, after: EventId) -> None:
+    Args:
+        result_ids: For each call that a client ran, the id of that client's tool message.
+        is_sender: Whether this is that client, which must not be sent its own results.
+    """
+
+    def __init__(
+        self,
+        turn_id: str,
+        thread_id: str,
+        run_id: str,
+        after: EventId,
+        result_ids: Mapping[str, str],
+        is_sender: bool,
+    ) -> None:
+        self._result_ids = result_ids
+        self._is_sender = is_sender
         self._translator = Translator(turn_id)
         self._run = {"threadId": thread_id, "runId": run_id}
         self._after = after
@@ -68,6 +84,12 @@ class Framer:
             if event_id <= self._after:
                 self._skip(translated)
                 continue
+            if translated["type"] == "TOOL_CALL_RESULT" and (
+                own_id := self._result_ids.get(translated["toolCallId"])
+            ):
+                if self._is_sender:
+                    continue
+                translated["messageId"] = own_id
             frames += map(frame, self._still_open.values())
             self._still_open.clear()
             frames.append(frame(translated, event_id))

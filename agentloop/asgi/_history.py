@@ -52,8 +52,8 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
                 messages.append(_result(message))
         elif isinstance(message, AssistantMessage):
             messages += _reply(f"message-{row.position}", message, pending)
-        elif message.source != "correction":
-            message_id = await _user_message_id(turns, row, message)
+        elif message.source in ("prompt", "steer"):
+            message_id = message.client_id or await _user_message_id(turns, row, message)
             messages.append(
                 {"id": message_id, "role": "user", "content": content_of(message.content)}
             )

@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from .._values import json
+from ._body import Body, TooLarge
 
 Json: TypeAlias = dict[str, Any]
 Scope: TypeAlias = MutableMapping[str, Any]
@@ -16,7 +17,7 @@ Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
 Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-_WRITE_BYTES = 64 * 1024
+_PIECE_BYTES = 64 * 1024
 
 
 class ClientGone(Exception):
@@ -38,6 +39,11 @@ class Refusal(Exception):
         self.status = status
         self.headers = headers or {}
         self.error = {"code": code, "message": message, "nextAction": next_action}
+
+
+def body_too_large(problem: str) -> Refusal:
+    remedy = "Send only the new message, with less in it. The server has the rest of the thread."
+    return Refusal(413, "body_too_large", problem, remedy)
 
 
 class _Headers(Mapping[str, str]):
@@ -106,10 +112,14 @@ class Exchange:
                 "Send the header Content-Type: application/json.",
             )
         try:
-            value = json.loads(await self._read_body(max_bytes))
+            body = await self._read_body(max_bytes)
+            value, may_have_surrogates = json.loads(body), b"\\ud" in body or b"\\uD" in body
+            del body
             if json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
                 raise ValueError
-            return json.loads(json.dumps(value))  # mends halves of surrogate pairs
+            return json.loads(json.dumps(value)) if may_have_surrogates else value  # mends halves
+        except TooLarge as error:
+            raise body_too_large(str(error)) from None
         except (ValueError, TypeError):
             raise Refusal(
                 400,
@@ -119,22 +129,18 @@ class Exchange:
             ) from None
 
     async def _read_body(self, max_bytes: int) -> bytearray:
-        body = bytearray()
+        body = Body(max_bytes)
         with trio.move_on_after(self._timeout):
             while True:
                 message = await self._receive()
                 if message["type"] == "http.disconnect":
                     raise ClientGone
-                body += message.get("body", b"")
-                if len(body) > max_bytes:
-                    raise Refusal(
-                        413,
-                        "body_too_large",
-                        f"The body is over {max_bytes:,} bytes.",
-                        "Send only the new message, or raise create_app(max_body_bytes=...).",
-                    )
+                data = message.get("body", b"")
+                for start in range(0, len(data), _PIECE_BYTES):  # a server may give it all at once
+                    body.add(data[start : start + _PIECE_BYTES])
+                    await trio.lowlevel.checkpoint()
                 if not message.get("more_body"):
-                    return body
+                    return body.take()
         raise Refusal(
             408,
             "body_too_slow",
@@ -157,8 +163,8 @@ class Exchange:
 
     async def write(self, data: bytes) -> None:
         # In pieces, so that the timeout tells a stalled client from a slow one.
-        for start in range(0, len(data), _WRITE_BYTES):
-            piece = data[start : start + _WRITE_BYTES]
+        for start in range(0, len(data), _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
             await self._deliver({"type": "http.response.body", "body": piece, "more_body": True})
 
     async def end(self) -> None:

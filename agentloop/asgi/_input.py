@@ -1,20 +1,21 @@
 """The little that is taken from a client's RunAgentInput. The rest of it is never believed."""
 
-import base64
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from .._values import json
 from .._values.errors import ToolError
-from .._values.messages import Content, FilePart, ImagePart, TextPart, text_of
+from .._values.messages import Content, text_of
 from .._values.pausing import Answer, Approve, Deny, PendingCall, Provide
 from ._callers import check_id, check_thread_id
 from ._http import Json, Refusal
+from ._parts import convert, read_parts, require_whole
+from ._shapes import result_id
 
-T = TypeVar("T")
-_MAX_TOOLS_BYTES = 256 * 1024  # they are stored with each turn
+_MAX_METADATA_BYTES = 64 * 1024  # the store's limit on a turn's metadata, which holds the tools
+_MAX_CONTEXT_BYTES = 256 * 1024
 
 
 class ClientMessage(msgspec.Struct, rename="camel"):
@@ -31,6 +32,11 @@ class ClientTool(msgspec.Struct):
     parameters: Json | None = None
 
 
+class ClientContext(msgspec.Struct):
+    description: str = ""
+    value: Any = ""
+
+
 class Resume(msgspec.Struct, rename="camel"):
     interrupt_id: str
     status: Literal["resolved", "cancelled"]
@@ -42,6 +48,7 @@ class RunInput(msgspec.Struct, rename="camel"):
     run_id: str
     messages: list[ClientMessage] = []
     tools: Annotated[list[ClientTool], msgspec.Meta(max_length=128)] | None = None
+    context: list[ClientContext] | None = None
     resume: list[Resume] | None = None
 
     @property
@@ -57,75 +64,50 @@ class _Approval(msgspec.Struct, forbid_unknown_fields=True):
     reason: str = ""
 
 
-class _Source(msgspec.Struct, rename="camel"):
-    type: str
-    value: str
-    mime_type: str = ""
-
-
-class _Part(msgspec.Struct):
-    type: Literal["text", "image", "document"]
-    text: str = ""
-    source: _Source | None = None
-
-
-def _convert(value: object, kind: type[T], what: str, remedy: str) -> T:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        message = f"{what} is not valid: {str(error)[:300]}."
-        raise Refusal(400, "invalid_request", message, remedy) from None
-
-
 def read_input(body: object) -> RunInput:
     remedy = "Send an AG-UI RunAgentInput, with threadId, runId and messages."
-    run = _convert(body, RunInput, "The body", remedy)
+    run = convert(body, RunInput, "The body", remedy)
     check_thread_id(run.thread_id)
     check_id("runId", run.run_id)
-    if len(json.dumps(run.tools)) > _MAX_TOOLS_BYTES:
-        raise Refusal(
-            413,
-            "tools_too_large",
-            f"The tools are over {_MAX_TOOLS_BYTES:,} bytes.",
-            "Send fewer tools, or shorter schemas.",
-        )
+    for name, most in (("tools", _MAX_METADATA_BYTES), ("context", _MAX_CONTEXT_BYTES)):
+        if len(encoded := json.dumps(getattr(run, name))) > most:
+            problem = f"The request has over {most:,} bytes of {name}."
+            raise Refusal(
+                413, f"{name}_too_large", problem, f"Send fewer or shorter {name} entries."
+            )
+        require_whole(encoded.decode())
     return run
 
 
+def require_storable(callers: Mapping[str, Any], ours: Json) -> None:
+    """Refuse a turn whose metadata the client has made too large. The server's own is its fault."""
+    if len(json.dumps(callers)) <= _MAX_METADATA_BYTES < len(json.dumps({**callers, **ours})):
+        problem = f"The tools, with the run's ids, are over {_MAX_METADATA_BYTES:,} bytes."
+        raise Refusal(413, "tools_too_large", problem, "Send fewer tools, or shorter schemas.")
+
+
 def read_content(message: ClientMessage) -> list[Content]:
-    if isinstance(message.content, str):
-        return [TextPart(message.content)]
-    remedy = "Set content to a string, or a list of text, image and document parts."
-    parts = _convert(message.content, list[_Part], "A message's content", remedy)
-    return [TextPart(part.text) if part.type == "text" else _read_media(part) for part in parts]
+    return read_parts(message.content)
 
 
-def _read_media(part: _Part) -> Content:
-    kind = ImagePart if part.type == "image" else FilePart
-    try:
-        if part.source is not None and part.source.type == "data":
-            data = base64.b64decode("".join(part.source.value.split()), validate=True)
-            if data:
-                return kind(data, part.source.mime_type)
-    except ValueError:
-        pass
-    raise Refusal(
-        400,
-        "invalid_request",
-        f"The {part.type} is not base64 data with a media type. URLs are never fetched.",
-        'Set its source to {"type": "data", "value": BASE64, "mimeType": "image/png"} or the like.',
-    )
+def result_ids_of(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, str]:
+    """For each call that the client has answered itself, the id of its own tool message."""
+    its_own = {call.id for call in pending if call.kind == "client"}
+    return {
+        call_id: message.id[:256] or result_id(call_id)
+        for message in run.messages
+        if message.role == "tool" and (call_id := message.tool_call_id or "") in its_own
+    }
 
 
 def read_answers(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, Answer]:
     """The answers to what the store says is pending."""
     kinds = {call.id: call.kind for call in pending}
     answers: dict[str, Answer] = {}
-    for message in run.messages:
-        if message.role == "tool" and kinds.get(call_id := message.tool_call_id or "") == "client":
-            content = [] if message.content is None else read_content(message)
-            failure = None if message.error is None else message.error or text_of(content)
-            answers[call_id] = Provide((content or "") if failure is None else ToolError(failure))
+    results = {each.tool_call_id or "": each for each in run.messages if each.role == "tool"}
+    for call_id, message in results.items():
+        if kinds.get(call_id) == "client":
+            answers[call_id] = _read_result(message)
     for entry in run.resume or ():
         if kinds.pop(entry.interrupt_id, None) != "approval":
             raise Refusal(
@@ -138,9 +120,19 @@ def read_answers(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, Ans
     return answers
 
 
+def _read_result(message: ClientMessage) -> Answer:
+    content = [] if message.content is None else read_content(message)
+    if message.error is None:
+        return Provide(content or "")
+    # What a tool did before it failed matters too. A reloaded message has one text in both.
+    texts = dict.fromkeys(filter(None, [message.error, text_of(content)]))
+    return Provide(ToolError("\n\n".join(texts)))
+
+
 def _read_approval(entry: Resume) -> Answer:
     if entry.status == "cancelled":
         return Deny()
     remedy = 'Set payload to {"approved": true} or {"approved": false}; "arguments" is optional.'
-    approval = _convert(entry.payload, _Approval, "The approval", remedy)
+    approval = convert(entry.payload, _Approval, "The approval", remedy)
+    require_whole(json.dumps(approval).decode())
     return Approve(approval.arguments) if approval.approved else Deny(approval.reason)

@@ -35,10 +35,15 @@ def content_of(parts: Sequence[Content]) -> str | list[Json]:
 def _part(part: Content) -> Json:
     if isinstance(part, TextPart):
         return {"type": "text", "text": part.text}
-    value = base64.b64encode(part.data).decode()
+    source = {"type": "data", "value": base64.b64encode(part.data).decode()}
+    if isinstance(part, ImagePart):
+        return {"type": "image", "source": {**source, "mimeType": part.media_type}}
+    family = part.media_type.partition("/")[0]
+    charset = f"; charset={part.charset}" if part.charset else ""
     return {
-        "type": "image" if isinstance(part, ImagePart) else "document",
-        "source": {"type": "data", "value": value, "mimeType": part.media_type},
+        "type": family if family in ("audio", "video") else "document",
+        "source": {**source, "mimeType": part.media_type + charset},
+        **({"metadata": {"filename": part.name}} if part.name else {}),
     }
 
 

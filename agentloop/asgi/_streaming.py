@@ -49,7 +49,9 @@ async def stream(
                 nursery.start_soon(watch)
                 nursery.start_soon(send_comments)
                 async for event in events:
-                    if data := framer.feed(event):
+                    data = framer.feed(event)
+                    del event  # it may hold a whole reply, and the client may stall
+                    if data:
                         await write(data)
                 async with writing:  # so that no comment is cut in half
                     nursery.cancel_scope.cancel()

@@ -6,7 +6,7 @@ from typing import Any
 from .._values import events as ours
 from .._values import json
 from .._values.history import interrupted
-from .._values.messages import Content, ToolCall
+from .._values.messages import Content, TextPart, ToolCall
 from .._values.pausing import nested_id
 from ._http import Json
 from ._shapes import (
@@ -18,6 +18,8 @@ from ._shapes import (
     result_of,
     usage_of,
 )
+
+_VOID = (TextPart("Not run: the reply that made this call was cut short."),)
 
 
 def _custom(name: str, /, **value: object) -> Json:
@@ -48,6 +50,7 @@ class Translator:
         self._open_calls: list[str] = []
         self._open_reasoning: str | None = None
         self._is_text_open = False
+        self._unstarted: dict[str, None] = {}  # shown, but neither begun nor answered
         self._running: dict[str, str] = {}
         self._paused: dict[str, str] = {}  # no longer running, since their sub-agents paused
         self._children: dict[str, Translator] = {}
@@ -69,9 +72,11 @@ class Translator:
                 yield from self._close_step()
             case ours.Retrying():
                 yield from self._close_reply()
+                void_ids = [result_id(call_id) for call_id in self._unstarted]
+                yield from self._void_calls()
                 yield _custom(
                     "retrying",
-                    messageIds=[self._message_id, *self._message_ids],
+                    messageIds=[self._message_id, *self._message_ids, *void_ids],
                     toolCallIds=list(self._call_ids),
                     attempt=event.attempt,
                     delay=event.delay,
@@ -84,6 +89,7 @@ class Translator:
                 yield from self._close_reply()
                 call_id = self._id_of(event)
                 self._running[call_id] = event.name
+                self._unstarted.pop(call_id, None)
                 if self._resumed_in and not event.step:
                     self.shown_by_top.add(call_id)
                 yield _custom(
@@ -126,6 +132,7 @@ class Translator:
                 yield from self._announce(call.id, call.name, call.arguments)
         if end.status == "paused":
             self._paused.clear()
+            self._unstarted.clear()
         yield from self.abandon()
 
     def _begin_reply(self, seq: int) -> None:
@@ -155,7 +162,7 @@ class Translator:
         call_id = self._call_prefix + call_id
         yield from self._close_reasoning()
         if call_id not in self._call_ids:
-            self._call_ids[call_id] = None
+            self._call_ids[call_id] = self._unstarted[call_id] = None
             self._open_calls.append(call_id)
             yield {
                 "type": "TOOL_CALL_START",
@@ -172,6 +179,7 @@ class Translator:
             yield from self._call(call_id, name, json.dumps(arguments).decode())
 
     def _result(self, call_id: str, status: str, content: tuple[Content, ...]) -> Json:
+        self._unstarted.pop(call_id, None)
         self._running.pop(call_id, None)
         self._paused.pop(call_id, None)  # a tool may open a turn by hand, and outlast its pause
         result = result_of(call_id, status, content)
@@ -234,6 +242,12 @@ class Translator:
         """Close everything, even the calls whose sub-agents paused: they will not go on."""
         self._running |= self._paused
         yield from self._close_step()
+        yield from self._void_calls()
+
+    def _void_calls(self) -> Iterator[Json]:
+        """Answer the calls that will never run. A client takes any without a result as pending."""
+        for call_id in list(self._unstarted):
+            yield self._result(call_id, "not_run", _VOID)
 
     def _attributed(self, run_id: str, events: Iterator[Json]) -> Iterator[Json]:
         for event in events:

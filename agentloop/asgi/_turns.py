@@ -9,12 +9,22 @@ import msgspec
 
 from .._tools.definition import client_tool
 from .._turn.agent import Agent, team_of
+from .._turn.transcript import Prompts
 from .._values.errors import AgentloopError, ConfigError, GuardError
 from .._values.log import logger
+from .._values.messages import Content
 from .._values.pausing import PendingCall, is_nested
 from ._callers import Thread, check_id
 from ._http import Json, Refusal
-from ._input import ClientTool, RunInput, read_answers, read_content
+from ._input import (
+    ClientTool,
+    RunInput,
+    read_answers,
+    read_content,
+    require_storable,
+    result_ids_of,
+)
+from ._prompts import prompts_for_answers, prompts_for_message
 
 if TYPE_CHECKING:
     from ..store import Store, TurnRecord
@@ -125,7 +135,7 @@ class ThreadTurns:
         run: RunInput,
         latest: "TurnRecord | None",
         turn_id: str,
-        prompt: object = None,
+        prompt: list[Content] | None = None,
         message_id: str | None = None,
     ) -> "TurnRecord":
         if latest is not None and latest.status in ("queued", "running") and latest.id != turn_id:
@@ -146,7 +156,14 @@ class ThreadTurns:
         calls = [call.id for call in pending]
         if prompt:  # then only the answered calls go on, with the calls that they are inside
             calls = [x for x in calls if any(y == x or is_nested(y, x) for y in answers)]
+        prompts: Prompts | None
+        if prompt is not None and message_id:
+            prompts, said = await prompts_for_message(self.store, latest, run, prompt, message_id)
+        else:
+            prompts, said = prompts_for_answers(self.agent, latest, run, pending, answers)
         notes = {
+            **said,
+            "result_ids": result_ids_of(run, pending),
             "run_id": run.run_id,
             "message_id": message_id,
             "tools": msgspec.to_builtins(tools),
@@ -154,10 +171,11 @@ class ThreadTurns:
             "calls": calls,
         }
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
+        require_storable(caller.metadata or {}, ours)
         try:
             await self.scheduler.start_turn(
                 self._agent_with(tools),
-                prompt,
+                prompts,
                 deps=caller.deps,
                 answers=answers,
                 turn_id=turn_id,

@@ -135,7 +135,7 @@ async def test_callers_cannot_reach_each_other(tmp_path):
 
 async def test_bad_requests_name_their_cause(tmp_path):
     """Each is refused as JSON, and stores nothing."""
-    linked = {"type": "image", "source": {"type": "url", "value": "http://127.0.0.1/a.png"}}
+    broken = {"type": "image", "source": {"type": "data", "value": "?", "mimeType": "image/png"}}
     async with serving(Agent(ScriptedModel()), tmp_path, max_body_bytes=5000) as client:
         for body, expected in [
             ("{", (400, "invalid_json")),
@@ -145,7 +145,7 @@ async def test_bad_requests_name_their_cause(tmp_path):
             (say(thread="."), (400, "invalid_request")),
             (say(thread=".."), (400, "invalid_request")),
             (say(7), (400, "invalid_request")),
-            (say([linked]), (400, "invalid_request")),
+            (say([broken]), (400, "invalid_request")),
             (say(" "), (400, "empty_prompt")),
             (say(tools=[{"name": "no spaces"}]), (400, "invalid_tool")),
             (say("x" * 5000), (413, "body_too_large")),
