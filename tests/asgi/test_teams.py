@@ -90,7 +90,7 @@ async def test_a_sub_agents_client_tool_and_a_partial_answer(tmp_path):
         assert events[-1]["outcome"]["pendingToolCallIds"] == ["o/a"]
         answer = {"id": "x", "role": "tool", "toolCallId": "o/a", "content": "Oslo"}
         events = await post(client, say(run="r3") | {"messages": [answer]})
-        assert results(events) == {"o/a": "ok", "o": "ok"}
+        assert results(events) == {"o": "ok"}  # the client has its own
 
 
 @pytest.mark.parametrize("is_stopped", [False, True])

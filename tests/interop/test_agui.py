@@ -113,6 +113,22 @@ async def test_interrupt_and_resume(node, node_modules, tmp_path):
     assert [message["content"] for message in messages[-2:]] == ["paid 9", "Done."]
 
 
+async def test_client_tool_context_and_two_messages(node, node_modules, tmp_path):
+    """The client ends with what the store shows: its result once, both messages and no context."""
+    script = (
+        AG_UI
+        % """agent.addMessage({ id: "m2", role: "user", content: "Teal or red?" });
+    const tools = [{ name: "pick", description: "Pick.", parameters: { type: "object" } }];
+    await run({ tools, context: [{ description: "Page", value: "walls" }] });
+    agent.addMessage({ id: "m3", role: "tool", toolCallId: "c", content: "teal" });
+    await run({ tools, context: [{ description: "Page", value: "doors" }] });"""
+    )
+    replies = Call("pick", id="c"), "Done."
+    _, messages, stored = await drive(node, node_modules, tmp_path, script, *replies)
+    assert essence(messages) == essence(stored)
+    assert [each.get("content") for each in stored] == ["Hi", "Teal or red?", None, "teal", "Done."]
+
+
 async def test_tanstack_tool_turn(node, node_modules, tmp_path):
     """TanStack's client completes a tool turn, and then another turn."""
     replies = Call("search", {"query": "a"}), "Done.", "Still here."
