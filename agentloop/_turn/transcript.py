@@ -21,6 +21,7 @@ from .._values.messages import (
     Content,
     Message,
     Prompt,
+    Prompts,
     TextPart,
     ToolCall,
     ToolResultMessage,
@@ -42,13 +43,6 @@ def user_message(prompt: Prompt) -> UserMessage:
             "a turn's result.messages.",
         )
     return _require_content(UserMessage(prompt))
-
-
-@attrs.frozen
-class Prompts:
-    """Given as a turn's prompt, whole messages that it starts with. Only the web app has these."""
-
-    messages: tuple[UserMessage, ...]
 
 
 def first_messages(prompt: Prompt | Prompts | None) -> list[UserMessage]:

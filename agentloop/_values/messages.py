@@ -236,6 +236,13 @@ class UserMessage:
 
 
 @attrs.frozen
+class Prompts:
+    """Given as a turn's prompt, whole messages that it starts with. Only the web app has these."""
+
+    messages: tuple[UserMessage, ...]
+
+
+@attrs.frozen
 class AssistantMessage:
     """One reply of a model.
 

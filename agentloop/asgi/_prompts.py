@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from .._tools.tools import subagent_of
 from .._turn.agent import Agent, team_of
-from .._turn.transcript import Prompts
 from .._values import json
-from .._values.messages import Content, TextPart, UserMessage
+from .._values.messages import Content, Prompts, TextPart, UserMessage
 from .._values.pausing import Answer, PendingCall
 from ._callers import check_id
 from ._http import Json, Refusal

@@ -9,10 +9,9 @@ import msgspec
 
 from .._tools.definition import client_tool
 from .._turn.agent import Agent, team_of
-from .._turn.transcript import Prompts
 from .._values.errors import AgentloopError, ConfigError, GuardError
 from .._values.log import logger
-from .._values.messages import Content
+from .._values.messages import Content, Prompts
 from .._values.pausing import PendingCall, is_nested
 from ._callers import Thread, check_id
 from ._http import Json, Refusal
