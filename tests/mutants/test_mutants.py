@@ -1,5 +1,6 @@
 """The promise test can fail: each promise's check catches a fault planted in the source."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -133,4 +134,5 @@ def test_the_promise_catches_the_fault(mutant, tmp_path):
 
     assert run.returncode, "The mutant survived. Strengthen tests/promises."
     assert f", in {mutant.promise}\n" in run.stderr, run.stderr
-    assert "\nAssertionError" in run.stderr, run.stderr
+    # Hypothesis puts it in a group if the fault shows in only some orders of the tasks.
+    assert re.search(r"^[ |]*AssertionError", run.stderr, re.MULTILINE), run.stderr

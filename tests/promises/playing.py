@@ -70,7 +70,8 @@ class Play(trio.abc.Instrument):
 
     second = 1
     cancelled = trio.Cancelled
-    shielded = staticmethod(lambda: trio.CancelScope(shield=True))
+    # With an end, so that a clean-up that is stuck fails `reaped` and does not hang the test.
+    shielded = staticmethod(lambda: trio.move_on_after(10**5, shield=True))
     now = staticmethod(trio.current_time)
 
     def __init__(self, scenario, interrupt_at=None):
