@@ -11,7 +11,7 @@ from .._tools.context import ToolContext, forbid_events
 from .._tools.results import to_content
 from .._tools.tools import Tool, can_pause, read_arguments, subagent_of
 from .._values.errors import ConfigError, ToolError
-from .._values.history import find_open_calls, unfinished
+from .._values.history import DENIED, find_open_calls, unfinished
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
@@ -121,8 +121,8 @@ def _apply(
         return
     value: object
     if isinstance(answer, Deny):
-        effect = " after it began, and may have had effects" if has_begun else ", so it was not run"
-        value = ToolError(f"This call was denied{effect}. {answer.reason}".strip())
+        late = "This call was denied after it began, and may have had effects."
+        value = ToolError(f"{late if has_begun else DENIED} {answer.reason}".strip())
     elif isinstance(answer, Provide) and on_client:
         value = answer.value
     else:

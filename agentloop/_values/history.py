@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from .errors import HistoryError
-from .messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+from .messages import AssistantMessage, Content, Message, ToolCall, ToolResultMessage, text_of
+
+DENIED = "This call was denied, so it was not run."
 
 _REMEDY = (
     "Pass a turn's result.messages whole, or cut it only just before a UserMessage, "
@@ -67,6 +69,11 @@ def interrupted(call: ToolCall) -> ToolResultMessage:
         "This call was interrupted and may have had effects. Check before repeating it.",
         status="interrupted",
     )
+
+
+def was_denied(status: str, content: Sequence[Content]) -> bool:
+    """Whether this result is a `Deny`'s, which histories and journals hold as an error."""
+    return status == "error" and text_of(content).startswith(DENIED)
 
 
 def without_subagents(reply: AssistantMessage) -> AssistantMessage:

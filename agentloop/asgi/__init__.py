@@ -3,5 +3,6 @@
 from ._app import Authenticate, create_app
 from ._callers import Caller
 from ._http import HTTPRequest
+from ._rules import MayAnswer
 
-__all__ = ["Authenticate", "Caller", "HTTPRequest", "create_app"]
+__all__ = ["Authenticate", "Caller", "HTTPRequest", "MayAnswer", "create_app"]

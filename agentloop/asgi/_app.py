@@ -17,11 +17,14 @@ from .._values.limits import require_count, require_seconds
 from .._values.log import logger
 from ._callers import ANONYMOUS, Caller, Thread, check_thread_id
 from ._frames import EventId, Framer, frame, unknown_event_id
-from ._history import read_page
+from ._history import read_page, state_of
 from ._http import App, ClientGone, Exchange, HTTPRequest, Receive, Refusal, Scope, Send
 from ._input import read_input
+from ._notes import notes_of
+from ._rules import MayAnswer, Rules
 from ._streaming import stream
-from ._turns import ThreadTurns, Turns, notes_of, store_of, thread_busy
+from ._threads import list_threads
+from ._turns import ThreadTurns, Turns, store_of, thread_busy
 
 if TYPE_CHECKING:
     from ..store import TurnRecord
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
 Authenticate: TypeAlias = Callable[[HTTPRequest], Awaitable[Caller | None]]
 """`create_app`'s `authenticate`: gives a request's `Caller`, or `None` to refuse it."""
 
-_ROUTE = re.compile(r"/|/threads/(.+)/(events|stop|messages)", re.DOTALL)
+_THREAD_ROUTE = re.compile(r"/threads/(.+)/(events|stop|messages|turn)", re.DOTALL)
 
 
 def create_app(
@@ -37,6 +40,9 @@ def create_app(
     *,
     scheduler: Turns | Callable[[], Turns],
     authenticate: Authenticate | None = None,
+    allow_edits: bool = False,
+    may_answer: MayAnswer | None = None,
+    max_turns_per_caller: int | None = None,
     stop_on_disconnect: bool = False,
     max_body_bytes: int = 16 * 2**20,
     keep_alive: float = 15,
@@ -50,6 +56,11 @@ def create_app(
             each request.
         authenticate: Gives a request's `Caller`, or `None` to refuse it. Without it, everyone is
             the same caller.
+        allow_edits: A message that the thread holds, sent under a new `runId`, replaces that
+            message and all after it.
+        may_answer: Asked about each answer to a pending call. One false refuses them all.
+        max_turns_per_caller: Running and queued turns past which a caller is refused. By default
+            a fifth of the scheduler's `max_turns`, and no limit for `"anonymous"`.
         stop_on_disconnect: Stop a turn when the client that posted it goes away.
         max_body_bytes: The largest request body.
         keep_alive: Seconds of silence after which a stream gets a comment.
@@ -68,6 +79,11 @@ def create_app(
         agent,
         scheduler,
         authenticate,
+        Rules(
+            allow_edits=allow_edits,
+            may_answer=may_answer,
+            max_turns_per_caller=max_turns_per_caller,
+        ),
         stop_on_disconnect,
         max_body_bytes,
         keep_alive,
@@ -80,6 +96,7 @@ class _App:
     agent: Agent[Any, Any]
     scheduler: Turns | Callable[[], Turns]
     authenticate: Authenticate | None
+    rules: Rules
     stop_on_disconnect: bool
     max_body_bytes: int
     keep_alive: float
@@ -111,23 +128,25 @@ class _App:
 
     async def _route(self, exchange: Exchange) -> None:
         request = exchange.request
-        if not (route := _ROUTE.fullmatch(request.path)):
-            remedy = "Use POST /, or /threads/{threadId}/ with events, messages or stop."
-            raise Refusal(404, "not_found", "There is no such route.", remedy)
-        thread_id, action = route.groups()
-        method = "GET" if action in ("events", "messages") else "POST"
-        if request.method != method:
-            problem = f"This route takes only {method}."
-            raise Refusal(405, "method_not_allowed", problem, f"Use {method}.", {"allow": method})
+        action, thread_id = _read_route(request)
         caller = await self._identify(request)
-        if action is None:
+        if action == "run":
             return await self._run(exchange, caller)
+        if action == "list":
+            store = store_of(self._scheduler())
+            return await exchange.send_json(await list_threads(store, caller, request.query))
         turns = self._turns(caller, check_thread_id(thread_id))
         if action == "messages":
             return await exchange.send_json(await read_page(turns, request.query))
+        if action == "turn":
+            return await exchange.send_json(state_of(await turns.latest()))
+        if action == "delete":
+            if not await turns.store.delete_conversation(turns.thread.conversation_id):
+                raise _unknown_thread()
+            await exchange.begin(204, {})
+            return await exchange.end()
         if (latest := await turns.latest()) is None:
-            remedy = "Check threadId, or start the thread with POST /."
-            raise Refusal(404, "unknown_thread", "You have no such thread.", remedy)
+            raise _unknown_thread()
         if action == "stop":
             return await exchange.send_json({"stopped": await turns.stop(latest.id, "user")})
         return await self._rejoin(exchange, turns, latest)
@@ -152,8 +171,10 @@ class _App:
         return caller
 
     def _turns(self, caller: Caller, thread_id: str) -> ThreadTurns:
-        scheduler = self.scheduler() if callable(self.scheduler) else self.scheduler
-        return ThreadTurns(self.agent, scheduler, Thread(caller, thread_id))
+        return ThreadTurns(self.agent, self._scheduler(), Thread(caller, thread_id), self.rules)
+
+    def _scheduler(self) -> Turns:
+        return self.scheduler() if callable(self.scheduler) else self.scheduler
 
     async def _run(self, exchange: Exchange, caller: Caller) -> None:
         run = read_input(await exchange.read_json(self.max_body_bytes))
@@ -208,6 +229,33 @@ class _App:
             return await stream(
                 exchange, events, framer, keep_alive=self.keep_alive, when_quiet=revive
             )
+
+
+def _read_route(request: HTTPRequest) -> tuple[str, str]:
+    """What is asked for, and of which thread if the path names one."""
+    path, thread_id = request.path, ""
+    if request.method == "DELETE" and path.startswith("/threads/"):
+        return "delete", path.removeprefix("/threads/")
+    if route := _THREAD_ROUTE.fullmatch(path):
+        thread_id, action = route.groups()
+    elif path in ("/", "/threads"):
+        action = "run" if path == "/" else "list"
+    else:
+        remedy = (
+            "Use POST /, GET /threads, DELETE /threads/{threadId}, "
+            "or /threads/{threadId}/ with events, messages, turn or stop."
+        )
+        raise Refusal(404, "not_found", "There is no such route.", remedy)
+    method = "POST" if action in ("run", "stop") else "GET"
+    if request.method != method:
+        problem = f"This route takes only {method}."
+        raise Refusal(405, "method_not_allowed", problem, f"Use {method}.", {"allow": method})
+    return action, thread_id
+
+
+def _unknown_thread() -> Refusal:
+    remedy = "Check threadId, or start the thread with POST /."
+    return Refusal(404, "unknown_thread", "You have no such thread.", remedy)
 
 
 def _last_seen(request: HTTPRequest) -> EventId | None:

@@ -58,6 +58,15 @@ def check_thread_id(value: str) -> str:
     return check_id("threadId", value)
 
 
+def prefix_of(caller: Caller) -> str:
+    """How the ids of this caller's conversations begin, and nobody else's."""
+    # Quoting leaves no "/" or "#" in the owner, so no two threads share a name.
+    owner = quote(caller.id, safe="@", errors="surrogatepass")
+    if len(owner) >= MAX_ID_LENGTH:
+        owner = "#" + hashlib.sha256(owner.encode()).hexdigest()
+    return f"{owner}/"
+
+
 @attrs.frozen
 class Thread:
     """One caller's thread. Every id that goes to the store is made here."""
@@ -67,11 +76,7 @@ class Thread:
 
     @property
     def conversation_id(self) -> str:
-        # Quoting leaves no "/" or "#" in the owner, so no two threads share a name.
-        owner = quote(self.caller.id, safe="@", errors="surrogatepass")
-        if len(owner) >= MAX_ID_LENGTH:
-            owner = "#" + hashlib.sha256(owner.encode()).hexdigest()
-        return f"{owner}/{self.id}"
+        return prefix_of(self.caller) + self.id
 
     def turn_id(self, *request: object) -> str:
         """The same for the same request, so that the store itself refuses a second copy."""

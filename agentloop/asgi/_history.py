@@ -1,5 +1,6 @@
 """A page of a thread's messages, ending exactly where the live turn's stream begins."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -7,61 +8,71 @@ from typing import TYPE_CHECKING
 from .._values import json
 from .._values.messages import AssistantMessage, ReasoningPart, ToolResultMessage, UserMessage
 from .._values.pausing import PendingCall, is_nested
+from ._edits import PAGE_BYTES, id_at
+from ._endings import endings_between
 from ._frames import EventId
-from ._http import Json, Refusal
+from ._http import Json
+from ._notes import notes_of
 from ._shapes import client_calls_of, content_of, failure_of, interrupts_of, result_id, result_of
-from ._turns import ThreadTurns, notes_of, pending_of
+from ._threads import invalid_page, read_limit
+from ._turns import ThreadTurns, pending_of
 
 if TYPE_CHECKING:
     from ..store import StoredMessage, TurnRecord
 
-_MAX_LIMIT = 1000
-
 
 async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
-    cursor, limit = query.get("cursor", "0"), query.get("limit", "100")
-    if not (re.fullmatch(r"[0-9]{1,15}", cursor) and re.fullmatch(r"[1-9][0-9]{0,14}", limit)):
-        raise Refusal(
-            400,
-            "invalid_request",
-            "cursor or limit is not valid.",
-            "Set cursor to the last page's nextCursor, and limit to a whole number above 0.",
-        )
-    store, conversation = turns.store, turns.thread.conversation_id
+    cursor, limit = query.get("cursor", "0"), read_limit(query, 100)
+    if not re.fullmatch(r"[0-9]{1,15}", cursor):
+        raise invalid_page()
+    store, after = turns.store, int(cursor)
     latest = await turns.latest()
     while True:
-        size = min(int(limit), _MAX_LIMIT)
-        rows = await store.read_messages(conversation, after=int(cursor), limit=size)
-        has_more = bool(
-            rows and await store.read_messages(conversation, after=rows[-1].position, limit=1)
-        )
+        rows, following = await _read_rows(turns, after, limit)
         before, latest = latest, await turns.latest()
         if _phase(before) == _phase(latest):  # else a turn began or ended meanwhile
             break
-    live = latest if latest and latest.outcome is None else None
+    if latest is None:
+        return {"messages": [], "endings": [], "nextCursor": None, **state_of(None)}
+    live = latest if latest.outcome is None else None
     streamed_calls = notes_of(live)["calls"] if live else ()
     pending = await _resumed_calls(turns, live) if live else pending_of(latest)
     messages: list[Json] = []
-    for row in rows:
-        message = row.message
-        if live and row.turn_id == live.id and _is_streamed(message):
-            has_more = False
+    endings: list[Json] = []
+    author: TurnRecord | None = None  # of the row before
+    next_cursor = None
+    for row in [*rows, following]:
+        previous = author
+        if row is None or author is None or author.id != row.turn_id:
+            author = await store.get_turn(row.turn_id) if row else None
+        if previous or not after:  # else they were on the page before
+            place = {"afterMessageId": messages[-1]["id"] if messages else None}
+            endings += [x | place for x in await endings_between(store, latest, previous, author)]
+        if row is None or (live and row.turn_id == live.id and _is_streamed(row.message)):
             break
-        if isinstance(message, ToolResultMessage):
-            if message.call_id not in streamed_calls:
-                messages.append(_result(message))
-        elif isinstance(message, AssistantMessage):
-            messages += _reply(f"message-{row.position}", message, pending)
-        elif message.source in ("prompt", "steer"):
-            message_id = message.client_id or await _user_message_id(turns, row, message)
-            messages.append(
-                {"id": message_id, "role": "user", "content": content_of(message.content)}
-            )
-    return {
-        "messages": messages,
-        "nextCursor": str(rows[-1].position) if has_more else None,
-        "turn": latest and _describe(latest),
-    }
+        if row is following:
+            next_cursor = str(rows[-1].position)
+        elif getattr(row.message, "call_id", None) not in streamed_calls:
+            messages += _shown(row, author, pending)
+    return {"messages": messages, "endings": endings, "nextCursor": next_cursor, **state_of(latest)}
+
+
+def state_of(latest: "TurnRecord | None") -> Json:
+    if latest is None:
+        return {"version": None, "turn": None}
+    state = [latest.id, latest.started_at, latest.status, latest.is_stopping]
+    version = hashlib.sha256(json.dumps(state)).hexdigest()[:16]
+    return {"version": version, "turn": _describe(latest)}
+
+
+async def _read_rows(
+    turns: ThreadTurns, after: int, limit: int
+) -> tuple[list["StoredMessage"], "StoredMessage | None"]:
+    """A page's rows, and the one that follows them."""
+    read, conversation = turns.store.read_messages, turns.thread.conversation_id
+    if not (rows := await read(conversation, after=after, limit=limit, max_bytes=PAGE_BYTES)):
+        return [], None
+    return rows, next(iter(await read(conversation, after=rows[-1].position, limit=1)), None)
 
 
 async def _resumed_calls(turns: ThreadTurns, live: "TurnRecord") -> Sequence[PendingCall]:
@@ -83,10 +94,23 @@ def _is_streamed(message: object) -> bool:
     return isinstance(message, AssistantMessage)
 
 
-async def _user_message_id(turns: ThreadTurns, row: "StoredMessage", message: UserMessage) -> str:
-    """The client's own id, so that sending the message back is not taken for a new one."""
-    record = await turns.store.get_turn(row.turn_id) if message.source == "prompt" else None
-    return (notes_of(record)["message_id"] if record else None) or f"message-{row.position}"
+def _shown(
+    row: "StoredMessage", author: "TurnRecord | None", pending: Sequence[PendingCall]
+) -> Iterator[Json]:
+    message = row.message
+    if isinstance(message, ToolResultMessage):
+        yield _result(message)
+    elif isinstance(message, AssistantMessage):
+        yield from _reply(id_at(row.position), message, pending)
+    elif message.source in ("prompt", "steer"):
+        # The client's own id, so that sending the message back is not taken for a new one.
+        own_id = notes_of(author)["message_id"] if author and message.source == "prompt" else None
+        content = content_of(message.content)
+        yield {
+            "id": message.client_id or own_id or id_at(row.position),
+            "role": "user",
+            "content": content,
+        }
 
 
 def _result(message: ToolResultMessage) -> Json:
@@ -121,6 +145,10 @@ def _describe(record: "TurnRecord") -> Json:
     return {
         "runId": notes_of(record)["run_id"],
         "status": record.status,
+        # A queued turn that has events has lost the worker that ran it.
+        "isResuming": record.status == "interrupted"
+        or (record.status == "queued" and record.last_seq > 0),
+        "isStopping": record.is_stopping,
         "interrupts": interrupts_of(pending_of(record)),
         "pendingToolCallIds": client_calls_of(pending_of(record)),
         "lastEventId": None if outcome else str(EventId(record.number)),

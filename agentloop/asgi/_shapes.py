@@ -4,6 +4,7 @@ import base64
 from collections.abc import Sequence
 
 from .._values.errors import GuardError
+from .._values.history import was_denied
 from .._values.messages import Content, ImagePart, TextPart, text_of
 from .._values.pausing import PendingCall
 from .._values.results import ErrorInfo
@@ -52,7 +53,7 @@ def result_of(call_id: str, status: str, parts: Sequence[Content]) -> Json:
         "role": "tool",
         "toolCallId": call_id,
         "content": content_of(parts),
-        "metadata": {"status": status},
+        "metadata": {"status": status} | ({"denied": True} if was_denied(status, parts) else {}),
     }
 
 

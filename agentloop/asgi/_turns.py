@@ -14,6 +14,7 @@ from .._values.log import logger
 from .._values.messages import Content, Prompts
 from .._values.pausing import PendingCall, is_nested
 from ._callers import Thread, check_id
+from ._edits import HeldMessage, find_message
 from ._http import Json, Refusal
 from ._input import (
     ClientTool,
@@ -23,7 +24,9 @@ from ._input import (
     require_storable,
     result_ids_of,
 )
+from ._notes import notes_of
 from ._prompts import prompts_for_answers, prompts_for_message
+from ._rules import Rules
 
 if TYPE_CHECKING:
     from ..store import Store, TurnRecord
@@ -46,6 +49,7 @@ class Turns(Protocol):
         turn_id: str,
         conversation_id: str,
         metadata: Json,
+        keep: int | None = None,
     ) -> object: ...
 
     async def resume_turn(
@@ -62,12 +66,6 @@ def store_of(scheduler: Turns) -> "Store":
             next_action="Open it with open_scheduler(store=...), from agentloop.store.open_store.",
         )
     return scheduler.store
-
-
-def notes_of(record: "TurnRecord") -> Json:
-    """What the app stored about the request. A turn that other code started has the defaults."""
-    defaults: Json = {"run_id": record.id, "message_id": None, "tools": [], "calls": []}
-    return {**defaults, **record.metadata.get("ag_ui", {})}
 
 
 def pending_of(record: "TurnRecord | None") -> Sequence[PendingCall]:
@@ -92,6 +90,7 @@ class ThreadTurns:
     agent: Agent[Any, Any]
     scheduler: Turns
     thread: Thread
+    rules: Rules
 
     @property
     def store(self) -> "Store":
@@ -104,12 +103,24 @@ class ThreadTurns:
         """Start what the request asks for, unless an earlier copy of it already has."""
         # Read first: a copy that starts after this is then found by its id, not taken for another.
         latest = await self.latest()
-        last, asked = run.last_message, None
+        last, asked, held = run.last_message, None, None
         if last is not None and last.role == "user":
             prompt = read_content(last)
             message_id = check_id("The message's id", last.id or run.run_id)
             turn_id = self.thread.turn_id("message", message_id, prompt)
-            if (asked := await self.store.get_turn(turn_id)) is None:
+            asked = await self.store.get_turn(turn_id)
+            if self.rules.allow_edits and latest is not None:
+                held = await find_message(self.store, latest, message_id)
+                edit = (
+                    None
+                    if run.resume
+                    else await self._edit(run, latest, prompt, message_id, held, asked)
+                )
+                if edit is not None:
+                    return edit
+                if held and self._was_sent_as(held.turn, prompt):
+                    asked = held.turn
+            if asked is None:
                 return await self._start(run, latest, turn_id, prompt, message_id)
         resumed = sorted(entry.interrupt_id for entry in run.resume or ())
         turn_id = self.thread.turn_id("run", run.run_id, resumed, last and last.tool_call_id)
@@ -120,7 +131,7 @@ class ThreadTurns:
         if (
             latest is not None
             and latest.status in ("failed", "stopped")
-            and notes_of(latest)["message_id"] == message_id
+            and (notes_of(latest)["message_id"] == message_id or (held and held.is_last))
             and notes_of(latest)["run_id"] != run.run_id
             and not resumed
         ):
@@ -129,6 +140,47 @@ class ThreadTurns:
             return await self._start(run, latest, turn_id, None, message_id)  # "try again"
         return asked
 
+    async def _edit(
+        self,
+        run: RunInput,
+        latest: "TurnRecord",
+        prompt: list[Content],
+        message_id: str,
+        held: HeldMessage | None,
+        first: "TurnRecord | None",
+    ) -> "TurnRecord | None":
+        """The turn of an edit or a regeneration, or of a request that came before; else `None`.
+
+        `first` is the turn that this very message started when it was new.
+        """
+        turn_id = self.thread.turn_id("edit", run.run_id, message_id, prompt)
+        if first is not None and notes_of(first)["run_id"] == run.run_id:
+            return first
+        for earlier in turn_id, self.thread.turn_id("run", run.run_id, [], None):
+            if (same := await self.store.get_turn(earlier)) is not None:
+                return same
+        if held is None:
+            error = first and first.outcome and first.outcome.error
+            if first is None or (error and error.code == GuardError.code):
+                return None
+            # An edit dropped it, and the old turn would replay an answer that the thread lacks.
+        elif held.is_last and self._was_sent_as(held.turn, prompt):
+            if latest.outcome is None:
+                return latest
+            if latest.status in ("failed", "stopped"):
+                return None  # going on keeps what its tools did, where a cut would repeat it
+        if held and run.last_message:  # the thread has all that came before it
+            run = msgspec.structs.replace(run, messages=[run.last_message])
+        return await self._start(run, latest, turn_id, prompt, message_id, held)
+
+    def _was_sent_as(self, record: "TurnRecord", prompt: object) -> bool:
+        """Judged by the turn's id, since that was made from the prompt as the client sent it."""
+        notes = notes_of(record)
+        return record.id in (
+            self.thread.turn_id("message", notes["message_id"], prompt),
+            self.thread.turn_id("edit", notes["run_id"], notes["message_id"], prompt),
+        )
+
     async def _start(
         self,
         run: RunInput,
@@ -136,10 +188,11 @@ class ThreadTurns:
         turn_id: str,
         prompt: list[Content] | None = None,
         message_id: str | None = None,
+        replaced: HeldMessage | None = None,
     ) -> "TurnRecord":
         if latest is not None and latest.status in ("queued", "running") and latest.id != turn_id:
             raise thread_busy()
-        pending, caller = pending_of(latest), self.thread.caller
+        pending, caller = () if replaced else pending_of(latest), self.thread.caller
         answers = read_answers(run, pending)
         if not (answers or message_id):
             raise Refusal(
@@ -148,6 +201,12 @@ class ThreadTurns:
                 "The request has no new user message, and answers nothing that is pending.",
                 "End messages with a user message, or answer an open interrupt or client call.",
             )
+        if answers and self.rules.may_answer:
+            await self.rules.check_answers(caller, pending, answers)
+            # That may take long, and what was allowed must not go to a later turn's call.
+            now = await self.latest()
+            if now is None or latest is None or now.id not in (latest.id, turn_id):
+                raise thread_busy()
         tools = list(run.tools or ())
         if latest is not None:  # a pending call needs its tool, even if the client left it out
             missing = {call.name for call in pending} - {tool.name for tool in tools}
@@ -168,23 +227,30 @@ class ThreadTurns:
             "tools": msgspec.to_builtins(tools),
             # The earlier calls whose results this turn's stream will carry.
             "calls": calls,
+            # The number of the first turn whose messages an edit dropped.
+            "replaces": replaced and replaced.turn.number,
         }
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
         require_storable(caller.metadata or {}, ours)
+        agent = self._agent_with(tools)
+        cut = {"keep": replaced.kept} if replaced else {}
         try:
-            await self.scheduler.start_turn(
-                self._agent_with(tools),
-                prompts,
-                deps=caller.deps,
-                answers=answers,
-                turn_id=turn_id,
-                conversation_id=self.thread.conversation_id,
-                metadata={**(caller.metadata or {}), **ours},
-            )
-        except AgentloopError as error:
+            async with self.rules.room_for(caller, self.scheduler, self.store):
+                await self.scheduler.start_turn(
+                    agent,
+                    prompts,
+                    deps=caller.deps,
+                    answers=answers,
+                    turn_id=turn_id,
+                    conversation_id=self.thread.conversation_id,
+                    metadata={**(caller.metadata or {}), **ours},
+                    **cut,
+                )
+        except (AgentloopError, Refusal) as error:
             if await self.store.get_turn(turn_id) is None:  # else a copy got there first
                 raise
-            if error.code == "temporal_unavailable":  # stored as failed, and no worker will log it
+            if isinstance(error, AgentloopError) and error.code == "temporal_unavailable":
+                # It is stored as failed, and no worker will log it.
                 logger.error("Turn %s could not be queued", turn_id, exc_info=error)
         if (record := await self.store.get_turn(turn_id)) is None:
             raise thread_busy()  # a copy is being committed

@@ -90,7 +90,12 @@ async def _serve(
         listen(options.host, options.port) as listener,
     ):
         async with _open_scheduler(options) as scheduler:
-            app = create_app(agent, scheduler=scheduler, authenticate=authenticate)
+            app = create_app(
+                agent,
+                scheduler=scheduler,
+                authenticate=authenticate,
+                allow_edits=options.allow_edits,
+            )
             guard = Guard(app=app, origins=origins, checks_host=is_loopback(options.host))
             async with open_server(guard, listener) as url:
                 print(f"Listening on {url}", file=out, flush=True)

@@ -18,7 +18,7 @@ _Send = Callable[[Any], Awaitable[None]]
 _Headers = list[tuple[bytes, bytes]]
 _AUTHORITY = re.compile(r"(?P<name>\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
 _PREFLIGHT_ANSWER = [
-    (b"access-control-allow-methods", b"GET, POST"),
+    (b"access-control-allow-methods", b"GET, POST, DELETE"),
     (b"access-control-max-age", b"600"),
 ]
 

@@ -74,6 +74,7 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
         metavar="ORIGIN",
         help="a site whose pages may call the server, such as http://localhost:5173",
     )
+    add("--allow-edits", action="store_true", help="let clients edit messages and regenerate")
 
 
 def _add_worker_flags(worker: argparse.ArgumentParser) -> None:

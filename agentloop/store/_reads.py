@@ -71,8 +71,7 @@ def _turn_row(row: Any, now: float, live_owners: Container[str]) -> TurnRow:
     progress, started_at, finished_at, dumped, pruned, queued_until, stops_now = row[8:]
     outcome = cast("TurnFinished", load_event(dumped)) if dumped else None
     ownerless: Literal["queued", "interrupted"] = "queued" if queued_until > now else "interrupted"
-    # We know that our own turns are alive, even after a clock step or a blocked event loop.
-    is_owned = lease_until > now or (lease_until > 0 and owner in live_owners)
+    is_owned = _is_owned(owner, lease_until, now, live_owners)
     record = TurnRecord(
         id=id,
         conversation_id=conversation_id,
@@ -83,6 +82,7 @@ def _turn_row(row: Any, now: float, live_owners: Container[str]) -> TurnRow:
         finished_at=finished_at,
         last_seq=last_seq,
         outcome=outcome,
+        is_stopping=outcome is None and stop_request is not None,
     )
     return TurnRow(
         record=record,
@@ -91,6 +91,25 @@ def _turn_row(row: Any, now: float, live_owners: Container[str]) -> TurnRow:
         stop_request=stop_request_of(stop_request, stops_now),
         progress=progress,
         pruned=bool(pruned),
+    )
+
+
+def _is_owned(owner: str, lease_until: float, now: float, live_owners: Container[str]) -> bool:
+    # We know that our own turns are alive, even after a clock step or a blocked event loop.
+    return lease_until > now or (lease_until > 0 and owner in live_owners)
+
+
+def count_live_turns(db: Connection, prefix: str) -> int:
+    rows = db.execute(
+        "SELECT owner, lease_until, queued_until FROM agentloop_turns WHERE finished_at IS NULL"
+        " AND substr(conversation_id, 1, CAST(? AS INTEGER)) = ?"
+        " ORDER BY started_at",  # which has SQLite use the index of unfinished turns
+        [len(prefix), prefix],
+    )
+    now = db.now()
+    return sum(
+        queued_until > now or _is_owned(owner, lease_until, now, db.live_owners)
+        for owner, lease_until, queued_until in rows
     )
 
 

@@ -42,6 +42,7 @@ class TurnRecord:
         finished_at: When it ended, if it has.
         last_seq: The `seq` of its newest stored event.
         outcome: Its last event, once it has ended. It outlasts pruning.
+        is_stopping: A stop has been asked for, and it has not ended yet.
     """
 
     id: str
@@ -53,6 +54,7 @@ class TurnRecord:
     finished_at: float | None
     last_seq: int
     outcome: TurnFinished | None
+    is_stopping: bool = False
 
 
 @attrs.frozen(kw_only=True)

@@ -164,6 +164,12 @@ class Store:
         return [row.record for row in rows if row.record.status == "interrupted"][:limit]
 
     @either_loop
+    async def count_live_turns(self, *, prefix: str = "") -> int:
+        """How many turns are running or queued in conversations whose ids begin with `prefix`."""
+        require_id("prefix", prefix or "any")
+        return await self._database.read(lambda db: _reads.count_live_turns(db, prefix))
+
+    @either_loop
     async def request_stop(
         self, turn_id: str, reason: str = "stopped", *, after_step: bool = False
     ) -> bool:

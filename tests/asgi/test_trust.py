@@ -157,7 +157,8 @@ async def test_bad_requests_name_their_cause(tmp_path):
         assert refusal(await client.get("/threads/t/stop"))[0] == 405
         assert refusal(await client.get("/threads/t/messages?limit=0"))[0] == 400
         assert refusal(await client.get("/other"))[0] == 404
-        assert await history(client) == {"messages": [], "nextCursor": None, "turn": None}
+        empty = {"messages": [], "endings": [], "nextCursor": None, "version": None, "turn": None}
+        assert await history(client) == empty
 
 
 async def test_overload_is_503(tmp_path):

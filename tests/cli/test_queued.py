@@ -60,6 +60,8 @@ def test_the_app(folder):
         async with serving(Agent(ScriptedModel()), folder) as client:
             turn = (await history(client))["turn"]
             assert (turn["status"], turn["lastEventId"]) == ("queued", "1.0.0")
+            assert turn["isResuming"]
+            assert await client.store.count_live_turns(prefix="anonymous/") == 1
             assert refusal(await client.post("/", json=say(message="m2"))) == (409, "thread_busy")
             assert (await client.post("/threads/t/stop")).json() == {"stopped": True}
             events = events_of(await client.get("/threads/t/events"))

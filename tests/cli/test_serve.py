@@ -122,7 +122,7 @@ def test_a_stalled_http2_client_does_not_hold_up_the_exit(target, tmp_path):
 def test_foreign_pages_are_refused_and_allowed_ones_get_cors(target, tmp_path, capsys):
     """Refused requests run nothing. A drain refuses turns, and a second signal cuts it short."""
     store = str(tmp_path / "chat.db")
-    flags = "--store", store, "--grace", "3600", "--allow-origin", SITE + "/"
+    flags = "--store", store, "--grace", "3600", "--allow-origin", SITE + "/", "--allow-edits"
     with serving(target, *flags) as (process, client):
         port = client.base_url.port
         for header, value in [
@@ -139,6 +139,9 @@ def test_foreign_pages_are_refused_and_allowed_ones_get_cors(target, tmp_path, c
         asking = {"Origin": SITE, "Access-Control-Request-Headers": "content-type"}
         preflight = client.options("/", headers=asking)
         assert preflight.headers["access-control-allow-headers"] == "content-type"
+        assert "DELETE" in preflight.headers["access-control-allow-methods"]
+        assert "Ended." in client.post("/", json={**body("own"), "runId": "again"}).text
+        assert client.get("/threads/own/turn").json()["turn"]["runId"] == "again"
         for response in preflight, client.post("/", json=body("site"), headers={"Origin": SITE}):
             assert response.is_success
             assert response.headers["access-control-allow-origin"] == SITE

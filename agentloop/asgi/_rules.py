@@ -1,0 +1,87 @@
+"""What the app's owner lets a caller do: edit, answer pending calls, and run turns at once."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+from weakref import WeakValueDictionary
+
+import attrs
+import trio
+
+from .._hosts.crossings import resolve
+from .._scheduler.scheduler import Scheduler
+from .._values.errors import ConfigError
+from .._values.limits import require_count
+from .._values.pausing import Answer, PendingCall
+from ._callers import ANONYMOUS, Caller, prefix_of
+from ._http import Refusal
+
+if TYPE_CHECKING:
+    from ..store import Store
+
+MayAnswer: TypeAlias = Callable[[Caller, PendingCall, Answer], Awaitable[bool]]
+"""`create_app`'s `may_answer`: whether this caller may give this answer to this call."""
+
+_MAX_TURNS_ON_WORKERS = 100  # a fifth of what one scheduler runs by default
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Rules:
+    allow_edits: bool
+    may_answer: MayAnswer | None
+    max_turns_per_caller: int | None
+    _admitting: WeakValueDictionary[str, trio.Lock] = attrs.field(factory=WeakValueDictionary)
+
+    def __attrs_post_init__(self) -> None:
+        if self.max_turns_per_caller is not None:
+            require_count("max_turns_per_caller", self.max_turns_per_caller)
+        if not (self.may_answer is None or callable(self.may_answer)):
+            raise ConfigError(
+                "may_answer= cannot be called.",
+                next_action="Set may_answer to an async function of (caller, call, answer).",
+            )
+
+    async def check_answers(
+        self, caller: Caller, pending: Sequence[PendingCall], answers: Mapping[str, Answer]
+    ) -> None:
+        if self.may_answer is None:
+            return
+        for call in pending:
+            if call.id not in answers:
+                continue
+            is_allowed: bool = await resolve(self.may_answer(caller, call, answers[call.id]))
+            if not is_allowed:
+                raise Refusal(
+                    403,
+                    "answer_forbidden",
+                    f"You may not give that answer to {call.name}. Nothing was run.",
+                    "Give another answer, or ask someone who may. The calls are still pending.",
+                )
+
+    @contextlib.asynccontextmanager
+    async def room_for(
+        self, caller: Caller, scheduler: object, store: "Store"
+    ) -> AsyncIterator[None]:
+        """Refuse a caller who has too many turns. The block is to store one more."""
+        if (most := self.max_turns_per_caller or _default_max_turns(caller, scheduler)) is None:
+            yield
+            return
+        # One at a time, or a burst of requests would all count the same turns.
+        async with self._admitting.setdefault(caller.id, trio.Lock()):
+            if await store.count_live_turns(prefix=prefix_of(caller)) >= most:
+                raise Refusal(
+                    429,
+                    "too_many_turns",
+                    f"You are at the limit of {most:,} live turns (max_turns_per_caller).",
+                    "Wait for one to end, or stop one, and then send this again.",
+                    {"retry-after": "2"},
+                )
+            yield
+
+
+def _default_max_turns(caller: Caller, scheduler: object) -> int | None:
+    if caller.id == ANONYMOUS.id:  # who is everyone
+        return None
+    if isinstance(scheduler, Scheduler):
+        return max(2, scheduler.statistics().max_turns // 5)
+    return _MAX_TURNS_ON_WORKERS

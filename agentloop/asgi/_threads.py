@@ -1,0 +1,51 @@
+"""A caller's list of threads."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from .._values.errors import ConfigError
+from ._callers import Caller, prefix_of
+from ._http import Json, Refusal
+
+if TYPE_CHECKING:
+    from ..store import Store
+
+_MAX_LIMIT = 1000
+
+
+def invalid_page() -> Refusal:
+    return Refusal(
+        400,
+        "invalid_request",
+        "cursor or limit is not valid.",
+        "Set cursor to the last page's nextCursor, and limit to a whole number above 0.",
+    )
+
+
+def read_limit(query: Mapping[str, str], default: int) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,14}", limit := query.get("limit", str(default))):
+        raise invalid_page()
+    return min(int(limit), _MAX_LIMIT)
+
+
+async def list_threads(store: "Store", caller: Caller, query: Mapping[str, str]) -> Json:
+    prefix, limit = prefix_of(caller), read_limit(query, 50)
+    try:
+        # One more than is shown, to know whether there is a next page.
+        found = await store.list_conversations(
+            prefix=prefix, before=query.get("cursor"), limit=limit + 1
+        )
+    except ConfigError:
+        raise invalid_page() from None
+    return {
+        "threads": [
+            {
+                "threadId": each.id.removeprefix(prefix),
+                "title": each.title,
+                "updatedAt": each.updated_at,
+            }
+            for each in found[:limit]
+        ],
+        "nextCursor": found[limit - 1].cursor if len(found) > limit else None,
+    }
