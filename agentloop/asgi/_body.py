@@ -6,7 +6,9 @@ import re
 _MAX_ITEMS = 500_000  # parsed, each may take 100 bytes for the 2 that it took to send
 _RESENT_FACTOR = 16
 # Inside a string every quote has a backslash, so this matches only a real key and its value.
-_ATTACHMENT = re.compile(rb'"(?:value|data)"\s*:\s*"([A-Za-z0-9+/=\\]{4096,}+)(?<!\\)"')
+_ATTACHMENT = re.compile(
+    rb'"(?:value|data|url)"\s*:\s*"(?:data:[^",]{0,256},)?([A-Za-z0-9+/=\\]{4096,}+)(?<!\\)"'
+)
 
 DROPPED = f"dropped-{os.urandom(8).hex()}"
 """Stands for an attachment that did not fit. Whoever needs its bytes must refuse the request."""

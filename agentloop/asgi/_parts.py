@@ -60,6 +60,7 @@ def require_whole(text: str) -> None:
 
 def read_parts(content: object) -> list[Content]:
     if isinstance(content, str):
+        require_whole(content)  # it may be a result's JSON, with a picture in it
         return [TextPart(content)]
     parts = _as(content, list[object])
     if len(parts) > _MAX_PARTS:

@@ -1,7 +1,10 @@
 """Sending one turn to one client. It reads the journal, so the turn never waits for it."""
 
+import hashlib
 from collections.abc import AsyncIterable, Awaitable, Callable
+from weakref import WeakValueDictionary
 
+import attrs
 import trio
 
 from .._values.events import Event
@@ -10,6 +13,22 @@ from ._frames import Framer
 from ._http import ClientGone, Exchange
 
 _HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+_WORTH_SHARING = 256 * 1024
+
+
+@attrs.frozen
+class _Frames:
+    data: bytes
+
+
+_being_sent: WeakValueDictionary[bytes, _Frames] = WeakValueDictionary()
+
+
+def _shared(data: bytes) -> _Frames:
+    """Followers that stall on the same large event, such as a picture, hold one copy of it."""
+    if len(data) < _WORTH_SHARING:
+        return _Frames(data)
+    return _being_sent.setdefault(hashlib.sha256(data).digest(), _Frames(data))
 
 
 async def stream(
@@ -49,10 +68,10 @@ async def stream(
                 nursery.start_soon(watch)
                 nursery.start_soon(send_comments)
                 async for event in events:
-                    data = framer.feed(event)
+                    frames = _shared(framer.feed(event))
                     del event  # it may hold a whole reply, and the client may stall
-                    if data:
-                        await write(data)
+                    if frames.data:
+                        await write(frames.data)
                 async with writing:  # so that no comment is cut in half
                     nursery.cancel_scope.cancel()
     except ExceptionGroup as group:

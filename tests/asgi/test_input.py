@@ -135,6 +135,9 @@ async def test_resent_pictures_do_not_count(tmp_path):
     async with serving(Agent(model), tmp_path, max_body_bytes=100_000) as client:
         for number in range(4):
             picture = inline("image", bytes([number]) * 50_000, "image/png")
+            if number % 2:
+                url = "data:image/png;base64," + picture["source"]["value"]
+                picture["source"] = {"type": "url", "value": url}
             messages.append(user(f"m{number}", [picture]))
             await post(client, say(messages=messages, run=f"r{number}"))
             assert model.requests[-1].messages[-1].content[0].data == bytes([number]) * 50_000
