@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Container, Iterator
 from typing import Self
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -14,6 +15,8 @@ from ._database import Database
 from ._reads import events_after
 
 _PAGE_BYTES = 256 * 2**10  # which each stalled follower keeps in memory
+# Reads are made in batches, and one event can be megabytes. So a turn's followers take turns.
+_READS_AT_ONCE = 4
 
 
 class Signals:
@@ -21,6 +24,10 @@ class Signals:
 
     def __init__(self) -> None:
         self._watchers: dict[str, set[trio.Event]] = {}
+        self._readers: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+
+    def readers_of(self, turn_id: str) -> trio.Semaphore:
+        return self._readers.setdefault(turn_id, trio.Semaphore(_READS_AT_ONCE))
 
     def fire(self, turn_id: str | None) -> None:
         """`None` stands for every turn."""
@@ -82,9 +89,10 @@ class Follower:
                     await wait_for_news(changed, None if self._turn_id in self._own else poll)
 
     async def fetch(self) -> None:
-        page, was_over = await self._database.read(
-            lambda db: events_after(db, self._turn_id, self._after, _PAGE_BYTES)
-        )
+        async with self._signals.readers_of(self._turn_id):
+            page, was_over = await self._database.read(
+                lambda db: events_after(db, self._turn_id, self._after, _PAGE_BYTES)
+            )
         self._page.extend(row.event for row in page)
         if page:
             self._after = page[-1].event.seq
