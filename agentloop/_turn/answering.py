@@ -6,7 +6,7 @@ import trio
 
 from .._hosts.crossings import resolve
 from .._tools.shapes import MismatchError
-from .._values.errors import OutputError, unfinished_output
+from .._values.errors import ConfigError, OutputError, unfinished_output
 from .._values.groups import lone_errors
 from .._values.messages import Message, ToolResultMessage, UserMessage
 from .._wire.think_tags import json_after_reasoning
@@ -73,7 +73,14 @@ class Answering:
     async def _validate(self, plan: Plan) -> None:
         assert plan.validate is not None
         with lone_errors():
-            await resolve(plan.validate(ModelContext(self._state, plan.model), self.output))
+            verdict = await resolve(
+                plan.validate(ModelContext(self._state, plan.model), self.output)
+            )
+        if verdict is False and self.output is not False:
+            raise ConfigError(
+                "The validate= function returned False, which would pass the answer.",
+                next_action="Raise OutputError(reason) to reject an answer.",
+            )
 
     def _correct(self, plan: Plan, problem: str) -> None:
         self._state.budget.claim_output_retry(problem)

@@ -1,5 +1,6 @@
 """Handoffs: the agents that a root can reach, and which of them a history leaves active."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import attrs
 
 from .._tools.definition import tool
-from .._tools.tools import Tool
+from .._tools.tools import Tool, subagent_of
 from .._values.errors import ConfigError
 from .._values.messages import AssistantMessage, Message, ToolResultMessage
+from ..models._fallback import candidates_of
+from ..models._protocol import Model
 from .offers import with_search
 from .plan import Plan
 
@@ -37,6 +40,16 @@ class Team:
         self.plans = (self.root, *(x for x in self._by_transfer.values() if x is not self.root))
         self.required_deps = next(filter(None, (x.required_deps for x in self.plans)), None)
         self.watchers = tuple(dict.fromkeys(each for x in self.plans for each in x.watchers))
+
+    @functools.cached_property
+    def models(self) -> list[Model]:
+        """Every model that a turn may ask, those of its sub-agents too."""
+        teams = [self]
+        for team in teams:
+            tools = (each for plan in team.plans for each in plan.tools.values())
+            children = {get_team(): None for get_team in filter(None, map(subagent_of, tools))}
+            teams += [child for child in children if child not in teams]
+        return [x for team in teams for plan in team.plans for x in candidates_of(plan.model)]
 
     def active_after(self, messages: Sequence[Message]) -> Plan:
         if self._by_transfer:

@@ -8,7 +8,6 @@ from .._values.errors import ConfigError
 from .._values.events import Steered, StepFinished, StepStarted
 from .._values.groups import lone_leaf, without_cancelled
 from .._wire.history_cache import HistoryCache
-from ..models._fallback import candidates_of
 from .answering import Answering
 from .calls import CallRunner
 from .family import parenting
@@ -87,9 +86,8 @@ class Loop:
     async def _begin(self) -> None:
         """Do what can fail for a mistake, before any tool runs or any model is paid."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        for plan in self._team.plans:
-            for model in candidates_of(plan.model):
-                self._state.budget.pricing_for(model)
+        for model in self._team.models:
+            self._state.budget.pricing_for(model)
         await self._instructions_of(self._team.active_after(self._state.transcript.messages))
         if self._state.transcript.calls:
             self.step.choose_tools(self._state)

@@ -314,3 +314,9 @@ async def test_a_final_result_is_validated_and_the_correction_is_not_guarded():
         model, tools=[pick], output=City, validate=not_rome, hooks=[no_poison(0, checked)]
     )
     assert ((await agent.run("Pick.")).output, checked) == (City("Oslo", []), ["Pick."])
+
+
+async def test_validate_cannot_reject_by_returning_false():
+    """That would silently pass every answer."""
+    with pytest.raises(ConfigError, match="OutputError"):
+        await Agent(ScriptedModel("Hi."), validate=lambda ctx, output: False).run("Hi.")

@@ -136,7 +136,7 @@ async def test_a_sub_agents_unknown_price_fails_each_turn_that_has_a_limit(own_l
     model = ScriptedModel(ASK, "Done.", price=dollars(1))
     with pytest.raises(ConfigError, match="home-made-7b"):
         await Agent(model, tools=[clerk.as_tool()], limits=Limits(max_cost=1)).run("Go.")
-    assert not unpriced.requests
+    assert not unpriced.requests + model.requests
 
 
 async def test_an_unknown_price_behind_a_handoff_is_found_at_once():
@@ -146,3 +146,14 @@ async def test_an_unknown_price_behind_a_handoff_is_found_at_once():
     with pytest.raises(ConfigError, match="home-made-7b"):
         await Agent(model, handoffs=[billing], limits=Limits(max_cost=1)).run("Hi.")
     assert not model.requests
+
+
+async def test_an_unknown_price_in_a_turn_opened_by_hand_fails_the_turn_with_the_limit():
+    """It cannot be foreseen, but the tool cannot turn it into a result."""
+
+    async def ask():
+        await Agent(ScriptedModel("Hi.", name="home-made-7b")).run("Hi.")
+
+    model = ScriptedModel(Call("ask"), "Done.", price=dollars(1))
+    with pytest.raises(ConfigError, match="home-made-7b"):
+        await Agent(model, tools=[ask], limits=Limits(max_cost=1)).run("Go.")

@@ -24,7 +24,7 @@ AGENT = Agent(ScriptedModel(lambda request: "Hello.", record=False))
 BLOCKS = {
     "open_turn": lambda: AGENT.open_turn("go"),
     "open_scheduler": open_scheduler,
-    "open_store": lambda: open_store("never.db"),
+    "open_store": lambda: open_store("no/such/folder.db"),
     "open_mcp": lambda: open_mcp(command=["never"]),
     "open_model_server": lambda: open_model_server("Hello."),
 }
