@@ -14,12 +14,12 @@ from .._values.pausing import Answer, PendingCall
 from ._callers import check_id
 from ._http import Json, Refusal
 from ._input import RunInput, read_content
+from ._notes import notes_of, pick_from_turns
 
 if TYPE_CHECKING:
     from ..store import Store, TurnRecord
 
 _MAX_NEW_MESSAGES = 32
-_RECENT_TURNS = 32
 _OUR_ID = re.compile(r"message-[0-9]+")  # as the history names a steer
 _HEADING = "[Context from the user's application, as it is now. The user did not type this.]"
 
@@ -42,7 +42,7 @@ def prompts_for_answers(
     answers: Mapping[str, Answer],
 ) -> tuple[Prompts | None, Json]:
     """The context, if it has changed since the thread paused, and what to note of it."""
-    held = _notes(latest).get("context") if latest else None
+    held = notes_of(latest).get("context") if latest else None
     tools = [plan.tools.get(call.name) for plan in team_of(agent).plans for call in pending]
     # A message would abandon a call that is still open, and take a turn past a final tool.
     is_in_the_way = any(call.id not in answers for call in pending) or any(
@@ -53,8 +53,9 @@ def prompts_for_answers(
     return Prompts(_context_of(run)), {"context": _digest(run)}
 
 
-def _notes(record: "TurnRecord") -> Json:
-    return dict(record.metadata.get("ag_ui", {}))
+def _ids_sent_in(record: "TurnRecord") -> list[str | None]:
+    notes = notes_of(record)
+    return [notes["message_id"], *notes.get("earlier_ids", ())]
 
 
 def _digest(run: RunInput) -> str | None:
@@ -81,11 +82,8 @@ async def _said_before_last(
     last, *earlier = itertools.takewhile(lambda message: message.role == "user", spoken)
     seen: set[str | None] = {"", last.id}  # without an id, a new message looks like an old one
     if earlier and latest:
-        after = max(0, latest.number - _RECENT_TURNS)
-        for record in await store.read_turns(
-            latest.conversation_id, after=after, limit=_RECENT_TURNS
-        ):
-            seen.update([_notes(record).get("message_id"), *_notes(record).get("earlier_ids", ())])
+        numbers = range(1, latest.number + 1)
+        seen.update(*await pick_from_turns(store, latest.conversation_id, numbers, _ids_sent_in))
     new = list(
         itertools.takewhile(lambda x: not (x.id in seen or _OUR_ID.fullmatch(x.id)), earlier)
     )
