@@ -145,9 +145,9 @@ def _describe(record: "TurnRecord") -> Json:
     return {
         "runId": notes_of(record)["run_id"],
         "status": record.status,
-        # A queued turn that has events has lost the worker that ran it.
+        # A queued turn with more than its `TurnStarted` has lost the worker that ran it.
         "isResuming": record.status == "interrupted"
-        or (record.status == "queued" and record.last_seq > 0),
+        or (record.status == "queued" and record.last_seq > 1),
         "isStopping": record.is_stopping,
         "interrupts": interrupts_of(pending_of(record)),
         "pendingToolCallIds": client_calls_of(pending_of(record)),

@@ -53,6 +53,23 @@ def test_history_and_show(folder, capsys, monkeypatch):
     assert lines[-1].endswith(" 0 ms interrupted")
 
 
+def test_the_app_once_no_queue_has_it(folder):
+    """The turn shows as resuming and takes no slot, and its cut-off call may have gone through."""
+    with contextlib.closing(sqlite3.connect(folder / "chat.db")) as db, db:
+        db.execute("UPDATE agentloop_turns SET queued_until = 0")
+
+    async def visit():
+        async with serving(Agent(ScriptedModel("Done."), tools=[hang]), folder) as client:
+            assert (await history(client))["turn"]["isResuming"]
+            assert await client.store.count_live_turns() == 0
+            events_of(await client.get("/threads/t/events"))
+            page = await history(client)
+            assert page["messages"][2]["metadata"] == {"status": "interrupted"}
+            assert not page["turn"]["isResuming"]
+
+    trio.run(visit)
+
+
 def test_the_app(folder):
     """The thread is busy, and its turn can be stopped and rejoined."""
 
