@@ -1,4 +1,4 @@
-"""An ASGI app that serves an agent to AG-UI clients, over server-sent events."""
+"""An ASGI app that serves an agent to AG-UI or AI SDK clients, over server-sent events."""
 
 from ._app import Authenticate, create_app
 from ._callers import Caller

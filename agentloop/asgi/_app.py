@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
 import attrs
@@ -18,8 +18,8 @@ from .._values.log import logger
 from ._callers import ANONYMOUS, Caller, Thread, check_thread_id
 from ._frames import EventId, Framer, frame, unknown_event_id
 from ._history import read_page, state_of
-from ._http import App, ClientGone, Exchange, HTTPRequest, Receive, Refusal, Scope, Send
-from ._input import read_input
+from ._http import App, ClientGone, Exchange, HTTPRequest, Json, Receive, Refusal, Scope, Send
+from ._input import RunInput, read_input
 from ._notes import notes_of
 from ._rules import MayAnswer, Rules
 from ._streaming import stream
@@ -39,6 +39,7 @@ def create_app(
     agent: Agent[Any, Any],
     *,
     scheduler: Turns | Callable[[], Turns],
+    protocol: Literal["ag-ui", "ai-sdk"] = "ag-ui",
     authenticate: Authenticate | None = None,
     allow_edits: bool = False,
     may_answer: MayAnswer | None = None,
@@ -48,12 +49,13 @@ def create_app(
     keep_alive: float = 15,
     client_timeout: float = 60,
 ) -> App:
-    """An ASGI app that serves `agent` over AG-UI. It runs on Trio or asyncio.
+    """An ASGI app that serves `agent` to chat clients. It runs on Trio or asyncio.
 
     Args:
         agent: What every turn runs.
         scheduler: A scheduler with a store or a Temporal client, or a function that gives one for
             each request.
+        protocol: AG-UI, or the Vercel AI SDK's UI message stream, for `useChat`.
         authenticate: Gives a request's `Caller`, or `None` to refuse it. Without it, everyone is
             the same caller.
         allow_edits: A message that the thread holds, sent under a new `runId`, replaces that
@@ -75,7 +77,7 @@ def create_app(
     require_count("max_body_bytes", max_body_bytes)
     require_seconds("keep_alive", keep_alive)
     require_seconds("client_timeout", client_timeout)
-    return _App(
+    return _app_for(protocol)(
         agent,
         scheduler,
         authenticate,
@@ -91,8 +93,22 @@ def create_app(
     )
 
 
+def _app_for(protocol: str) -> type["AgUiApp"]:
+    if protocol == "ag-ui":
+        return AgUiApp
+    if protocol == "ai-sdk":
+        from ._ai_sdk import ChatApp
+
+        return ChatApp
+    raise ConfigError(
+        f"There is no protocol {protocol!r}.", next_action='Set protocol to "ag-ui" or "ai-sdk".'
+    )
+
+
 @attrs.frozen(eq=False)
-class _App:
+class AgUiApp:
+    """Another protocol overrides how a request is read, and how a turn or a page is sent."""
+
     agent: Agent[Any, Any]
     scheduler: Turns | Callable[[], Turns]
     authenticate: Authenticate | None
@@ -124,7 +140,7 @@ class _App:
                 except ClientGone:
                     raise
                 except Exception as error:
-                    await _refuse(exchange, _as_refusal(error))
+                    await self._refuse(exchange, _as_refusal(error))
 
     async def _route(self, exchange: Exchange) -> None:
         request = exchange.request
@@ -137,7 +153,7 @@ class _App:
             return await exchange.send_json(await list_threads(store, caller, request.query))
         turns = self._turns(caller, check_thread_id(thread_id))
         if action == "messages":
-            return await exchange.send_json(await read_page(turns, request.query))
+            return await exchange.send_json(await self._read_page(turns, exchange))
         if action == "turn":
             return await exchange.send_json(state_of(await turns.latest()))
         if action == "delete":
@@ -177,12 +193,12 @@ class _App:
         return self.scheduler() if callable(self.scheduler) else self.scheduler
 
     async def _run(self, exchange: Exchange, caller: Caller) -> None:
-        run = read_input(await exchange.read_json(self.max_body_bytes))
+        run = self._read_input(await exchange.read_json(self.max_body_bytes))
         turns, run_id = self._turns(caller, run.thread_id), run.run_id
         after = _last_seen(exchange.request)
         # One at a time in a thread, so that a copy of a request finds the first one's turn.
         async with self._starting.setdefault(turns.thread.conversation_id, trio.Lock()):
-            record = await turns.find_or_start(run)
+            record = await self._find_or_start(turns, run)
         del run  # it may be megabytes, and the stream may last for hours
         try:
             await self._follow(exchange, turns, record, run_id, after)
@@ -190,6 +206,26 @@ class _App:
             if self.stop_on_disconnect:
                 await turns.stop(record.id, "disconnected")
             raise
+
+    def _read_input(self, body: object) -> RunInput:
+        return read_input(body)
+
+    async def _find_or_start(self, turns: ThreadTurns, run: RunInput) -> "TurnRecord":
+        return await turns.find_or_start(run)
+
+    async def _read_page(self, turns: ThreadTurns, exchange: Exchange) -> Json:
+        return await read_page(turns, exchange.request.query)
+
+    def _error_frame(self, refusal: Refusal) -> bytes:
+        code, message = refusal.error["code"], refusal.error["message"]
+        return frame({"type": "RUN_ERROR", "code": code, "message": message})
+
+    async def _refuse(self, exchange: Exchange, refusal: Refusal) -> None:
+        if exchange.has_begun:
+            await exchange.write(self._error_frame(refusal))
+            await exchange.end()
+        else:
+            await exchange.send_json({"error": refusal.error}, refusal.status, refusal.headers)
 
     async def _rejoin(self, exchange: Exchange, turns: ThreadTurns, record: "TurnRecord") -> None:
         after = _last_seen(exchange.request)
@@ -287,12 +323,3 @@ def _as_refusal(error: Exception) -> Refusal:
     logger.error("An AG-UI request failed", exc_info=error)
     remedy = "Try again later. The server's log has the cause."
     return Refusal(500, "internal_error", "The server could not handle the request.", remedy)
-
-
-async def _refuse(exchange: Exchange, refusal: Refusal) -> None:
-    if exchange.has_begun:
-        code, message = refusal.error["code"], refusal.error["message"]
-        await exchange.write(frame({"type": "RUN_ERROR", "code": code, "message": message}))
-        await exchange.end()
-    else:
-        await exchange.send_json({"error": refusal.error}, refusal.status, refusal.headers)

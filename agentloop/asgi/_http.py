@@ -125,7 +125,7 @@ class Exchange:
                 400,
                 "invalid_json",
                 "The body is not valid JSON, or is nested too deeply.",
-                "Send an AG-UI RunAgentInput as uncompressed UTF-8 JSON.",
+                "Send the request as uncompressed UTF-8 JSON.",
             ) from None
 
     async def _read_body(self, max_bytes: int) -> bytearray:

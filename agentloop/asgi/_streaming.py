@@ -1,7 +1,8 @@
 """Sending one turn to one client. It reads the journal, so the turn never waits for it."""
 
 import hashlib
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import attrs
@@ -9,7 +10,6 @@ import trio
 
 from .._values.events import Event
 from .._values.groups import bare_errors
-from ._frames import Framer
 from ._http import ClientGone, Exchange
 
 _HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
@@ -31,13 +31,22 @@ def _shared(data: bytes) -> _Frames:
     return _being_sent.setdefault(hashlib.sha256(data).digest(), _Frames(data))
 
 
+class Encoder(Protocol):
+    """A turn in some protocol's bytes."""
+
+    def begin(self) -> bytes: ...
+
+    def feed(self, event: Event) -> bytes: ...
+
+
 async def stream(
     exchange: Exchange,
     events: AsyncIterable[Event],
-    framer: Framer,
+    framer: Encoder,
     *,
     keep_alive: float,
     when_quiet: Callable[[], Awaitable[None]],
+    headers: Mapping[str, str] | None = None,
 ) -> None:
     """Send the turn to its end, or raise `ClientGone`."""
     writing = trio.Lock()
@@ -60,7 +69,7 @@ async def stream(
         await exchange.wait_for_disconnect()
         raise ClientGone
 
-    await exchange.begin(200, _HEADERS)
+    await exchange.begin(200, {**_HEADERS, **(headers or {})})
     await write(framer.begin())
     try:
         with bare_errors():

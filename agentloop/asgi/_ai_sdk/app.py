@@ -1,0 +1,77 @@
+"""Where the app differs for `useChat`: its request, its stream and the URL it reconnects to."""
+
+import functools
+import re
+from typing import TYPE_CHECKING
+
+from .._app import AgUiApp
+from .._callers import check_thread_id
+from .._frames import EventId, frame
+from .._http import Exchange, Json, Refusal
+from .._input import RunInput
+from .._streaming import stream
+from .._turns import ThreadTurns, pending_of
+from .history import read_page, read_parts_before
+from .replies import turns_up_to
+from .request import ANSWERS, find_or_start, read_request
+from .translate import DONE, Translator
+
+if TYPE_CHECKING:
+    from ...store import TurnRecord
+
+_RECONNECT = re.compile(r"/(.+)/stream", re.DOTALL)
+_HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
+
+
+class ChatApp(AgUiApp):
+    async def _route(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if request.method != "GET" or not (route := _RECONNECT.fullmatch(request.path)):
+            return await super()._route(exchange)
+        turns = self._turns(await self._identify(request), check_thread_id(route[1]))
+        latest = await turns.latest()
+        if latest is None or latest.outcome is not None:
+            await exchange.begin(204, {})  # the client's sign that there is nothing to resume
+            return await exchange.end()
+        return await self._rejoin(exchange, turns, latest)
+
+    def _read_input(self, body: object) -> RunInput:
+        return read_request(body)
+
+    async def _find_or_start(self, turns: ThreadTurns, run: RunInput) -> "TurnRecord":
+        return await find_or_start(turns, run)
+
+    async def _read_page(self, turns: ThreadTurns, exchange: Exchange) -> Json:
+        return await read_page(turns, exchange.request.query)
+
+    def _error_frame(self, refusal: Refusal) -> bytes:
+        return frame({"type": "error", "errorText": refusal.error["message"]}) + DONE
+
+    async def _follow(
+        self,
+        exchange: Exchange,
+        turns: ThreadTurns,
+        record: "TurnRecord",
+        run_id: str,
+        after: EventId | None,
+    ) -> None:
+        """Always from the turn's start: this protocol has no event ids."""
+        *earlier, _ = reply = await turns_up_to(turns, record)
+        translator = Translator(reply[0].id)
+        if earlier:
+            translator.expect(pending_of(earlier[-1]))
+            # Only a client that posts answers adds to the message that it holds. Others start anew.
+            if not (exchange.request.method == "POST" and run_id.startswith(ANSWERS)):
+                translator.replay(await read_parts_before(turns, earlier))
+        revive = functools.partial(turns.revive, record.id)
+        if record.status == "interrupted":
+            await revive()
+        async with turns.scheduler.follow(record.id) as events:
+            await stream(
+                exchange,
+                events,
+                translator,
+                keep_alive=self.keep_alive,
+                when_quiet=revive,
+                headers=_HEADERS,
+            )

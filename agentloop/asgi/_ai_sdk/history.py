@@ -1,0 +1,141 @@
+"""A thread's stored messages as UIMessages."""
+
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ..._values import json
+from ..._values.messages import (
+    AssistantMessage,
+    ReasoningPart,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+from ..._values.pausing import PendingCall
+from .._edits import PAGE_BYTES, id_at
+from .._history import state_of
+from .._http import Json
+from .._notes import notes_of
+from .._threads import invalid_page, read_limit
+from .._turns import ThreadTurns, pending_of
+from .parts import call_part, content_parts, metadata_of, result_fields, with_pending
+from .replies import turns_around
+
+if TYPE_CHECKING:
+    from ...store import StoredMessage, TurnRecord
+
+
+class _Reply:
+    """One assistant message, built from the rows that its turns wrote."""
+
+    def __init__(self, turns: Sequence["TurnRecord"]) -> None:
+        self.turn_ids = [record.id for record in turns]
+        self._end = turns[-1].outcome
+        self._parts: list[Json] = []
+        self._step: list[Json] = []
+        self._steers: list[Json] = []  # they open the next step, as in the stream
+
+    def add(self, row: "StoredMessage") -> None:
+        message = row.message
+        if isinstance(message, AssistantMessage):
+            self._parts += [*self._step, {"type": "step-start"}]
+            self._step, self._steers = self._steers, []
+            for part in message.content:
+                if isinstance(part, ToolCall):
+                    self._step.append(call_part(part.id, part.name, part.arguments))
+                elif isinstance(part, TextPart | ReasoningPart) and part.text:
+                    kind = "text" if isinstance(part, TextPart) else "reasoning"
+                    self._step.append({"type": kind, "text": part.text, "state": "done"})
+        elif isinstance(message, ToolResultMessage):
+            for shown in self._step:
+                if shown.get("toolCallId") == message.call_id:
+                    shown |= result_fields(message.call_id, message.status, message.content)
+        elif message.source == "steer":
+            said = {"id": id_at(row.position), "parts": content_parts(message.content)}
+            self._steers.append({"type": "steering-message", **said})
+
+    def parts(self, pending: Sequence[PendingCall]) -> list[Json]:
+        return [*self._parts, *with_pending(self._step, pending), *self._steers]
+
+    def messages(self, latest: "TurnRecord | None") -> list[Json]:
+        is_latest = latest is not None and latest.id == self.turn_ids[-1]
+        parts = self.parts(pending_of(latest) if is_latest else ())
+        if not (parts or self._end):
+            return []
+        ending = {"metadata": metadata_of(self._end)} if self._end else {}
+        return [{"id": self.turn_ids[0], "role": "assistant", "parts": parts, **ending}]
+
+
+async def _rows(turns: ThreadTurns, after: int) -> AsyncGenerator["StoredMessage"]:
+    conversation = turns.thread.conversation_id
+    while rows := await turns.store.read_messages(conversation, after=after, max_bytes=PAGE_BYTES):
+        after = rows[-1].position
+        for row in rows:
+            yield row
+
+
+async def read_parts_before(turns: ThreadTurns, earlier: Sequence["TurnRecord"]) -> list[Json]:
+    """The message as these turns left it. Their journals may be pruned, so it is not from those."""
+    reply = _Reply(earlier)
+    async with contextlib.aclosing(_rows(turns, 0)) as rows:
+        async for row in rows:
+            if row.turn_id in reply.turn_ids:
+                reply.add(row)
+    return reply.parts(pending_of(earlier[-1]))
+
+
+async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
+    cursor, limit = query.get("cursor", "0"), read_limit(query, 100)
+    if not re.fullmatch(r"[0-9]{1,15}", cursor):
+        raise invalid_page()
+    latest = await turns.latest()
+    while True:
+        page = await _read_messages(turns, latest, int(cursor), limit)
+        before, latest = latest, await turns.latest()
+        if state_of(before)["version"] == state_of(latest)["version"]:
+            return page | state_of(latest)  # else a turn began or ended meanwhile
+
+
+async def _read_messages(
+    turns: ThreadTurns, latest: "TurnRecord | None", after: int, limit: int
+) -> Json:
+    """A page ends only before a prompt, so that no assistant message is split."""
+    messages: list[Json] = []
+    reply: _Reply | None = None
+    size = 0
+
+    def show(more: Sequence[Json]) -> None:
+        nonlocal size
+        messages.extend(more)
+        size += len(json.dumps(more))
+
+    async with contextlib.aclosing(_rows(turns, after)) as rows:
+        async for row in rows:
+            message = row.message
+            if isinstance(message, UserMessage) and message.source == "context":
+                continue
+            is_prompt = isinstance(message, UserMessage) and message.source == "prompt"
+            # A result stays with its call, though a later prompt's turn may have written it.
+            is_own = reply and (
+                row.turn_id in reply.turn_ids or isinstance(message, ToolResultMessage)
+            )
+            if is_prompt or not is_own:
+                if reply and row.turn_id not in reply.turn_ids:  # a turn may have several prompts
+                    # A turn that failed with nothing to show gives way to the next try.
+                    show([x for x in reply.messages(latest) if is_prompt or x["parts"]])
+                if is_prompt and (len(messages) >= limit or size >= PAGE_BYTES):
+                    return {"messages": messages, "nextCursor": str(row.position - 1)}
+                if (author := await turns.store.get_turn(row.turn_id)) is None:
+                    return {"messages": [], "nextCursor": None}  # the thread was just deleted
+                reply = _Reply(await turns_around(turns, author))
+                if is_prompt and isinstance(message, UserMessage):
+                    own_id = message.client_id or notes_of(author)["message_id"]
+                    said = {"role": "user", "parts": content_parts(message.content)}
+                    show([{"id": own_id or id_at(row.position), **said}])
+            if reply:
+                reply.add(row)
+    show(reply.messages(latest) if reply else ())
+    return {"messages": messages, "nextCursor": None}
