@@ -15,6 +15,15 @@ pytest.register_assert_rewrite("tests.store.conformance")
 VENDOR_PREFIXES = ("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_OPENAI_", "OLLAMA_")
 CLEARED_SUFFIXES = ("_API_KEY", "_BASE_URL", "_PROXY")
 
+# Without credentials, google-auth would read gcloud's and look for a metadata server. It reads
+# these as it is imported, which is before any fixture runs.
+os.environ.update(
+    NO_GCE_CHECK="true",
+    GCE_METADATA_HOST="127.0.0.1:1",
+    GCE_METADATA_IP="127.0.0.1:1",
+    CLOUDSDK_CONFIG=str(Path(__file__).parent / "no-gcloud-config"),
+)
+
 
 class LoopbackGuard:
     """Refuses this process's lookups of, and traffic to, anything but loopback."""

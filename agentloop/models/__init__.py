@@ -2,6 +2,7 @@
 
 from .._wire.request import Request, ToolSpec
 from ._anthropic import Anthropic
+from ._credentials import KeyFunction
 from ._fallback import Fallback
 from ._gemini import Gemini
 from ._openai_chat import OpenAIChat
@@ -15,6 +16,7 @@ __all__ = [
     "Anthropic",
     "Fallback",
     "Gemini",
+    "KeyFunction",
     "Model",
     "OpenAIChat",
     "OpenAIResponses",

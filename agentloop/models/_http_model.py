@@ -26,6 +26,7 @@ from .._wire.request import Request
 from .._wire.schemas import SchemaRules
 from .._wire.slips import require_answer
 from .._wire.think_tags import VENDORS_WITHOUT_TAGS
+from ._credentials import KeyFunction, ask_for_key
 from ._descriptors import out_of_descriptors
 from ._endpoint import (
     Endpoint,
@@ -55,9 +56,11 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOOL_CHOICES = '"auto", "none", "required" or the name of one of the agent\'s tools'
 
 
-def _clean_key(key: str | EllipsisType | None) -> str | EllipsisType:
+def _clean_key(key: str | KeyFunction | EllipsisType | None) -> str | KeyFunction | EllipsisType:
+    if key is ... or callable(key):
+        return key
     # None is no key: `api_key=keys.get(tenant)` must never fall back on the operator's.
-    return key if key is ... else clean_header("" if key is None else key, "api_key=")
+    return clean_header("" if key is None else key, "api_key=")
 
 
 def _show_url(url: str | None) -> str:
@@ -87,7 +90,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
     name: str
     provider: str | None = attrs.field(default=None, kw_only=True)
     base_url: str | None = attrs.field(default=None, kw_only=True, repr=_show_url)
-    api_key: str | EllipsisType = attrs.field(
+    api_key: str | KeyFunction | EllipsisType = attrs.field(
         default=..., kw_only=True, repr=False, converter=_clean_key
     )
     retry: Retry = attrs.field(default=Retry(), kw_only=True, repr=False)
@@ -182,7 +185,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
 
         provider = provider_of(self)
         endpoint, url = self._locate(provider)
-        key = find_key(provider, endpoint, self.base_url, self.api_key)
+        key = find_key(provider, endpoint, self.base_url, await self._given_key())
         reply.origin = f"{self._format}:{endpoint.site}"
         if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
             reply.expect_think_tags()
@@ -222,6 +225,12 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         finally:
             if connections is not reply.connections:
                 await connections.aclose()
+
+    async def _given_key(self) -> str | EllipsisType:
+        """`api_key`, or what it gives now if it is a function."""
+        if callable(self.api_key):
+            return await ask_for_key(self.api_key, self.connect_timeout)
+        return self.api_key
 
     def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
         """Where requests go. It is worked out again only if the URL variable changes."""

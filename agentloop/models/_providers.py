@@ -5,6 +5,7 @@ from types import EllipsisType
 
 from .._values.errors import ConfigError
 from ._anthropic import Anthropic
+from ._credentials import KeyFunction
 from ._gemini import Gemini
 from ._http_model import HTTPModel
 from ._openai_chat import OpenAIChat
@@ -26,7 +27,7 @@ def make_model(
     model: str,
     *,
     base_url: str | None = None,
-    api_key: str | EllipsisType | None = ...,
+    api_key: str | KeyFunction | EllipsisType | None = ...,
     price: Price | None = None,
 ) -> Model:
     """The model that a `"provider:name"` string names, at another URL or with another key.
@@ -34,7 +35,8 @@ def make_model(
     Args:
         model: As `Agent` takes it, such as `"anthropic:MODEL"`.
         base_url: A server that speaks this provider's format. No key variable is sent to it.
-        api_key: The key, in place of the provider's key variable. `None` is no key.
+        api_key: The key or a function that gives it, in place of the provider's key variable.
+            `None` is no key.
         price: What its tokens cost.
 
     Raises:
