@@ -25,18 +25,18 @@ class Connections:
 
     def __init__(self, pool: "Pool | None" = None) -> None:
         self._pool = pool
-        self._idle: dict[Route, httpx.AsyncHTTPTransport] = {}
+        self._idle: dict[Route, httpx.AsyncBaseTransport] = {}
         self._closed = False
         self.last_route: tuple[httpx.URL, Route] | None = None
 
-    def take(self, route: "Route") -> "httpx.AsyncHTTPTransport":
+    def take(self, route: "Route") -> "httpx.AsyncBaseTransport":
         """A transport for one request. The caller must `give_back` or close it."""
         transport = self._idle.pop(route, None)
         if transport is None and self._pool is not None:
             transport = self._pool.take(route)
         return transport or route.make_transport()
 
-    async def give_back(self, route: "Route", transport: "httpx.AsyncHTTPTransport") -> None:
+    async def give_back(self, route: "Route", transport: "httpx.AsyncBaseTransport") -> None:
         """Keep a transport whose response has been closed."""
         if self._closed or route in self._idle:
             await close_quietly(transport)

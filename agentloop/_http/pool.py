@@ -24,15 +24,15 @@ class Pool:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         # Both oldest first. The newest is lent first, so that a surplus grows old and is closed.
-        self._by_age: OrderedDict[httpx.AsyncHTTPTransport, tuple[Route, float]] = OrderedDict()
-        self._by_route: dict[Route, deque[httpx.AsyncHTTPTransport]] = {}
+        self._by_age: OrderedDict[httpx.AsyncBaseTransport, tuple[Route, float]] = OrderedDict()
+        self._by_route: dict[Route, deque[httpx.AsyncBaseTransport]] = {}
         self._not_empty = trio.lowlevel.ParkingLot()
         self._closed = False
 
     def __len__(self) -> int:
         return len(self._by_age)
 
-    def take(self, route: "Route") -> "httpx.AsyncHTTPTransport | None":
+    def take(self, route: "Route") -> "httpx.AsyncBaseTransport | None":
         if (idle := self._by_route.get(route)) is None:
             return None
         transport = idle.pop()
@@ -41,7 +41,7 @@ class Pool:
             del self._by_route[route]
         return transport
 
-    async def give_back(self, route: "Route", transport: "httpx.AsyncHTTPTransport") -> None:
+    async def give_back(self, route: "Route", transport: "httpx.AsyncBaseTransport") -> None:
         if self._closed:
             await close_quietly(transport)
             return

@@ -11,6 +11,7 @@ import attrs
 import httpx
 
 from .._values.errors import ConfigError
+from .direct import DirectTransport, is_httpx_patched
 
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=1, keepalive_expiry=60)
 
@@ -29,7 +30,11 @@ class Route:
         port = url.port or (443 if url.scheme == "https" else 80)
         return cls(url.scheme, url.host, port, _find_proxy(url.scheme, url.host, port))
 
-    def make_transport(self) -> httpx.AsyncHTTPTransport:
+    def make_transport(self) -> httpx.AsyncBaseTransport:
+        if not self.proxy and not is_httpx_patched():
+            return DirectTransport(
+                self.host, self.port, _trusting_context() if self.scheme == "https" else None
+            )
         context = _trusting_context() if self.scheme == "https" else _unused_context()
         proxy_context = _trusting_context() if self.proxy.startswith("https:") else None
         try:

@@ -10,6 +10,7 @@ import trio
 
 from .closing import Closable, close_quietly
 from .connections import Connections
+from .direct import DirectTransport
 from .routes import Route
 
 _PIECE_BYTES = 256 * 2**10
@@ -58,12 +59,12 @@ async def _send(
         transport = connections.take(route)
         dialling = _Dialling(request, connect_timeout)
         try:
-            response = await dialling.watch(transport.handle_async_request)
+            response = await dialling.send_on(transport)
         except BaseException as error:
             # A pool that was interrupted may keep a half-made connection for good.
             await close_quietly(transport)
             # A server may close an idle connection just as we use it.
-            if dialling.began or not isinstance(error, _DROPPED):
+            if not (dialling.was_reused and isinstance(error, _DROPPED)):
                 raise
         else:
             assert isinstance(response.stream, httpx.AsyncByteStream)
@@ -78,16 +79,25 @@ class _Dialling:
     """
 
     def __init__(self, request: httpx.Request, seconds: float) -> None:
-        self.began = False
+        self.was_reused = True
         self._request = request
         self._seconds = seconds
-        self._scope = trio.CancelScope()
         self._half_made: Closable | None = None
+
+    async def send_on(self, transport: httpx.AsyncBaseTransport) -> httpx.Response:
+        if not isinstance(transport, DirectTransport):
+            return await self.watch(transport.handle_async_request)
+        self._request.extensions["timeout"] = {"connect": self._seconds}
+        try:
+            return await transport.handle_async_request(self._request)
+        finally:
+            self.was_reused = transport.was_reused
 
     async def watch(
         self, send: Callable[[httpx.Request], Awaitable[httpx.Response]]
     ) -> httpx.Response:
         self._request.extensions["trace"] = self._trace
+        self._scope = trio.CancelScope()
         try:
             with self._scope:
                 return await send(self._request)
@@ -99,7 +109,7 @@ class _Dialling:
 
     async def _trace(self, event: str, info: Mapping[str, Any]) -> None:
         if event.endswith((".connect_tcp.started", ".connect_unix_socket.started")):
-            self.began = True
+            self.was_reused = False
             self._scope.deadline = trio.current_time() + self._seconds
         elif event.endswith(".connect_tcp.complete"):
             self._half_made = info["return_value"]
@@ -145,7 +155,7 @@ class _ReturningStream(httpx.AsyncByteStream):
         stream: httpx.AsyncByteStream,
         connections: Connections,
         route: Route,
-        transport: httpx.AsyncHTTPTransport,
+        transport: httpx.AsyncBaseTransport,
     ) -> None:
         self._stream = stream
         self._connections = connections

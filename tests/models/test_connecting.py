@@ -76,7 +76,7 @@ async def test_no_key_in_any_log(own_client, caplog):
             await client.get(f"{server.url}?page=2")
     assert KEY.encode() in server.requests[0].target
     assert KEY not in caplog.text
-    assert "x-echo" in caplog.text
+    assert ("x-echo" in caplog.text) == own_client  # our own transport logs nothing
     assert "?page=2" in caplog.text
 
 

@@ -1,0 +1,110 @@
+"""A TCP connection, with or without TLS, on Trio's lowest level.
+
+Trio's streams try a call, yield, and only then wait. A streamed reply nearly always has to wait,
+so waiting first saves a system call and a trip through the scheduler for each delta.
+"""
+
+import contextlib
+import socket
+import ssl
+from typing import Self
+
+import trio
+from trio.lowlevel import wait_readable, wait_writable
+
+_READ_BYTES = 64 * 2**10
+
+
+class Socket:
+    """Its methods raise `OSError`. One task uses it at a time."""
+
+    __slots__ = ("_is_tls", "_socket")
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket = connected
+        self._is_tls = False
+
+    @classmethod
+    async def connect(cls, host: str, port: int, context: ssl.SSLContext | None) -> Self:
+        stream = await trio.open_tcp_stream(host, port)
+        self = cls(socket.socket(fileno=stream.socket.detach()))
+        try:
+            self._socket.setblocking(False)
+            if context is not None:
+                await self._start_tls(context, host)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    async def _start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        self._is_tls = True
+        self._socket = secure = context.wrap_socket(
+            self._socket, server_hostname=host, do_handshake_on_connect=False
+        )
+        while True:
+            try:
+                return secure.do_handshake()
+            except ssl.SSLWantReadError:
+                wait = wait_readable
+            except ssl.SSLWantWriteError:
+                wait = wait_writable
+            await wait(secure)
+
+    async def send_all(self, data: bytes) -> None:
+        """A checkpoint only if it has to wait, though it sends nothing once cancelled."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+                continue
+            except (BlockingIOError, ssl.SSLWantWriteError):
+                wait = wait_writable
+            except ssl.SSLWantReadError:
+                wait = wait_readable
+            await wait(self._socket)
+
+    async def receive(self) -> bytes:
+        """Some bytes, or none at the end of the connection. Always a checkpoint."""
+        wait = wait_readable
+        while True:
+            await wait(self._socket)
+            try:
+                data = self._socket.recv(_READ_BYTES)
+            except (BlockingIOError, ssl.SSLWantReadError):
+                wait = wait_readable
+            except ssl.SSLWantWriteError:
+                wait = wait_writable
+            else:
+                return self._with_further_records(data) if self._is_tls and data else data
+
+    def _with_further_records(self, data: bytes) -> bytes:
+        """A read gives one whole TLS record, of 16 KiB at most, however many have arrived."""
+        records, size = [data], len(data)
+        try:
+            while size < _READ_BYTES - 2**14 and (data := self._socket.recv(_READ_BYTES)):
+                records.append(data)
+                size += len(data)
+        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            pass
+        except OSError:
+            # Give what came first. The next read then finds the connection over.
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        return b"".join(records)
+
+    def is_quiet(self) -> bool:
+        """An idle connection that has anything to read has been closed, or is out of step."""
+        try:
+            self._socket.recv(1)
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return True
+        except OSError:
+            pass
+        return False
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._socket)
+            self._socket.close()
