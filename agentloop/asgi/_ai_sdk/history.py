@@ -63,7 +63,8 @@ class _Reply:
     def messages(self, latest: "TurnRecord | None") -> list[Json]:
         is_latest = latest is not None and latest.id == self.turn_ids[-1]
         parts = self.parts(pending_of(latest) if is_latest else ())
-        if not (parts or self._end):
+        # With no parts, only a stop or a failure is worth showing: an edit dropped any other reply.
+        if not (parts or (self._end and self._end.status in ("stopped", "failed"))):
             return []
         ending = {"metadata": metadata_of(self._end)} if self._end else {}
         return [{"id": self.turn_ids[0], "role": "assistant", "parts": parts, **ending}]
