@@ -40,6 +40,7 @@ _PROVIDERS = {
     "gemini": "gcp.gemini",
     "mistral": "mistral_ai",
     "openai-chat": "openai",
+    "vertex": "gcp.vertex_ai",
     "xai": "x_ai",
 }
 _FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}

@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 pytest.register_assert_rewrite("tests.store.conformance")
 
 VENDOR_PREFIXES = ("OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "AZURE_OPENAI_", "OLLAMA_")
+VENDOR_PREFIXES += ("CLOUD_ML_", "GCLOUD_")
 CLEARED_SUFFIXES = ("_API_KEY", "_BASE_URL", "_PROXY")
 
 # Without credentials, google-auth would read gcloud's and look for a metadata server. It reads

@@ -138,4 +138,6 @@ def test_the_core_loads_no_edge():
     script = "import sys, agentloop; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     edges = {f"agentloop.{name}" for row in LAYERS[:4] for name in row} | {"agentloop.store"}
-    assert not loaded & (edges | {"httpx", "rich", "mcp", "temporalio", "psycopg", "asyncio"})
+    assert not loaded & (
+        edges | {"httpx", "rich", "mcp", "temporalio", "psycopg", "asyncio", "google.auth"}
+    )

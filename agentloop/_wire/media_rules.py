@@ -63,7 +63,7 @@ _GEMINI = MediaRules(
 FORESEEN = {
     "openai-responses": {"": _RESPONSES, "openai": _OPENAI_RESPONSES, "azure": _OPENAI_RESPONSES},
     "openai-chat": {"": MediaRules(), "openai": _OPENAI_CHAT, "azure": _OPENAI_CHAT},
-    "anthropic": {"": _MESSAGES, "anthropic": _CLAUDE},
+    "anthropic": {"": _MESSAGES, "anthropic": _CLAUDE, "vertex": _CLAUDE},
     "gemini": {"": _GEMINI},
 }
 # The first guess at the rules of any server that has refused something.

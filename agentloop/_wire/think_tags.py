@@ -17,7 +17,7 @@ _TAGS = {
 }
 _MAX_OPENING = 64  # blank space and the tag
 # These serve no open model, so such tags are there because the prompt asked for them.
-VENDORS_WITHOUT_TAGS = ("anthropic", "openai")
+VENDORS_WITHOUT_TAGS = ("anthropic", "openai", "vertex")
 
 
 class TagSplitter:

@@ -11,6 +11,7 @@ from ._prices import Price
 from ._protocol import Model, Reply
 from ._providers import make_model
 from ._retry import Retry
+from ._vertex import Vertex
 
 __all__ = [
     "Anthropic",
@@ -25,5 +26,6 @@ __all__ = [
     "Request",
     "Retry",
     "ToolSpec",
+    "Vertex",
     "make_model",
 ]

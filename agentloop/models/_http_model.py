@@ -39,6 +39,7 @@ from ._endpoint import (
     parse_base_url,
     public_url,
     secrets_in,
+    split_url,
 )
 from ._line import NotesOwnRequests, Place
 from ._media import send_what_it_takes
@@ -118,7 +119,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         require(isinstance(self.name, str) and self.name.strip(), "name", "the model's name")
         require_price(self.price)
         require(isinstance(self.retry, Retry), "retry=", "a Retry, such as Retry(attempts=5)")
-        speakers = [name for name, service in SERVICES.items() if self._format in service.formats]
+        speakers = self._providers()
         require(self.provider in (None, *speakers), "provider=", f"one of {', '.join(speakers)}")
         require(
             self.reasoning_effort in (None, *_EFFORTS),
@@ -140,6 +141,10 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             import httpx
 
             require(isinstance(self.client, httpx.AsyncClient), "client=", "an httpx.AsyncClient")
+
+    def _providers(self) -> list[str]:
+        """What `provider=` may be."""
+        return [name for name, service in SERVICES.items() if self._format in service.formats]
 
     @abc.abstractmethod
     def _path(self) -> str:
@@ -180,19 +185,30 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             raise explained from None
 
     async def _attempt(self, request: Request, reply: StreamedReply) -> None:
-        from ._exchange import Exchange  # httpx is slow to import
-        from ._logs import hidden_from_logs
-
         provider = provider_of(self)
         endpoint, url = self._locate(provider)
         key = find_key(provider, endpoint, self.base_url, await self._given_key())
+        await self._send(request, reply, endpoint, url, self._all_headers(endpoint, key), key)
+
+    async def _send(
+        self,
+        request: Request,
+        reply: StreamedReply,
+        endpoint: Endpoint,
+        url: "httpx.URL",
+        headers: Mapping[str, str],
+        key: str,
+    ) -> None:
+        from ._exchange import Exchange  # httpx is slow to import
+        from ._logs import hidden_from_logs
+
         reply.origin = f"{self._format}:{endpoint.site}"
         if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
             reply.expect_think_tags()
         connections = reply.connections or Connections()
         exchange = Exchange(
             url=url,
-            headers=self._all_headers(endpoint, key),
+            headers=headers,
             body=self._body(request, endpoint, reply),
             via=self.client or connections,
             reply=reply,
@@ -215,16 +231,20 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
                 place.note_success()
             require_answer(request, reply)
         except AgentloopError as error:
-            if isinstance(error, ModelError) and error.status in (404, 405):
-                asked = f"{endpoint.root}/{self._path().partition('?')[0]}"
-                error.next_action += f" The request went to {asked}."
-            if isinstance(error, ModelError) and error.kind == "auth" and not key:
-                error.next_action += f" No key was sent. {key_rule(provider)}"
+            if isinstance(error, ModelError):
+                self._advise(error, url, key)
             scrub(error, find_secrets())
             raise
         finally:
             if connections is not reply.connections:
                 await connections.aclose()
+
+    def _advise(self, error: ModelError, url: "httpx.URL", key: str) -> None:
+        """Add to an error's remedy what only the model knows."""
+        if error.status in (404, 405):
+            error.next_action += f" The request went to {public_url(split_url(str(url)))}."
+        if error.kind == "auth" and not key:
+            error.next_action += f" No key was sent. {key_rule(provider_of(self))}"
 
     async def _given_key(self) -> str | EllipsisType:
         """`api_key`, or what it gives now if it is a function."""

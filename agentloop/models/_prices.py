@@ -11,7 +11,7 @@ from .._values.errors import ConfigError
 from .._values.usage import Usage
 
 # genai-prices' names for the providers that we call otherwise.
-_PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google", "xai": "x-ai"}
+_PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google", "vertex": "google", "xai": "x-ai"}
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:
@@ -75,6 +75,9 @@ def listed_pricing(provider: str | None, name: str) -> Callable[[Usage], float]:
             next_action=f"{remedy}, or pip install 'path/to/agentloop[prices]' to look it up.",
         ) from None
 
+    # Vertex AI also takes a model's name as the end of a resource's.
+    listed = name.rpartition("/")[2] if provider == "vertex" else name
+
     def cost(usage: Usage) -> float:
         cached = usage.cache_read_tokens + usage.cache_write_tokens
         counts = genai_prices.Usage(
@@ -84,7 +87,7 @@ def listed_pricing(provider: str | None, name: str) -> Callable[[Usage], float]:
             cache_write_tokens=usage.cache_write_tokens,
         )
         provider_id = provider and _PROVIDER_IDS.get(provider, provider)
-        return float(genai_prices.calc_price(counts, name, provider_id=provider_id).total_price)
+        return float(genai_prices.calc_price(counts, listed, provider_id=provider_id).total_price)
 
     try:
         if cost(Usage(input_tokens=1, output_tokens=1)) > 0:  # a listed model may have no prices

@@ -14,12 +14,14 @@ from ._prices import Price
 from ._protocol import Model
 from ._retry import Retry
 from ._services import SERVICES
+from ._vertex import Vertex
 
 _CLASSES: dict[str, type[HTTPModel]] = {
     "anthropic": Anthropic,
     "gemini": Gemini,
     "openai-chat": OpenAIChat,
     "openai-responses": OpenAIResponses,
+    "vertex": Vertex,
 }
 
 

@@ -66,6 +66,8 @@ SERVICES = {
         key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         url_variable="GOOGLE_GEMINI_BASE_URL",
     ),
+    # Its URL, variables and format all follow from the model, so `Vertex` works them out.
+    "vertex": Service(formats=("vertex",), base_url="", key_variables=(), url_variable=""),
     "azure": Service(
         formats=("openai-chat", "openai-responses"),
         base_url="",

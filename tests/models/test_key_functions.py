@@ -28,7 +28,7 @@ def agent_with(api_key, *bodies, **options):
     return Agent(mocked(handler, api_key=api_key, **options), tools=[noop]), sent
 
 
-@pytest.mark.parametrize("kind", ["sync", "async", "gives an awaitable"])
+@pytest.mark.parametrize("kind", ["sync", "async", "gives an awaitable", "unhashable object"])
 async def test_it_is_asked_for_each_request(kind):
     """Each step sends the key that the function gives then, in the turn's context."""
     tenant, numbers = contextvars.ContextVar("tenant"), itertools.count()
@@ -39,7 +39,12 @@ async def test_it_is_asked_for_each_request(kind):
     async def async_key():
         return key()
 
-    function = {"sync": key, "async": async_key}.get(kind, lambda: async_key())
+    class Provider(dict):
+        async def __call__(self):
+            return key()
+
+    functions = {"sync": key, "async": async_key, "unhashable object": Provider()}
+    function = functions.get(kind, lambda: async_key())
     agent, sent = agent_with(function, CALL)
     tenant.set("k")
     await agent.run("hi")

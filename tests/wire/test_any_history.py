@@ -1,5 +1,6 @@
 """Any history that real turns leave can be sent to any provider."""
 
+import functools
 import itertools
 import json
 import re
@@ -11,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from agentloop import Agent, AssistantMessage, ImagePart, ModelError
-from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses, Retry
+from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses, Retry, Vertex
 from agentloop.testing import check_history
 from tests.wire import rules
 from tests.wire.harness import SSE, chunk, sse
@@ -159,6 +160,10 @@ class Provider:
     history_field: str
 
 
+VERTEX = functools.partial(Vertex, project="p")
+NAMES = {"gemini": "gemini-3-pro", "vertexgemini": "gemini-3-pro", "vertexclaude": "claude-m"}
+# OpenAI's own dialect goes by host name. Azure's is the same, at any address.
+SERVICES = {"chat": "azure", "responses": "azure", "vertexgemini": None, "vertexclaude": None}
 PROVIDERS = {
     "chat": Provider(OpenAIChat, write_chat, rules.chat, "messages"),
     "responses": Provider(OpenAIResponses, write_responses, rules.responses, "input"),
@@ -166,6 +171,8 @@ PROVIDERS = {
     "gemini": Provider(Gemini, write_gemini, rules.gemini, "contents"),
     "mistral": Provider(OpenAIChat, write_chat, rules.mistral, "messages"),
     "deepseek": Provider(OpenAIChat, write_chat, rules.deepseek, "messages"),
+    "vertexgemini": Provider(VERTEX, write_gemini, rules.gemini, "contents"),
+    "vertexclaude": Provider(VERTEX, write_anthropic, rules.anthropic, "messages"),
 }
 IMAGE = ImagePart(b"\x89PNG\r\n\x1a\n", "image/png")
 RESULTS = {"text": "Found.", "blank": " ", "image": IMAGE, "both": ["See:", IMAGE]}
@@ -242,13 +249,12 @@ async def run_turn(plan, history, serials):
 
     async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
         model = provider.model(
-            "gemini-3-pro" if name == "gemini" else "m",
+            NAMES.get(name, "m"),
             base_url=f"http://127.0.0.{list(PROVIDERS).index(name) + 1}:1",
             api_key="key-for-tests",
             retry=Retry(attempts=1),
             client=client,
-            # OpenAI's own dialect goes by host name. Azure's is the same, at any address.
-            provider="azure" if name in ("chat", "responses") else name,
+            provider=SERVICES.get(name, name),
         )
         try:
             async with Agent(model, tools=[look]).open_turn(plan.prompt, history=history) as turn:

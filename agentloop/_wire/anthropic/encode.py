@@ -14,6 +14,7 @@ from .schema import reduce_schema
 _Json = dict[str, Any]
 
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
+_VERTEX_VERSION = "vertex-2023-10-16"
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
@@ -51,6 +52,10 @@ def encode(
         "cache_control": cache,  # the server moves this mark, so no message changes
         "container": container,
     }
+    if settings.vendor == "vertex":
+        body.update(model=None, anthropic_version=_VERTEX_VERSION, cache_control=None)
+        if cache:  # Vertex AI does not place the mark itself
+            messages[-1]["content"][-1]["cache_control"] = cache
     extra = dict(settings.extra_body)
     if isinstance(extra.get("output_config"), dict):  # an effort must not displace the schema
         extra["output_config"] = merge_body(output_config, extra["output_config"])

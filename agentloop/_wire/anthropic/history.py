@@ -91,7 +91,7 @@ def _server_ids(history: Iterable[Message], field: str) -> set[str]:
 
 def _reply(message: AssistantMessage, live: set[str], vendor: str) -> list[_Json]:
     """`live` holds the ids of server tool uses to send: half of a pair is refused."""
-    takes_unsigned = vendor != "anthropic" and message.finish_reason != "length"
+    takes_unsigned = vendor not in ("anthropic", "vertex") and message.finish_reason != "length"
     blocks: list[_Json] = []
     for part in message.content:
         data = dict(part.provider_data or {})
