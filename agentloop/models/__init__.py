@@ -1,5 +1,7 @@
 """Models: the ones that ship, and what you need to write your own."""
 
+from typing import TYPE_CHECKING
+
 from .._wire.request import Request, ToolSpec
 from ._anthropic import Anthropic
 from ._credentials import KeyFunction
@@ -11,7 +13,9 @@ from ._prices import Price
 from ._protocol import Model, Reply
 from ._providers import make_model
 from ._retry import Retry
-from ._vertex import Vertex
+
+if TYPE_CHECKING:
+    from ._vertex import Vertex
 
 __all__ = [
     "Anthropic",
@@ -29,3 +33,13 @@ __all__ = [
     "Vertex",
     "make_model",
 ]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name from this module
+
+    def __getattr__(name: str) -> object:
+        """A cloud's model is imported on first use, since `import agentloop` loads this module."""
+        if name == "Vertex":
+            from ._vertex import Vertex
+
+            return Vertex
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,14 +14,12 @@ from ._prices import Price
 from ._protocol import Model
 from ._retry import Retry
 from ._services import SERVICES
-from ._vertex import Vertex
 
 _CLASSES: dict[str, type[HTTPModel]] = {
     "anthropic": Anthropic,
     "gemini": Gemini,
     "openai-chat": OpenAIChat,
     "openai-responses": OpenAIResponses,
-    "vertex": Vertex,
 }
 
 
@@ -56,6 +54,10 @@ def make_model(
         raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
     if not name:
         raise _refuse(f"model={model!r} has no model name after the colon.")
+    if provider == "vertex":
+        from ._vertex import Vertex
+
+        return Vertex(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
     service = SERVICES[provider]
     needs_responses = service.responses_models and service.responses_models.search(name)
     model_class = OpenAIResponses if needs_responses else _CLASSES[service.formats[0]]
