@@ -1,7 +1,7 @@
 """Who is asking, and the names in the store that only they can reach."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -9,6 +9,7 @@ import attrs
 
 from .._values import json
 from .._values.errors import ConfigError
+from .._values.messages import Content, FilePart
 from ._http import Refusal
 
 MAX_ID_LENGTH = 256
@@ -81,3 +82,13 @@ class Thread:
     def turn_id(self, *request: object) -> str:
         """The same for the same request, so that the store itself refuses a second copy."""
         return hashlib.sha256(json.dumps([self.conversation_id, *request])).hexdigest()[:32]
+
+    def message_turn_id(self, message_id: str, prompt: Sequence[Content]) -> str:
+        """The turn that a new message starts. Stores hold these ids, so they must not change."""
+        parts = [
+            {"data": x.data, "media_type": x.media_type, "name": None}
+            if isinstance(x, FilePart)
+            else x
+            for x in prompt
+        ]
+        return self.turn_id("message", message_id, parts)

@@ -1,15 +1,17 @@
-"""Finding the message that a client wants to replace."""
+"""Finding the message that a client sends again, to replace it or to have it tried again."""
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._values.messages import UserMessage
-from ._notes import notes_of, pick_from_turns
+from .._values.messages import Content, UserMessage
+from ._notes import ids_sent_in, notes_of, pick_from_turns
 
 if TYPE_CHECKING:
     from ..store import Store, StoredMessage, TurnRecord
 
 PAGE_BYTES = 4 * 2**20
+OUR_ID = re.compile(r"message-[0-9]+")  # what `id_at` gives
 
 
 class HeldMessage(NamedTuple):
@@ -18,12 +20,22 @@ class HeldMessage(NamedTuple):
     Attributes:
         kept: How many messages come before it, and before the context that was sent with it.
         turn: The turn that wrote it.
+        last_turn: The last that worked on its reply. A prompt that a guard refused, or that an
+            edit dropped, may have had turns since.
         is_last: No prompt follows it.
     """
 
+    content: Sequence[Content]
     kept: int
     turn: "TurnRecord"
+    last_turn: "TurnRecord"
     is_last: bool
+
+
+class _Turn(NamedTuple):
+    id: str
+    message_id: str | None  # `None` if it only answered calls
+    is_sender: bool
 
 
 def id_at(position: int) -> str:
@@ -34,31 +46,37 @@ def id_at(position: int) -> str:
 async def find_message(store: "Store", latest: "TurnRecord", message_id: str) -> HeldMessage | None:
     """The newest user's message that clients know by this id."""
 
-    def id_if_sender(record: "TurnRecord") -> str | None:
-        notes = notes_of(record)
-        ids = [notes["message_id"], *notes.get("earlier_ids", ())]
-        return record.id if message_id in ids else None
+    def summarise(record: "TurnRecord") -> _Turn:
+        return _Turn(record.id, notes_of(record)["message_id"], message_id in ids_sent_in(record))
 
     conversation = latest.conversation_id
-    numbers = range(1, latest.number + 1)
-    senders = set(await pick_from_turns(store, conversation, numbers, id_if_sender))
-    if not (senders or re.fullmatch(r"message-[0-9]+", message_id)):
+    turns = await pick_from_turns(store, conversation, range(1, latest.number + 1), summarise)
+    senders = {turn.id for turn in turns if turn.is_sender}
+    if not (senders or OUR_ID.fullmatch(message_id)):
         return None  # the usual case, for which no message need be read
-    found: tuple[int, str] | None = None
-    after, kept, is_last = 0, 0, False
+    found: tuple[StoredMessage, int] | None = None
+    # Counted, since positions have gaps where a crash left a call without its result.
+    after, count, kept, is_last = 0, 0, 0, False
     while rows := await store.read_messages(conversation, after=after, max_bytes=PAGE_BYTES):
         after = rows[-1].position
         for row in rows:
-            source = getattr(row.message, "source", None)
+            source, count = getattr(row.message, "source", None), count + 1
             if _is_known_as(row, message_id, senders):
-                found, is_last = (kept, row.turn_id), True
+                found, is_last = (row, kept), True
             elif source == "prompt":
                 is_last = False
             if source != "context":
-                kept = row.position
-    if found is None or (turn := await store.get_turn(found[1])) is None:
+                kept = count
+    if found is None or (turn := await store.get_turn(found[0].turn_id)) is None:
         return None
-    return HeldMessage(found[0], turn, is_last)
+    (row, kept), last_id = found, turn.id
+    own_ids, is_its_own = (message_id, notes_of(turn)["message_id"]), True
+    for later in turns[turn.number :]:
+        is_its_own = later.message_id in own_ids if later.message_id else is_its_own
+        last_id = later.id if is_its_own else last_id
+    last_turn = latest if last_id == latest.id else await store.get_turn(last_id)
+    assert isinstance(row.message, UserMessage)
+    return HeldMessage(row.message.content, kept, turn, last_turn or turn, is_last)
 
 
 def _is_known_as(row: "StoredMessage", message_id: str, senders: set[str]) -> bool:

@@ -1,7 +1,6 @@
 """A page of a thread's messages, ending exactly where the live turn's stream begins."""
 
 import hashlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from ._frames import EventId
 from ._http import Json
 from ._notes import notes_of
 from ._shapes import client_calls_of, content_of, failure_of, interrupts_of, result_id, result_of
-from ._threads import invalid_page, read_limit
+from ._threads import read_limit, read_position
 from ._turns import ThreadTurns, pending_of
 
 if TYPE_CHECKING:
@@ -22,10 +21,8 @@ if TYPE_CHECKING:
 
 
 async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
-    cursor, limit = query.get("cursor", "0"), read_limit(query, 100)
-    if not re.fullmatch(r"[0-9]{1,15}", cursor):
-        raise invalid_page()
-    store, after = turns.store, int(cursor)
+    after, limit = read_position(query), read_limit(query, 100)
+    store = turns.store
     latest = await turns.latest()
     while True:
         rows, following = await _read_rows(turns, after, limit)

@@ -170,6 +170,10 @@ class Exchange:
     async def end(self) -> None:
         await self._deliver({"type": "http.response.body", "body": b""})
 
+    async def send_nothing(self) -> None:
+        await self.begin(204, {})
+        await self.end()
+
     async def send_json(
         self, value: Json, status: int = 200, headers: Mapping[str, str] | None = None
     ) -> None:

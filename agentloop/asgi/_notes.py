@@ -24,6 +24,12 @@ def notes_of(record: "TurnRecord") -> Json:
     return {**defaults, **record.metadata.get("ag_ui", {})}
 
 
+def ids_sent_in(record: "TurnRecord") -> list[str | None]:
+    """The client's ids of the messages that this turn brought."""
+    notes = notes_of(record)
+    return [notes["message_id"], *notes.get("earlier_ids", ())]
+
+
 async def pick_from_turns(
     store: "Store", conversation_id: str, numbers: range, pick: Callable[["TurnRecord"], T | None]
 ) -> list[T]:

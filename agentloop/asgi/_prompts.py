@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +11,15 @@ from .._values import json
 from .._values.messages import Content, Prompts, TextPart, UserMessage
 from .._values.pausing import Answer, PendingCall
 from ._callers import check_id
+from ._edits import OUR_ID
 from ._http import Json, Refusal
 from ._input import RunInput, read_content
-from ._notes import notes_of, pick_from_turns
+from ._notes import ids_sent_in, notes_of, pick_from_turns
 
 if TYPE_CHECKING:
     from ..store import Store, TurnRecord
 
 _MAX_NEW_MESSAGES = 32
-_OUR_ID = re.compile(r"message-[0-9]+")  # as the history names a steer
 _HEADING = "[Context from the user's application, as it is now. The user did not type this.]"
 
 
@@ -53,11 +52,6 @@ def prompts_for_answers(
     return Prompts(_context_of(run)), {"context": _digest(run)}
 
 
-def _ids_sent_in(record: "TurnRecord") -> list[str | None]:
-    notes = notes_of(record)
-    return [notes["message_id"], *notes.get("earlier_ids", ())]
-
-
 def _digest(run: RunInput) -> str | None:
     return hashlib.sha256(json.dumps(run.context)).hexdigest()[:16] if run.context else None
 
@@ -83,10 +77,8 @@ async def _said_before_last(
     seen: set[str | None] = {"", last.id}  # without an id, a new message looks like an old one
     if earlier and latest:
         numbers = range(1, latest.number + 1)
-        seen.update(*await pick_from_turns(store, latest.conversation_id, numbers, _ids_sent_in))
-    new = list(
-        itertools.takewhile(lambda x: not (x.id in seen or _OUR_ID.fullmatch(x.id)), earlier)
-    )
+        seen.update(*await pick_from_turns(store, latest.conversation_id, numbers, ids_sent_in))
+    new = list(itertools.takewhile(lambda x: not (x.id in seen or OUR_ID.fullmatch(x.id)), earlier))
     if len(new) >= _MAX_NEW_MESSAGES:
         problem = f"The request has over {_MAX_NEW_MESSAGES} new user messages."
         raise Refusal(413, "too_many_messages", problem, "Join them, or send fewer at once.")

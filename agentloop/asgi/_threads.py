@@ -1,4 +1,4 @@
-"""A caller's list of threads."""
+"""A caller's list of threads, and how any page is asked for."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MAX_LIMIT = 1000
 
 
-def invalid_page() -> Refusal:
+def _invalid_page() -> Refusal:
     return Refusal(
         400,
         "invalid_request",
@@ -25,8 +25,15 @@ def invalid_page() -> Refusal:
 
 def read_limit(query: Mapping[str, str], default: int) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,14}", limit := query.get("limit", str(default))):
-        raise invalid_page()
+        raise _invalid_page()
     return min(int(limit), _MAX_LIMIT)
+
+
+def read_position(query: Mapping[str, str]) -> int:
+    """The cursor of a page of messages."""
+    if not re.fullmatch(r"[0-9]{1,15}", cursor := query.get("cursor", "0")):
+        raise _invalid_page()
+    return int(cursor)
 
 
 async def list_threads(store: "Store", caller: Caller, query: Mapping[str, str]) -> Json:
@@ -37,7 +44,7 @@ async def list_threads(store: "Store", caller: Caller, query: Mapping[str, str])
             prefix=prefix, before=query.get("cursor"), limit=limit + 1
         )
     except ConfigError:
-        raise invalid_page() from None
+        raise _invalid_page() from None
     return {
         "threads": [
             {

@@ -13,7 +13,7 @@ import trio
 from .. import Agent, ConfigError, Scheduler, open_scheduler
 from .._values.extras import needs_extra
 from ..asgi import create_app
-from ..asgi._app import Authenticate
+from ..asgi._routes import Authenticate
 from ..store import open_store
 from ._draining import drain_on_signal, say
 from ._extras import importing_for

@@ -6,8 +6,8 @@ import os
 
 from .._values.errors import ConfigError
 from ..asgi import Caller, HTTPRequest
-from ..asgi._app import Authenticate
 from ..asgi._callers import ANONYMOUS
+from ..asgi._routes import Authenticate
 from ._serve_guard import is_loopback
 
 _TOKEN_VARIABLE = "AGENTLOOP_TOKEN"

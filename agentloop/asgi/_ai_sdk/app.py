@@ -1,19 +1,17 @@
 """Where the app differs for `useChat`: its request, its stream and the URL it reconnects to."""
 
-import functools
 import re
 from typing import TYPE_CHECKING
 
-from .._app import AgUiApp
 from .._callers import check_thread_id
 from .._frames import EventId, frame
 from .._http import Exchange, Json, Refusal
 from .._input import RunInput
-from .._streaming import stream
+from .._routes import AgUiApp
 from .._turns import ThreadTurns, pending_of
 from .history import read_page, read_parts_before
 from .replies import turns_up_to
-from .request import ANSWERS, find_or_start, read_request
+from .request import ANSWERS, find_or_start_chat, read_request
 from .translate import DONE, Translator
 
 if TYPE_CHECKING:
@@ -31,15 +29,14 @@ class ChatApp(AgUiApp):
         turns = self._turns(await self._identify(request), check_thread_id(route[1]))
         latest = await turns.latest()
         if latest is None or latest.outcome is not None:
-            await exchange.begin(204, {})  # the client's sign that there is nothing to resume
-            return await exchange.end()
+            return await exchange.send_nothing()  # so the client knows not to resume
         return await self._rejoin(exchange, turns, latest)
 
     def _read_input(self, body: object) -> RunInput:
         return read_request(body)
 
     async def _find_or_start(self, turns: ThreadTurns, run: RunInput) -> "TurnRecord":
-        return await find_or_start(turns, run)
+        return await find_or_start_chat(turns, run)
 
     async def _read_page(self, turns: ThreadTurns, exchange: Exchange) -> Json:
         return await read_page(turns, exchange.request.query)
@@ -63,15 +60,4 @@ class ChatApp(AgUiApp):
             # Only a client that posts answers adds to the message that it holds. Others start anew.
             if not (exchange.request.method == "POST" and run_id.startswith(ANSWERS)):
                 translator.replay(await read_parts_before(turns, earlier))
-        revive = functools.partial(turns.revive, record.id)
-        if record.status == "interrupted":
-            await revive()
-        async with turns.scheduler.follow(record.id) as events:
-            await stream(
-                exchange,
-                events,
-                translator,
-                keep_alive=self.keep_alive,
-                when_quiet=revive,
-                headers=_HEADERS,
-            )
+        await self._stream(exchange, turns, record, translator, _HEADERS)

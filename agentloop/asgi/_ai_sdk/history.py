@@ -1,7 +1,6 @@
 """A thread's stored messages as UIMessages."""
 
 import contextlib
-import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,7 +18,7 @@ from .._edits import PAGE_BYTES, id_at
 from .._history import state_of
 from .._http import Json
 from .._notes import notes_of
-from .._threads import invalid_page, read_limit
+from .._threads import read_limit, read_position
 from .._turns import ThreadTurns, pending_of
 from .parts import call_part, content_parts, metadata_of, result_fields, with_pending
 from .replies import turns_around
@@ -89,12 +88,10 @@ async def read_parts_before(turns: ThreadTurns, earlier: Sequence["TurnRecord"])
 
 
 async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
-    cursor, limit = query.get("cursor", "0"), read_limit(query, 100)
-    if not re.fullmatch(r"[0-9]{1,15}", cursor):
-        raise invalid_page()
+    after, limit = read_position(query), read_limit(query, 100)
     latest = await turns.latest()
     while True:
-        page = await _read_messages(turns, latest, int(cursor), limit)
+        page = await _read_messages(turns, latest, after, limit)
         before, latest = latest, await turns.latest()
         if state_of(before)["version"] == state_of(latest)["version"]:
             return page | state_of(latest)  # else a turn began or ended meanwhile

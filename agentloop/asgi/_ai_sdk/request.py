@@ -14,6 +14,7 @@ from .._callers import check_id
 from .._edits import find_message
 from .._http import Json, Refusal
 from .._input import ClientMessage, Resume, RunInput, read_content, read_input
+from .._matching import find_or_start, is_unchanged
 from .._notes import notes_of
 from .._parts import convert
 from .._turns import ThreadTurns, pending_of
@@ -129,7 +130,7 @@ def _approval(part: _Part) -> Resume:
     return Resume(part.tool_call_id, "resolved", payload)
 
 
-async def find_or_start(turns: ThreadTurns, run: RunInput) -> "TurnRecord":
+async def find_or_start_chat(turns: ThreadTurns, run: RunInput) -> "TurnRecord":
     assert isinstance(run, _ChatRun)
     latest = await turns.latest()
     reply = await turns_up_to(turns, latest) if latest else []
@@ -160,16 +161,15 @@ async def find_or_start(turns: ThreadTurns, run: RunInput) -> "TurnRecord":
         notes = notes_of(latest)
         is_repeat = latest.outcome is None and notes["message_id"] == run.messages[-1].id
         run.run_id = notes["run_id"] if is_repeat else f"after-{latest.id}"
-    return await turns.find_or_start(run)
+    return await find_or_start(turns, run)
 
 
 async def _refuse_edit(turns: ThreadTurns, latest: "TurnRecord", prompt: ClientMessage) -> None:
     """The client has dropped what followed the prompt, and must hear that the store has not."""
     if (held := await find_message(turns.store, latest, prompt.id)) is None:
         return
-    is_unchanged = held.turn.id == turns.thread.turn_id("message", prompt.id, read_content(prompt))
-    is_answered = latest.status in ("completed", "paused")
-    if is_answered or not is_unchanged or notes_of(latest)["message_id"] != prompt.id:
+    is_retry = held.is_last and held.last_turn.status not in ("completed", "paused")
+    if not (is_retry and is_unchanged(turns.thread, held, read_content(prompt))):
         raise Refusal(
             403,
             "edits_not_allowed",

@@ -1,0 +1,46 @@
+"""The tools that a client declares, and runs itself."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from .._tools.definition import client_tool
+from .._turn.agent import Agent, team_of
+from .._values.errors import ConfigError
+from ._http import Refusal
+from ._input import ClientTool
+from ._notes import notes_of
+
+if TYPE_CHECKING:
+    from ..store import TurnRecord
+
+
+def tools_of(record: "TurnRecord") -> list[ClientTool]:
+    return msgspec.convert(notes_of(record)["tools"], list[ClientTool])
+
+
+def with_client_tools(agent: Agent[Any, Any], tools: Sequence[ClientTool]) -> Agent[Any, Any]:
+    if not tools:
+        return agent
+    made = {tool.name: tool for tool in agent.tools}
+    # With those that the library adds, and those of each agent that a handoff can reach.
+    taken = {name for plan in team_of(agent).plans for name in plan.tools}
+    for each in tools:
+        is_taken = each.name in made or each.name in taken
+        problem = "has the name of another tool" if is_taken else ""
+        try:
+            made[each.name] = client_tool(
+                each.name, description=each.description or "", schema=each.parameters or None
+            )
+        except ConfigError:
+            problem = "has an invalid name or schema"
+        if problem:
+            raise Refusal(
+                400,
+                "invalid_tool",
+                f"The client's tool {each.name[:100]!r} {problem}.",
+                "Give it a name of its own (up to 64 letters, digits, _ or -), and an "
+                "object's JSON Schema as parameters.",
+            )
+    return agent.replace(tools=list(made.values()))
