@@ -19,30 +19,33 @@ from .._values.errors import ModelError, ModelErrorKind
 
 _MAX_BODY = 64 * 2**10
 _MAX_MESSAGE = 2000
+_REQUEST_IDS = ("x-request-id", "request-id", "x-amzn-requestid")
 
 # Codes are compared in lower case, without "_" or "-". These hold whatever the status is.
 _DECISIVE_CODES: dict[ModelErrorKind, str] = {
     "quota": "insufficientquota insufficientbalance insufficientcredits billingerror "
     "billinghardlimitreached billingnotactive exceededcurrentquotaerror arrearage "
     "creditbalanceexhausted usagelimitexceeded organizationusagelimitexceeded "
-    "organizationspendlimitexceeded projectspendlimitexceeded",
+    "organizationspendlimitexceeded projectspendlimitexceeded servicequotaexceededexception",
     "context_overflow": "contextlengthexceeded exceedcontextsizeerror toomanyprompttokens "
     "requesttoolarge contextwindowexceeded modelcontextwindowexceeded modelmaxprompttokensexceeded",
     "auth": "invalidapikey apikeyinvalid apikeyexpired authenticationerror unauthenticated",
     "not_found": "modelnotfound deploymentnotfound",
+    "rate_limit": "throttlingexception",
+    "server": "modelerrorexception modelstreamerrorexception",  # Bedrock's 424
 }
 # These stand in for a status, which an error inside a stream lacks.
 _GENERAL_CODES: dict[ModelErrorKind, str] = {
     "rate_limit": "ratelimiterror ratelimitexceeded ratelimitreached resourceexhausted "
-    "toomanyrequests",
-    "auth": "permissionerror permissiondenied",
-    "not_found": "notfounderror notfound",
+    "toomanyrequests modelnotreadyexception",
+    "auth": "permissionerror permissiondenied accessdeniedexception",
+    "not_found": "notfounderror notfound resourcenotfoundexception",
     "bad_request": "invalidrequesterror invalidargument invalidprompt badrequesterror "
     "failedprecondition contentfilter contentpolicyviolation biopolicy cyberpolicy "
     "misalignmentpolicyviolation dataresidencymismatch invalidimage invalidimageformat "
     "invalidbase64image invalidimageurl invalidimagemode imagetoolarge imagetoosmall "
     "imageparseerror imagecontentpolicyviolation imagefiletoolarge unsupportedimagemediatype "
-    "emptyimagefile failedtodownloadimage imagefilenotfound",
+    "emptyimagefile failedtodownloadimage imagefilenotfound validationexception",
 }
 _STATUSES: dict[int, ModelErrorKind] = {
     401: "auth",
@@ -72,6 +75,7 @@ _OVERFLOW_WORDING = (
     r"|tokens of image and text exceed"  # Volcengine
     r"|context length is only|max_tokens must be at least 1, got -\d"  # vLLM, NVIDIA NIM
     r"|but the configured context size is"  # DS4
+    r"|too many total text bytes"  # Bedrock
 )
 # The server could not accept what the model wrote. Gateways pass on the words without the code.
 _REJECTED_WORDING = (
@@ -79,6 +83,7 @@ _REJECTED_WORDING = (
     r"|tool call validation failed|failed to call a function"
     r"|error parsing tool call"  # Ollama
     r"|malformed_function_call"  # Gemini
+    r"|invalid sequence as part of tooluse"  # Nova
 )
 # For the providers that give these no code of their own, only a plain "bad request".
 _WORDING: dict[ModelErrorKind, str] = {
@@ -113,6 +118,8 @@ class _Report:
                 self.read(item, depth + 1)
         elif isinstance(value, dict):
             for key in ("error", "message", "msg", "detail", "details", "metadata", "raw"):
+                self.read(value.get(key), depth + 1)
+            for key in ("Message", "originalMessage"):  # AWS's
                 self.read(value.get(key), depth + 1)
             for key in ("code", "reason", "type", "status", "status_code"):
                 self._read_code(value.get(key))
@@ -184,11 +191,12 @@ def _to_error(
     lead: str, value: object, status: int | None, headers: Mapping[str, str]
 ) -> ModelError:
     report = _Report()
+    report.read({"code": headers.get("x-amzn-errortype", "").partition(":")[0]})
     report.read(value)
     said = printable(" - ".join(report.messages) or ", ".join(report.codes))
     message = f"{lead}: {said}" if said else lead
     details = {"provider_code": report.codes[0]} if report.codes else {}
-    if request_id := headers.get("x-request-id") or headers.get("request-id"):
+    if request_id := next(filter(None, map(headers.get, _REQUEST_IDS)), None):
         details["request_id"] = printable(request_id, limit=100)
     delays = [delay for delay in (_header_delay(headers), report.retry_after) if delay is not None]
     kind = _classify(status or report.status, report.codes, said)

@@ -80,3 +80,14 @@ class Decoder(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Write anything held back. Called once, at the end of a complete stream."""
+
+
+class FrameDecoder(Decoder):
+    """A decoder whose stream is of AWS's binary frames, and not of server-sent events."""
+
+    @abc.abstractmethod
+    def read_frame(self, headers: dict[str, str], payload: EventData) -> None:
+        """Take one frame, already checked. A failure raises `ModelError`."""
+
+    def read_event(self, data: EventData) -> None:
+        raise NotImplementedError  # the reader calls `read_frame` instead

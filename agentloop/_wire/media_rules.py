@@ -12,6 +12,14 @@ WEB_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _GEMINI_IMAGES = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif")
 _CHAT_AUDIO = ("audio/wav", "audio/x-wav", "audio/mpeg", "audio/mp3")
 _ANY = ("",)
+# With Converse's name for each.
+BEDROCK_DOCUMENTS = {
+    PDF: "pdf",
+    "application/msword": "doc",
+    "application/vnd.openxmlformats-officedocument.wordprocessingml.document": "docx",
+    "application/vnd.ms-excel": "xls",
+    "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet": "xlsx",
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -58,6 +66,11 @@ _CLAUDE = attrs.evolve(
 _GEMINI = MediaRules(
     carried=("image/", "audio/", "video/", PDF), wanted="text, an image, a PDF, audio or video"
 )
+_CONVERSE = MediaRules(
+    carried=(*WEB_IMAGES, *BEDROCK_DOCUMENTS),
+    wanted="text, a PDF, a Word or Excel file, JPEG, PNG, GIF or WebP",
+    max_side=8000,
+)
 
 # By format and vendor. Other servers may take more than a format's owner, so "" asks the least.
 FORESEEN = {
@@ -65,6 +78,7 @@ FORESEEN = {
     "openai-chat": {"": MediaRules(), "openai": _OPENAI_CHAT, "azure": _OPENAI_CHAT},
     "anthropic": {"": _MESSAGES, "anthropic": _CLAUDE, "vertex": _CLAUDE},
     "gemini": {"": _GEMINI},
+    "bedrock": {"": _CONVERSE},
 }
 # The first guess at the rules of any server that has refused something.
 LIKELY = {
@@ -72,6 +86,7 @@ LIKELY = {
     "openai-chat": attrs.evolve(_OPENAI_CHAT, carried=_ANY),
     "anthropic": _CLAUDE,
     "gemini": attrs.evolve(_GEMINI, image_types=_GEMINI_IMAGES),
+    "bedrock": attrs.evolve(_CONVERSE, max_images=20, max_image_bytes=5 * 2**20),
 }
 
 # Patterns for an error's message and code, in lower case.

@@ -10,7 +10,8 @@ from .._values.errors import ModelError
 from .._values.limits import reply_too_large
 from . import failures
 from .density import check_density
-from .format import Decoder
+from .format import Decoder, FrameDecoder
+from .frames import FrameParser
 from .naming import read_names
 from .sse import EventData, SSEParser
 
@@ -39,7 +40,7 @@ class ResponseReader:
         self._decoder = decoder
         self._content_type = content_type
         self._max_bytes = max_bytes
-        self._events: SSEParser | None = None
+        self._events: SSEParser | FrameParser | None = None
         self._document = bytearray()
 
     def feed(self, data: bytes) -> None:
@@ -57,7 +58,9 @@ class ResponseReader:
     def finish(self) -> None:
         """Take the end of the body. A reply that is not whole raises a retryable error."""
         try:
-            if self._events is not None:
+            if isinstance(self._events, FrameParser):
+                self._events.finish()
+            elif self._events is not None:
                 self._finish_events(self._events)
             elif self._document:
                 self._finish_document()
@@ -78,6 +81,10 @@ class ResponseReader:
             self._extend_document(data)
         elif data.startswith(b"<"):
             raise ModelError("The server sent a web page, not a model's reply.", kind="protocol")
+        elif data and isinstance(self._decoder, FrameDecoder):
+            on_frame = functools.partial(_read_frame, self._decoder, self._max_bytes)
+            self._events = FrameParser(on_frame, max_bytes=self._max_bytes)
+            self._events.feed(data)
         elif data:
             self._events = SSEParser(
                 self._decoder.read_event,
@@ -116,6 +123,14 @@ class ResponseReader:
         except _MALFORMED:
             if not _is_cut_json(document):
                 raise
+
+
+def _read_frame(
+    decoder: FrameDecoder, max_bytes: int, headers: dict[str, str], payload: EventData
+) -> None:
+    if len(payload) > _MAX_ENVELOPE:
+        _refuse_early(decoder, max_bytes, payload)
+    decoder.read_frame(headers, payload)
 
 
 def _refuse_early(decoder: Decoder, max_bytes: int, data: EventData) -> None:

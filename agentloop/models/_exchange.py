@@ -28,6 +28,7 @@ _HEADERS = {
     "user-agent": "agentloop",
 }
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
+_STREAM_TYPE = re.compile("event-?stream", re.IGNORECASE)  # server-sent events, or AWS's frames
 _ERROR_BODY_BYTES = 64 * 2**10
 _ERROR_BODY_SECONDS = 5.0
 # httpcore lets some of the socket's and TLS's own errors through.
@@ -134,7 +135,7 @@ class Exchange:
 
     def _make_reader(self, response: httpx.Response) -> ResponseReader:
         content_type = response.headers.get("content-type", "")
-        if "event-stream" not in content_type.lower():
+        if not _STREAM_TYPE.search(content_type):
             refuse_declared_size(response, self._max_bytes, reply_too_large)
         return ResponseReader(self._decoder, content_type=content_type, max_bytes=self._max_bytes)
 

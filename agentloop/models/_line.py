@@ -13,6 +13,7 @@ from .._values.errors import ModelError
 from ._protocol import Model
 
 _OVERLOAD_STATUSES = (498, 503, 529)
+_OVERLOAD_CODES = ("overloaded_error", "serviceUnavailableException")  # those inside a stream
 # Rates are in requests a second. The pace rises by a step with each request and falls by three
 # with each refusal, so a server that fails now and then at any load does not bring it to a halt.
 _FIRST_RATE = 20.0
@@ -33,7 +34,7 @@ def is_overload(error: ModelError) -> bool:
         error.kind == "rate_limit"
         or error.status in _OVERLOAD_STATUSES
         or error.retry_after is not None
-        or error.details.get("provider_code") == "overloaded_error"  # a 529 inside a stream
+        or error.details.get("provider_code") in _OVERLOAD_CODES
     )
 
 

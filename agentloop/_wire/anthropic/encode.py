@@ -25,7 +25,7 @@ def encode(
     messages, container = encode_history(request, settings, history)
     max_tokens = settings.max_tokens or MAX_TOKENS
     rules = rules_for(settings.model, settings.vendor)
-    thinking, output_config = _thinking(settings, rules, max_tokens)
+    thinking, output_config = thinking_for(settings, rules, max_tokens)
     system = [request.instructions] if request.instructions.strip() else []
     if request.output_schema is not None:
         can_be_native = rules.format_beside_tools or not request.tools
@@ -91,7 +91,7 @@ def _tool_choice(choice: str | None) -> _Json | None:
     return {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
 
 
-def _thinking(settings: Settings, rules: ModelRules, max_tokens: int) -> tuple[_Json | None, _Json]:
+def thinking_for(settings: Settings, rules: ModelRules, max_tokens: int) -> tuple[_Json | None, _Json]:
     """The `thinking` field, and what the effort adds to `output_config`."""
     effort = settings.reasoning_effort
     if effort is None:

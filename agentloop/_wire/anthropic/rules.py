@@ -57,11 +57,17 @@ _CLAUDE: list[tuple[tuple[str, ...], tuple[int, int], ModelRules]] = [
 ]
 
 
+def generation_of(model: str) -> tuple[int, int]:
+    """Such as (4, 5), from the name of a Claude model; (0, 0) from any other."""
+    found = _GENERATION.search(model)
+    return (int(found[2]), int(found[3] or 0)) if found else (0, 0)
+
+
 @functools.lru_cache(maxsize=256)
 def rules_for(model: str, vendor: str) -> ModelRules:
     """The rules of a model, by its name. A gateway may put a prefix before that."""
     if found := _GENERATION.search(model):
-        generation = int(found[2]), int(found[3] or 0)
+        generation = generation_of(model)
         for families, since, rules in _CLAUDE:
             if generation >= since and (not families or found[1] in families):
                 return rules

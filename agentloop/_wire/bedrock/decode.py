@@ -1,0 +1,205 @@
+"""A ConverseStream response, written into a `ReplyBuffer`."""
+
+import base64
+from typing import Any
+
+from ..._values import json
+from ..._values.errors import ModelError
+from ..._values.messages import FinishReason, parse_arguments
+from ..._values.usage import Usage
+from .. import failures
+from ..density import ValueCounter, count_values
+from ..draft import Draft
+from ..format import FrameDecoder, token_count
+from ..reply import ReplyBuffer
+from ..sse import EventData
+
+_Json = dict[str, Any]
+
+_FINISH_REASONS: dict[str, FinishReason] = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "stop",  # the reply itself knows whether it has calls
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "guardrail_intervened": "refusal",
+    "content_filtered": "refusal",
+    "refusal": "refusal",  # Claude's own word
+}
+_REJECTIONS = ("malformed_model_output", "malformed_tool_use")
+
+
+class BedrockDecoder(FrameDecoder):
+    """Reads a stream's frames, or one whole Converse response."""
+
+    def __init__(self, reply: ReplyBuffer) -> None:
+        super().__init__(reply)
+        self._open: dict[int, _Block] = {}
+        self._stopped: Draft | None = None
+
+    def read_frame(self, headers: dict[str, str], payload: EventData) -> None:
+        if headers.get(":message-type", "event") != "event":
+            code = headers.get(":exception-type") or headers.get(":error-code")
+            said = headers.get(":error-message") or failures.parse_body(payload)
+            raise failures.from_event({"code": code, "error": said})
+        match headers.get(":event-type", ""):
+            case "contentBlockDelta":
+                event = json.loads(payload)
+                self._read_delta(event.get("contentBlockIndex", 0), event["delta"])
+            case "contentBlockStart":
+                event = json.loads(payload)
+                self._start(event.get("contentBlockIndex", 0), event["start"])
+            case "contentBlockStop":
+                self._stop(json.loads(payload).get("contentBlockIndex", 0))
+            case "messageStart" if self.reply.size:  # a gateway's retry, spliced in
+                raise ModelError("The reply began again before it had ended.", kind="network")
+            case "messageStop":
+                self._read_ending(json.loads(payload)["stopReason"])
+            case "metadata":
+                self._read_usage(json.loads(payload).get("usage"))
+                self.ended = self.complete
+            case name if name.endswith("Exception"):
+                raise failures.from_event({"code": name, "error": failures.parse_body(payload)})
+
+    def read_document(self, data: EventData) -> None:
+        response = json.loads(data)
+        if "stopReason" not in response:
+            if response.keys() & {"message", "Message", "error"}:
+                raise failures.from_event(response)
+            raise failures.no_reply_in(data)
+        self._read_usage(response.get("usage"))
+        for block in response["output"]["message"]["content"]:
+            if use := block.get("toolUse"):
+                arguments = json.dumps(use.pop("input", {})).decode()
+                self._start(0, block)
+                self._read_delta(0, {"toolUse": {"input": arguments}})
+            elif "toolResult" in block:
+                self._start(0, block)
+            elif reasoning := block.get("reasoningContent"):
+                self._read_delta(0, {"reasoningContent": reasoning.get("reasoningText", reasoning)})
+            else:
+                for each in block.get("citationsContent", {}).get("content", [block]):
+                    self._read_delta(0, each)
+            self._stop(0)
+        self._read_ending(response["stopReason"])
+        self.ended = True
+
+    def close(self) -> None:
+        for index in list(self._open):
+            self._stop(index)
+
+    def _read_delta(self, index: int, delta: _Json) -> None:
+        block = self._open.get(index)
+        for kind in ("text", "reasoningContent", "toolUse", "toolResult"):
+            if not (value := delta.get(kind)):
+                continue
+            if block is None or block.kind != kind:
+                if kind.startswith("tool"):
+                    raise ModelError("The reply adds to a block that is not open.", kind="protocol")
+                block = self._begin(index, kind, {})  # only the tools' blocks are announced
+            block.read(value)
+
+    def _start(self, index: int, start: _Json) -> None:
+        for kind in ("toolUse", "toolResult"):
+            if start.get(kind):
+                self._begin(index, kind, start[kind])
+
+    def _begin(self, index: int, kind: str, start: _Json) -> "_Block":
+        self._stop(index)
+        self.complete = self.ended = False  # an earlier stop reason does not vouch for this block
+        if self._stopped is not None:
+            # A block that the limit cuts is stopped too: only a later one shows that it was whole.
+            self._stopped.is_finished = True
+        block = self._open[index] = _Block(self.reply, kind, start)
+        return block
+
+    def _stop(self, index: int) -> None:
+        if block := self._open.pop(index, None):
+            block.close()
+            self._stopped = block.draft
+
+    def _read_ending(self, reason: str) -> None:
+        if reason not in _FINISH_REASONS:
+            message = f"The reply ended with stopReason {failures.printable(reason, limit=100)!r}."
+            if reason in _REJECTIONS:
+                raise ModelError(message, kind="server", details=failures.rejected_reply(""))
+            raise ModelError(message, kind="protocol")
+        self.reply.finish_reason = _FINISH_REASONS[reason]
+        self.complete = True
+
+    def _read_usage(self, usage: object) -> None:
+        read = token_count(usage, "cacheReadInputTokens")
+        written = token_count(usage, "cacheWriteInputTokens")
+        if usage:
+            self.reply.usage = Usage(
+                input_tokens=token_count(usage, "inputTokens") + read + written,
+                output_tokens=token_count(usage, "outputTokens"),
+                cache_read_tokens=read,
+                cache_write_tokens=written,
+            )
+
+
+class _Block:
+    """One content block. What must go back with it reaches its draft only once it is closed."""
+
+    def __init__(self, reply: ReplyBuffer, kind: str, start: _Json) -> None:
+        self.kind = kind
+        self._reply = reply
+        self._fields = start
+        self._streamed = bytearray()  # a signature, or the input of a tool that Bedrock runs
+        self._redacted = bytearray()
+        self._counter = ValueCounter()
+        self._size = self._values = 0
+        if kind == "toolUse" and start.get("type") != "server_tool_use":
+            self.draft = reply.start_call(start["name"], id=start.get("toolUseId") or "")
+        elif kind in ("toolUse", "toolResult"):
+            self.draft = reply.start("provider")
+            self._hold_json(start)
+        else:
+            self.draft = reply.start("text" if kind == "text" else "reasoning")
+
+    def read(self, value: Any) -> None:
+        if self.kind == "text":
+            self.draft.append(value)
+        elif self.draft.kind == "call":
+            self.draft.append(value.get("input") or "")
+        elif self.kind == "toolResult":
+            self._hold_json(value)
+            self._fields.setdefault("content", []).extend(value)
+        elif self.kind == "toolUse":
+            data = (value.get("input") or "").encode("utf-8", "replace")
+            self._hold(len(data), self._counter.feed(data))
+            self._streamed += data
+        else:
+            self.draft.append(value.get("text") or "")
+            signature = (value.get("signature") or "").encode("utf-8", "replace")
+            # Each piece is base64 by itself, so the pieces cannot be joined as text.
+            redacted = base64.b64decode(value.get("redactedContent") or "", validate=True)
+            self._hold(len(signature) + len(redacted))
+            self._streamed += signature
+            self._redacted += redacted
+
+    def close(self) -> None:
+        self._reply.charge(-self._size, values=-self._values)  # what is kept is counted anew
+        draft, streamed = self.draft, self._streamed.decode()
+        if self._redacted:
+            draft.keep({"redactedContent": base64.b64encode(self._redacted).decode()})
+        elif draft.kind == "reasoning":
+            self._reply.charge(len(streamed))
+            draft.signature = streamed or None
+        elif self.kind == "toolResult":
+            draft.keep({"toolResult": {"content": [], **self._fields}})
+        elif draft.kind == "provider":
+            arguments = parse_arguments(streamed or "{}")
+            if arguments is not None:  # otherwise it was cut off, and never ran
+                draft.keep({"toolUse": {**self._fields, "input": arguments}})
+
+    def _hold_json(self, value: object) -> None:
+        encoded = json.dumps(value)
+        self._hold(len(encoded), count_values(encoded))
+
+    def _hold(self, size: int, values: int = 0) -> None:
+        self._size += size
+        self._values += values
+        self._reply.charge(size, values=values)
+        self._reply.add_progress(size)
