@@ -37,6 +37,7 @@ __all__ = ["Tracing"]
 _MAX_LABEL, _MAX_TEXT, _MAX_ATTRIBUTE_BYTES = 128, 4096, 64 * 2**10
 _PROVIDERS = {
     "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
     "gemini": "gcp.gemini",
     "mistral": "mistral_ai",
     "openai-chat": "openai",

@@ -25,6 +25,14 @@ os.environ.update(
     CLOUDSDK_CONFIG=str(Path(__file__).parent / "no-gcloud-config"),
 )
 
+# Nor may botocore find the developer's keys, in variables or files, or ask a metadata server.
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ.update(
+    dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), os.devnull),
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
 
 class LoopbackGuard:
     """Refuses this process's lookups of, and traffic to, anything but loopback."""

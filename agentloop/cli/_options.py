@@ -47,7 +47,7 @@ def choose_model(options: argparse.Namespace) -> "Model | None":
     key = ... if options.api_key_env is None else _read_key(options.api_key_env)
     # Only a format's name is a prefix here: "mistral:7b" is also a model on a local server.
     names_format = options.model.startswith(
-        ("openai:", "openai-chat:", "anthropic:", "gemini:", "vertex:")
+        ("openai:", "openai-chat:", "anthropic:", "bedrock:", "gemini:", "vertex:")
     )
     if options.base_url is not None and not names_format:
         return OpenAIChat(options.model, base_url=options.base_url, api_key=key)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from .._wire.request import Request, ToolSpec
 from ._anthropic import Anthropic
+from ._bedrock import Bedrock
 from ._credentials import KeyFunction
 from ._fallback import Fallback
 from ._gemini import Gemini
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Anthropic",
+    "Bedrock",
     "Fallback",
     "Gemini",
     "KeyFunction",

@@ -14,7 +14,7 @@ from .._http.sending import post, route_of
 from .._values.errors import ConfigError, ModelError, UnreadableBodyError
 from .._values.limits import reply_too_large
 from .._wire import failures
-from .._wire.format import Decoder
+from .._wire.format import Decoder, FrameDecoder
 from .._wire.reader import ResponseReader
 from ._descriptors import out_of_descriptors
 from ._endpoint import public_url, secrets_in, split_url
@@ -134,6 +134,9 @@ class Exchange:
             self._body = b""
 
     def _make_reader(self, response: httpx.Response) -> ResponseReader:
+        if isinstance(self._decoder, FrameDecoder):  # Bedrock names its reply only in a header
+            request_id = response.headers.get("x-amzn-requestid", "")
+            self._reply.response_id = failures.printable(request_id, limit=100) or None
         content_type = response.headers.get("content-type", "")
         if not _STREAM_TYPE.search(content_type):
             refuse_declared_size(response, self._max_bytes, reply_too_large)

@@ -1,7 +1,7 @@
 """What every model behind an HTTP API shares: its options, and the making of one attempt."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -79,6 +79,15 @@ def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
             next_action='Set extra_body= to a dict of plain values, such as {"top_p": 0.9}.',
         )
     return copy
+
+
+@attrs.frozen(repr=False)
+class Signed:
+    """A request's final headers, the secrets behind them, and what to do if those are refused."""
+
+    headers: Mapping[str, str]
+    secrets: Sequence[str] = ()
+    on_refusal: Callable[[], None] = lambda: None
 
 
 @attrs.frozen
@@ -205,11 +214,13 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         reply.origin = f"{self._format}:{endpoint.site}"
         if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
             reply.expect_think_tags()
+        body = self._body(request, endpoint, reply)
+        signed = await self._sign(url, headers, body)
         connections = reply.connections or Connections()
         exchange = Exchange(
             url=url,
-            headers=headers,
-            body=self._body(request, endpoint, reply),
+            headers=signed.headers,
+            body=body,
             via=self.client or connections,
             reply=reply,
             decoder=self._decoder(reply),
@@ -218,9 +229,10 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             idle_timeout=self.idle_timeout,
             progress_timeout=self.progress_timeout,
         )
+        del body  # the exchange frees it once it is sent
 
         def find_secrets() -> list[str]:
-            values = self.extra_headers.values()
+            values = [*self.extra_headers.values(), *signed.secrets]
             tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
             return [key, *values, *tokens, *secrets_in(endpoint.base), *exchange.route_secrets()]
 
@@ -232,7 +244,9 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             require_answer(request, reply)
         except AgentloopError as error:
             if isinstance(error, ModelError):
-                self._advise(error, url, key)
+                self._advise(error, url, key or "".join(signed.secrets))
+                if error.kind == "auth":
+                    signed.on_refusal()
             scrub(error, find_secrets())
             raise
         finally:
@@ -245,6 +259,10 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             error.next_action += f" The request went to {public_url(split_url(str(url)))}."
         if error.kind == "auth" and not key:
             error.next_action += f" No key was sent. {key_rule(provider_of(self))}"
+
+    async def _sign(self, url: "httpx.URL", headers: Mapping[str, str], body: bytes) -> Signed:
+        """Add what a provider's own credentials give, where a key is not all that it takes."""
+        return Signed(headers)
 
     async def _given_key(self) -> str | EllipsisType:
         """`api_key`, or what it gives now if it is a function."""

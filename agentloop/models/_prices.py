@@ -11,7 +11,13 @@ from .._values.errors import ConfigError
 from .._values.usage import Usage
 
 # genai-prices' names for the providers that we call otherwise.
-_PROVIDER_IDS = {"openai-chat": "openai", "gemini": "google", "vertex": "google", "xai": "x-ai"}
+_PROVIDER_IDS = {
+    "bedrock": "aws",
+    "openai-chat": "openai",
+    "gemini": "google",
+    "vertex": "google",
+    "xai": "x-ai",
+}
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:

@@ -5,6 +5,7 @@ from types import EllipsisType
 
 from .._values.errors import ConfigError
 from ._anthropic import Anthropic
+from ._bedrock import Bedrock
 from ._credentials import KeyFunction
 from ._gemini import Gemini
 from ._http_model import HTTPModel
@@ -17,6 +18,7 @@ from ._services import SERVICES
 
 _CLASSES: dict[str, type[HTTPModel]] = {
     "anthropic": Anthropic,
+    "bedrock": Bedrock,
     "gemini": Gemini,
     "openai-chat": OpenAIChat,
     "openai-responses": OpenAIResponses,

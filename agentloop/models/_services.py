@@ -68,6 +68,13 @@ SERVICES = {
     ),
     # Its URL, variables and format all follow from the model, so `Vertex` works them out.
     "vertex": Service(formats=("vertex",), base_url="", key_variables=(), url_variable=""),
+    "bedrock": Service(
+        formats=("bedrock",),
+        base_url="",  # each region has its own
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+        needs_key=False,
+    ),
     "azure": Service(
         formats=("openai-chat", "openai-responses"),
         base_url="",

@@ -1,13 +1,15 @@
 """Deltas that are nearly as large as the cap, in every format."""
 
 import itertools
+import json
 import tracemalloc
 
 import httpx
 import pytest
 
 from agentloop import Agent, Limits, PayloadTooLargeError
-from tests.wire.harness import FORMATS, Pieces, chunk, sse
+from tests.wire import converse
+from tests.wire.harness import FORMATS, Pieces, chunk, cut_at, sse
 
 CAP = 2 * 2**20
 
@@ -42,6 +44,9 @@ STREAMS = [
     ("gemini", gemini(text="TEXT")),
     ("gemini", gemini(text="TEXT", thought=True)),
     ("gemini", gemini(functionCall={"name": "f", "args": {"a": "TEXT"}})),
+    ("bedrock", [converse.delta(text="TEXT")]),
+    ("bedrock", [converse.delta(reasoningContent={"signature": "TEXT"})]),
+    ("bedrock", converse.call(0, "c", "f", "TEXT")[:2]),
 ]
 
 
@@ -50,9 +55,14 @@ async def test_huge_deltas_take_three_times_the_cap(format, events):
     """That holds with escapes in the text, and a consumer that keeps the latest event."""
     start, end = sse(events[-1]).split(b"TEXT")
     delta = [start, *[b"x" * (2**14 - 2) + b"\\n"] * (CAP * 15 // 16 // 2**14), end]
+    opening = sse(*events[:-1])
+    if format == "bedrock":
+        body = converse.frames(json.loads(b"".join(delta).removeprefix(b"data: ")))
+        opening = converse.frames(*events[:-1])
+        delta = cut_at(body, range(2**14, len(body), 2**14))
 
     def respond(request):
-        pieces = itertools.chain([sse(*events[:-1])], itertools.cycle(delta))
+        pieces = itertools.chain([opening], itertools.cycle(delta))
         return httpx.Response(200, stream=Pieces(filter(None, pieces)))
 
     async def flood(max_bytes):
@@ -65,7 +75,9 @@ async def test_huge_deltas_take_three_times_the_cap(format, events):
                 pass
 
     async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
-        model = FORMATS[format].model("m", base_url="http://127.0.0.1:1", client=client)
+        model = FORMATS[format].model(
+            "m", base_url="http://127.0.0.1:1", api_key="key", client=client
+        )
         await flood(1024)  # imports
         tracemalloc.start()
         try:

@@ -11,12 +11,14 @@ import pytest
 
 from agentloop import Agent, ModelError
 from agentloop._wire.anthropic import AnthropicDecoder
+from agentloop._wire.bedrock import BedrockDecoder
 from agentloop._wire.chat import ChatDecoder
 from agentloop._wire.gemini import GeminiDecoder
 from agentloop._wire.reader import ResponseReader
 from agentloop._wire.reply import ReplyBuffer
 from agentloop._wire.responses import ResponsesDecoder
-from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses, Retry
+from agentloop.models import Anthropic, Bedrock, Gemini, OpenAIChat, OpenAIResponses, Retry
+from tests.wire.converse import delta, ending, frames
 
 SSE = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
@@ -50,6 +52,7 @@ FORMATS = {
         GeminiDecoder,
         sse({"candidates": [{"content": {"parts": [{"text": "Done."}]}, "finishReason": "STOP"}]}),
     ),
+    "bedrock": Format(Bedrock, BedrockDecoder, frames(delta(text="Done."), ending())),
     "chat": Format(OpenAIChat, ChatDecoder, sse(chunk("stop", content="Done."))),
 }
 FORMATS["anthropic"] = Format(

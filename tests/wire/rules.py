@@ -6,6 +6,8 @@ Each function takes a request's body and fails where the provider would refuse i
 import json
 import re
 
+from tests.wire import converse
+
 TOOL_NAME = r"[A-Za-z0-9_-]{1,64}"
 
 
@@ -151,3 +153,43 @@ def gemini(body):
         for call in calls:
             check_call(call["name"], call.get("args", {}))
         waiting, last_role = [(call["name"], call.get("id")) for call in calls], role
+
+
+def bedrock(body, beside_results=()):
+    converse.validate(body)
+    messages, ids, waiting, names = body["messages"], [], [], []
+    roles = [message["role"] for message in messages]
+    require(roles == ["user", "assistant"] * (len(roles) // 2) + ["user"], "roles alternate")
+    for message in messages:
+        blocks = message["content"]
+        check_content(blocks)
+        kinds = [next(iter(block)) for block in blocks]
+        uses = [block["toolUse"] for block in blocks if "toolUse" in block]
+        results = [block["toolResult"] for block in blocks if "toolResult" in block]
+        answered = [result["toolUseId"] for result in results]
+        require("toolConfig" in body or not (uses or results), "calls and results need toolConfig")
+        require("document" not in kinds or "text" in kinds, "a document comes with text")
+        names += [block["document"]["name"] for block in blocks if "document" in block]
+        if message["role"] == "user":
+            require(answered == waiting, "the next message answers exactly the calls")
+            others = set(kinds[len(results) :]) - {"cachePoint", *beside_results}
+            require(not (results and others), "results come first, and with little else")
+            for result in results:
+                check_content(result["content"])
+            continue
+        require(kinds[-1] != "reasoningContent", "a message does not end with reasoning")
+        for block in blocks:
+            if thought := block.get("reasoningContent", {}).get("reasoningText"):
+                require(thought.get("signature"), "reasoning is signed")
+        for use in uses:
+            check_call(use["name"], use["input"])
+        own = [use["toolUseId"] for use in uses if "type" in use]
+        require(own == answered, "a server tool's use comes with its result")
+        waiting = [use["toolUseId"] for use in uses if "type" not in use]
+        ids += waiting
+    check_ids(ids, r"[A-Za-z0-9_-]{1,64}")
+    check_ids(names, r"[A-Za-z0-9()\[\]-]+( [A-Za-z0-9()\[\]-]+)*")
+
+
+def claude_on_bedrock(body):
+    bedrock(body, beside_results=("text", "image"))

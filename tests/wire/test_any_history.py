@@ -12,8 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from agentloop import Agent, AssistantMessage, ImagePart, ModelError
-from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses, Retry, Vertex
+from agentloop.models import Anthropic, Bedrock, Gemini, OpenAIChat, OpenAIResponses, Retry, Vertex
 from agentloop.testing import check_history
+from tests.wire import converse as aws
 from tests.wire import rules
 from tests.wire.harness import SSE, chunk, sse
 
@@ -152,6 +153,31 @@ def write_gemini(parts, is_too_long, mark):
     yield {"candidates": [{"finishReason": "MAX_TOKENS" if is_too_long else "STOP"}]}
 
 
+def write_bedrock(parts, is_too_long, mark):
+    yield {"messageStart": {"role": "assistant"}}
+    for index, part in enumerate(parts):
+        match part:
+            case Text(text):
+                yield aws.delta(index, text=text)
+            case Thought(is_shown=True):
+                yield aws.delta(index, reasoningContent={"text": mark()})
+                yield aws.delta(index, reasoningContent={"signature": mark()})
+            case Thought():
+                hidden = mark().ljust(32, "A")  # valid base64, in which the mark still shows
+                yield aws.delta(index, reasoningContent={"redactedContent": hidden})
+            case Search():
+                id = mark()
+                yield from aws.call(100 + index, id, "search", "{}", type="server_tool_use")
+                yield aws.start(index, toolResult={"toolUseId": id})
+                yield aws.delta(index, toolResult=[{"text": mark()}])
+            case Call(id, name, arguments):
+                yield from aws.call(index, id, name, arguments)[:-1]
+        yield aws.stop(index)
+    yield aws.ending(
+        "max_tokens" if is_too_long else "tool_use" if has_calls(parts) else "end_turn"
+    )
+
+
 @attrs.frozen
 class Provider:
     model: type
@@ -161,9 +187,20 @@ class Provider:
 
 
 VERTEX = functools.partial(Vertex, project="p")
-NAMES = {"gemini": "gemini-3-pro", "vertexgemini": "gemini-3-pro", "vertexclaude": "claude-m"}
+NAMES = {
+    "gemini": "gemini-3-pro",
+    "vertexgemini": "gemini-3-pro",
+    "vertexclaude": "claude-m",
+    "claude": "us.anthropic.claude-sonnet-4-6",
+}
 # OpenAI's own dialect goes by host name. Azure's is the same, at any address.
-SERVICES = {"chat": "azure", "responses": "azure", "vertexgemini": None, "vertexclaude": None}
+SERVICES = {
+    "chat": "azure",
+    "responses": "azure",
+    "vertexgemini": None,
+    "vertexclaude": None,
+    "claude": "bedrock",
+}
 PROVIDERS = {
     "chat": Provider(OpenAIChat, write_chat, rules.chat, "messages"),
     "responses": Provider(OpenAIResponses, write_responses, rules.responses, "input"),
@@ -173,6 +210,8 @@ PROVIDERS = {
     "deepseek": Provider(OpenAIChat, write_chat, rules.deepseek, "messages"),
     "vertexgemini": Provider(VERTEX, write_gemini, rules.gemini, "contents"),
     "vertexclaude": Provider(VERTEX, write_anthropic, rules.anthropic, "messages"),
+    "bedrock": Provider(Bedrock, write_bedrock, rules.bedrock, "messages"),
+    "claude": Provider(Bedrock, write_bedrock, rules.claude_on_bedrock, "messages"),
 }
 IMAGE = ImagePart(b"\x89PNG\r\n\x1a\n", "image/png")
 RESULTS = {"text": "Found.", "blank": " ", "image": IMAGE, "both": ["See:", IMAGE]}
@@ -198,6 +237,7 @@ class Plan:
     replies: list = attrs.Factory(list)
     mishap: str | None = None
     moment: int = 0
+    has_tools: bool = True
 
 
 plans = st.builds(
@@ -240,7 +280,7 @@ async def run_turn(plan, history, serials):
             event = next(self.events, None)
             if event is None or await is_cut():
                 raise StopAsyncIteration
-            return sse(event)
+            return aws.frames(event) if provider.model is Bedrock else sse(event)
 
     def respond(request):
         requests.append(request.content.decode())
@@ -256,8 +296,9 @@ async def run_turn(plan, history, serials):
             client=client,
             provider=SERVICES.get(name, name),
         )
+        agent = Agent(model, tools=[look] if plan.has_tools else [])
         try:
-            async with Agent(model, tools=[look]).open_turn(plan.prompt, history=history) as turn:
+            async with agent.open_turn(plan.prompt, history=history) as turn:
                 await turn.wait()
         except ModelError:
             if not plan.replies:
@@ -290,6 +331,7 @@ async def converse(plans, resume):
     prompt = None if resume and not isinstance(history[-1], AssistantMessage) else "Go on."
     for name in PROVIDERS:
         await run_turn(Plan(name, prompt), history, serials)
+    await run_turn(Plan("claude", prompt, has_tools=False), history, serials)
 
 
 @settings(

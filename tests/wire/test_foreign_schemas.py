@@ -20,7 +20,9 @@ def taking(schema, received=None):
 
 
 def schema_in(request):
-    (entry,) = request["tools"]
+    (entry,) = request.get("toolConfig", request)["tools"]
+    if "toolSpec" in entry:
+        return entry["toolSpec"]["inputSchema"]["json"]
     entry = entry.get("function") or entry.get("functionDeclarations", [entry])[0]
     return entry.get("parameters") or entry.get("input_schema") or entry["parametersJsonSchema"]
 

@@ -166,7 +166,8 @@ async def test_a_wrong_label_is_corrected(format, true):
     """Also in the newest prompt."""
     wrong = [ImagePart(true.data, "image/bmp"), FilePart(true.data, "application/octet-stream")]
     played = await play(format=format, prompt=wrong)
-    assert json.dumps(played.requests).count(true.media_type) == 2
+    label = f'"{true.media_type.partition("/")[2]}"' if format == "bedrock" else true.media_type
+    assert json.dumps(played.requests).count(label) == 2
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ TARGETS = [
     ("responses", "groq"),
     ("anthropic", "anthropic"),
     ("gemini", "gemini"),
+    ("bedrock", "bedrock"),
 ]
 
 

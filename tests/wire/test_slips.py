@@ -8,6 +8,7 @@ import pytest
 
 from agentloop import Agent, ModelError, ReasoningDelta, ReasoningPart, TextDelta
 from agentloop.models import Retry
+from tests.wire.converse import delta, ending, frames
 from tests.wire.harness import FORMATS, chunk, play, sse
 
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -22,6 +23,8 @@ def streamed(format, *texts):
     if format == "chat":
         unnamed = {"id": "", "model": "", "choices": []}  # as Azure begins
         return sse(unnamed, *[chunk(content=text) | names for text in texts], chunk("stop"))
+    if format == "bedrock":
+        return frames(*[delta(text=text) for text in texts], ending())
     if format == "gemini":
         names = {"responseId": "r1", "modelVersion": "m-1"}
         return sse(*[gemini({"text": text}) | names for text in texts], gemini(finishReason="STOP"))
@@ -47,6 +50,7 @@ def whole(format, text):
         "chat": {"choices": [{"message": {"content": text}}], **names},
         "responses": {"output": [{"type": "message", "content": content}], **names},
         "anthropic": {"content": content, "stop_reason": "end_turn", **names},
+        "bedrock": {"output": {"message": {"content": [{"text": text}]}}, "stopReason": "end_turn"},
         "gemini": gemini({"text": text}, finishReason="STOP")
         | {"responseId": "r1", "modelVersion": "m-1"},
     }
@@ -61,12 +65,16 @@ async def converse(format, *replies, **options):
         reply = replies[len(requests)]
         requests.append(request.content.decode())
         if isinstance(reply, bytes):
-            return httpx.Response(200, content=reply)
+            return httpx.Response(200, content=reply, headers={"x-amzn-requestid": "r1"})
         return httpx.Response(reply[0], json=reply[1])
 
     async with httpx.AsyncClient(transport=httpx.MockTransport(respond)) as client:
         model = FORMATS[format].model(
-            "m", base_url="http://127.0.0.1:1", client=client, retry=Retry(initial_delay=0)
+            "m",
+            base_url="http://127.0.0.1:1",
+            api_key="key-for-tests",
+            client=client,
+            retry=Retry(initial_delay=0),
         )
         return await Agent(model, **options).run("go"), requests
 
@@ -225,4 +233,4 @@ async def test_hooks_learn_the_names_of_a_response(format):
 
     for body in (streamed(format, "Hi"), whole(format, "Hi")):
         await converse(format, body, hooks=[Watch()])
-    assert seen == [("r1", "m-1")] * 2
+    assert seen == [("r1", None if format == "bedrock" else "m-1")] * 2  # Converse names no model

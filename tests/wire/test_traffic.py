@@ -30,7 +30,7 @@ def outcome(row, pieces):
     return reply.to_message(), reply.usage, error and (error.kind, error.message)
 
 
-@pytest.mark.parametrize("row", cases("quirks", "recorded"))
+@pytest.mark.parametrize("row", cases("quirks", "recorded", "bedrock"))
 async def test_turn_reads_the_row(row):
     """A turn shows the row's text, runs exactly its calls and counts its tokens."""
     names = {call.name for call in outcome(row, [row["body"]])[0].calls}
@@ -79,12 +79,16 @@ def test_a_cut_anywhere_is_retryable_or_harmless(row):
             assert cut_error[0] == "network" or cut_error == error
 
 
-@pytest.mark.parametrize("row", cases("errors"))
+@pytest.mark.parametrize("row", cases("errors", "bedrock/errors"))
 async def test_turn_fails_with_the_rows_error(row):
     """An error response fails the turn with its kind, its status and the provider's words."""
     for pieces in ([row["body"]], single_bytes(row["body"]), random_pieces(row["body"], 0)):
         played = await play(
-            pieces, format=row["format"], status=row["status"], content_type="application/json"
+            pieces,
+            format=row["format"],
+            status=row["status"],
+            content_type="application/json",
+            headers={"x-amzn-errortype": row["error_type"]} if row.get("error_type") else {},
         )
         error = played.result.error
         assert (error.kind, error.status) == (row["kind"], row["status"])

@@ -91,7 +91,9 @@ def _tool_choice(choice: str | None) -> _Json | None:
     return {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
 
 
-def thinking_for(settings: Settings, rules: ModelRules, max_tokens: int) -> tuple[_Json | None, _Json]:
+def thinking_for(
+    settings: Settings, rules: ModelRules, max_tokens: int
+) -> tuple[_Json | None, _Json]:
     """The `thinking` field, and what the effort adds to `output_config`."""
     effort = settings.reasoning_effort
     if effort is None:

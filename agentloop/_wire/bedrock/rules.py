@@ -10,6 +10,9 @@ from ..schemas import COMBINATORS, SchemaRules
 
 VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # Converse also takes "." and ":", but Claude not
 NOVA_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+_PLAIN_SCHEMAS = SchemaRules(
+    refused_at_root=COMBINATORS | {"$ref"}, needs_items=True, needs_properties=True
+)
 _GEOGRAPHY = re.compile(r"^(?:[a-z]{2}|us-gov|apac|global)\.")
 
 
@@ -32,9 +35,7 @@ class ModelRules:
     takes_format: bool = False
     caches_tools: bool = False
     max_tokens: int | None = None
-    tool_schemas: SchemaRules = SchemaRules(
-        refused_at_root=COMBINATORS | {"$ref"}, needs_items=True, needs_properties=True
-    )
+    tool_schemas: SchemaRules = _PLAIN_SCHEMAS
 
 
 _NOVA = ModelRules(

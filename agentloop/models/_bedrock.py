@@ -1,0 +1,151 @@
+"""Amazon Bedrock's ConverseStream API."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+from urllib.parse import quote
+
+import attrs
+
+from .._hosts.crossings import either_loop
+from .._values.errors import ConfigError
+from .._wire import bedrock
+from .._wire.format import Decoder, Settings
+from .._wire.history_cache import HistoryCache
+from .._wire.reply import ReplyBuffer
+from .._wire.request import Request
+from .._wire.schemas import SchemaRules
+from ._endpoint import Endpoint, configured_url, make_endpoint
+from ._http_model import HTTPModel, Signed, require
+from ._protocol import Reply
+
+if TYPE_CHECKING:
+    import httpx
+
+_REGION = r"[a-z]+(?:-[a-z]+)+-\d+"
+_REGION_IN_URL = re.compile(rf"\bbedrock-runtime(?:-fips)?\.({_REGION})\.")
+_REGION_IN_ARN = re.compile(rf"^arn:[^:]+:[^:]+:({_REGION}):")
+_DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}
+
+
+@attrs.frozen
+class Bedrock(HTTPModel):
+    """A model on Amazon Bedrock, named by its id, its inference profile or its ARN.
+
+    It is a frozen value that holds no connection. Options not listed are as in `OpenAIChat`.
+
+    Attributes:
+        region: By default the one in an AWS URL or in the model's ARN, `AWS_REGION`,
+            `AWS_DEFAULT_REGION`, or else the AWS profile's.
+        base_url: The server's root, such as a private endpoint. By default
+            `AWS_ENDPOINT_URL_BEDROCK_RUNTIME`, or else the region's.
+        api_key: A Bedrock key; by default `AWS_BEARER_TOKEN_BEDROCK`, which is never sent to a
+            `base_url=` argument. Without one, requests are signed with AWS's usual credentials,
+            which needs the `bedrock` extra. `None` is no key and no signature.
+        max_tokens: The most tokens in one reply. By default 32,000 from Claude 3.7 on.
+        cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`. Writing to the cache costs extra.
+        extra_body: Merged over the request's top-level fields; `None` removes a field.
+            `inferenceConfig`, `outputConfig`, `toolConfig` and `additionalModelRequestFields`
+            merge field by field.
+    """
+
+    _format = "bedrock"
+    _default_provider = "bedrock"
+
+    region: str | None = attrs.field(default=None, kw_only=True)
+    cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
+    _profile_region: str = attrs.field(default="", init=False, repr=False, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        require(self.cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
+        if self.region is not None:
+            _checked(self.region, "region=")
+
+    @either_loop
+    async def respond(self, request: Request, reply: Reply) -> None:
+        """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
+        if not configured_url("bedrock", self.base_url):
+            await self._find_region()  # the URL is made from it
+        await super().respond(request, reply)
+
+    def _known_region(self) -> str:
+        if self.region:
+            return self.region
+        url = configured_url("bedrock", self.base_url)
+        if found := _REGION_IN_URL.search(url) or _REGION_IN_ARN.search(self.name):
+            return found[1]
+        for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
+            if value := os.environ.get(name, "").strip():
+                return _checked(value, name)
+        return self._profile_region
+
+    async def _find_region(self) -> str:
+        if region := self._known_region():
+            return region
+        from ._aws import current_account
+
+        if not (region := await current_account().region.get(self.connect_timeout)):
+            raise ConfigError(
+                "Bedrock needs an AWS region, and none is set.",
+                next_action="Set AWS_REGION or pass region=, such as us-east-1. An AWS profile's "
+                "region is read too, after pip install 'path/to/agentloop[bedrock]'.",
+            )
+        object.__setattr__(self, "_profile_region", _checked(region, "the AWS profile's region"))
+        return region
+
+    def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
+        if not (url := configured_url(provider, self.base_url)):
+            region = self._known_region()
+            domain = _DOMAINS.get(region.partition("-")[0], "amazonaws.com")
+            url = f"https://bedrock-runtime.{region}.{domain}"
+        if (parsed := self._parsed) is None or parsed[0] != url:
+            from ._exchange import parse_url
+
+            endpoint = make_endpoint(provider, url, is_argument=self.base_url is not None)
+            # One host serves many makers' models, and each refuses the others' reasoning.
+            maker = bedrock.maker_of(self.name)
+            vendor = "anthropic" if maker == "anthropic" else ""
+            endpoint = attrs.evolve(endpoint, site=f"{endpoint.site}/{maker}", vendor=vendor)
+            parsed = url, endpoint, parse_url(endpoint.url(self._path()))
+            object.__setattr__(self, "_parsed", parsed)
+        return parsed[1:]
+
+    def _path(self) -> str:
+        return f"model/{quote(self.name, safe='')}/converse-stream"
+
+    def _headers(self, key: str) -> dict[str, str]:
+        bearer = {"authorization": f"Bearer {key}"} if key else {}
+        accept = "application/vnd.amazon.eventstream"
+        return {"accept": accept, "content-type": "application/json", **bearer}
+
+    async def _sign(self, url: "httpx.URL", headers: Mapping[str, str], body: bytes) -> Signed:
+        # An api_key= that turns out empty, as for an unknown tenant, must not spend the operator's.
+        if "authorization" in headers or self.api_key is not ...:
+            return Signed(headers)
+        from ._aws import current_account
+
+        account, region = current_account(), await self._find_region()
+        keys = await account.keys.get(self.connect_timeout)
+        return Signed(*keys.sign(str(url), headers, body, region), lambda: account.discard(keys))
+
+    def _schema_rules(self) -> SchemaRules:
+        return bedrock.rules_for(self.name).tool_schemas
+
+    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
+        ttl = "1h" if self.cache == "1h" else "5m"
+        return bedrock.encode(request, settings, cache, cache_ttl=ttl if self.cache else None)
+
+    def _decoder(self, reply: ReplyBuffer) -> Decoder:
+        return bedrock.BedrockDecoder(reply)
+
+
+def _checked(region: object, setting: str) -> str:
+    """A region becomes part of a host's name, so it may hold nothing else."""
+    if isinstance(region, str) and re.fullmatch(_REGION, region, re.ASCII):
+        return region
+    raise ConfigError(
+        f"{setting} is not the name of an AWS region.",
+        next_action=f"Set {setting} to one such as us-east-1.",
+    )

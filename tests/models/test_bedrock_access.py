@@ -1,0 +1,204 @@
+"""Where Bedrock's requests go, and how they are signed."""
+
+import http.server
+import json
+import logging
+import shlex
+import subprocess
+import sys
+import threading
+
+import botocore.auth
+import httpx
+import pytest
+import trio
+from botocore.session import Session
+
+from agentloop import Agent, ConfigError, Limits, ModelError
+from agentloop.models import Bedrock, Retry, make_model
+from tests.wire.converse import delta, ending, frames
+
+NAME = "us.amazon.nova-pro-v1:0"
+ARN = "arn:aws:bedrock:eu-west-3:123456789012:application-inference-profile/abc"
+SECRET, TOKEN = "secret-key-for-tests", "session-token-for-tests"
+USAGE = {"metadata": {"usage": {"inputTokens": 1_000_000, "outputTokens": 0}}}
+REPLY = frames(delta(text="Done."), ending(), USAGE)
+
+
+@pytest.fixture(autouse=True)
+def own_files(monkeypatch, tmp_path):
+    """Files of its own also give each test credentials that no other test has cached."""
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", TOKEN)
+
+
+@pytest.fixture
+def server():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            made.seen.append((self.path, self.headers, body))
+            self.send_response(200)
+            self.send_header("content-type", "application/vnd.amazon.eventstream")
+            self.send_header("content-length", str(len(REPLY)))
+            self.end_headers()
+            self.wfile.write(REPLY)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as made:
+        made.seen, made.url = [], f"http://127.0.0.1:{made.server_port}"
+        threading.Thread(target=made.serve_forever, args=[0.01]).start()
+        yield made
+        made.shutdown()
+
+
+async def sent(name=NAME, *, answer=lambda _: httpx.Response(200, content=REPLY), **options):
+    """The request, which a mock transport keeps from leaving."""
+    seen = []
+    transport = httpx.MockTransport(lambda request: seen.append(request) or answer(request))
+    async with httpx.AsyncClient(transport=transport) as client:
+        await Agent(Bedrock(name, client=client, retry=Retry(attempts=1), **options)).run("go")
+    return seen[0]
+
+
+@pytest.mark.parametrize("name", [NAME, ARN])
+def test_botocores_client_signs_the_same_request_alike(name, server, keys, monkeypatch):
+    """Given our body and Accept header, its path and its signature are ours."""
+    now = botocore.auth.get_current_datetime()
+    monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: now)
+    url = f"{server.url}/private"
+    assert trio.run(Agent(Bedrock(name, region="eu-west-3", base_url=url)).run, "é").text == "Done."
+    path, headers, body = server.seen[0]
+
+    def as_ours(request, **_):
+        assert json.loads(request.data) == json.loads(body)
+        request.data, request.headers["accept"] = body, headers["accept"]
+
+    client = Session().create_client("bedrock-runtime", "eu-west-3", endpoint_url=url)
+    client.meta.events.register("before-sign", as_ours)
+    list(client.converse_stream(modelId=name, **json.loads(body))["stream"])
+    client.close()
+    their_path, theirs, _ = server.seen[1]
+    assert (path, headers["authorization"]) == (their_path, theirs["authorization"])
+    assert headers["x-amz-security-token"] == TOKEN
+
+
+async def test_the_region_comes_from_the_most_specific_place(keys, monkeypatch, tmp_path):
+    """The host and the signature agree on it."""
+
+    async def check(region, name=NAME, /, **options):
+        request = await sent(name, **options)
+        assert f"bedrock-runtime.{region}." in request.url.host
+        assert f"/{region}/bedrock/" in request.headers["authorization"]
+        return request.url.host
+
+    with pytest.raises(ConfigError, match="Set AWS_REGION or pass region="):
+        await sent()
+    (tmp_path / "config").write_text("[default]\nregion = ca-central-1\n")
+    await check("ca-central-1")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-2")
+    await check("us-east-2")
+    monkeypatch.setenv("AWS_REGION", "us-gov-west-1")
+    await check("us-gov-west-1")
+    await check("eu-west-3", ARN)
+    await check("sa-east-1", base_url="https://vpce-1.bedrock-runtime.sa-east-1.vpce.amazonaws.com")
+    assert (await check("cn-north-1", region="cn-north-1")).endswith(".amazonaws.com.cn")
+    with pytest.raises(ConfigError, match="not the name of an AWS region"):
+        Bedrock(NAME, region="example.test/")
+
+
+async def test_which_credential_is_sent(keys, monkeypatch):
+    """A key wins, the variable's never goes to a base_url=, and `None` borrows nothing."""
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "from-variable")
+    assert (await sent()).headers["authorization"] == "Bearer from-variable"
+    assert (await sent(api_key=lambda: "asked")).headers["authorization"] == "Bearer asked"
+    assert (await sent(base_url="http://127.0.0.1:1")).headers["authorization"].startswith("AWS4")
+    assert "authorization" not in (await sent(api_key=None)).headers
+
+
+async def test_what_is_missing_is_named(monkeypatch):
+    """A key needs no botocore."""
+    with pytest.raises(ModelError, match=r"No AWS credentials.*AWS_ACCESS_KEY_ID") as caught:
+        await sent(region="us-east-1")
+    assert caught.value.kind == "auth"
+    monkeypatch.setitem(sys.modules, "botocore.session", None)
+    with pytest.raises(ConfigError, match=r"agentloop\[bedrock\]"):
+        await sent(region="us-east-1")
+    await sent(region="us-east-1", api_key="key-for-tests")
+
+
+async def test_an_echoed_signature_leaks_nothing(keys, caplog):
+    """AWS quotes the request that it expected, with the session token in it."""
+    caplog.set_level(logging.DEBUG)
+
+    def refuse(request):
+        return httpx.Response(403, json={"message": f"Expected {dict(request.headers)}"})
+
+    with pytest.raises(ModelError, match="x-amz-security-token") as caught:
+        await sent(region="us-east-1", answer=refuse)
+    said = f"{caught.value} {caught.value.details} {caplog.text}"
+    assert not [each for each in (TOKEN, SECRET, "No key was sent") if each in said]
+
+
+async def test_refused_keys_are_looked_for_again(tmp_path):
+    """A new sign-in rewrites the file while the program runs."""
+    profile = "[default]\naws_access_key_id = {}\naws_secret_access_key = secret\n"
+    (tmp_path / "credentials").write_text(profile.format("OLD"))
+    with pytest.raises(ModelError):
+        await sent(region="us-east-1", answer=lambda _: httpx.Response(403))
+    (tmp_path / "credentials").write_text(profile.format("NEW"))
+    assert "=NEW/" in (await sent(region="us-east-1")).headers["authorization"]
+
+
+@pytest.mark.parametrize("expires", [False, True])
+async def test_a_credential_process_runs_once_for_many_turns(expires, tmp_path):
+    """And again once its keys near their end. Each turn here has a model of its own."""
+    (script := tmp_path / "issue.py").write_text(
+        "import datetime as d, json, sys\n"
+        "print(file=open(sys.argv[0] + '.runs', 'a'), flush=True)\n"
+        f"end = d.datetime.now(d.UTC) + d.timedelta(minutes={5 if expires else 60})\n"
+        "print(json.dumps(dict(Version=1, AccessKeyId='A', SecretAccessKey='secret',"
+        " Expiration=end.isoformat())))"
+    )
+    command = shlex.join([sys.executable, "-S", str(script)])
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = {command}\n")
+    async with trio.open_nursery() as nursery:
+        for _ in range(10):
+            nursery.start_soon(lambda: sent(region="us-east-1"))
+    runs = tmp_path / "issue.py.runs"
+    before = len(runs.read_text())
+    assert before == 1 or expires
+    await sent(region="us-east-1")
+    assert len(runs.read_text()) == before + expires
+
+
+async def test_the_listed_price_is_awss(server):
+    """genai-prices has its own name for the provider."""
+    pytest.importorskip("genai_prices")
+    model = make_model(f"bedrock:{NAME}", base_url=server.url, api_key="key-for-tests")
+    result = await Agent(model, limits=Limits(max_cost=100)).run("go")
+    assert result.usage.cost > 0
+
+
+def test_the_command_line(server, keys, monkeypatch):
+    """With --base-url, the prefix still names the format."""
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    arguments = ["run", "--model", f"bedrock:{NAME}", "--base-url", server.url, "go"]
+    done = subprocess.run(
+        [sys.executable, "-m", "agentloop", *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.strip() == "Done.", done.stderr
+    assert server.seen[0][1]["authorization"].startswith("AWS4")
