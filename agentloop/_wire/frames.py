@@ -32,9 +32,8 @@ class FrameParser:
         self._has_begun = False
 
     def feed(self, data: bytes) -> None:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _PRELUDE.size:
+        self._buffer += data
+        while len(buffer := self._buffer) >= _PRELUDE.size:
             size, payload_start = self._read_prelude()
             if len(buffer) < size:
                 return
@@ -42,8 +41,12 @@ class FrameParser:
             if zlib.crc32(memoryview(buffer)[:end]) != int.from_bytes(buffer[end:size]):
                 raise _corrupt()
             headers = _read_headers(buffer[_PRELUDE.size : payload_start])
-            payload = buffer[payload_start:end]
-            del buffer[:size]
+            if 2 * size > len(buffer):  # copy the smaller part, or a huge frame is held twice
+                payload, self._buffer = buffer, buffer[size:]
+                del payload[end:], payload[:payload_start]
+            else:
+                payload = buffer[payload_start:end]
+                del buffer[:size]
             check_density(payload, self._max_bytes)
             self._on_frame(headers, payload)
 

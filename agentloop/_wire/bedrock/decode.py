@@ -9,7 +9,7 @@ from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
 from ..density import ValueCounter, count_values
-from ..draft import Draft
+from ..draft import Draft, utf8_slices
 from ..format import FrameDecoder, token_count
 from ..reply import ReplyBuffer
 from ..sse import EventData
@@ -167,21 +167,18 @@ class _Block:
             self._hold_json(value)
             self._fields.setdefault("content", []).extend(value)
         elif self.kind == "toolUse":
-            data = (value.get("input") or "").encode("utf-8", "replace")
-            self._hold(len(data), self._counter.feed(data))
-            self._streamed += data
+            self._extend(value.get("input") or "")
         else:
             self.draft.append(value.get("text") or "")
-            signature = (value.get("signature") or "").encode("utf-8", "replace")
+            self._extend(value.get("signature") or "")
             # Each piece is base64 by itself, so the pieces cannot be joined as text.
             redacted = base64.b64decode(value.get("redactedContent") or "", validate=True)
-            self._hold(len(signature) + len(redacted))
-            self._streamed += signature
+            self._hold(len(redacted))
             self._redacted += redacted
 
     def close(self) -> None:
         self._reply.charge(-self._size, values=-self._values)  # what is kept is counted anew
-        draft, streamed = self.draft, self._streamed.decode()
+        draft, streamed = self.draft, self._streamed.decode("utf-8", "replace")
         if self._redacted:
             draft.keep({"redactedContent": base64.b64encode(self._redacted).decode()})
         elif draft.kind == "reasoning":
@@ -193,6 +190,11 @@ class _Block:
             arguments = parse_arguments(streamed or "{}")
             if arguments is not None:  # otherwise it was cut off, and never ran
                 draft.keep({"toolUse": {**self._fields, "input": arguments}})
+
+    def _extend(self, text: str) -> None:
+        for piece in utf8_slices(text):
+            self._hold(len(piece), self._counter.feed(piece) if self.kind == "toolUse" else 0)
+            self._streamed += piece
 
     def _hold_json(self, value: object) -> None:
         encoded = json.dumps(value)
