@@ -139,5 +139,16 @@ def test_the_core_loads_no_edge():
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     edges = {f"agentloop.{name}" for row in LAYERS[:4] for name in row} | {"agentloop.store"}
     assert not loaded & (
-        edges | {"httpx", "rich", "mcp", "temporalio", "psycopg", "asyncio", "google.auth"}
+        edges
+        | {
+            "httpx",
+            "rich",
+            "mcp",
+            "temporalio",
+            "psycopg",
+            "asyncio",
+            "google.auth",
+            "botocore",
+            "agentloop._wire.bedrock",
+        }
     )

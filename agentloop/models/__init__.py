@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from .._wire.request import Request, ToolSpec
 from ._anthropic import Anthropic
-from ._bedrock import Bedrock
 from ._credentials import KeyFunction
 from ._fallback import Fallback
 from ._gemini import Gemini
@@ -16,6 +15,7 @@ from ._providers import make_model
 from ._retry import Retry
 
 if TYPE_CHECKING:
+    from ._bedrock import Bedrock
     from ._vertex import Vertex
 
 __all__ = [
@@ -40,6 +40,10 @@ if not TYPE_CHECKING:  # or a type checker would accept any name from this modul
 
     def __getattr__(name: str) -> object:
         """A cloud's model is imported on first use, since `import agentloop` loads this module."""
+        if name == "Bedrock":
+            from ._bedrock import Bedrock
+
+            return Bedrock
         if name == "Vertex":
             from ._vertex import Vertex
 

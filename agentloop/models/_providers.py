@@ -5,7 +5,6 @@ from types import EllipsisType
 
 from .._values.errors import ConfigError
 from ._anthropic import Anthropic
-from ._bedrock import Bedrock
 from ._credentials import KeyFunction
 from ._gemini import Gemini
 from ._http_model import HTTPModel
@@ -18,7 +17,6 @@ from ._services import SERVICES
 
 _CLASSES: dict[str, type[HTTPModel]] = {
     "anthropic": Anthropic,
-    "bedrock": Bedrock,
     "gemini": Gemini,
     "openai-chat": OpenAIChat,
     "openai-responses": OpenAIResponses,
@@ -56,6 +54,10 @@ def make_model(
         raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
     if not name:
         raise _refuse(f"model={model!r} has no model name after the colon.")
+    if provider == "bedrock":
+        from ._bedrock import Bedrock
+
+        return Bedrock(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
     if provider == "vertex":
         from ._vertex import Vertex
 

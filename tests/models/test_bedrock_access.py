@@ -13,9 +13,13 @@ import httpx
 import pytest
 import trio
 from botocore.session import Session
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from agentloop import Agent, ConfigError, Limits, ModelError
 from agentloop.models import Bedrock, Retry, make_model
+from agentloop.otel import Tracing
 from tests.wire.converse import delta, ending, frames
 
 NAME = "us.amazon.nova-pro-v1:0"
@@ -188,6 +192,15 @@ async def test_the_listed_price_is_awss(server):
     model = make_model(f"bedrock:{NAME}", base_url=server.url, api_key="key-for-tests")
     result = await Agent(model, limits=Limits(max_cost=100)).run("go")
     assert result.usage.cost > 0
+
+
+async def test_a_trace_names_the_provider(server):
+    """The name is that of OpenTelemetry's conventions."""
+    provider, exporter = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    model = Bedrock(NAME, base_url=server.url, api_key="key-for-tests")
+    await Agent(model, hooks=[Tracing(tracer_provider=provider)]).run("go")
+    assert exporter.get_finished_spans()[0].attributes["gen_ai.provider.name"] == "aws.bedrock"
 
 
 def test_the_command_line(server, keys, monkeypatch):

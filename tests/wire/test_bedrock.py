@@ -16,6 +16,7 @@ from agentloop import (
     ToolResultMessage,
     UserMessage,
 )
+from agentloop.models._line import is_overload
 from tests.wire import rules
 from tests.wire.converse import call, delta, ending, frame, frames, prelude, start, stop
 from tests.wire.harness import cases, play, random_pieces, read, single_bytes
@@ -153,6 +154,7 @@ async def test_errors_have_one_kind_in_a_stream_or_as_a_status(name, status, mes
     for played in (refused, broken):
         assert (played.result.error.kind, len(played.requests)) == (kind, 1)
         assert message in played.result.error.message
+        assert is_overload(played.result.error) == (status in (429, 503))  # other turns then wait
     assert refused.result.error.details["request_id"] == "r1"
 
 
