@@ -15,7 +15,7 @@ from typing import Any
 
 import hypercorn.trio
 import trio
-from shop import build_agent
+from shop import build_agent, may_answer
 
 from agentloop import AgentloopError, open_scheduler
 from agentloop.asgi import create_app
@@ -97,7 +97,9 @@ async def serve(options: argparse.Namespace) -> None:
                 print(f"Shutting down. Running turns get {options.grace:g} s.", flush=True)
                 await scheduler.shutdown(grace=options.grace)
 
-            api = create_app(agent, scheduler=scheduler, keep_alive=5)
+            api = create_app(
+                agent, scheduler=scheduler, allow_edits=True, may_answer=may_answer, keep_alive=5
+            )
             site = Site(api, load_files(model))
             run = functools.partial(hypercorn.trio.serve, shutdown_trigger=drain, mode="asgi")
             urls = await nursery.start(run, site, config)

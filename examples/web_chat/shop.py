@@ -4,7 +4,19 @@ import re
 
 import trio
 
-from agentloop import Agent, ModelError, ToolContext, ToolError, ToolResultMessage, tool
+from agentloop import (
+    Agent,
+    Answer,
+    Approve,
+    Deny,
+    ModelError,
+    PendingCall,
+    ToolContext,
+    ToolError,
+    ToolResultMessage,
+    tool,
+)
+from agentloop.asgi import Caller
 from agentloop.models import Model, Request
 from agentloop.testing import Call, ScriptedModel, Wait
 
@@ -32,10 +44,27 @@ async def quote_shipping(ctx: ToolContext, city: str) -> str:
 @tool(needs_approval=True)
 async def refund(ctx: ToolContext, order: int, euros: float) -> str:
     """Pay a customer back."""
-    if euros <= 0:
-        raise ToolError("A refund must be more than 0 EUR.")
+    if euros <= 0 or round(euros, 2) != euros:
+        # Without these first words, the page tells the customer that it may have gone through.
+        raise ToolError("Nothing was paid: a refund must be more than 0 EUR, in whole cents.")
     await work(ctx, 8)
     return f"Refunded {euros:.2f} EUR for order {order}"
+
+
+async def may_answer(caller: Caller, call: PendingCall, answer: Answer) -> bool:
+    """A customer may say yes or no. An approval with arguments could name any amount."""
+    return isinstance(answer, Deny) or (isinstance(answer, Approve) and answer.arguments is None)
+
+
+def report(result: ToolResultMessage) -> str:
+    """Only a call that never began is known to have changed nothing."""
+    if result.status == "ok":
+        return "All done. The results are above."
+    if result.text.startswith("This call was denied, so it was not run"):
+        return "I did not make the refund, so nothing has changed."
+    if result.name == "refund" and result.status != "not_run":
+        return "I could not confirm the refund. It may have gone through, so please check first."
+    return "I could not finish that."
 
 
 def typed(text: str) -> list[str | Wait | Call]:
@@ -46,9 +75,7 @@ def script(request: Request) -> list[str | Wait | Call]:
     """Choose a reply by keyword."""
     last = request.messages[-1]
     if isinstance(last, ToolResultMessage):
-        if last.status != "ok":
-            return typed("That did not go through, so nothing has changed.")
-        return typed("All done. The results are above.")
+        return typed(report(last))
     words = last.text.lower()
     if "refund" in words:
         return [*typed("That needs your approval."), Call("refund", {"order": 1042, "euros": 49.9})]
@@ -67,5 +94,8 @@ def build_agent(model: Model | str | None = None) -> Agent:
     return Agent(
         model or ScriptedModel(script, record=False),
         tools=[check_stock, quote_shipping, refund],
-        instructions="You help the staff of a small shop. Be brief, and write plain text.",
+        instructions=(
+            "You help the customers of a small shop. Be brief, and write plain text. If a refund "
+            "was interrupted or timed out, say that it may have gone through, and do not repeat it."
+        ),
     )

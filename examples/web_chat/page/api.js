@@ -1,69 +1,76 @@
-// The service's routes, for the thread that the page's URL names.
+// The service's routes. The page's URL names the thread.
 
-if (!/^#[\w-]{1,100}$/.test(location.hash)) history.replaceState(null, "", `#${crypto.randomUUID()}`);
-addEventListener("hashchange", () => location.reload());
-const threadId = location.hash.slice(1);
+export const threadId = new URLSearchParams(location.search).get("chat") || crypto.randomUUID();
+export const linkTo = (id) => `?chat=${encodeURIComponent(id)}`;
+history.replaceState(null, "", linkTo(threadId));
 
-// Worth trying again, unlike a refusal.
-export class Unreachable extends Error {
-  message = "The service cannot be reached.";
+const PATIENCE_MS = 15_000; // three of the service's keep-alives
+const pathOf = (id) => `threads/${encodeURIComponent(id)}`;
+const thread = pathOf(threadId);
+
+export class Problem extends Error {
+  constructor(code, status = 0) {
+    super(code);
+    this.code = code;
+    // After anything but a refusal, the service may have acted on the request all the same.
+    this.isRefusal = status >= 400 && status < 500;
+  }
 }
 
 function unreachable() {
-  throw new Unreachable();
+  throw new Problem("unreachable");
 }
 
 async function request(url, options) {
-  const response = await fetch(url, options).catch(unreachable);
+  const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS), ...options }).catch(unreachable);
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
-  const text = error ? `${error.message} ${error.nextAction}` : `HTTP error ${response.status}.`;
-  throw response.status === 503 ? Object.assign(new Unreachable(), { message: text }) : new Error(text);
+  throw new Problem(error?.code ?? "unreachable", response.status);
+}
+
+const read = async (url) => (await request(url)).json().catch(unreachable);
+
+export const readAbout = () => read("about.json");
+export const readThreads = (cursor) => read(cursor ? `threads?cursor=${encodeURIComponent(cursor)}` : "threads");
+export const deleteThread = (id) => request(pathOf(id), { method: "DELETE" });
+export const readVersion = async () => (await read(`${thread}/turn`)).version;
+export const stopRun = () => request(`${thread}/stop`, { method: "POST" });
+
+export async function readThread() {
+  const pages = [await read(`${thread}/messages`)];
+  while (pages.at(-1).nextCursor !== null) {
+    pages.push(await read(`${thread}/messages?cursor=${encodeURIComponent(pages.at(-1).nextCursor)}`));
+  }
+  return pages.every((page) => page.version === pages[0].version) ? pages : readThread();
+}
+
+// The turn goes on without this response. The page follows it as it would another tab's.
+export async function startRun(input) {
+  const body = JSON.stringify({ threadId, messages: [], ...input });
+  const response = await request("./", { method: "POST", headers: { "Content-Type": "application/json" }, body });
+  response.body?.cancel().catch(() => {});
 }
 
 // Our service ends lines with LF, and puts each event on one data line.
-async function* eventsOf(response) {
+export async function* followRun(lastEventId) {
+  const silence = new AbortController();
+  const watch = () => setTimeout(() => silence.abort(), PATIENCE_MS);
+  let timer = watch();
+  const headers = { "Last-Event-ID": lastEventId };
+  const response = await request(`${thread}/events`, { headers, signal: silence.signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
     const { done, value } = await reader.read().catch(unreachable);
+    clearTimeout(timer);
+    timer = watch();
     if (done) unreachable(); // before the run's last event, so the stream was cut
-    const lines = value.split("\n");
-    lines[0] = rest + lines[0];
+    const lines = (rest + value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const event = JSON.parse(line.slice("data:".length));
-      yield event;
+      if (event.type === "RUN_ERROR" && event.code === "internal_error") unreachable(); // the turn may live on
       if (event.type === "RUN_FINISHED" || event.type === "RUN_ERROR") return;
+      yield event;
     }
   }
-}
-
-export async function readAbout() {
-  return (await request("about.json")).json().catch(unreachable);
-}
-
-export async function readThread() {
-  const messages = [];
-  for (let cursor = "0"; ; ) {
-    const response = await request(`threads/${threadId}/messages?cursor=${cursor}`);
-    const page = await response.json().catch(unreachable);
-    messages.push(...page.messages);
-    cursor = page.nextCursor;
-    if (cursor === null) return { messages, turn: page.turn };
-  }
-}
-
-export async function startRun(input) {
-  const body = JSON.stringify({ threadId, runId: crypto.randomUUID(), messages: [], ...input });
-  const headers = { "Content-Type": "application/json" };
-  return eventsOf(await request("./", { method: "POST", headers, body }));
-}
-
-export async function rejoinRun(lastEventId) {
-  const headers = { "Last-Event-ID": lastEventId };
-  return eventsOf(await request(`threads/${threadId}/events`, { headers }));
-}
-
-export async function stopRun() {
-  await request(`threads/${threadId}/stop`, { method: "POST" });
 }

@@ -1,174 +1,149 @@
-// The store is the truth: after a reload, a refusal or a cut stream, everything is drawn again from it.
+// One loop keeps the page in step with the service: send what the customer asked for, read the
+// thread, and follow its turn. Reloads, other tabs and crashes all take that same path.
 
 import * as api from "./api.js";
-import { ToolCard, addText } from "./view.js";
+import * as draft from "./draft.js";
+import { showThreads } from "./threads.js";
+import { Transcript } from "./transcript.js";
+import { byId, drawTranscript, followTheEnd, setText } from "./view.js";
+import { explain } from "./words.js";
 
-const [log, prompt, send, stop, status, error, model, composer] =
-  ["log", "prompt", "send", "stop", "status", "error", "model", "composer"]
-    .map((id) => document.getElementById(id));
-const texts = new Map(); // by message id
-const cards = new Map(); // by call id
-let unconfirmed = null; // a message whose request failed, but may have arrived
+const CHECK_EVERY_MS = 2000; // for a turn that another tab or device has started
+const PHASES = {
+  loading: "Loading…",
+  idle: "",
+  sending: "Sending…",
+  working: "Working…",
+  resuming: "Resuming…",
+  stopping: "Stopping…",
+  offline: "We cannot reach the shop, so this page may be out of date. Reconnecting…",
+  refused: "This chat cannot be opened. Please reload the page, or start a new chat.",
+};
+const [prompt, send, stop, error] = ["prompt", "send", "stop", "error"].map(byId);
 
-function setPhase(phase, words = "") {
-  if (document.activeElement === stop || document.activeElement === send) prompt.focus();
-  send.disabled = phase !== "idle";
-  send.hidden = phase === "running";
-  stop.hidden = phase !== "running";
-  log.ariaBusy = phase !== "idle"; // so that a screen reader waits for whole sentences
-  status.textContent = words;
+let phase = "loading";
+let transcript = new Transcript();
+let outbox = null; // the request that the loop is to send next
+let unconfirmed = null; // the runId of a request that failed, but may have arrived
+let wake = () => {};
+
+function draw(newPhase = phase) {
+  phase = newPhase;
+  const focused = document.activeElement;
+  const isIdle = phase === "idle";
+  drawTranscript(transcript, isIdle);
+  setText(byId("status"), isIdle && transcript.calls("asking").length ? "Waiting for your decision." : PHASES[phase]);
+  byId("welcome").hidden = !isIdle || transcript.items.length > 0;
+  send.disabled = !isIdle && phase !== "offline";
+  byId("log").ariaBusy = send.disabled; // so that a screen reader waits for whole sentences
+  stop.hidden = !["working", "resuming", "stopping"].includes(phase);
+  stop.disabled = phase === "stopping";
+  const isGone = focused.disabled || !focused.checkVisibility();
+  if (isGone && [focused, document.body].includes(document.activeElement)) prompt.focus();
 }
 
-function showResult({ toolCallId, content, metadata }) {
-  const text = typeof content === "string" ? content : content.map((part) => part.text ?? `[${part.type}]`).join("\n");
-  const states = { ok: "done", error: "failed", interrupted: "stopped", not_run: "skipped" };
-  const isDenied = metadata.status === "error" && text.startsWith("This call was denied");
-  cards.get(toolCallId)?.finish(isDenied ? "denied" : states[metadata.status], text);
+function submit(request) {
+  if (!request || send.disabled) return;
+  outbox = { runId: crypto.randomUUID(), ...request };
+  setText(error, "");
+  followTheEnd();
+  draw("sending");
+  wake();
 }
 
-function showMessage(message) {
-  if (message.role === "tool") return showResult(message);
-  if (message.role === "reasoning") return;
-  if (message.content) texts.set(message.id, addText(message.role, message.content));
-  for (const call of message.toolCalls ?? []) {
-    cards.set(call.id, new ToolCard(call.function.name));
-    cards.get(call.id).addArguments(call.function.arguments);
+async function deliver(request) {
+  try {
+    const messageId = request.messages?.[0].id;
+    if (transcript.items.some((item) => item.id === messageId && item.kind === "user")) {
+      // An edit. Look again, as another tab may have paid a refund since the page was drawn.
+      if (!new Transcript(await api.readThread()).canReplace(messageId)) throw new api.Problem("paid_since", 409);
+    }
+    await api.startRun(request);
+    draft.clearIfSentAs(request.runId);
+  } catch (problem) {
+    const mayHaveArrived = request.resume && !problem.isRefusal;
+    setText(error, `${mayHaveArrived ? "Your decision may or may not have arrived." : "Not sent."} ${explain(problem)}`);
+    unconfirmed = request.runId;
   }
 }
 
-function showCustom({ name, value, metadata }) {
-  if (name === "progress") cards.get(metadata.toolCallId)?.showProgress(value);
-  if (name === "agentloop.tool_started") cards.get(value.toolCallId).state = "running";
-  if (name === "agentloop.retrying") {
-    for (const id of value.messageIds) texts.get(id)?.remove();
-    for (const id of value.toolCallIds) cards.get(id)?.element.remove();
-  }
-}
-
-function skipCalls(...states) {
-  for (const card of cards.values()) if (states.includes(card.state)) card.state = "skipped";
-}
-
-function showEnd({ interrupts = [], isStopped, failure }) {
-  if (isStopped) addText("note", "Stopped.");
-  if (failure) addText("failure", failure.message);
-  const resume = [];
-  for (const { id, toolCallId } of interrupts) {
-    const card = cards.get(toolCallId);
-    card.ask((approved) => {
-      card.state = approved ? "approved" : "denied";
-      resume.push({ interruptId: id, status: "resolved", payload: { approved } });
-      focusNext();
-      if (resume.length === interrupts.length) run({ resume });
-    });
-  }
-  skipCalls("waiting");
-  setPhase("idle", interrupts.length ? "Waiting for your decision." : "");
-  if (interrupts.length && !prompt.value) focusNext();
-}
-
-// The card and not its button, so that a stray Enter approves nothing.
-function focusNext() {
-  ([...cards.values()].find((card) => card.state === "asking")?.element ?? prompt).focus();
-}
-
-function showEvent(event) {
-  switch (event.type) {
-    case "TEXT_MESSAGE_START":
-      return texts.set(event.messageId, addText("assistant"));
-    case "TEXT_MESSAGE_CONTENT":
-      return texts.get(event.messageId).append(event.delta);
-    case "TOOL_CALL_START":
-      return cards.set(event.toolCallId, new ToolCard(event.toolCallName));
-    case "TOOL_CALL_ARGS":
-      return cards.get(event.toolCallId).addArguments(event.delta);
-    case "TOOL_CALL_RESULT":
-      return showResult(event);
-    case "CUSTOM":
-      return showCustom(event);
-    case "RUN_FINISHED":
-      return showEnd({ ...event.outcome, isStopped: event.outcome.type === "cancelled" });
-    case "RUN_ERROR":
-      if (event.code === "internal_error") throw new Error(event.message); // the turn may live on
-      return showEnd({ failure: event });
-  }
-}
-
-async function follow(events) {
-  setPhase("running", "Working…");
-  for await (const event of events) showEvent(event);
-}
-
-async function redraw() {
-  const [about, { messages, turn }] = await Promise.all([api.readAbout(), api.readThread()]);
-  model.textContent = `Model: ${about.model}`;
-  log.replaceChildren();
-  texts.clear();
-  cards.clear();
-  messages.forEach(showMessage);
-  if (texts.has(unconfirmed?.id) && prompt.value === unconfirmed.content) {
-    prompt.value = error.textContent = "";
-  }
-  unconfirmed = null;
-  if (turn?.lastEventId) return follow(await api.rejoinRun(turn.lastEventId));
-  showEnd({ interrupts: turn?.interrupts, isStopped: turn?.status === "stopped", failure: turn?.error });
-}
-
-async function load() {
-  for (let delay = 500; ; delay = Math.min(2 * delay, 5000)) {
-    try {
-      return await redraw();
-    } catch (problem) {
-      if (!(problem instanceof api.Unreachable)) {
-        error.textContent = problem.message;
-        return setPhase("broken", "Reload the page to try again.");
-      }
-      setPhase("loading", `${problem.message} Reconnecting…`);
-      await new Promise((resolve) => setTimeout(resolve, delay));
+async function catchUp() {
+  if (phase === "idle" && (await api.readVersion()) === transcript.version) return;
+  for (let wasCutOff = phase === "offline"; ; wasCutOff = false) {
+    const [about, pages] = await Promise.all([api.readAbout(), api.readThread(), showThreads()]);
+    if (outbox) return; // the customer was quicker, and the loop comes back here after sending
+    setText(byId("model"), `Model: ${about.model}`);
+    transcript = new Transcript(pages);
+    const { runId, lastEventId, isResuming, isStopping } = transcript.turn ?? {};
+    draft.clearIfSentAs(runId);
+    if (runId === unconfirmed) setText(error, "");
+    if (!lastEventId) return draw("idle");
+    if (isStopping) draw("stopping");
+    else draw(isResuming || wasCutOff ? "resuming" : "working");
+    for await (const event of api.followRun(lastEventId)) {
+      transcript.apply(event);
+      draw();
     }
   }
 }
 
-async function run(input, message = null) {
-  error.textContent = "";
-  setPhase("loading", "Sending…");
-  if (message) skipCalls("asking", "approved"); // a new message answers them as not run
-  let events;
-  try {
-    events = await api.startRun(input);
-  } catch (problem) {
-    error.textContent = `Not sent. ${problem.message}`;
-    if (message) prompt.value = [message.content, prompt.value].filter(Boolean).join("\n");
-    unconfirmed = message;
-    return load();
-  }
-  if (message) showMessage(message);
-  await follow(events).catch(load);
+function decide(call, state) {
+  call.state = state;
+  draw();
+  if (transcript.calls("asking").length) return; // the service takes all the answers at once
+  const resume = transcript.calls("approving", "denying").map(({ interruptId, state }) => (
+    { interruptId, status: "resolved", payload: { approved: state === "approving" } }
+  ));
+  submit({ resume });
 }
 
-function say(content) {
-  const message = { id: crypto.randomUUID(), role: "user", content };
-  prompt.focus();
-  run({ messages: [message] }, message);
-}
+const say = (content, id = crypto.randomUUID()) => submit({ messages: [{ id, role: "user", content }] });
+const ACTIONS = {
+  approve: (call) => decide(call, "approving"),
+  deny: (call) => decide(call, "denying"),
+  edit: draft.edit,
+  regenerate: (message) => say(message.text, message.id),
+};
 
-composer.addEventListener("submit", (event) => {
+// The second click of a double-click lands on whatever has moved under the pointer, even Approve.
+addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest("button")) return;
   event.preventDefault();
-  const content = prompt.value.trim();
-  if (send.disabled || !content) return;
-  prompt.value = "";
-  say(content);
+  event.stopPropagation();
+}, { capture: true });
+byId("log").addEventListener("click", ({ target }) => {
+  if (phase !== "idle" || !target.dataset.action) return;
+  ACTIONS[target.dataset.action](transcript.items.find((item) => item.id === target.closest("[data-id]").dataset.id));
 });
-prompt.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+byId("welcome").addEventListener("click", ({ target }) => target.matches("button") && say(target.textContent));
+byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  composer.requestSubmit();
+  if (!send.disabled) submit(draft.toRequest());
 });
 stop.addEventListener("click", () => {
-  api.stopRun().catch((problem) => (error.textContent = `Not stopped. ${problem.message}`));
+  setText(error, "");
+  draw("stopping");
+  api.stopRun().catch((problem) => {
+    setText(error, `It may not have stopped. ${explain(problem)}`);
+    if (phase === "stopping") draw("working");
+  });
 });
-for (const suggestion of document.querySelectorAll("#welcome button")) {
-  suggestion.addEventListener("click", () => send.disabled || say(suggestion.textContent));
-}
+document.addEventListener("visibilitychange", () => wake());
 
-load();
+for (;;) {
+  const request = outbox;
+  outbox = null;
+  if (request) await deliver(request);
+  try {
+    await catchUp();
+  } catch (problem) {
+    if (!(problem instanceof api.Problem)) reportError(problem);
+    transcript.loseTrack();
+    if (!outbox) draw(problem.isRefusal ? "refused" : "offline");
+  }
+  if (outbox) continue;
+  await new Promise((resolve) => {
+    wake = resolve;
+    if (!document.hidden) setTimeout(resolve, CHECK_EVERY_MS);
+  });
+}

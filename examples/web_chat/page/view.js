@@ -1,20 +1,16 @@
-// Draws the conversation. Text only ever goes into text nodes, so it cannot become markup.
+// Draws the transcript. Text only ever goes into text nodes, so it cannot become markup.
+// Elements are changed in place, so focus and selected text outlive an update.
 
-const log = document.getElementById("log");
-const scroller = document.getElementById("scroller");
-const template = document.getElementById("tool").content.firstElementChild;
+import { STATES, UNSURE, fieldsOf, titleOf } from "./words.js";
 
-const LABELS = {
-  waiting: "Waiting",
-  running: "Running",
-  asking: "Needs your approval",
-  approved: "Approved",
-  denied: "Denied",
-  done: "Done",
-  failed: "Failed",
-  stopped: "Stopped",
-  skipped: "Not run",
-};
+export const byId = (id) => document.getElementById(id);
+export const copyOf = (template) => byId(template).content.firstElementChild.cloneNode(true);
+
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+const [log, scroller] = [byId("log"), byId("scroller")];
 
 // Follow new content, unless the reader has scrolled up.
 let following = true;
@@ -30,65 +26,58 @@ const resizes = new ResizeObserver(() => {
 resizes.observe(log);
 resizes.observe(scroller);
 
-export function addText(kind, text = "") {
-  const paragraph = document.createElement("p");
-  paragraph.className = kind;
-  paragraph.dir = "auto";
-  paragraph.textContent = text;
-  log.append(paragraph);
-  following ||= kind === "user";
-  return paragraph;
+export function followTheEnd() {
+  following = true;
 }
 
-// What is approved must be what is read: spell out invisible and direction-changing characters.
-function visible(text) {
-  return text.replace(/\p{Cf}/gu, (found) => `\\u{${found.codePointAt(0).toString(16)}}`);
+function drawCall(card, call, isIdle) {
+  const part = (selector) => card.querySelector(selector);
+  const { done, total } = call.progress ?? {};
+  const hasProgress = call.state === "running" && Number.isFinite(done) && Number.isFinite(total) && total > 0;
+  if (hasProgress) Object.assign(part("progress"), { max: total, value: done });
+  card.dataset.state = call.state;
+  card.ariaLabel = titleOf(call);
+  setText(part(".name"), titleOf(call));
+  setText(part(".state"), hasProgress ? `${done} of ${total}` : STATES[call.state]);
+  // An error's text is written for the model.
+  setText(part(".result"), { done: call.result, unsure: UNSURE }[call.state] ?? "");
+  const [list, cells] = [part(".arguments"), fieldsOf(call).flat()];
+  while (list.children.length > cells.length) list.lastChild.remove();
+  cells.forEach((text, index) => {
+    setText(list.children[index] ?? list.appendChild(document.createElement(index % 2 ? "dd" : "dt")), text);
+  });
+  // The card and not a button, so that a stray Enter approves nothing.
+  const canAnswer = isIdle && call.state === "asking";
+  if (!canAnswer && part(".decision").contains(document.activeElement)) card.focus();
+  part(".decision").hidden = !canAnswer;
 }
 
-export class ToolCard {
-  element = template.cloneNode(true);
+function elementAt(index, { kind, id }) {
+  const old = log.children[index];
+  // A card is never reused for another call: a finger on its way to Approve means this one.
+  if (old?.dataset.kind === kind && (kind !== "tool" || old.dataset.id === id)) return old;
+  const element = copyOf(kind);
+  element.dataset.kind = kind;
+  if (old) old.replaceWith(element);
+  else log.append(element);
+  return element;
+}
 
-  constructor(name) {
-    this.part("name").textContent = name;
-    this.element.ariaLabel = name;
-    this.element.querySelector("progress").ariaLabel = `Progress of ${name}`;
-    this.state = "waiting";
-    log.append(this.element);
+export function drawTranscript(transcript, isIdle) {
+  const items = [...transcript.items];
+  const question = items.findLast((item) => item.kind === "user");
+  if (isIdle && question && transcript.canReplace(question.id) && !transcript.calls("asking").length) {
+    items.push({ kind: "again", id: question.id, text: items.at(-1).kind === "failure" ? "Try again" : "Regenerate" });
   }
-
-  part(name) {
-    return this.element.querySelector(`.${name}`);
-  }
-
-  get state() {
-    return this.element.dataset.state;
-  }
-
-  set state(state) {
-    this.element.dataset.state = state;
-    this.part("state").textContent = LABELS[state];
-    this.part("decision").hidden = state !== "asking";
-  }
-
-  // As written, not parsed: JavaScript would round a long order number.
-  addArguments(text) {
-    this.part("arguments").append(visible(text));
-  }
-
-  showProgress({ done, total }) {
-    if (!Number.isFinite(done) || !Number.isFinite(total) || total <= 0) return;
-    Object.assign(this.element.querySelector("progress"), { max: total, value: done });
-    this.part("state").textContent = `${done} of ${total}`;
-  }
-
-  finish(state, result) {
-    this.state = state;
-    this.part("result").textContent = result;
-  }
-
-  ask(decide) {
-    this.state = "asking";
-    this.part("approve").onclick = () => decide(true);
-    this.part("deny").onclick = () => decide(false);
-  }
+  items.forEach((item, index) => {
+    const element = elementAt(index, item);
+    element.dataset.id = item.id ?? "";
+    if (item.kind === "tool") return drawCall(element, item, isIdle);
+    setText(element.querySelector(".text") ?? element, item.text);
+    if (item.kind !== "user") return;
+    // Not disabled, which would take the focus from it whenever another tab starts a turn.
+    element.querySelector("button").ariaDisabled = !isIdle;
+    element.querySelector("button").hidden = !transcript.canReplace(item.id);
+  });
+  while (log.children.length > items.length) log.lastChild.remove();
 }

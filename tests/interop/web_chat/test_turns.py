@@ -1,0 +1,140 @@
+"""Turns that stream, stop, fail and outlive the service."""
+
+import re
+import signal
+
+from playwright.sync_api import expect
+
+from tests.interop.web_chat.support import (
+    STOCK,
+    STOCK_RESULTS,
+    STOCK_TEXT,
+    button,
+    echo,
+    expect_ended,
+    expect_idle,
+    expect_progress,
+    expect_same_after_reload,
+    say,
+    screenshot,
+)
+
+
+def test_each_tool_has_a_progress_bar(page):
+    """Two tools report progress side by side, and the page says that its model is scripted."""
+    expect(page.locator("#model")).to_contain_text("scripted")
+    button(page, STOCK).click()
+    expect_progress(page)
+    bars = page.get_by_role("progressbar").evaluate_all("all => all.map(bar => bar.position)")
+    screenshot(page, "progress")
+    assert [0 < bar < 1 for bar in bars] == [True, True]
+    expect_ended(page, STOCK_TEXT, ["Done", "Done"])
+    expect(page.locator(".result")).to_have_text(STOCK_RESULTS)
+    expect_same_after_reload(page)
+
+
+def test_reload_rejoins_the_tools(page):
+    """A reload in a second turn shows the first one once, and the running tools' progress."""
+    say(page, "Hello")
+    expect(page.locator(".assistant")).to_contain_text("“failure”.")
+    expect_idle(page)
+    earlier = page.locator("#log .text").all_text_contents()
+    say(page, STOCK)
+    expect_progress(page)
+    page.reload()
+    expect_progress(page)
+    expect_ended(page, earlier + STOCK_TEXT, ["Done", "Done"])
+
+
+def test_reload_rejoins_the_text(page):
+    """Text shows while it streams, and a reload in mid-sentence loses and repeats no word."""
+    words = " ".join(map(str, range(80)))
+    say(page, words)
+    expect(page.locator(".assistant")).to_contain_text("0 1 2")
+    assert "79" not in page.locator(".assistant").inner_text()
+    page.reload()
+    expect_ended(page, [words, re.compile(rf"^You said: {words}\sI follow[^0]*”\.$")], [])
+
+
+def test_stop(page):
+    """Stop ends both tools, also from a reloaded page, and the conversation goes on."""
+    say(page, STOCK)
+    expect(page.get_by_role("progressbar")).to_have_count(2)
+    page.reload()
+    expect(page.get_by_role("progressbar")).to_have_count(2)
+    button(page, "Stop").click()
+    expect_ended(page, [*STOCK_TEXT[:2], "Stopped."], ["Stopped", "Stopped"])
+    expect_same_after_reload(page)
+    say(page, "Hello")
+    expect(page.locator(".assistant").last).to_contain_text("You said: Hello")
+
+
+def test_sigterm_drains(page, service):
+    """SIGTERM lets the turn finish, and a message that is then not sent can be sent later."""
+    say(page, STOCK)
+    expect_progress(page)
+    assert service.end(signal.SIGTERM) == 0
+    expect_ended(page, STOCK_TEXT, ["Done", "Done"])
+    say(page, "Still there?")
+    expect(page.get_by_role("alert")).to_contain_text("could not reach")
+    expect(page.get_by_role("textbox")).to_have_value("Still there?")
+    service.start()
+    expect_ended(page, STOCK_TEXT, ["Done", "Done"])
+    page.keyboard.press("Enter")
+    expect_ended(page, STOCK_TEXT + echo("Still there?"), ["Done", "Done"])
+    expect(page.locator("#error")).to_be_empty()
+    expect(page.get_by_role("textbox")).to_be_empty()
+
+
+def test_crash(page, service):
+    """After a crash the page reconnects by itself, and the turn goes on."""
+    say(page, STOCK)
+    expect_progress(page)
+    service.end(signal.SIGKILL)
+    expect(page.get_by_role("status")).to_contain_text("Reconnecting")
+    service.start()
+    expect(page.get_by_role("status")).to_have_text("Resuming…")
+    expect_ended(page, STOCK_TEXT, ["Done", "Done"])
+
+
+def test_earlier_endings_stay(page):
+    """A stop and a failure keep their places, in plain words, after more turns and a reload."""
+    say(page, STOCK)
+    expect_progress(page)
+    button(page, "Stop").click()
+    say(page, "failure")
+    expect(button(page, "Try again")).to_be_visible()
+    say(page, "Hello")
+    failure = ["failure", "Sorry, something went wrong on our side."]
+    expect_ended(page, [*STOCK_TEXT[:2], "Stopped.", *failure, *echo("Hello")], ["Stopped"] * 2)
+    expect_same_after_reload(page)
+
+
+def test_stopping_is_shown(page):
+    """The page says "Stopping…" from the click until the turn has ended."""
+    held = []
+    page.route("**/stop", lambda route: held.append(route))
+    say(page, STOCK)
+    expect(page.get_by_role("progressbar")).to_have_count(2)
+    with page.expect_request("**/stop"):
+        button(page, "Stop").click()
+    expect(page.get_by_role("status")).to_have_text("Stopping…")
+    expect(button(page, "Stop")).to_be_disabled()
+    held[0].continue_()
+    expect(page.locator(".note")).to_have_text("Stopped.")
+    expect(page.locator("#status")).to_be_empty()
+
+
+def test_a_message_whose_response_is_lost(page):
+    """The page finds that the message did arrive, so it is neither "Not sent" nor sent twice."""
+
+    def lose_response(route):
+        route.fetch()
+        route.abort()
+
+    expect_idle(page)
+    page.route(re.compile(r"/$"), lose_response)
+    say(page, "Hello")
+    expect_ended(page, echo("Hello"), [])
+    expect(page.locator("#error")).to_be_empty()
+    expect(page.get_by_role("textbox")).to_be_empty()
