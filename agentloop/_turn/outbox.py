@@ -4,18 +4,20 @@ Invariants:
 
 - An event gets its `seq` as it enters, never before, so a sender that is cancelled while it waits
   leaves no gap.
-- At most `capacity` events are unread, plus those that `put` forced into the tail: one for each
-  call or sub-agent that ended while stopping, and those of calls that were answered without
-  running.
+- An event stays here until a reader returns it, so a reader that is cancelled loses none.
+- At most `capacity` events are unread, plus those that `put` forced in: one for each call or
+  sub-agent that ended while stopping, and those of calls that were answered without running.
 - After `stop_waiting`, no sender waits here: an event that finds no room is dropped and counted.
 """
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import trio
+from trio.lowlevel import Abort, current_task, reschedule, wait_task_rescheduled
 
 from .._values.events import Event, TurnFinished
 
@@ -40,21 +42,23 @@ class Tap(Protocol):
 class Outbox:
     def __init__(self, turn_id: str, capacity: int, step: int, seq: int) -> None:
         self.seq = seq
-        self.unread = 0
         self.dropped = 0
         self.step = step
         self._stopping = False
         self._tap: Tap | None = None
         self._turn_id = turn_id
         self._capacity = capacity
-        self._sender, self._receiver = trio.open_memory_channel[Event](capacity)
-        self._tail: deque[Event] = deque()
+        self._events: deque[Event] = deque()
         self._last: TurnFinished | None = None
         self._room = trio.lowlevel.ParkingLot()
         self._is_closed = False
-        self._readers: dict[Callable[[], object], None] = {}  # those not on Trio, while they wait
+        self._readers: dict[Callable[[], object], None] = {}  # what wakes each, while it waits
         self._discarders = 0
         self._read_since_yield = 0
+
+    @property
+    def unread(self) -> int:
+        return len(self._events)
 
     @property
     def senders_waiting(self) -> int:
@@ -79,7 +83,8 @@ class Outbox:
 
     def offer(self, event: Event) -> bool:
         """Send the event, or drop it if the turn is stopping. False if it has to wait."""
-        if self.unread < self._capacity and (self._tap is None or self._tap.blocker() is None):
+        tap = self._tap
+        if len(self._events) < self._capacity and (tap is None or tap.blocker() is None):
             self.put(event)
         elif self._stopping:
             self.dropped += 1
@@ -99,7 +104,7 @@ class Outbox:
         """Where a sender has to wait, if it has to."""
         if self._stopping:
             return None
-        if self.unread >= self._capacity:
+        if len(self._events) >= self._capacity:
             return self._room
         return None if self._tap is None else self._tap.blocker()
 
@@ -113,11 +118,7 @@ class Outbox:
         self._stamp(event)
         if self._discarders:
             return
-        if self._tail or self.unread >= self._capacity:
-            self._tail.append(event)
-        else:
-            self._sender.send_nowait(event)
-        self.unread += 1
+        self._events.append(event)
         if self._readers:
             self._wake_readers()
 
@@ -129,7 +130,6 @@ class Outbox:
     def close(self, last: TurnFinished) -> None:
         self._stamp(last)
         self._last = last
-        self._sender.close()
         self._is_closed = self._stopping = True
         self._room.unpark_all()
         self._wake_readers()
@@ -145,55 +145,57 @@ class Outbox:
 
     async def receive(self) -> Event:
         """The next event; after the last one, raises `StopAsyncIteration`."""
-        self._read_since_yield += 1
-        if self.unread and self._read_since_yield >= self._capacity:
+        if self._events or self._is_closed:
+            self._read_since_yield += 1
+            if not self._events or self._read_since_yield >= self._capacity:
+                self._read_since_yield = 0
+                await trio.lowlevel.checkpoint()
+            else:
+                await trio.lowlevel.checkpoint_if_cancelled()
+        while (event := self.pop()) is None:
+            if self._is_closed:
+                return self._take_last()
             self._read_since_yield = 0
-            await trio.lowlevel.checkpoint()
-        if self.unread:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            event = self._take()
-            if event is not None:
-                return event
-        self._read_since_yield = 0
-        self._room.unpark_all()  # the sender that we woke last may have left without sending
-        try:
-            event = await self._receiver.receive()
-        except trio.EndOfChannel:
-            return self._take() or self._take_last()
-        self.unread -= 1
+            # Cheaper than a ParkingLot, and a slow stream's reader waits here for every delta.
+            wake = functools.partial(reschedule, current_task())
+            self._await_event(wake)
+            await wait_task_rescheduled(functools.partial(self._abort_wait, wake))
+        return event
+
+    def pop(self) -> Event | None:
+        """The next event, if one is `unread`."""
+        if not self._events:
+            return None
         if self._room:
             self._room.unpark()
-        return event
+        return self._events.popleft()
 
     def take(self, wake: Callable[[], object]) -> Event | None:
         """`receive` for a reader that is not on Trio. After `None`, `wake` says to try again."""
-        if (event := self._take()) is not None:
-            return event
+        if self._events:
+            return self.pop()
         if self._is_closed:
             return self._take_last()
-        self._room.unpark_all()
-        self._readers[wake] = None
+        self._await_event(wake)
         return None
+
+    def _await_event(self, wake: Callable[[], object]) -> None:
+        if self._room:
+            self._room.unpark_all()  # the sender that we woke last may have left without sending
+        self._readers[wake] = None
+
+    def _abort_wait(self, wake: Callable[[], object], _: object) -> Abort:
+        self.forget_reader(wake)
+        return Abort.SUCCEEDED
 
     def forget_reader(self, wake: Callable[[], object]) -> None:
         self._readers.pop(wake, None)
 
     def _wake_readers(self) -> None:
+        # A copy, as a reader on another thread may call `forget_reader` meanwhile.
         readers, self._readers = list(self._readers), {}
         for wake in readers:
             wake()
-
-    def _take(self) -> Event | None:
-        try:
-            event = self._receiver.receive_nowait()
-        except (trio.WouldBlock, trio.EndOfChannel):
-            if not self._tail:
-                return None
-            event = self._tail.popleft()
-        self.unread -= 1
-        if self._room:
-            self._room.unpark()
-        return event
 
     def _take_last(self) -> Event:
         last, self._last = self._last, None
@@ -204,8 +206,7 @@ class Outbox:
     @contextlib.contextmanager
     def discarding(self) -> Iterator[None]:
         """Throw away every event but the last, so that no sender waits."""
-        while self._take() is not None:
-            pass
+        self._events.clear()
         self._room.unpark_all()
         self._discarders += 1
         try:

@@ -1,11 +1,13 @@
 """A turn as its caller sees it."""
 
 import math
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, Self
 
 import attrs
 import trio
+from trio.lowlevel import in_trio_task
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop, take_from_trio
@@ -48,6 +50,7 @@ class Turn(Generic[OutputT]):
         self._driver = driver
         self._outbox = driver.outbox
         self._partial = driver.partial_output
+        self._trio_thread = threading.get_ident()
 
     def __repr__(self) -> str:
         result = self._driver.result
@@ -57,15 +60,19 @@ class Turn(Generic[OutputT]):
         return self
 
     def __anext__(self) -> Awaitable[Event]:
-        return self._next() if self._partial is None else self._note_next(self._partial)
+        if self._partial is not None:
+            return self._note_next(self._partial)
+        return self._outbox.receive() if in_trio_task() else self._receive_on_asyncio()
 
     async def _note_next(self, partial: PartialOutput) -> Event:
-        return partial.note(await self._next())
+        receive = self._outbox.receive if in_trio_task() else self._receive_on_asyncio
+        return partial.note(await receive())
 
-    def _next(self) -> Awaitable[Event]:
-        if trio.lowlevel.in_trio_task():
-            return self._outbox.receive()
-        return take_from_trio(self._driver.token, self._outbox.take, self._outbox.forget_reader)
+    async def _receive_on_asyncio(self) -> Event:
+        outbox = self._outbox
+        if threading.get_ident() == self._trio_thread and (event := outbox.pop()) is not None:
+            return event  # as in a burst, where preparing for a wait would double the cost
+        return await take_from_trio(self._driver.token, outbox.take, outbox.forget_reader)
 
     @property
     def id(self) -> str:

@@ -18,12 +18,14 @@ from .think_tags import TagSplitter
 DraftKind = Literal["text", "reasoning", "call", "provider"]
 
 _SLICE = 64 * 2**10
+_new = object.__new__
+_set_text = vars(TextDelta)["text"].__set__  # the slot's own setter, as events are frozen
 
 
 def unstamped_text(text: str) -> TextDelta:
     """The commonest event, without the three fields that its sink is about to set."""
-    event = object.__new__(TextDelta)
-    object.__setattr__(event, "text", text)
+    event = _new(TextDelta)
+    _set_text(event, text)
     return event
 
 

@@ -86,6 +86,11 @@ class ReplyBuffer:
         """Bytes of content so far. Empty parts add none."""
         return self._meter.progress
 
+    @property
+    def open_text(self) -> Draft | None:
+        """The part that `add_text` would add to, unless it would start one."""
+        return self._drafts[-1] if self._drafts and self._drafts[-1].kind == "text" else None
+
     def add_progress(self, size: int) -> None:
         """Count content that is held outside the drafts for now."""
         self._meter.progress += size

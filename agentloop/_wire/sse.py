@@ -55,7 +55,6 @@ class SSEParser:
             if len(lines) == 3 and lines[0][:7] == b"event: " and lines[0].find(b"error") < 0:
                 del lines[0]
             if len(lines) == 2 and not lines[1] and lines[0][:6] == b"data: ":
-                self.saw_field = True
                 if event := lines[0][6:]:
                     self._on_event(event)
                 return
@@ -77,11 +76,19 @@ class SSEParser:
             del lines[0]
         self._after_cr = data[-1] == _CR
         unfinished = b"" if data[-1] in (_CR, _LF) else lines.pop()
+        if lines and self._line:
+            self._hold(lines.pop(0))
+            self._read_line(self._take_line())
+        # An event's first data line needs no check if all of these bytes together fit the cap.
+        may_hurry = len(data) <= self._max_shortcut
         for line in lines:
-            if self._line:
-                self._hold(line)
-                self._read_line(self._take_line())
-            elif line:
+            if may_hurry and not (self._data or self._is_error):
+                if line[:6] == b"data: ":
+                    self._data = line[6:]
+                    continue
+                if line[:7] == b"event: " and line.find(b"error") < 0:
+                    continue
+            if line:
                 self._check_room(len(line))
                 self._read_line(line)
             else:

@@ -57,7 +57,7 @@ class Watchdog:
         """Wait for the consumer, with the clock stopped: the delay is not the server's."""
         began = trio.current_time()
         self.scope.deadline = self._armed = math.inf
-        await reply.flush()
+        await reply.send_unsent()
         self._fresh_until = -math.inf
         self._progress_due += trio.current_time() - began
         self.heard()

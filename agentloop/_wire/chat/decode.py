@@ -2,17 +2,20 @@
 
 from typing import Any
 
+import msgspec
+
 from ..._values import json
 from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
 from ..density import count_values
+from ..draft import Draft
 from ..format import Decoder, token_count
 from ..reply import ReplyBuffer
 from ..sse import EventData
 from .calls import CallAssembler
-from .shapes import CallFragment, Choice, Chunk, Delta, parse_chunk
+from .shapes import CallFragment, Choice, Chunk, Delta, decode_plain_text, parse_chunk
 
 _ENDINGS: dict[FinishReason, str] = {
     # The reply itself knows whether it has calls, which servers often misreport.
@@ -23,6 +26,8 @@ _ENDINGS: dict[FinishReason, str] = {
 _FINISH_REASONS = {name: reason for reason, names in _ENDINGS.items() for name in names.split()}
 _SERVER_FAULTS = ("error", "abort", "network_error", "insufficient_system_resource")
 _DETAIL_OVERHEAD = 256
+# A chunk that was taken for plain text and is not is parsed twice. Some servers send only such.
+_MAX_MISSES = 4
 
 
 class ChatDecoder(Decoder):
@@ -36,13 +41,26 @@ class ChatDecoder(Decoder):
         self._has_reasoning = False
         self._has_deltas = False
         self._has_other_events = False
+        self._plain_text: Draft | None = None  # set while the next chunk is likely just more text
+        self._misses_left = _MAX_MISSES
 
     def read_event(self, data: EventData) -> None:
+        if self._plain_text is not None:
+            try:
+                text = decode_plain_text(data).choices[0].delta.content
+            except (msgspec.DecodeError, UnicodeError):
+                self._plain_text = None
+                self._misses_left -= 1
+            else:
+                self._plain_text.append(text)
+                return
         if len(data) < 16 and data.strip() in (b"[DONE]", b""):
             if data.strip():
                 self.complete = self.ended = True
         elif not self.ended:
             self._read_chunk(parse_chunk(data), data)
+            if self._has_deltas and self._misses_left and not self.complete:
+                self._plain_text = self.reply.open_text
         elif data.startswith(b"{"):  # only usage or an error can still matter
             chunk = parse_chunk(data)
             chunk.choices = []

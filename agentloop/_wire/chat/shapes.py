@@ -47,6 +47,15 @@ class Chunk(msgspec.Struct, gc=False):
     error: Any = None
 
 
+def _with_only(shape: type[msgspec.Struct], field: str, kind: Any) -> Any:
+    """`shape`, but it must have this field, and its others must be missing or null."""
+    others = [(name, None, None) for name in shape.__struct_fields__ if name != field]
+    return msgspec.defstruct(f"Plain{shape.__name__}", [(field, kind), *others], gc=False)
+
+
+_PlainChoice: Any = _with_only(Choice, "delta", _with_only(Delta, "content", str))
+# Refuses a chunk that has anything for us but `choices[0].delta.content`.
+decode_plain_text = msgspec.json.Decoder(_with_only(Chunk, "choices", tuple[_PlainChoice])).decode
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
