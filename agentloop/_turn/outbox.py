@@ -143,6 +143,7 @@ class Outbox:
         if self._tap is not None:
             self._tap.record(event)
 
+    @trio.lowlevel.enable_ki_protection  # or Ctrl-C could leave a running task listed as waiting
     async def receive(self) -> Event:
         """The next event; after the last one, raises `StopAsyncIteration`."""
         if self._events or self._is_closed:
@@ -191,6 +192,7 @@ class Outbox:
     def forget_reader(self, wake: Callable[[], object]) -> None:
         self._readers.pop(wake, None)
 
+    @trio.lowlevel.enable_ki_protection
     def _wake_readers(self) -> None:
         # A copy, as a reader on another thread may call `forget_reader` meanwhile.
         readers, self._readers = list(self._readers), {}
