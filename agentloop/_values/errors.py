@@ -192,9 +192,10 @@ class PaginationError(AgentloopError):
 
 
 class McpError(AgentloopError):
-    """An MCP server did not get as far as listing its tools.
+    """An MCP server failed to start and list its tools, or to give a resource or prompt.
 
-    Its `code` is `"mcp_start_failed"` or `"mcp_start_timeout"`.
+    Its `code` is `"mcp_start_failed"` or `"mcp_start_timeout"`; or later `"mcp_call_failed"`,
+    `"mcp_call_timeout"` or `"mcp_closed"`.
     """
 
     code = "mcp_start_failed"

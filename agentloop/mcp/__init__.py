@@ -1,11 +1,13 @@
-"""Tools from Model Context Protocol servers. Needs the `mcp` extra."""
+"""Tools, resources and prompts from Model Context Protocol servers. Needs the `mcp` extra."""
 
 from .._values.extras import needs_extra
 
 with needs_extra("mcp"):
     from mcp import Client as _Client  # noqa: F401 (missing from the SDK before version 2)
 
+from ._elicitation import Elicitation
 from ._open import open_mcp
+from ._server import McpServer
 from ._tools import Choice
 
-__all__ = ["Choice", "open_mcp"]
+__all__ = ["Choice", "Elicitation", "McpServer", "open_mcp"]

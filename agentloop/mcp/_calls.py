@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import trio
-from mcp import types
+from mcp import Client, types
 from opentelemetry import trace
 
 from .._hosts.crossings import either_loop
@@ -13,6 +13,7 @@ from .._tools.context import ToolContext
 from .._values.errors import PayloadTooLargeError, ToolError
 from .._values.groups import bare_errors
 from .._values.messages import Content
+from ._callers import Caller
 from ._content import to_parts
 from ._session import Session
 
@@ -26,6 +27,7 @@ async def call_tool(
 ) -> list[Content] | str:
     send, reports = trio.open_memory_channel[dict[str, object]](_MAX_WAITING_REPORTS)
     outcome: list[types.CallToolResult | ToolError] = []
+    caller = Caller(ctx)
     parent = trace.NonRecordingSpan(trace.get_current_span().get_span_context())
 
     async def on_progress(progress: float, total: float | None, message: str | None) -> None:
@@ -36,10 +38,13 @@ async def call_tool(
                 reports.receive_nowait()
             send.send_nowait({"progress": progress, "total": total, "message": message})
 
+    async def send_call(client: Client) -> types.CallToolResult:
+        return await client.call_tool(name, arguments, progress_callback=on_progress)
+
     async def request() -> None:
         with send, trace.use_span(parent):
             try:
-                outcome.append(await session.call(name, arguments, on_progress))
+                outcome.append(await session.request(caller, send_call))
             except ToolError as error:  # raised only after the reports that came before it
                 outcome.append(error.with_traceback(None))
 

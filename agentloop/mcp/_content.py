@@ -1,6 +1,7 @@
 """From a server's result to parts. No I/O."""
 
 import base64
+import itertools
 import mimetypes
 from urllib.parse import unquote
 
@@ -8,7 +9,17 @@ from mcp import types
 
 from .._values import json
 from .._values.errors import ToolError
-from .._values.messages import Content, FilePart, ImagePart, TextPart
+from .._values.messages import (
+    AssistantMessage,
+    Content,
+    FilePart,
+    ImagePart,
+    Message,
+    TextPart,
+    UserMessage,
+)
+
+_NOT_IN_A_REPLY = TextPart("[An attachment is left out: a reply can hold only text.]")
 
 
 def to_parts(result: types.CallToolResult) -> list[Content]:
@@ -20,6 +31,28 @@ def to_parts(result: types.CallToolResult) -> list[Content]:
     if result.is_error:
         raise ToolError("\n".join(_texts(parts)) or "The tool failed, and did not say why.")
     return parts
+
+
+def resource_parts(result: types.ReadResourceResult) -> list[Content]:
+    return [
+        TextPart(each.text)
+        if isinstance(each, types.TextResourceContents)
+        else _to_part(types.EmbeddedResource(resource=each))
+        for each in result.contents
+    ]
+
+
+def prompt_messages(result: types.GetPromptResult) -> list[Message]:
+    """MCP gives each part a message of its own, so those of one speaker are joined."""
+    messages: list[Message] = []
+    for role, run in itertools.groupby(result.messages, lambda each: each.role):
+        parts = [_to_part(each.content) for each in run]
+        if role == "user":
+            messages.append(UserMessage(parts))
+        else:
+            said = [each if isinstance(each, TextPart) else _NOT_IN_A_REPLY for each in parts]
+            messages.append(AssistantMessage(said))
+    return messages
 
 
 def _texts(parts: list[Content]) -> list[str]:

@@ -12,6 +12,7 @@ from .._values import json
 
 # What the newest protocol requires around a listing or a result. Older ones ignore it.
 _ENVELOPE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+_CANCELLED = "notifications/cancelled"
 _BLOCK_EXTRAS = ("annotations", "_meta", "icons")
 _LONG_BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]{1024,}")
 
@@ -26,22 +27,24 @@ class Mender:
     def __init__(self, on_left_out: Callable[[object, str], None]) -> None:
         self.version: str | None = None
         self._on_left_out = on_left_out
-        self._listing_ids: set[str] = set()
+        self._methods: dict[str, str] = {}  # of the requests that await a reply, by id
 
     def note_sent(self, message: object) -> None:
-        if isinstance(message, types.JSONRPCRequest) and message.method == "tools/list":
-            self._listing_ids.add(str(message.id))
+        if isinstance(message, types.JSONRPCRequest):
+            self._methods[str(message.id)] = message.method
+        elif isinstance(message, types.JSONRPCNotification) and message.method == _CANCELLED:
+            self._methods.pop(str((message.params or {}).get("requestId")), None)
 
     def mend(self, message: object) -> None:
-        if self.version is None or not isinstance(message, types.JSONRPCResponse):
+        if not isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
+            return
+        method = self._methods.pop(str(message.id), None)
+        if self.version is None or isinstance(message, types.JSONRPCError):
             return
         result = message.result
-        # Once the version is agreed, the only requests are listings and calls.
-        if str(message.id) in self._listing_ids:
-            self._listing_ids.remove(str(message.id))
-            if isinstance(listed := result.get("tools"), list):
-                result["tools"] = [each for each in listed if self._mend_tool(each)]
-        elif result.get("resultType", "complete") == "complete":
+        if method == "tools/list" and isinstance(listed := result.get("tools"), list):
+            result["tools"] = [each for each in listed if self._mend_tool(each)]
+        elif method == "tools/call" and result.get("resultType", "complete") == "complete":
             self._mend_result(result)
 
     def _faults(self, method: str, /, **fields: object) -> list[tuple[int | str, ...]]:

@@ -4,9 +4,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self
 
+import httpx2
 from mcp import types
 from mcp.shared.message import SessionMessage
 
+from .._values import json
 from .._values.errors import format_size
 from ._mending import Mender
 
@@ -14,6 +16,15 @@ from ._mending import Mender
 Streams = tuple[Any, Any]
 
 _SPENT = types.JSONRPCNotification(jsonrpc="2.0", method="spent")
+
+
+class RefusedError(httpx2.RequestError):
+    """The SDK fails only the one call for an error of this kind."""
+
+
+def method_of(request: httpx2.Request) -> str | None:
+    """The JSON-RPC method of one of the SDK's requests."""
+    return json.loads(request.content).get("method") if request.method == "POST" else None
 
 
 def too_large(max_bytes: int) -> str:
@@ -61,6 +72,11 @@ class _Forgetful(_Wrapper):
         super().__init__(stream, mender)
         self._on_end = on_end
         self._last: object = None
+
+    @property
+    def last_context(self) -> object:
+        """The SDK handles a server's question with the variables of the call it came under."""
+        return getattr(self._stream, "last_context", None)
 
     def __aiter__(self) -> Self:
         return self

@@ -1,14 +1,12 @@
 """One server's connection. The SDK's task groups live in one task, so they cancel no one else."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import trio
 from mcp import Client, MCPError, SessionNotFoundError, types
-from mcp.shared.dispatcher import ProgressFnT
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from trio_util import AsyncValue
 
 from .._values import json
@@ -16,25 +14,26 @@ from .._values.errors import AgentloopError, ConfigError, McpError, PaginationEr
 from .._values.groups import lone_leaf
 from .._values.log import logger
 from ..models._secrets import scrub
-from ..toolkit import collect_items
+from ._callers import Caller, current_caller
+from ._elicitation import Questions
+from ._listing import ListingCaps, list_all
 from ._mending import Mender
 from ._messages import Streams, forgetful
 
 _CLOSE_SECONDS = 3
 _MAX_LEFT_OUT = 1000
 _MAX_REASON_CHARS = 2000
-_LISTING_SETTINGS = {
-    "max_pages_exceeded": "max_pages",
-    "max_items_exceeded": "max_tools",
-    "max_bytes_exceeded": "max_listing_bytes",
-}
+
+T = TypeVar("T")
 
 
 class Server(Protocol):
     can_rejoin: bool
     label: str
     remedy: str
-    secrets: Sequence[str]
+
+    @property
+    def secrets(self) -> Sequence[str]: ...
 
     def connect(self) -> AbstractAsyncContextManager[Streams]: ...
 
@@ -49,7 +48,11 @@ class Server(Protocol):
 
 
 class Session:
-    def __init__(self, server: Server, start_timeout: float) -> None:
+    def __init__(
+        self, server: Server, start_timeout: float, caps: ListingCaps, questions: Questions
+    ) -> None:
+        self.caps = caps
+        self._questions = questions
         self.left_out: set[object] = set()  # the names of malformed tools
         self._why_not_joined = ""
         self._server = server
@@ -64,13 +67,13 @@ class Session:
         # Shielded, so that a cancelled host can still cancel its calls. `close` bounds it.
         self._scope = trio.CancelScope(shield=True)
 
-    async def run(self, max_pages: int, max_tools: int, max_bytes: int) -> None:
+    async def run(self) -> None:
         try:
             with self._scope:
                 while not self._is_closed:
                     self._is_lost, self._leaving = False, trio.Event()
                     try:
-                        await self._connect(max_pages, max_tools, max_bytes)
+                        await self._connect()
                     except Exception as group:
                         self._report(lone_leaf(group))
                     if not self._leaving.is_set():  # so it failed
@@ -83,16 +86,19 @@ class Session:
             self._client, self._is_closed = None, True
             self._settled.set()
 
-    async def _connect(self, max_pages: int, max_tools: int, max_bytes: int) -> None:
+    async def _connect(self) -> None:
         """Let calls use one session, until the block ends or the server forgets it."""
         mender = Mender(self._leave_out)
         transport = forgetful(self._server.connect(), mender, on_end=self._lose)
+        asking = self._questions.client_options()
         # `wait_for_listing` times the first try.
         with trio.move_on_after(math.inf if self._listing is None else self._start_timeout) as step:
-            async with Client(transport, cache=None, validate_tool_results=False) as client:
+            async with Client(
+                transport, cache=None, validate_tool_results=False, **asking
+            ) as client:
                 mender.version = client.protocol_version
                 if self._listing is None:
-                    self._listing = await _list_tools(client, max_pages, max_tools, max_bytes)
+                    self._listing = await list_all("tools", self.caps, client)
                 if self._is_closed:
                     return
                 self._client, step.deadline = client, math.inf
@@ -159,19 +165,28 @@ class Session:
         self._client, self._is_closed = None, True
         self._leaving.set()
 
-    async def call(
-        self, name: str, arguments: dict[str, Any], on_progress: ProgressFnT
-    ) -> types.CallToolResult:
+    async def request(self, caller: Caller, send: Callable[[Client], Awaitable[T]]) -> T:
+        """Call it in a task of its own, with no context variables. A failure is a `ToolError`."""
+        current_caller.set(caller)
+        try:
+            return await self._request(caller, send)
+        finally:
+            await caller.leave()
+
+    async def _request(self, caller: Caller, send: Callable[[Client], Awaitable[T]]) -> T:
         for _ in range(2):  # once more in a new session, as an expired one runs nothing
             client = await self._usable_client()
             self._calls_in_flight.value += 1
             try:
-                return await client.call_tool(name, arguments, progress_callback=on_progress)
+                with self._questions.expected_for(caller):
+                    return await send(client)
+            except PaginationError:
+                raise
             except SessionNotFoundError as error:
-                failure = self._call_error(error)
+                failure = self._call_error(error, caller)
                 self._renew(client)
             except Exception as group:
-                failure = self._call_error(lone_leaf(group))
+                failure = self._call_error(lone_leaf(group), caller)
                 break
             finally:
                 self._calls_in_flight.value -= 1
@@ -199,11 +214,10 @@ class Session:
         scrub(failure, self._server.secrets)
         raise failure
 
-    def _call_error(self, error: BaseException) -> ToolError:
+    def _call_error(self, error: BaseException, caller: Caller) -> ToolError:
         outcome = "was not run" if self._server.was_never_sent(error) else "may have had effects"
-        return ToolError(
-            f"The MCP call failed, and {outcome}: {self._reason(error)}", code="mcp_call_failed"
-        )
+        what = f"call failed, and {outcome}" if caller.tool_context else "request failed"
+        return ToolError(f"The MCP {what}: {self._reason(error)}", code="mcp_call_failed")
 
     def _reason(self, error: BaseException) -> str:
         if known := self._server.explain(error):
@@ -222,35 +236,3 @@ class Session:
         )
         scrub(error, server.secrets)
         return error
-
-
-async def _list_tools(
-    client: Client, max_pages: int, max_tools: int, max_bytes: int
-) -> list[types.Tool]:
-    async def fetch_page(cursor: list[str] | None) -> tuple[list[types.Tool], list[str] | None]:
-        try:
-            page = await client.list_tools(cursor=cursor[0] if cursor else None)
-        except MCPError as error:
-            if error.code == types.METHOD_NOT_FOUND and client.server_capabilities.tools is None:
-                return [], None
-            raise
-        # Since 2026-07-28, "" is a cursor like any other. Older servers may end with it.
-        is_modern = client.protocol_version in MODERN_PROTOCOL_VERSIONS
-        if page.next_cursor is None or not (page.next_cursor or is_modern):
-            return page.tools, None
-        return page.tools, [page.next_cursor]  # wrapped, as `collect_items` stops at ""
-
-    try:
-        return await collect_items(
-            fetch_page, max_pages=max_pages, max_items=max_tools, max_bytes=max_bytes
-        )
-    except PaginationError as error:
-        setting = _LISTING_SETTINGS.get(error.code)
-        raise PaginationError(
-            f"The MCP server's tool listing {f'passed {setting}' if setting else 'repeats'}.",
-            code=error.code,
-            details=error.details,
-            next_action=f"Raise open_mcp({setting}=...)."
-            if setting
-            else "Fix the server's paging.",
-        ) from None

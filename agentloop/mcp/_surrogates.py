@@ -6,6 +6,7 @@ from typing import Self
 
 import httpx2
 
+from .._hosts.crossings import either_loop
 from .._http.reads import unwind
 
 _ESCAPE = re.compile(
@@ -27,6 +28,7 @@ class WholeCharacters(httpx2.AsyncByteStream):
     def __aiter__(self) -> Self:
         return self
 
+    @either_loop  # an auth object may read a reply from asyncio
     async def __anext__(self) -> bytes:
         # What is held at the end is dropped: JSON that ends within an escape is invalid anyway.
         data, self._held = self._held + await anext(self._chunks), b""
@@ -38,6 +40,7 @@ class WholeCharacters(httpx2.AsyncByteStream):
             return b""
         return rb"\ufffd" if escape["half"] else escape[0]
 
+    @either_loop
     async def aclose(self) -> None:
         try:
             await unwind(self._chunks)
