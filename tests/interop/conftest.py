@@ -11,7 +11,7 @@ import pytest
 
 MANIFEST = Path(__file__).with_name("package.json")
 CACHE = platformdirs.user_cache_path("agentloop")
-OLDEST_NODE = (20, 15)
+OLDEST_NODE = (22, 0)
 
 
 def is_recent(node):
@@ -25,7 +25,7 @@ def node():
     program = shutil.which("node")
     if not (program and shutil.which("npm") and is_recent(program)):
         pytest.exit(
-            f"The interop tests need Node.js {OLDEST_NODE[0]}.{OLDEST_NODE[1]} or newer, and npm, "
+            f"The interop tests need Node.js {OLDEST_NODE[0]} or newer, and npm, "
             "on PATH. Get both from https://nodejs.org, or with `brew install node` or "
             "`conda install -c conda-forge nodejs`.",
             returncode=1,
