@@ -10,6 +10,7 @@ import pytest
 import trio
 from trio_util import AsyncValue
 
+from agentloop import McpError
 from tests.interop.conformance.clients import with_agentloop, with_the_sdk
 
 HERE = Path(__file__).with_name("conformance")
@@ -24,25 +25,35 @@ BEYOND_THE_SDK = {
     "sep-2640-client-verify-size",
     "sep-2640-client-verify-frontmatter",
 }
+# In these the server misbehaves, and the client must give up.
+REFUSED = {
+    "auth/iss-normalized",
+    "auth/iss-supported-missing",
+    "auth/iss-unexpected",
+    "auth/iss-wrong-issuer",
+    "auth/metadata-issuer-mismatch",
+    "auth/resource-mismatch",
+    "auth/scope-retry-limit",
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
 
 
-async def run_suite(node, node_modules, client, only=None):
-    """The scenarios that pass, the errors that the client raised, and the suite's report."""
+async def test_open_mcp_passes_all_that_the_sdk_passes(node, node_modules):
+    """`open_mcp` plays every scenario but those that the SDK's own client is shown to fail."""
     ended, errors = AsyncValue(0), {}
     at_once = trio.CapacityLimiter(8)
 
     async def play(stream):
         scenario, url, given = json.loads(b"".join([chunk async for chunk in stream]))
-        if only is None or scenario in only:
-            if scenario == TIMED:
-                await ended.wait_value(SCENARIOS - 1)
-            try:
-                async with at_once:
-                    await client(scenario, url, given)
-            except Exception as error:
-                errors[scenario] = error
+        client = with_the_sdk if scenario in BEYOND_THE_SDK else with_agentloop
+        if scenario == TIMED:
+            await ended.wait_value(SCENARIOS - 1)
+        try:
+            async with at_once:
+                await client(scenario, url, given)
+        except Exception as error:
+            errors[scenario] = error
         ended.value += 1
 
     async with trio.open_nursery() as nursery:
@@ -60,17 +71,8 @@ async def run_suite(node, node_modules, client, only=None):
     assert set(re.findall(r"^bound to (.*)", report, re.M)) == {"127.0.0.1"}
     # The suite also ticks a scenario in which it saw nothing to check.
     passed = set(re.findall(r"^✓ (\S+): [1-9]\d* passed", report, re.M))
-    return passed, errors, report.partition("SUITE SUMMARY")[2]
-
-
-async def test_open_mcp_passes_all_that_the_sdk_passes(node, node_modules):
-    """Sign-in, elicitation, headers and resumption are right by the protocol's own checks."""
-    passed, errors, report = await run_suite(node, node_modules, with_agentloop)
-    print(report, errors)
-    assert len(passed - BEYOND_THE_SDK) == SCENARIOS - len(BEYOND_THE_SDK), (report, errors)
-
-
-async def test_the_sdk_fails_the_rest(node, node_modules):
-    """When a newer SDK passes one of these, `open_mcp` must too."""
-    passed, _, report = await run_suite(node, node_modules, with_the_sdk, BEYOND_THE_SDK)
-    assert not passed & BEYOND_THE_SDK, report
+    summary = f"{report.partition('SUITE SUMMARY')[2]}{errors}"
+    assert not passed & BEYOND_THE_SDK, "The SDK has learnt one of these: give it to open_mcp."
+    assert len(passed) == SCENARIOS - len(BEYOND_THE_SDK), summary
+    assert {name for name, error in errors.items() if isinstance(error, McpError)} == REFUSED
+    assert errors.keys() <= REFUSED | BEYOND_THE_SDK, summary

@@ -4,8 +4,10 @@ import asyncio
 import contextvars
 import json
 import logging
+import ssl
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -36,6 +38,8 @@ from tests.support import read_until, statuses, tool_results
 
 TOKEN = "token-0123456789abcdef"
 OLD_STDIO = [sys.executable, str(Path(__file__).with_name("asking_stdio_server.py"))]
+# Loading certificates for each client would take most of these tests' time.
+new_client = partial(httpx2.AsyncClient, verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 tenant = contextvars.ContextVar("tenant", default=None)
 
 pytestmark = [
@@ -143,13 +147,15 @@ def test_a_stop_reaps_a_question(loop, kind, url):
 async def test_a_question_that_may_be_another_turns_is_refused(is_stopped):
     """It reaches no one, even when its own turn has just stopped."""
     asked = []
-    async with open_mcp(command=OLD_STDIO, elicit=asked.append) as tools:
-        async with calling(tools, "hold", message="ada's").open_turn("go") as turn:
-            await read_until(turn, CustomEvent)
-            if is_stopped:
-                turn.stop()
-                await turn.wait()
-            result = await call(tools, "ask", message="bob's")
+    async with (
+        open_mcp(command=OLD_STDIO, elicit=asked.append) as tools,
+        calling(tools, "hold", message="ada's").open_turn("go") as turn,
+    ):
+        await read_until(turn, CustomEvent)
+        if is_stopped:
+            turn.stop()
+            await turn.wait()
+        result = await call(tools, "ask", message="bob's")
     assert "cannot tell which call" in result.content[0].text
     assert not asked
 
@@ -199,14 +205,14 @@ def provider(kind, url, on_prompt, name="test"):
 
     async def open_url(address):
         await on_prompt()
-        async with httpx2.AsyncClient(follow_redirects=kind == "browser") as browser:
+        async with new_client(follow_redirects=kind == "browser") as browser:
             landed.append(await browser.get(address))
 
     async def callback():
         return older.AuthorizationCodeResult(**httpx2.URL(landed[-1].headers["location"]).params)
 
     if kind == "browser":
-        return oauth.BrowserAuth(name, open_url=open_url)
+        return oauth.BrowserAuth(name, open_url=open_url, http_client_factory=new_client)
     metadata = OAuthClientMetadata(client_name=name, redirect_uris=["http://127.0.0.1/callback"])
     return older.OAuthClientProvider(url, metadata, Storage(), open_url, callback)
 

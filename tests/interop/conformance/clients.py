@@ -29,7 +29,7 @@ async def issuer_of(url):
     app = oauth.OAuthApp(
         "lookup", store=oauth.InMemoryOAuthStore(), http_client_factory=new_http_client
     )
-    return (await app.auth(url, user_id="ada").discover()).metadata.issuer
+    return (await app.auth(url, user_id="ada").discover()).authorization_server.issuer
 
 
 async def settings_for(scenario, url, given):
