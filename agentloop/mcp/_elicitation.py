@@ -4,7 +4,7 @@ import copy
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import attrs
 import trio
@@ -38,11 +38,10 @@ class Elicitation:
     context: ToolContext[Any] | None = None
 
 
-Elicit: TypeAlias = Callable[[Elicitation], Awaitable[Mapping[str, Any] | None]]
-
-
 class Questions:
-    def __init__(self, elicit: Elicit | None) -> None:
+    def __init__(
+        self, elicit: Callable[[Elicitation], Awaitable[Mapping[str, Any] | None]] | None
+    ) -> None:
         if not (elicit is None or callable(elicit)):
             raise ConfigError(
                 f"elicit cannot be a {type(elicit).__name__}.",

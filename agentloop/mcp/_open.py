@@ -1,6 +1,7 @@
 """`open_mcp`."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
 import httpx2
 import trio
@@ -10,7 +11,7 @@ from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from ..toolkit._launch import StrPath
-from ._elicitation import Elicit, Questions
+from ._elicitation import Elicitation, Questions
 from ._http import HttpServer
 from ._listing import ListingCaps
 from ._server import McpServer
@@ -30,7 +31,7 @@ async def open_mcp(
     url: str | None = None,
     headers: Mapping[str, str] | None = None,
     auth: httpx2.Auth | None = None,
-    elicit: Elicit | None = None,
+    elicit: Callable[[Elicitation], Awaitable[Mapping[str, Any] | None]] | None = None,
     prefix: str = "",
     include: Choice = True,
     needs_approval: Choice = False,
