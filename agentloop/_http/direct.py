@@ -5,6 +5,7 @@ anything has patched httpx's transport, as tracing and mocks do, stay on httpcor
 """
 
 import contextlib
+import os
 import re
 import ssl
 import sys
@@ -14,7 +15,7 @@ from typing import Self
 import httpx
 import trio
 
-from .parsing import ResponseParser
+from .parsing import ResponseParser, asks_to_close
 from .sockets import Socket
 
 _KEEP_ALIVE_SECONDS = 60
@@ -29,7 +30,7 @@ def is_httpx_patched() -> bool:
         method = vars(owner).get("handle_async_request")
         if type(method) is not types.FunctionType:
             return True
-        if not method.__code__.co_filename.startswith(package.__path__[0]):
+        if not method.__code__.co_filename.startswith(package.__path__[0] + os.sep):
             return True
     return False
 
@@ -56,6 +57,8 @@ class DirectTransport(httpx.AsyncBaseTransport):
             # A server may refuse a request and hang up before it has read it all. Read its reason.
             with contextlib.suppress(OSError):
                 async for piece in request.stream:
+                    if not head:  # A fast reader never makes us wait, and other tasks must run.
+                        await trio.lowlevel.checkpoint()
                     await socket.send_all(head + piece)
                     head = piece = b""  # so that neither is held while the model thinks
                 await socket.send_all(head)
@@ -68,7 +71,7 @@ class DirectTransport(httpx.AsyncBaseTransport):
             if isinstance(error, OSError):
                 raise httpx.ReadError(str(error)) from error
             raise
-        parser.keeps_alive &= is_sent
+        parser.keeps_alive &= is_sent and not asks_to_close(request.headers.raw)
         body = _Body(self, socket, parser, rest)
         return httpx.Response(parser.status, headers=parser.headers, stream=body)
 

@@ -1,6 +1,7 @@
 """One HTTP/1.1 response, from bytes that may be split anywhere. It does no I/O.
 
 httptools does the parsing. It has no caps and cannot see the end of a connection, so we add both.
+It is also stricter than httpcore's parser, h11, which therefore has the last word on an odd head.
 """
 
 import re
@@ -11,6 +12,19 @@ import httpx
 # As httpcore's. It bounds the heads of a response together, and its framing between two chunks.
 MAX_HEAD_BYTES = 100 * 2**10
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
+# A folded line, and stray bytes that some releases of httptools let pass.
+_ODDITY = re.compile(rb"\n[ \t]|\r\r|\0")
+_FRAMING_HEADERS = (b"transfer-encoding", b"content-length")
+
+_Headers = list[tuple[bytes, bytes]]
+
+
+def asks_to_close(headers: _Headers) -> bool:
+    return any(n.lower() == b"connection" and b"close" in v.lower() for n, v in headers)
+
+
+def _framing_in(headers: _Headers) -> _Headers:
+    return [(n.lower(), v.lower()) for n, v in headers if n.lower() in _FRAMING_HEADERS]
 
 
 class _SurplusError(Exception):
@@ -21,7 +35,7 @@ class _Callbacks:
     """Apart from `ResponseParser`, which would otherwise be in a reference cycle with httptools."""
 
     def __init__(self) -> None:
-        self.headers: list[tuple[bytes, bytes]] = []
+        self.headers: _Headers = []
         self.pieces: list[bytes] = []
         self.on_body = self.pieces.append  # called for every chunk, so it runs no Python
         self.is_complete = self.is_in_body = False
@@ -50,6 +64,7 @@ class ResponseParser:
         self.status = 0
         self.keeps_alive = False
         self._head = bytearray()
+        self._framing: _Headers = []
         self._framing_bytes = 0
         self._ends_with_connection = False
         self._fault = ""
@@ -59,12 +74,7 @@ class ResponseParser:
         self._seen = _Callbacks()
         self.headers = self._seen.headers
         self._parser = httptools.HttpResponseParser(self._seen)
-        # What h11, and so httpx, lets pass.
-        self._parser.set_dangerous_leniencies(
-            lenient_chunked_length=True,
-            lenient_optional_cr_before_lf=True,
-            lenient_spaces_after_chunk_size=True,
-        )
+        self._parser.set_dangerous_leniencies(lenient_spaces_after_chunk_size=True)  # as h11
 
     @property
     def is_complete(self) -> bool:
@@ -90,29 +100,53 @@ class ResponseParser:
         return b""
 
     def _read_head(self, head: bytearray) -> None:
-        try:
-            self._parser.feed_data(head)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise httpx.RemoteProtocolError(f"The response's head is invalid: {error}") from None
-        if (status := self._parser.get_status_code()) < 100 or status == 101:
-            raise httpx.RemoteProtocolError(f"The response has the status {status}.")
-        if status < 200:
+        if not self._read_usual_head(head):
+            self._read_odd_head(head)
+        if (status := self._parser.get_status_code()) < 200:
             self._begin_message()
             return
         self.status, self._seen.is_in_body = status, True
-        framing = {name.lower(): value.lower() for name, value in self.headers}
-        if framing.get(b"transfer-encoding", b"chunked") != b"chunked":
-            raise httpx.RemoteProtocolError("Only Transfer-Encoding: chunked is supported.")
-        ways = (b"transfer-encoding" in framing) + (b"content-length" in framing)
-        self._ends_with_connection = not ways
+        self._ends_with_connection = not (self._framing or self.is_complete)
         # From the headers, as httptools has forgotten them by now if there is no body.
         self.keeps_alive = (
-            ways == 1
+            not self._ends_with_connection
+            and len(self._framing) < 2  # or a proxy may disagree with us on where the body ends
             and head.startswith(b"HTTP/1.1")
-            and not any(
-                n.lower() == b"connection" and b"close" in v.lower() for n, v in self.headers
-            )
+            and not asks_to_close(self.headers)
         )
+
+    def _read_usual_head(self, head: bytearray) -> bool:
+        if not head.startswith(b"HTTP/1.") or _ODDITY.search(head):
+            return False
+        try:
+            self._parser.feed_data(head)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return False
+        self._framing = _framing_in(self.headers)
+        match self._framing:
+            case [] | [(b"content-length", _)] | [(b"transfer-encoding", b"chunked")]:
+                return self._parser.get_status_code() >= 200
+        return False
+
+    def _read_odd_head(self, head: bytearray) -> None:
+        """h11 reads the head, and httptools is told only how the body is framed."""
+        import h11  # here, as most processes never need it
+
+        reader = h11.Connection(h11.CLIENT)
+        reader.send(h11.Request(method="POST", target="/", headers=[("host", "")]))
+        reader.receive_data(bytes(head))
+        try:
+            response = reader.next_event()
+            assert isinstance(response, h11.Response | h11.InformationalResponse)
+            self._begin_message()
+            self.headers = response.headers.raw_items()
+            self._framing = _framing_in(self.headers)
+            lines = [b"HTTP/1.1 %d " % response.status_code]
+            if self._framing and response.status_code >= 200:
+                lines.append(b"%s: %s" % max(self._framing))  # Transfer-Encoding, if both
+            self._parser.feed_data(b"\r\n".join([*lines, b"", b""]))
+        except (h11.RemoteProtocolError, httptools.HttpParserError) as error:
+            raise httpx.RemoteProtocolError(f"The response's head is invalid: {error}") from None
 
     def feed_body(self, data: bytes) -> bytes:
         """Take bytes, or `b""` for the end of the connection. Gives the body that they hold."""

@@ -24,16 +24,19 @@ class Route:
     host: str
     port: int
     proxy: str = attrs.field(repr=False)
+    # `ssl` would encode the host by older rules, and check faß.de's certificate for fass.de.
+    ascii_host: str = attrs.field(repr=False)
 
     @classmethod
     def to(cls, url: httpx.URL) -> Self:
         port = url.port or (443 if url.scheme == "https" else 80)
-        return cls(url.scheme, url.host, port, _find_proxy(url.scheme, url.host, port))
+        proxy = _find_proxy(url.scheme, url.host, port)
+        return cls(url.scheme, url.host, port, proxy, url.raw_host.decode())
 
     def make_transport(self) -> httpx.AsyncBaseTransport:
         if not self.proxy and not is_httpx_patched():
             return DirectTransport(
-                self.host, self.port, _trusting_context() if self.scheme == "https" else None
+                self.ascii_host, self.port, _trusting_context() if self.scheme == "https" else None
             )
         context = _trusting_context() if self.scheme == "https" else _unused_context()
         proxy_context = _trusting_context() if self.proxy.startswith("https:") else None
@@ -105,13 +108,15 @@ def _trusting_context() -> ssl.SSLContext:
 def _load_context(file: str | None, directory: str | None) -> ssl.SSLContext:
     """Shared, since loading takes tens of milliseconds. httpx reads the variables itself."""
     try:
-        return httpx.create_ssl_context()
+        context = httpx.create_ssl_context()
     except OSError as error:
         raise ConfigError(
             f"The certificates in {file or directory or 'the default bundle'} "
             f"cannot be loaded: {error}.",
             next_action="Point SSL_CERT_FILE at a PEM file, or unset it.",
         ) from None
+    context.set_alpn_protocols(["http/1.1"])
+    return context
 
 
 @functools.cache

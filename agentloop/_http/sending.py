@@ -10,7 +10,7 @@ import trio
 
 from .closing import Closable, close_quietly
 from .connections import Connections
-from .direct import DirectTransport
+from .direct import DirectTransport, is_httpx_patched
 from .routes import Route
 
 _PIECE_BYTES = 256 * 2**10
@@ -57,6 +57,10 @@ async def _send(
 ) -> httpx.Response:
     while True:
         transport = connections.take(route)
+        if isinstance(transport, DirectTransport) and is_httpx_patched():
+            # It was made before the mock or the tracing began, and would go round them.
+            await close_quietly(transport)
+            continue
         dialling = _Dialling(request, connect_timeout)
         try:
             response = await dialling.send_on(transport)

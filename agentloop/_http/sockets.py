@@ -4,10 +4,11 @@ Trio's streams try a call, yield, and only then wait. A streamed reply nearly al
 so waiting first saves a system call and a trip through the scheduler for each delta.
 """
 
-import contextlib
+import errno
+import os
 import socket
 import ssl
-from typing import Self
+from typing import Literal, Self
 
 import trio
 from trio.lowlevel import wait_readable, wait_writable
@@ -18,11 +19,13 @@ _READ_BYTES = 64 * 2**10
 class Socket:
     """Its methods raise `OSError`. One task uses it at a time."""
 
-    __slots__ = ("_is_tls", "_socket")
+    __slots__ = ("_ending", "_is_tls", "_socket")
 
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
         self._is_tls = False
+        # How TLS ended, if a read met that behind some data. OpenSSL reports it only once.
+        self._ending: Literal["clean"] | OSError | None = None
 
     @classmethod
     async def connect(cls, host: str, port: int, context: ssl.SSLContext | None) -> Self:
@@ -40,7 +43,10 @@ class Socket:
     async def _start_tls(self, context: ssl.SSLContext, host: str) -> None:
         self._is_tls = True
         self._socket = secure = context.wrap_socket(
-            self._socket, server_hostname=host, do_handshake_on_connect=False
+            self._socket,
+            server_hostname=host,
+            do_handshake_on_connect=False,
+            suppress_ragged_eofs=False,
         )
         while True:
             try:
@@ -68,34 +74,54 @@ class Socket:
     async def receive(self) -> bytes:
         """Some bytes, or none at the end of the connection. Always a checkpoint."""
         wait = wait_readable
-        while True:
+        while self._ending is None:
             await wait(self._socket)
             try:
-                data = self._socket.recv(_READ_BYTES)
+                if not self._is_tls:
+                    return self._socket.recv(_READ_BYTES)
+                if data := self._read_records():
+                    return data
             except (BlockingIOError, ssl.SSLWantReadError):
                 wait = wait_readable
             except ssl.SSLWantWriteError:
                 wait = wait_writable
-            else:
-                return self._with_further_records(data) if self._is_tls and data else data
+        await trio.lowlevel.checkpoint()
+        if self._ending == "clean":
+            return b""
+        raise self._ending
 
-    def _with_further_records(self, data: bytes) -> bytes:
+    def _read_records(self) -> bytes:
         """A read gives one whole TLS record, of 16 KiB at most, however many have arrived."""
-        records, size = [data], len(data)
+        records, size = [], 0
         try:
-            while size < _READ_BYTES - 2**14 and (data := self._socket.recv(_READ_BYTES)):
+            while size < _READ_BYTES - 2**14:
+                if not (data := self._socket.recv(_READ_BYTES)):
+                    self._ending = "clean"
+                    break
                 records.append(data)
                 size += len(data)
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            pass
-        except OSError:
-            # Give what came first. The next read then finds the connection over.
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            if not records:
+                raise
+        except OSError as error:
+            self._ending = self._ending_for(error)
         return b"".join(records)
+
+    def _ending_for(self, error: OSError) -> Literal["clean"] | OSError:
+        """Many servers hang up without closing TLS first, which httpcore takes as a clean end."""
+        if not isinstance(error, ssl.SSLEOFError):
+            return error
+        if not error.reason:  # Before 3.13, Python reports a reset in this way too.
+            try:
+                self._socket.getpeername()
+            except OSError:
+                return ConnectionResetError(errno.ECONNRESET, os.strerror(errno.ECONNRESET))
+        return "clean"
 
     def is_quiet(self) -> bool:
         """An idle connection that has anything to read has been closed, or is out of step."""
+        if self._ending is not None:
+            return False
         try:
             self._socket.recv(1)
         except (BlockingIOError, ssl.SSLWantReadError):
@@ -105,6 +131,7 @@ class Socket:
         return False
 
     def close(self) -> None:
+        self._ending = None  # an error's traceback refers back to us
         if self._socket.fileno() >= 0:
             trio.lowlevel.notify_closing(self._socket)
             self._socket.close()
