@@ -33,13 +33,20 @@ def dumps(value: object, hook: Callable[[Any], object] = simplified) -> bytes:
                 _encode(value) if hook is simplified else msgspec.json.encode(value, enc_hook=hook)
             )
         except UnicodeEncodeError:
-            plain = msgspec.to_builtins(value, enc_hook=hook, str_keys=True)
-            text = json.dumps(plain, ensure_ascii=False)
+            plain = msgspec.to_builtins(
+                value, enc_hook=hook, str_keys=True, builtin_types=[msgspec.Raw]
+            )
+            text = json.dumps(plain, ensure_ascii=False, default=_decode)
             return _encode(json.loads(mend_surrogates(text)))  # which also makes NaN null
     except RecursionError:
         raise TypeError("the value is nested too deeply, or contains itself") from None
     except (ValueError, OverflowError, msgspec.EncodeError) as error:
         raise TypeError(f"the value cannot be encoded as JSON: {error}") from None
+
+
+def encoded(value: object) -> msgspec.Raw:
+    """`value` encoded now, for `dumps` to copy into any number of documents."""
+    return msgspec.Raw(dumps(value))
 
 
 def dumps_abridged(value: object, max_bytes: int) -> bytes:

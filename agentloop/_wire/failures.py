@@ -184,7 +184,9 @@ def printable(text: str, *, limit: int = _MAX_MESSAGE) -> str:
         # Drop the word that was cut: half of an echoed key could not be recognised and hidden.
         whole = kept.rpartition(" ")[0]
         kept = (whole if len(kept) - len(whole) <= 256 else kept) + " ..."
-    return " ".join("".join(char if char.isprintable() else " " for char in kept).split())
+    if not kept.isprintable():
+        kept = "".join(char if char.isprintable() else " " for char in kept)
+    return " ".join(kept.split())
 
 
 def _to_error(

@@ -7,14 +7,17 @@ last one did and providers' prompt caches keep working. A message that needs no 
 import hashlib
 import re
 from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
+from .._values import json
 from .._values.messages import (
     AssistantMessage,
     Content,
     Message,
+    ProviderPart,
     ReasoningPart,
     ReplyPart,
     TextPart,
@@ -31,7 +34,11 @@ _NO_CONTENT = (TextPart("(empty)"),)
 
 
 class HistoryCache:
-    """Prepares one turn's requests. Each message is worked on once, not at every step."""
+    """Prepares one turn's requests. Each message is worked on once, not at every step.
+
+    Attributes:
+        provider_data: That of every `ProviderPart` in the prepared history.
+    """
 
     def __init__(self) -> None:
         self.media = MediaMemory()
@@ -43,6 +50,11 @@ class HistoryCache:
         self._ids = _CallIds(valid_id)
         self._seen: tuple[Message, ...] = ()
         self._prepared: list[Message] = []
+        self.provider_data: list[Mapping[str, Any]] = []
+        self._latest_round = 0  # the index at which it begins
+        self._encoding: object = None
+        self._settled: list[object] = []  # the encoded items of the messages before `_settled_end`
+        self._settled_end = 0
 
     def prepare(
         self, messages: tuple[Message, ...], origin: str, valid_id: re.Pattern[str] = ANY_ID
@@ -57,13 +69,40 @@ class HistoryCache:
         """
         if (origin, valid_id) != self._rules or messages[: len(self._seen)] != self._seen:
             self._begin(origin, valid_id)  # another model, or a hook has edited the history
-        fresh = [_prepare(message, origin, self._ids) for message in messages[len(self._seen) :]]
-        self._prepared += filter(None, fresh)
+        for message in messages[len(self._seen) :]:
+            if (prepared := _prepare(message, origin, self._ids)) is not None:
+                self._add(prepared)
         self._seen = messages
         return self._prepared.copy()
 
+    def _add(self, message: Message) -> None:
+        if isinstance(message, AssistantMessage):
+            follows_user = self._prepared and not isinstance(self._prepared[-1], AssistantMessage)
+            for part in message.content:
+                if isinstance(part, ProviderPart):
+                    self.provider_data.append(part.provider_data)
+                elif follows_user and isinstance(part, ToolCall):
+                    self._latest_round = len(self._prepared)
+        self._prepared.append(message)
+
+    def items(self, encode: Callable[..., list[Any]], *options: object) -> list[Any]:
+        """The prepared history as a format's items, of which all but the last round's are bytes.
+
+        A round begins at a reply with calls that follows the user's side. No format merges
+        messages across that point, so `encode(messages, is_start, *options)` may be given the
+        history in runs of rounds. The last round may still grow, and the caller may edit its items.
+        """
+        if (encode, options) != self._encoding:
+            self._encoding, self._settled, self._settled_end = (encode, options), [], 0
+        start, end = self._settled_end, self._latest_round
+        if start < end:
+            run = encode(self._prepared[start:end], start == 0, *options)
+            self._settled += [json.encoded(item) for item in run]
+            self._settled_end = end
+        return self._settled + encode(self._prepared[end:], end == 0, *options)
+
     def encoded(self, dialect: object) -> dict[int, Any]:
-        """Where a format may keep what it made of a prepared message, under the message's `id`."""
+        """Where a format may keep what it made of a value, under the value's `id`."""
         return self._encoded.setdefault(dialect, {})
 
 

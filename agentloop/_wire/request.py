@@ -37,6 +37,15 @@ def derived(tool: ToolSpec, work: Callable[..., _T], *arguments: Hashable) -> _T
         return known.setdefault((work, arguments), work(tool, *arguments))
 
 
+def encoded_tools(tools: Iterable[ToolSpec], describe: Callable[[ToolSpec], object]) -> list[Any]:
+    """What `describe` gives for each tool, as JSON that is encoded only once."""
+    return [derived(tool, _encoded, describe) for tool in tools]
+
+
+def _encoded(tool: ToolSpec, describe: Callable[[ToolSpec], object]) -> object:
+    return json.encoded(describe(tool))
+
+
 def _messages(messages: Iterable[Message]) -> tuple[Message, ...]:
     return tuple(messages)
 

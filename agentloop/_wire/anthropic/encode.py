@@ -6,7 +6,7 @@ from ..._values import json
 from ..._values.errors import ConfigError
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..request import Request, ToolSpec, instructions_with_schema
+from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
 from .history import encode_history
 from .rules import BUDGETS, MAX_TOKENS, MIN_BUDGET, ModelRules, rules_for
 from .schema import reduce_schema
@@ -34,10 +34,13 @@ def encode(
         else:
             system = [instructions_with_schema(request)]
     system_blocks: list[_Json] = [{"type": "text", "text": text} for text in system]
-    tools = [_tool(tool) for tool in request.tools]
+    tools = encoded_tools(request.tools, _tool)
     cache = {"type": "ephemeral", "ttl": cache_ttl} if cache_ttl else None
-    if cache and (shared := system_blocks or tools):
-        shared[-1]["cache_control"] = cache  # what other conversations can reuse
+    # The mark goes after what other conversations can reuse.
+    if cache and system_blocks:
+        system_blocks[-1]["cache_control"] = cache
+    elif cache and tools:
+        tools[-1] = {**_tool(request.tools[-1]), "cache_control": cache}
     body = {
         "model": settings.model,
         "max_tokens": max_tokens,

@@ -33,28 +33,37 @@ def encode_history(
 ) -> tuple[list[_Json], str | None]:
     """Messages whose roles alternate from a user's, and the container of any unfinished work."""
     history = cache.prepare(request.messages, settings.origin, _VALID_ID)
-    resumed = _resumed_reply(history, settings.origin)
-    paired = _server_ids(history, "id") & _server_ids(history, "tool_use_id")
-    waiting = _server_ids(resumed, "id") - paired
-    live = paired | waiting
+    # Without server tools, nothing that is sent for a reply depends on the messages after it.
+    resumed = _resumed_reply(history, settings.origin) if cache.provider_data else []
+    unfinished = list(_provider_data(resumed))
+    uses, results = (_server_ids(cache.provider_data, field) for field in ("id", "tool_use_id"))
+    live = (uses & results) | _server_ids(unfinished, "id")
+    messages = cache.items(_messages, live, settings.vendor)
+    if messages[-1]["role"] == "assistant":
+        last = messages[-1]["content"][-1]
+        if not _resumed_reply(history, settings.origin):
+            # It would be taken as a prefill, which newer models refuse.
+            messages.append({"role": "user", "content": [_text("Continue.")]})
+        elif last["type"] == "text":
+            last["text"] = last["text"].rstrip()  # trailing space is refused here
+    containers = [data["container"] for data in unfinished if "type" not in data]
+    return messages, containers[-1] if containers else None
+
+
+def _messages(
+    history: Iterable[Message], is_start: bool, live: set[str], vendor: str
+) -> list[_Json]:
     messages: list[_Json] = []
     for message in history:
         if isinstance(message, AssistantMessage):
-            _add(messages, "assistant", _reply(message, live, settings.vendor))
+            _add(messages, "assistant", _reply(message, live, vendor))
         elif isinstance(message, ToolResultMessage):
             _add(messages, "user", [_result(message)])
         else:
             _add(messages, "user", [_block(part) for part in message.content])
-    if not messages or messages[0]["role"] != "user":
+    if is_start and (not messages or messages[0]["role"] != "user"):
         messages.insert(0, {"role": "user", "content": [_text("(start of the conversation)")]})
-    if messages[-1]["role"] == "assistant":
-        last = messages[-1]["content"][-1]
-        if not resumed:  # it would be taken as a prefill, which newer models refuse
-            _add(messages, "user", [_text("Continue.")])
-        elif last["type"] == "text":
-            last["text"] = last["text"].rstrip()  # trailing space is refused here
-    containers = [data["container"] for data in _provider_data(resumed) if "type" not in data]
-    return messages, containers[-1] if containers else None
+    return messages
 
 
 def _add(messages: list[_Json], role: str, blocks: list[_Json]) -> None:
@@ -85,8 +94,8 @@ def _provider_data(history: Iterable[Message]) -> Iterator[Mapping[str, Any]]:
                 yield part.provider_data
 
 
-def _server_ids(history: Iterable[Message], field: str) -> set[str]:
-    return {str(data[field]) for data in _provider_data(history) if field in data}
+def _server_ids(blocks: Iterable[Mapping[str, Any]], field: str) -> set[str]:
+    return {str(data[field]) for data in blocks if field in data}
 
 
 def _reply(message: AssistantMessage, live: set[str], vendor: str) -> list[_Json]:

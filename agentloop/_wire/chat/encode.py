@@ -22,6 +22,7 @@ from ..openai_rules import fit_output, names
 from ..request import (
     Request,
     ToolSpec,
+    encoded_tools,
     instructions_with_schema,
 )
 from .rules import DIALECTS, UNKNOWN, Dialect
@@ -34,15 +35,15 @@ _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3",
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
     dialect = DIALECTS.get(settings.vendor, UNKNOWN)
-    history = cache.prepare(request.messages, settings.origin, dialect.valid_id)
-    messages = _messages(history, dialect, cache.encoded(settings.vendor))
+    cache.prepare(request.messages, settings.origin, dialect.valid_id)
+    messages = cache.items(_messages, dialect)
     response_format, instructions = _output_format(request, settings.model, dialect, cache)
     if instructions.strip():
         messages.insert(0, {"role": "system", "content": instructions})
     own: _Json = {
         "model": settings.model,
         "messages": messages,
-        "tools": [_tool(tool) for tool in request.tools] or None,
+        "tools": encoded_tools(request.tools, _tool) or None,
         "tool_choice": _tool_choice(settings.tool_choice),
         "response_format": response_format,
         "stream": True,
@@ -103,24 +104,17 @@ def _tool(tool: ToolSpec) -> _Json:
     return {"type": "function", "function": function}
 
 
-def _messages(
-    history: Iterable[Message], dialect: Dialect, encoded: dict[int, _Json]
-) -> list[_Json]:
+def _messages(history: Iterable[Message], _is_start: bool, dialect: Dialect) -> list[_Json]:
     messages: list[_Json] = []
     # All that the user side says before the next reply goes as one message: nothing may come
     # between a step's results, and many chat templates refuse two user messages in a row.
     said: list[Content] = []
     for message in history:
-        if not said and (known := encoded.get(id(message))):
-            messages.append(known)
-        elif isinstance(message, ToolResultMessage):
+        if isinstance(message, ToolResultMessage):
             messages.append(_result(message, said))
-            if not said:
-                encoded[id(message)] = messages[-1]
         elif not isinstance(message, AssistantMessage):
             said += message.content
         elif reply := _reply(message, dialect):
-            encoded[id(message)] = reply
             if said:
                 _add_user(messages, said, dialect)
                 said = []

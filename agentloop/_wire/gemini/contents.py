@@ -28,8 +28,8 @@ _NOTHING_SAID = {"text": "Continue."}
 _CARRIED_IN_RESPONSE = ("image/png", "image/jpeg", "image/webp", "application/pdf")
 
 
-def contents(history: Iterable[Message], *, origin: str, is_legacy: bool) -> list[_Json]:
-    """`history` is from `HistoryCache.prepare`. `is_legacy` is for models before Gemini 3."""
+def contents(history: Iterable[Message], is_start: bool, origin: str, is_legacy: bool) -> list[_Json]:
+    """`history` is from `HistoryCache.items`. `is_legacy` is for models before Gemini 3."""
     turns: list[_Json] = []
     responses: list[_Json] = []
     said: list[_Json] = []
@@ -38,7 +38,8 @@ def contents(history: Iterable[Message], *, origin: str, is_legacy: bool) -> lis
         if isinstance(message, ToolResultMessage):
             responses.append(_response(message, given_ids.get(message.call_id), said, is_legacy))
         elif isinstance(message, AssistantMessage):
-            turns += _user_turns(responses, said)
+            if turns or is_start or responses or said:  # or the run before has given them
+                turns += _user_turns(responses, said)
             responses, said = [], []
             needs_signature = not (is_legacy and message.origin == origin)
             turns.append({"role": "model", "parts": _reply(message, needs_signature)})

@@ -8,7 +8,7 @@ from ..._values import json
 from ..._values.errors import ConfigError
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..request import Request, ToolSpec
+from ..request import Request, ToolSpec, encoded_tools
 from .contents import contents
 from .rules import BUDGETS, LEVELS
 
@@ -38,14 +38,14 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         elif settings.tool_choice in (None, "auto", "none"):  # all refuse it beside a forced call
             config["responseMimeType"] = "application/json"
             config["responseJsonSchema"] = request.output_schema
-    history = cache.prepare(request.messages, settings.origin)
-    declarations = [_declaration(tool) for tool in request.tools]
+    cache.prepare(request.messages, settings.origin)
+    declarations = encoded_tools(request.tools, _declaration)
     body: _Json = {
         "systemInstruction": {"parts": [{"text": text} for text in instructions]}
         if instructions
         else None,
         "tools": [{"functionDeclarations": declarations}] if declarations else None,
-        "contents": contents(history, origin=settings.origin, is_legacy=version < 3),
+        "contents": cache.items(contents, settings.origin, version < 3),
         "toolConfig": _tool_config(settings.tool_choice),
         "generationConfig": config,
     }

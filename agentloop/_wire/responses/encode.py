@@ -1,12 +1,13 @@
 """A `Request` as a Responses body. Nothing is stored, so each item goes back whole."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._values import json
 from ..._values.messages import (
     AssistantMessage,
     Content,
+    Message,
     ProviderPart,
     ReasoningPart,
     ReplyPart,
@@ -18,7 +19,7 @@ from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
 from ..openai_rules import fit_output, names
-from ..request import Request, ToolSpec, derived, instructions_with_schema
+from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
 from .rules import DIALECTS, NEVER_REASONS, UNKNOWN, VALID_ID, Dialect
 from .strict import is_strict
 
@@ -28,25 +29,14 @@ _Json = dict[str, Any]
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
     dialect = DIALECTS.get(settings.vendor, UNKNOWN)
-    history = cache.prepare(request.messages, settings.origin, VALID_ID)
-    encoded = cache.encoded(settings.vendor)
-    items: list[_Json] = []
-    for message in history:
-        if isinstance(message, AssistantMessage):
-            if id(message) not in encoded:
-                encoded[id(message)] = _reply(message, dialect)
-            items += encoded[id(message)]
-        elif isinstance(message, ToolResultMessage):
-            items.append(_result(message))
-        else:
-            items.append({"type": "message", "role": "user", "content": _content(message.content)})
+    cache.prepare(request.messages, settings.origin, VALID_ID)
     can_encrypt = dialect.can_encrypt and not NEVER_REASONS.match(settings.model)
     text, instructions = _output_format(request, settings.model, dialect, cache)
     body = {
         "model": settings.model,
         "instructions": instructions if instructions.strip() else None,
-        "tools": [derived(tool, _tool) for tool in request.tools] or None,
-        "input": items,
+        "tools": encoded_tools(request.tools, _tool) or None,
+        "input": cache.items(_items, dialect),
         "stream": True,
         "store": False,
         "include": ["reasoning.encrypted_content"] if can_encrypt else None,
@@ -57,6 +47,18 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         "temperature": settings.temperature,
     }
     return json.dumps(merge_body(body, _beside_ours(settings.extra_body, body)))
+
+
+def _items(history: Iterable[Message], _is_start: bool, dialect: Dialect) -> list[_Json]:
+    items: list[_Json] = []
+    for message in history:
+        if isinstance(message, AssistantMessage):
+            items += _reply(message, dialect)
+        elif isinstance(message, ToolResultMessage):
+            items.append(_result(message))
+        else:
+            items.append({"type": "message", "role": "user", "content": _content(message.content)})
+    return items
 
 
 def _beside_ours(extra_body: Mapping[str, Any], body: _Json) -> _Json:
