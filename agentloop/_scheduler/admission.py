@@ -6,7 +6,6 @@ Invariants: at most `max_turns` seats run, and none waits while fewer do.
 from collections import OrderedDict
 
 import trio
-from trio_util import AsyncValue
 
 from .._turn.driver import Driver
 from .._values.errors import ConfigError, SchedulerBusyError, SchedulerClosedError
@@ -44,7 +43,7 @@ class Admission:
         self.running: set[Seat] = set()
         self.waiting: OrderedDict[Seat, None] = OrderedDict()
         self._seats: dict[str, Seat] = {}
-        self._is_empty = AsyncValue(True)
+        self._emptied = trio.lowlevel.ParkingLot()
 
     def enter(self, driver: Driver) -> Seat:
         """Give the turn a slot or a place in line, or raise. The caller must `leave`."""
@@ -70,7 +69,6 @@ class Admission:
                 "or open_scheduler(max_waiting=...).",
             )
         self._seats[driver.id] = seat
-        self._is_empty.value = False
         return seat
 
     def leave(self, seat: Seat) -> None:
@@ -79,7 +77,8 @@ class Admission:
         self.running.discard(seat)
         if self.waiting and len(self.running) < self.max_turns:
             self._admit(self.waiting.popitem(last=False)[0])
-        self._is_empty.value = not self._seats
+        if not self._seats:
+            self._emptied.unpark_all()
 
     def find(self, turn_id: str) -> Seat | None:
         return self._seats.get(turn_id)
@@ -103,7 +102,10 @@ class Admission:
         self.stop_all("handover")
 
     async def wait_empty(self) -> None:
-        await self._is_empty.wait_value(True)
+        if self._seats:
+            await self._emptied.park()
+        else:
+            await trio.lowlevel.checkpoint()
 
     def _admit(self, seat: Seat) -> None:
         self.running.add(seat)

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
 import attrs
@@ -19,6 +18,8 @@ from .shapes import MismatchError, Schema, Shape
 def _is_multiple(value: Any, step: Any) -> bool:
     if isinstance(value, Decimal) and abs(value.adjusted()) > 1000:  # too slow to expand
         return False
+    from fractions import Fraction  # slow to import
+
     return Fraction(str(value)) % Fraction(str(step)) == 0
 
 

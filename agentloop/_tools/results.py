@@ -11,6 +11,8 @@ from .._values.messages import Content, TextPart
 
 def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
     """Raises `ToolError` if it has no JSON form, or if binary parts pass their cap."""
+    if type(value) is str and value.isascii() and len(value) <= limits.max_tool_result_bytes:
+        return (TextPart(value),)  # the usual result, which needs none of the work below
     parts = _as_parts(value, limits.max_tool_result_bytes)
     size = sum([len(part.data) for part in parts if not isinstance(part, TextPart)])
     if size > limits.max_tool_binary_bytes:

@@ -49,10 +49,11 @@ class Budget:
         return self.steps
 
     def claim_calls(self, count: int) -> None:
-        for budget in self._lineage():
+        lineage = self._lineage()
+        for budget in lineage:
             if budget.calls_made + count > budget.limits.max_tool_calls:
                 raise self._exceeded(budget, "max_tool_calls", budget.limits.max_tool_calls)
-        for budget in self._lineage():
+        for budget in lineage:
             budget.calls_made += count
 
     def claim_output_retry(self, problem: str) -> None:

@@ -15,7 +15,7 @@ from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import interrupted
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
-from .family import Delegation, parenting
+from .family import Delegation, ParentLink
 from .hooks import chain
 from .state import TurnState
 from .step import Step
@@ -54,7 +54,7 @@ class Execution:
 
     async def run(self) -> None:
         try:
-            with parenting(self._state, self._call.id, self.delegation):
+            with ParentLink(self._state, self._call.id, self.delegation):
                 if not self._step.plan.tool_hooks:
                     await self._run_tool(self._call)
                 elif self.delegation is None:

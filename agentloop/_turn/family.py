@@ -1,6 +1,5 @@
 """Turns opened inside other turns: their events go up, and their spending is their ancestors'."""
 
-import contextlib
 import contextvars
 from collections.abc import Iterator
 
@@ -45,18 +44,25 @@ class ParentLink:
     """A turn's link to the call, or the model hook, that it was opened in.
 
     Any task may inherit the link and outlive the call, so it is emptied when the call ends.
+    Turns opened inside its `with` are children of `state`. It sets a contextvar for good.
     """
 
     __slots__ = ("_started", "call_id", "delegation", "state", "token")
 
     def __init__(
-        self, state: TurnState, call_id: str | None, delegation: Delegation | None
+        self, state: TurnState, call_id: str | None, delegation: Delegation | None = None
     ) -> None:
         self.delegation = delegation
         self.state: TurnState | None = state
         self.call_id = call_id
         self.token = trio.lowlevel.current_trio_token()
         self._started: set[tuple[str, str | None]] = set()
+
+    def __enter__(self) -> None:
+        _parent.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.state = self.delegation = None
 
     def lineage(self) -> Iterator[TurnState]:
         """The parent and its ancestors, while the call runs."""
@@ -88,19 +94,6 @@ class ParentLink:
 
 
 _parent = contextvars.ContextVar[ParentLink | None]("agentloop.parent", default=None)
-
-
-@contextlib.contextmanager
-def parenting(
-    state: TurnState, call_id: str | None, delegation: Delegation | None = None
-) -> Iterator[None]:
-    """Make turns opened in here children of `state`. It sets a contextvar for good."""
-    link = ParentLink(state, call_id, delegation)
-    _parent.set(link)
-    try:
-        yield
-    finally:
-        link.state = link.delegation = None
 
 
 def current_parent() -> ParentLink | None:

@@ -10,7 +10,7 @@ from .._values.groups import lone_leaf, without_cancelled
 from .._wire.history_cache import HistoryCache
 from .answering import Answering
 from .calls import CallRunner
-from .family import parenting
+from .family import ParentLink
 from .handoffs import Team
 from .lifecycle import Phase
 from .model_call import ModelCall
@@ -46,7 +46,7 @@ class Loop:
         """Take the steps, and tell the lifecycle and the driver how they ended."""
         lifecycle = self._state.lifecycle
         try:
-            with parenting(self._state, None):
+            with ParentLink(self._state, None):
                 await self._take_steps(connections, HistoryCache())
         except BaseException as raised:
             error = without_cancelled(raised)

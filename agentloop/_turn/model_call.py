@@ -99,10 +99,12 @@ class ModelCall:
             if partial := reply.to_partial_message(model_name):
                 self._state.transcript.add_reply(partial)
 
-    async def _attempt(self, request: Request, model: Model) -> AssistantMessage:
-        request = self._corrected or request
-        if not (hooks := self._step.plan.model_hooks):
-            return await self._call(model, request)
+    def _attempt(self, request: Request, model: Model) -> Awaitable[AssistantMessage]:
+        call = self._call_through_hooks if self._step.plan.model_hooks else self._call
+        return call(model, self._corrected or request)
+
+    async def _call_through_hooks(self, model: Model, request: Request) -> AssistantMessage:
+        hooks = self._step.plan.model_hooks
         context: ModelContext = ModelContext(self._state, model)
         innermost = functools.partial(self._call_for_hook, context, request.messages)
         ask = chain(hooks, context, innermost, AssistantMessage, self._note_offer)

@@ -1,7 +1,6 @@
 """A turn's history as it grows. Every change is synchronous, so no cancellation can split one."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Self, TypeVar
 
@@ -81,7 +80,7 @@ class Transcript:
         require_messages("history=", history)
         self.messages = list(history)
         self.prompts = prompts
-        self.steers: deque[UserMessage] = deque()
+        self.steers: list[UserMessage] = []
         self.answered_by_caller: list[int] = []
         self.calls: tuple[ToolCall, ...] = ()
         self.results: list[ToolResultMessage | None] = []
@@ -269,7 +268,7 @@ class Transcript:
         """Move the oldest steer into the history."""
         if not self.steers:
             return None
-        self.messages.append(steer := self.steers.popleft())
+        self.messages.append(steer := self.steers.pop(0))
         return steer
 
     def finish(self, *, paused: bool) -> tuple[Message, ...]:

@@ -5,7 +5,15 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from .errors import HistoryError
-from .messages import AssistantMessage, Content, Message, ToolCall, ToolResultMessage, text_of
+from .messages import (
+    AssistantMessage,
+    Content,
+    Message,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+    text_of,
+)
 
 DENIED = "This call was denied, so it was not run."
 
@@ -62,13 +70,13 @@ def find_open_calls(messages: Sequence[Message]) -> list[ToolCall]:
     return skipped + expected[::-1]
 
 
+_INTERRUPTED = TextPart(
+    "This call was interrupted and may have had effects. Check before repeating it."
+)
+
+
 def interrupted(call: ToolCall) -> ToolResultMessage:
-    return ToolResultMessage(
-        call.id,
-        call.name,
-        "This call was interrupted and may have had effects. Check before repeating it.",
-        status="interrupted",
-    )
+    return ToolResultMessage(call.id, call.name, _INTERRUPTED, status="interrupted")
 
 
 def was_denied(status: str, content: Sequence[Content]) -> bool:

@@ -42,7 +42,7 @@ def _one_of(literal: Any) -> Any:
 def _text(text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"Text must be a str, not {type(text).__name__}.")
-    return json.mend_surrogates(text)
+    return text if text.isascii() else json.mend_surrogates(text)
 
 
 @attrs.frozen
@@ -189,15 +189,17 @@ Prompt: TypeAlias = str | Content | Sequence[str | Content]
 
 
 def _as_parts(content: object, allowed: Any, hint: str) -> tuple[Any, ...]:
-    items = content if isinstance(content, list | tuple) else (content,)
-    parts = tuple(TextPart(item) if isinstance(item, str) else item for item in items)
-    for part in parts:
-        if not isinstance(part, allowed):
+    parts = []
+    for part in content if isinstance(content, (list, tuple)) else (content,):
+        if isinstance(part, str):
+            part = TextPart(part)
+        elif not isinstance(part, allowed):
             raise ConfigError(
                 f"This message cannot hold a value of type {type(part).__name__}.",
                 next_action=f"Pass a string, or a list of strings, {hint}.",
             )
-    return parts
+        parts.append(part)
+    return tuple(parts)
 
 
 def as_content(content: Prompt) -> tuple[Content, ...]:

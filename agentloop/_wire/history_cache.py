@@ -6,7 +6,6 @@ last one did and providers' prompt caches keep working. A message that needs no 
 
 import hashlib
 import re
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -127,7 +126,7 @@ class _CallIds:
     def __init__(self, valid: re.Pattern[str]) -> None:
         self._valid = valid
         self._used: set[str] = set()
-        self._unanswered: deque[tuple[str, str]] = deque()
+        self._unanswered: list[tuple[str, str]] = []
 
     def for_call(self, given: str) -> str:
         sent, salt = given, len(self._used)
@@ -141,7 +140,7 @@ class _CallIds:
 
     def for_result(self, given: str) -> str:
         while self._unanswered:  # results come in call order
-            call_id, sent = self._unanswered.popleft()
+            call_id, sent = self._unanswered.pop(0)
             if call_id == given:
                 return sent
         return given

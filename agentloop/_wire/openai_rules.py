@@ -6,9 +6,8 @@ from typing import Any
 
 import attrs
 
-from .anthropic.rules import TOOL_SCHEMAS as CLAUDE
 from .history_cache import HistoryCache
-from .schemas import COMBINATORS, SchemaRules, fit_schema
+from .schemas import COMBINATORS, NOT_IN_CLAUDES_KEYS, SchemaRules, fit_schema
 
 # Models that can call tools while an output format is set, whichever gateway serves them. Servers
 # of open models, such as vLLM, apply the format from the first token, so no tool is ever called.
@@ -22,7 +21,7 @@ _TOOL_SCHEMAS = SchemaRules(
     needs_items=True,
     needs_properties=True,
 )
-_TOOL_SCHEMAS_FOR_CLAUDE = attrs.evolve(_TOOL_SCHEMAS, refused_in_keys=CLAUDE.refused_in_keys)
+_TOOL_SCHEMAS_FOR_CLAUDE = attrs.evolve(_TOOL_SCHEMAS, refused_in_keys=NOT_IN_CLAUDES_KEYS)
 _OUTPUT_SCHEMAS = SchemaRules(needs_items=True)
 
 

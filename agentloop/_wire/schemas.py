@@ -29,6 +29,8 @@ _NAME_KEYS = frozenset(
 )
 _EXCLUSIVE = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 _MAX_KEY = 64
+# Here, since every format may reach Claude through a gateway.
+NOT_IN_CLAUDES_KEYS = re.compile(r"[^A-Za-z0-9_.-]")
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -14,7 +14,7 @@ from ._endpoint import Endpoint
 from ._http_model import HTTPModel, require
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Anthropic(HTTPModel):
     """A model on Anthropic's Messages API, or on a server that imitates it.
 

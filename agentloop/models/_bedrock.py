@@ -29,7 +29,7 @@ _REGION_IN_ARN = re.compile(rf"^arn:[^:]+:[^:]+:({_REGION}):")
 _DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Bedrock(HTTPModel):
     """A model on Amazon Bedrock, named by its id, its inference profile or its ARN.
 

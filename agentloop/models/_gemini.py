@@ -13,7 +13,7 @@ from .._wire.schemas import SchemaRules
 from ._http_model import HTTPModel
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Gemini(HTTPModel):
     """A model on Google's Gemini API. Options not listed here are as for `OpenAIChat`.
 

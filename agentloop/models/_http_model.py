@@ -9,6 +9,7 @@ import attrs
 
 from .._hosts.crossings import either_loop
 from .._http.connections import Connections
+from .._http.loading import load_httpx
 from .._values import json
 from .._values.errors import (
     AgentloopError,
@@ -179,6 +180,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
         try:
+            load_httpx()
             endpoint, _ = self._locate(provider_of(self))
             await send_what_it_takes(
                 self._attempt,

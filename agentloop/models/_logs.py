@@ -1,9 +1,8 @@
 """Keeping keys out of what the HTTP libraries log about our requests, and only ours."""
 
-import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 import httpx
@@ -23,16 +22,20 @@ _SOCKS_LOGIN = re.compile(r"auth=\(.*\)")
 _finders: ContextVar[Sequence[Callable[[], list[str]]]] = ContextVar("secrets", default=())
 
 
-@contextlib.contextmanager
-def hidden_from_logs(find_secrets: Callable[[], list[str]]) -> Iterator[None]:
+class hidden_from_logs:
     """Hide secrets in this task's records. They are looked for only if something is logged."""
-    finders = [find_secrets]
-    token = _finders.set(finders)
-    try:
-        yield
-    finally:
-        finders.clear()
-        _finders.reset(token)
+
+    __slots__ = ("_held", "_token")
+
+    def __init__(self, find_secrets: Callable[[], list[str]]) -> None:
+        self._held = [find_secrets]
+
+    def __enter__(self) -> None:
+        self._token = _finders.set(self._held)
+
+    def __exit__(self, *_: object) -> None:
+        self._held.clear()
+        _finders.reset(self._token)
 
 
 def _clean(record: logging.LogRecord) -> bool:

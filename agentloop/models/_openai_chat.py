@@ -12,7 +12,7 @@ from .._wire.schemas import SchemaRules
 from ._http_model import HTTPModel
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class OpenAIChat(HTTPModel):
     """A model on any server that speaks OpenAI's Chat Completions API.
 

@@ -12,7 +12,7 @@ from .._wire.schemas import SchemaRules
 from ._http_model import HTTPModel
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class OpenAIResponses(HTTPModel):
     """A model on OpenAI's Responses API, or on a server that speaks it.
 

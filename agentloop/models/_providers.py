@@ -4,23 +4,12 @@ import inspect
 from types import EllipsisType
 
 from .._values.errors import ConfigError
-from ._anthropic import Anthropic
+from ._classes import class_for
 from ._credentials import KeyFunction
-from ._gemini import Gemini
-from ._http_model import HTTPModel
-from ._openai_chat import OpenAIChat
-from ._openai_responses import OpenAIResponses
 from ._prices import Price
 from ._protocol import Model
 from ._retry import Retry
 from ._services import SERVICES
-
-_CLASSES: dict[str, type[HTTPModel]] = {
-    "anthropic": Anthropic,
-    "gemini": Gemini,
-    "openai-chat": OpenAIChat,
-    "openai-responses": OpenAIResponses,
-}
 
 
 def make_model(
@@ -54,17 +43,9 @@ def make_model(
         raise _refuse(f"The provider {provider!r} is unknown.", code="unknown_provider")
     if not name:
         raise _refuse(f"model={model!r} has no model name after the colon.")
-    if provider == "bedrock":
-        from ._bedrock import Bedrock
-
-        return Bedrock(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
-    if provider == "vertex":
-        from ._vertex import Vertex
-
-        return Vertex(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
     service = SERVICES[provider]
     needs_responses = service.responses_models and service.responses_models.search(name)
-    model_class = OpenAIResponses if needs_responses else _CLASSES[service.formats[0]]
+    model_class = class_for("openai-responses" if needs_responses else service.formats[0])
     return model_class(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
 
 

@@ -38,7 +38,7 @@ _REMEDIES = {
 }
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Vertex(HTTPModel):
     """Gemini or Claude on Vertex AI. Options not listed are as for `Gemini` or `Anthropic`.
 

@@ -6,11 +6,9 @@ from collections.abc import Mapping
 
 import attrs
 
-from ..schemas import COMBINATORS, SchemaRules
+from ..schemas import COMBINATORS, NOT_IN_CLAUDES_KEYS, SchemaRules
 
-TOOL_SCHEMAS = SchemaRules(
-    refused_at_root=COMBINATORS, refused_in_keys=re.compile(r"[^A-Za-z0-9_.-]")
-)
+TOOL_SCHEMAS = SchemaRules(refused_at_root=COMBINATORS, refused_in_keys=NOT_IN_CLAUDES_KEYS)
 
 # A native output schema.
 OUTPUT_KEYWORDS = ("type", "title", "description", "required", "enum", "const")

@@ -28,7 +28,9 @@ _NOTHING_SAID = {"text": "Continue."}
 _CARRIED_IN_RESPONSE = ("image/png", "image/jpeg", "image/webp", "application/pdf")
 
 
-def contents(history: Iterable[Message], is_start: bool, origin: str, is_legacy: bool) -> list[_Json]:
+def contents(
+    history: Iterable[Message], is_start: bool, origin: str, is_legacy: bool
+) -> list[_Json]:
     """`history` is from `HistoryCache.items`. `is_legacy` is for models before Gemini 3."""
     turns: list[_Json] = []
     responses: list[_Json] = []
