@@ -59,6 +59,7 @@ class Framer:
     def __init__(
         self,
         turn_id: str,
+        branch: str,
         thread_id: str,
         run_id: str,
         after: EventId,
@@ -67,7 +68,8 @@ class Framer:
     ) -> None:
         self._result_ids = result_ids
         self._is_sender = is_sender
-        self._translator = Translator(turn_id)
+        self._translator = Translator(turn_id, branch)
+        self._branch = branch
         self._run = {"threadId": thread_id, "runId": run_id}
         self._after = after
         self._still_open: dict[tuple[str, str], Json] = {}
@@ -94,7 +96,8 @@ class Framer:
             self._still_open.clear()
             frames.append(frame(translated, event_id))
         if isinstance(event, TurnFinished):
-            frames.append(frame(last_event(event, self._run), EventId(self._after.turn, event.seq)))
+            last = last_event(event, self._run, self._branch)
+            frames.append(frame(last, EventId(self._after.turn, event.seq)))
         return b"".join(frames)
 
     def _skip(self, event: Json) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from .._values import json
 from .._values.messages import AssistantMessage, ReasoningPart, ToolResultMessage, UserMessage
 from .._values.pausing import PendingCall, is_nested
+from ._branches import as_shown, branch_of
 from ._edits import PAGE_BYTES, id_at
 from ._endings import endings_between
 from ._frames import EventId
@@ -94,11 +95,11 @@ def _is_streamed(message: object) -> bool:
 def _shown(
     row: "StoredMessage", author: "TurnRecord | None", pending: Sequence[PendingCall]
 ) -> Iterator[Json]:
-    message = row.message
+    message, branch = row.message, branch_of(author)
     if isinstance(message, ToolResultMessage):
-        yield _result(message)
+        yield _result(message, branch)
     elif isinstance(message, AssistantMessage):
-        yield from _reply(id_at(row.position), message, pending)
+        yield from _reply(id_at(row.position), message, pending, branch)
     elif message.source in ("prompt", "steer"):
         # The client's own id, so that sending the message back is not taken for a new one.
         own_id = notes_of(author)["message_id"] if author and message.source == "prompt" else None
@@ -110,15 +111,15 @@ def _shown(
         }
 
 
-def _result(message: ToolResultMessage) -> Json:
-    result = result_of(message.call_id, message.status, message.content)
+def _result(message: ToolResultMessage, branch: str) -> Json:
+    result = result_of(branch + message.call_id, message.status, message.content)
     if message.status != "ok" and isinstance(result["content"], str):
         result["error"] = result["content"]
-    return {"id": result_id(message.call_id), **result}
+    return {"id": result_id(branch + message.call_id), **result}
 
 
 def _reply(
-    message_id: str, message: AssistantMessage, pending: Sequence[PendingCall]
+    message_id: str, message: AssistantMessage, pending: Sequence[PendingCall], branch: str
 ) -> Iterator[Json]:
     for index, part in enumerate(message.content):
         if isinstance(part, ReasoningPart) and part.text:
@@ -130,7 +131,11 @@ def _reply(
             calls.setdefault(inner.id, (inner.name, json.dumps(inner.arguments).decode()))
     if calls:
         reply["toolCalls"] = [
-            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            {
+                "id": branch + call_id,
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
             for call_id, (name, arguments) in calls.items()
         ]
     if reply:
@@ -138,7 +143,7 @@ def _reply(
 
 
 def _describe(record: "TurnRecord") -> Json:
-    outcome = record.outcome
+    outcome, pending = record.outcome, as_shown(pending_of(record), branch_of(record))
     return {
         "runId": notes_of(record)["run_id"],
         "status": record.status,
@@ -146,8 +151,8 @@ def _describe(record: "TurnRecord") -> Json:
         "isResuming": record.status == "interrupted"
         or (record.status == "queued" and record.last_seq > 1),
         "isStopping": record.is_stopping,
-        "interrupts": interrupts_of(pending_of(record)),
-        "pendingToolCallIds": client_calls_of(pending_of(record)),
+        "interrupts": interrupts_of(pending),
+        "pendingToolCallIds": client_calls_of(pending),
         "lastEventId": None if outcome else str(EventId(record.number)),
         "error": failure_of(outcome.error) if outcome and outcome.error else None,
     }

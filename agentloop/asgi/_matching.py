@@ -7,6 +7,7 @@ import msgspec
 
 from .._values.errors import GuardError
 from .._values.messages import Content
+from ._branches import branch_of
 from ._callers import Thread, check_id
 from ._edits import HeldMessage, find_message
 from ._input import RunInput, read_content
@@ -47,7 +48,9 @@ async def find_or_start(turns: ThreadTurns, run: RunInput) -> "TurnRecord":
     turn_id = turns.thread.turn_id("run", run.run_id, resumed, last and last.tool_call_id)
     if (same := await turns.store.get_turn(turn_id)) is not None:
         return same
-    if asked is None or not set(resumed) <= set(notes_of(asked)["calls"]):
+    if asked is None or not set(resumed) <= {
+        branch_of(asked) + x for x in notes_of(asked)["calls"]
+    }:
         return await turns.start(run, latest, turn_id)
     if resumed or tried is None or tried.status not in _CUT_SHORT:
         return asked

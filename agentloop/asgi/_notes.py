@@ -20,6 +20,7 @@ def notes_of(record: "TurnRecord") -> Json:
         "tools": [],
         "calls": [],
         "replaces": None,
+        "branch": "",
     }
     return {**defaults, **record.metadata.get("ag_ui", {})}
 

@@ -19,7 +19,7 @@ from ._notes import ids_sent_in, notes_of, pick_from_turns
 if TYPE_CHECKING:
     from ..store import Store, TurnRecord
 
-_MAX_NEW_MESSAGES = 32
+MAX_NEW_MESSAGES = 32
 _HEADING = "[Context from the user's application, as it is now. The user did not type this.]"
 
 
@@ -79,8 +79,8 @@ async def _said_before_last(
         numbers = range(1, latest.number + 1)
         seen.update(*await pick_from_turns(store, latest.conversation_id, numbers, ids_sent_in))
     new = list(itertools.takewhile(lambda x: not (x.id in seen or OUR_ID.fullmatch(x.id)), earlier))
-    if len(new) >= _MAX_NEW_MESSAGES:
-        problem = f"The request has over {_MAX_NEW_MESSAGES} new user messages."
+    if len(new) >= MAX_NEW_MESSAGES:
+        problem = f"The request has over {MAX_NEW_MESSAGES} new user messages."
         raise Refusal(413, "too_many_messages", problem, "Join them, or send fewer at once.")
     messages = [
         UserMessage(read_content(each), client_id=check_id("A message's id", each.id))

@@ -13,6 +13,7 @@ import trio
 from .._hosts.crossings import either_loop, on_its_loop
 from .._turn.agent import Agent
 from .._values.errors import ConfigError
+from ._branches import branch_of
 from ._callers import ANONYMOUS, Caller, Thread, check_thread_id
 from ._frames import EventId, Framer, frame, unknown_event_id
 from ._history import read_page, state_of
@@ -182,7 +183,9 @@ class AgUiApp:
             return await exchange.send_nothing()  # which tells an EventSource not to come back
         result_ids = notes_of(record).get("result_ids", {})
         is_sender = exchange.request.method == "POST"
-        framer = Framer(record.id, turns.thread.id, run_id, after, result_ids, is_sender)
+        framer = Framer(
+            record.id, branch_of(record), turns.thread.id, run_id, after, result_ids, is_sender
+        )
         return await self._stream(exchange, turns, record, framer)
 
     async def _stream(

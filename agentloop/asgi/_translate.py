@@ -8,6 +8,7 @@ from .._values import json
 from .._values.history import interrupted
 from .._values.messages import Content, TextPart, ToolCall
 from .._values.pausing import nested_id
+from ._branches import as_shown
 from ._http import Json
 from ._shapes import (
     client_calls_of,
@@ -33,17 +34,23 @@ class Translator:
     When the sub-agent goes on, they are its step 0, and their results go to those ids.
 
     Args:
+        branch: What goes before the ids of the top turn's calls.
         resumed_in: For such a sub-agent, the id under which the client knows the call that runs it.
     """
 
     def __init__(
-        self, turn_id: str, *, is_subagent: bool = False, resumed_in: str | None = None
+        self,
+        turn_id: str,
+        branch: str = "",
+        *,
+        is_subagent: bool = False,
+        resumed_in: str | None = None,
     ) -> None:
         self._turn_id = turn_id
         self._is_subagent = is_subagent
         self._resumed_in = resumed_in
         # A sub-agent's model may pick the same call ids as its parent's.
-        self._call_prefix = f"{turn_id}-" if is_subagent else ""
+        self._call_prefix = f"{turn_id}-" if is_subagent else branch
         self._message_id = f"{turn_id}-0"
         self._message_ids: list[str] = []  # of this attempt, as are the calls
         self._call_ids: dict[str, None] = {}
@@ -258,13 +265,13 @@ class Translator:
             yield event
 
 
-def last_event(end: ours.TurnFinished, run: Json) -> Json:
-    usage = [usage_of(end.usage)]
+def last_event(end: ours.TurnFinished, run: Json, branch: str) -> Json:
+    usage, pending = [usage_of(end.usage)], as_shown(end.pending, branch)
     if end.status == "failed":
         return {"type": "RUN_ERROR", **failure_of(end.error), "usage": usage}
     outcome: Json = {"type": "cancelled" if end.status == "stopped" else "success"}
-    if interrupts := interrupts_of(end.pending):
+    if interrupts := interrupts_of(pending):
         outcome = {"type": "interrupt", "interrupts": interrupts}
-    elif calls := client_calls_of(end.pending):
+    elif calls := client_calls_of(pending):
         outcome["pendingToolCallIds"] = calls
     return {"type": "RUN_FINISHED", **run, "outcome": outcome, "usage": usage}

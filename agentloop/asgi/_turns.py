@@ -12,6 +12,7 @@ from .._values.errors import AgentloopError, ConfigError
 from .._values.log import logger
 from .._values.messages import Content, Prompts
 from .._values.pausing import PendingCall, is_nested
+from ._branches import as_shown, branch_of, new_branch
 from ._callers import Thread
 from ._client_tools import tools_of, with_client_tools
 from ._edits import HeldMessage
@@ -96,7 +97,11 @@ class ThreadTurns:
         if latest is not None and latest.status in ("queued", "running") and latest.id != turn_id:
             raise thread_busy()
         pending, caller = () if replaced else pending_of(latest), self.thread.caller
-        answers = read_answers(run, pending)
+        branch = branch_of(latest)
+        if replaced or (not latest and await self.store.was_deleted(self.thread.conversation_id)):
+            branch = new_branch()
+        shown = as_shown(pending, branch)
+        answers = {id.removeprefix(branch): x for id, x in read_answers(run, shown).items()}
         if not (answers or message_id):
             raise Refusal(
                 400,
@@ -119,7 +124,8 @@ class ThreadTurns:
             prompts, said = prompts_for_answers(self.agent, latest, run, pending, answers)
         notes = {
             **said,
-            "result_ids": result_ids_of(run, pending),
+            "result_ids": result_ids_of(run, shown),
+            "branch": branch,
             "run_id": run.run_id,
             "message_id": message_id,
             "tools": msgspec.to_builtins(tools),
@@ -159,7 +165,9 @@ class ThreadTurns:
     async def _require_no_turn_since(self, latest: "TurnRecord | None", turn_id: str) -> None:
         """Answers and cuts were meant for the thread as it was read, perhaps long ago."""
         now = await self.latest()
-        if now is None or latest is None or now.id not in (latest.id, turn_id):
+        # A thread that was deleted and begun again may have the same turn ids, on another branch.
+        is_same = now and latest and (now.id, branch_of(now)) == (latest.id, branch_of(latest))
+        if not (is_same or (now and now.id == turn_id)):
             raise thread_busy()
 
     async def revive(self, turn_id: str) -> None:

@@ -90,6 +90,8 @@ MIGRATIONS: list[list[str | dict[str, str]]] = [
         "CREATE INDEX agentloop_newest ON agentloop_listing (updated_at, id)",
         _trigger("agentloop_list", "INSERT ON agentloop_turns", _LIST_NEW_TURN),
         _trigger("agentloop_unlist", "DELETE ON agentloop_conversations", _UNLIST),
+        # Digests, since an id may itself be something that its user wanted deleted.
+        "CREATE TABLE agentloop_deleted (digest TEXT PRIMARY KEY)",
     ],
 ]
 

@@ -222,6 +222,12 @@ class Store:
             self._signals.fire(last)
         return last is not None
 
+    @either_loop
+    async def was_deleted(self, conversation_id: str) -> bool:
+        """Whether a conversation with this id was ever deleted. Only the id's SHA-256 is kept."""
+        require_id("conversation_id", conversation_id)
+        return await self._database.read(lambda db: _tidying.was_deleted(db, conversation_id))
+
     async def _turns(self, clause: str, *parameters: object) -> list[TurnRecord]:
         rows = await self._database.read(lambda db: _reads.select_turns(db, clause, *parameters))
         return [row.record for row in rows]

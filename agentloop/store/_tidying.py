@@ -1,5 +1,7 @@
 """The transactions that delete."""
 
+import hashlib
+
 from .._values.errors import conversation_busy
 from ._database import Connection
 from ._reads import latest_turn, revision_of
@@ -31,5 +33,16 @@ def delete_conversation(db: Connection, conversation_id: str) -> str | None:
         "agentloop_conversations WHERE id = ?",
     ):
         db.execute(f"DELETE FROM {sql}", [conversation_id])
+    remember = "INSERT INTO agentloop_deleted VALUES (?) ON CONFLICT DO NOTHING"
+    db.execute(remember, [_digest(conversation_id)])
     db.announce(turn.record.id)
     return turn.record.id
+
+
+def was_deleted(db: Connection, conversation_id: str) -> bool:
+    sql = "SELECT 1 FROM agentloop_deleted WHERE digest = ?"
+    return bool(db.execute(sql, [_digest(conversation_id)]))
+
+
+def _digest(conversation_id: str) -> str:
+    return hashlib.sha256(conversation_id.encode()).hexdigest()

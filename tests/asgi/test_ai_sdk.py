@@ -141,3 +141,13 @@ async def test_a_bad_body_is_refused(tmp_path, body):
     """With a 400 that says what to send."""
     async with served(Agent(ScriptedModel()), tmp_path) as client:
         assert refusal(await client.post("/", json=body)) == (400, "invalid_request")
+
+
+async def test_too_many_messages_are_refused_unread(tmp_path):
+    """The first one's parts are invalid, which only reading them would show. 32 are taken."""
+    messages = [user("Hi", f"m{number}") for number in range(33)]
+    async with served(Agent(model := ScriptedModel("Hello.")), tmp_path) as client:
+        response = await client.post("/", json=chat(user("Hi", "bad", 7), *messages))
+        assert refusal(response) == (413, "too_many_messages")
+        await post(client, chat(*messages[1:]))
+    assert len(model.requests[0].messages) == 32

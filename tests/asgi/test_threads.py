@@ -139,7 +139,9 @@ async def test_an_edited_message_can_pause_fail_and_go_on_without_paying_twice(t
         await post(client, say("Five"))
         await post(client, say("Hi", run="edit"))
         assert refusal(await client.post("/", json=resume("c", {"approved": True})))[0] == 409
-        assert (await post(client, resume("d", {"approved": True})))[-1]["type"] == "RUN_ERROR"
+        [asked] = (await history(client))["turn"]["interrupts"]
+        approval = resume(asked["id"], {"approved": True})
+        assert (await post(client, approval))[-1]["type"] == "RUN_ERROR"
         assert text_in(await post(client, say("Hi", run="retry"))) == "Done."
         roles = [message["role"] for message in (await history(client))["messages"]]
     assert (paid, roles) == ([7], ["user", "assistant", "tool", "assistant"])

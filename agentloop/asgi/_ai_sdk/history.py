@@ -21,7 +21,7 @@ from .._notes import notes_of
 from .._threads import read_limit, read_position
 from .._turns import ThreadTurns, pending_of
 from .parts import call_part, content_parts, metadata_of, result_fields, with_pending
-from .replies import turns_around
+from .replies import reply_id, turns_around
 
 if TYPE_CHECKING:
     from ...store import StoredMessage, TurnRecord
@@ -32,6 +32,7 @@ class _Reply:
 
     def __init__(self, turns: Sequence["TurnRecord"]) -> None:
         self.turn_ids = [record.id for record in turns]
+        self._id = reply_id(turns[0])
         self._end = turns[-1].outcome
         self._parts: list[Json] = []
         self._step: list[Json] = []
@@ -66,7 +67,7 @@ class _Reply:
         if not (parts or (self._end and self._end.status in ("stopped", "failed"))):
             return []
         ending = {"metadata": metadata_of(self._end)} if self._end else {}
-        return [{"id": self.turn_ids[0], "role": "assistant", "parts": parts, **ending}]
+        return [{"id": self._id, "role": "assistant", "parts": parts, **ending}]
 
 
 async def _rows(turns: ThreadTurns, after: int) -> AsyncGenerator["StoredMessage"]:

@@ -93,7 +93,7 @@ def chunks_of(part: Json) -> Iterator[Json]:
             yield {"type": "start-step"}
         case "text" | "reasoning":
             yield {"type": f"{kind}-start", "id": kind}
-            yield {"type": f"{kind}-delta", "id": kind, "delta": part["text"]}
+            yield {"type": f"{kind}-delta", "id": kind, "delta": str(part["text"])}
             yield {"type": f"{kind}-end", "id": kind}
         case "steering-message":
             yield part

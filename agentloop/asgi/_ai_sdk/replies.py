@@ -5,11 +5,17 @@ To `useChat` all that follows a prompt is one message, however often it paused f
 
 from typing import TYPE_CHECKING
 
+from .._branches import branch_of
 from .._notes import notes_of
 from .._turns import ThreadTurns
 
 if TYPE_CHECKING:
     from ...store import TurnRecord
+
+
+def reply_id(first: "TurnRecord") -> str:
+    """Answers come inside this message, so its id names the branch, and its calls' ids need not."""
+    return branch_of(first) + first.id
 
 
 def _only_answers(record: "TurnRecord") -> bool:

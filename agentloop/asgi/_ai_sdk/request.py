@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from ..._values import json
+from .._branches import branch_of
 from .._callers import check_id
 from .._edits import find_message
 from .._http import Json, Refusal
@@ -17,8 +18,9 @@ from .._input import ClientMessage, Resume, RunInput, read_content, read_input
 from .._matching import find_or_start, is_unchanged
 from .._notes import notes_of
 from .._parts import convert
+from .._prompts import MAX_NEW_MESSAGES
 from .._turns import ThreadTurns, pending_of
-from .replies import turns_up_to
+from .replies import reply_id, turns_up_to
 
 if TYPE_CHECKING:
     from ...store import TurnRecord
@@ -88,7 +90,8 @@ def read_request(body: object) -> RunInput:
         run_id = ANSWERS + _digest([reply and [reply.id, len(reply.parts)], outputs, approvals])
     shared = {"threadId": check_id("id", chat.id), "tools": chat.tools, "context": chat.context}
     run = _ChatRun(**msgspec.structs.asdict(read_input({**shared, "runId": run_id})))
-    run.messages = [*outputs, *map(_prompt, prompts)]
+    # One over the limit is enough to refuse them. Any before that are old, or too many.
+    run.messages = [*outputs, *map(_prompt, prompts[-MAX_NEW_MESSAGES - 1 :])]
     run.resume = approvals
     run.reply_id = reply.id if reply else None
     run.is_sent_again = bool(prompts) and (
@@ -139,7 +142,7 @@ async def find_or_start_chat(turns: ThreadTurns, run: RunInput) -> "TurnRecord":
             if notes_of(record)["run_id"] == run.run_id:
                 return record
     # An answer in another message was meant for another call, even if their ids are the same.
-    is_current = bool(reply) and reply[0].id == run.reply_id and not run.is_sent_again
+    is_current = bool(reply) and reply_id(reply[0]) == run.reply_id and not run.is_sent_again
     kinds = {call.id: call.kind for call in pending_of(latest)} if is_current else {}
     run.messages = [
         x for x in run.messages if x.role == "user" or kinds.get(x.tool_call_id or "") == "client"
@@ -153,6 +156,11 @@ async def find_or_start_chat(turns: ThreadTurns, run: RunInput) -> "TurnRecord":
             "Load the chat's messages, to see what became of the call.",
         )
     run.resume = still_open
+    # Tied to the branch that was checked here, in case another process edits the thread meanwhile.
+    for approval in still_open:
+        approval.interrupt_id = branch_of(latest) + approval.interrupt_id
+    for output in run.messages:
+        output.tool_call_id = output.tool_call_id and branch_of(latest) + output.tool_call_id
     if run.is_sent_again and latest is not None:
         if not turns.rules.allow_edits:
             await _refuse_edit(turns, latest, run.messages[-1])

@@ -1,6 +1,6 @@
 """A turn's events as the chunks of one assistant message. No I/O."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from ..._values import events as ours
 from ..._values.history import interrupted
@@ -22,6 +22,7 @@ from .parts import (
     result_fields,
     with_pending,
 )
+from .sharing import SharedOpening, SharedText
 
 DONE = b"data: [DONE]\n\n"
 _NOT_RUN = (TextPart("This call was not run."),)
@@ -32,17 +33,27 @@ def _data(name: str, value: object) -> Json:
     return {"type": f"data-{name}", "data": value, "transient": True}
 
 
+def opening(message_id: str, parts: Sequence[Json] = ()) -> bytes:
+    """How a message begins. `parts` are its earlier turns', for a client that builds it anew."""
+    chunks: list[Json] = [{"type": "start", "messageId": message_id}]
+    for part in parts:
+        if "toolCallId" in part:  # or the client would run its tools a second time
+            part["providerExecuted"] = True
+        chunks += chunks_of(part)
+    return b"".join(map(frame, chunks))
+
+
 class Translator:
     """Is fed a turn from its start. The client throws at a chunk for a part that it lacks."""
 
-    def __init__(self, message_id: str) -> None:
-        self._opening: list[Json] = [{"type": "start", "messageId": message_id}]
+    def __init__(self, turn_key: Hashable, opening: SharedOpening) -> None:
+        self._turn_key = turn_key
+        self._opening = opening
         self._step: list[Json] = []  # the parts since the last start-step
         self._can_redo_step = False  # whether _step has them all
         self._is_step_open = False
         self._prose: Json | None = None  # the text or reasoning part that is growing
-        self._pieces: list[str] = []  # of that part
-        self._arguments: dict[str, list[str]] = {}  # of the calls that are being written
+        self._arguments: dict[str, SharedText] = {}  # of the calls that are being written
         self._open_calls: dict[str, Json] = {}  # those that have no result
         self._started: set[str] = set()
         self._earlier: dict[str, PendingCall] = {}
@@ -52,16 +63,8 @@ class Translator:
         self._earlier = {call.id: call for call in pending}
         self._open_calls = {call.id: pending_part(call) for call in pending}
 
-    def replay(self, parts: Sequence[Json]) -> None:
-        """Begin with these parts, for a client that builds the message anew."""
-        for part in parts:
-            if "toolCallId" in part:  # or the client would run its tools a second time
-                part["providerExecuted"] = True
-            self._opening += chunks_of(part)
-
     def begin(self) -> bytes:
-        chunks, self._opening = self._opening, []
-        return b"".join(map(frame, chunks))
+        return self._opening.data
 
     def feed(self, event: ours.Event) -> bytes:
         data = b"".join(map(frame, self._translate(event)))
@@ -70,13 +73,13 @@ class Translator:
     def _translate(self, event: ours.Event) -> Iterator[Json]:
         match event:
             case ours.TextDelta(text=text) if text:
-                yield from self._write("text", text)
+                yield from self._write("text", text, event.seq)
             case ours.ReasoningDelta(text=text) if text:
-                yield from self._write("reasoning", text)
+                yield from self._write("reasoning", text, event.seq)
             case ours.ToolCallDelta(call_id=call_id):
-                yield from self._announce(call_id, event.name)
+                yield from self._announce(call_id, event.name, event.seq)
                 if event.text and call_id in self._arguments:
-                    self._arguments[call_id].append(event.text)
+                    self._arguments[call_id].add(event.text)
                     delta = {"toolCallId": call_id, "inputTextDelta": event.text}
                     yield {"type": "tool-input-delta", **delta}
             case ours.StepStarted():
@@ -90,7 +93,7 @@ class Translator:
                 yield _data("agentloop.retrying", why)
             case ours.ToolStarted() | ours.ToolFinished():
                 if event.step:
-                    yield from self._announce(event.call_id, event.name)
+                    yield from self._announce(event.call_id, event.name, event.seq)
                 yield from self._progress(event.call_id, event)
             case ours.SubagentEvent():
                 yield from self._subagent(event.call_id, event.event, is_resumed=not event.step)
@@ -108,18 +111,19 @@ class Translator:
             case ours.TurnFinished():
                 yield from self._finish(event)
 
-    def _write(self, kind: str, text: str) -> Iterator[Json]:
+    def _write(self, kind: str, text: str, seq: int) -> Iterator[Json]:
         if self._prose is None or self._prose["type"] != kind:
             yield from self._close_prose()
-            self._prose = {"type": kind}
+            # The text is kept because a pause may have to send the whole step again.
+            self._prose = {"type": kind, "text": SharedText((self._turn_key, seq))}
             self._step.append(self._prose)
             yield {"type": f"{kind}-start", "id": kind}
-        self._pieces.append(text)
+        self._prose["text"].add(text)
         yield {"type": f"{kind}-delta", "id": kind, "delta": text}
 
     def _close_prose(self) -> Iterator[Json]:
         if (part := self._prose) is not None:
-            part["text"], self._prose, self._pieces = "".join(self._pieces), None, []
+            self._prose = None
             yield {"type": f"{part['type']}-end", "id": part["type"]}
 
     def _close_step(self) -> Iterator[Json]:
@@ -130,22 +134,22 @@ class Translator:
 
     def _void_attempt(self) -> Iterator[Json]:
         self._step = [part for part in self._step if part["type"] == "steering-message"]
-        self._prose, self._pieces, self._arguments, self._open_calls = None, [], {}, {}
+        self._prose, self._arguments, self._open_calls = None, {}, {}
         yield {"type": "reset-step"}
         yield from self._step
 
-    def _announce(self, call_id: str, name: str) -> Iterator[Json]:
+    def _announce(self, call_id: str, name: str, seq: int) -> Iterator[Json]:
         yield from self._close_prose()
         if call_id not in self._open_calls:
             self._open_calls[call_id] = part = call_part(call_id, name, {})
             self._step.append(part)
-            self._arguments[call_id] = []
+            self._arguments[call_id] = SharedText((self._turn_key, seq))
             yield {"type": "tool-input-start", "toolCallId": call_id, "toolName": name}
 
     def _close_input(self, call_id: str, arguments: object = None) -> Iterator[Json]:
-        if (pieces := self._arguments.pop(call_id, None)) is not None:
+        if (text := self._arguments.pop(call_id, None)) is not None:
             part = self._open_calls[call_id]
-            part["input"] = arguments or parse_arguments("".join(pieces)) or {}
+            part["input"] = arguments or parse_arguments(str(text)) or {}
             yield input_chunk(part)
 
     def _progress(
