@@ -88,12 +88,10 @@ class Signer:
             failure = kind(f"The sign-in failed: {_safe_text(error)}", request=request)
         raise failure  # outside the handler, whose error may quote a token
 
-    def _keep_token(self, before: httpx2.Headers, request: httpx2.Request) -> None:
-        for name, value in request.headers.items():
-            if name not in _PLAIN_HEADERS and value != before.get(name):
-                token = value.rpartition(" ")[2]
-                self.tokens.pop(token, None)
-                self.tokens[token] = None
+    def _keep_token(self, before: set[str], request: httpx2.Request) -> None:
+        for token in _possible_tokens(request) - before:
+            self.tokens.pop(token, None)
+            self.tokens[token] = None
         while len(self.tokens) > _KEPT_TOKENS:
             del self.tokens[next(iter(self.tokens))]
 
@@ -106,13 +104,13 @@ class _Flow:
         auth: httpx2.Auth,
         request: httpx2.Request,
         exchange: Exchange,
-        on_sending: Callable[[httpx2.Headers, httpx2.Request], None],
+        on_sending: Callable[[set[str], httpx2.Request], None],
     ) -> None:
         self.response: httpx2.Response | None = None
         self.network_error: Exception | None = None
         self.may_have_run = False
         self._auth, self._request, self._exchange = auth, request, exchange
-        self._on_sending = partial(on_sending, request.headers.copy())
+        self._on_sending = partial(on_sending, _possible_tokens(request))
 
     def __await__(self) -> Generator[Any, None, httpx2.Response]:
         # `on_its_loop` keeps our own coroutines on Trio, but this one awaits the user's code.
@@ -143,6 +141,12 @@ class _Flow:
         if is_to_server:
             self.may_have_run = self.response.status_code not in (401, 403)
         return self.response
+
+
+def _possible_tokens(request: httpx2.Request) -> set[str]:
+    headers = [value for name, value in request.headers.items() if name not in _PLAIN_HEADERS]
+    query = [value for _, value in request.url.params.multi_items()]
+    return {*(value.rpartition(" ")[2] for value in headers), *query}
 
 
 def _safe_text(error: Exception) -> str:

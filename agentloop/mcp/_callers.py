@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import trio
 
 from .._tools.context import ToolContext
+from .._turn.family import current_parent
 from .._values.groups import bare_errors
 
 T = TypeVar("T")
@@ -32,8 +33,9 @@ class Caller:
     def __init__(self, tool_context: ToolContext[Any] | None = None) -> None:
         self.tool_context = tool_context
         self.variables = contextvars.copy_context()
-        # Equal for the calls of one turn, which serve one user.
-        self.turn: object = tool_context.turn_id if tool_context else object()
+        # Equal for the calls of one turn, which serve one user. Two users may pick one `turn_id`.
+        link = current_parent() if tool_context else None
+        self.turn: object = id(link.state) if link else object()
         self.jobs: set[_Job] = set()
         self.has_left = False
 

@@ -49,6 +49,7 @@ class Questions:
             )
         self._elicit = elicit
         self._waiting: list[Caller] = []
+        self._open: list[list[Caller]] = []  # for each open question, the calls it may be for
         self._unclear_until = float("-inf")
 
     def client_options(self) -> dict[str, Any]:
@@ -63,7 +64,8 @@ class Questions:
         try:
             yield
         except trio.Cancelled:
-            if not caller.jobs:  # otherwise its question has come already
+            # If its question has come already, and no other call could get a second, all is clear.
+            if self._waiting != [caller] or not any(caller in each for each in self._open):
                 self._unclear_until = trio.current_time() + _LATE_QUESTION_SECONDS
             raise
         finally:
@@ -85,6 +87,7 @@ class Questions:
             return types.ErrorData(code=types.INVALID_REQUEST, message=_UNCLEAR)
         context = callers[0].tool_context if len(callers) == 1 else None
         question = Elicitation(asked.message, copy.deepcopy(asked.requested_schema), context)
+        self._open.append(callers)
         try:
             answer = await run_for(callers, partial(self._ask, question))
             return _to_result(answer, asked.requested_schema)
@@ -95,6 +98,8 @@ class Questions:
             return types.ErrorData(
                 code=types.INTERNAL_ERROR, message="The client failed to ask the user."
             )
+        finally:
+            self._open.remove(callers)
 
     async def _ask(self, question: Elicitation) -> object:
         assert self._elicit is not None

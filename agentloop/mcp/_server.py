@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import trio
 from mcp import Client, types
@@ -27,11 +27,18 @@ class McpServer(tuple[Tool, ...]):
     `McpError` if the server fails or refuses, and `PaginationError` if a listing passes a cap.
     """
 
-    def __new__(cls, tools: Iterable[Tool], *_: object) -> Self:
-        return super().__new__(cls, tools)
+    def __new__(cls, tools: Iterable[Tool] = (), *connection: object) -> Any:
+        # Code that rebuilds a tuple, such as `dataclasses.asdict`, calls its type with items alone.
+        return super().__new__(cls, tools) if connection else tuple(tools)
 
     def __init__(self, tools: Iterable[Tool], session: Session, call_timeout: float) -> None:
         self._session, self._seconds = session, call_timeout
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # nothing in it can be changed, and a connection cannot be copied
 
     async def list_resources(self) -> list[types.Resource]:
         """The resources, each with its `uri` and `name`. Empty if the server offers none."""

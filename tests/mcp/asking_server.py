@@ -47,6 +47,11 @@ def quote_token() -> str:
     raise MCPError(code=-32000, message=f"{TOKEN} is not enough")
 
 
+@server.tool()
+def refuse(saying: str) -> str:
+    raise MCPError(code=-32000, message=f"{saying} is not enough")
+
+
 server.resource("note://a", name="a")(lambda: "first")
 server.resource("note://logo", name="logo", mime_type="image/png")(lambda: b"png")
 server.resource("size://{size}", name="sized")(lambda size: "x" * int(size))

@@ -1,6 +1,7 @@
 """A stdio server of the older protocol, whose questions do not say which call they are for.
 
 `ask` asks at once. `hold` reports progress, and asks only when the next call arrives.
+`insist` asks again if its question is cancelled. `wait` reports progress, and ends with `insist`.
 """
 
 import json
@@ -8,6 +9,8 @@ import sys
 
 SCHEMA = {"type": "object", "properties": {"size": {"type": "integer", "default": 3}}}
 held = []
+again = {}
+waiting = []
 
 
 def send(**message):
@@ -25,10 +28,18 @@ for message in map(json.loads, sys.stdin):
             about = {"serverInfo": {"name": "old", "version": "1"}, "capabilities": {"tools": {}}}
             send(id=message["id"], result={"protocolVersion": "2025-11-25", **about})
         case {"method": "tools/list"}:
-            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ("ask", "hold")]
+            names = ("ask", "hold", "insist", "wait")
+            tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
             send(id=message["id"], result={"tools": tools})
         case {"method": "tools/call", "params": {"name": "hold"}} if not held:
             held.append(message)
+            progress = {"progressToken": message["id"], "progress": 0}
+            send(method="notifications/progress", params=progress)
+        case {"method": "tools/call", "params": {"name": "insist"}}:
+            again[f"for-{message['id']}"] = message
+            ask(message)
+        case {"method": "tools/call", "params": {"name": "wait"}}:
+            waiting.append(message["id"])
             progress = {"progressToken": message["id"], "progress": 0}
             send(method="notifications/progress", params=progress)
         case {"method": "tools/call"}:
@@ -37,6 +48,10 @@ for message in map(json.loads, sys.stdin):
             ask(message)
         case {"method": _, "id": _}:
             send(id=message["id"], error={"code": -32601, "message": "Method not found"})
+        case {"id": str(question), "result": {"action": "cancel"}} if question in again:
+            ask(again.pop(question))
         case {"id": str(question)}:
+            while waiting:
+                send(id=waiting.pop(), result={"content": []})
             text = json.dumps(message.get("result") or message["error"])
             send(id=int(question[4:]), result={"content": [{"type": "text", "text": text}]})

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import copy
+import dataclasses
 import json
 import logging
 import ssl
@@ -145,19 +147,43 @@ def test_a_stop_reaps_a_question(loop, kind, url):
 
 @pytest.mark.parametrize("is_stopped", [False, True])
 async def test_a_question_that_may_be_another_turns_is_refused(is_stopped):
-    """It reaches no one, even when its own turn has just stopped."""
+    """It reaches no one, even when its own turn has just stopped, or the turns share an id."""
     asked = []
     async with (
         open_mcp(command=OLD_STDIO, elicit=asked.append) as tools,
-        calling(tools, "hold", message="ada's").open_turn("go") as turn,
+        calling(tools, "hold", message="ada's").open_turn("go", turn_id="1") as turn,
     ):
         await read_until(turn, CustomEvent)
         if is_stopped:
             turn.stop()
             await turn.wait()
-        result = await call(tools, "ask", message="bob's")
+        (result,) = tool_results(
+            await calling(tools, "ask", message="bob's").run("go", turn_id="1")
+        )
     assert "cannot tell which call" in result.content[0].text
     assert not asked
+
+
+async def test_a_stopped_calls_second_question_reaches_no_other_turn():
+    """The server misses the stop and asks again, when only another user's call is running."""
+    stuck, asked = Stuck(), []
+
+    async def elicit(question):
+        asked.append(question.context.deps)
+        if len(asked) == 1:
+            await stuck.wait()
+
+    async with (
+        open_mcp(command=OLD_STDIO, elicit=elicit) as tools,
+        calling(tools, "insist", message="ada's").open_turn("go", deps="ada") as ada,
+    ):
+        await stuck.began.wait()
+        async with calling(tools, "wait").open_turn("go", deps="bob") as bob:
+            await read_until(bob, CustomEvent)
+            ada.stop()
+            await bob.wait()
+    assert asked == ["ada"]
+    assert statuses(bob.result) == ["ok"]
 
 
 async def test_one_turns_parallel_questions_are_answered():
@@ -302,6 +328,34 @@ def test_any_auth_object_sees_the_real_url_and_each_refusal(loop, url, caplog):
     run(loop, main)
     assert set(seen) == {(f"{url}?key=hunter2", 401)}
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("place", ["header", "query"])
+async def test_a_renewed_token_is_hidden_though_it_starts_like_the_last(place, url):
+    """One issuer's JWTs all start alike."""
+    token = "eyJhbGciOiJSUzI1NiJ9.first-claims.first-signature"
+
+    def sign(request):
+        if place == "header":
+            request.headers["authorization"] = f"Bearer {token}"
+        else:
+            request.url = request.url.copy_add_param("access_token", token)
+        return request
+
+    async with open_mcp(url=url, auth=httpx2.FunctionAuth(sign)) as tools:
+        token = token.replace("first", "later")
+        said = (await call(tools, "refuse", saying=token)).content[0].text
+    assert said.endswith(": [hidden] is not enough")
+
+
+async def test_the_tools_can_be_copied_as_any_tuple_can():
+    """Programs keep them in settings, which libraries copy and rebuild."""
+    settings = dataclasses.make_dataclass("Settings", ["tools"])
+    async with open_mcp(command=OLD_STDIO) as server:
+        for tools in (copy.copy(server), copy.deepcopy(server)):
+            assert await tools.list_prompts() == []
+        for tools in (dataclasses.asdict(settings(server))["tools"], type(server)(server)):
+            assert [each.name for each in tools] == [each.name for each in server]
 
 
 async def test_bad_options_and_a_rejected_token_are_explained(url):
