@@ -133,7 +133,7 @@ class Session:
         warning = McpError(
             f"The MCP server {self._server.label} lists {which}, which is left out: {why}."
         )
-        self._scrub(warning)
+        scrub(warning, self._server.secrets)
         logger.warning("%s", warning.message)
 
     def _renew(self, expired: Client | None) -> None:
@@ -157,7 +157,7 @@ class Session:
             self._failure = self._error(f"did not list its tools within {seconds:g} s")
             self._failure.code = "mcp_start_timeout"
             self._failure.next_action += " If it is only slow, raise open_mcp(start_timeout=...)."
-        self._scrub(self._failure)
+        scrub(self._failure, self._server.secrets)
         raise self._failure
 
     def close(self) -> None:
@@ -190,7 +190,7 @@ class Session:
                 break
             finally:
                 self._calls_in_flight.value -= 1
-        self._scrub(failure)
+        scrub(failure, self._server.secrets)
         raise failure
 
     async def _usable_client(self) -> Client:
@@ -211,7 +211,7 @@ class Session:
             f"A later call may work. {self._why_not_joined}",
             code="mcp_call_failed",
         )
-        self._scrub(failure)
+        scrub(failure, self._server.secrets)
         raise failure
 
     def _call_error(self, error: BaseException, caller: Caller) -> ToolError:
@@ -234,12 +234,5 @@ class Session:
             f"The MCP server {server.label} {what.rstrip('.')}.{server.last_words()}",
             next_action=server.remedy,
         )
-        self._scrub(error)
+        scrub(error, self._server.secrets)
         return error
-
-    def _scrub(self, error: AgentloopError) -> None:
-        # One issuer's tokens start alike. Given them all, `scrub` would take that start for an
-        # older token's, cut short, and leave the rest of the one that the server quoted.
-        secrets = self._server.secrets
-        scrub(error, [each for each in secrets if each in error.message])
-        scrub(error, secrets)

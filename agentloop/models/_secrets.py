@@ -1,7 +1,7 @@
 """Keeping keys out of errors, whatever a server echoes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._values.errors import AgentloopError
@@ -20,7 +20,7 @@ def scrub(error: AgentloopError, secrets: Iterable[str]) -> None:
 
 def hide(value: Any, secrets: Iterable[str]) -> Any:
     """A copy of text or plain data, with a mark in place of each secret."""
-    return _hide(value, sorted(filter(None, secrets), key=len, reverse=True))
+    return _hide(value, list(filter(None, secrets)))
 
 
 def _hide(value: Any, secrets: list[str]) -> Any:
@@ -29,22 +29,23 @@ def _hide(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, list | tuple):
         return [_hide(item, secrets) for item in value]
     if isinstance(value, str):
-        for secret in secrets:
-            value = _hide_one(value, secret)
+        # All are found before any is hidden, since one issuer's tokens start alike.
+        kept, end = [], 0
+        for start, stop in sorted(span for each in secrets for span in _places_of(each, value)):
+            if start >= end:
+                kept += value[end:start], _MARK
+            end = max(end, stop)
+        return "".join([*kept, value[end:]])
     return value
 
 
-def _hide_one(text: str, secret: str) -> str:
-    if len(secret) < _TELLING_LENGTH:
+def _places_of(secret: str, text: str) -> Iterator[tuple[int, int]]:
+    head = re.escape(secret[:_TELLING_LENGTH])
+    if len(secret) < 8:
         # A placeholder such as "x" must not be cut out of every word, nor "1" out of an address.
-        alone = rf"(?<![^\W_])(?<!\d\.){re.escape(secret)}(?![^\W_]|\.\d)"
-        return re.sub(alone, _MARK, text) if len(secret) < 8 else text.replace(secret, _MARK)
-    head = secret[:_TELLING_LENGTH]
-    kept: list[str] = []
-    while (start := text.find(head)) >= 0:
-        length = len(head)
-        while length < len(secret) and text.startswith(secret[length], start + length):
-            length += 1
-        kept.append(text[:start])
-        text = text[start + length :]
-    return _MARK.join([*kept, text])
+        head = rf"(?<![^\W_])(?<!\d\.){head}(?![^\W_]|\.\d)"
+    for found in re.finditer(head, text):
+        start, end = found.span()
+        while end - start < len(secret) and text.startswith(secret[end - start], end):
+            end += 1
+        yield start, end
