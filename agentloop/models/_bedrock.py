@@ -9,7 +9,7 @@ from urllib.parse import quote
 import attrs
 
 from .._hosts.crossings import either_loop
-from .._values.errors import ConfigError
+from .._values.errors import ConfigError, ModelError
 from .._wire import bedrock
 from .._wire.format import Decoder, Settings
 from .._wire.history_cache import HistoryCache
@@ -19,6 +19,7 @@ from .._wire.schemas import SchemaRules
 from ._endpoint import Endpoint, configured_url, make_endpoint
 from ._http_model import HTTPModel, Signed, require
 from ._protocol import Reply
+from ._streamed import StreamedReply
 
 if TYPE_CHECKING:
     import httpx
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _REGION = r"[a-z]+(?:-[a-z]+)+-\d+"
 _REGION_IN_URL = re.compile(rf"\bbedrock-runtime(?:-fips)?\.({_REGION})\.")
 _REGION_IN_ARN = re.compile(rf"^arn:[^:]+:[^:]+:({_REGION}):")
+_STALE_KEYS = re.compile("security token included in the request is (expired|invalid)")
 _DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}
 
 
@@ -69,6 +71,16 @@ class Bedrock(HTTPModel):
         if not configured_url("bedrock", self.base_url):
             await self._find_region()  # the URL is made from it
         await super().respond(request, reply)
+
+    async def _attempt(self, request: Request, reply: StreamedReply) -> None:
+        try:
+            await super()._attempt(request, reply)
+            return
+        except ModelError as error:
+            if error.kind != "auth" or reply.size or not _STALE_KEYS.search(error.message):
+                raise
+        # Keys in a file do not say when they end, and whatever renews the file may have done so.
+        await super()._attempt(request, reply)
 
     def _known_region(self) -> str:
         if self.region:
@@ -127,7 +139,7 @@ class Bedrock(HTTPModel):
         from ._aws import current_account
 
         account, region = current_account(), await self._find_region()
-        keys = await account.keys.get(self.connect_timeout)
+        keys = await account.keys(region, self.connect_timeout)
         return Signed(*keys.sign(str(url), headers, body, region), lambda: account.discard(keys))
 
     def _schema_rules(self) -> SchemaRules:

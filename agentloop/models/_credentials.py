@@ -5,6 +5,7 @@ import copy
 import inspect
 import logging
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeAlias, TypeVar
 
@@ -78,6 +79,7 @@ class _Refresh(Generic[T]):
     value: T | None = None
     error: AgentloopError | None = None
     is_overdue: bool = False
+    started: float = attrs.field(factory=time.monotonic)  # Trio runs do not share a clock
 
 
 @attrs.define(kw_only=True, repr=False, eq=False)
@@ -108,7 +110,7 @@ class Credential(Generic[T]):
         with self._lock:
             if self._value is not None and self._is_fresh(self._value):
                 return self._value
-            refresh = self._join_or_start()
+            refresh = self._join_or_start(seconds)
             refresh.waiters[done] = trio.lowlevel.current_trio_token()
         try:
             with trio.move_on_after(seconds):
@@ -129,8 +131,11 @@ class Credential(Generic[T]):
             if self._value is refused:
                 self._value = None
 
-    def _join_or_start(self) -> _Refresh[T]:
+    def _join_or_start(self, seconds: float) -> _Refresh[T]:
         running = self._running
+        # Turns with short deadlines all leave before any of them sees that the refresh has hung.
+        if running and time.monotonic() - running[-1].started > seconds:
+            running[-1].is_overdue = True
         if not running or (running[-1].is_overdue and len(running) < _MAX_THREADS):
             refresh = _Refresh[T]()
             threading.Thread(

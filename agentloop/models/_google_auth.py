@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import weakref
 from typing import Any
 
 import attrs
@@ -52,10 +53,19 @@ def default_access() -> Credential[Access]:
 
 @functools.lru_cache(maxsize=1)
 def _default_access(*_variables: str | None) -> Credential[Access]:
-    return access_from(None)
+    return _new_access(None)
+
+
+# An entry holds its credentials, so their id is not reused while it lasts.
+_in_use: weakref.WeakValueDictionary[int, Credential[Access]] = weakref.WeakValueDictionary()
 
 
 def access_from(credentials: object) -> Credential[Access]:
+    """Tokens from these google-auth credentials, shared by the models that were given them."""
+    return _in_use.setdefault(id(credentials), _new_access(credentials))
+
+
+def _new_access(credentials: object) -> Credential[Access]:
     """Tokens from these google-auth credentials, or with `None` from the default ones."""
     last_token = None
 

@@ -12,6 +12,7 @@ import botocore.auth
 import httpx
 import pytest
 import trio
+from botocore.credentials import AssumeRoleCredentialFetcher, RefreshableCredentials
 from botocore.session import Session
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -49,17 +50,19 @@ def server():
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
             made.seen.append((self.path, self.headers, body))
-            self.send_response(200)
+            status, reply = made.answer(self)
+            self.send_response(status)
             self.send_header("content-type", "application/vnd.amazon.eventstream")
-            self.send_header("content-length", str(len(REPLY)))
+            self.send_header("content-length", str(len(reply)))
             self.end_headers()
-            self.wfile.write(REPLY)
+            self.wfile.write(reply)
 
         def log_message(self, *_):
             pass
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as made:
         made.seen, made.url = [], f"http://127.0.0.1:{made.server_port}"
+        made.answer = lambda _: (200, REPLY)
         threading.Thread(target=made.serve_forever, args=[0.01]).start()
         yield made
         made.shutdown()
@@ -184,6 +187,108 @@ async def test_a_credential_process_runs_once_for_many_turns(expires, tmp_path):
     assert before == 1 or expires
     await sent(region="us-east-1")
     assert len(runs.read_text()) == before + expires
+
+
+async def test_keys_that_were_renewed_in_their_file_fail_no_turn(server, tmp_path):
+    """Keys that are still refused cost one more request, and no more."""
+    profile = "[default]\naws_access_key_id = {}\naws_secret_access_key = secret\n"
+    expired = 403, b'{"message": "The security token included in the request is expired"}'
+    agent = Agent(Bedrock(NAME, region="us-east-1", base_url=server.url, retry=Retry(attempts=1)))
+    (tmp_path / "credentials").write_text(profile.format("OLD"))
+    await agent.run("go")
+    (tmp_path / "credentials").write_text(profile.format("NEW"))
+    server.answer = lambda asked: expired if "=OLD/" in str(asked.headers) else (200, REPLY)
+    assert (await agent.run("go")).text == "Done."
+    server.answer = lambda _: expired
+    with pytest.raises(ModelError, match="expired"):
+        await agent.run("go")
+    assert len(server.seen) == 5
+
+
+async def test_keys_are_made_fit_for_a_header(keys, server, monkeypatch):
+    """A file's last line break is dropped, and what cannot be sent is named but not quoted."""
+    agent = Agent(Bedrock(NAME, region="us-east-1", base_url=server.url, retry=Retry(attempts=1)))
+    monkeypatch.setenv("AWS_SESSION_TOKEN", f"{TOKEN}\n")
+    await agent.run("go")
+    assert server.seen[0][1]["x-amz-security-token"] == TOKEN
+    monkeypatch.setenv("AWS_SESSION_TOKEN", f"{TOKEN}é")
+    with pytest.raises(ConfigError, match="AWS session token") as caught:
+        await agent.run("go")
+    assert TOKEN not in repr(caught.value)
+
+
+@pytest.fixture
+def role(server, tmp_path, monkeypatch):
+    """An agent whose profile assumes a role. `server.issue` answers as STS."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", f"{server.url}/sts")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    (tmp_path / "config").write_text(
+        "[default]\nrole_arn = arn:aws:iam::123456789012:role/agent\nsource_profile = own\n"
+        f"[profile own]\naws_access_key_id = OLD\naws_secret_access_key = {SECRET}\n"
+    )
+    server.answer = lambda asked: server.issue(asked) if "/sts" in asked.path else (200, REPLY)
+    return Agent(Bedrock(NAME, region="eu-west-3", base_url=server.url, retry=Retry(attempts=1)))
+
+
+def granted(year):
+    return 200, (
+        "<AssumeRoleResponse><AssumeRoleResult><Credentials><AccessKeyId>ROLE</AccessKeyId>"
+        f"<SecretAccessKey>{SECRET}</SecretAccessKey><SessionToken>{TOKEN}</SessionToken>"
+        f"<Expiration>{year}-01-01T00:00:00Z</Expiration>"
+        "</Credentials></AssumeRoleResult></AssumeRoleResponse>"
+    ).encode()
+
+
+def refused(status, code):
+    error = f"<Error><Code>{code}</Code><Message>{TOKEN}</Message></Error>"
+    return status, f"<ErrorResponse>{error}</ErrorResponse>".encode()
+
+
+async def test_a_role_is_assumed_with_only_the_models_region(role, server, caplog):
+    """No log shows the keys that STS gave."""
+    caplog.set_level(logging.DEBUG)
+    server.issue = lambda _: granted(2999)
+    await role.run("go")
+    assert "=ROLE/" in server.seen[1][1]["authorization"]
+    assert TOKEN not in caplog.text
+    assert SECRET not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "kind"),
+    [(403, "AccessDenied", "auth"), (400, "Throttling", "server"), (503, "Unavailable", "server")],
+)
+async def test_an_issuers_refusal_gives_its_code_alone(role, server, status, code, kind):
+    """What may pass by itself has a kind that is tried again."""
+    server.issue = lambda _: refused(status, code)
+    with pytest.raises(ModelError, match=code) as caught:
+        await role.run("go")
+    assert (caught.value.kind, TOKEN in repr(caught.value)) == (kind, False)
+
+
+async def test_an_issuer_that_is_down_is_a_network_error(role, monkeypatch):
+    """So it is tried again, and nobody is told to sign in."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", "http://127.0.0.1:1")
+    with pytest.raises(ModelError) as caught:
+        await role.run("go")
+    assert caught.value.kind == "network"
+
+
+async def test_a_new_sign_in_mends_a_role_that_cannot_be_renewed(
+    role, server, tmp_path, monkeypatch
+):
+    """The keys that assumed the role may no longer, and the file now holds others."""
+    server.issue = lambda _: granted(2999)
+    await role.run("go")
+    monkeypatch.setattr(RefreshableCredentials, "refresh_needed", lambda *_: True)
+    monkeypatch.setattr(AssumeRoleCredentialFetcher, "_is_expired", lambda *_: True)
+    server.issue = lambda asked: (
+        refused(403, "AccessDenied") if "=OLD/" in str(asked.headers) else granted(2999)
+    )
+    with pytest.raises(ModelError, match="AccessDenied"):
+        await role.run("go")
+    (tmp_path / "config").write_text((tmp_path / "config").read_text().replace("OLD", "NEW"))
+    assert (await role.run("go")).text == "Done."
 
 
 async def test_the_listed_price_is_awss(server):

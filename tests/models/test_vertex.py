@@ -4,8 +4,10 @@ import asyncio
 import logging
 import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -219,6 +221,27 @@ async def test_a_refresh_that_hangs_is_given_up_and_replaced(cloud, mock_clock):
             assert await trio.to_thread.run_sync(cloud.asked.wait, 10)
             mock_clock.jump(30)
     assert len(cloud.grants) == 2
+
+
+async def test_a_hung_refresh_is_replaced_though_no_turn_waited_it_out(cloud, monkeypatch):
+    """Turns with short deadlines would otherwise all join it, for good."""
+    cloud.may_issue.clear()
+    for _ in range(2):
+        cloud.asked.clear()
+        async with Agent(f"vertex:{GEMINI}").open_turn("Hi") as turn:
+            assert await trio.to_thread.run_sync(cloud.asked.wait, 5)
+            turn.stop()
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 31)
+        monkeypatch.setattr("agentloop.models._credentials.time", later)
+    assert len(cloud.grants) == 2
+
+
+async def test_models_with_the_same_credentials_share_a_token(cloud):
+    """A server may make a model for each request."""
+    account = service_account.Credentials.from_service_account_file(cloud.key_file)
+    for model in [Vertex(name, credentials=account) for name in (GEMINI, CLAUDE, GEMINI)]:
+        await Agent(model).run("Hi")
+    assert tokens(cloud) == ["1"] * 3
 
 
 async def test_a_token_near_its_end_is_renewed(cloud):
