@@ -15,7 +15,8 @@ SERVICE = "--store URL, --grace SECONDS, --temporal HOST:PORT, --task-queue NAME
 FLAGS = {
     "run": f"{AGENT}, --encoding NAME, --json",
     "chat": f"{AGENT}, --encoding NAME",
-    "serve": f"{SERVICE}, --port N, --host HOST, --token-env NAME, --allow-origin ORIGIN",
+    "serve": f"{SERVICE}, --port N, --host HOST, --token-env NAME, --allow-origin ORIGIN, "
+    "--allow-edits",
     "worker": f"{SERVICE}, --deps module:function, --max-turns N",
     "history": "--store URL, --limit N, --page-size N, --cursor CURSOR, --json",
     "show": "--store URL",
@@ -23,6 +24,8 @@ FLAGS = {
 }
 ROUTES = {
     "/": "POST",
+    "/threads": "GET",
+    "/threads/t/turn": "GET",
     "/threads/t/events": "GET",
     "/threads/t/messages": "GET",
     "/threads/t/stop": "POST",
@@ -74,7 +77,10 @@ async def test_the_routes_and_their_fields(tmp_path):
             assert response.headers["allow"] == method
             assert (await client.request(method, path, json=say())).status_code == 200
         assert response.json()["error"].keys() == {"code", "message", "nextAction"}
-        assert await history(client, params={"cursor": "0", "limit": "1"}) == {
+        page = await history(client, params={"cursor": "0", "limit": "1"})
+        assert page.pop("version")
+        assert page == {
+            "endings": [],
             "messages": [{"id": "m1", "role": "user", "content": "Hi"}],
             "nextCursor": "1",
             "turn": {
@@ -84,5 +90,7 @@ async def test_the_routes_and_their_fields(tmp_path):
                 "pendingToolCallIds": [],
                 "lastEventId": None,
                 "error": None,
+                "isResuming": False,
+                "isStopping": False,
             },
         }
