@@ -60,12 +60,10 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
     borrowed = Borrowed(deps, next((each.borrowed.pool for each in ancestors()), None))
     outbox = Outbox(turn_id, plan.limits.event_buffer, progress.step, start.last_seq)
     outbox.set_tap(parent if is_in_tool else None)
-    lifecycle = Lifecycle(
-        turn_id, outbox, lambda: [each.lifecycle for each in ancestors()], borrowed.note_change
-    )
-    budget = Budget(
-        plan.limits, progress, lambda: [each.budget for each in ancestors()], lifecycle.fail
-    )
+    lifecycles = tuple if parent is None else lambda: [each.lifecycle for each in ancestors()]
+    budgets = tuple if parent is None else lambda: [each.budget for each in ancestors()]
+    lifecycle = Lifecycle(turn_id, outbox, lifecycles, borrowed.note_change)
+    budget = Budget(plan.limits, progress, budgets, lifecycle.fail)
     # A model hook's own turn, such as a summary, may go one deeper than a sub-agent.
     budget.check_depth(extra=parent is not None and not is_in_tool)
     state = TurnState(

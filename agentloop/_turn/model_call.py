@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 import attrs
 import trio
@@ -58,7 +58,7 @@ class ModelCall:
 
     async def ask(self, instructions: str) -> AssistantMessage:
         plan, state = self._step.plan, self._state
-        request = Request(
+        self._request = Request(
             messages=state.transcript.to_send(),
             instructions=instructions,
             tools=self._step.specs,
@@ -66,11 +66,8 @@ class ModelCall:
             step=self._step.number,
             limits=state.limits,
         )
-        attempt = functools.partial(self._attempt, request)
-        prepare_retry = functools.partial(self._prepare_retry, request)
-        ask = functools.partial(with_retries, candidates_of(plan.model), attempt, prepare_retry)
         try:
-            message = await (ask() if self._gate is None else self._guard(self._gate, ask))
+            message = await (self._ask_models() if self._gate is None else self._guard(self._gate))
         except BaseException:
             self._keep_partial_reply()
             raise
@@ -80,10 +77,12 @@ class ModelCall:
         self._step.note_reply(self._offered)
         return message
 
-    async def _guard(
-        self, gate: Gate, ask: Callable[[], Awaitable[AssistantMessage]]
-    ) -> AssistantMessage:
-        message = await gate.beside_prompt_checks(ask)
+    def _ask_models(self) -> Awaitable[AssistantMessage]:
+        models = candidates_of(self._step.plan.model)
+        return with_retries(models, self._attempt, self._prepare_retry)
+
+    async def _guard(self, gate: Gate) -> AssistantMessage:
+        message = await gate.beside_prompt_checks(self._ask_models)
         if gate.holds_whole_reply:
             model = self._step.plan.model
             self._shown = None
@@ -99,9 +98,9 @@ class ModelCall:
             if partial := reply.to_partial_message(model_name):
                 self._state.transcript.add_reply(partial)
 
-    def _attempt(self, request: Request, model: Model) -> Awaitable[AssistantMessage]:
+    def _attempt(self, model: Model) -> Awaitable[AssistantMessage]:
         call = self._call_through_hooks if self._step.plan.model_hooks else self._call
-        return call(model, self._corrected or request)
+        return call(model, self._corrected or self._request)
 
     async def _call_through_hooks(self, model: Model, request: Request) -> AssistantMessage:
         hooks = self._step.plan.model_hooks
@@ -166,7 +165,7 @@ class ModelCall:
             if (cost := reply.usage.cost) is None and pricing is not None:
                 cost = pricing(reply.usage)
             spent = as_one_request(reply.usage, model.name, cost)
-            self.usage += spent
+            self.usage = self.usage + spent if self.usage.requests else spent
             state.budget.spend(spent)
         await reply.send_unsent()
         return message
@@ -221,8 +220,8 @@ class ModelCall:
         self._shown = reply, model.name
         return reply
 
-    async def _prepare_retry(self, asked: Request, _: int, delay: float, error: ModelError) -> None:
-        self._corrected = with_correction(asked, error) or self._corrected
+    async def _prepare_retry(self, _: int, delay: float, error: ModelError) -> None:
+        self._corrected = with_correction(self._request, error) or self._corrected
         await self._discard_shown_reply(delay, describe_error(error))
 
     async def _discard_shown_reply(self, delay: float, error: ErrorInfo) -> None:

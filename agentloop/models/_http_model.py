@@ -22,6 +22,7 @@ from .._values.messages import UserMessage
 from .._wire.fitting import fit_request
 from .._wire.format import Decoder, Settings
 from .._wire.history_cache import HistoryCache
+from .._wire.media_filter import Attachments, MediaMemory
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
@@ -43,7 +44,6 @@ from ._endpoint import (
     split_url,
 )
 from ._line import NotesOwnRequests, Place
-from ._media import send_what_it_takes
 from ._prices import Price, require_price
 from ._protocol import Reply
 from ._retry import Retry
@@ -181,19 +181,33 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
         try:
             load_httpx()
-            endpoint, _ = self._locate(provider_of(self))
-            await send_what_it_takes(
-                self._attempt,
-                request,
-                as_streamed(reply),
-                wire_format=self._format,
-                vendor=endpoint.vendor,
-                model=(self._format, endpoint.root, self.name),
-            )
+            streamed = as_streamed(reply)
+            memory = streamed.history_cache.media if streamed.history_cache else MediaMemory()
+            if (attachments := memory.attachments(request.messages)) is None:
+                await self._attempt(request, streamed)
+            else:
+                await self._attempt_with_media(request, streamed, attachments, memory)
         except (OSError, ImportError, ConfigError) as error:  # modules and certificates are files
             if (explained := out_of_descriptors(error)) is None:
                 raise
             raise explained from None
+
+    async def _attempt_with_media(
+        self, request: Request, reply: StreamedReply, attachments: Attachments, memory: MediaMemory
+    ) -> None:
+        from ._media import send_what_it_takes  # most programs never need it
+
+        endpoint, _ = self._locate(provider_of(self))
+        await send_what_it_takes(
+            self._attempt,
+            request,
+            reply,
+            attachments,
+            memory,
+            wire_format=self._format,
+            vendor=endpoint.vendor,
+            model=(self._format, endpoint.root, self.name),
+        )
 
     async def _attempt(self, request: Request, reply: StreamedReply) -> None:
         provider = provider_of(self)

@@ -17,6 +17,8 @@ async def send_what_it_takes(
     send: Callable[[Request, StreamedReply], Awaitable[None]],
     request: Request,
     reply: StreamedReply,
+    attachments: Attachments,
+    memory: MediaMemory,
     *,
     wire_format: str,
     vendor: str,
@@ -26,10 +28,6 @@ async def send_what_it_takes(
 
     `model` is the key under which the turn remembers what worked.
     """
-    memory = reply.history_cache.media if reply.history_cache else MediaMemory()
-    if (attachments := memory.attachments(request.messages)) is None:
-        await send(request, reply)
-        return
     by_vendor = FORESEEN[wire_format]
     foreseen = by_vendor.get(vendor, by_vendor[""])
     attachments.require_carried(foreseen)
