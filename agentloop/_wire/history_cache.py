@@ -24,7 +24,7 @@ from .._values.messages import (
     ToolResultMessage,
     parse_arguments,
 )
-from .media_filter import MediaMemory
+from .media_memory import MediaMemory
 from .think_tags import as_written
 
 ANY_ID = re.compile(r".+")

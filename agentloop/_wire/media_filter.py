@@ -11,11 +11,10 @@ from .._values.messages import (
     Message,
     TextPart,
     ToolResultMessage,
-    UserMessage,
 )
-from .media import is_image, is_text_file
+from .media import is_image
 from .media_rules import MediaRules
-from .media_sniffing import Sniffed, sniff
+from .media_sniffing import Sniffed
 
 Place = tuple[int, int]  # of a message in the history, and of a part in that message
 
@@ -109,40 +108,3 @@ def _fault_of(item: Sniffed, rules: MediaRules) -> str | None:
     if is_picture and item.size > rules.max_image_bytes:
         return f"{len(part.data):,} bytes is too large for this model"
     return "the provider refused a request that held it" if part in rules.refused else None
-
-
-class MediaMemory:
-    """What one turn knows of its images and files. Each message is looked at once.
-
-    Attributes:
-        learned: The rules that got a request through after a refusal, by model.
-        reported: What the caller has been told of.
-    """
-
-    def __init__(self) -> None:
-        self.learned: dict[object, MediaRules] = {}
-        self.reported: set[object] = set()
-        self._seen: tuple[Message, ...] = ()
-        self._found: dict[Place, Sniffed] = {}
-
-    def attachments(self, messages: tuple[Message, ...]) -> Attachments | None:
-        if messages[: len(self._seen)] != self._seen:  # a hook has edited the history
-            self._seen, self._found = (), {}
-        for index in range(len(self._seen), len(messages)):
-            if not isinstance(message := messages[index], AssistantMessage):
-                for position, part in enumerate(message.content):
-                    if not (isinstance(part, TextPart) or is_text_file(part)):
-                        self._found[index, position] = sniff(part)
-        self._seen = messages
-        if not self._found:
-            return None
-        return Attachments(messages, dict(reversed(self._found.items())), _open_prompt(messages))
-
-
-def _open_prompt(messages: tuple[Message, ...]) -> int | None:
-    for index in reversed(range(len(messages))):
-        if not isinstance(message := messages[index], UserMessage):
-            break
-        if message.source == "prompt":
-            return index if message.client_id is None else None
-    return None

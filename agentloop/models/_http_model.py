@@ -22,7 +22,7 @@ from .._values.messages import UserMessage
 from .._wire.fitting import fit_request
 from .._wire.format import Decoder, Settings
 from .._wire.history_cache import HistoryCache
-from .._wire.media_filter import Attachments, MediaMemory
+from .._wire.media_memory import MediaMemory
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
@@ -53,6 +53,8 @@ from ._streamed import StreamedReply, as_streamed
 
 if TYPE_CHECKING:
     import httpx
+
+    from .._wire.media_filter import Attachments
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOOL_CHOICES = '"auto", "none", "required" or the name of one of the agent\'s tools'
@@ -193,7 +195,11 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             raise explained from None
 
     async def _attempt_with_media(
-        self, request: Request, reply: StreamedReply, attachments: Attachments, memory: MediaMemory
+        self,
+        request: Request,
+        reply: StreamedReply,
+        attachments: "Attachments",
+        memory: MediaMemory,
     ) -> None:
         from ._media import send_what_it_takes  # most programs never need it
 

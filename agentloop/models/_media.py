@@ -4,7 +4,8 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from .._values.errors import ModelError
 from .._values.log import logger
-from .._wire.media_filter import Attachments, MediaMemory, Place, describe
+from .._wire.media_filter import Attachments, Place, describe
+from .._wire.media_memory import MediaMemory
 from .._wire.media_refusals import complaint_in, guesses
 from .._wire.media_rules import FORESEEN, LIKELY, MediaRules
 from .._wire.request import Request

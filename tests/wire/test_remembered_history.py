@@ -9,7 +9,7 @@ import trio
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
-from agentloop import TextPart
+from agentloop import AssistantMessage, TextPart, ToolCall, ToolResultMessage, UserMessage
 from agentloop._wire.history_cache import HistoryCache
 from agentloop.models import Request, Retry
 from agentloop.models._streamed import StreamedReply
@@ -104,3 +104,40 @@ async def compare(format, plans, steps):
 def test_requests_match_those_encoded_afresh(format, plans, steps):
     """Byte for byte, as the history grows, is edited or trimmed, and the model changes."""
     trio.run(compare, format, plans, steps)
+
+
+@pytest.mark.parametrize("target", TARGETS[:-1], ids="-".join)
+def test_a_step_encodes_only_what_is_new(target):
+    """Once a round is over, its messages are not read again."""
+    reads = []
+
+    class Result(ToolResultMessage):
+        def __getattribute__(self, name):
+            reads.append(name)
+            return super().__getattribute__(name)
+
+    async def main():
+        history, cache, counts = [UserMessage("Go.")], HistoryCache(), []
+        for step in range(8):
+            reply = AssistantMessage([ToolCall(f"call0000{step}", "look")])
+            history += [reply, Result(f"call0000{step}", "look", "Seen.")]
+            reads.clear()
+            await body_sent(target, Request(messages=history), cache)
+            counts.append(len(reads))
+        assert counts[-1] == counts[2] > 0
+
+    trio.run(main)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids="-".join)
+def test_half_a_surrogate_pair_is_mended_beside_encoded_rounds(target):
+    """Mending takes another way through the encoder, which must cope with the kept bytes."""
+    history = [UserMessage("Go.")]
+    for call_id in ("call00001", "call00002"):
+        reply = AssistantMessage([ToolCall(call_id, "look")])
+        history += [reply, ToolResultMessage(call_id, "look", "Seen.")]
+    broken, mended = (
+        trio.run(body_sent, target, Request(messages=history, instructions=text))
+        for text in ("Be \ud83d", "Be \ufffd")
+    )
+    assert broken == mended

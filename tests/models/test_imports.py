@@ -1,0 +1,29 @@
+"""A request loads only what it needs, and leaves the rest within reach."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import sys
+from agentloop import Agent, Limits, PayloadTooLargeError
+from agentloop.models import OpenAIChat
+
+model = OpenAIChat("m", base_url="http://127.0.0.1:1/v1")
+try:
+    Agent(model, limits=Limits(max_request_bytes=10)).run_sync("Hello.")
+except PayloadTooLargeError:
+    pass  # it was encoded, and never sent
+print(*sys.modules)
+
+import httpx
+from httpx._main import main
+assert httpx.main is main and not hasattr(httpx, "nothing")
+"""
+
+
+def test_a_request_loads_no_other_format_nor_the_command_of_httpx():
+    """`httpx.main` is still the real command for whoever asks."""
+    loaded = set(subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split())
+    unused = ["anthropic", "bedrock", "gemini", "responses", "media_filter"]
+    assert {"httpx", "agentloop._wire.chat"} <= loaded
+    assert not loaded & {"click", "rich", "pygments", *(f"agentloop._wire.{x}" for x in unused)}
