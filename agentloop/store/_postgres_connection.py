@@ -6,13 +6,15 @@ would keep its locks.
 """
 
 import contextlib
+import math
 import re
 import socket
-import threading
+import time
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from .._values.errors import ConfigError, StoreError
@@ -53,6 +55,35 @@ def parse_url(url: str) -> dict[str, Any]:
     )
 
 
+class _Impatient(psycopg.Connection[Any]):
+    """Cuts its own socket when a round trip takes longer than `answer_seconds`.
+
+    A server that hangs keeps none of its own timeouts, while its kernel answers keepalives.
+    """
+
+    answer_seconds = 10.0
+
+    def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
+        return super().wait(self._within_deadline(gen), *args, **kwargs)
+
+    def _within_deadline(self, exchange: PQGen[T]) -> PQGen[T]:
+        # psycopg resumes this ten times a second even if the server is silent, to allow Ctrl-C.
+        deadline = time.monotonic() + self.answer_seconds
+        try:
+            awaited = next(exchange)
+            while True:
+                awaited = exchange.send((yield awaited))
+                if time.monotonic() >= deadline:
+                    self._cut()
+        except StopIteration as end:
+            return cast(T, end.value)
+
+    def _cut(self) -> None:
+        """libpq then reports a lost connection, as it does for any other cut."""
+        with contextlib.suppress(OSError), socket.socket(fileno=socket.dup(self.fileno())) as sock:
+            sock.shutdown(socket.SHUT_RDWR)
+
+
 class PostgresConnection:
     """Holds writes back until the next read or the commit.
 
@@ -71,9 +102,8 @@ class PostgresConnection:
         self._unsent: list[str] = []
         self._clock = "clock_timestamp()"
         self._now: float | None = None
-        self._answer_seconds = 10.0
         with contextlib.ExitStack() as opened:
-            self._raw = psycopg.connect(autocommit=True, prepare_threshold=None, **parameters)
+            self._raw = _Impatient.connect(autocommit=True, prepare_threshold=None, **parameters)
             opened.callback(self._raw.close)
             self.socket = opened.enter_context(socket.socket(fileno=socket.dup(self._raw.fileno())))
             self._require_utf8()
@@ -147,24 +177,13 @@ class PostgresConnection:
     def _send(self, last: str) -> list[list[Any]]:
         """Make one round trip, and give the rows of each statement."""
         script, self._unsent = ";\n".join([*self._unsent, last]), []
-        # A server that hangs keeps none of its own timeouts, while its kernel answers keepalives.
-        watchdog = threading.Timer(self._answer_seconds, self._cut)
-        watchdog.start()
-        try:
-            with psycopg.ClientCursor(self._raw) as cursor:
-                cursor.execute(script.encode())
-                results = []
-                while True:
-                    results.append(cursor.fetchall() if cursor.description else [])
-                    if not cursor.nextset():
-                        return results
-        finally:
-            watchdog.cancel()
-            watchdog.join()
-
-    def _cut(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+        with psycopg.ClientCursor(self._raw) as cursor:
+            cursor.execute(script.encode())
+            results = []
+            while True:
+                results.append(cursor.fetchall() if cursor.description else [])
+                if not cursor.nextset():
+                    return results
 
     def _require_utf8(self) -> None:
         if (encoding := self._raw.info.parameter_status("server_encoding")) != "UTF8":
@@ -183,6 +202,6 @@ class PostgresConnection:
         [(milliseconds,)] = self.execute(
             "SELECT setting::int FROM pg_settings WHERE name = 'statement_timeout'"
         )
-        self._answer_seconds = (
-            milliseconds / 1000 + _ANSWER_MARGIN_SECONDS if milliseconds else threading.TIMEOUT_MAX
+        self._raw.answer_seconds = (
+            milliseconds / 1000 + _ANSWER_MARGIN_SECONDS if milliseconds else math.inf
         )
