@@ -8,7 +8,7 @@ import pytest
 
 from tests.bench import peers
 from tests.bench.report import Report
-from tests.bench.running import DRIVERS, Command, Runner
+from tests.bench.running import DRIVERS, VARIANTS, Command, Runner
 
 REPORT = pytest.StashKey[Report]()
 
@@ -16,6 +16,7 @@ REPORT = pytest.StashKey[Report]()
 def pytest_addoption(parser):
     group = parser.getgroup("bench")
     group.addoption("--peers", default=",".join(peers.PEERS), help="default: %(default)s")
+    group.addoption("--no-floor", action="store_true", help="leave out the featureless loop")
     group.addoption("--repeat", type=int, default=5, help="runs behind each median (default: 5)")
     group.addoption("--shrink", type=int, default=1, help="divide every size by this, for a trial")
 
@@ -26,6 +27,19 @@ def pytest_configure(config):
     if min(config.option.repeat, config.option.shrink) < 1:
         raise pytest.UsageError("--repeat and --shrink must be at least 1.")
     config.stash[REPORT] = Report(config.option.repeat, config.option.shrink)
+
+
+def need_of(item):
+    return item.callspec.params.get("need") if hasattr(item, "callspec") else None
+
+
+def pytest_collection_modifyitems(items):
+    """A workload's tests run together, so that an interrupted run reports all that it measured."""
+    groups = {}
+    for item in items:
+        need = need_of(item)
+        groups.setdefault(need.workload if need else item, []).append(item)
+    items[:] = [item for group in groups.values() for item in group]
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -54,24 +68,38 @@ def runner(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def side_by_side(pytestconfig, runner, report, outside_environment, tmp_path_factory):
-    """Gives a workload's runs by library. Two tests of one workload share them."""
-    # Like each peer, agentloop is installed alone: httpx imports click and h2 if it finds them.
-    project = ["--reinstall-package", "trio-agentloop", pytestconfig.rootpath]
-    own = peers.make_environment(tmp_path_factory.mktemp("own"), project, outside_environment)
-    libraries = {"agentloop": ("with_agentloop", own), "Floor": ("with_floor", own)}
-    for name in pytestconfig.option.peers.split(","):
-        python = peers.install(name, outside_environment)
-        report.peer_versions.append(peers.installed_version(name, python))
-        for label, driver in peers.PEERS[name].drivers.items():
-            libraries[label] = driver, python
+def own_python(pytestconfig, outside_environment):
+    return peers.install_agentloop(pytestconfig.rootpath, outside_environment)
+
+
+@pytest.fixture(scope="session")
+def side_by_side(request, runner, report, own_python, outside_environment):
+    """Gives the runs that a `Need` asks for, by label.
+
+    All that the selected tests need of one workload is run once, in turns, and shared among them.
+    """
+    option = request.config.option
+    selected = [need for need in map(need_of, request.session.items) if need]
+    others = {}
+    if any(need.peers for need in selected):
+        if not option.no_floor:
+            others["Floor"] = "with_floor", own_python
+        for name in option.peers.split(","):
+            python = peers.install(name, outside_environment)
+            report.peer_versions.append(peers.installed_version(name, python))
+            for label, driver in peers.PEERS[name].drivers.items():
+                others[label] = driver, python
 
     @functools.cache
     def measure(workload):
+        needs = [need for need in selected if need.workload == workload]
         commands = {
-            label: Command(driver, (workload,), python)
-            for label, (driver, python) in libraries.items()
+            variant: Command("with_agentloop", (workload, *VARIANTS[variant]), own_python)
+            for variant in ("agentloop", *(need.variant for need in needs))
         }
+        if any(need.peers for need in needs):
+            for label, (driver, python) in others.items():
+                commands[label] = Command(driver, (workload,), python)
         if workload == "cold":
             # This run is not counted. It writes the bytecode of all that the later ones import.
             for label, command in commands.items():
@@ -79,4 +107,8 @@ def side_by_side(pytestconfig, runner, report, outside_environment, tmp_path_fac
                 assert not uncompiled, f"{label} cannot save its bytecode. Make it writable."
         return runner.interleave(commands)
 
-    return measure
+    def runs_for(need):
+        labels = ("agentloop", need.variant, *(others if need.peers else ()))
+        return {label: measure(need.workload)[label] for label in labels}
+
+    return runs_for

@@ -1,4 +1,4 @@
-"""The other libraries, each in an environment of its own that later runs use again."""
+"""The libraries, each in an environment of its own that later runs use again."""
 
 import shutil
 import subprocess
@@ -31,23 +31,35 @@ PEERS = {
 
 def install(name, environment):
     """Gives the peer's Python, having installed its newest release if there was none."""
-    folder = ENVIRONMENTS / name
-    if not (folder / "ready").exists():
-        make_environment(folder, PEERS[name].requirements, environment)
-        (folder / "ready").touch()
+    return prepare(ENVIRONMENTS / name, PEERS[name].requirements, environment) / "bin" / "python"
+
+
+def install_agentloop(checkout, environment):
+    """Gives a Python with the checkout as it is now. Only its dependencies are kept from before."""
+    # These extras slow `cold`: httpx imports click and h2 if it finds them.
+    project = f"{checkout}[mcp,asgi]"
+    folder = prepare(ENVIRONMENTS / "agentloop", [project], environment)
+    pip_install(folder, ["--reinstall-package", "trio-agentloop", project], environment)
     return folder / "bin" / "python"
 
 
-def make_environment(folder, requirements, environment):
+def prepare(folder, requirements, environment):
+    if not (folder / "ready").exists():
+        run_uv(["venv", "--clear", "--python", sys.executable, folder], environment)
+        pip_install(folder, requirements, environment)
+        (folder / "ready").touch()
+    return folder
+
+
+def pip_install(folder, requirements, environment):
+    run_uv(["pip", "install", "--compile-bytecode", "--python", folder, *requirements], environment)
+
+
+def run_uv(arguments, environment):
     uv = shutil.which("uv", path=Path(sys.executable).parent) or shutil.which("uv")
     if not uv:
         pytest.fail("Making the environments needs uv. Run `nox -s bench`.", pytrace=False)
-    for arguments in (
-        ["venv", "--clear", "--python", sys.executable, folder],
-        ["pip", "install", "--compile-bytecode", "--python", folder, *requirements],
-    ):
-        subprocess.run([uv, "--quiet", *arguments], check=True, env=environment, timeout=900)
-    return folder / "bin" / "python"
+    subprocess.run([uv, "--quiet", *arguments], check=True, env=environment, timeout=900)
 
 
 def installed_version(name, python):

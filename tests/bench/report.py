@@ -7,6 +7,8 @@ import textwrap
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 
 def describe_machine():
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
@@ -33,6 +35,12 @@ class Report:
     def add(self, title, row):
         """Adds a row, a dict by column heading, to the table of that title."""
         self.tables.setdefault(title, []).append(row)
+
+    def judge(self, is_met, miss):
+        """Fails the test if its target is missed. A trial's figures can neither meet nor miss."""
+        if self.shrink > 1:
+            pytest.skip("The counts were right. A trial has no targets.")
+        assert is_met, miss
 
     def lines(self):
         if self.shrink > 1:

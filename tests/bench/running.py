@@ -5,23 +5,34 @@ import os
 import platform
 import statistics
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 DRIVERS = Path(__file__).parent / "drivers"
-# Either would make some library compile its source at every import.
-CLEARED = ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
+# The first two would make some library compile its source at every import. The last would put
+# other code before what an environment has installed.
+CLEARED = ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "PYTHONPATH")
+# The ways to run agentloop, with the driver's options for each.
+VARIANTS = {
+    "agentloop": (),
+    "asyncio": ("--host=asyncio",),
+    "SQLite": ("--store",),
+    **{name: (f"--format={name}",) for name in ("OpenAIResponses", "Anthropic", "Gemini")},
+}
 
 
 class Command(NamedTuple):
     driver: str
     arguments: tuple[str, ...]
-    python: str | Path = sys.executable
+    python: Path
 
 
-def ours(*arguments):
-    return Command("with_agentloop", arguments)
+class Need(NamedTuple):
+    """The runs that one test reads: of plain agentloop, of `variant`, and perhaps of the peers."""
+
+    workload: str
+    variant: str = "agentloop"
+    peers: bool = False
 
 
 class Runner:

@@ -4,18 +4,23 @@ import statistics
 
 import pytest
 
-from tests.bench.running import Command, medians, ours
+from tests.bench.running import VARIANTS, Command, Need, medians
 
 # What each is, and the least that the best peer's CPU time divided by ours may be.
 WORKLOADS = {
-    "burst": ("20,000 deltas", 3.5),
-    "steps50": ("50 steps", 5),
-    "steps200": ("200 steps", 7),
-    "wide200": ("200 parallel tools", 3.5),
-    "many500": ("500 turns at once", 3.5),
-    "cold": ("import and first turn", 3),
-    "paced": ("one slow stream", None),
+    "burst": ("20,000 deltas", 10),
+    "steps50": ("50 steps", 8),
+    "steps200": ("200 steps", 10),
+    "wide200": ("200 parallel tools", 7),
+    "many500": ("500 turns at once", 6),
+    "cold": ("import and first turn", 4),
+    "paced": ("one slow stream", 2.5),
+    "long100": ("100 steps, 30 tools, 8 KB results", 5),
+    "tls500": ("500 turns at once over TLS", 5),
 }
+FROM_ASYNCIO = ["burst", "steps50", "steps200", "wide200", "many500", "cold"]
+ASYNCIO_SHARE_OF_TARGET = 0.6
+MAX_KIB_PER_TURN = 45
 FLOODS = {
     "quiet": "None: a slow stream",
     "deltas": "A burst of 20,000 deltas",
@@ -23,72 +28,100 @@ FLOODS = {
 }
 
 
-def compare(report, title, label, figures, target):
-    """Reports the best peer's figure divided by ours, and holds it to `target`."""
-    best = min(value for name, value in figures.items() if name not in ("agentloop", "Floor"))
-    ratio = best / figures["agentloop"]
-    verdict = {"Best peer / ours": f"{ratio:.2f}x", "Target": f"≥ {target}x" if target else "none"}
-    report.add(title, {"Workload": label, **figures, **verdict})
-    if target:
-        assert ratio >= target, f"{label}: {ratio:.2f}x, under the target of {target}x"
+def needing(*needs):
+    """The fixture `side_by_side` reads this parameter of every selected test, to plan the runs."""
+    ids = [f"{need.workload}-{need.variant}".removesuffix("-agentloop") for need in needs]
+    return pytest.mark.parametrize("need", needs, ids=ids)
 
 
-def hold_to_baseline(runner, report, label, figure, command, baseline, target):
+def best_peer(figures):
+    return min(value for label, value in figures.items() if label not in (*VARIANTS, "Floor"))
+
+
+def cpu_ms(runs):
+    return {label: seconds * 1e3 for label, seconds in medians(runs, "cpu_s").items()}
+
+
+def hold_to_peers(report, title, row, ratio, target):
+    report.add(title, row | {"Best peer / ours": f"{ratio:.2f}x", "Target": f"≥ {target:g}x"})
+    report.judge(ratio >= target, f"{ratio:.2f}x, under the target of {target:g}x")
+
+
+def hold_to_baseline(report, label, cost, base, target):
     """Reports one of our figures divided by another, and holds it to `target`."""
-    cost, base = medians(runner.interleave({"it": command, "base": baseline}), figure).values()
     ratio = cost / base
     row = {"CPU time": label, "Measured": cost, "Baseline": base, "Ratio": f"{ratio:.2f}x"}
     report.add("agentloop against itself", row | {"Target": f"≤ {target}x"})
-    assert ratio <= target, f"{label}: {ratio:.2f}x, over the target of {target}x"
+    report.judge(ratio <= target, f"{ratio:.2f}x, over the target of {target}x")
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_cpu(workload, side_by_side, report):
+@needing(*(Need(workload, peers=True) for workload in WORKLOADS))
+def test_cpu(need, side_by_side, report):
     """A workload takes several times less CPU than in the best peer."""
-    description, target = WORKLOADS[workload]
-    figures = {name: cpu * 1e3 for name, cpu in medians(side_by_side(workload), "cpu_s").items()}
-    compare(report, "CPU time, in ms", f"`{workload}`: {description}", figures, target)
+    description, target = WORKLOADS[need.workload]
+    figures = cpu_ms(side_by_side(need))
+    row = {"Workload": f"`{need.workload}`: {description}", **figures}
+    hold_to_peers(report, "CPU time, in ms", row, best_peer(figures) / figures["agentloop"], target)
 
 
-def test_memory(side_by_side, report):
-    """A live turn takes no more memory than in the best peer."""
-    figures = medians(side_by_side("many500"), "kib_per_turn")
-    compare(report, "Memory for each live turn, in KiB", "`many500`", figures, 1)
+@needing(*(Need(workload, "asyncio", peers=True) for workload in FROM_ASYNCIO))
+def test_asyncio_host(need, side_by_side, report):
+    """A caller on asyncio, whose tools run there too, keeps most of the lead over the best peer."""
+    target = WORKLOADS[need.workload][1] * ASYNCIO_SHARE_OF_TARGET
+    figures = cpu_ms(side_by_side(need))
+    best, hosted = best_peer(figures), figures["asyncio"]
+    row = {"Workload": f"`{need.workload}`", "From Trio": figures["agentloop"]}
+    row |= {"From asyncio": hosted, "Best peer": best}
+    hold_to_peers(report, "CPU time from an asyncio host, in ms", row, best / hosted, target)
 
 
-def test_scaling(runner, report):
-    """A turn among 2,000 costs little more than one among 200."""
-    label = "A turn among 2,000 against one among 200, ms"
-    many, few = ours("many2000"), ours("many200")
-    hold_to_baseline(runner, report, label, "cpu_ms_per_turn", many, few, 1.3)
+@needing(Need("many500", peers=True))
+def test_memory(need, side_by_side, report):
+    """A live turn keeps to its budget, and takes no more memory than in the best peer."""
+    figures = medians(side_by_side(need), "kib_per_turn")
+    row = {"Workload": f"`{need.workload}`", **figures, "Target": f"≤ {MAX_KIB_PER_TURN}"}
+    report.add("Memory for each live turn, in KiB", row)
+    used, limit = figures["agentloop"], min(MAX_KIB_PER_TURN, best_peer(figures))
+    report.judge(used <= limit, f"{used:.1f} KiB, over the target of {limit:.1f}")
 
 
-@pytest.mark.parametrize("model", ["OpenAIResponses", "Anthropic", "Gemini"])
-def test_format(model, runner, report):
+@needing(*(Need("burst", model) for model in ("OpenAIResponses", "Anthropic", "Gemini")))
+def test_delta_format(need, side_by_side, report):
     """A delta costs about the same in each wire format."""
-    label = f"A delta in `{model}` against `OpenAIChat`, µs"
-    other = ours("burst", f"--format={model}")
-    hold_to_baseline(runner, report, label, "cpu_us_per_delta", other, ours("burst"), 1.5)
+    label = f"A delta in `{need.variant}` against `OpenAIChat`, µs"
+    figures = medians(side_by_side(need), "cpu_us_per_delta")
+    hold_to_baseline(report, label, figures[need.variant], figures["agentloop"], 1.5)
 
 
-def test_store(runner, report):
+@needing(Need("long100", "Anthropic"), Need("long100", "Gemini"))
+def test_history_format(need, side_by_side, report):
+    """A long history costs about the same in each wire format."""
+    label = f"`long100` in `{need.variant}` against `OpenAIChat`, ms"
+    figures = cpu_ms(side_by_side(need))
+    hold_to_baseline(report, label, figures[need.variant], figures["agentloop"], 1.5)
+
+
+@needing(Need("many500", "SQLite"))
+def test_store(need, side_by_side, report):
     """The SQLite store at most doubles a turn's cost."""
     label = "A turn of `many500` with SQLite against without, ms"
-    stored = ours("many500", "--store")
-    hold_to_baseline(runner, report, label, "cpu_ms_per_turn", stored, ours("many500"), 2)
+    figures = medians(side_by_side(need), "cpu_ms_per_turn")
+    hold_to_baseline(report, label, figures["SQLite"], figures["agentloop"], 2)
 
 
-@pytest.mark.parametrize("workload", ["burst", "steps50", "many500"])
-def test_asyncio_host(workload, runner, report):
-    """A caller on asyncio, whose tools run there too, pays at most 1.7 times what Trio's does."""
-    label = f"A turn of `{workload}` from asyncio against from Trio, ms"
-    hosted = ours(workload, "--host=asyncio")
-    hold_to_baseline(runner, report, label, "cpu_ms_per_turn", hosted, ours(workload), 1.7)
+def test_scaling(runner, own_python, report):
+    """A turn among 2,000 costs little more than one among 200."""
+    label = "A turn among 2,000 against one among 200, ms"
+    crowds = {
+        name: Command("with_agentloop", (name,), own_python) for name in ("many2000", "many200")
+    }
+    many, few = medians(runner.interleave(crowds), "cpu_ms_per_turn").values()
+    hold_to_baseline(report, label, many, few, 1.3)
 
 
-def test_stopping(runner, report):
+def test_stopping(runner, own_python, report):
     """Every stopped turn is reaped. The time that it takes has no target."""
-    runs = runner.interleave({"stops": Command("stopping", ("stop500",))})["stops"]
+    runs = runner.interleave({"stops": Command("stopping", ("stop500",), own_python)})["stops"]
     for label, figure in {"One at a time": "singly_ms", "All at once": "together_ms"}.items():
         times = [time for run in runs for time in run[figure]]
         row = {"Stopped": label, "Stops": len(times), "Median": statistics.median(times)}
@@ -96,9 +129,9 @@ def test_stopping(runner, report):
         report.add("From stop to reaped with 500 turns streaming, in ms", row)
 
 
-def test_flooding(runner, report):
+def test_flooding(runner, own_python, report):
     """A flood loses no event. How long it holds up a sibling has no target."""
-    runs = runner.interleave({flood: Command("flooding", (flood,)) for flood in FLOODS})
+    runs = runner.interleave({flood: Command("flooding", (flood,), own_python) for flood in FLOODS})
     wall, cpu = medians(runs, "wall_ms"), medians(runs, "cpu_ms")
     for flood, label in FLOODS.items():
         row = {"Flood": label, "Wall time": wall[flood], "CPU time": cpu[flood]}

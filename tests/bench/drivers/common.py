@@ -1,6 +1,6 @@
 """What the drivers share. A driver imports this first, and prints its figures as a line of JSON.
 
-It supplies `build(base_url, model, tool)`, which returns an async `turn()`. That streams one whole
+It supplies `build(base_url, model, tools)`, which returns an async `turn()`. That streams one whole
 turn, reads every event and returns the number of text deltas. The peers' environments have neither
 agentloop nor Trio, and no driver may pay for another's event loop, so those imports are local.
 """
@@ -19,14 +19,24 @@ import time
 from collections import namedtuple
 
 
-class Workload(namedtuple("Workload", "turns steps width deltas pace_ms")):
+class Workload(
+    namedtuple(
+        "Workload",
+        "turns steps width deltas pace_ms tools result_bytes tls",
+        defaults=(1, 2, False),
+    )
+):
     @property
     def model(self):
         """The model's name, which is the server's script."""
-        return f"bench-s{self.steps}-w{self.width}-d{self.deltas}-p{self.pace_ms}"
+        reply = f"s{self.steps}-w{self.width}-d{self.deltas}-p{self.pace_ms}"
+        return f"bench-{reply}-t{self.tools}-r{self.result_bytes}"
 
     def shrunk(self, factor):
-        return Workload(*(-(-size // factor) for size in self[:4]), self.pace_ms)
+        return Workload(*(-(-size // factor) for size in self[:4]), *self[4:])
+
+    def warm_up(self):
+        return self._replace(turns=1, steps=min(self.steps, 1), width=1, deltas=5, pace_ms=0)
 
 
 WORKLOADS = {
@@ -39,8 +49,12 @@ WORKLOADS = {
     "many200": Workload(200, 2, 1, 50, 20),
     "many500": Workload(500, 2, 1, 50, 20),
     "many2000": Workload(2000, 2, 1, 50, 20),
+    "tls500": Workload(500, 2, 1, 50, 20, tls=True),
+    "long100": Workload(1, 100, 1, 5, 0, tools=30, result_bytes=8192),
 }
 OPEN_FILES = 8192
+# With quotes and a line break, which a request's JSON has to escape.
+RECORD = 'Order "A-1042" left the warehouse on Tuesday and is due at the depot by noon.\n'
 calls = 0
 
 
@@ -49,6 +63,34 @@ async def work(x: int) -> str:
     global calls
     calls += 1
     return "ok"
+
+
+def tool_name(number):
+    return f"work{number or ''}"
+
+
+def make_search_tool(number, result_bytes):
+    records = RECORD * (result_bytes // len(RECORD) + 1)
+
+    async def search(x: int, query: str = "", limit: int = 10) -> str:
+        """Search one table of records, and give those that match as lines of text.
+
+        Args:
+            x: The number of the account whose records to search.
+            query: Words that each record must hold.
+            limit: The most records to give.
+        """
+        await work(x)
+        return f"{x}\n{records}"[:result_bytes]  # no two results are alike
+
+    search.__name__ = search.__qualname__ = tool_name(number)
+    return search
+
+
+def make_tools(load):
+    if load.tools == 1:
+        return [work]
+    return [make_search_tool(number, load.result_bytes) for number in range(load.tools)]
 
 
 def make_parser(workloads=WORKLOADS):
@@ -98,11 +140,28 @@ def base_url(port):
     return f"http://127.0.0.1:{port}/v1"
 
 
+def ask_server(port, path):
+    with socket.create_connection(("127.0.0.1", port)) as sock, sock.makefile("rb") as reply:
+        sock.sendall(f"GET {path} HTTP/1.1\r\n\r\n".encode())
+        return json.loads(reply.read().partition(b"\r\n\r\n")[2])
+
+
 def take_request_count(port):
     """The number of model requests since the last time that this was asked."""
-    with socket.create_connection(("127.0.0.1", port)) as sock, sock.makefile("rb") as reply:
-        sock.sendall(b"GET /requests HTTP/1.1\r\n\r\n")
-        return int(reply.read().partition(b"\r\n\r\n")[2])
+    return ask_server(port, "/requests")
+
+
+@contextlib.contextmanager
+def trusting_tls(port):
+    """Gives the server's https URL, and has every library in this process trust its authority."""
+    import tempfile
+
+    listener = ask_server(port, "/tls")
+    with tempfile.NamedTemporaryFile("w", suffix=".pem") as authority:
+        authority.write(listener["authority"])
+        authority.flush()
+        os.environ["SSL_CERT_FILE"] = authority.name
+        yield f"https://127.0.0.1:{listener['port']}/v1"
 
 
 def memory_kib(field):
@@ -151,17 +210,23 @@ async def gather_trio(turn, count):
 
 
 async def measure(build, gather, port, options):
-    global calls
     load = WORKLOADS[options.workload].shrunk(options.shrink)
+    with trusting_tls(port) if load.tls else contextlib.nullcontext(base_url(port)) as url:
+        tools = make_tools(load)
+        return await time_turns(lambda model: build(url, model, tools), gather, load, port, options)
+
+
+async def time_turns(build, gather, load, port, options):
+    global calls
     # One small turn pays for lazy imports and schema caches. For `cold` it is the measurement.
-    first = load if options.workload == "cold" else Workload(1, min(load.steps, 1), 1, 5, 0)
+    first = load if options.workload == "cold" else load.warm_up()
     take_request_count(port)
-    seen = await build(base_url(port), first.model, work)()
+    seen = await build(first.model)()
     figures = {"cpu_s": time.process_time() - prelude.STARTED}
     if options.workload == "cold":
         figures["uncompiled"] = uncompiled_modules()
     else:
-        turn = build(base_url(port), load.model, work)
+        turn = build(load.model)
         calls = 0
         take_request_count(port)
         memory = reset_peak_memory()

@@ -1,6 +1,7 @@
 """Streamed replies, with the fields that the vendors send. Each event is one HTTP chunk.
 
-A text reply is a generator function of its words. It yields `(is_delta, chunk)`.
+A reply is a generator function of its words, or of the names of the tools that it calls. It yields
+`(is_delta, chunk)`.
 """
 
 import functools
@@ -44,12 +45,12 @@ def chat_ending(reply_id, reason):
     return finish + chat_event(reply_id, usage=usage) + chunk(b"data: [DONE]\n\n")
 
 
-def chat_calls(reply_id, width):
+def chat_calls(reply_id, names):
     yield False, chat_event(reply_id, {"role": "assistant", "content": None})
-    for index in range(width):
+    for index, name in enumerate(names):
         start = {"id": f"call_{reply_id}_{index}", "type": "function"}
         for part in (
-            start | {"function": {"name": "work", "arguments": ""}},
+            start | {"function": {"name": name, "arguments": ""}},
             {"function": {"arguments": '{"x":'}},
             {"function": {"arguments": f"{reply_id * 1000 + index}}}"}},
         ):
@@ -95,37 +96,73 @@ def responses_text(reply_id, words):
     yield False, event("completed", response=response)
 
 
-def anthropic_text(reply_id, words):
+def anthropic_message(reply_id, content, stop_reason):
     usage = {"input_tokens": 10, "cache_read_input_tokens": 0, "output_tokens": 10}
     message = {"model": MODEL, "id": f"msg_{reply_id:024d}", "type": "message", "role": "assistant"}
     message |= {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-    block = {"type": "text", "text": ""}
     yield False, named_event("message_start", message=message)
-    yield False, named_event("content_block_start", index=0, content_block=block)
-    yield False, named_event("ping")
-    for word in words:
-        delta = {"type": "text_delta", "text": word}
-        yield True, named_event("content_block_delta", index=0, delta=delta)
-    yield False, named_event("content_block_stop", index=0)
-    yield False, named_event("message_delta", delta={"stop_reason": "end_turn"}, usage=usage)
+    yield from content
+    yield False, named_event("message_delta", delta={"stop_reason": stop_reason}, usage=usage)
     yield False, named_event("message_stop")
 
 
-def gemini_text(reply_id, words):
-    def event(text, tokens, **ending):
-        candidate = {"content": {"parts": [{"text": text}], "role": "model"}, **ending, "index": 0}
-        usage = {
-            "promptTokenCount": 10,
-            "candidatesTokenCount": tokens,
-            "totalTokenCount": 10 + tokens,
-            "promptTokensDetails": [{"modality": "TEXT", "tokenCount": 10}],
-            "serviceTier": "standard",
-        }
-        body = {"candidates": [candidate], "usageMetadata": usage, "modelVersion": MODEL}
-        body["responseId"] = f"{reply_id:023d}"
-        return chunk(f"data: {json.dumps(body, separators=(',', ': '))}\r\n\r\n".encode())
+def anthropic_calls(reply_id, names):
+    def content():
+        for index, name in enumerate(names):
+            block = {
+                "type": "tool_use",
+                "id": f"toolu_{reply_id}_{index}",
+                "name": name,
+                "input": {},
+            }
+            yield False, named_event("content_block_start", index=index, content_block=block)
+            for part in ('{"x":', f"{reply_id * 1000 + index}}}"):
+                delta = {"type": "input_json_delta", "partial_json": part}
+                yield False, named_event("content_block_delta", index=index, delta=delta)
+            yield False, named_event("content_block_stop", index=index)
 
+    return anthropic_message(reply_id, content(), "tool_use")
+
+
+def anthropic_text(reply_id, words):
+    def content():
+        block = {"type": "text", "text": ""}
+        yield False, named_event("content_block_start", index=0, content_block=block)
+        yield False, named_event("ping")
+        for word in words:
+            delta = {"type": "text_delta", "text": word}
+            yield True, named_event("content_block_delta", index=0, delta=delta)
+        yield False, named_event("content_block_stop", index=0)
+
+    return anthropic_message(reply_id, content(), "end_turn")
+
+
+def gemini_event(reply_id, parts, tokens, **ending):
+    candidate = {"content": {"parts": parts, "role": "model"}, **ending, "index": 0}
+    usage = {
+        "promptTokenCount": 10,
+        "candidatesTokenCount": tokens,
+        "totalTokenCount": 10 + tokens,
+        "promptTokensDetails": [{"modality": "TEXT", "tokenCount": 10}],
+        "serviceTier": "standard",
+    }
+    body = {"candidates": [candidate], "usageMetadata": usage, "modelVersion": MODEL}
+    body["responseId"] = f"{reply_id:023d}"
+    return chunk(f"data: {json.dumps(body, separators=(',', ': '))}\r\n\r\n".encode())
+
+
+def gemini_calls(reply_id, names):
+    parts = [
+        {"functionCall": {"name": name, "args": {"x": reply_id * 1000 + index}}}
+        for index, name in enumerate(names)
+    ]
+    parts[0]["thoughtSignature"] = f"{reply_id:0256d}"  # the client has to send it back
+    yield False, gemini_event(reply_id, parts, 10)
+    yield False, gemini_event(reply_id, [{"text": ""}], 10, finishReason="STOP")
+
+
+def gemini_text(reply_id, words):
     tokens = 0
     for tokens, word in enumerate(words, 1):
-        yield True, event(word, tokens)
-    yield False, event("", tokens, finishReason="STOP")
+        yield True, gemini_event(reply_id, [{"text": word}], tokens)
+    yield False, gemini_event(reply_id, [{"text": ""}], tokens, finishReason="STOP")

@@ -1,27 +1,32 @@
-"""A model server on loopback, in the standard library alone. Prints its port, then serves.
+"""A model server on loopback. Prints its port, then serves.
 
-The model's name is a script, such as `bench-s2-w1-d50-p20`: `s` steps of `w` parallel calls to the
-tool `work` (Chat Completions only), then `d` text deltas, `p` milliseconds apart or in one burst.
-`GET /requests` gives the number of model requests since it was last asked.
+The model's name is a script, such as `bench-s2-w1-d50-p20-t1-r2`: `s` steps of `w` parallel calls,
+then `d` text deltas, `p` milliseconds apart or in one burst. The steps go round `t` tools, whose
+results have `r` bytes. `GET /requests` gives the number of model requests since it was last asked.
+`GET /tls` gives a port that serves the same over TLS, and its authority's certificate.
 """
 
 import asyncio
 import itertools
 import json
 import re
+import ssl
 
 import common
+import histories
 import replies
 
 OK = b"HTTP/1.1 200 OK\r\n"
 SSE_HEAD = OK + b"content-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"
 WORDS = [" The", " quick", " brown", " fox", " jumps", " over", " the", " lazy"]
-TEXT_REPLIES = {
-    "/chat/completions": replies.chat_text,
-    "/responses": replies.responses_text,
-    "/messages": replies.anthropic_text,
-    ":streamGenerateContent": replies.gemini_text,
+SCRIPT = re.compile(r"bench-s(\d+)-w(\d+)-d(\d+)-p(\d+)-t(\d+)-r(\d+)")
+# By the end of the path: how to read a request, call tools and send text.
+FORMATS = {
+    "/chat/completions": (histories.chat, replies.chat_calls, replies.chat_text),
+    "/responses": (histories.responses, None, replies.responses_text),
+    "/messages": (histories.anthropic, replies.anthropic_calls, replies.anthropic_text),
+    ":streamGenerateContent": (histories.gemini, replies.gemini_calls, replies.gemini_text),
 }
 
 
@@ -30,16 +35,14 @@ def whole_response(status, text):
     return b"HTTP/1.1 %s\r\ncontent-length: %d\r\n\r\n%s" % (status, len(body), body)
 
 
-def unanswered_calls(messages):
-    pending = set()
-    for message in messages:
-        if message["role"] == "tool":
-            pending.discard(message["tool_call_id"])
-        elif pending:
-            break
-        else:
-            pending = {call["id"] for call in message.get("tool_calls") or ()}
-    return pending
+def find_omission(history, body, tools, result_bytes):
+    if sorted(history.calls) != sorted(history.results):
+        return f"The calls are {history.calls}, but the results are for {history.results}."
+    if history.tools != tools:
+        return f"The request offers {history.tools} tools, not {tools}."
+    if len(body) < len(history.results) * result_bytes:
+        return f"The request is too short to hold results of {result_bytes} bytes."
+    return None
 
 
 async def stream(writer, events, interval):
@@ -59,20 +62,34 @@ async def stream(writer, events, interval):
 class Server:
     def __init__(self):
         self.requests = 0
+        self.tls = None
 
-    async def respond(self, writer, path, request):
+    async def listen(self, **options):
+        listener = await asyncio.start_server(self.serve, "127.0.0.1", 0, backlog=4096, **options)
+        return listener.sockets[0].getsockname()[1]
+
+    async def listen_on_tls(self):
+        import trustme  # here, so that a peer's environment can serve the other workloads
+
+        authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        authority.issue_cert("127.0.0.1").configure_cert(context)
+        port = await self.listen(ssl=context)
+        return {"port": port, "authority": authority.cert_pem.bytes().decode()}
+
+    async def respond(self, writer, path, body):
         self.requests += 1
-        messages = request.get("messages", ())
-        script = re.search(r"bench-s(\d+)-w(\d+)-d(\d+)-p(\d+)", request.get("model", path))
-        steps, width, deltas, pace_ms = map(int, script.groups())
-        if pending := unanswered_calls(messages):
-            writer.write(whole_response(b"400 Bad Request", f"No results for {sorted(pending)}"))
+        request = json.loads(body)
+        script = SCRIPT.search(request.get("model", path))
+        steps, width, deltas, pace_ms, tools, result_bytes = map(int, script.groups())
+        read, call, say = next(each for ending, each in FORMATS.items() if path.endswith(ending))
+        history = read(request)
+        if omission := find_omission(history, body, tools, result_bytes):
+            writer.write(whole_response(b"400 Bad Request", omission))
             return
-        if sum(1 for message in messages if message.get("tool_calls")) < steps:
-            events = replies.chat_calls(self.requests, width)
+        if (step := len(history.calls) // width) < steps:
+            events = call(self.requests, [common.tool_name(step % tools)] * width)
         else:
-            reply = next(reply for ending, reply in TEXT_REPLIES.items() if path.endswith(ending))
-            events = reply(self.requests, itertools.islice(itertools.cycle(WORDS), deltas))
+            events = say(self.requests, itertools.islice(itertools.cycle(WORDS), deltas))
         await stream(writer, events, pace_ms / 1000)
 
     async def serve(self, reader, writer):
@@ -84,19 +101,22 @@ class Server:
                     writer.write(whole_response(b"200 OK", str(self.requests)))
                     self.requests = 0
                     return
+                if path == "/tls":
+                    self.tls = self.tls or await self.listen_on_tls()
+                    writer.write(whole_response(b"200 OK", json.dumps(self.tls)))
+                    return
                 length = int(re.search(rb"(?i)content-length: *(\d+)", head)[1])
-                await self.respond(writer, path, json.loads(await reader.readexactly(length)))
+                await self.respond(writer, path, await reader.readexactly(length))
                 await writer.drain()
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except (asyncio.IncompleteReadError, ConnectionError, ssl.SSLError):
             pass  # the client has gone
         finally:
             writer.close()
 
 
 async def main():
-    server = await asyncio.start_server(Server().serve, "127.0.0.1", 0, backlog=4096)
-    print(server.sockets[0].getsockname()[1], flush=True)
-    await server.serve_forever()
+    print(await Server().listen(), flush=True)
+    await asyncio.Event().wait()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from agentloop.models import OpenAIChat
 
 LIVE = 500
 SINGLE_STOPS = 200
-ENDLESS = common.Workload(turns=1, steps=0, width=1, deltas=10**9, pace_ms=100)
+ENDLESS = common.Workload(turns=1, steps=0, width=1, deltas=10**9, pace_ms=100, tools=0)
 
 
 class LiveTurn:

@@ -24,11 +24,11 @@ async def store_on_disk():
 async def main(port, options, gather):
     conversations = []
 
-    def build(base_url, model, tool):
+    def build(base_url, model, tools):
         if options.format in ("Anthropic", "Gemini"):  # these add the version themselves
             base_url = base_url.removesuffix("/v1")
         llm = getattr(models, options.format)(model, base_url=base_url, api_key="none")
-        agent = Agent(llm, tools=[tool], limits=Limits(max_steps=1000))
+        agent = Agent(llm, tools=tools, limits=Limits(max_steps=1000))
         conversations.clear()
 
         async def turn():
@@ -61,8 +61,8 @@ if __name__ == "__main__":
     parser.add_argument("--store", action="store_true", help="keep each turn in a SQLite file")
     parser.add_argument("--host", choices=["trio", "asyncio"], default="trio")
     options = parser.parse_args()
-    if options.format != FORMATS[0] and common.WORKLOADS[options.workload].steps:
-        parser.error("the server calls tools only in OpenAIChat's format; use burst or paced")
+    if options.format == "OpenAIResponses" and common.WORKLOADS[options.workload].steps:
+        parser.error("the server calls no tools in OpenAIResponses' format; use burst or paced")
     with common.serving(options.port) as port:
         if options.host == "trio":
             common.report(trio.run(main, port, options, common.gather_trio))

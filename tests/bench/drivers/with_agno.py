@@ -5,9 +5,9 @@ from agno.agent import Agent
 from agno.models.openai import OpenAIChat
 
 
-def build(base_url, model, tool):
+def build(base_url, model, tools):
     agent = Agent(
-        model=OpenAIChat(id=model, base_url=base_url, api_key="none"), tools=[tool], telemetry=False
+        model=OpenAIChat(id=model, base_url=base_url, api_key="none"), tools=tools, telemetry=False
     )
 
     async def turn():

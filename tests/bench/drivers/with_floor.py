@@ -8,8 +8,6 @@ import httpx
 import trio
 
 SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
-FUNCTION = {"name": "work", "description": "Do nothing with a number.", "parameters": SCHEMA}
-TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 async def read_reply(response):
@@ -31,18 +29,28 @@ async def read_reply(response):
     return text, calls
 
 
-def build(base_url, model, tool):
+def build(base_url, model, tools):
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-    client = httpx.AsyncClient(limits=limits, timeout=600, trust_env=False)
+    trust = httpx.create_ssl_context()
+    client = httpx.AsyncClient(limits=limits, timeout=600, verify=trust, trust_env=False)
+    by_name = {tool.__name__: tool for tool in tools}
+    offered = [
+        {
+            "type": "function",
+            "function": {"name": name, "description": tool.__doc__, "parameters": SCHEMA},
+        }
+        for name, tool in by_name.items()
+    ]
     url = httpx.URL(base_url + "/chat/completions")
 
     async def run_tool(call, result):
+        tool = by_name[call["function"]["name"]]
         result["content"] = await tool(**json.loads(call["function"]["arguments"]))
 
     async def turn():
         messages = [{"role": "user", "content": "go"}]
         while True:
-            body = {"model": model, "messages": messages, "tools": TOOLS, "stream": True}
+            body = {"model": model, "messages": messages, "tools": offered, "stream": True}
             async with client.stream("POST", url, json=body) as response:
                 text, calls = await read_reply(response)
             if not calls:

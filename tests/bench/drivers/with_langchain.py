@@ -8,13 +8,13 @@ from langchain_openai import ChatOpenAI
 PROMPT = {"messages": [{"role": "user", "content": "go"}]}
 
 
-def make_agent(base_url, model, tool, **options):
+def make_agent(base_url, model, tools, **options):
     llm = ChatOpenAI(model=model, base_url=base_url, api_key="none", use_responses_api=False)
-    return create_agent(llm, [tool], **options)
+    return create_agent(llm, tools, **options)
 
 
-def build(base_url, model, tool):
-    agent = make_agent(base_url, model, tool)
+def build(base_url, model, tools):
+    agent = make_agent(base_url, model, tools)
 
     async def turn():
         seen = 0

@@ -7,15 +7,17 @@ from openai import AsyncOpenAI
 set_tracing_disabled(True)
 
 
-def make_agent(base_url, model, tool):
+def make_agent(base_url, model, tools):
     client = AsyncOpenAI(base_url=base_url, api_key="none")
     return Agent(
-        name="bench", model=OpenAIChatCompletionsModel(model, client), tools=[function_tool(tool)]
+        name="bench",
+        model=OpenAIChatCompletionsModel(model, client),
+        tools=[function_tool(tool) for tool in tools],
     )
 
 
-def build(base_url, model, tool):
-    agent = make_agent(base_url, model, tool)
+def build(base_url, model, tools):
+    agent = make_agent(base_url, model, tools)
 
     async def turn():
         seen = 0

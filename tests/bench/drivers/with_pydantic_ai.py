@@ -7,15 +7,15 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.usage import UsageLimits
 
 
-def make_agent(base_url, model, tool):
+def make_agent(base_url, model, tools):
     return Agent(
         OpenAIChatModel(model, provider=OpenAIProvider(base_url=base_url, api_key="none")),
-        tools=[tool],
+        tools=tools,
     )
 
 
-def build(base_url, model, tool):
-    agent = make_agent(base_url, model, tool)
+def build(base_url, model, tools):
+    agent = make_agent(base_url, model, tools)
 
     async def turn():
         seen = 0

@@ -12,8 +12,8 @@ from with_pydantic_ai import (
 )
 
 
-def build(base_url, model, tool):
-    agent = make_agent(base_url, model, tool)
+def build(base_url, model, tools):
+    agent = make_agent(base_url, model, tools)
 
     async def turn():
         seen = 0

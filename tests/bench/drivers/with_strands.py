@@ -7,10 +7,10 @@ from strands.agent.conversation_manager import NullConversationManager
 from strands.models.openai import OpenAIModel
 
 
-def build(base_url, model, tool):
+def build(base_url, model, tools):
     # One shared client (the default builds one for each request), and no history window.
     llm = OpenAIModel(client=AsyncOpenAI(base_url=base_url, api_key="none"), model_id=model)
-    tools = [strands.tool(tool)]
+    tools = [strands.tool(tool) for tool in tools]
 
     async def turn():  # a strands Agent is one conversation, so each turn needs its own
         agent = strands.Agent(
