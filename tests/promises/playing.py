@@ -174,7 +174,9 @@ class Play(trio.abc.Instrument):
     async def work(self, ctx: ToolContext, prompt: str):
         plan = self.plan_of(prompt)
         self.begun.append(ctx.call_id)
-        if ctx.stop_reason not in (None, "after the step"):
+        # On asyncio its code runs a tick after its call began, from when no stop may cancel it.
+        may_be_late = plan.kind == "uninterruptible" and self.cancelled is not trio.Cancelled
+        if ctx.stop_reason not in (None, "after the step") and not may_be_late:
             self.begun_after_stop.append(ctx.call_id)
         try:
             for _ in range(plan.emits):
