@@ -30,7 +30,7 @@ def _hide(value: Any, secrets: list[str]) -> Any:
         return [_hide(item, secrets) for item in value]
     if isinstance(value, str):
         # All are found before any is hidden, since one issuer's tokens start alike.
-        kept, end = [], 0
+        kept, end = list[str](), 0
         for start, stop in sorted(span for each in secrets for span in _places_of(each, value)):
             if start >= end:
                 kept += value[end:start], _MARK
