@@ -16,6 +16,7 @@ import httpx
 import trio
 
 from .parsing import ResponseParser, asks_to_close
+from .reads import PromptStream
 from .sockets import Socket
 
 _KEEP_ALIVE_SECONDS = 60
@@ -73,7 +74,7 @@ class DirectTransport(httpx.AsyncBaseTransport):
             raise
         parser.keeps_alive &= is_sent and not asks_to_close(request.headers.raw)
         body = _Body(self, socket, parser, rest)
-        return httpx.Response(parser.status, headers=parser.headers, stream=body)
+        return httpx.Response(parser.status, headers=parser.take_headers(), stream=body)
 
     def _take_idle(self) -> Socket | None:
         socket, self._idle = self._idle, None
@@ -110,7 +111,7 @@ def _head_of(request: httpx.Request) -> bytes:
     return b"\r\n".join([*lines, b"", b""])
 
 
-class _Body(httpx.AsyncByteStream):
+class _Body(PromptStream):
     def __init__(
         self, transport: DirectTransport, socket: Socket, parser: ResponseParser, rest: bytes
     ) -> None:

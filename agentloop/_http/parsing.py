@@ -80,6 +80,12 @@ class ResponseParser:
     def is_complete(self) -> bool:
         return self._seen.is_complete
 
+    def take_headers(self) -> _Headers:
+        """Give the headers and forget them, or each live stream would hold them twice."""
+        headers = self.headers
+        self.headers = self._seen.headers = self._framing = []
+        return headers
+
     def feed_head(self, data: bytes) -> bytes:
         """Take bytes until `status` is set. Gives those that follow the head."""
         if not data:

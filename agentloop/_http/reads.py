@@ -25,6 +25,10 @@ _UNWIND_CHUNKS = 2**14
 _CHUNKS_PER_CHECKPOINT = 512
 
 
+class PromptStream(httpx.AsyncByteStream):
+    """A body whose closing neither waits nor raises, and so needs no shield."""
+
+
 class Body:
     """A response's decompressed body. Use it with `async with`, which closes the response.
 
@@ -35,8 +39,9 @@ class Body:
         self._response = response
         self._chunks: AsyncIterator[bytes] | None = None
         self._inflater: Inflater | None = None
-        self._held = memoryview(b"")  # what is left of a chunk that was larger than a piece
+        self._held: memoryview | None = None  # the rest of a chunk that was larger than a piece
         self._count = 0
+        self._needs_shield = True
 
     async def __aenter__(self) -> Self:
         try:
@@ -52,7 +57,7 @@ class Body:
             if chunks is not None:
                 await unwind(chunks)
         finally:
-            await close_quietly(self._response)
+            await (close_quietly(self._response) if self._needs_shield else self._response.aclose())
 
     def _begin(self) -> None:
         response = self._response
@@ -67,6 +72,7 @@ class Body:
         # `aiter_raw` would add a generator to every chunk, and close without a shield.
         response.is_stream_consumed = True
         self._chunks = aiter(response.stream)
+        self._needs_shield = not isinstance(self._chunks, PromptStream)
 
     async def read(self) -> bytes:
         """The next piece, of at most 64 KiB; empty at the end. Not always a checkpoint.

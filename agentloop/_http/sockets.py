@@ -5,6 +5,8 @@ so waiting first saves a system call and a trip through the scheduler for each d
 """
 
 import errno
+import functools
+import ipaddress
 import os
 import socket
 import ssl
@@ -14,6 +16,29 @@ import trio
 from trio.lowlevel import wait_readable, wait_writable
 
 _READ_BYTES = 64 * 2**10
+
+
+@functools.lru_cache(maxsize=64)
+def _family_of(host: str) -> socket.AddressFamily | None:
+    """`None` if the host is a name, or an address with a zone, and so has to be looked up."""
+    try:
+        version = ipaddress.ip_address(host).version
+    except ValueError:
+        return None
+    return None if "%" in host else socket.AF_INET if version == 4 else socket.AF_INET6
+
+
+async def _open_stream(host: str, port: int) -> trio.SocketStream:
+    """Trio races a name's addresses in tasks of their own, which a lone address does not need."""
+    if (family := _family_of(host)) is None:
+        return await trio.open_tcp_stream(host, port)
+    lone = trio.socket.socket(family)
+    try:
+        await lone.connect((host, port))
+        return trio.SocketStream(lone)  # which sets the same TCP options for both
+    except BaseException:
+        lone.close()
+        raise
 
 
 class Socket:
@@ -29,7 +54,7 @@ class Socket:
 
     @classmethod
     async def connect(cls, host: str, port: int, context: ssl.SSLContext | None) -> Self:
-        stream = await trio.open_tcp_stream(host, port)
+        stream = await _open_stream(host, port)
         self = cls(socket.socket(fileno=stream.socket.detach()))
         try:
             self._socket.setblocking(False)

@@ -77,6 +77,7 @@ class Exchange:
                         watchdog.heard()
                         while piece := await body.read():
                             reader.feed(piece)
+                            del piece  # or it is held until the next one comes
                             watchdog.heard()
                             if not reply.flush_nowait():
                                 await watchdog.flush(reply)
