@@ -77,7 +77,8 @@ class Bedrock(HTTPModel):
             await super()._attempt(request, reply)
             return
         except ModelError as error:
-            if error.kind != "auth" or reply.size or not _STALE_KEYS.search(error.message):
+            is_stale = error.kind == "auth" and _STALE_KEYS.search(error.message)
+            if not is_stale or reply.size or self.api_key is not ...:
                 raise
         # Keys in a file do not say when they end, and whatever renews the file may have done so.
         await super()._attempt(request, reply)
