@@ -157,13 +157,13 @@ class Driver:
         try:
             await trio.lowlevel.wait_task_rescheduled(note_cancellation)
         finally:
-            if not self._loop.ended.is_set():
+            if not self.lifecycle.work_ended:
                 self.outbox.wake_senders()
                 await self._report_slow_reaping()
 
     async def _report_slow_reaping(self) -> None:
         with trio.move_on_after(SLOW_REAP_SECONDS, shield=True):
-            await self._loop.ended.wait()
+            await self._loop.wait_for_end()
             return
         logger.warning(
             "Turn %s is still waiting for %s, %d s after its stop. "

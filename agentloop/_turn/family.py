@@ -56,7 +56,7 @@ class ParentLink:
         self.state: TurnState | None = state
         self.call_id = call_id
         self.token = trio.lowlevel.current_trio_token()
-        self._started: set[tuple[str, str | None]] = set()
+        self._started: dict[tuple[str, str | None], None] = {}  # smaller than a set when empty
 
     def __enter__(self) -> None:
         _parent.set(self)
@@ -87,10 +87,10 @@ class ParentLink:
         # Only those ends are forced in, so that the outbox stays bounded.
         key = event.turn_id, getattr(event, "call_id", None)
         if isinstance(event, ToolFinished | TurnFinished) and key in self._started:
-            self._started.remove(key)
+            del self._started[key]
             outbox.put(wrapped)
         elif outbox.offer_or_drop(wrapped) and isinstance(event, ToolStarted | TurnStarted):
-            self._started.add(key)
+            self._started[key] = None
 
 
 _parent = contextvars.ContextVar[ParentLink | None]("agentloop.parent", default=None)

@@ -31,7 +31,7 @@ class Loop:
         self.step = Step(state.budget.steps, plan, is_asking=False)
         self.answering = Answering(state)
         self.is_paused = False
-        self.ended = trio.Event()
+        self._ended: trio.Event | None = None  # only a stopped turn is waited for
         self._team = team
         self._instructions: dict[Plan, str] = {}
         self._state = state
@@ -58,8 +58,14 @@ class Loop:
         finally:
             error = lone = None  # type: ignore[assignment]  # or they form a cycle with this frame
             lifecycle.end_work()
-            self.ended.set()
+            if self._ended is not None:
+                self._ended.set()
             driver_scope.cancel()
+
+    async def wait_for_end(self) -> None:
+        """For the driver alone, and only while `run` has not ended."""
+        self._ended = trio.Event()
+        await self._ended.wait()
 
     async def _take_steps(self, connections: Connections, cache: HistoryCache) -> None:
         """Run until the model answers, a call needs the caller, or a stop is due."""

@@ -1,6 +1,5 @@
 """One part of a reply while it grows, and the count of all parts against the cap."""
 
-from collections import deque
 from collections.abc import Iterator
 from typing import Literal
 
@@ -44,7 +43,7 @@ class Meter:
         self.max_bytes = max_bytes
         self.size = self.progress = self.last_block = 0
         self.values = 0
-        self.unsent: deque[Event] = deque()
+        self.unsent: list[Event] = []  # an empty deque would cost each live turn 700 bytes
         self.tags: TagSplitter | None = None
 
     def charge(self, size: int) -> None:

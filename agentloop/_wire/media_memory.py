@@ -21,7 +21,7 @@ class MediaMemory:
 
     def __init__(self) -> None:
         self.learned: dict[object, MediaRules] = {}
-        self.reported: set[object] = set()
+        self.reported: dict[object, None] = {}  # smaller than a set when empty
         self._seen: tuple[Message, ...] = ()
         self._found: dict[Place, Sniffed] = {}
 

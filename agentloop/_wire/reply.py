@@ -47,7 +47,7 @@ class ReplyBuffer:
         origin: Names whoever may be sent this reply's signatures and provider data.
         original_keys: By tool, what the keys that were renamed for the provider stand for.
         response_id, response_model: What the server called this reply, and the model behind it.
-        unsent: The delta events that nobody has taken yet.
+        unsent: The delta events since the last time that all had been taken.
     """
 
     def __init__(self, *, max_bytes: int, taken_ids: Container[str] = ()) -> None:
@@ -60,7 +60,7 @@ class ReplyBuffer:
         self._meter = Meter(max_bytes)
         self.unsent = self._meter.unsent
         self._taken_ids = taken_ids
-        self._own_ids: set[str] = set()
+        self._own_ids: dict[str, None] = {}  # smaller than a set when empty
         self._drafts: list[Draft] = []
 
     @property
@@ -174,7 +174,7 @@ class ReplyBuffer:
         while not candidate or candidate in self._own_ids or candidate in self._taken_ids:
             number += 1
             candidate = f"{wanted or 'call'}_{number}"
-        self._own_ids.add(candidate)
+        self._own_ids[candidate] = None
         return candidate
 
     def to_message(self, model: str = "", *, key_prefix: str = "") -> AssistantMessage:

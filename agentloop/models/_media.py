@@ -75,7 +75,7 @@ async def _report(
         # Not by place, which changes when a hook trims the history.
         key = event.call_id, place[1], attachments.found[place].part
         if key not in memory.reported:
-            memory.reported.add(key)
+            memory.reported[key] = None
             logger.warning("%s.", describe(event))
             reply.unsent.append(event)
     await reply.send_unsent()

@@ -43,6 +43,7 @@ class StreamedReply(ReplyBuffer):
         self.connections = connections
         self.history_cache = history_cache
         self._sink = sink
+        self._next = 0  # in `unsent`, which is emptied only once all of it has been sent
 
     @either_loop
     async def flush(self) -> None:
@@ -53,19 +54,22 @@ class StreamedReply(ReplyBuffer):
     def flush_nowait(self) -> bool:
         """Send the deltas that there is room for, and say whether that was all."""
         unsent = self.unsent
-        if self._sink is None:
-            unsent.clear()
-            return True
-        offer = self._sink.offer
-        while unsent and offer(unsent[0]):
-            unsent.popleft()
-        return not unsent
+        if self._sink is not None:
+            offer = self._sink.offer
+            for index in range(self._next, len(unsent)):
+                self._next = index
+                if not offer(unsent[index]):
+                    return False
+        unsent.clear()
+        self._next = 0
+        return True
 
     async def send_unsent(self) -> None:
         """Like `flush`, but a checkpoint only if it has to wait."""
         while not self.flush_nowait():
             assert self._sink is not None
-            await self._sink.send(self.unsent.popleft())
+            self._next += 1
+            await self._sink.send(self.unsent[self._next - 1])
 
 
 def as_streamed(reply: Reply) -> StreamedReply:
