@@ -6,7 +6,7 @@ from ._scheduler.handle import TurnHandle
 from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
 from ._tools.definition import client_tool, tool
-from ._tools.tools import Approval, Tool
+from ._tools.tools import ApprovalRule, Tool
 from ._turn.agent import Agent
 from ._turn.hook_lists import Hook
 from ._turn.hooks import ModelContext, ModelHook, NextModel, NextTool, ToolHook
@@ -79,7 +79,7 @@ __all__ = [
     "Agent",
     "AgentloopError",
     "Answer",
-    "Approval",
+    "ApprovalRule",
     "Approve",
     "AssistantMessage",
     "AsyncioLoop",

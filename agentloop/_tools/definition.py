@@ -18,7 +18,7 @@ from .._values.errors import ConfigError, ToolDefinitionError, ToolError
 from .._wire.request import ToolSpec
 from .schema import located
 from .signature import layers_of, read_function
-from .tools import Approval, Tool, binder_of, lacks_instance
+from .tools import ApprovalRule, Tool, binder_of, lacks_instance
 
 Q = ParamSpec("Q")
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class _Options(TypedDict, total=False):
     limiter: trio.CapacityLimiter | None
     sequential: bool
     interruptible: bool
-    needs_approval: Approval
+    needs_approval: ApprovalRule
     idempotent: bool
     enabled: Callable[[Any], bool] | None
     deferred: bool

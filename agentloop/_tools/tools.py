@@ -24,7 +24,7 @@ R = TypeVar("R", default=Any, covariant=True)
 Q = ParamSpec("Q")
 T = TypeVar("T")
 
-Approval = bool | Callable[[ToolContext[Any], dict[str, Any]], bool | Awaitable[bool]]
+ApprovalRule = bool | Callable[[ToolContext[Any], dict[str, Any]], bool | Awaitable[bool]]
 """A tool's `needs_approval`: a bool, or a sync or async function of `(ctx, arguments)`."""
 
 
@@ -46,7 +46,7 @@ class Tool(Generic[P, R]):
     limiter: trio.CapacityLimiter | None = None
     sequential: bool = False
     interruptible: bool = True
-    needs_approval: Approval = False
+    needs_approval: ApprovalRule = False
     idempotent: bool = False
     enabled: Callable[[Any], bool] | None = None
     deferred: bool = False

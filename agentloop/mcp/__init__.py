@@ -8,6 +8,6 @@ with needs_extra("mcp"):
 from ._elicitation import Elicitation
 from ._open import open_mcp
 from ._server import McpServer
-from ._tools import Choice
+from ._tools import ToolFilter
 
-__all__ = ["Choice", "Elicitation", "McpServer", "open_mcp"]
+__all__ = ["Elicitation", "McpServer", "ToolFilter", "open_mcp"]

@@ -17,7 +17,7 @@ from ._listing import ListingCaps
 from ._server import McpServer
 from ._session import Server, Session
 from ._stdio import StdioServer
-from ._tools import Choice, ToolOptions
+from ._tools import ToolFilter, ToolOptions
 
 _CALL_SECONDS = 600
 
@@ -33,10 +33,10 @@ async def open_mcp(
     auth: httpx2.Auth | None = None,
     elicit: Callable[[Elicitation], Awaitable[Mapping[str, Any] | None]] | None = None,
     prefix: str = "",
-    include: Choice = True,
-    needs_approval: Choice = False,
-    idempotent: Choice = False,
-    deferred: Choice = False,
+    include: ToolFilter = True,
+    needs_approval: ToolFilter = False,
+    idempotent: ToolFilter = False,
+    deferred: ToolFilter = False,
     call_timeout: float | None = None,
     start_timeout: float = 60,
     max_message_bytes: int = 16 * 2**20,

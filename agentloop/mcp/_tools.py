@@ -17,7 +17,7 @@ from ._calls import call_tool
 from ._nulls import without_refused_nulls
 from ._session import Session
 
-Choice: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
+ToolFilter: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
 """Some of a server's tools: a bool, their names, or a function of `mcp.types.Tool`."""
 
 _CHOICES = ("include", "needs_approval", "idempotent", "deferred")
@@ -27,10 +27,10 @@ _MAX_NAME = 64
 @attrs.frozen
 class ToolOptions:
     prefix: str
-    include: Choice
-    needs_approval: Choice
-    idempotent: Choice
-    deferred: Choice
+    include: ToolFilter
+    needs_approval: ToolFilter
+    idempotent: ToolFilter
+    deferred: ToolFilter
     call_timeout: float
 
     def __attrs_post_init__(self) -> None:
