@@ -1,7 +1,5 @@
 """The manual's Python blocks run, each by itself, and its indexes are complete."""
 
-import importlib
-import pkgutil
 import re
 import runpy
 import sys
@@ -12,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import agentloop
 from agentloop import Agent
 from tests.wire.harness import FORMATS, SSE
 
@@ -99,17 +96,6 @@ def test_ci_runs_the_readme_test_command():
     first, *others = re.findall(r"^ *(.*bin/nox.*)$", script, re.MULTILINE)
     assert first in PAGES[0].read_text(encoding="utf-8").splitlines()
     assert [line.split()[-1] for line in others] == ["interop", "cluster"]
-
-
-def test_the_reference_names_every_export():
-    """Each name in each public module's `__all__` has one entry, and nothing else has any."""
-    found = (each.name for each in pkgutil.iter_modules(agentloop.__path__))
-    modules = ["agentloop", *(f"agentloop.{name}" for name in found if not name.startswith("_"))]
-    exports = [
-        f"{module}.{name}" for module in modules for name in importlib.import_module(module).__all__
-    ]
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert sorted(re.findall(r"^::: (\S+)$", reference, re.MULTILINE)) == sorted(exports)
 
 
 def test_the_readme_lists_every_page():

@@ -13,8 +13,7 @@ LINK_OUT_OF_DOCS = re.compile(r"\[([^\]]+)\]\(\.\./([^)#]+)[^)]*\)")
 STYLES = """
 .wy-nav-content { max-width: 62em; }
 .rst-content .section table.docutils td { white-space: normal; }
-.rst-content .doc-heading { margin: 1.2em 0 0.5em; }
-.doc-children { border-left: 3px solid #e1e4e5; padding-left: 1.5em; }
+.rst-content li code { white-space: normal; }
 """
 
 
