@@ -81,6 +81,13 @@ def docs(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def pictures(session: nox.Session) -> None:
+    """Draw docs/images again, or only the pictures named after --. Needs Chromium and Graphviz."""
+    session.install(package(), *requirements("pictures"))
+    session.run("python", "-m", "tests.docs.pictures", *session.posargs)
+
+
+@nox.session(default=False)
 def coverage(session: nox.Session) -> None:
     """Fail if the tests reach under 95% of the turn's, the tools' or the scheduler's branches."""
     session.install(package(), *requirements("coverage"))
