@@ -200,7 +200,7 @@ def _checked_name(name: object) -> str:
 
 def _checked_schema(schema: object, name: str) -> dict[str, Any]:
     try:
-        copy = json.loads(json.dumps(schema))
+        copy = json.plain_copy(schema)
     except TypeError:
         copy = None
     if not isinstance(copy, dict) or copy.setdefault("type", "object") != "object":

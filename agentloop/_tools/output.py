@@ -42,7 +42,7 @@ class OutputReader:
         """An answer for another model to read, which says what member of a union each part is."""
         if not (tags := self._type.tags):
             return value
-        plain = json.loads(json.dumps(value))
+        plain = json.plain_copy(value)
         return rewrite_records(value, plain, lambda part, form: tags.get(type(part), {}) | form)
 
     def read(self, text: str) -> Any:
@@ -66,7 +66,7 @@ def _json_in(text: str) -> Any:
         try:
             value = json.loads(candidate)
             if not json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
-                return json.loads(json.dumps(value))  # mends escaped surrogates
+                return json.plain_copy(value)  # mends escaped surrogates
             problem = "it is nested too deeply"
         except (ValueError, TypeError) as error:
             problem = str(error)

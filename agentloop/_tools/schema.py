@@ -103,7 +103,7 @@ class Compiler:
         while self._unions:
             self.tags |= self._unions.pop().add_tags(self._definitions)
         definitions = {"$defs": self._definitions} if self._definitions else {}
-        schema: Schema = json.loads(json.dumps(shape.schema | definitions))
+        schema: Schema = json.plain_copy(shape.schema | definitions)
         return schema
 
     def field(self, annotation: Any, required: bool, default: Any, description: str = "") -> Field:
@@ -121,7 +121,7 @@ class Compiler:
         shape = self.shape(annotation, tuple(metadata))
         if default is not NO_DEFAULT and default is not None:
             with suppress(TypeError):  # a sentinel is not the model's business
-                plain = json.loads(json.dumps(default))
+                plain = json.plain_copy(default)
                 if isinstance(plain, str | int | float | list):
                     shape = attrs.evolve(shape, schema=shape.schema | {"default": plain})
         return Field(shape, required, fill)

@@ -83,7 +83,7 @@ def reread(value: object) -> Any:
     # Not a long one: JSON packed inside a string has escaped the reply's count of values.
     if isinstance(value, str) and len(value) <= 256 * 2**10:
         with suppress(ValueError, TypeError):
-            decoded = json.loads(json.dumps(json.loads(value)))  # mends escaped surrogates
+            decoded = json.plain_copy(json.loads(value))  # mends escaped surrogates
             spells_null = decoded is not None or value.strip() == "null"  # not an overflow
             if spells_null and not json.is_deeper_than(decoded, json.MAX_KEPT_DEPTH):
                 return decoded

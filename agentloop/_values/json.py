@@ -97,6 +97,11 @@ def loads(data: bytes | bytearray | str) -> Any:
         raise ValueError("the JSON is nested too deeply") from None
 
 
+def plain_copy(value: object) -> Any:
+    """`value` as JSON's own types, with lone surrogates mended. Raises `TypeError` as `dumps`."""
+    return loads(dumps(value))
+
+
 def is_deeper_than(value: object, depth: int) -> bool:
     """Whether decoded JSON has more than `depth` levels of arrays and objects."""
     level = [value]

@@ -174,7 +174,7 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
         return None
     if "\\ud" in text or "\\uD" in text:  # may be half a surrogate pair
         try:
-            value = json.loads(json.dumps(value))
+            value = json.plain_copy(value)
         except TypeError:
             return None
     return value  # type: ignore[no-any-return]

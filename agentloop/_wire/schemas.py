@@ -98,7 +98,7 @@ def _respell(node: _Json) -> _Json:
 
 def _repair(node: _Json, root: _Json, rules: SchemaRules) -> _Json:
     """Drop a reference to nothing, and give an array the `items` that the provider wants."""
-    if node.get("$ref", "").startswith("#/") and _resolve(node["$ref"], root) is None:
+    if node.get("$ref", "").startswith("#/") and resolve_reference(node["$ref"], root) is None:
         del node["$ref"]
     kind = node.get("type")
     is_array = kind == "array" or (isinstance(kind, list) and "array" in kind)
@@ -129,7 +129,7 @@ def _gather(
     known[id(node)] = {}, []  # for a reference that leads back here
     properties = dict(node.get("properties", {}))
     required = [key for key in node.get("required", ()) if isinstance(key, str)]
-    for part in [_resolve(node.get("$ref"), root), *node.get("allOf", ())]:
+    for part in [resolve_reference(node.get("$ref"), root), *node.get("allOf", ())]:
         more, needed = _gather(part, root, known)
         for key, inner in more.items():
             own = properties.get(key, {})
@@ -156,7 +156,7 @@ def _any_of(schemas: list[Any]) -> Any:
     return _described({"anyOf": distinct}, " ".join(filter(None, said)))
 
 
-def _resolve(reference: object, root: _Json) -> Any:
+def resolve_reference(reference: object, root: _Json) -> Any:
     """What a reference within the schema points at, or `None`."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
@@ -215,8 +215,8 @@ def _rehome_references(fitted: _Json, original: _Json) -> _Json:
 
     def rehome(node: _Json) -> _Json:
         reference = node.get("$ref", "")
-        target = _resolve(reference, original)
-        if not isinstance(target, dict) or target == _resolve(reference, fitted):
+        target = resolve_reference(reference, original)
+        if not isinstance(target, dict) or target == resolve_reference(reference, fitted):
             return node
         if reference not in homes:
             name = f"moved{len(homes)}"

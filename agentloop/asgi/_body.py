@@ -3,6 +3,8 @@
 import os
 import re
 
+from .._wire.density import ValueCounter
+
 _MAX_ITEMS = 500_000  # parsed, each may take 100 bytes for the 2 that it took to send
 _RESENT_FACTOR = 16
 # Inside a string every quote has a backslash, so this matches only a real key and its value.
@@ -30,14 +32,15 @@ class Body:
         self._rest = bytearray()
         self._received = 0
         self._items = 0
-        self._is_in_string = False
-        self._open_escape = b""
+        self._counter = ValueCounter()
 
     def add(self, chunk: bytes) -> None:
         self._received += len(chunk)
         if self._received > (most := self._max_bytes * _RESENT_FACTOR):
             raise TooLarge(f"The body, with its earlier attachments, is over {most:,} bytes.")
-        self._count_items(chunk)
+        self._items += self._counter.feed(chunk)
+        if self._items > _MAX_ITEMS:
+            raise TooLarge(f"The body has over {_MAX_ITEMS:,} JSON keys, values and brackets.")
         self._rest += chunk
         while len(self._thinned) + len(self._rest) > self._max_bytes:
             if not (oldest := _ATTACHMENT.search(self._rest)):
@@ -50,13 +53,3 @@ class Body:
         whole[:0] = self._thinned
         self._thinned.clear()
         return whole
-
-    def _count_items(self, chunk: bytes) -> None:
-        plain = (self._open_escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._open_escape = b"\\" if plain.endswith(b"\\") else b""
-        pieces = plain.split(b'"')
-        outside_strings = b"".join(pieces[self._is_in_string :: 2])
-        self._is_in_string ^= len(pieces) % 2 == 0
-        self._items += sum(map(outside_strings.count, b",:[{"))
-        if self._items > _MAX_ITEMS:
-            raise TooLarge(f"The body has over {_MAX_ITEMS:,} JSON keys, values and brackets.")

@@ -117,7 +117,7 @@ class Exchange:
             del body
             if json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
                 raise ValueError
-            return json.loads(json.dumps(value)) if may_have_surrogates else value  # mends halves
+            return json.plain_copy(value) if may_have_surrogates else value
         except TooLarge as error:
             raise body_too_large(str(error)) from None
         except (ValueError, TypeError):

@@ -1,7 +1,8 @@
 """Models write null for an argument that they mean to leave out, and servers refuse it. No I/O."""
 
 from typing import Any
-from urllib.parse import unquote
+
+from .._wire.schemas import resolve_reference
 
 _Schema = dict[str, Any]
 
@@ -47,7 +48,7 @@ def _branches(schemas: list[Any], root: _Schema) -> list[_Schema]:
     while waiting:
         if isinstance(each := waiting.pop(), dict) and id(each) not in found:
             found[id(each)] = each
-            waiting.append(_target(each, root))
+            waiting.append(resolve_reference(each.get("$ref"), root))
             for key in ("allOf", "anyOf", "oneOf"):
                 waiting += _list(each, key)
     return list(found.values())
@@ -66,21 +67,6 @@ def _may_be_null(schema: object, root: _Schema) -> bool:
         if any(option in ({}, True) for option in _list(each, "anyOf") + _list(each, "oneOf")):
             return True
     return any(verdicts) or not verdicts
-
-
-def _target(schema: _Schema, root: _Schema) -> object:
-    """What a `$ref` within the same schema points to."""
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    target: object = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(at): each for at, each in enumerate(target)}
-        if not isinstance(target, dict):
-            return None
-        target = target.get(step.replace("~1", "/").replace("~0", "~"))
-    return target
 
 
 def _list(schema: _Schema, key: str) -> list[Any]:

@@ -73,7 +73,7 @@ def _show_url(url: str | None) -> str:
 
 def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
     try:
-        copy = json.loads(json.dumps({} if body is None else body))
+        copy = json.plain_copy({} if body is None else body)
     except TypeError:
         copy = None
     if not isinstance(copy, dict):

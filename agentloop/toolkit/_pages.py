@@ -7,6 +7,7 @@ from inspect import isawaitable
 from typing import Any, Generic, TypeVar
 
 import httpx
+import msgspec
 import trio
 
 from .._http.waiting import checkpoint, new_lock
@@ -173,10 +174,4 @@ def _digest(cursor: object) -> bytes:
     plain = json.loads(encoded)
     if json.is_deeper_than(plain, json.MAX_KEPT_DEPTH):
         raise _misshapen("returned a cursor that is nested too deeply")
-    return hashlib.sha256(json.dumps(_sorted_keys(plain))).digest()
-
-
-def _sorted_keys(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _sorted_keys(value[key]) for key in sorted(value)}
-    return [_sorted_keys(item) for item in value] if isinstance(value, list) else value
+    return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).digest()
