@@ -15,6 +15,7 @@ import trio
 from .._values.groups import bare_errors
 from .context import loop_keeper
 from .errands import tell_trio
+from .threads import in_own_thread
 
 T = TypeVar("T")
 
@@ -88,8 +89,7 @@ class _SideLoop(Link):
             link_of_run.set(None)
             self.tell_asyncio(self._end)
             with trio.CancelScope(shield=True):
-                limiter = trio.CapacityLimiter(1)  # so that the host's threads cannot hold it up
-                await trio.to_thread.run_sync(self._thread.join, _JOIN_SECONDS, limiter=limiter)
+                await in_own_thread(functools.partial(self._thread.join, _JOIN_SECONDS))
 
 
 @contextlib.asynccontextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import trio
 
 from .._hosts.crossings import on_its_loop, resolve
+from .._hosts.threads import in_own_thread
 from .._values.errors import ToolError
 from .tools import Tool, is_async
 
@@ -44,8 +45,7 @@ async def _in_thread(bound: Callable[[], Any], name: str) -> object:
         except BaseException as error:
             errors.append(error)
 
-    # A limiter of its own, so that no other turn's threads can hold this one up.
-    await trio.to_thread.run_sync(run, limiter=trio.CapacityLimiter(1), thread_name=name)
+    await in_own_thread(run, name=name)
     if not errors:
         return values.pop()
     if (asyncio := sys.modules.get("asyncio")) and isinstance(errors[0], asyncio.CancelledError):

@@ -12,11 +12,11 @@ import httpx2
 from mcp import SessionNotFoundError
 from mcp.client.streamable_http import streamable_http_client
 
+from .._hosts.threads import in_own_thread
 from .._http.closing import close_quietly
 from .._http.routes import Route
 from .._values import json
 from .._values.errors import ConfigError
-from ..toolkit._process_group import in_own_thread
 from ._auth import Signer, SignInError
 from ._client import STAND_IN, CappedClient, QuietURL
 from ._messages import RefusedError, Streams, too_large

@@ -13,13 +13,14 @@ from mcp import types
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
+from .._hosts.threads import in_own_thread
 from .._values import json
 from .._values.errors import AgentloopError, ConfigError
 from .._values.log import logger
 from ..models._secrets import scrub
 from ..toolkit._launch import StrPath, launch
 from ..toolkit._output import Lines
-from ..toolkit._process_group import Process, end_group, in_own_thread, wait_for_leader
+from ..toolkit._process_group import Process, end_group, wait_for_leader
 from ._messages import Streams, too_large
 
 _GRACE_SECONDS = 1

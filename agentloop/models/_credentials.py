@@ -13,6 +13,7 @@ import attrs
 import trio
 
 from .._hosts.crossings import resolve
+from .._hosts.threads import in_own_thread
 from .._values.errors import AgentloopError, ModelError
 from ._endpoint import clean_header
 
@@ -35,11 +36,9 @@ async def ask_for_key(function: KeyFunction, seconds: float) -> str:
             if inspect.iscoroutinefunction(function):
                 given = function()
             else:
-                (given,) = await trio.to_thread.run_sync(
-                    lambda: (function(),),  # Trio refuses a bare coroutine, as a lambda may give
-                    abandon_on_cancel=True,
-                    limiter=trio.CapacityLimiter(1),  # or slow keys would hold up host lookups
-                    thread_name="agentloop api_key",
+                # In a tuple, since Trio refuses a bare coroutine, which a lambda may give.
+                (given,) = await in_own_thread(
+                    lambda: (function(),), name="agentloop api_key", abandon=True
                 )
             key = await resolve(given)
             return clean_header("" if key is None else key, "the api_key= function's result")

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import trio
 
+from .._hosts.threads import in_own_thread
 from .._values.errors import AgentloopError, StoreError, store_closed
 
 T = TypeVar("T")
@@ -64,10 +65,7 @@ class Backend(Protocol):
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    # A limiter of its own, so that the host's threads cannot hold the store up.
-    return await trio.to_thread.run_sync(
-        function, limiter=trio.CapacityLimiter(1), thread_name="agentloop store"
-    )
+    return await in_own_thread(function, name="agentloop store")
 
 
 def is_outage(error: Exception) -> bool:

@@ -10,6 +10,7 @@ import attrs
 import trio
 
 from .._hosts.crossings import either_loop
+from .._hosts.threads import in_own_thread
 from .._tools.context import ToolContext
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
@@ -17,7 +18,7 @@ from .._values.json import mend_surrogates
 from .._values.limits import require_count, require_seconds
 from ._launch import StrPath, launch
 from ._output import HeadAndTail, Lines
-from ._process_group import Process, end_group, in_own_thread, wait_for_leader
+from ._process_group import Process, end_group, wait_for_leader
 
 _READ_BYTES = 64 * 2**10
 _FULL_PIPE_BYTES = 2**20  # the most that Linux lets an ordinary process make a pipe hold

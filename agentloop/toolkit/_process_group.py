@@ -10,26 +10,18 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import trio
 
+from .._hosts.threads import in_own_thread
 from .._values.log import logger
 
-T = TypeVar("T")
 Process = subprocess.Popen[bytes]
 
 # Only a process that is stuck in the kernel, or is another user's, outlasts SIGKILL.
 _KILL_SECONDS = 2.0
 _RECHECK_SECONDS = 0.01
-
-
-async def in_own_thread(function: Callable[[], T], *, abandon: bool = False) -> T:
-    """Unless `abandon` is set, a function that has begun gives its result despite a cancel."""
-    limiter = trio.CapacityLimiter(1)
-    return await trio.to_thread.run_sync(function, limiter=limiter, abandon_on_cancel=abandon)
 
 
 async def wait_for_leader(process: Process) -> None:
