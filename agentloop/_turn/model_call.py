@@ -220,7 +220,7 @@ class ModelCall:
         self._shown = reply, model.name
         return reply
 
-    async def _prepare_retry(self, _: int, delay: float, error: ModelError) -> None:
+    async def _prepare_retry(self, delay: float, error: ModelError) -> None:
         self._corrected = with_correction(self._request, error) or self._corrected
         await self._discard_shown_reply(delay, describe_error(error))
 

@@ -1,10 +1,14 @@
 """The caps on one turn."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import attrs
 
 from .errors import ConfigError, PayloadTooLargeError, too_large
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def require_count(setting: str, value: object, *, minimum: int = 1) -> None:
@@ -16,8 +20,7 @@ def require_count(setting: str, value: object, *, minimum: int = 1) -> None:
 
 
 def require_seconds(setting: str, value: object, *, allow_zero: bool = False) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (is_number and (value > 0 or (allow_zero and value == 0))):  # type: ignore[operator]
+    if not (is_number(value) and (value > 0 or (allow_zero and value == 0))):
         raise ConfigError(
             f"{setting}={value!r} cannot work.",
             next_action=f"Set {setting} to a number of seconds, "
@@ -33,8 +36,7 @@ def _at_least(minimum: int) -> Any:
 
 
 def _require_dollars(_: object, __: object, value: Any) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if value is not None and not (is_number and value > 0):
+    if value is not None and not (is_number(value) and value > 0):
         raise ConfigError(
             f"max_cost={value!r} cannot work.",
             next_action="Set max_cost to US dollars, above zero.",

@@ -2,7 +2,6 @@
 
 import base64
 import os
-import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import unquote
@@ -17,13 +16,12 @@ from .._http.closing import close_quietly
 from .._http.routes import Route
 from .._values import json
 from .._values.errors import ConfigError
+from ..models._endpoint import HEADER_NAME, HEADER_VALUE
 from ._auth import Signer, SignInError
 from ._client import STAND_IN, CappedClient, QuietURL
 from ._messages import RefusedError, Streams, too_large
 
 _BEFORE_SENDING = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, SignInError)
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[\t -~]*")
 _SHORTEST_PATH_SECRET = 16
 
 
@@ -143,8 +141,8 @@ def _checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     if isinstance(headers, Mapping | None) and all(
         isinstance(name, str)
         and isinstance(value, str)
-        and _HEADER_NAME.fullmatch(name)
-        and _HEADER_VALUE.fullmatch(value.strip())
+        and HEADER_NAME.fullmatch(name)
+        and HEADER_VALUE.fullmatch(value.strip())
         for name, value in (headers or {}).items()
     ):
         return {name: value.strip() for name, value in (headers or {}).items()}

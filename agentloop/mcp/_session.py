@@ -13,7 +13,7 @@ from .._values import json
 from .._values.errors import AgentloopError, ConfigError, McpError, PaginationError, ToolError
 from .._values.groups import lone_leaf
 from .._values.log import logger
-from ..models._secrets import scrub
+from ..models._secrets import hide, scrub
 from ._callers import Caller, current_caller
 from ._elicitation import Questions
 from ._listing import ListingCaps, list_all
@@ -130,11 +130,8 @@ class Session:
             return
         self.left_out.add(name)
         which = "a tool" if name is None else f"the tool {repr(name)[:200]}"
-        warning = McpError(
-            f"The MCP server {self._server.label} lists {which}, which is left out: {why}."
-        )
-        scrub(warning, self._server.secrets)
-        logger.warning("%s", warning.message)
+        warning = f"The MCP server {self._server.label} lists {which}, which is left out: {why}."
+        logger.warning("%s", hide(warning, self._server.secrets))
 
     def _renew(self, expired: Client | None) -> None:
         if self._client is expired and not self._is_closed:

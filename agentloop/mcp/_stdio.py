@@ -15,9 +15,9 @@ from mcp.shared.message import SessionMessage
 
 from .._hosts.threads import in_own_thread
 from .._values import json
-from .._values.errors import AgentloopError, ConfigError
+from .._values.errors import ConfigError
 from .._values.log import logger
-from ..models._secrets import scrub
+from ..models._secrets import hide
 from ..toolkit._launch import StrPath, launch
 from ..toolkit._output import Lines
 from ..toolkit._process_group import Process, end_group, wait_for_leader
@@ -137,10 +137,9 @@ class StdioServer:
         while True:
             data = bytes(await stderr.receive_some())
             for line in lines.split(data):
-                said = AgentloopError(line)
-                scrub(said, self.secrets)
-                self._stderr_tail = (self._stderr_tail + said.message)[-_LAST_WORDS_CHARS:]
-                logger.info("MCP server %s: %r", self.label, said.message.rstrip())
+                said = hide(line, self.secrets)
+                self._stderr_tail = (self._stderr_tail + said)[-_LAST_WORDS_CHARS:]
+                logger.info("MCP server %s: %r", self.label, said.rstrip())
             if not data:
                 return
 

@@ -11,7 +11,7 @@ from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
 from ._endpoint import Endpoint
-from ._http_model import HTTPModel, require
+from ._http_model import HTTPModel, cache_ttl
 
 
 @attrs.frozen(cache_hash=True)
@@ -38,7 +38,7 @@ class Anthropic(HTTPModel):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        require(self.cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
+        cache_ttl(self.cache)  # which refuses any other value
 
     def _path(self) -> str:
         return "v1/messages"
@@ -58,8 +58,7 @@ class Anthropic(HTTPModel):
         return anthropic.TOOL_SCHEMAS
 
     def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-        ttl = "1h" if self.cache == "1h" else "5m"
-        return anthropic.encode(request, settings, cache, cache_ttl=ttl if self.cache else None)
+        return anthropic.encode(request, settings, cache, cache_ttl=cache_ttl(self.cache))
 
     def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return anthropic.AnthropicDecoder(reply)

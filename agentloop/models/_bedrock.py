@@ -17,7 +17,7 @@ from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
 from ._endpoint import Endpoint, configured_url, make_endpoint
-from ._http_model import HTTPModel, Signed, require
+from ._http_model import HTTPModel, Signed, cache_ttl
 from ._protocol import Reply
 from ._streamed import StreamedReply
 
@@ -61,7 +61,7 @@ class Bedrock(HTTPModel):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        require(self.cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
+        cache_ttl(self.cache)  # which refuses any other value
         if self.region is not None:
             _checked(self.region, "region=")
 
@@ -129,9 +129,8 @@ class Bedrock(HTTPModel):
         return f"model/{quote(self.name, safe='')}/converse-stream"
 
     def _headers(self, key: str) -> dict[str, str]:
-        bearer = {"authorization": f"Bearer {key}"} if key else {}
         accept = "application/vnd.amazon.eventstream"
-        return {"accept": accept, "content-type": "application/json", **bearer}
+        return {"accept": accept, "content-type": "application/json", **super()._headers(key)}
 
     async def _sign(self, url: "httpx.URL", headers: Mapping[str, str], body: bytes) -> Signed:
         # An api_key= that turns out empty, as for an unknown tenant, must not spend the operator's.
@@ -147,8 +146,7 @@ class Bedrock(HTTPModel):
         return bedrock.rules_for(self.name).tool_schemas
 
     def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-        ttl = "1h" if self.cache == "1h" else "5m"
-        return bedrock.encode(request, settings, cache, cache_ttl=ttl if self.cache else None)
+        return bedrock.encode(request, settings, cache, cache_ttl=cache_ttl(self.cache))
 
     def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return bedrock.BedrockDecoder(reply)

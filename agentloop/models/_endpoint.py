@@ -12,13 +12,13 @@ from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 import attrs
 
 from .._values.errors import ConfigError, ModelError
-from ._services import DIALECTS_BY_HOST, SERVICES, Service
+from ._services import SERVICES, VENDORS_BY_HOST, Service
 
 # Without the standard library's cache, which would keep a URL's password for good.
 split_url: Callable[[str], SplitResult] = inspect.unwrap(urlsplit)
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[\t -~]*")
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -94,7 +94,7 @@ def make_endpoint(provider: str, url: str, *, is_argument: bool) -> Endpoint:
         root=public_url(base).rstrip("/"),
         # Hashed, as a path may name an account.
         site=f"{host}/{zlib.crc32(path.encode()):08x}" if path else host,
-        vendor=service.dialect or DIALECTS_BY_HOST.get(host) or DIALECTS_BY_HOST.get(parent, ""),
+        vendor=service.vendor or VENDORS_BY_HOST.get(host) or VENDORS_BY_HOST.get(parent, ""),
         basic_token=_basic_token(base),
         needs_key=service.needs_key and host == split_url(service.base_url).hostname,
     )
@@ -160,7 +160,7 @@ def clean_header(value: object, setting: str) -> str:
     """Strip what a file or a paste leaves around a value, and refuse what HTTP cannot carry."""
     if isinstance(value, str):
         value = value.strip().strip("\ufeff\u200b").strip()
-        if _HEADER_VALUE.fullmatch(value):
+        if HEADER_VALUE.fullmatch(value):
             return value
     raise ConfigError(
         f"{setting} cannot be sent in a header.",
@@ -173,7 +173,7 @@ def clean_headers(headers: Mapping[str, str] | None) -> Mapping[str, str]:
     if headers is None:
         return {}
     if not isinstance(headers, Mapping) or not all(
-        isinstance(name, str) and _HEADER_NAME.fullmatch(name) for name in headers
+        isinstance(name, str) and HEADER_NAME.fullmatch(name) for name in headers
     ):
         raise ConfigError(
             "extra_headers= is not a mapping with header names as its keys.",

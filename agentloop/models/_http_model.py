@@ -162,9 +162,9 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
     def _path(self) -> str:
         """What follows the base URL, with no leading slash. It may have a query."""
 
-    @abc.abstractmethod
     def _headers(self, key: str) -> dict[str, str]:
         """The format's own headers, named in lower case. `key` is empty if there is none."""
+        return {"authorization": f"Bearer {key}"} if key else {}
 
     @abc.abstractmethod
     def _schema_rules(self) -> SchemaRules:
@@ -354,3 +354,9 @@ def require(holds: object, setting: str, wanted: str) -> None:
         raise ConfigError(
             f"The model's {setting} cannot work.", next_action=f"Set {setting} to {wanted}."
         )
+
+
+def cache_ttl(cache: object) -> str | None:
+    """How long a model's `cache=` keeps the prompt; `None` if it is off."""
+    require(cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
+    return "1h" if cache == "1h" else "5m" if cache else None

@@ -43,9 +43,6 @@ class OpenAIChat(HTTPModel):
     def _path(self) -> str:
         return "chat/completions"
 
-    def _headers(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"} if key else {}
-
     def _schema_rules(self) -> SchemaRules:
         return tool_schemas(self.name)
 

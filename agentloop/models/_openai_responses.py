@@ -29,9 +29,6 @@ class OpenAIResponses(HTTPModel):
     def _path(self) -> str:
         return "responses"
 
-    def _headers(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"} if key else {}
-
     def _schema_rules(self) -> SchemaRules:
         return tool_schemas(self.name)
 

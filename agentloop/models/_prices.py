@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from .._values.errors import ConfigError
+from .._values.limits import is_number
 from .._values.usage import Usage
 
 # genai-prices' names for the providers that we call otherwise.
@@ -21,8 +22,7 @@ _PROVIDER_IDS = {
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (is_number and 0 <= value < math.inf):
+    if not (is_number(value) and 0 <= value < math.inf):
         raise ConfigError(
             f"Price({field.name}={value!r}) cannot work.",
             next_action=f"Set {field.name} to US dollars for a million tokens, such as 2.5.",

@@ -67,21 +67,20 @@ def _delay_after(number: int, error: ModelError, retry: Retry) -> float | None:
 async def with_retries(
     models: Sequence[Model],
     attempt: Callable[[Model], Awaitable[T]],
-    on_retry: Callable[[int, float, ModelError], Awaitable[None]],
+    on_retry: Callable[[float, ModelError], Awaitable[None]],
 ) -> T:
     """Call `attempt(model)` until it succeeds: as each model's `retry` allows, then the next.
 
-    `on_retry` gets the failed attempt's number, the delay and the error. A wait that would
-    outlast the caller's deadline is not begun: the error is raised while it can still be seen.
+    `on_retry` gets the delay and the error. A wait that would outlast the caller's deadline is not
+    begun: the error is raised while it can still be seen.
     """
-    failures = 0
     given_up: list[dict[str, object]] = []
     for number, model in enumerate(models, 1):
         retry = getattr(model, "retry", None) or _ONCE
         is_last = number == len(models)
         # A call that has another model to go to, or must not be retried, does not queue.
         queues = is_last and retry.attempts > 1
-        own_failures = excused = 0
+        failures = excused = 0
         delay: float | None = 0.0
         with Place(model, is_witness=not isinstance(model, NotesOwnRequests)) as place:
             while delay is not None:
@@ -96,18 +95,18 @@ async def with_retries(
                         error.details["earlier_models"] = list(given_up)
                     if not (error.retryable or error.kind in _PROVIDERS_OWN):
                         raise
-                    failures, own_failures = failures + 1, own_failures + 1
+                    failures += 1
                     # A stop is not a deadline that leaves too little time: it ends as a stop.
                     await trio.lowlevel.checkpoint_if_cancelled()
                     if queues and _is_excused(error, place, retry):
                         excused = min(excused + 1, _FREE_REFUSALS * retry.attempts)
-                    has_attempts = own_failures - excused < retry.attempts
-                    delay = _delay_after(own_failures, error, retry) if has_attempts else None
+                    has_attempts = failures - excused < retry.attempts
+                    delay = _delay_after(failures, error, retry) if has_attempts else None
                     if delay is None:
                         if is_last:
                             raise
                         given_up.append({"model": model.name, "kind": error.kind})
-                    await on_retry(failures, delay or 0.0, error)
+                    await on_retry(delay or 0.0, error)
                 else:
                     place.note_success()
                     return answer

@@ -17,7 +17,7 @@ class Service:
         base_url: Its own URL; empty if each customer has another.
         key_variables: The first that is set is used.
         url_suffix: What `url_variable` usually lacks, to be the API's root.
-        dialect: Whose quirks it has wherever it is hosted. Otherwise the host decides.
+        vendor: Whose dialect it speaks, wherever it is hosted. Otherwise the host decides.
         default_port: With this, `url_variable` may be a bare host.
     """
 
@@ -26,7 +26,7 @@ class Service:
     key_variables: tuple[str, ...]
     url_variable: str
     url_suffix: str = ""
-    dialect: str = ""
+    vendor: str = ""
     needs_key: bool = True
     default_port: int | None = None
     responses_models: re.Pattern[str] | None = None
@@ -47,7 +47,7 @@ def _compatible(name: str, base_url: str, *, url_suffix: str = "") -> Service:
         key_variables=(f"{name.upper()}_API_KEY",),
         url_variable=f"{name.upper()}_BASE_URL",
         url_suffix=url_suffix,
-        dialect=name,
+        vendor=name,
     )
 
 
@@ -81,7 +81,7 @@ SERVICES = {
         key_variables=("AZURE_OPENAI_API_KEY",),
         url_variable="AZURE_OPENAI_ENDPOINT",
         url_suffix="/openai/v1",
-        dialect="azure",
+        vendor="azure",
         responses_models=REASONS_ONLY_WITHOUT_TOOLS,
     ),
     "openrouter": _compatible("openrouter", "https://openrouter.ai/api/v1"),
@@ -95,13 +95,13 @@ SERVICES = {
         key_variables=("OLLAMA_API_KEY",),
         url_variable="OLLAMA_HOST",
         url_suffix="/v1",
-        dialect="ollama",
+        vendor="ollama",
         needs_key=False,
         default_port=11434,
     ),
 }
 
-DIALECTS_BY_HOST = {
+VENDORS_BY_HOST = {
     "api.anthropic.com": "anthropic",
     "api.deepseek.com": "deepseek",
     "api.groq.com": "groq",

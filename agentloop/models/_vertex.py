@@ -17,7 +17,7 @@ from .._wire.schemas import SchemaRules
 from ._credentials import Credential
 from ._endpoint import Endpoint, make_endpoint, parse_base_url
 from ._google_auth import SIGN_IN, Access, access_from, default_access
-from ._http_model import HTTPModel, require
+from ._http_model import HTTPModel, cache_ttl, require
 from ._streamed import StreamedReply
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Vertex(HTTPModel):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        require(self.cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
+        cache_ttl(self.cache)  # which refuses any other value
         require(not {"", ".", ".."} & {*self.name.split("/")}, "name", "the model's name")
         _checked(self.project, "project=", _PROJECT, _A_PROJECT)
         _checked(self.quota_project, "quota_project=", _PROJECT, _A_PROJECT)
@@ -201,17 +201,13 @@ class Vertex(HTTPModel):
         else:
             super()._advise(error, url, key)
 
-    def _headers(self, key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"} if key else {}
-
     def _schema_rules(self) -> SchemaRules:
         return anthropic.TOOL_SCHEMAS if self._is_claude else gemini.TOOL_SCHEMAS
 
     def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         if not self._is_claude:
             return gemini.encode(request, settings, cache)
-        ttl = "1h" if self.cache == "1h" else "5m"
-        return anthropic.encode(request, settings, cache, cache_ttl=ttl if self.cache else None)
+        return anthropic.encode(request, settings, cache, cache_ttl=cache_ttl(self.cache))
 
     def _decoder(self, reply: ReplyBuffer) -> Decoder:
         return anthropic.AnthropicDecoder(reply) if self._is_claude else gemini.GeminiDecoder(reply)
