@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from .._values import json
 from .reply import ReplyBuffer
 from .sse import EventData
 
@@ -32,6 +33,10 @@ class Settings:
     tool_choice: str | None = None
     extra_body: Mapping[str, Any] = attrs.field(factory=dict)
 
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
 
 def merge_body(body: Mapping[str, Any], extra_body: Mapping[str, Any]) -> dict[str, Any]:
     """`extra_body` over `body`, without the fields that are `None`.
@@ -42,6 +47,21 @@ def merge_body(body: Mapping[str, Any], extra_body: Mapping[str, Any]) -> dict[s
     if body.get("tools") and isinstance(extra_body.get("tools"), list):
         merged["tools"] = [*body["tools"], *extra_body["tools"]]
     return {name: value for name, value in merged.items() if value is not None}
+
+
+def add_blocks(messages: list[dict[str, Any]], role: str, blocks: list[Any]) -> None:
+    """For formats whose roles must alternate: blocks of the last message's role join it."""
+    if messages and messages[-1]["role"] == role:
+        messages[-1]["content"] += blocks
+    elif blocks:
+        messages.append({"role": role, "content": blocks})
+
+
+def arguments_text(arguments: object) -> str:
+    """A call's arguments as JSON text. Some servers send them as an object, or as null."""
+    if isinstance(arguments, str):
+        return arguments
+    return "" if arguments is None else json.dumps(arguments).decode()
 
 
 def token_count(counts: Any, name: str) -> int:

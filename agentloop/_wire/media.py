@@ -6,6 +6,8 @@ import mimetypes
 from .._values.messages import Content, FilePart, ImagePart
 from .._values.text import decode_text
 
+# With Chat Completions' name for each.
+CHAT_AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 
 

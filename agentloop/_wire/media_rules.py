@@ -7,10 +7,11 @@ import math
 
 import attrs
 
+from .media import CHAT_AUDIO
+
 PDF = "application/pdf"
 WEB_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _GEMINI_IMAGES = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif")
-_CHAT_AUDIO = ("audio/wav", "audio/x-wav", "audio/mpeg", "audio/mp3")
 _ANY = ("",)
 # With Converse's name for each.
 BEDROCK_DOCUMENTS = {
@@ -50,7 +51,7 @@ class MediaRules:
 _RESPONSES = MediaRules(carried=("image/", PDF), wanted="text, an image or a PDF")
 _OPENAI_RESPONSES = attrs.evolve(_RESPONSES, image_types=WEB_IMAGES)
 _OPENAI_CHAT = MediaRules(
-    carried=("image/", PDF, *_CHAT_AUDIO),
+    carried=("image/", PDF, *CHAT_AUDIO),
     wanted="text, an image, a PDF, WAV or MP3",
     image_types=WEB_IMAGES,
 )

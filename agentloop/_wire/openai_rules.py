@@ -9,6 +9,7 @@ import attrs
 from .history_cache import HistoryCache
 from .schemas import COMBINATORS, NOT_IN_CLAUDES_KEYS, SchemaRules, fit_schema
 
+ANY_MODEL = re.compile("")
 # Models that can call tools while an output format is set, whichever gateway serves them. Servers
 # of open models, such as vLLM, apply the format from the first token, so no tool is ever called.
 FORMAT_BESIDE_TOOLS = re.compile(r"(^|[/:])((chat)?gpt-\d|o\d\b|grok-)")
@@ -25,7 +26,7 @@ _TOOL_SCHEMAS_FOR_CLAUDE = attrs.evolve(_TOOL_SCHEMAS, refused_in_keys=NOT_IN_CL
 _OUTPUT_SCHEMAS = SchemaRules(needs_items=True)
 
 
-def names(models: re.Pattern[str] | None, model: str) -> bool:
+def holds_for(models: re.Pattern[str] | None, model: str) -> bool:
     """Whether a rule that holds for `models` holds for this one."""
     return models is not None and models.search(model) is not None
 

@@ -21,6 +21,7 @@ from .._values.messages import (
     ToolCall,
 )
 from .._values.usage import Usage
+from .density import count_values
 from .draft import Draft, DraftKind, Meter, unstamped_text
 from .fitting import KeyRenamer, KeysByTool
 from .think_tags import TagSplitter
@@ -219,6 +220,30 @@ class ReplyBuffer:
 
     def _split_at_tags(self, parts: list[ReplyPart]) -> list[ReplyPart]:
         return self._meter.tags.split(parts) if self._meter.tags else parts
+
+
+class Holder:
+    """A base for decoders' pieces that gather content before any draft has it.
+
+    That content counts toward the reply's cap while it is held. `uncharge` takes it off again,
+    just before a draft is given it and counts it anew.
+    """
+
+    def __init__(self, reply: ReplyBuffer) -> None:
+        self.reply = reply
+        self._size = self._values = 0
+
+    def charge(self, size: int, values: int = 0) -> None:
+        self._size += size
+        self._values += values
+        self.reply.charge(size, values=values)
+
+    def charge_json(self, value: object) -> None:
+        encoded = json.dumps(value)
+        self.charge(len(encoded), count_values(encoded))
+
+    def uncharge(self) -> None:
+        self.charge(-self._size, -self._values)
 
 
 def _as_part(draft: Draft) -> list[ReplyPart]:

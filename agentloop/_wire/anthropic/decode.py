@@ -7,10 +7,10 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
-from ..density import ValueCounter, count_values
+from ..density import ValueCounter
 from ..draft import Draft, utf8_slices
 from ..format import Decoder, token_count
-from ..reply import ReplyBuffer
+from ..reply import Holder, ReplyBuffer
 from ..sse import EventData
 from .shapes import Delta, Event, parse_event
 
@@ -156,19 +156,18 @@ class AnthropicDecoder(Decoder):
         )
 
 
-class _Block:
+class _Block(Holder):
     """One content block. What must go back with it reaches its draft only once it is closed."""
 
     def __init__(self, reply: ReplyBuffer, start: dict[str, Any]) -> None:
         self.type = start["type"]
         if not isinstance(self.type, str):
             raise TypeError("a block's type is not a string")
-        self._reply = reply
+        super().__init__(reply)
         self._start = start
         self._streamed: dict[str, bytearray] = {}
         self._citations: list[Any] = []
         self._counter = ValueCounter()
-        self._size = self._values = 0
         if self.type == "tool_use":
             self.draft = reply.start_call(start["name"], id=start.get("id") or "")
         elif self.type == "text":
@@ -179,7 +178,7 @@ class _Block:
             self.draft.append(start.pop("thinking", None) or "")
         else:
             self.draft = reply.start("provider")
-        self._hold(start)
+        self.charge_json(start)
 
     def read(self, delta: Delta, data: EventData) -> None:
         if delta.type == "input_json_delta" and self.type == "tool_use":
@@ -189,8 +188,8 @@ class _Block:
         elif delta.type == "signature_delta":
             self._extend("signature", delta.signature or "")
         elif delta.type == "citations_delta":
-            self._charge(_FIELD_OVERHEAD)
-            self._hold(delta.citation)
+            self.charge(_FIELD_OVERHEAD)
+            self.charge_json(delta.citation)
             self._citations.append(delta.citation)
         elif delta.type == "input_json_delta":
             self._extend("input", delta.partial_json or "")
@@ -200,7 +199,7 @@ class _Block:
                     self._extend(name, value)
 
     def close(self) -> None:
-        self._charge(-self._size, -self._values)  # the draft counts what it keeps
+        self.uncharge()
         block, draft = self._start, self.draft
         streamed = {
             name: utf8.decode("utf-8", "surrogatepass") for name, utf8 in self._streamed.items()
@@ -211,7 +210,7 @@ class _Block:
         elif self.type == "thinking":
             if signature := streamed.get("signature") or block.get("signature"):
                 draft.signature = json.mend_surrogates(signature)
-                self._reply.charge(len(signature))
+                self.reply.charge(len(signature))
             else:
                 draft.keep({"type": "thinking"})  # whole, from a server that does not sign
         elif self.type == "tool_use":
@@ -234,18 +233,9 @@ class _Block:
 
     def _extend(self, name: str, text: str) -> None:
         if name not in self._streamed:
-            self._charge(len(name) + _FIELD_OVERHEAD)
+            self.charge(len(name) + _FIELD_OVERHEAD)
             self._streamed[name] = bytearray()
         for piece in utf8_slices(text):
-            self._charge(len(piece), self._counter.feed(piece) if name == "input" else 0)
-            self._reply.add_progress(len(piece))
+            self.charge(len(piece), self._counter.feed(piece) if name == "input" else 0)
+            self.reply.add_progress(len(piece))
             self._streamed[name] += piece
-
-    def _hold(self, value: object) -> None:
-        encoded = json.dumps(value)
-        self._charge(len(encoded), count_values(encoded))
-
-    def _charge(self, size: int, values: int = 0) -> None:
-        self._size += size
-        self._values += values
-        self._reply.charge(size, values=values)

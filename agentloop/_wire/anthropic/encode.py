@@ -113,5 +113,5 @@ def thinking_for(
             )
         budget = min(BUDGETS.get(effort, max_tokens), max_tokens * 3 // 4)
         thinking, config = {"type": "enabled", "budget_tokens": max(budget, MIN_BUDGET)}, {}
-    is_forced = settings.tool_choice not in (None, "auto", "none")  # refused along with thinking
-    return None if is_forced else thinking, config
+    # The API refuses thinking beside a forced call.
+    return None if settings.forces_call else thinking, config

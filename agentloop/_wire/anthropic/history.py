@@ -18,7 +18,7 @@ from ..._values.messages import (
     parse_arguments,
 )
 from .. import media
-from ..format import Settings
+from ..format import Settings, add_blocks
 from ..history_cache import HistoryCache
 from ..request import Request
 
@@ -56,21 +56,14 @@ def _messages(
     messages: list[_Json] = []
     for message in history:
         if isinstance(message, AssistantMessage):
-            _add(messages, "assistant", _reply(message, live, vendor))
+            add_blocks(messages, "assistant", _reply(message, live, vendor))
         elif isinstance(message, ToolResultMessage):
-            _add(messages, "user", [_result(message)])
+            add_blocks(messages, "user", [_result(message)])
         else:
-            _add(messages, "user", [_block(part) for part in message.content])
+            add_blocks(messages, "user", [_block(part) for part in message.content])
     if is_start and (not messages or messages[0]["role"] != "user"):
         messages.insert(0, {"role": "user", "content": [_text("(start of the conversation)")]})
     return messages
-
-
-def _add(messages: list[_Json], role: str, blocks: list[_Json]) -> None:
-    if messages and messages[-1]["role"] == role:
-        messages[-1]["content"] += blocks
-    elif blocks:
-        messages.append({"role": role, "content": blocks})
 
 
 def _resumed_reply(history: Sequence[Message], origin: str) -> list[AssistantMessage]:

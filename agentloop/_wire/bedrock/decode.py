@@ -8,10 +8,10 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
-from ..density import ValueCounter, count_values
+from ..density import ValueCounter
 from ..draft import Draft, utf8_slices
 from ..format import FrameDecoder, token_count
-from ..reply import ReplyBuffer
+from ..reply import Holder, ReplyBuffer
 from ..sse import EventData
 
 _Json = dict[str, Any]
@@ -139,22 +139,21 @@ class BedrockDecoder(FrameDecoder):
             )
 
 
-class _Block:
+class _Block(Holder):
     """One content block. What must go back with it reaches its draft only once it is closed."""
 
     def __init__(self, reply: ReplyBuffer, kind: str, start: _Json) -> None:
         self.kind = kind
-        self._reply = reply
+        super().__init__(reply)
         self._fields = start
         self._streamed = bytearray()  # a signature, or the input of a tool that Bedrock runs
         self._redacted = bytearray()
         self._counter = ValueCounter()
-        self._size = self._values = 0
         if kind == "toolUse" and start.get("type") != "server_tool_use":
             self.draft = reply.start_call(start["name"], id=start.get("toolUseId") or "")
         elif kind in ("toolUse", "toolResult"):
             self.draft = reply.start("provider")
-            self._hold_json(start)
+            self.charge_json(start)
         else:
             self.draft = reply.start("text" if kind == "text" else "reasoning")
 
@@ -164,7 +163,7 @@ class _Block:
         elif self.draft.kind == "call":
             self.draft.append(value.get("input") or "")
         elif self.kind == "toolResult":
-            self._hold_json(value)
+            self.charge_json(value)
             self._fields.setdefault("content", []).extend(value)
         elif self.kind == "toolUse":
             self._extend(value.get("input") or "")
@@ -173,16 +172,16 @@ class _Block:
             self._extend(value.get("signature") or "")
             # Each piece is base64 by itself, so the pieces cannot be joined as text.
             redacted = base64.b64decode(value.get("redactedContent") or "", validate=True)
-            self._hold(len(redacted))
+            self.charge(len(redacted))
             self._redacted += redacted
 
     def close(self) -> None:
-        self._reply.charge(-self._size, values=-self._values)  # what is kept is counted anew
+        self.uncharge()
         draft, streamed = self.draft, self._streamed.decode("utf-8", "replace")
         if self._redacted:
             draft.keep({"redactedContent": base64.b64encode(self._redacted).decode()})
         elif draft.kind == "reasoning":
-            self._reply.charge(len(streamed))
+            self.reply.charge(len(streamed))
             draft.signature = streamed or None
         elif self.kind == "toolResult":
             draft.keep({"toolResult": {"content": [], **self._fields}})
@@ -193,15 +192,9 @@ class _Block:
 
     def _extend(self, text: str) -> None:
         for piece in utf8_slices(text):
-            self._hold(len(piece), self._counter.feed(piece) if self.kind == "toolUse" else 0)
+            self.charge(len(piece), self._counter.feed(piece) if self.kind == "toolUse" else 0)
             self._streamed += piece
 
-    def _hold_json(self, value: object) -> None:
-        encoded = json.dumps(value)
-        self._hold(len(encoded), count_values(encoded))
-
-    def _hold(self, size: int, values: int = 0) -> None:
-        self._size += size
-        self._values += values
-        self._reply.charge(size, values=values)
-        self._reply.add_progress(size)
+    def charge(self, size: int, values: int = 0) -> None:
+        super().charge(size, values)
+        self.reply.add_progress(max(size, 0))

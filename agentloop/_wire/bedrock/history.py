@@ -16,6 +16,7 @@ from ..._values.messages import (
     parse_arguments,
 )
 from .. import media
+from ..format import add_blocks
 from ..media_rules import BEDROCK_DOCUMENTS, WEB_IMAGES
 from .rules import ModelRules
 
@@ -58,8 +59,8 @@ class _Writer:
         if blocks := _reply(message) if self._has_tools else _reply_in_words(message):
             self._end_users_side()
             if not self._messages:
-                self._add("user", [{"text": "(start of the conversation)"}])
-            self._add("assistant", blocks)
+                add_blocks(self._messages, "user", [{"text": "(start of the conversation)"}])
+            add_blocks(self._messages, "assistant", blocks)
 
     def add_result(self, result: ToolResultMessage) -> None:
         blocks = [self.block(part) for part in result.content]
@@ -110,17 +111,11 @@ class _Writer:
         results, said, self._results, self.said = self._results, self.said, [], []
         if any("document" in each for each in said) and not any("text" in each for each in said):
             said.insert(0, {"text": "(attached)"})  # a document alone is refused
-        self._add("user", results)
+        add_blocks(self._messages, "user", results)
         if results and not all(_is_of(each, self._rules.beside_results) for each in said):
             # Bedrock joins messages of one role, so only a reply keeps these apart.
-            self._add("assistant", [{"text": "(results received)"}])
-        self._add("user", said)
-
-    def _add(self, role: str, blocks: list[_Json]) -> None:
-        if self._messages and self._messages[-1]["role"] == role:
-            self._messages[-1]["content"] += blocks
-        elif blocks:
-            self._messages.append({"role": role, "content": blocks})
+            add_blocks(self._messages, "assistant", [{"text": "(results received)"}])
+        add_blocks(self._messages, "user", said)
 
 
 def _is_of(block: _Json, kinds: tuple[str, ...]) -> bool:

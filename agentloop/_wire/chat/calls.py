@@ -2,9 +2,9 @@
 
 import attrs
 
-from ..._values import json
 from ..._values.messages import parse_arguments
 from ..draft import Draft, utf8_slices
+from ..format import arguments_text
 from ..reply import ReplyBuffer
 from .shapes import CallFragment, Function
 
@@ -35,9 +35,7 @@ class CallAssembler:
     def read(self, fragment: CallFragment, *, is_whole: bool = False) -> None:
         function = fragment.function or Function()
         index, given_id, name = fragment.index, str(fragment.id or ""), function.name or ""
-        arguments = function.arguments
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else json.dumps(arguments).decode()
+        arguments = arguments_text(function.arguments)
 
         call = self._by_id.get((index, given_id)) or self._by_index.get(index)
         if call is None or is_whole or _starts_another(call, given_id, name, arguments):

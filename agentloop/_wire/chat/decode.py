@@ -9,10 +9,9 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
-from ..density import count_values
 from ..draft import Draft
 from ..format import Decoder, token_count
-from ..reply import ReplyBuffer
+from ..reply import Holder, ReplyBuffer
 from ..sse import EventData
 from .calls import CallAssembler
 from .shapes import CallFragment, Choice, Chunk, Delta, decode_plain_text, parse_chunk
@@ -189,37 +188,35 @@ class ChatDecoder(Decoder):
         )
 
 
-class _ReasoningDetails:
+class _ReasoningDetails(Holder):
     """OpenRouter's signed reasoning, which streams in fragments but must go back as blocks."""
 
     def __init__(self, reply: ReplyBuffer) -> None:
-        self._reply = reply
+        super().__init__(reply)
         self._blocks: list[tuple[dict[str, Any], bytearray]] = []
-        self._size = self._values = 0
 
     def read(self, detail: dict[str, Any]) -> str:
         """Take one fragment, and return its readable text."""
         field = _text_field(detail)
         text = _text_in(detail.get(field))
         if not self._continues(detail):
-            self._charge(_DETAIL_OVERHEAD)
+            self.charge(_DETAIL_OVERHEAD)
             self._blocks.append(({}, bytearray()))
         block, utf8 = self._blocks[-1]
         for name, value in detail.items():
             value = "" if name == field else value
             if name not in block or (value and value != block[name]):
-                encoded = json.dumps({name: value})
-                self._charge(len(encoded), count_values(encoded))
+                self.charge_json({name: value})
                 block[name] = value
         piece = text.encode("utf-8", "surrogatepass")
-        self._charge(len(piece))
-        self._reply.add_progress(len(piece))
+        self.charge(len(piece))
+        self.reply.add_progress(len(piece))
         utf8 += piece
         return text
 
     def take(self) -> list[dict[str, Any]]:
         """The whole blocks, which no longer count toward the cap here."""
-        self._charge(-self._size, -self._values)
+        self.uncharge()
         return [
             {**block, _text_field(block): utf8.decode("utf-8", "surrogatepass")} if utf8 else block
             for block, utf8 in self._blocks
@@ -232,11 +229,6 @@ class _ReasoningDetails:
         if last.get("signature") and detail.get("text"):  # a signature closes its block
             return False
         return all(last.get(name) == detail.get(name) for name in ("type", "index"))
-
-    def _charge(self, size: int, values: int = 0) -> None:
-        self._size += size
-        self._values += values
-        self._reply.charge(size, values=values)
 
 
 def _text_field(detail: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..openai_rules import fit_output, names
+from ..openai_rules import fit_output, holds_for
 from ..request import (
     Request,
     ToolSpec,
@@ -28,8 +28,6 @@ from ..request import (
 from .rules import DIALECTS, UNKNOWN, Dialect
 
 _Json = dict[str, Any]
-
-_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
@@ -65,11 +63,10 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
 def _effort(request: Request, settings: Settings, dialect: Dialect) -> Mapping[str, Any]:
     """The fields that say how hard to think."""
     effort = settings.reasoning_effort
-    is_forced = settings.tool_choice not in (None, "auto", "none")
-    if dialect.thinking_off and (effort == "none" or is_forced):
+    if dialect.thinking_off and (effort == "none" or settings.forces_call):
         return dialect.thinking_off
     if effort is None:
-        needs_none = request.tools and names(dialect.tools_need_no_effort, settings.model)
+        needs_none = request.tools and holds_for(dialect.tools_need_no_effort, settings.model)
         return {"reasoning_effort": "none" if needs_none else None}
     effort = dialect.efforts.get(effort, effort)
     return (
@@ -84,7 +81,7 @@ def _output_format(
     if request.output_schema is None:
         return None, request.instructions
     kind = dialect.response_format
-    if kind is None or (request.tools and not names(dialect.format_beside_tools, model)):
+    if kind is None or (request.tools and not holds_for(dialect.format_beside_tools, model)):
         return None, instructions_with_schema(request)
     if kind == "json_object":
         return {"type": kind}, instructions_with_schema(request)
@@ -155,7 +152,7 @@ def _block(part: Content, dialect: Dialect) -> _Json:
         return {"type": "text", "text": part.text}
     if (text := media.file_as_text(part)) is not None:
         return {"type": "text", "text": text}
-    if audio_format := _AUDIO_FORMATS.get(part.media_type):
+    if audio_format := media.CHAT_AUDIO.get(part.media_type):
         return {
             "type": "input_audio",
             "input_audio": {"data": media.as_base64(part), "format": audio_format},

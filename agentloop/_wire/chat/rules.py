@@ -7,9 +7,7 @@ from typing import Any, Literal
 import attrs
 
 from ..history_cache import ANY_ID
-from ..openai_rules import FORMAT_BESIDE_TOOLS, REASONS_ONLY_WITHOUT_TOOLS, THREE_EFFORTS
-
-_ANY_MODEL = re.compile("")
+from ..openai_rules import ANY_MODEL, FORMAT_BESIDE_TOOLS, REASONS_ONLY_WITHOUT_TOOLS, THREE_EFFORTS
 
 
 @attrs.frozen(kw_only=True)
@@ -51,7 +49,7 @@ class Dialect:
 _OPENAI = Dialect(
     valid_id=re.compile(r".{1,40}"),
     max_tokens_field="max_completion_tokens",
-    format_beside_tools=_ANY_MODEL,
+    format_beside_tools=ANY_MODEL,
     shows_schema=True,
     tools_need_no_effort=REASONS_ONLY_WITHOUT_TOOLS,
 )
@@ -79,5 +77,5 @@ DIALECTS = {
     ),
     "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
     "openrouter": Dialect(nests_effort=True),
-    "xai": Dialect(format_beside_tools=_ANY_MODEL),
+    "xai": Dialect(format_beside_tools=ANY_MODEL),
 }

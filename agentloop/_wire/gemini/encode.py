@@ -35,7 +35,7 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         if version < 3 and (request.tools or settings.extra_body.get("tools")):
             # These models refuse a response schema beside tools.
             instructions.append(f"{_SCHEMA_IN_WORDS}\n{json.dumps(request.output_schema).decode()}")
-        elif settings.tool_choice in (None, "auto", "none"):  # all refuse it beside a forced call
+        elif not settings.forces_call:  # all refuse it beside a forced call
             config["responseMimeType"] = "application/json"
             config["responseJsonSchema"] = request.output_schema
     cache.prepare(request.messages, settings.origin)

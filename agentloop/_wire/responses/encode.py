@@ -18,7 +18,7 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..openai_rules import fit_output, names
+from ..openai_rules import fit_output, holds_for
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
 from .rules import DIALECTS, NEVER_REASONS, UNKNOWN, VALID_ID, Dialect
 from .strict import is_strict
@@ -95,7 +95,7 @@ def _output_format(
     """The `text` field, and the instructions, which carry the schema where it cannot."""
     if request.output_schema is None:
         return None, request.instructions
-    blocks_tools = request.tools and not names(dialect.format_beside_tools, model)
+    blocks_tools = request.tools and not holds_for(dialect.format_beside_tools, model)
     if blocks_tools or not dialect.streams_format:
         return None, instructions_with_schema(request)
     schema = fit_output(request.output_schema, cache)
@@ -105,7 +105,7 @@ def _output_format(
 
 def _reasoning(settings: Settings, dialect: Dialect) -> _Json | None:
     effort = settings.reasoning_effort
-    if not dialect.forces_while_thinking and settings.tool_choice not in (None, "auto", "none"):
+    if not dialect.forces_while_thinking and settings.forces_call:
         effort = "none"
     return {"effort": dialect.efforts.get(effort, effort)} if effort else None
 

@@ -11,6 +11,7 @@ import attrs
 
 from ..._values import json
 from ..draft import Draft, DraftKind
+from ..format import arguments_text
 from ..reply import ReplyBuffer
 
 _Json = dict[str, Any]
@@ -66,7 +67,7 @@ class Items:
         else:
             item = self._start(_kind_of(data), data, index)
         if item.draft.kind == "call" and not item.first_arguments:
-            item.first_arguments = _arguments(data)
+            item.first_arguments = arguments_text(data.get("arguments"))
             self._reply.charge(len(item.first_arguments))
 
     def finish(self, data: _Json, index: object) -> None:
@@ -148,7 +149,7 @@ class Items:
                 draft.name = json.mend_surrogates(data.get("name") or "")
                 self._reply.charge(len(draft.name))
             draft.is_finished = status == "completed"
-            arguments = _arguments(data)
+            arguments = arguments_text(data.get("arguments"))
             if draft.is_finished or not is_cut or arguments.strip() != "{}":  # a placeholder
                 _append_rest(draft, arguments)
         elif not len(draft):
@@ -171,13 +172,6 @@ def _kind_of(data: _Json) -> DraftKind:
 
 def _id_of(data: _Json) -> object:
     return data.get("id") or data.get("call_id")
-
-
-def _arguments(data: _Json) -> str:
-    arguments = data.get("arguments")
-    if isinstance(arguments, str):
-        return arguments
-    return "" if arguments is None else json.dumps(arguments).decode()
 
 
 def _append_rest(draft: Draft, whole: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from ..openai_rules import FORMAT_BESIDE_TOOLS, THREE_EFFORTS
+from ..openai_rules import ANY_MODEL, FORMAT_BESIDE_TOOLS, THREE_EFFORTS
 
 VALID_ID = re.compile(r".{1,64}")
 NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
@@ -19,8 +19,6 @@ STRICT_REFUSED_IN_LITERALS = re.compile(r'["\\\x00-\x1f]')
 STRICT_MAX_DEPTH = 5
 STRICT_MAX_CHARACTERS = 5000
 STRICT_MAX_LITERALS = 1000
-
-_ANY_MODEL = re.compile("")
 
 
 @attrs.frozen(kw_only=True)
@@ -46,7 +44,7 @@ class Dialect:
     wants_calls_last: bool = False
 
 
-_OPENAI = Dialect(ties_reasoning=True, format_beside_tools=_ANY_MODEL)
+_OPENAI = Dialect(ties_reasoning=True, format_beside_tools=ANY_MODEL)
 
 UNKNOWN = Dialect()
 DIALECTS = {
@@ -55,5 +53,5 @@ DIALECTS = {
     "deepseek": Dialect(forces_while_thinking=False, wants_calls_last=True),
     "groq": Dialect(can_encrypt=False, streams_format=False),
     "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
-    "xai": Dialect(format_beside_tools=_ANY_MODEL),
+    "xai": Dialect(format_beside_tools=ANY_MODEL),
 }
