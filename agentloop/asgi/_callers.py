@@ -59,6 +59,11 @@ def check_thread_id(value: str) -> str:
     return check_id("threadId", value)
 
 
+def digest_of(value: object, length: int = 32) -> str:
+    """A short name for JSON data. Stores hold these, so the method must not change."""
+    return hashlib.sha256(json.dumps(value)).hexdigest()[:length]
+
+
 def prefix_of(caller: Caller) -> str:
     """How the ids of this caller's conversations begin, and nobody else's."""
     # Quoting leaves no "/" or "#" in the owner, so no two threads share a name.
@@ -81,7 +86,7 @@ class Thread:
 
     def turn_id(self, *request: object) -> str:
         """The same for the same request, so that the store itself refuses a second copy."""
-        return hashlib.sha256(json.dumps([self.conversation_id, *request])).hexdigest()[:32]
+        return digest_of([self.conversation_id, *request])
 
     def message_turn_id(self, message_id: str, prompt: Sequence[Content]) -> str:
         """The turn that a new message starts. Stores hold these ids, so they must not change."""

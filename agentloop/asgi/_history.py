@@ -1,6 +1,5 @@
 """A page of a thread's messages, ending exactly where the live turn's stream begins."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,6 +7,7 @@ from .._values import json
 from .._values.messages import AssistantMessage, ReasoningPart, ToolResultMessage, UserMessage
 from .._values.pausing import PendingCall, is_nested
 from ._branches import as_shown, branch_of
+from ._callers import digest_of
 from ._edits import PAGE_BYTES, id_at
 from ._endings import endings_between
 from ._frames import EventId
@@ -59,7 +59,7 @@ def state_of(latest: "TurnRecord | None") -> Json:
     if latest is None:
         return {"version": None, "turn": None}
     state = [latest.id, latest.started_at, latest.status, latest.is_stopping]
-    version = hashlib.sha256(json.dumps(state)).hexdigest()[:16]
+    version = digest_of(state, 16)
     return {"version": version, "turn": _describe(latest)}
 
 
@@ -77,9 +77,8 @@ async def _resumed_calls(turns: ThreadTurns, live: "TurnRecord") -> Sequence[Pen
     """The calls that were pending before this turn, and whose results its stream will carry."""
     if not (calls := notes_of(live)["calls"]):
         return ()
-    conversation = turns.thread.conversation_id
-    earlier = await turns.store.read_turns(conversation, after=live.number - 2, limit=1)
-    return [call for record in earlier for call in pending_of(record) if call.id in calls]
+    earlier = await turns.numbered(live.number - 1)
+    return [call for call in pending_of(earlier) if call.id in calls]
 
 
 def _phase(record: "TurnRecord | None") -> object:

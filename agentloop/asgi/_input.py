@@ -1,13 +1,13 @@
 """The little that is taken from a client's RunAgentInput. The rest of it is never believed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from .._values import json
 from .._values.errors import ToolError
-from .._values.messages import Content, text_of
+from .._values.messages import text_of
 from .._values.pausing import Answer, Approve, Deny, PendingCall, Provide
 from ._callers import check_id, check_thread_id
 from ._http import Json, Refusal
@@ -51,10 +51,13 @@ class RunInput(msgspec.Struct, rename="camel"):
     context: list[ClientContext] | None = None
     resume: list[Resume] | None = None
 
+    def spoken_backwards(self) -> Iterator[ClientMessage]:
+        """The conversation's own messages, newest first, without system or activity messages."""
+        return (m for m in reversed(self.messages) if m.role in ("user", "assistant", "tool"))
+
     @property
     def last_message(self) -> ClientMessage | None:
-        spoken = (m for m in reversed(self.messages) if m.role in ("user", "assistant", "tool"))
-        return next(spoken, None)
+        return next(self.spoken_backwards(), None)
 
 
 class _Approval(msgspec.Struct, forbid_unknown_fields=True):
@@ -84,10 +87,6 @@ def require_storable(callers: Mapping[str, Any], ours: Json) -> None:
     if len(json.dumps(callers)) <= _MAX_METADATA_BYTES < len(json.dumps({**callers, **ours})):
         problem = f"The tools, with the run's ids, are over {_MAX_METADATA_BYTES:,} bytes."
         raise Refusal(413, "tools_too_large", problem, "Send fewer tools, or shorter schemas.")
-
-
-def read_content(message: ClientMessage) -> list[Content]:
-    return read_parts(message.content)
 
 
 def result_ids_of(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, str]:
@@ -121,7 +120,7 @@ def read_answers(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, Ans
 
 
 def _read_result(message: ClientMessage) -> Answer:
-    content = [] if message.content is None else read_content(message)
+    content = [] if message.content is None else read_parts(message.content)
     if message.error is None:
         return Provide(content or "")
     # What a tool did before it failed matters too. A reloaded message has one text in both.

@@ -10,8 +10,9 @@ from .._values.messages import Content
 from ._branches import branch_of
 from ._callers import Thread, check_id
 from ._edits import HeldMessage, find_message
-from ._input import RunInput, read_content
+from ._input import RunInput
 from ._notes import notes_of
+from ._parts import read_parts
 from ._shapes import content_of
 from ._turns import ThreadTurns
 
@@ -27,7 +28,7 @@ async def find_or_start(turns: ThreadTurns, run: RunInput) -> "TurnRecord":
     latest = await turns.latest()
     last, asked, tried = run.last_message, None, None
     if last is not None and last.role == "user":
-        prompt = read_content(last)
+        prompt = read_parts(last.content)
         message_id = check_id("The message's id", last.id or run.run_id)
         turn_id = turns.thread.message_turn_id(message_id, prompt)
         asked = await turns.store.get_turn(turn_id)

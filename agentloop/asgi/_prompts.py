@@ -1,6 +1,5 @@
 """The messages that a run adds to its thread: the client's context, and all that is newly said."""
 
-import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,11 +9,12 @@ from .._turn.agent import Agent, team_of
 from .._values import json
 from .._values.messages import Content, Prompts, TextPart, UserMessage
 from .._values.pausing import Answer, PendingCall
-from ._callers import check_id
+from ._callers import check_id, digest_of
 from ._edits import OUR_ID
 from ._http import Json, Refusal
-from ._input import RunInput, read_content
+from ._input import RunInput
 from ._notes import ids_sent_in, notes_of, pick_from_turns
+from ._parts import read_parts
 
 if TYPE_CHECKING:
     from ..store import Store, TurnRecord
@@ -30,7 +30,7 @@ async def prompts_for_message(
     earlier = await _said_before_last(store, latest, run)
     messages = (*_context_of(run), *earlier, UserMessage(said, client_id=id))
     earlier_ids = [message.client_id for message in earlier]
-    return Prompts(messages), {"earlier_ids": earlier_ids, "context": _digest(run)}
+    return Prompts(messages), {"earlier_ids": earlier_ids, "context": _context_digest(run)}
 
 
 def prompts_for_answers(
@@ -47,13 +47,13 @@ def prompts_for_answers(
     is_in_the_way = any(call.id not in answers for call in pending) or any(
         tool and (tool.final or subagent_of(tool)) for tool in tools
     )
-    if not (answers and run.context) or is_in_the_way or _digest(run) == held:
+    if not (answers and run.context) or is_in_the_way or _context_digest(run) == held:
         return None, {"context": held}
-    return Prompts(_context_of(run)), {"context": _digest(run)}
+    return Prompts(_context_of(run)), {"context": _context_digest(run)}
 
 
-def _digest(run: RunInput) -> str | None:
-    return hashlib.sha256(json.dumps(run.context)).hexdigest()[:16] if run.context else None
+def _context_digest(run: RunInput) -> str | None:
+    return digest_of(run.context, 16) if run.context else None
 
 
 def _context_of(run: RunInput) -> tuple[UserMessage, ...]:
@@ -72,7 +72,7 @@ async def _said_before_last(
 
     One that it has seen may have no reply because its turn failed, or a guard refused it.
     """
-    spoken = (m for m in reversed(run.messages) if m.role in ("user", "assistant", "tool"))
+    spoken = run.spoken_backwards()
     last, *earlier = itertools.takewhile(lambda message: message.role == "user", spoken)
     seen: set[str | None] = {"", last.id}  # without an id, a new message looks like an old one
     if earlier and latest:
@@ -83,7 +83,7 @@ async def _said_before_last(
         problem = f"The request has over {MAX_NEW_MESSAGES} new user messages."
         raise Refusal(413, "too_many_messages", problem, "Join them, or send fewer at once.")
     messages = [
-        UserMessage(read_content(each), client_id=check_id("A message's id", each.id))
+        UserMessage(read_parts(each.content), client_id=check_id("A message's id", each.id))
         for each in reversed(new)
     ]
     return [

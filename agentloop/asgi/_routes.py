@@ -94,7 +94,9 @@ class AgUiApp:
         if (latest := await turns.latest()) is None:
             raise unknown_thread()
         if action == "stop":
-            return await exchange.send_json({"stopped": await turns.stop(latest.id, "user")})
+            return await exchange.send_json(
+                {"stopped": await turns.store.request_stop(latest.id, "user")}
+            )
         return await self._rejoin(exchange, turns, latest)
 
     async def _identify(self, request: HTTPRequest) -> Caller:
@@ -134,7 +136,7 @@ class AgUiApp:
             await self._follow(exchange, turns, record, run_id, after)
         except ClientGone:
             if self.stop_on_disconnect:
-                await turns.stop(record.id, "disconnected")
+                await turns.store.request_stop(record.id, "disconnected")
             raise
 
     def _read_input(self, body: object) -> RunInput:
@@ -160,11 +162,9 @@ class AgUiApp:
     async def _rejoin(self, exchange: Exchange, turns: ThreadTurns, record: "TurnRecord") -> None:
         after = _last_seen(exchange.request)
         if after and after.turn != record.number:
-            conversation = turns.thread.conversation_id
-            found = await turns.store.read_turns(conversation, after=after.turn - 1, limit=1)
-            if not found:
+            if (found := await turns.numbered(after.turn)) is None:
                 raise unknown_event_id()
-            record = found[0]
+            record = found
         await self._follow(exchange, turns, record, notes_of(record)["run_id"], after)
 
     async def _follow(

@@ -1,6 +1,5 @@
 """Our values as AG-UI's, wherever the stream and the history must agree."""
 
-import base64
 from collections.abc import Sequence
 
 from .._values.errors import GuardError
@@ -9,6 +8,7 @@ from .._values.messages import Content, ImagePart, TextPart, text_of
 from .._values.pausing import PendingCall
 from .._values.results import ErrorInfo
 from .._values.usage import Usage
+from .._wire.media import as_base64
 from ._http import Json
 
 _APPROVAL_SCHEMA = {
@@ -36,7 +36,7 @@ def content_of(parts: Sequence[Content]) -> str | list[Json]:
 def _part(part: Content) -> Json:
     if isinstance(part, TextPart):
         return {"type": "text", "text": part.text}
-    source = {"type": "data", "value": base64.b64encode(part.data).decode()}
+    source = {"type": "data", "value": as_base64(part)}
     if isinstance(part, ImagePart):
         return {"type": "image", "source": {**source, "mimeType": part.media_type}}
     family = part.media_type.partition("/")[0]

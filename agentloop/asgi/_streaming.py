@@ -42,7 +42,7 @@ class Encoder(Protocol):
 async def stream(
     exchange: Exchange,
     events: AsyncIterable[Event],
-    framer: Encoder,
+    encoder: Encoder,
     *,
     keep_alive: float,
     when_quiet: Callable[[], Awaitable[None]],
@@ -70,14 +70,14 @@ async def stream(
         raise ClientGone
 
     await exchange.begin(200, {**_HEADERS, **(headers or {})})
-    await write(framer.begin())
+    await write(encoder.begin())
     try:
         with bare_errors():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(watch)
                 nursery.start_soon(send_comments)
                 async for event in events:
-                    frames = _shared(framer.feed(event))
+                    frames = _shared(encoder.feed(event))
                     del event  # it may hold a whole reply, and the client may stall
                     if frames.data:
                         await write(frames.data)

@@ -1,4 +1,4 @@
-"""Starting, reviving and stopping the turns of one thread."""
+"""Finding, starting and reviving the turns of one thread."""
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -84,6 +84,10 @@ class ThreadTurns:
 
     async def latest(self) -> "TurnRecord | None":
         return await self.store.latest_turn(self.thread.conversation_id)
+
+    async def numbered(self, number: int) -> "TurnRecord | None":
+        found = await self.store.read_turns(self.thread.conversation_id, after=number - 1, limit=1)
+        return found[0] if found else None
 
     async def start(
         self,
@@ -182,6 +186,3 @@ class ThreadTurns:
             # In each of these cases another request got there first.
             if error.code not in ("conversation_busy", "turn_ended", "duplicate_turn_id"):
                 raise
-
-    async def stop(self, turn_id: str, reason: str) -> bool:
-        return await self.store.request_stop(turn_id, reason)

@@ -1,6 +1,5 @@
 """Our values as a UIMessage's parts, and a part as the chunks that build it."""
 
-import base64
 import contextlib
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +8,7 @@ from ..._values.events import TurnFinished
 from ..._values.history import was_denied
 from ..._values.messages import Content, FilePart, TextPart, text_of
 from ..._values.pausing import PendingCall
+from ..._wire.media import as_base64
 from .._http import Json
 from .._shapes import failure_of
 
@@ -22,7 +22,7 @@ def _content_part(part: Content) -> Json:
         return {"type": "text", "text": part.text}
     name, charset = (part.name, part.charset) if isinstance(part, FilePart) else (None, None)
     declared = part.media_type + (f";charset={charset}" if charset else "")
-    url = f"data:{declared};base64,{base64.b64encode(part.data).decode()}"
+    url = f"data:{declared};base64,{as_base64(part)}"
     named = {"filename": name} if name else {}
     return {"type": "file", "mediaType": part.media_type, "url": url, **named}
 

@@ -23,20 +23,15 @@ def _only_answers(record: "TurnRecord") -> bool:
     return bool(notes["calls"]) and notes["message_id"] is None
 
 
-async def _numbered(turns: ThreadTurns, number: int) -> "TurnRecord | None":
-    found = await turns.store.read_turns(turns.thread.conversation_id, after=number - 1, limit=1)
-    return found[0] if found else None
-
-
 async def turns_up_to(turns: ThreadTurns, last: "TurnRecord") -> list["TurnRecord"]:
     reply = [last]
-    while _only_answers(reply[0]) and (earlier := await _numbered(turns, reply[0].number - 1)):
+    while _only_answers(reply[0]) and (earlier := await turns.numbered(reply[0].number - 1)):
         reply.insert(0, earlier)
     return reply
 
 
 async def turns_around(turns: ThreadTurns, record: "TurnRecord") -> list["TurnRecord"]:
     reply = await turns_up_to(turns, record)
-    while (later := await _numbered(turns, reply[-1].number + 1)) and _only_answers(later):
+    while (later := await turns.numbered(reply[-1].number + 1)) and _only_answers(later):
         reply.append(later)
     return reply

@@ -3,7 +3,6 @@
 Only new user messages and answers are read. The rest of the client's history is never believed.
 """
 
-import hashlib
 import itertools
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,13 +10,13 @@ import msgspec
 
 from ..._values import json
 from .._branches import branch_of
-from .._callers import check_id
+from .._callers import check_id, digest_of
 from .._edits import find_message
 from .._http import Json, Refusal
-from .._input import ClientMessage, Resume, RunInput, read_content, read_input
+from .._input import ClientMessage, Resume, RunInput, read_input
 from .._matching import find_or_start, is_unchanged
 from .._notes import notes_of
-from .._parts import convert
+from .._parts import convert, read_parts
 from .._prompts import MAX_NEW_MESSAGES
 from .._turns import ThreadTurns, pending_of
 from .replies import reply_id, turns_up_to
@@ -84,10 +83,10 @@ def read_request(body: object) -> RunInput:
     ]
     approvals = [_approval(x) for x in calls.values() if x.state == "approval-responded"]
     if prompts:
-        run_id = "message-" + _digest(prompts[-1].id)
+        run_id = "message-" + digest_of(prompts[-1].id)
         approvals = []  # The user moved on. The client would resend a refused one for ever.
     else:
-        run_id = ANSWERS + _digest([reply and [reply.id, len(reply.parts)], outputs, approvals])
+        run_id = ANSWERS + digest_of([reply and [reply.id, len(reply.parts)], outputs, approvals])
     shared = {"threadId": check_id("id", chat.id), "tools": chat.tools, "context": chat.context}
     run = _ChatRun(**msgspec.structs.asdict(read_input({**shared, "runId": run_id})))
     # One over the limit is enough to refuse them. Any before that are old, or too many.
@@ -98,10 +97,6 @@ def read_request(body: object) -> RunInput:
         chat.trigger == "regenerate-message" or chat.message_id == prompts[-1].id
     )
     return run
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value)).hexdigest()[:32]
 
 
 def _prompt(message: _Message) -> ClientMessage:
@@ -177,7 +172,7 @@ async def _refuse_edit(turns: ThreadTurns, latest: "TurnRecord", prompt: ClientM
     if (held := await find_message(turns.store, latest, prompt.id)) is None:
         return
     is_retry = held.is_last and held.last_turn.status not in ("completed", "paused")
-    if not (is_retry and is_unchanged(turns.thread, held, read_content(prompt))):
+    if not (is_retry and is_unchanged(turns.thread, held, read_parts(prompt.content))):
         raise Refusal(
             403,
             "edits_not_allowed",
