@@ -6,7 +6,7 @@ any `AgentloopError` before it writes, so that the other jobs of its transaction
 
 import copy
 import functools
-from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import trio
@@ -30,7 +30,7 @@ class Connection(Protocol):
     dialect: str
     size_of_body: str
     for_update: str
-    live_owners: Container[str]
+    live_owners: Collection[str]
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Any]: ...
 
@@ -124,7 +124,7 @@ def _unwrap(outcomes: list[T | Exception]) -> T:
     return outcomes[0]
 
 
-def _run_jobs(jobs: list[_Job], live_owners: Container[str], connection: Connection) -> None:
+def _run_jobs(jobs: list[_Job], live_owners: Collection[str], connection: Connection) -> None:
     connection.live_owners = live_owners
     for job in jobs:
         try:
@@ -135,7 +135,7 @@ def _run_jobs(jobs: list[_Job], live_owners: Container[str], connection: Connect
 
 class _Lane:
     def __init__(
-        self, transact: Callable[[Callable[[Connection], None]], None], live_owners: Container[str]
+        self, transact: Callable[[Callable[[Connection], None]], None], live_owners: Collection[str]
     ) -> None:
         self._live_owners = live_owners
         self.is_closed = False

@@ -10,7 +10,7 @@ import math
 import re
 import socket
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import psycopg
@@ -95,7 +95,7 @@ class PostgresConnection:
     dialect = "postgresql"
     size_of_body = "octet_length(body)"
     for_update = " FOR UPDATE"
-    live_owners: Container[str] = ()
+    live_owners: Collection[str] = ()
 
     def __init__(self, parameters: Mapping[str, Any], settings: Mapping[str, str]) -> None:
         self.channel = ""

@@ -55,7 +55,7 @@ class TurnRow:
         return self.record.status in ("queued", "running")
 
 
-def select_turns(db: Connection, clause: str, *parameters: object) -> list[TurnRow]:
+def _select_turns(db: Connection, clause: str, *parameters: object) -> list[TurnRow]:
     rows = db.execute(
         "SELECT id, conversation_id, number, metadata, owner, lease_until, stop_request, last_seq,"
         " progress, started_at, finished_at, outcome, pruned, queued_until, stops_now"
@@ -114,7 +114,7 @@ def count_live_turns(db: Connection, prefix: str) -> int:
 
 
 def find_turn(db: Connection, turn_id: str, *, lock: bool = False) -> TurnRow | None:
-    return next(iter(select_turns(db, "id = ?" + db.for_update * lock, turn_id)), None)
+    return next(iter(_select_turns(db, "id = ?" + db.for_update * lock, turn_id)), None)
 
 
 def require_turn(db: Connection, turn_id: str, *, lock: bool = False) -> TurnRow:
@@ -129,7 +129,26 @@ def require_turn(db: Connection, turn_id: str, *, lock: bool = False) -> TurnRow
 
 def latest_turn(db: Connection, conversation_id: str, *, lock: bool = False) -> TurnRow | None:
     clause = "conversation_id = ? ORDER BY number DESC LIMIT 1" + db.for_update * lock
-    return next(iter(select_turns(db, clause, conversation_id)), None)
+    return next(iter(_select_turns(db, clause, conversation_id)), None)
+
+
+def turns_after(db: Connection, conversation_id: str, after: int, limit: int) -> list[TurnRecord]:
+    clause = "conversation_id = ? AND number > ? ORDER BY number LIMIT ?"
+    return [row.record for row in _select_turns(db, clause, conversation_id, after, limit)]
+
+
+def interrupted_turns(db: Connection, limit: int) -> list[TurnRecord]:
+    clause = (
+        "finished_at IS NULL AND lease_until <= ? AND queued_until <= ? ORDER BY started_at LIMIT ?"
+    )
+    # This process's own turns are alive even if their leases have run out, so allow for those.
+    rows = _select_turns(db, clause, db.now(), db.now(), limit + len(db.live_owners))
+    return [row.record for row in rows if row.record.status == "interrupted"][:limit]
+
+
+def conversation_ids(db: Connection, after: str, limit: int) -> list[str]:
+    sql = "SELECT id FROM agentloop_conversations WHERE id > ? ORDER BY id LIMIT ?"
+    return [row[0] for row in db.execute(sql, [after, limit])]
 
 
 def revision_of(db: Connection, conversation_id: str, *, lock: bool = False) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ class _Connection:
     dialect = "sqlite"
     size_of_body = "length(CAST(body AS BLOB))"
     for_update = ""  # a write transaction already has the whole file
-    live_owners: Container[str] = ()
+    live_owners: Collection[str] = ()
 
     def __init__(self, path: Path, mode: str = "mode=rw") -> None:
         self.raw = sqlite3.connect(

@@ -1,11 +1,9 @@
-"""The store as its users see it."""
+"""The store as its users see it: checks of their arguments, around the other modules' SQL."""
 
 import contextlib
 import functools
-import os
 from collections import deque
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Self
 
 import trio
@@ -14,18 +12,14 @@ from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
 from .._values.errors import ConfigError, StoreError
 from .._values.events import Event
-from .._values.extras import needs_extra
-from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
 from .._values.messages import Message
 from .._values.progress import StopRequest
 from . import _listing, _ownership, _reads, _tidying
 from ._claims import require_id
-from ._database import Backend, Database, in_thread
 from ._following import Follower
 from ._recorder import Recorder
 from ._records import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
-from ._sqlite import SQLite
 
 _PRUNE_BATCH = 100
 _MESSAGE_PAGE_BYTES = 2**20
@@ -102,7 +96,8 @@ class Store:
     async def get_turn(self, turn_id: str) -> TurnRecord | None:
         """The turn with this id, if there is one."""
         require_id("turn_id", turn_id)
-        return next(iter(await self._turns("id = ?", turn_id)), None)
+        row = await self._database.read(lambda db: _reads.find_turn(db, turn_id))
+        return row.record if row else None
 
     @either_loop
     async def latest_turn(self, conversation_id: str) -> TurnRecord | None:
@@ -117,16 +112,15 @@ class Store:
     ) -> list[TurnRecord]:
         """The conversation's turns whose `number` follows `after`."""
         _check_page("conversation_id", conversation_id, after, limit)
-        clause = "conversation_id = ? AND number > ? ORDER BY number LIMIT ?"
-        return await self._turns(clause, conversation_id, after, limit)
+        return await self._database.read(
+            lambda db: _reads.turns_after(db, conversation_id, after, limit)
+        )
 
     @either_loop
     async def read_conversations(self, *, after: str = "", limit: int = 100) -> list[str]:
         """The ids of the conversations that follow `after`, in the database's order."""
         _check_page("after", after or "first", 0, limit)
-        sql = "SELECT id FROM agentloop_conversations WHERE id > ? ORDER BY id LIMIT ?"
-        rows = await self._database.read(lambda db: db.execute(sql, [after, limit]))
-        return [row[0] for row in rows]
+        return await self._database.read(lambda db: _reads.conversation_ids(db, after, limit))
 
     @either_loop
     async def list_conversations(
@@ -153,15 +147,7 @@ class Store:
     async def interrupted_turns(self, *, limit: int = 1000) -> list[TurnRecord]:
         """The oldest turns that have not ended, and whose owner has gone silent."""
         require_count("limit", limit)
-        clause = (
-            "finished_at IS NULL AND lease_until <= ? AND queued_until <= ?"
-            " ORDER BY started_at LIMIT ?"
-        )
-        own = len(self._database.live_owners)  # whose leases may only seem to have run out
-        rows = await self._database.read(
-            lambda db: _reads.select_turns(db, clause, db.now(), db.now(), limit + own)
-        )
-        return [row.record for row in rows if row.record.status == "interrupted"][:limit]
+        return await self._database.read(lambda db: _reads.interrupted_turns(db, limit))
 
     @either_loop
     async def count_live_turns(self, *, prefix: str = "") -> int:
@@ -228,10 +214,6 @@ class Store:
         require_id("conversation_id", conversation_id)
         return await self._database.read(lambda db: _tidying.was_deleted(db, conversation_id))
 
-    async def _turns(self, clause: str, *parameters: object) -> list[TurnRecord]:
-        rows = await self._database.read(lambda db: _reads.select_turns(db, clause, *parameters))
-        return [row.record for row in rows]
-
 
 def recorder_of(store: Store) -> Recorder:
     """The store's writing side, for those who run turns."""
@@ -269,47 +251,3 @@ class _Messages:
         row = self._page.popleft()
         self._after = row.position
         return row.message
-
-
-def _connect(url: str | os.PathLike[str], create: bool) -> Backend:
-    text = os.fspath(url) if isinstance(url, str | os.PathLike) else ""
-    if text.startswith(("postgresql://", "postgres://")):
-        with needs_extra("postgres"):
-            from ._postgres import Postgres
-        return Postgres(text, create=create)
-    path = text.removeprefix("sqlite:///")
-    lacks_slashes = text.startswith(("sqlite:", "postgresql:", "postgres:")) and path == text
-    if "://" in path or path in ("", ":memory:") or lacks_slashes:
-        raise ConfigError(
-            "The store's URL names no database.",  # unquoted: it may hold a password
-            next_action="Use sqlite:///relative.db, sqlite:////absolute.db "
-            "or postgresql://user:password@host/database.",
-        )
-    return SQLite(Path(path), create=create)
-
-
-@opens_block
-async def open_store(
-    url: str | os.PathLike[str], *, create: bool = True, lease: float = 10
-) -> AsyncIterator[Store]:
-    """Open a store for the length of the block, migrating an older one.
-
-    Args:
-        url: `sqlite:///relative.db`, `sqlite:////absolute.db`, a file's path, or, with the
-            `postgres` extra, `postgresql://user:password@host/database`.
-        create: Whether to make the store if there is none. A PostgreSQL database must exist.
-        lease: Seconds of silence after which this process's turns count as interrupted.
-
-    Raises:
-        StoreError: It cannot be opened, or is a newer release's or another program's.
-    """
-    require_seconds("lease", lease)
-    recorder = Recorder(Database(await in_thread(lambda: _connect(url, create))), lease)
-    try:
-        with bare_errors():
-            async with trio.open_nursery() as nursery:
-                recorder.start(nursery)
-                yield Store(recorder)
-                nursery.cancel_scope.cancel()
-    finally:
-        await recorder.aclose()
