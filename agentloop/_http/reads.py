@@ -167,7 +167,7 @@ async def read_whole(response: httpx.Response, *, max_bytes: int, too_large: Too
     return bytes(data)
 
 
-async def read_head(response: httpx.Response, *, max_bytes: int, seconds: float) -> bytes:
+async def read_start(response: httpx.Response, *, max_bytes: int, seconds: float) -> bytes:
     """Read what arrives of the first `max_bytes`, and close. A stall or a failure just ends it."""
     data = bytearray()
     with contextlib.suppress(httpx.HTTPError, OSError, UnreadableBodyError):

@@ -12,7 +12,7 @@ from typing_extensions import get_type_hints
 from .._values.errors import ToolDefinitionError
 
 
-def resolve(annotation: Any, names: Mapping[str, Any]) -> Any:
+def resolve_annotation(annotation: Any, names: Mapping[str, Any]) -> Any:
     if isinstance(annotation, type) and not isinstance(annotation, types.GenericAlias):
         return annotation
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
@@ -71,3 +71,7 @@ def nested_classes(cls: type) -> dict[str, Any]:
         for name, value in vars(base).items()
         if isinstance(value, type) and value.__name__ == name
     }
+
+
+def is_alias(value: object) -> bool:
+    return type(value).__name__ == "TypeAliasType"  # typing's, or its backport

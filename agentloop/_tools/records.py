@@ -10,7 +10,7 @@ import attrs
 import msgspec
 from typing_extensions import is_typeddict
 
-from .hints import names_seen_by, resolve
+from .hints import names_seen_by, resolve_annotation
 from .shapes import Shape
 
 NO_DEFAULT: Any = inspect.Parameter.empty
@@ -61,7 +61,9 @@ def _annotation(cls: type, name: str, fallback: Any = None) -> Any:
             # A TypedDict copies the annotations of its bases, which may be in other modules.
             module = sys.modules.get(getattr(annotation, "__forward_module__", None) or "")
             names = (vars(module) if module else {}) | names_seen_by(base)
-            annotation = resolve(getattr(annotation, "__forward_arg__", annotation), names)
+            annotation = resolve_annotation(
+                getattr(annotation, "__forward_arg__", annotation), names
+            )
             return annotation.type if isinstance(annotation, dataclasses.InitVar) else annotation
     return fallback or Any
 

@@ -27,8 +27,6 @@ def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
 
 
 def _as_parts(value: object, cap: int) -> tuple[Content, ...]:
-    if isinstance(value, str | Content):
-        return (_as_part(value, cap),)
     if isinstance(value, list | tuple) and any(isinstance(item, Content) for item in value):
         return tuple([_as_part(item, cap) for item in value])
     return (_as_part(value, cap),)

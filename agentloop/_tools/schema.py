@@ -21,7 +21,7 @@ from .._values import json
 from .._values.errors import ToolDefinitionError
 from . import shapes
 from .constraints import constrained, described, is_pydantic_field, needs_pydantic
-from .hints import names_seen_by, resolve
+from .hints import is_alias, names_seen_by, resolve_annotation
 from .pydantic_types import free_name, pydantic_shape
 from .records import NO_DEFAULT, is_record, members_of, taking_own_json
 from .shapes import Field, MismatchError, Schema, Shape
@@ -81,10 +81,6 @@ def _substitute(annotation: Any, bound: dict[Any, Any]) -> Any:
     if bound and get_origin(annotation) and (free := getattr(annotation, "__parameters__", ())):
         return annotation[tuple(bound.get(each, each) for each in free)]
     return annotation
-
-
-def _is_alias(value: object) -> bool:
-    return type(value).__name__ == "TypeAliasType"  # typing's, or its backport
 
 
 class Compiler:
@@ -162,9 +158,9 @@ class Compiler:
             return self.shape(typing.Union[options])  # noqa: UP007
         if kind is Literal or kind is typing_extensions.Literal:
             return _choice(annotation, arguments)
-        if _is_alias(kind):
+        if is_alias(kind):
             bound = dict(zip(kind.__type_params__, arguments, strict=False))
-            target = resolve(kind.__value__, names_seen_by(kind) | {kind.__name__: kind})
+            target = resolve_annotation(kind.__value__, names_seen_by(kind) | {kind.__name__: kind})
             return self._named(annotation, lambda: self.shape(_substitute(target, bound)))
         if not isinstance(kind, type):
             raise _unsupported(annotation)

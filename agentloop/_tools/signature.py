@@ -14,7 +14,7 @@ from .._values.errors import ToolDefinitionError
 from . import shapes
 from .context import ToolContext
 from .docstrings import read_docstring
-from .hints import names_seen_by, nested_classes, resolve
+from .hints import is_alias, names_seen_by, nested_classes, resolve_annotation
 from .records import members_of
 from .schema import Compiler, TypeSchema, located
 from .shapes import Field, MismatchError
@@ -46,13 +46,13 @@ def _is_context(annotation: Any, names: Mapping[str, Any]) -> bool:
         if re.match(r"['\"]?(?:\w+\.|Optional\[|Annotated\[)*ToolContext\b", annotation):
             return True
         try:
-            annotation = resolve(annotation.partition("[")[0], names)
+            annotation = resolve_annotation(annotation.partition("[")[0], names)
         except ToolDefinitionError:
             return False
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin is ToolContext:
         return True
-    if type(origin).__name__ == "TypeAliasType":
+    if is_alias(origin):
         return _is_context(origin.__value__, names)
     is_wrapper = origin in (Annotated, Union, type(int | None))
     return is_wrapper and bool(arguments) and _is_context(arguments[0], names)
@@ -188,4 +188,8 @@ def _annotation(parameter: Parameter, names: Mapping[str, Any]) -> Any:
             "it has no type, so the model would be asked to fill it.",
             next_action="Annotate it as ToolContext, or as Any if the model should fill it.",
         )
-    return Any if parameter.annotation is Parameter.empty else resolve(parameter.annotation, names)
+    return (
+        Any
+        if parameter.annotation is Parameter.empty
+        else resolve_annotation(parameter.annotation, names)
+    )

@@ -104,12 +104,13 @@ class Gate:
             except Exception as error:
                 if isinstance(error, GuardError):
                     state.transcript.note_refused(prompt)
-                return state.lifecycle.fail(error)
+                state.lifecycle.fail(error)
+                return
         self._has_passed = True
         while self._held:
             await state.outbox.send(self._held.popleft())
         self._is_open = True
-        return self._opened.set()
+        self._opened.set()
 
     async def check_reply(self, message: AssistantMessage) -> AssistantMessage:
         for check in self._reply_checks:

@@ -9,7 +9,7 @@ import httpx
 
 from .._http.connections import Connections
 from .._http.inflate import ACCEPT_ENCODING
-from .._http.reads import Body, read_head, refuse_declared_size
+from .._http.reads import Body, read_start, refuse_declared_size
 from .._http.sending import post, route_of
 from .._values.errors import ConfigError, ModelError, UnreadableBodyError
 from .._values.limits import reply_too_large
@@ -145,7 +145,7 @@ class Exchange:
 
     async def _read_failure(self, response: httpx.Response) -> ModelError:
         seconds = min(_ERROR_BODY_SECONDS, self._idle_timeout)
-        body = await read_head(response, max_bytes=_ERROR_BODY_BYTES, seconds=seconds)
+        body = await read_start(response, max_bytes=_ERROR_BODY_BYTES, seconds=seconds)
         return failures.from_response(response.status_code, dict(response.headers), body)
 
     def _explain(self, error: Exception) -> ModelError:

@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from .._http.reads import read_head, read_whole
+from .._http.reads import read_start, read_whole
 from .._values import json
 from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError, too_large
 from .._values.limits import require_count
@@ -69,7 +69,7 @@ async def _read(function: str, response: httpx.Response, max_bytes: int) -> byte
         )
     if _has_no_body(response):
         # Its headers describe a body that was not sent. Reaching the end frees the connection.
-        await read_head(response, max_bytes=1, seconds=1)
+        await read_start(response, max_bytes=1, seconds=1)
         return b""
     too_large = functools.partial(_too_large, function)
     return await read_whole(response, max_bytes=max_bytes, too_large=too_large)
