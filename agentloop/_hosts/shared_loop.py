@@ -21,7 +21,7 @@ _CLOSE_SECONDS = 30
 
 
 class AsyncioLoop:
-    """The loop on which `runs_on="asyncio"` tools run. Only `open_asyncio` makes one."""
+    """The asyncio loop on which `runs_on="asyncio"` tools run. Only `open_asyncio` makes one."""
 
     def __init__(self, link: "Link", exits: contextlib.AsyncExitStack) -> None:
         self._link: Link | None = link

@@ -11,7 +11,7 @@ from .._values.results import OutputT, TurnResult
 
 
 class TurnHandle(Generic[OutputT]):
-    """A turn that runs in the scheduler's task tree. Dropping the handle does not stop it."""
+    """A background turn, from `Scheduler.start_turn`. Dropping the handle does not stop it."""
 
     def __init__(self, driver: Driver, stop: Callable[[str, bool], None]) -> None:
         self._driver = driver
@@ -26,11 +26,11 @@ class TurnHandle(Generic[OutputT]):
         return self._driver.id
 
     def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
-        """As `Turn.stop`. It also ends a turn that still waits for a slot."""
+        """Stop the turn, as `Turn.stop` does, even if it still waits for a slot."""
         ask_trio(self._driver.token, self._stop, str(reason), after_step)
 
     def steer(self, prompt: Prompt) -> bool:
-        """As `Turn.steer`."""
+        """Add a user message before the next model call, as `Turn.steer` does."""
         return ask_trio(self._driver.token, self._driver.steer, prompt)
 
     @either_loop

@@ -1,4 +1,4 @@
-"""What a service holds for its lifetime."""
+"""The scheduler: it seats each turn, joins it to the store, and shuts them all down."""
 
 # ruff: noqa: SLF001
 
@@ -51,7 +51,7 @@ _CANCELLED_REAP_SECONDS = 30
 
 @attrs.frozen(kw_only=True)
 class SchedulerStatistics:
-    """A snapshot of a scheduler.
+    """A scheduler's counts at one moment, from `Scheduler.statistics`.
 
     Attributes:
         running: Turns that hold a slot.
@@ -73,7 +73,10 @@ class SchedulerStatistics:
 
 
 class Scheduler:
-    """Admits turns, shares connections among them and shuts them down. See `open_scheduler`."""
+    """Runs many turns at once, for a service. Only `open_scheduler` makes one.
+
+    It limits how many run, shares connections among them and shuts them down.
+    """
 
     def __init__(
         self, nursery: trio.Nursery, admission: Admission, pool: Pool, store: "Store | None"
@@ -116,10 +119,12 @@ class Scheduler:
         metadata: Mapping[str, Any] | None = None,
         keep: int | None = None,
     ) -> AbstractAsyncContextManager[Turn[OutputT], Any]:
-        """As `Agent.open_turn`, in the caller's task tree. Entering the block waits for a slot.
+        """Run a turn beside a block, as `Agent.open_turn` does. Entering it waits for a slot.
 
-        The slot is freed when the turn's work ends, even if the block is still open. With a
-        store, the history is that of `conversation_id`, and `metadata` is kept with the turn.
+        The turn is in the caller's task tree. Its slot is freed when its work ends, even if the
+        block is still open.
+
+        With a store, the history is that of `conversation_id`, and the turn keeps `metadata`.
         `keep=N` starts from the conversation's first N messages, and drops the rest for good.
 
         Raises:
@@ -222,7 +227,7 @@ class Scheduler:
     def follow(
         self, turn_id: str, *, after: int = 0
     ) -> AbstractAsyncContextManager[AsyncIterator[Event], None]:
-        """As `Store.follow`: the events after the `seq` `after`, stored and then live."""
+        """Give a turn's events, stored and then live, as `Store.follow` does."""
         return require_store(self.store, "follow").follow(turn_id, after=after)
 
     @trio.lowlevel.enable_ki_protection
@@ -334,7 +339,7 @@ async def hand_over(scheduler: Scheduler) -> None:
 async def open_scheduler(
     *, max_turns: int = 500, max_waiting: int = 100, store: "Store | None" = None
 ) -> AsyncIterator[Scheduler]:
-    """Give a `Scheduler` for the length of the block. Leaving it is a shutdown with no grace.
+    """Open a `Scheduler` for the length of the block. Leaving it stops all its turns at once.
 
     Args:
         max_turns: Turns that run at once.

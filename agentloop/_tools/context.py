@@ -42,7 +42,7 @@ class RunningTurn(Protocol):
 
 
 class ToolContext(Generic[DepsT_co]):
-    """Given to a tool whose first parameter has this type."""
+    """A tool's access to its turn: deps, ids and `emit`. Annotate its first parameter with it."""
 
     __slots__ = ("__weakref__", "_call", "_deps", "_returned", "_token", "_turn")
 
@@ -101,7 +101,7 @@ class ToolContext(Generic[DepsT_co]):
         await self._send(self._snapshot(name, value))
 
     def emit_from_thread(self, name: str, value: object = None) -> None:
-        """`emit`, for a sync tool or another thread. Blocks while the consumer is behind.
+        """Send a `CustomEvent` from a sync tool or a thread. Blocks while the consumer is behind.
 
         In the tool's own thread, a stop or timeout raises `trio.Cancelled` here: let it pass.
         """

@@ -259,7 +259,10 @@ class Agent(Generic[DepsT, OutputT]):
         answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
     ) -> TurnResult[OutputT]:
-        """`open_turn` without the events. A failed turn raises its error."""
+        """Run one turn to its end and return its result. A failed turn raises its error.
+
+        It takes the arguments of `open_turn`, which also gives the events.
+        """
         try:
             async with self.open_turn(
                 prompt, history=history, deps=deps, answers=answers, turn_id=turn_id
@@ -287,7 +290,7 @@ class Agent(Generic[DepsT, OutputT]):
         answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
     ) -> TurnResult[OutputT]:
-        """`run` for code with no event loop. Ctrl-C stops the turn and waits for it."""
+        """Run one turn as `run` does, with no event loop. Ctrl-C stops it and waits for it."""
         return run_sync(
             lambda: self.run(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
         )
@@ -311,7 +314,7 @@ class Agent(Generic[DepsT, OutputT]):
         answers: Mapping[str, Answer] | None = None,
         turn_id: str | None = None,
     ) -> AbstractContextManager[SyncTurn[OutputT], Any]:
-        """`open_turn` for code with no event loop, in a plain `with` block."""
+        """Run one turn beside a plain `with` block, as `open_turn` does, with no event loop."""
         return open_turn_sync(
             self.open_turn(prompt, history=history, deps=deps, answers=answers, turn_id=turn_id)
         )

@@ -27,7 +27,7 @@ NextTool: TypeAlias = Callable[[ToolCall], Awaitable[ToolResultMessage]]
 
 
 class ModelContext(Generic[DepsT_co]):
-    """What `around_model`, a guard, `enabled=` and `validate=` know of the turn and the attempt.
+    """The turn and its model call, as `around_model`, guards, `enabled=` and `validate=` see them.
 
     Attributes:
         model: The model that this attempt asks.
@@ -75,7 +75,7 @@ class ModelContext(Generic[DepsT_co]):
 
     @property
     def scratch(self) -> dict[Any, Any]:
-        """Lives as long as the turn. Turns share a hook, so it keeps their state here."""
+        """A dict that lasts as long as the turn. Turns share a hook, so it keeps state here."""
         return self._state.scratch
 
 

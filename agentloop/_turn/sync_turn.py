@@ -17,7 +17,7 @@ from .turn import Turn, TurnStatistics, driver_of
 
 
 class SyncTurn(Generic[OutputT]):
-    """What `open_turn_sync` gives: a `Turn` with plain `for` and `wait()`, for any thread."""
+    """A `Turn` for plain `for` and `wait()` on any thread, from `Agent.open_turn_sync`."""
 
     def __init__(self, turn: Turn[OutputT]) -> None:
         self._turn = turn
@@ -45,35 +45,35 @@ class SyncTurn(Generic[OutputT]):
 
     @property
     def id(self) -> str:
-        """As `Turn.id`."""
+        """The turn's id. See `Turn.id`."""
         return self._turn.id
 
     @property
     def result(self) -> TurnResult[OutputT]:
-        """As `Turn.result`."""
+        """How the turn ended. See `Turn.result`."""
         return self._turn.result
 
     def partial_output(self) -> Any:
-        """As `Turn.partial_output`."""
+        """The typed answer as far as you have read it. See `Turn.partial_output`."""
         return self._turn.partial_output()
 
     def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
-        """As `Turn.stop`."""
+        """Cancel the turn's work. See `Turn.stop`."""
         self._turn.stop(reason, after_step=after_step)
 
     def steer(self, prompt: Prompt) -> bool:
-        """As `Turn.steer`."""
+        """Add a user message before the next model call. See `Turn.steer`."""
         return self._turn.steer(prompt)
 
     def wait(self) -> TurnResult[OutputT]:
-        """As `Turn.wait`."""
+        """Block until the turn has ended. See `Turn.wait`."""
         driver = driver_of(self._turn)
         with contextlib.suppress(trio.RunFinishedError):  # then so has the turn
             wait_in(driver.token, self._turn.wait)
         return self.result
 
     def statistics(self) -> TurnStatistics:
-        """As `Turn.statistics`."""
+        """What the turn is doing now. See `Turn.statistics`."""
         return self._turn.statistics()
 
 

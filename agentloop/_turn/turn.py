@@ -24,7 +24,7 @@ from .partial import PartialOutput
 
 @attrs.frozen(kw_only=True)
 class TurnStatistics:
-    """A snapshot of one turn.
+    """A turn's counts at one moment, from `Turn.statistics`.
 
     Attributes:
         step: The current model call, from 1.
@@ -44,7 +44,7 @@ class TurnStatistics:
 
 
 class Turn(Generic[OutputT]):
-    """One request, running from the moment its block is entered. Iterate it for its events."""
+    """An agent's running work on one prompt. Iterate it for its events, or wait for its result."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver

@@ -75,7 +75,7 @@ class AgentloopError(Exception):
 
 
 class ConfigError(AgentloopError, ValueError):
-    """An argument or setting cannot work. Raised before anything runs."""
+    """An argument or setting cannot work, or a callback returned what it may not."""
 
     code = "invalid_config"
 
@@ -93,7 +93,7 @@ class HistoryError(AgentloopError, ValueError):
 
 
 class ToolError(AgentloopError):
-    """Raise this in a tool to give the model an error result with this text."""
+    """A tool's own failure. Raise it to give the model an error result with this text."""
 
     code = "tool_error"
 
@@ -248,25 +248,31 @@ def unfinished_output(finish_reason: str) -> OutputError:
 
 
 class GuardError(AgentloopError):
-    """Raise this in a `Guard` to fail the turn. Its message is shown to the end user."""
+    """A guard refused a prompt or a reply, which fails the turn. The end user sees its message."""
 
     code = "guard_refused"
 
 
 class SchedulerBusyError(AgentloopError):
-    """Every slot is taken and the line is full. `details` has `max_turns` and `max_waiting`."""
+    """The scheduler has no free slot, and its line of waiting turns is full.
+
+    `details` has `max_turns` and `max_waiting`.
+    """
 
     code = "scheduler_busy"
 
 
 class SchedulerClosedError(AgentloopError):
-    """A shutdown began before the turn had a slot. `details` has its `reason`."""
+    """The scheduler began to shut down before the turn had a slot. `details` has `reason`."""
 
     code = "scheduler_closed"
 
 
 class ConversationBusyError(AgentloopError):
-    """A conversation has one live turn at a time. `details` has `conversation_id` and `turn_id`."""
+    """The conversation already has a running or queued turn, and may have only one.
+
+    `details` has `conversation_id` and `turn_id`.
+    """
 
     code = "conversation_busy"
 

@@ -33,7 +33,7 @@ class TurnStarted(Event):
 
 @attrs.frozen(kw_only=True)
 class StepStarted(Event):
-    """The model is about to be asked."""
+    """A step begins: the model is about to be asked."""
 
 
 @attrs.frozen(kw_only=True)
@@ -61,7 +61,7 @@ class ToolCallDelta(Event):
 
 @attrs.frozen(kw_only=True)
 class Retrying(Event):
-    """An attempt failed and another follows in `delay` seconds. This step's deltas are void."""
+    """A model call failed, and is tried again in `delay` seconds. Discard this step's deltas."""
 
     attempt: int
     delay: float
@@ -85,7 +85,7 @@ class MediaLeftOut(Event):
 
 @attrs.frozen(kw_only=True)
 class StepFinished(Event):
-    """The reply is whole and its calls are done. `usage` is this step's alone."""
+    """A step has ended: its reply is whole and its calls are done. `usage` is its own alone."""
 
     finish_reason: FinishReason
     usage: Usage
@@ -93,7 +93,7 @@ class StepFinished(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolStarted(Event):
-    """A call is about to run."""
+    """A tool call is about to run."""
 
     call_id: str
     name: str
@@ -102,7 +102,7 @@ class ToolStarted(Event):
 
 @attrs.frozen(kw_only=True)
 class CustomEvent(Event):
-    """What a tool passed to `emit`. `value` is a JSON snapshot."""
+    """A tool's own event, sent with `ToolContext.emit`. `value` is a JSON snapshot."""
 
     call_id: str
     name: str
@@ -111,7 +111,7 @@ class CustomEvent(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolFinished(Event):
-    """A call has its result. A call that a stop interrupts gets none."""
+    """A tool call has its result. A call that a stop interrupts gets no such event."""
 
     call_id: str
     name: str
@@ -126,7 +126,7 @@ class ToolFinished(Event):
 
 @attrs.frozen(kw_only=True)
 class HandedOff(Event):
-    """The agent with this name answers from the next step on. It follows the call's result."""
+    """A handoff: `agent` answers from the next step on. It follows the call's `ToolFinished`."""
 
     agent: str
 
@@ -145,7 +145,7 @@ class Steered(Event):
 
 @attrs.frozen(kw_only=True)
 class SubagentEvent(Event):
-    """An event of a turn that was opened inside the call `call_id`."""
+    """An event of a sub-agent: a turn that was opened inside the tool call `call_id`."""
 
     call_id: str
     event: Event

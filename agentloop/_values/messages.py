@@ -275,7 +275,7 @@ class AssistantMessage:
 
 @attrs.frozen
 class ToolResultMessage:
-    """The answer to one tool call.
+    """The result of one tool call.
 
     Attributes:
         status: `"interrupted"` began and may have had effects; `"not_run"` never began.

@@ -11,7 +11,7 @@ PendingKind: TypeAlias = Literal["approval", "client", "waiting"]
 
 @attrs.frozen(kw_only=True)
 class PendingCall:
-    """A call that has no result yet.
+    """A tool call for which a turn has paused, as in `TurnResult.pending`.
 
     Attributes:
         id: The call's id, and its key in `answers=`.
@@ -28,21 +28,24 @@ class PendingCall:
 
 @attrs.frozen
 class Approve:
-    """Let the call run. `arguments` replace the model's, are validated, and enter the history."""
+    """The answer that lets a pending call run.
+
+    `arguments` replace the model's, are validated, and enter the history.
+    """
 
     arguments: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
 
 
 @attrs.frozen
 class Deny:
-    """Refuse the call. The model is told `reason`."""
+    """The answer that refuses a pending call. The model is told `reason`."""
 
     reason: str = ""
 
 
 @attrs.frozen
 class Provide:
-    """The result of a client tool: anything that a tool may return, or a `ToolError`."""
+    """The answer that gives a client tool's result: what a tool may return, or a `ToolError`."""
 
     value: Any = attrs.field(hash=False)
 

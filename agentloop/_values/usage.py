@@ -7,7 +7,7 @@ import attrs
 
 @attrs.frozen(kw_only=True)
 class Usage:
-    """Tokens as the providers reported them. Add two with `+`.
+    """Token counts as the providers reported them, with their cost. Add two with `+`.
 
     Attributes:
         input_tokens: Includes `cache_read_tokens` and `cache_write_tokens`.

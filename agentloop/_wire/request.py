@@ -56,7 +56,7 @@ def _tools(tools: Iterable[ToolSpec]) -> tuple[ToolSpec, ...]:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """One question to a model.
+    """All that one model call sends: the history, the instructions and the tools.
 
     Attributes:
         messages: The history to send. Every call in it has its result.

@@ -17,7 +17,7 @@ MAX_ID_LENGTH = 256
 
 @attrs.frozen
 class Caller:
-    """What `authenticate` returns for a request that it accepts.
+    """Who is making a request, as `authenticate` returns it.
 
     Attributes:
         id: Owns the threads. Callers with the same id share them.

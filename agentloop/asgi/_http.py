@@ -67,7 +67,7 @@ class _Headers(Mapping[str, str]):
 
 @attrs.frozen(kw_only=True, eq=False)
 class HTTPRequest:
-    """What `authenticate` is given.
+    """An HTTP request without its body, as `authenticate` is given it.
 
     Attributes:
         method: In capitals.

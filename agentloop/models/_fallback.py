@@ -12,7 +12,7 @@ from ._providers import resolve_model
 
 @attrs.frozen(init=False)
 class Fallback:
-    """Moves on to the next model once one has used up its retries, or its quota.
+    """A model made of several. It asks the next once one has used up its retries or its quota.
 
     Each step starts again from the first. A stop, and a failure that another try would not mend,
     such as a bad key or request, end the turn as they would with one model.

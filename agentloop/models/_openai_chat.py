@@ -23,8 +23,10 @@ class OpenAIChat(HTTPModel):
         provider: Whose URL, variables and dialect to use, such as `"groq"`. By default OpenAI's.
         base_url: The API's root, such as `http://localhost:8080/v1`. By default
             `OPENAI_BASE_URL`, or else OpenAI's.
-        api_key: By default `OPENAI_API_KEY`, which is never sent to a `base_url=` argument.
+        api_key: The key, or a function that gives it for each request; `None` is no key. By
+            default `OPENAI_API_KEY`, which is never sent to a `base_url=` argument.
         retry: How failures are tried again.
+        price: What its tokens cost, for `Usage.cost` and `Limits.max_cost`.
         client: An `httpx.AsyncClient` to send with. It is never closed.
         connect_timeout: Seconds to make a connection, through any proxy and TLS.
         idle_timeout: Seconds that the server may send nothing.

@@ -31,7 +31,7 @@ def _dollars(_: object, field: Any, value: Any) -> None:
 
 @attrs.frozen(kw_only=True)
 class Price:
-    """US dollars for a million tokens. A cache price that is left out is `input`."""
+    """A model's price, in US dollars for a million tokens. A missing cache price is `input`."""
 
     input: float = attrs.field(validator=_dollars)
     output: float = attrs.field(validator=_dollars)

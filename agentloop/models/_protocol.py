@@ -55,5 +55,5 @@ class Model(Protocol):
         """Make one attempt: write the answer into `reply` as it arrives, then return.
 
         Call `await reply.flush()` to stream what is written. Raise `ModelError` on failure.
-        A stop arrives as `trio.Cancelled`; what was written by then is kept.
+        A stop arrives as a cancellation; what was written by then is kept.
         """

@@ -19,7 +19,7 @@ def make_model(
     api_key: str | KeyFunction | EllipsisType | None = ...,
     price: Price | None = None,
 ) -> Model:
-    """The model that a `"provider:name"` string names, at another URL or with another key.
+    """Make the model that a `"provider:name"` string names, with your own URL, key or price.
 
     Args:
         model: As `Agent` takes it, such as `"anthropic:MODEL"`.

@@ -12,7 +12,7 @@ from .._values.results import TurnStatus
 
 @attrs.frozen(kw_only=True)
 class ConversationRecord:
-    """A conversation as a list shows it.
+    """A conversation, as `Store.list_conversations` gives it.
 
     Attributes:
         id: The conversation's id.

@@ -27,7 +27,7 @@ _EVENT_PAGE_BYTES = 4 * 2**20
 
 
 class Store:
-    """Conversations and their turns. Only `open_store` makes one.
+    """A database of conversations, their turns and their events. Only `open_store` makes one.
 
     Give it to `open_scheduler`, which does the writing.
     """

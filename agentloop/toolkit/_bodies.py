@@ -29,7 +29,7 @@ async def read_bytes(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) -
 
 
 async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) -> Any:
-    """`read_bytes`, decoded as JSON in UTF-8, UTF-16 or UTF-32, with or without a BOM.
+    """Read a body as `read_bytes` does, and decode it as JSON in UTF-8, UTF-16 or UTF-32.
 
     Raises:
         PayloadTooLargeError: Content-Length, or the decompressed body, passes `max_bytes`.

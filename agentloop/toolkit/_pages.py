@@ -42,7 +42,7 @@ async def collect_items(
     max_items: int = 100_000,
     max_bytes: int = 64 * 2**20,
 ) -> list[T]:
-    """All that `iter_items` would give, as a list. `max_bytes` caps that list as compact JSON.
+    """Fetch every page as `iter_items` does, into one list. `max_bytes` caps it as JSON.
 
     Raises:
         PaginationError: A cap was passed, or a cursor came twice.
