@@ -39,7 +39,7 @@ def ask_trio(token: TrioToken, function: Callable[..., T], *args: object) -> T:
         try:
             token.run_sync_soon(lambda: answer.put(outcome.capture(function, *args)))
         except trio.RunFinishedError:
-            pass  # so nothing else can be using the state
+            pass  # the run is over, so no other thread can be using what `function` touches
         else:
             return answer.get().unwrap()
     return function(*args)

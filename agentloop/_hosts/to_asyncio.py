@@ -101,6 +101,7 @@ async def using_asyncio() -> AsyncIterator[Link]:
         yield link
         return
     keeper = loop_keeper.get()
+    # One use is this block's. The turn's keeper may take a second, which lasts until the turn ends.
     link.users += 2 if keeper is not None and keeper.adopt(link.release) else 1
     try:
         yield link

@@ -34,8 +34,8 @@ async def _run_sync(tool: Tool, bound: Callable[[], Any]) -> object:
 
 
 async def _in_thread(bound: Callable[[], Any], name: str) -> object:
-    # The outcome goes round Trio, which would refuse the coroutine that a sync wrapper returns,
-    # and whose frames would tie an exception, and so the whole turn, into a reference cycle.
+    # The outcome comes back in these lists. Trio would refuse the coroutine that a sync wrapper
+    # returns, and its frames would tie an exception, and so the whole turn, into a reference cycle.
     values: list[object] = []
     errors: list[BaseException] = []
 

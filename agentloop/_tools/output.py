@@ -14,7 +14,8 @@ _FENCED = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTIL
 
 
 class OutputReader:
-    """
+    """Turns a reply's text into a value of the agent's `output=` type.
+
     Attributes:
         schema: What the model is asked for. Providers want an object, so any other type is asked
             for as `{"value": ...}`, and accepted with or without that wrapper.

@@ -59,7 +59,8 @@ def _format_path(path: Path) -> str:
 
 @attrs.frozen
 class Shape:
-    """
+    """One type's JSON Schema, and the converter that enforces it.
+
     Attributes:
         expects: Finishes the sentence "expected ...".
         source: The class that it was made from, as a member of a union.
@@ -80,7 +81,7 @@ ANY = Shape({}, lambda value, coerce: value, "any JSON value")
 
 def reread(value: object) -> Any:
     """The value that a string spells as JSON; anything else as it is."""
-    # Not a long one: JSON packed inside a string has escaped the reply's count of values.
+    # Only a short string. The cap on a reply counts its JSON values, but not those inside strings.
     if isinstance(value, str) and len(value) <= 256 * 2**10:
         with suppress(ValueError, TypeError):
             decoded = json.plain_copy(json.loads(value))  # mends escaped surrogates

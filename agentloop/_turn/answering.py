@@ -28,7 +28,8 @@ def final_result(plan: Plan, messages: Sequence[Message]) -> ToolResultMessage |
 
 
 class Answering:
-    """
+    """Decides after each step whether the turn has its answer.
+
     Attributes:
         output: The answer, once one has been accepted.
     """
@@ -50,7 +51,8 @@ class Answering:
         except MismatchError as error:
             self._correct(plan, str(error))
         except OutputError as error:
-            if error.result is not None:  # no verdict: a turn that `validate` ran has failed
+            # An error with a result is no verdict on our answer: `validate` ran a turn that failed.
+            if error.result is not None:
                 raise
             self._correct(plan, error.message)
         return not transcript.has_waiting_messages  # a steer may have come during `validate`

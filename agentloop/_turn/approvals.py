@@ -98,7 +98,8 @@ def _ids_of(calls: Iterable[ToolCall]) -> Iterator[str]:
 def _with_inner_answers(call: ToolCall, answers: Mapping[str, Answer], team: Team) -> ToolCall:
     child = Transcript.of_subagent(call.subagent_history or (), call.idempotency_key)
     apply_answers(child, answers, team)
-    for index in child.answered_by_caller:  # for `take_unreported_answers` to find
+    # The child has yet to send these calls' events. The mark tells `take_unreported_answers` so.
+    for index in child.answered_by_caller:
         child.replace_call(index, attrs.evolve(child.calls[index], approval="asked"))
     return attrs.evolve(call, subagent_history=child.finish(paused=True))
 

@@ -44,7 +44,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
             lambda messages: team.author_of_last_reply(messages).tools,
             key_prefix,
         )
-        # The loop will count the open calls again.
+        # The last owner counted the open calls, and the loop will count them again as it runs them.
         counted = max(0, progress.calls_made - len(transcript.open_indexes()))
         progress = attrs.evolve(progress, calls_made=counted)
     elif start.has_unreported_answers:

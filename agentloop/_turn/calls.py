@@ -29,7 +29,8 @@ class CallRunner:
         """Run the last reply's open calls, but for those that must wait for the caller."""
         state, step = self._state, self._step
         unanswered = len(state.transcript.open_indexes())
-        # Before any await, since after a pause or a crash nobody would know what a hook offered.
+        # Refuse calls to hidden tools before any await. The history does not say which tools a hook
+        # hid, so a turn that resumed after a pause or a crash would run them.
         for index, why in step.refusals(state.transcript.calls):
             if state.transcript.refuse(index, to_content(why, state.limits)):
                 report_settled(state, index)

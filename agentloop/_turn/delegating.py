@@ -39,7 +39,8 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         try:
             result = await _run(prepare)
         except AgentloopError as error:
-            await trio.lowlevel.checkpoint_if_cancelled()  # it may have failed this turn too
+            # If it passed one of our limits, this turn is failing too, and needs no result.
+            await trio.lowlevel.checkpoint_if_cancelled()
             logger.warning("Sub-agent %r failed: %s", name, error)
             # Only the code: the message may name a server, and results reach clients.
             raise ToolError(f"The sub-agent failed with {error.code}.") from None

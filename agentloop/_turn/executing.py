@@ -22,7 +22,8 @@ from .step import Step
 
 
 class Execution:
-    """
+    """One tool call as it runs.
+
     Attributes:
         result: Starts as interrupted and is replaced when the tool ends, so a cancelled call still
             has a result.

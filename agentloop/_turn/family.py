@@ -32,7 +32,7 @@ class Delegation:
         self.pending: tuple[PendingCall, ...] = ()
 
     def take_history(self) -> tuple[Message, ...] | None:
-        """Only once, or a hook that tries the call again would spend its approvals again."""
+        """The paused history, given once. Otherwise a hook's retry would reuse its approvals."""
         history, self.history = self.history, None
         return history
 
@@ -44,7 +44,8 @@ class ParentLink:
     """A turn's link to the call, or the model hook, that it was opened in.
 
     Any task may inherit the link and outlive the call, so it is emptied when the call ends.
-    Turns opened inside its `with` are children of `state`. It sets a contextvar for good.
+    Turns opened inside its `with` are children of `state`. Leaving does not reset the context
+    variable, so enter it only in a task that ends with the call.
     """
 
     __slots__ = ("_started", "call_id", "delegation", "state", "token")

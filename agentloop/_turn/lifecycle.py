@@ -35,7 +35,8 @@ TRANSITIONS: dict[tuple[Phase, Cause], Phase] = {
 
 
 class Lifecycle:
-    """
+    """One turn's phase, which only `TRANSITIONS` and a failed last write can change.
+
     Attributes:
         scope: Holds all the turn's work, and never the caller's block.
         reason: The first that was given for leaving `RUNNING`.

@@ -20,7 +20,8 @@ from .step import Step
 
 
 class Loop:
-    """
+    """Takes one turn's steps. `_take_steps` is the algorithm.
+
     Attributes:
         step: The current one.
         is_paused: It ended because the calls in `step.pending` need the caller.
@@ -73,7 +74,8 @@ class Loop:
         await self._begin()
         await self._answer_calls()
         while not await self.answering.is_answered(self.step):
-            await state.outbox.wait_for_room()  # first, so that no stop can follow the checks below
+            # Wait before the checks. A stop that came during a later wait would be missed by them.
+            await state.outbox.wait_for_room()
             await trio.lowlevel.checkpoint_if_cancelled()
             if state.lifecycle.phase is not Phase.RUNNING:
                 state.lifecycle.note_cancelled()

@@ -17,7 +17,8 @@ from .hooks import ModelContext, methods_of
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class Plan:
-    """
+    """One agent's model, tools and hooks, in the form that each step reads.
+
     Attributes:
         required_deps: The type of the deps, if a turn cannot do without them.
         tools: All that it could ever offer, with those that we add.

@@ -64,7 +64,8 @@ class ActiveAgent:
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
 class TurnState:
-    """
+    """What the parts of one turn share. It never leaves this package.
+
     Attributes:
         key_prefix: Starts its calls' idempotency keys. Random, since a caller may reuse an `id`.
         ancestors: Lists the turns that this one runs inside, the nearest first.

@@ -85,6 +85,6 @@ def _is_known_as(row: "StoredMessage", message_id: str, senders: set[str]) -> bo
         return False
     if message.client_id:
         return message.client_id == message_id
-    # An older release noted the id only on the turn.
+    # In a store that 0.1 wrote, the id is noted only on the turn.
     is_sent = message.source == "prompt" and row.turn_id in senders
     return is_sent or id_at(row.position) == message_id

@@ -80,7 +80,7 @@ class Rules:
 
 
 def _default_max_turns(caller: Caller, scheduler: object) -> int | None:
-    if caller.id == ANONYMOUS.id:  # who is everyone
+    if caller.id == ANONYMOUS.id:  # without `authenticate`, every user is this caller
         return None
     if isinstance(scheduler, Scheduler):
         return max(2, scheduler.statistics().max_turns // 5)

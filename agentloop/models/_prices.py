@@ -64,7 +64,7 @@ def _cost_at(price: Price, usage: Usage) -> float:
 def own_pricing(model: object) -> Callable[[Usage], float] | None:
     """What one request to the model costs, by its `price`, if it has one."""
     price = getattr(model, "price", None)
-    # A model written before prices existed may have an attribute of that name.
+    # A user's own model may have an attribute of that name that means something else.
     return functools.partial(_cost_at, price) if isinstance(price, Price) else None
 
 

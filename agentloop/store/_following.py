@@ -15,7 +15,8 @@ from ._database import Database
 from ._reads import events_after
 
 _PAGE_BYTES = 256 * 2**10  # which each stalled follower keeps in memory
-# Reads are made in batches, and one event can be megabytes. So a turn's followers take turns.
+# Reads that wait together are made in one batch, and one event can be megabytes. So only this
+# many of a turn's followers read at once.
 _READS_AT_ONCE = 4
 
 

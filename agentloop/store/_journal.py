@@ -40,7 +40,8 @@ class RunningTurn(Protocol):
 
 
 class Journal:
-    """
+    """Takes a running turn's events, and gives the recorder an `Entry` of what is unwritten.
+
     Attributes:
         error: Why the last write failed, if it did.
     """

@@ -47,7 +47,7 @@ class Recorder:
         self._unwritten: dict[Writer, None] = {}
         self._has_unwritten = trio.Event()
         self._has_turns = AsyncValue(False)
-        # By owner, the turns whose callers heard "failed" and whose stores have yet to.
+        # By owner, the turns that were reported as failed, but are not yet stored as that.
         self._failed: dict[str, tuple[str, ErrorInfo]] = {}
 
     def start(self, nursery: trio.Nursery) -> None:
