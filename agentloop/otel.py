@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from ._tools.context import ToolContext
 from ._turn.family import current_parent
@@ -25,6 +24,7 @@ from ._values.messages import (
 from ._values.results import TurnResult, describe_error
 from ._values.usage import Usage
 from ._wire.request import Request
+from .models._endpoint import split_url
 from .models._fallback import candidates_of
 from .models._http_model import HTTPModel, provider_of
 from .models._protocol import Model
@@ -218,7 +218,7 @@ def _model_attributes(model: Model) -> dict[str, Any]:
         attributes["gen_ai.request.max_tokens"] = model.max_tokens
         attributes["gen_ai.request.temperature"] = model.temperature
         with contextlib.suppress(ValueError):
-            url = urlsplit(model.base_url or "")
+            url = split_url(model.base_url or "")
             if url.hostname:
                 attributes["server.port"] = url.port or (443 if url.scheme == "https" else 80)
                 attributes["server.address"] = url.hostname

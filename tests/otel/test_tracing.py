@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from importlib.metadata import version
+from urllib.parse import urlsplit
 
 import pytest
 import trio
@@ -193,3 +194,15 @@ async def test_a_chat_span_names_the_response(provider):
     names = ("request.model", "response.model", "response.id", "conversation.id")
     attributes = provider.spans()[0].attributes
     assert [attributes.get(f"gen_ai.{name}") for name in names] == ["m", "m-1", "r1", None]
+
+
+async def test_a_traced_url_is_not_left_in_the_standard_cache(provider):
+    """`urlsplit` remembers what it is given, which would keep a password after its model."""
+    async with open_model_server("Hello.") as server:
+        url = server.base_url.replace("://", "://user:hunter2@")
+        model = OpenAIChat("m", base_url=url)
+        await Agent(model, hooks=[Tracing(tracer_provider=provider)]).run("go")
+    assert {span.attributes["server.address"] for span in provider.spans()} == {"127.0.0.1"}
+    hits = urlsplit.cache_info().hits
+    urlsplit(url)
+    assert urlsplit.cache_info().hits == hits
