@@ -152,7 +152,7 @@ class Store:
     @either_loop
     async def count_live_turns(self, *, prefix: str = "") -> int:
         """How many turns are running or queued in conversations whose ids begin with `prefix`."""
-        require_id("prefix", prefix or "any")
+        require_id("prefix", "any" if prefix == "" else prefix)
         return await self._database.read(lambda db: _reads.count_live_turns(db, prefix))
 
     @either_loop

@@ -95,6 +95,8 @@ async def test_pages_of_a_literal_prefix_come_newest_first(url, sql):
         ):
             with pytest.raises(ConfigError):
                 await store.list_conversations(**bad)
+        with pytest.raises(ConfigError, match="prefix='None' cannot"):
+            await store.count_live_turns(prefix=None)
 
 
 async def test_the_title_is_the_first_prompt_still_held(url):
