@@ -143,6 +143,7 @@ def test_the_core_loads_no_edge():
         | {
             "httpx",
             "rich",
+            "prompt_toolkit",
             "mcp",
             "temporalio",
             "psycopg",

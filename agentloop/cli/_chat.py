@@ -3,8 +3,7 @@
 import argparse
 import re
 import signal
-import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, TextIO
 
 import trio
@@ -23,24 +22,21 @@ from .. import (
     TurnResult,
 )
 from ._hosting import FAILED, PAUSED, choose_agent, choose_servers, host, reserve_stdout
-from ._input import Lines
 from ._narration import DIM, Narrator, as_json, note, note_cost, note_failure, note_flaw, path_of
+from ._prompting import InterruptedLineError, Prompter
 
 
 def run(options: argparse.Namespace) -> int:
     with reserve_stdout(shows_events=True) as out:
-        agent, chat = choose_agent(options.target, options), _Chat(out, Lines(options.encoding))
+        agent = choose_agent(options.target, options)
+        chat = _Chat(out, Prompter(options.encoding, options.history_file))
         return trio.run(host, agent, choose_servers(options), chat.work, chat.absorb_signal)
 
 
-class _InterruptedError(Exception):
-    """Ctrl-C came while a line was awaited."""
-
-
 class _Chat:
-    def __init__(self, out: TextIO, lines: Lines) -> None:
+    def __init__(self, out: TextIO, prompter: Prompter) -> None:
         self._narrator = Narrator(out)
-        self._lines = lines
+        self._prompter = prompter
         self._history: Sequence[Message] = ()
         self._turn: Turn[Any] | None = None
         self._reading: trio.CancelScope | None = None
@@ -53,26 +49,26 @@ class _Chat:
             return False
         if self._turn is not None:
             self._turn.stop("interrupted")
-        elif self._reading is not None and self._lines.is_terminal:
+        elif self._reading is not None and self._prompter.is_terminal:
             self._reading.cancel()
         else:
             return False
         return True
 
     async def work(self, agent: Agent[Any, Any]) -> int:
-        if self._lines.is_terminal:
+        if self._prompter.is_terminal:
             note("Ctrl-C stops a turn, Ctrl-D leaves, /clear starts afresh.", DIM)
         while not self._has_input_ended:
             try:
-                line = await self._ask("\n> ")
-            except _InterruptedError:
+                line = await self._wait_for(self._prompter.read_prompt())
+            except InterruptedLineError:
                 note("Press Ctrl-D to leave.", DIM)
                 continue
             if line is None or line.strip() in ("/exit", "/quit"):
                 break
             await self._obey(agent, line)
         # A person has seen each failure and moved on; a script has not.
-        return 0 if self._lines.is_terminal else self._exit_code
+        return 0 if self._prompter.is_terminal else self._exit_code
 
     async def _obey(self, agent: Agent[Any, Any], line: str) -> None:
         match line.strip():
@@ -102,7 +98,7 @@ class _Chat:
             calls = [call for call in result.pending if call.kind != "waiting"]
             try:
                 answers = {call.id: await self._answer(call, result.pending) for call in calls}
-            except _InterruptedError:
+            except InterruptedLineError:
                 note("Stopped. The waiting calls were not run.")
                 return
             result = await self._take_turn(agent, None, answers)
@@ -143,29 +139,24 @@ class _Chat:
 
     async def _answer(self, call: PendingCall, pending: Sequence[PendingCall]) -> Answer:
         # What was typed before the question was shown is no answer to it.
-        self._lines.discard_typed_ahead()
+        self._prompter.discard_typed_ahead()
         is_approval = call.kind == "approval"
         wanted = "approval" if is_approval else "a result from you"
         note(f"{path_of(call, pending)} needs {wanted}: {as_json(call.arguments)}")
-        reply = await self._ask("Run it? [y/N, or say why not] " if is_approval else "Result: ")
-        reply = (reply or "").strip()
+        question = "Run it? [y/N, or say why not] " if is_approval else "Result: "
+        reply = (await self._wait_for(self._prompter.read_answer(question)) or "").strip()
         if is_approval and reply.lower() in ("y", "yes"):
             return Approve()
         if reply and not is_approval:
             return Provide(reply)
         return Deny("" if reply.lower() in ("n", "no") else reply)
 
-    async def _ask(self, question: str) -> str | None:
-        if self._lines.is_terminal:
-            print(question, end="", file=sys.stderr, flush=True)
-        line = None
+    async def _wait_for(self, reading: Awaitable[str | None]) -> str | None:
         try:
             with trio.CancelScope() as self._reading:
-                line = await self._lines.read()
-                self._has_input_ended = line is None and not self._lines.is_terminal
+                line = await reading
+                self._has_input_ended = line is None and not self._prompter.is_terminal
                 return line
         finally:
             self._reading = None
-            if line is None and self._lines.is_terminal:
-                print(file=sys.stderr)
-        raise _InterruptedError
+        raise InterruptedLineError

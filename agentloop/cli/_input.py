@@ -50,7 +50,7 @@ def read_bounded(path: str, max_bytes: int, encoding: str | None) -> str:
     return _decode(data, path, encoding)
 
 
-def _decode_prompt(data: bytes, encoding: str | None) -> str:
+def decode_prompt(data: bytes, encoding: str | None) -> str:
     if len(data) > MAX_PROMPT_BYTES:
         raise ConfigError(
             f"The prompt on standard input passed {format_size(MAX_PROMPT_BYTES)}.",
@@ -62,7 +62,7 @@ def _decode_prompt(data: bytes, encoding: str | None) -> str:
 def read_prompt(encoding: str | None) -> str:
     if sys.stdin is None:
         return ""
-    return _decode_prompt(sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1), encoding)
+    return decode_prompt(sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1), encoding)
 
 
 class Lines:
@@ -86,7 +86,7 @@ class Lines:
         line, _, self._buffer = self._buffer.partition(b"\n")
         if self.is_terminal and len(line) >= _TERMINAL_LINE_BYTES:
             note("The terminal may have cut that line. Pipe long text to `agentloop run`.")
-        return _decode_prompt(bytes(line), "utf-8" if self._decoder else None).rstrip("\n")
+        return decode_prompt(bytes(line), "utf-8" if self._decoder else None).rstrip("\n")
 
     def discard_typed_ahead(self) -> None:
         if self.is_terminal:

@@ -50,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     chat.add_argument("target", nargs="?", metavar="module:agent", help="or use --model")
     add_agent_options(chat)
+    chat.add_argument(
+        "--history-file", metavar="FILE", help="keep typed prompts here, for later chats to recall"
+    )
     add_store_commands(commands.add_parser)
     demo = commands.add_parser(
         "demo",

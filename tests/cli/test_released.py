@@ -14,7 +14,7 @@ AGENT = f"{MODEL}, --instructions TEXT, --mcp-config FILE"
 SERVICE = "--store URL, --grace SECONDS, --temporal HOST:PORT, --task-queue NAME, --namespace NAME"
 FLAGS = {
     "run": f"{AGENT}, --encoding NAME, --json",
-    "chat": f"{AGENT}, --encoding NAME",
+    "chat": f"{AGENT}, --encoding NAME, --history-file FILE",
     "serve": f"{SERVICE}, --port N, --host HOST, --token-env NAME, --allow-origin ORIGIN, "
     "--allow-edits",
     "worker": f"{SERVICE}, --deps module:function, --max-turns N",

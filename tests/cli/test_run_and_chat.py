@@ -167,38 +167,6 @@ async def test_piped_chat_survives_a_failure_and_denies_at_the_end():
     assert b"paused again" in done.stderr
 
 
-async def test_chat_on_a_terminal():
-    """Ctrl-C stops only the turn, an early "y" approves nothing, and Ctrl-D leaves."""
-    pay = Call("pay", {"euros": 9})
-    script = ["Once", Wait(600)], ["Hmm", pay], pay, "Done."
-    screen, terminal = os.openpty()
-    async with open_model_server(*script) as server, trio.lowlevel.FdStream(screen) as stream:
-        chat = await trio.lowlevel.open_process(
-            command("chat", server), stdin=terminal, stdout=terminal, stderr=terminal
-        )
-        os.close(terminal)
-        try:
-            await read_until(stream, b"\n> ")
-            for keys, wanted in [
-                (None, b"\n> "),
-                (b"story\n", b"Once"),
-                (None, b"\n> "),
-                (b"pay\ny\n", b"Run it?"),
-                (b"too much\n", b"Run it?"),
-                (b"y\n", b"\n> "),
-            ]:
-                await stream.send_all(keys) if keys else chat.send_signal(signal.SIGINT)
-                seen = await read_until(stream, wanted)
-                assert wanted != b"Run it?" or b'pay needs approval: {"euros":9}' in seen
-            await stream.send_all(b"\x04")
-            assert await chat.wait() == 0
-        finally:
-            chat.kill()
-    texts = [message.text for message in server.requests[-1].messages]
-    assert texts[:3] == ["story", "Once", "pay"]
-    assert (texts[4].endswith("too much"), texts[-1]) == (True, "paid 9")
-
-
 async def test_an_image_that_is_left_out_is_told_once():
     """On standard error, and the answer is not repeated there."""
     refusal = ModelError("This model does not support image input.", kind="bad_request", status=400)

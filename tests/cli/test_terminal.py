@@ -1,0 +1,188 @@
+"""`agentloop chat` on a pseudo-terminal, whose screen an emulator draws."""
+
+import contextlib
+import os
+import signal
+import stat
+import sys
+
+import pyte
+import pytest
+import trio
+
+from agentloop.testing import Call, Wait, open_model_server
+
+termios = pytest.importorskip("termios")
+
+UP, LEFT, HOME, BACKSPACE = "\x1b[A", "\x1b[D", "\x1b[H", "\x7f"
+CTRL_C, CTRL_D, CTRL_R, CTRL_U = "\x03", "\x04", "\x12", "\x15"
+QUESTION = "Run it? [y/N, or say why not]"
+PAY = Call("pay", {"euros": 9})
+# As under a shell, the terminal controls the process, so that its Ctrl-C is a signal.
+LOGIN = "import os, sys; os.login_tty(0); from agentloop.cli import main; sys.exit(main())"
+APP = """
+import os, trio
+from agentloop import Agent, tool
+from agentloop.testing import ScriptedModel
+
+@tool(needs_approval=True)
+def pay(euros: int) -> str:
+    return f"paid {euros}"
+
+async def work():
+    try:
+        print("working", flush=True)
+        await (trio.Path("pipe").read_text() if os.path.exists("pipe") else trio.sleep(600))
+    finally:
+        print("cleaned up", flush=True)
+
+agent = Agent(ScriptedModel(), tools=[pay, work])
+"""
+
+
+class Terminal:
+    def __init__(self, stream, process):
+        self.process = process
+        self._stream, self._screen = stream, pyte.Screen(80, 60)
+        self._emulator = pyte.ByteStream(self._screen)
+
+    @property
+    def rows(self):
+        """Down to the cursor's, without the empty ones."""
+        rows = self._screen.display[: self._screen.cursor.y + 1]
+        return [row.rstrip() for row in rows if row.strip()]
+
+    async def type(self, keys, *last_rows):
+        """Then wait until the screen ends with these rows."""
+        await self._stream.send_all(keys.encode(errors="surrogateescape"))
+        if last_rows:
+            await self.wait_until(lambda: tuple(self.rows[-len(last_rows) :]) == last_rows)
+
+    async def wait_until(self, condition):
+        with trio.move_on_after(60):
+            while not condition():
+                self._emulator.feed(await self._stream.receive_some())
+        assert condition(), self.rows
+
+    async def start_work(self):
+        await self.type("work\r")
+        await self.wait_until(lambda: {"working", "  work {}"} == set(self.rows[-2:]))
+
+    async def exit_code(self):
+        async def drain():  # macOS keeps a process until its output has been read
+            with contextlib.suppress(trio.BrokenResourceError):
+                async for data in self._stream:
+                    self._emulator.feed(data)
+
+        with trio.fail_after(60):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(drain)
+                await self.process.wait()
+                nursery.cancel_scope.cancel()
+        return self.process.returncode
+
+
+@pytest.fixture(autouse=True)
+def app(tmp_path, monkeypatch):
+    (tmp_path / "app.py").write_text(APP)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("PYTHONUTF8", "1")
+
+
+@contextlib.asynccontextmanager
+async def open_chat(server, *flags):
+    """However the chat ends, it must leave the terminal's settings as it found them."""
+    command = [sys.executable, "-W", "error", "-c", LOGIN, "chat", "app:agent", *flags]
+    command += ["--model", "m", "--base-url", server.base_url]
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (60, 80))
+    settings = termios.tcgetattr(ours)
+    async with trio.lowlevel.FdStream(ours) as stream:
+        process = await trio.lowlevel.open_process(
+            command, stdin=theirs, stdout=theirs, stderr=theirs
+        )
+        try:
+            terminal = Terminal(stream, process)
+            await terminal.type("", ">")
+            yield terminal
+            assert termios.tcgetattr(ours) == settings
+        finally:
+            process.kill()
+            os.close(theirs)
+            await process.wait()
+
+
+def prompts(server):
+    return [request.messages[-1].text for request in server.requests]
+
+
+async def test_lines_are_edited_and_recalled():
+    """By arrows and by search. A paste is one prompt, and no length is cut off."""
+    long = "x" * 5000
+    async with open_model_server(*"ABCDEF") as server, open_chat(server) as chat:
+        await chat.type(f"wrld!{BACKSPACE}{LEFT * 3}o{HOME}héllo ", "> héllo world")
+        await chat.type("\r", "A", ">")
+        await chat.type(f"no{CTRL_U}a\tb\r", "B", ">")
+        await chat.type(UP * 2, "> héllo world")
+        await chat.type(" again\r", "C", ">")
+        await chat.type(f"{CTRL_R}b\r\r", "D", ">")
+        await chat.type("\x1b[200~one\rtwo\x1b[201~\r", "E", ">")
+        await chat.type(f"{long}\r", "F", ">")
+        await chat.type(CTRL_D)
+        assert await chat.exit_code() == 0
+    assert prompts(server) == ["héllo world", "a\tb", "héllo world again", "a\tb", "one\ntwo", long]
+    assert set(os.listdir()) <= {"app.py", "__pycache__"}
+
+
+@pytest.mark.parametrize("term", ["xterm", "dumb"])
+async def test_ctrl_c_stops_only_the_turn_and_an_early_yes_approves_nothing(monkeypatch, term):
+    """With the editor and without it."""
+    monkeypatch.setenv("TERM", term)
+    script = ["Once", Wait(600)], Call("work"), ["Hmm", PAY], ["Again", PAY], "Done."
+    async with open_model_server(*script) as server, open_chat(server) as chat:
+        await chat.type(f"dropped{CTRL_C}", "Press Ctrl-D to leave.", ">")
+        chat.process.send_signal(signal.SIGINT)
+        await chat.type("", "Press Ctrl-D to leave.", ">", "Press Ctrl-D to leave.", ">")
+        await chat.type("story\r", "Once")
+        await chat.type(CTRL_C, "Stopped.", ">")
+        await chat.start_work()
+        await chat.type(CTRL_C, "Stopped.", ">")
+        assert "cleaned up" in "".join(chat.rows)
+        await chat.type("pay\ry\r", 'pay needs approval: {"euros":9}', QUESTION)
+        await chat.type("too much\r", "Again", 'pay needs approval: {"euros":9}', QUESTION)
+        await chat.type("y\r", "Done.", ">")
+        await chat.type(CTRL_D)
+        assert await chat.exit_code() == 0
+    story, work, pay, denial, result = prompts(server)
+    assert (story, work, pay, result) == ("story", "work", "pay", "paid 9")
+    assert denial.endswith("too much")
+
+
+async def test_a_history_file_is_private_and_holds_no_answer(tmp_path):
+    """A later chat recalls from it. A signal in mid-line ends the chat as it ends `run`."""
+    async with open_model_server(PAY, "Done.") as server:
+        async with open_chat(server, "--history-file", "typed") as chat:
+            await chat.type("pay\r", QUESTION)
+            await chat.type(f"{UP}yes\r", "Done.", ">")
+            await chat.type(UP, "> pay")
+            chat.process.terminate()
+            assert await chat.exit_code() == 143
+        async with open_chat(server, "--history-file", "typed") as chat:
+            await chat.type(UP, "> pay")
+            await chat.type(f"{CTRL_U}{CTRL_D}")
+            assert await chat.exit_code() == 0
+    assert prompts(server) == ["pay", "paid 9"]
+    assert stat.S_IMODE((tmp_path / "typed").stat().st_mode) == 0o600
+
+
+async def test_what_is_typed_during_a_turn_comes_next():
+    """Even Ctrl-D, and a line in another encoding than the locale's."""
+    os.mkfifo("pipe")
+    async with open_model_server("A", Call("work"), "B", "C") as server, open_chat(server) as chat:
+        await chat.type("caf\udce9 au lait\r", "A", ">")
+        await chat.start_work()
+        await chat.type(f"next\r{CTRL_D}", "next")
+        await trio.Path("pipe").write_text("go on")
+        assert await chat.exit_code() == 0
+    assert (prompts(server)[0], prompts(server)[-1]) == ("café au lait", "next")
