@@ -1,6 +1,8 @@
-"""Test agents with no provider: scripted models, in process or over loopback HTTP."""
+"""Test agents with no provider: scripted and recorded models, and a loopback model server."""
 
 from ._cancellation import check_cancellation
+from ._cassette import Cassette
+from ._cassette_file import CassetteError
 from ._findings import CancellationCheckError, CancellationFinding, CancellationReport, Cause
 from ._history import check_history
 from ._model import ScriptedModel
@@ -12,6 +14,8 @@ __all__ = [
     "CancellationCheckError",
     "CancellationFinding",
     "CancellationReport",
+    "Cassette",
+    "CassetteError",
     "Cause",
     "Finish",
     "ModelServer",

@@ -5,13 +5,25 @@ from typing import Any
 
 from .._tools.tools import Tool
 from .._turn.agent import Agent
-from ._model import ScriptedModel, rewound
+from ..models._fallback import Fallback
+from ..models._protocol import Model
+from . import _cassette, _model
 
 
 def copy_team(root: Agent[Any, Any], change: Callable[[Tool], Tool]) -> Agent[Any, Any]:
-    """Each tool goes through `change`, and each script starts again. What was shared still is."""
+    """Each tool goes through `change`, and each script or cassette starts again.
+
+    What was shared still is.
+    """
     copies: dict[Agent[Any, Any], Agent[Any, Any]] = {}
-    scripts: dict[ScriptedModel, ScriptedModel] = {}
+    models: dict[Model, Model] = {}
+
+    def rewound(model: Model) -> Model:
+        if isinstance(model, _model.ScriptedModel):
+            return models.setdefault(model, _model.rewound(model))
+        if isinstance(model, _cassette.Cassette):
+            return models.setdefault(model, _cassette.rewound(model))
+        return Fallback(*map(rewound, model.models)) if isinstance(model, Fallback) else model
 
     def copy(agent: Agent[Any, Any]) -> Agent[Any, Any]:
         def copy_targets() -> Sequence[Agent[Any, Any]]:  # called later, so a cycle ends
@@ -19,10 +31,8 @@ def copy_team(root: Agent[Any, Any], change: Callable[[Tool], Tool]) -> Agent[An
             return [copy(each) for each in listed]
 
         if agent not in copies:
-            if isinstance(model := agent.model, ScriptedModel):
-                model = scripts.setdefault(model, rewound(model))
             copies[agent] = agent.replace(
-                model=model,
+                model=rewound(agent.model),
                 tools=[change(tool) for tool in agent.tools],
                 handoffs=copy_targets if agent.handoffs else (),
             )

@@ -1,0 +1,86 @@
+"""What of a request a cassette keeps, and how two requests differ."""
+
+import difflib
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._values.json import dumps
+from .._values.messages import Message
+from .._values.serial import dump_messages
+from .._wire.request import Request
+
+# No model is sent these, and some are new in every run.
+_BOOKKEEPING = ("idempotency_key", "approval", "subagent_history", "client_id", "source")
+_ABOUT_A_REPLY = ("model", "origin", "finish_reason")
+_MAX_SHOWN = 6
+_EXCERPT = 200
+
+
+def plain_message(message: Message) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(dump_messages([message]))["messages"][0]
+    for fields in (plain, *plain["content"]):
+        for name in _BOOKKEEPING:
+            fields.pop(name, None)
+    for part, fields in zip(message.content, plain["content"], strict=True):
+        if data := getattr(part, "data", None):
+            fields["data"] = f"{len(data)} bytes, sha256 {hashlib.sha256(data).hexdigest()}"
+    return plain
+
+
+def plain_request(request: Request) -> dict[str, Any]:
+    fields = {
+        "instructions": request.instructions,
+        "tools": {
+            tool.name: {"description": tool.description, "schema": tool.schema}
+            for tool in request.tools
+        },
+        "tool_choice": request.tool_choice,
+        "output_schema": request.output_schema,
+        "messages": [
+            {name: value for name, value in plain.items() if name not in _ABOUT_A_REPLY}
+            for plain in map(plain_message, request.messages)
+        ],
+    }
+    return {name: value for name, value in json.loads(dumps(fields)).items() if value}
+
+
+def digest_of(request: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def compare_with_nearest(request: dict[str, Any], recorded: Iterable[dict[str, Any]]) -> str:
+    def distance(differences: list[tuple[str, str, str]]) -> float:
+        pairs = (difflib.SequenceMatcher(None, old, new) for _, old, new in differences)
+        return sum(2 - pair.quick_ratio() for pair in pairs)
+
+    nearest = min((list(_differences(each, request, "")) for each in recorded), key=distance)
+    lines = [
+        f"  {place.lstrip('.')}\n    recorded: {old}\n    now:      {new}\n"
+        for place, old, new in nearest[:_MAX_SHOWN]
+    ]
+    if not nearest:
+        return "  a key, which the file does not hold\n"
+    more = len(nearest) - _MAX_SHOWN
+    return "".join(lines) + (f"  and {more} more\n" if more > 0 else "")
+
+
+def _differences(old: Any, new: Any, place: str) -> Iterator[tuple[str, str, str]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name, ...), new.get(name, ...), f"{place}.{name}")
+    elif isinstance(old, list) and isinstance(new, list):
+        for index, (one, other) in enumerate(itertools.zip_longest(old, new, fillvalue=...)):
+            yield from _differences(one, other, f"{place}[{index}]")
+    elif old != new or type(old) is not type(new):
+        texts = ["nothing" if x is ... else json.dumps(x, ensure_ascii=False) for x in (old, new)]
+        start = max(0, len(os.path.commonprefix(texts)) - _EXCERPT // 2)  # noqa: RUF071
+        yield place, _excerpt(texts[0], start), _excerpt(texts[1], start)
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + _EXCERPT
+    return ("..." if start else "") + text[start:end] + ("..." if text[end:] else "")

@@ -1,0 +1,390 @@
+"""`Cassette`: a replay is the recording over again, and anything else fails loudly."""
+
+import asyncio
+import contextlib
+import json
+import math
+from pathlib import Path
+
+import attrs
+import httpx
+import pytest
+import trio
+
+from agentloop import (
+    Agent,
+    Approve,
+    ConfigError,
+    FilePart,
+    ImagePart,
+    Limits,
+    ModelError,
+    PayloadTooLargeError,
+    ReasoningPart,
+    Retrying,
+    TextDelta,
+    Usage,
+    dump_messages,
+    tool,
+)
+from agentloop.models import Fallback, OpenAIChat, Price, Retry, make_model
+from agentloop.testing import (
+    Call,
+    Cassette,
+    CassetteError,
+    Finish,
+    ScriptedModel,
+    Wait,
+    check_cancellation,
+    open_model_server,
+)
+from tests.wire.harness import FORMATS, SSE, load_rows
+
+KEY = "test-key-0123456789abcdef"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "cassettes" / "test.json"
+
+
+async def add(a: int, b: int) -> int:
+    return a + b
+
+
+async def watch(model, prompt="Go.", **options):
+    """All that a test can see of a turn, less what is random in any two runs."""
+    events, failure = [], None
+    try:
+        async with Agent(model, **options).open_turn(prompt, turn_id="t") as turn:
+            async for event in turn:
+                events.append(attrs.evolve(event, delay=0) if type(event) is Retrying else event)
+    except (ModelError, PayloadTooLargeError) as error:
+        failure = type(error), str(error), error.details, getattr(error, "retryable", None)
+    messages = json.loads(dump_messages(turn.result.messages))["messages"]
+    for message in messages:
+        for part in message["content"]:
+            part.pop("idempotency_key", None)
+    return events, messages, turn.result.usage, turn.result.usage.cost, failure
+
+
+SCRIPTS = {
+    "calls": [["Let me ", "add.", Call("add", {"a": 1, "b": 2}), Call("add", "{")], "fünf\u2028"],
+    "signatures": [[ReasoningPart("Hm", signature="s"), ReasoningPart("", signature="t"), "Hi"]],
+    "retries": [["Hal", ModelError("Busy.", kind="server", status=503, retry_after=2)], "Hi"],
+    "a failure": [["Hal", ModelError("No.", kind="server", retryable=False, details={"a": [1]})]],
+    "a cut call": [[Call("add", ""), Finish("length")], "Sorry."],
+    "a refusal": [["No.", Call("add"), Finish("refusal")]],
+    "a reported cost": [["Hi", Usage(input_tokens=9, cache_read_tokens=4, cost=0.0)]],
+    "too large": [["x" * 3000, "y" * 3000]],
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+async def test_the_model_the_recording_and_the_replay_agree(script, path, autojump_clock):
+    """In events, messages, usage, cost and errors."""
+
+    def model():
+        return ScriptedModel(*script, name="m", retry=Retry(), price=Price(input=1, output=2))
+
+    options = {"tools": [add], "limits": Limits(max_response_bytes=4096)}
+    expected = await watch(model(), **options)
+    assert await watch(Cassette(path, model()), **options) == expected
+    assert await watch(Cassette(path), **options) == expected
+
+
+async def test_odd_provider_traffic_replays_the_same(path, autojump_clock):
+    """Every stored quirk: interleaved calls, think tags, provider blocks, cut streams."""
+
+    async def ask(row, wrap):
+        headers = {"content-type": row.get("content_type", SSE)}
+        answers = [httpx.Response(row.get("status", 200), headers=headers, content=row["body"])]
+        transport = httpx.MockTransport(lambda _: answers.pop() if answers else httpx.Response(400))
+        async with httpx.AsyncClient(transport=transport) as client:
+            options = {"base_url": "http://localhost", "api_key": KEY, "client": client}
+            return await watch(wrap(FORMATS[row["format"]].model("m", **options)))
+
+    for row in load_rows("quirks"):
+        expected = await ask(row, lambda model: model)
+        recorded = await ask(row, lambda model: Cassette(path, model, mode="record"))
+        assert expected == recorded == await watch(Cassette(path)), row["file"]
+
+
+async def test_parallel_sub_agents_replay_in_any_order(path, autojump_clock):
+    """Two agents share the file, and the children end in the other order while recording."""
+
+    def team(parent, child):
+        return Agent(parent, tools=[Agent(child, name="child").as_tool()])
+
+    def reply(request):
+        return [Wait(float(request.messages[0].text)), f"Waited {request.messages[0].text}"]
+
+    calls = [Call("child", {"prompt": seconds}) for seconds in "321"]
+    parent, child = ScriptedModel(calls, "Done.", name="a"), ScriptedModel(reply, name="b")
+    recorded = await team(Cassette(path, parent), Cassette(path, child)).run("Go.")
+    replayed = await team(Cassette(path, parent), Cassette(path, child)).run("Go.")
+    assert [each.text for each in replayed.messages] == [each.text for each in recorded.messages]
+    assert (len(parent.requests), len(child.requests)) == (2, 3)
+    with pytest.raises(CassetteError, match=r"\['a', 'b'\]. Say which"):
+        Cassette(path)
+
+
+async def test_equal_requests_get_their_replies_in_order(path):
+    """Also through two cassettes on one file; one more request than was recorded fails."""
+    model = ScriptedModel("one", "two")
+    for _ in range(2):
+        voters = [Agent(Cassette(path, model)) for _ in range(2)]
+        assert [(await voter.run("Vote.")).output for voter in voters] == ["one", "two"]
+    agent = Agent(Cassette(path))
+    assert [(await agent.run("Vote.")).output for _ in range(2)] == ["one", "two"]
+    with pytest.raises(CassetteError, match="recorded 2 time"):
+        await agent.run("Vote.")
+
+
+async def test_a_fallback_replays_its_move_to_the_next_model(path, autojump_clock):
+    """A miss, though, is neither retried nor passed on."""
+    first = ScriptedModel(lambda _: ModelError("Down.", kind="server"), name="a", retry=Retry())
+    second = ScriptedModel("Hi.", name="b")
+
+    def both():
+        return Fallback(Cassette(path, first), Cassette(path, second))
+
+    assert await watch(both()) == await watch(both())
+    spare = ScriptedModel("Hi.")
+    with pytest.raises(CassetteError):
+        await Agent(Fallback(Cassette(path, first), spare)).run("Something else.")
+    assert (len(first.requests), len(second.requests), len(spare.requests)) == (3, 1, 0)
+
+
+async def stop_and_go_on(model):
+    async with Agent(model).open_turn("Go.") as turn:
+        async for event in turn:
+            if isinstance(event, TextDelta):
+                turn.stop()
+    return turn.result.text, (await Agent(model).run("On.", history=turn.result.messages)).output
+
+
+async def test_a_stopped_reply_replays_up_to_its_stop(path, autojump_clock):
+    """The history that it leaves is found again. Without the stop it fails, and does not hang."""
+    model = ScriptedModel([*"abcdefgh", Wait(math.inf)], "Resumed.")
+    recorded = await stop_and_go_on(Cassette(path, model))
+    assert recorded[0].startswith("a")
+    for _ in range(10):
+        assert await stop_and_go_on(Cassette(path)) == recorded
+    with pytest.raises(CassetteError, match="was stopped there"):
+        await Agent(Cassette(path)).run("Go.")
+
+
+async def test_a_deadline_cuts_the_replay_as_it_cut_the_recording(path, autojump_clock):
+    """Although the earlier steps now take no time."""
+    model = ScriptedModel([Wait(50), Call("add", {"a": 1, "b": 2})], ["So", Wait(math.inf)])
+    for _ in range(2):
+        with trio.move_on_after(60):
+            async with Agent(Cassette(path, model), tools=[add]).open_turn("Go.") as turn:
+                await turn.wait()
+        assert (turn.result.status, turn.result.text) == ("stopped", "So")
+
+
+async def test_a_whole_recording_can_be_stopped_or_steered_midway(path):
+    """The consumer runs between deltas."""
+    model = ScriptedModel(list("abcdefghijklmnop"), "Steered.")
+    for _ in range(2):
+        async with Agent(Cassette(path, model)).open_turn("Go.") as turn:
+            async for event in turn:
+                if isinstance(event, TextDelta) and event.text == "a":
+                    turn.steer("Shorter.")
+        assert turn.result.output == "Steered."
+    async with Agent(Cassette(path)).open_turn("Go.") as turn:
+        async for event in turn:
+            if isinstance(event, TextDelta):
+                turn.stop()
+    assert turn.result.finish_reason == "interrupted"
+    assert "abcdefgh".startswith(turn.result.text)
+    assert turn.result.text
+
+
+async def test_images_and_files_are_matched_by_digest(path):
+    """The file stays small, and other bytes are another request."""
+    prompt = ["Look.", ImagePart(b"\x89PNG" * 10**5, "image/png"), FilePart(b"", "text/plain")]
+    await Agent(Cassette(path, ScriptedModel("A cat."))).run(prompt)
+    assert path.stat().st_size < 2000
+    assert (await Agent(Cassette(path)).run(prompt)).output == "A cat."
+    with pytest.raises(CassetteError, match=r"messages\[0\].content\[1\].data"):
+        await Agent(Cassette(path)).run(["Look.", ImagePart(b"other", "image/png"), prompt[2]])
+
+
+@attrs.frozen
+class Refund:
+    cents: int
+
+
+def test_a_handoff_an_approval_and_a_typed_answer_replay_on_every_host(path):
+    """Recorded from plain code; replayed from asyncio, and under `check_cancellation`."""
+    script = Call("transfer_to_billing"), Call("add", {"a": 1, "b": 2}), "three", '{"cents": 3}'
+
+    def desk():
+        model = Cassette(path, ScriptedModel(*script))
+        billing = Agent(model, name="billing", tools=[tool(add, needs_approval=True)])
+        return Agent(model, name="triage", handoffs=[billing], output=Refund)
+
+    def resuming(paused):
+        return {"history": paused.messages, "answers": {paused.pending[0].id: Approve()}}
+
+    async def on_asyncio(agent):
+        return await agent.run(None, **resuming(await agent.run("Refund me.")))
+
+    agent = desk()
+    paused = agent.run_sync("Refund me.")
+    assert agent.run_sync(None, **resuming(paused)).output == Refund(3)
+    assert asyncio.run(on_asyncio(desk())).output == Refund(3)
+    assert check_cancellation(agent, None, **resuming(paused), max_points=10).tools == ("add",)
+
+
+async def test_a_hosted_model_replays_with_no_key_at_its_own_price(path):
+    """Under max_cost the price is looked up, as for the model itself."""
+    name, limits = "openai-chat:gpt-4o", Limits(max_cost=1)
+    async with open_model_server(lambda _: "Hi.") as server:
+        model = make_model(name, base_url=server.base_url, api_key=KEY)
+        expected = await watch(model, limits=limits)
+        assert await watch(Cassette(path, model), limits=limits) == expected
+    assert expected[3] > 0
+    assert await watch(Cassette(path, name), limits=limits) == expected
+    assert await watch(Cassette(path), limits=limits) == expected
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini", "bedrock", "vertex"])
+async def test_a_model_string_needs_no_credentials_on_replay(provider, path):
+    await Agent(Cassette(path, ScriptedModel("Hi.", name="gemini-x"))).run("Go.")
+    assert (await Agent(Cassette(path, f"{provider}:gemini-x")).run("Go.")).output == "Hi."
+
+
+async def test_a_missing_key_records_nothing(path):
+    """Or the next run, with the key set, would replay the complaint."""
+    with pytest.raises(ModelError, match="OPENAI_API_KEY"):
+        await Agent(Cassette(path, "openai:m")).run("Go.")
+    assert not path.exists()
+
+
+async def test_no_key_reaches_the_file(path, monkeypatch, autojump_clock):
+    """Not from a prompt, from a reply that spells it out in pieces, or from an error."""
+    monkeypatch.setenv("ACME_API_KEY", KEY)
+    error = ModelError(f"Bad {KEY}", kind="server", details={"k": [KEY]}, next_action=KEY)
+    model = ScriptedModel(error, list(KEY), retry=Retry())
+    assert (await Agent(Cassette(path, model)).run(f"Say {KEY}")).output == KEY
+    assert "0123456789" not in "".join(filter(str.isalnum, path.read_text()))
+    monkeypatch.delenv("ACME_API_KEY")
+    assert (await Agent(Cassette(path)).run(f"Say {KEY}")).output == "[hidden]"
+
+
+async def test_a_key_that_the_server_echoes_stays_out(path):
+    async with open_model_server(ModelError(f"{KEY} is wrong", kind="auth")) as server:
+        model = OpenAIChat("m", base_url=server.base_url, api_key=lambda: KEY)
+        assert await watch(Cassette(path, model)) == await watch(Cassette(path))
+    assert "[hidden] is wrong" in path.read_text()
+
+
+async def test_a_miss_shows_the_nearest_request_where_it_differs(path):
+    long = "Be kind. " * 500
+    recorder = Agent(Cassette(path, ScriptedModel(lambda _: "Hi.")), instructions=long + "Brief.")
+    for prompt in "Tea?", "Where is order 7?", "Jam?":
+        await recorder.run(prompt)
+    with pytest.raises(CassetteError) as raised:
+        await Agent(Cassette(path), instructions=long + "Rhyme.").run("Where is order 8?")
+    shown = str(raised.value)
+    assert all(text in shown for text in ("Brief.", "Rhyme.", "order 7", "order 8", "delete"))
+    assert len(shown) < 1000
+    with pytest.raises(CassetteError, match="no replies of model 'other'"):
+        await Agent(Cassette(path, "openai:other")).run("Tea?")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+async def test_a_sub_agents_miss_fails_the_outermost_turn(by_hand, path):
+    """It never becomes a tool's result, even where the tool catches it."""
+    await Agent(Cassette(path, ScriptedModel("Hi."))).run("Old.")
+    agent = Agent(Cassette(path), name="child")
+
+    def above(child):
+        async def ask(prompt: str):
+            with contextlib.suppress(Exception):
+                await child.run(prompt)
+
+        model = ScriptedModel(Call("child", {"prompt": "New."}), "All is well.")
+        return Agent(
+            model, name="child", tools=[tool(ask, name="child") if by_hand else child.as_tool()]
+        )
+
+    with pytest.raises(CassetteError, match=r"New\."):
+        await above(above(agent)).run("Go.")
+
+
+RESAVED = {
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "reformatted": lambda text: json.dumps(json.loads(text), sort_keys=True).encode(),
+}
+
+
+@pytest.mark.parametrize("resave", RESAVED.values(), ids=RESAVED)
+async def test_a_file_replays_however_it_was_saved(resave, path):
+    recorded = await watch(Cassette(path, ScriptedModel("Grüße\r\nzwei")), "Eins\nzwei")
+    path.write_bytes(resave(path.read_text("utf-8")))
+    assert await watch(Cassette(path), "Eins\nzwei") == recorded
+
+
+DAMAGE = {
+    "empty": (lambda text: "", "Restore it"),
+    "cut": (lambda text: text[:-20], "Restore it"),
+    "conflict": (lambda text: text.replace("\n", "\n<<<<<<< HEAD\n", 1), "conflict.*line 2"),
+    "edited": (lambda text: text.replace('"stop"', '"halt"'), "halt.*Restore it"),
+    "newer": (lambda text: text.replace('"cassette": 1', '"cassette": 2'), "Upgrade agentloop"),
+    "foreign": (lambda text: "{}", "another path"),
+}
+
+
+@pytest.mark.parametrize(("damage", "remedy"), DAMAGE.values(), ids=DAMAGE)
+async def test_a_damaged_file_names_the_remedy_and_is_kept(damage, remedy, path):
+    await Agent(Cassette(path, ScriptedModel("Hi."))).run("Go.")
+    path.write_text(damaged := damage(path.read_text()))
+    with pytest.raises(CassetteError, match=remedy):
+        Cassette(path, ScriptedModel("Hi."))
+    assert path.read_text() == damaged
+
+
+async def test_a_failed_save_leaves_the_earlier_replies(path, monkeypatch):
+    agent = Agent(Cassette(path, ScriptedModel("One.", "Two.")))
+    await agent.run("1")
+
+    def fill_the_disk(self, data):
+        self.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(CassetteError, match="No space left"):
+        await agent.run("2")
+    assert list(path.parent.iterdir()) == [path]
+    assert (await Agent(Cassette(path)).run("1")).output == "One."
+
+
+async def test_record_starts_afresh_and_replay_never_calls(path):
+    with pytest.raises(CassetteError, match="does not exist"):
+        await Agent(Cassette(path, ScriptedModel("Hi."), mode="replay")).run("Go.")
+    older = Agent(Cassette(path, ScriptedModel(lambda _: "Stale.")))
+    await older.run("Go.")
+    await Agent(Cassette(path, ScriptedModel("Fresh."), mode="record")).run("Go.")
+    with pytest.raises(CassetteError, match="started afresh"):
+        await older.run("More.")
+    assert "Stale." not in path.read_text()
+    assert (await Agent(Cassette(path)).run("Go.")).output == "Fresh."
+
+
+def test_bad_arguments_name_the_remedy(path):
+    model = ScriptedModel()
+    for make, remedy in (
+        (lambda: Cassette(model), "file first"),
+        (lambda: Cassette(path, model, mode="all"), '"once", "replay" or "record"'),
+        (lambda: Cassette(path, mode="record"), "needs a model"),
+        (lambda: Cassette(path, Fallback(model)), "outermost"),
+    ):
+        with pytest.raises(ConfigError, match=remedy):
+            make()
