@@ -98,7 +98,9 @@ def take_from_trio(
     return _from_asyncio().take_from_trio(token, take, forget)  # type: ignore[no-any-return]
 
 
-def on_its_loop(awaitable: Awaitable[T], runs_on: LoopName | None = None) -> Awaitable[T]:
+def on_its_loop(
+    awaitable: Awaitable[T], runs_on: LoopName | None = None, *, may_call_back: bool = False
+) -> Awaitable[T]:
     """From Trio, await what a callback gave, on `runs_on` or else on the caller's loop."""
     caller = asyncio_caller.get()
     if caller is None and runs_on != "asyncio":
@@ -108,7 +110,7 @@ def on_its_loop(awaitable: Awaitable[T], runs_on: LoopName | None = None) -> Awa
     if runs_on == "asyncio" or (runs_on is None and caller is trio.lowlevel.current_trio_token()):
         from .to_asyncio import run_on_asyncio
 
-        return run_on_asyncio(awaitable)
+        return run_on_asyncio(awaitable, may_call_back)
     return _as_trio_caller(awaitable)
 
 
@@ -125,7 +127,7 @@ async def resolve(given: T | Awaitable[T], runs_on: LoopName | None = None) -> T
     if not inspect.isawaitable(given):
         return given
     try:
-        return await on_its_loop(given, runs_on)
+        return await on_its_loop(given, runs_on, may_call_back=True)
     except Exception as error:
         if loop := loop_needed_by(error):
             note = _WRONG_LOOP_NOTES[loop]

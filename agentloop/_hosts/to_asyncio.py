@@ -128,16 +128,23 @@ class Visit:
         self._is_cancel_due = self._is_cancelled = False
 
     @trio.lowlevel.enable_ki_protection  # or `_end` could wake a task that has moved on
-    async def make(self, nursery: trio.Nursery) -> None:
-        self.nursery = nursery
+    async def make(self) -> None:
         # Later, or an eager task factory would begin the code inside this Trio task.
         start = functools.partial(self._start, contextvars.copy_context())
         self.link.tell_asyncio(start, may_be_at_once=False)
-        try:
-            await trio.lowlevel.wait_task_rescheduled(self._pass_cancellation_on)
-        finally:
-            self.nursery = None
-            nursery.cancel_scope.cancel()
+        await trio.lowlevel.wait_task_rescheduled(self._pass_cancellation_on)
+
+    @trio.lowlevel.enable_ki_protection
+    async def make_with_nursery(self) -> None:
+        # `run_on_asyncio` raises the cancellation again.
+        with contextlib.suppress(trio.Cancelled), bare_errors():
+            async with trio.open_nursery() as nursery:
+                self.nursery = nursery
+                try:
+                    await self.make()
+                finally:
+                    self.nursery = None
+                    nursery.cancel_scope.cancel()
 
     def _pass_cancellation_on(self, _: object) -> trio.lowlevel.Abort:
         # Trio calls this inside cancel() itself, so no code that has yet to begin outruns a stop.
@@ -191,16 +198,15 @@ class Visit:
 current_visit = contextvars.ContextVar[Visit | None]("agentloop.visit", default=None)
 
 
-async def run_on_asyncio(awaitable: Awaitable[T]) -> T:
+async def run_on_asyncio(awaitable: Awaitable[T], may_call_back: bool = True) -> T:
     """From Trio. A cancellation is passed on, and then waits for the asyncio code to end.
 
     What that code returns is returned, even then: the next checkpoint raises `Cancelled`.
+    Code that will not call back into this task, such as a tool's, is spared a nursery.
     """
     async with using_asyncio() as link:
         visit = Visit(link, awaitable)
-        with contextlib.suppress(trio.Cancelled), bare_errors():  # raised again below
-            async with trio.open_nursery() as nursery:
-                await visit.make(nursery)
+        await (visit.make_with_nursery() if may_call_back else visit.make())
     if visit.values:
         return visit.values.pop()  # type: ignore[return-value]
     if visit.errors and not isinstance(visit.errors[0], asyncio.CancelledError):
