@@ -75,6 +75,14 @@ def test_asyncio_host(need, side_by_side, report):
     hold_to_peers(report, "CPU time from an asyncio host, in ms", row, best / hosted, target)
 
 
+@needing(*(Need(workload, "asyncio") for workload in ("burst", "steps50", "many500")))
+def test_asyncio_bridge(need, side_by_side, report):
+    """Crossing from asyncio adds less than the work itself."""
+    label = f"`{need.workload}` from asyncio against from Trio, ms"
+    figures = cpu_ms(side_by_side(need))
+    hold_to_baseline(report, label, figures["asyncio"], figures["agentloop"], 1.7)
+
+
 @needing(Need("many500", peers=True))
 def test_memory(need, side_by_side, report):
     """A live turn keeps to its budget, and takes no more memory than in the best peer."""
