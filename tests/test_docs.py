@@ -28,6 +28,8 @@ ENDPOINTS = {
 
 
 def find_blocks(page):
+    if page.name == "tutorial.md":  # its blocks import each other; test_tutorial.py runs them
+        return
     text = page.read_text(encoding="utf-8")
     for match in BLOCK.finditer(text):
         line = text.count("\n", 0, match.start(2))
