@@ -34,6 +34,7 @@ FromMetadata: TypeAlias = Callable[[Mapping[str, Any]], T | Awaitable[T]]
 _AT_ONCE = 0.0
 _SHORTLY = 1.0
 _CALLBACK_SECONDS = 60
+_POLLS_END_SECONDS = 0.25
 
 
 class UnknownTurnError(Exception):
@@ -55,6 +56,14 @@ class Jobs:
 
     async def run(self, turn_id: str) -> float | None:
         """Run the turn as far as it goes here. `None` if it has ended, else when to look again."""
+        delay = await self._run(turn_id)
+        if delay is not None and self._is_handing_over.is_set():
+            # Temporal takes a moment to learn that this worker's polls have ended. Until then it
+            # may send the turn's next task to one of them, where it would lie until a timeout.
+            await trio.sleep(_POLLS_END_SECONDS)
+        return delay
+
+    async def _run(self, turn_id: str) -> float | None:
         try:
             found = await _queueing.find_assignment(self.store, turn_id)
         except StoreError as error:
