@@ -55,6 +55,7 @@ async def _see_through(order: Order) -> None:
             if delay:
                 await asyncio.sleep(delay)
             if workflow.info().is_continue_as_new_suggested():
+                # A new run is not cancelled even if this one was, but the store has the stop.
                 workflow.continue_as_new(order)
     except ActivityError as error:
         if not is_cancelled_exception(error):

@@ -162,8 +162,11 @@ def run_postgres(environment):
 
 
 @contextlib.contextmanager
-def run_temporal(environment):
-    """Gives its "host:port", once the namespace "default" is there."""
+def run_temporal(environment, *settings):
+    """Gives its "host:port", once the namespace "default" is there.
+
+    Each of `settings` is a "NAME=VALUE" of the server's dynamic configuration.
+    """
     program = shutil.which("temporal") or install(
         "temporalio-cli", "temporal", CACHE / "temporalio-cli", environment
     )
@@ -182,7 +185,7 @@ def run_temporal(environment):
             return subprocess.run(ask, env=env, capture_output=True, timeout=30).returncode == 0
 
         command = [program, "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
-        command += ["--port", str(port)]
+        command += ["--port", str(port), *(f"--dynamic-config-value={each}" for each in settings)]
         process = Process(command, Path(folder, "log"), signal.SIGTERM, env=env)
         try:
             process.wait_until(is_ready)

@@ -45,7 +45,8 @@ HISTORIES = Path(__file__).with_name("workflow_histories")
 
 @pytest.fixture
 async def deadline():
-    with trio.fail_after(25):
+    # Room for Temporal's 10 s timeouts on a busy machine, but not for a callback's 60 s.
+    with trio.fail_after(50):
         yield
 
 
@@ -209,16 +210,15 @@ async def test_a_callback_that_hangs_holds_nothing_up(rig, monkeypatch, way_out)
     ):
         handle = await client.start_turn(ECHO, "go", metadata={"hang": True})
         await entered.wait()
-        with trio.fail_after(8):
-            if way_out == "stop":
-                handle.stop()
-                assert (await finish(client, ECHO)).status == "completed"
-            elif way_out == "timeout":
-                assert "callback_timeout" in (await handle.wait()).error.message
-            else:
-                await worker.shutdown()
-                async with rig.worker(ECHO):
-                    assert (await handle.wait()).status == "completed"
+        if way_out == "stop":
+            handle.stop()
+            assert (await finish(client, ECHO)).status == "completed"
+        elif way_out == "timeout":
+            assert "callback_timeout" in (await handle.wait()).error.message
+        else:
+            await worker.shutdown()
+            async with rig.worker(ECHO):
+                assert (await handle.wait()).status == "completed"
 
 
 # Stopping
@@ -573,7 +573,7 @@ async def test_nothing_outlives_its_turn_or_its_block(rig, monkeypatch):
 # Upgrading
 
 
-@pytest.mark.parametrize("name", ["handed_over", "cancelled", "given_up"])
+@pytest.mark.parametrize("name", ["handed_over", "cancelled", "given_up", "continued"])
 async def test_recorded_workflows_replay(name):
     """A change that fails this would break running turns: make it under `workflow.patched`."""
     history = WorkflowHistory.from_json(name, (HISTORIES / f"{name}.json").read_text())

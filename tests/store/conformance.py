@@ -349,7 +349,11 @@ async def test_pruning_keeps_messages_and_deleting_keeps_other_conversations(url
         assert await stored(store, "old") == old.messages
         with pytest.raises(ConversationBusyError):
             await store.delete_conversation("live")
+        assert not await store.was_deleted("old")
         assert [await store.delete_conversation("old") for _ in range(2)] == [True, False]
+        await run(scheduler, ECHO, conversation_id="old")
+        assert await store.delete_conversation("old")
+        assert [await store.was_deleted(id) for id in ("old", "live")] == [True, False]
         with pytest.raises(StoreError, match="no turn"):
             await followed(store, old.turn_id)
         assert (await stored(store, "old"), await store.read_conversations()) == ((), ["live"])
