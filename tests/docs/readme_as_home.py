@@ -9,6 +9,7 @@ from pygments.formatters import HtmlFormatter
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
+LINK_TO_A_FILE = re.compile(r"\]\((?!#|\w+:)")
 LINK_OUT_OF_DOCS = re.compile(r"\[([^\]]+)\]\(\.\./([^)#]+)[^)]*\)")
 STYLES = """
 .wy-nav-content { max-width: 62em; }
@@ -26,7 +27,8 @@ def on_config(config):
 
 
 def on_files(files, config):
-    files.append(File.generated(config, "index.md", content=README.replace("](docs/", "](")))
+    home = LINK_TO_A_FILE.sub("](../", README).replace("](../docs/", "](")
+    files.append(File.generated(config, "index.md", content=home))
     styles = HtmlFormatter().get_style_defs(".highlight") + STYLES
     files.append(File.generated(config, "site.css", content=styles))
 
