@@ -23,7 +23,7 @@ def on_config(config):
     config.nav = [{"Home": "index.md"}]
     for section, rows in re.findall(r"^\| ([^|]+) \| Topic \|\n((?:\|.*\n)+)", README, re.M):
         pages = re.findall(r"^\| \[(.+?)\]\(docs/(.+?)\)", rows, re.M)
-        config.nav.append({section: [{title: path} for title, path in pages]})
+        config.nav.append({section: [{title.strip("`"): path} for title, path in pages]})
 
 
 def on_files(files, config):

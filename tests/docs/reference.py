@@ -17,8 +17,7 @@ import attrs
 from tests.test_public_api import MADE_FOR_YOU, PROTOCOL_METHODS, assigned_in_init, exports, is_ours
 
 COMMAND = "python -m tests.docs.reference"
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = DOCS / "reference.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
 WIDTH = 100
 OPENING = f"""\
 # API reference
@@ -29,7 +28,7 @@ Every export, by topic. Under a class, a name with a leading dot is an attribute
 one without is an argument, which is often an attribute too. A class with no signature is one that
 you are given, a protocol that you implement, or an error that takes `AgentloopError`'s arguments.
 """
-# Each topic's pages, and the modules that define its exports, in the order in which to show them.
+# Each topic's pages, and how the names of its exports' modules begin, in the order to show them.
 TOPICS = {
     "Agents and turns": (
         "turns limits",
@@ -321,6 +320,7 @@ def place_of(name, module):
 
 
 def write_topic(topic, entries):
+    """An export with much to say gets a heading. The rest share one list at the end."""
     packages = " and ".join(sorted({f"`{package}`" for *_, package, _, _ in entries}))
     guides = ", ".join(f"[{page}.md]({page}.md)" for page in TOPICS[topic][0].split())
     yield f"## {topic}"
@@ -329,8 +329,8 @@ def write_topic(topic, entries):
     for *_, module, node in entries:
         pieces, paragraphs, bullets = describe(module, node)
         if len(paragraphs) == 1 and len(bullets) <= 1 and not is_entrance(name_of(node)):
-            brief.append(bullet(pieces, paragraphs[0]))
-            brief += [textwrap.indent(each, "    ") for each in bullets]
+            nested = [textwrap.indent(each, "    ") for each in bullets]
+            brief.append("\n".join([bullet(pieces, paragraphs[0]), *nested]))
             continue
         yield f"### {name_of(node)}"
         if pieces != [name_of(node)]:
