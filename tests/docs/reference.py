@@ -283,7 +283,9 @@ def describe_class(cls, node):
         paragraphs[-1] += f" Extends {' and '.join(bases)}."
     members = list(member_bullets(cls, parameters or [], notes))
     if issubclass(cls, Exception) and members == [bullet([f'.code = "{cls.code}"'])]:
-        members, paragraphs[-1] = [], f'{paragraphs[-1]} Code: `"{cls.code}"`.'
+        members = []
+        if f'"{cls.code}"' not in cls.__doc__:
+            paragraphs[-1] += f' Code: `"{cls.code}"`.'
     return pieces, paragraphs, [*note_bullets(notes, parameters or [], cls.__name__), *members]
 
 
