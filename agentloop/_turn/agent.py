@@ -74,7 +74,7 @@ class Agent(Generic[DepsT, OutputT]):
         deps_type: The type of the `deps=` that each turn must be given.
         output: The type of the answer. Any but `str` is read as JSON from the final reply.
         limits: The caps on each turn.
-        hooks: Objects with `around_model` or `around_tool`. The first is outermost.
+        hooks: Guards, and objects with `around_model` or `around_tool`. The first is outermost.
         name: What handoffs, `as_tool` and `result.agent` call it.
         description: Tells another agent's model when to hand off to it, or to call it.
         handoffs: Named agents that it may hand the conversation to, or, for cycles, a function
