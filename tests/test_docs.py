@@ -16,6 +16,7 @@ from tests.wire.harness import FORMATS, SSE
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^( *)```py(?:thon)?\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+SLOWER_SESSIONS = ["interop", "cluster", "coverage oldest"]
 
 # The prefix of each vendor's variables, and the path that its base URL ends with.
 VENDORS = {"OPENAI": "/v1", "ANTHROPIC": "", "GEMINI": "", "GOOGLE_GEMINI": ""}
@@ -97,7 +98,25 @@ def test_ci_runs_the_readme_test_command():
     script = (ROOT / ".ci" / "run").read_text(encoding="utf-8")
     first, *others = re.findall(r"^ *(.*bin/nox.*)$", script, re.MULTILINE)
     assert first in PAGES[0].read_text(encoding="utf-8").splitlines()
-    assert [line.split()[-1] for line in others] == ["interop", "cluster"]
+    assert [line.partition(" -s ")[2] for line in others] == SLOWER_SESSIONS
+
+
+def test_hosted_ci_runs_the_same_commands():
+    """It adds only the later Pythons."""
+    workflow = (ROOT / ".github" / "workflows" / "ci.yml").read_text(encoding="utf-8")
+    sessions = re.findall(r"command: nox(?: -s ([^,}]+))?", workflow)
+    assert [each for each in sessions if "pythons" not in each] == ["", *SLOWER_SESSIONS]
+
+
+@pytest.mark.parametrize("name", ["CHANGELOG.md", "CONTRIBUTING.md"])
+def test_links_from_outside_the_site_lead_somewhere(name):
+    """MkDocs checks the other pages."""
+    links = re.findall(r"\]\(([\w/.-]+)(?:#([^)]+))?\)", (ROOT / name).read_text(encoding="utf-8"))
+    assert links
+    for path, anchor in links:
+        headings = re.findall(r"^#+ (.+)", (ROOT / path).read_text(encoding="utf-8"), re.M)
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not anchor or anchor in anchors, path
 
 
 def test_the_readme_lists_every_page():
