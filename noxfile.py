@@ -91,12 +91,14 @@ def pictures(session: nox.Session) -> None:
 def coverage(session: nox.Session) -> None:
     """Fail if the tests reach under 95% of the turn's, the tools' or the scheduler's branches."""
     session.install(package(), *requirements("coverage"))
-    scratch = Path(session.create_tmp())
-    session.env["COVERAGE_FILE"] = str(scratch / "data")
-    folders = ("turn", "tools", "scheduler", "promises", "hooks", "store", "otel")
+    # Not `create_tmp`, which would point TMPDIR where tests that drop root's rights cannot write.
+    scratch = Path(session.virtualenv.location)
+    session.env["COVERAGE_FILE"] = str(scratch / ".coverage")
+    paths = ["turn", "tools", "scheduler", "agents", "promises", "hooks", "store", "otel"]
+    paths += ["hosts/test_asyncio_tools.py", "hosts/test_errors.py", "hosts/test_sync_callers.py"]
     # Before Python 3.13, a traced frame keeps a copy of its variables, which these two would see.
     untraceable = "freed_without_the_cycle_collector or the_store_forgets_a_turn"
-    pytest = ("pytest", "-k", f"not ({untraceable})", *(f"tests/{name}" for name in folders))
+    pytest = ("pytest", "-k", f"not ({untraceable})", *(f"tests/{name}" for name in paths))
     session.run("coverage", "run", "-m", *pytest)
     session.run("coverage", "report")
     short = []

@@ -59,7 +59,8 @@ def test_responses_incomplete_reasons():
             "response": {"incomplete_details": {"reason": name}},
         },
     )
-    assert having("protocol", found) == {"steered"}
+    assert having("protocol", found) == {"steered"} & found.keys()  # older SDKs do not list it
+    assert found["max_output_tokens"] == "length"
 
 
 def test_responses_error_codes():
