@@ -56,28 +56,32 @@ class TextFile:
 
 
 def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> TextFile:
-    """Read the start of a file: as its BOM or --encoding says, or else as UTF-8 or cp1252."""
+    """Read the start of a file: as its BOM or --encoding says, or else as Unicode or cp1252."""
     if not path.is_file():  # Opening a pipe would hang.
         raise ToolError(f"{path.name} is missing, or is not a file. Check the path.")
     with path.open("rb") as file:
         data = file.read(max_bytes)
         whole = not file.read(1)
-    found = json.detect_encoding(data)
-    named = found if found in ("utf-8-sig", "utf-16", "utf-32") else ENCODING.get()
+    named, unicode = ENCODING.get(), json.detect_encoding(data)
     if not whole:  # With half a character at the end, the file would not fit its own encoding.
-        cut = codecs.getincrementaldecoder(named or found)("ignore")
+        cut = codecs.getincrementaldecoder(named or unicode)("ignore")
         with contextlib.suppress(UnicodeError):  # "utf-16" raises this if there is no BOM.
             cut.decode(data)
         data = data.removesuffix(cut.getstate()[0])
-    # "charmap" fits any bytes, so bs4 never goes on to ask whichever detector is installed.
-    read = UnicodeDammit(data, user_encodings=[named or "utf-8", named or "cp1252", "charmap"])
-    text, used = read.unicode_markup or "", read.original_encoding or "utf-8"
-    is_damaged = used == "charmap" or read.detector.sniffed_encoding not in (None, used)
+    read = UnicodeDammit(data, user_encodings=[named] if named else [unicode, "cp1252"])
+    text, encoding = (
+        read.unicode_markup or "",
+        codecs.lookup(read.original_encoding or unicode).name,
+    )
+    # bs4 makes something of any bytes, so refuse what it read in an encoding of its own choosing.
+    marked = read.detector.sniffed_encoding
+    asked = [marked] if marked else read.detector.user_encodings
+    fits = encoding in [codecs.lookup(each).name for each in asked]
+    is_damaged = text and (read.contains_replacement_characters or not fits)
     if is_damaged or "\0" in text or text.startswith("%PDF-"):
         problem = f"not in {named}" if named else "in an unknown encoding"
         raise ToolError(f"{path.name} is binary, or {problem}. Save it as UTF-8 text.")
-    encoding = codecs.lookup(used).name
-    if guessed := not named and encoding != "utf-8":
+    if guessed := not named and encoding == "cp1252":
         note_guess(path, encoding)
     return TextFile(text, encoding, data.removesuffix(read.markup), whole, guessed)
 

@@ -19,7 +19,8 @@ def file_as_text(part: Content) -> str | None:
     """A text file's contents. Sent as a file, anything but a PDF is usually refused."""
     if not (isinstance(part, FilePart) and is_text_file(part)):
         return None
-    return f"[File: {part.name or part.media_type}]\n{decode_text(part.data, part.charset).text}"
+    text = decode_text(part.data, part.charset).unicode_markup if part.data else ""
+    return f"[File: {part.name or part.media_type}]\n{text}"
 
 
 def is_image(part: ImagePart | FilePart) -> bool:

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -10,11 +11,14 @@ from json import detect_encoding
 import trio
 
 from .._values.errors import ConfigError, format_size
-from .._values.text import decode_as, decode_text
+from .._values.text import decode_text
 from ._narration import note
 
 MAX_PROMPT_BYTES = 16 * 2**20
 _TERMINAL_LINE_BYTES = 4095  # Linux drops what is typed past this
+
+# bs4 warns of empty input, and `_decode` reports any real damage itself.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def _not_text(what: str, named: str | None) -> ConfigError:
@@ -26,8 +30,15 @@ def _not_text(what: str, named: str | None) -> ConfigError:
 
 def _decode(data: bytes, what: str, named: str | None, locale: str = "utf-8") -> str:
     """The text, with lines that end in LF. The user is told if its encoding was a guess."""
-    text, encoding, is_damaged = decode_as(data, named) if named else decode_text(data, locale)
-    if is_damaged or "\0" in text:
+    read = decode_text(data, locale, only=named or "")
+    if not (text := read.unicode_markup):
+        return ""
+    encoding = codecs.lookup(read.original_encoding or locale).name
+    # bs4 makes something of any bytes, so refuse what it read in an encoding of its own choosing.
+    marked = read.detector.sniffed_encoding
+    asked = [marked] if marked else read.detector.user_encodings
+    fits = encoding in [codecs.lookup(each).name for each in asked]
+    if not fits or read.contains_replacement_characters or "\0" in text:
         raise _not_text(what, named)
     if not (named or encoding.startswith("utf") or encoding == codecs.lookup(locale).name):
         name = encoding.replace("cp125", "Windows-125")
@@ -86,7 +97,7 @@ class Lines:
         line, _, self._buffer = self._buffer.partition(b"\n")
         if self.is_terminal and len(line) >= _TERMINAL_LINE_BYTES:
             note("The terminal may have cut that line. Pipe long text to `agentloop run`.")
-        return decode_prompt(bytes(line), "utf-8" if self._decoder else None).rstrip("\n")
+        return decode_prompt(bytes(line), "utf-8" if self._decoder else self._encoding).rstrip("\n")
 
     def discard_typed_ahead(self) -> None:
         if self.is_terminal:
@@ -101,17 +112,20 @@ class Lines:
         with contextlib.suppress(PermissionError):  # epoll refuses files, which are always ready
             await trio.lowlevel.wait_readable(0)
         data = os.read(0, 2**16)
+        has_more = bool(data)
         if self._is_first_read:
+            from bs4.dammit import EncodingDetector
+
             self._is_first_read = False
-            found = detect_encoding(data)
-            has_bom = found in ("utf-8-sig", "utf-16", "utf-32")
+            data, marked = EncodingDetector.strip_byte_order_mark(data)
+            self._encoding = marked or self._encoding
             # Not every encoding can be split into lines as bytes, so the buffer gets UTF-8.
-            if self._encoding or not found.startswith("utf-8"):
-                encoding = found if has_bom else self._encoding or found
-                errors = "strict" if self._encoding else "replace"
-                self._decoder = codecs.getincrementaldecoder(encoding)(errors)
+            if (encoding := self._encoding or detect_encoding(data)) != "utf-8":
+                self._decoder = codecs.getincrementaldecoder(encoding)()
         try:
-            self._buffer += self._decoder.decode(data, not data).encode() if self._decoder else data
+            self._buffer += (
+                self._decoder.decode(data, not has_more).encode() if self._decoder else data
+            )
         except UnicodeError:
             raise _not_text("Standard input", self._encoding) from None
-        return bool(data)
+        return has_more

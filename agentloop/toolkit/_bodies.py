@@ -11,7 +11,7 @@ from .._http.reads import read_start, read_whole
 from .._values import json
 from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError, too_large
 from .._values.limits import require_count
-from .._values.text import decode_as
+from .._values.text import decode_text
 
 _MAX_BYTES = 16 * 2**20
 
@@ -37,9 +37,7 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
     """
     data = await _read("read_json", response, max_bytes)
     try:
-        # Servers often label UTF-8 as Latin-1, so the label counts only if Unicode does not fit.
-        encodings = detect_encoding(data), response.charset_encoding or "utf-8"
-        value = json.loads(decode_as(data, *encodings).text)
+        value = json.loads(_text_of(data, response.charset_encoding))
     except ValueError as error:
         problem = str(error) if data else "it is empty"
     else:
@@ -58,6 +56,12 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
         },
         next_action="Check the URL and the status, or use read_bytes(...) for other content.",
     )
+
+
+def _text_of(data: bytes, charset: str | None) -> str:
+    if charset in (None, "utf-8"):  # JSON is Unicode unless its server says otherwise
+        return data.decode(detect_encoding(data), "replace")
+    return decode_text(data, charset).unicode_markup or ""
 
 
 async def _read(function: str, response: httpx.Response, max_bytes: int) -> bytes:

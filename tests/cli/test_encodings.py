@@ -48,7 +48,8 @@ def test_mcp_config(agentloop, tmp_path):
 
 @pytest.mark.parametrize("name", ["run", "chat"])
 @pytest.mark.parametrize(
-    ("saved", "named"), [("utf-16-le",) * 2, ("iso2022_jp",) * 2, ("utf-16", "cp1251")]
+    ("saved", "named"),
+    [("utf-16-le",) * 2, ("iso2022_jp",) * 2, ("utf-16", "cp1251"), ("utf-8-sig", "cp1251")],
 )
 def test_only_a_byte_order_mark_wins_over_the_flag(agentloop, name, saved, named):
     """The flag is obeyed even if the bytes are also valid UTF-8."""

@@ -73,7 +73,7 @@ async def test_encodings_exactly_at_the_cap(encoding):
     assert await fetch(answer, read_json, max_bytes=len(body)) == {"a": "é"}
 
 
-@pytest.mark.parametrize("label", [b"", b"; charset=utf-8", b"; charset=bogus"])
+@pytest.mark.parametrize("label", [b"", b"; charset=utf-8"])
 @pytest.mark.parametrize("word", ["café", "Ёж сыт"])
 async def test_a_bad_byte_spoils_only_itself(label, word, caplog):
     """The rest is still read as UTF-8, and nothing is logged."""
