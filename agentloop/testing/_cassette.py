@@ -101,21 +101,23 @@ class Cassette:
             pricing = listed_pricing(self._facts.provider, self.name)
         try:
             play = self._record if self._tape.contents is None else self._replay
-            await play(request, streamed)
+            await play(request, streamed, link.call_id if link else None)
         except CassetteError as error:
             # Or a sub-agent's failure would become a tool's result, and the test might pass.
             for state in outer_turns:
                 state.lifecycle.fail(copy.copy(error))
+            if outer_turns:
+                await trio.lowlevel.checkpoint()  # this turn just stops, so the error is told once
             raise
         finally:
             if pricing is not None and reply.usage.cost is None:
                 reply.usage = attrs.evolve(reply.usage, cost=pricing(reply.usage))
 
-    async def _replay(self, request: Request, reply: StreamedReply) -> None:
+    async def _replay(self, request: Request, reply: StreamedReply, inside: str | None) -> None:
         asked = plain_request(request)
-        if (exchange := self._tape.take(self.name, asked, self._played)) is None:
+        if (exchange := self._tape.take(self.name, asked, inside, self._played)) is None:
             asked = hide(asked, keys_of(self._model))
-            exchange = self._tape.take(self.name, asked, self._played)
+            exchange = self._tape.take(self.name, asked, inside, self._played)
         if exchange is None:
             await trio.lowlevel.checkpoint()  # a request that is being stopped needs no reply
             if not os.path.exists(self._path):  # noqa: ASYNC240
@@ -143,7 +145,7 @@ class Cassette:
         if exchange.error is not None:
             raise _noting_replay(as_error(exchange.error), self._path)
 
-    async def _record(self, request: Request, reply: StreamedReply) -> None:
+    async def _record(self, request: Request, reply: StreamedReply, inside: str | None) -> None:
         assert self._model is not None
         relay, started = Relay(reply), trio.current_time()
         earlier = (each for each in request.messages if isinstance(each, AssistantMessage))
@@ -162,7 +164,7 @@ class Cassette:
             plain = plain_message(message or AssistantMessage((), finish_reason="interrupted"))
             del plain["type"], plain["model"]
             exchange = Exchange(self.name, plain_request(request), plain, relay.deltas)
-            exchange.usage = plain_usage(own)
+            exchange.usage, exchange.inside_call = plain_usage(own), inside
             exchange.response_id, exchange.response_model = own.response_id, own.response_model
             relay.end(exchange)
             if _lacks_credentials(self._model, error):

@@ -70,18 +70,27 @@ class Tape:
             self._saved.append(text)
             write_file(self.path, dict(sorted(self._models.items())), self._saved)
 
-    def take(self, model: str, request: dict[str, Any], played: set[int]) -> Exchange | None:
+    def take(
+        self, model: str, request: dict[str, Any], inside_call: str | None, played: set[int]
+    ) -> Exchange | None:
         """The next reply to this request, if any, besides those that the caller has `played`."""
         assert self.contents is not None
+        exchanges = self.contents.exchanges
         places = self._places.get((model, digest_of(request)), ())
+
+        def rank(place: int) -> tuple[bool, int]:
+            # Sub-agents that ask the same must each get their own reply, or their parent's next
+            # request would hold their results in another order.
+            return exchanges[place].inside_call != inside_call, self._plays[place]
+
         with _lock:
             self.is_used = True
             left = (place for place in places if place not in played)
-            if (place := min(left, key=self._plays.__getitem__, default=None)) is None:
+            if (place := min(left, key=rank, default=None)) is None:
                 return None
             played.add(place)
             self._plays[place] += 1
-        return self.contents.exchanges[place]
+        return exchanges[place]
 
     def explain_miss(self, model: str, request: dict[str, Any]) -> CassetteError:
         assert self.contents is not None

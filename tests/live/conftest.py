@@ -77,6 +77,12 @@ def free_port():
         return sock.getsockname()[1]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--record", action="store_true", help="replace the cassette that the default tests replay"
+    )
+
+
 @pytest.fixture(scope="session")
 def llama(outside_environment, tmp_path_factory):
     CACHE.mkdir(parents=True, exist_ok=True)

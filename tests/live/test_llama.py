@@ -5,16 +5,11 @@ import trio
 
 from agentloop import Agent, TextDelta, ToolFinished, ToolStarted
 from agentloop.models import Anthropic, OpenAIChat, OpenAIResponses
-from agentloop.testing import check_history
+from agentloop.testing import Cassette, check_history
+from tests.testing.weather import CALL_EXAMPLE, CASSETTE, check_weather_conversation
 
 # Each model class, and the path that its base_url ends with.
 BASE_PATHS = {OpenAIChat: "/v1", OpenAIResponses: "/v1", Anthropic: ""}
-
-# Without an example, a model this small recites the tool's schema instead of calling it.
-CALL_EXAMPLE = """To call a tool, reply like this:
-<tool_call>
-{"name": "get_time", "arguments": {"city": "Oslo"}}
-</tool_call>"""
 
 
 @pytest.fixture(params=BASE_PATHS, ids=lambda model_class: model_class.__name__)
@@ -89,3 +84,13 @@ async def test_stop_in_mid_reply(model, llama):
     assert resumed.status == "completed"
     assert "Paris" in resumed.text
     assert resumed.messages[:2] == stopped.messages
+
+
+async def test_a_recording_replays(model, request, tmp_path):
+    """With `--record`, the one in Chat Completions replaces the file that is committed."""
+    keeps = request.config.getoption("--record") and isinstance(model, OpenAIChat)
+    path = CASSETTE if keeps else tmp_path / "weather.json"
+    with trio.fail_after(300):
+        recorded = await check_weather_conversation(Cassette(path, model, mode="record"))
+    assert await check_weather_conversation(Cassette(path, mode="replay")) == recorded
+    print(f"  recorded {len(recorded)} events in {path}, and replayed the same")

@@ -38,6 +38,7 @@ from agentloop.testing import (
     check_cancellation,
     open_model_server,
 )
+from tests.testing.weather import CASSETTE, check_weather_conversation
 from tests.wire.harness import FORMATS, SSE, load_rows
 
 KEY = "test-key-0123456789abcdef"
@@ -93,6 +94,11 @@ async def test_the_model_the_recording_and_the_replay_agree(script, path, autoju
     assert await watch(Cassette(path), **options) == expected
 
 
+async def test_a_real_models_recording_replays():
+    """The committed file, recorded with llama.cpp, also holds later releases to its format."""
+    await check_weather_conversation(Cassette(CASSETTE, mode="replay"))
+
+
 async def test_odd_provider_traffic_replays_the_same(path, autojump_clock):
     """Every stored quirk: interleaved calls, think tags, provider blocks, cut streams."""
 
@@ -127,6 +133,16 @@ async def test_parallel_sub_agents_replay_in_any_order(path, autojump_clock):
     assert (len(parent.requests), len(child.requests)) == (2, 3)
     with pytest.raises(CassetteError, match=r"\['a', 'b'\]. Say which"):
         Cassette(path)
+
+
+async def test_sub_agents_that_ask_the_same_each_get_their_own_reply(path, autojump_clock):
+    """Or the parent's next request, which holds their results, would be unknown."""
+    votes = ([Wait(9 - number), f"Vote {number}"] for number in range(6))
+    model = ScriptedModel([Call("voter", {"prompt": "Vote."})] * 6, *votes, "Counted.")
+    for _ in range(2):
+        cassette = Cassette(path, model)
+        agent = Agent(cassette, tools=[Agent(cassette, name="voter").as_tool()])
+        assert (await agent.run("Go.")).output == "Counted."
 
 
 async def test_equal_requests_get_their_replies_in_order(path):
@@ -298,7 +314,7 @@ async def test_a_miss_shows_the_nearest_request_where_it_differs(path):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-async def test_a_sub_agents_miss_fails_the_outermost_turn(by_hand, path):
+async def test_a_sub_agents_miss_fails_the_outermost_turn(by_hand, path, caplog):
     """It never becomes a tool's result, even where the tool catches it."""
     await Agent(Cassette(path, ScriptedModel("Hi."))).run("Old.")
     agent = Agent(Cassette(path), name="child")
@@ -315,6 +331,7 @@ async def test_a_sub_agents_miss_fails_the_outermost_turn(by_hand, path):
 
     with pytest.raises(CassetteError, match=r"New\."):
         await above(above(agent)).run("Go.")
+    assert not caplog.records
 
 
 RESAVED = {
