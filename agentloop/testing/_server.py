@@ -1,4 +1,4 @@
-"""A loopback server that plays a script as streamed Chat Completions."""
+"""A loopback server that plays a script in whichever wire format it is asked in."""
 
 import functools
 import itertools
@@ -10,13 +10,14 @@ from trio_util import AsyncValue
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
+from .._values import json
 from .._values.errors import ModelError
 from .._values.groups import bare_errors
 from .._values.limits import Limits, require_count
 from .._wire.request import Request
-from ._chat_replies import ChunkWriter, error_body, error_event, error_headers, error_status
-from ._chat_requests import decode_request
 from ._connection import Connection
+from ._formats import CHAT, choose_format, read_request
+from ._formats.writing import Writer
 from ._script import (
     Item,
     ReplyFunction,
@@ -27,8 +28,6 @@ from ._script import (
     estimate_input,
 )
 
-_PATH = "/v1/chat/completions"
-_STREAM_HEADERS = [("content-type", "text/event-stream"), ("cache-control", "no-cache")]
 _MAX_REQUEST_BYTES = Limits().max_request_bytes
 
 
@@ -36,7 +35,7 @@ class ModelServer:
     """What `open_model_server` gives.
 
     Attributes:
-        base_url: For a model's `base_url=`.
+        base_url: For the `base_url=` of any model.
         requests: The requests that could be decoded; none with `record=False`.
         headers: For each of `requests`, its HTTP headers, named in lower case.
         connections: How many connections were accepted.
@@ -78,7 +77,7 @@ class ModelServer:
             try:
                 head, body = await connection.read_request(self._max_request_bytes)
             except ModelError as error:
-                await _refuse(connection, error)
+                await _refuse(connection, error, CHAT.writer)
                 await connection.discard_rest(_MAX_REQUEST_BYTES)
                 return False
             with bare_errors():
@@ -92,24 +91,22 @@ class ModelServer:
         return False
 
     async def _answer(self, connection: Connection, head: h11.Request, body: bytearray) -> None:
+        format = CHAT
         try:
-            if head.method != b"POST" or head.target.partition(b"?")[0] != _PATH.encode():
-                raise ModelError(
-                    f'This server answers only POST {_PATH}: use OpenAIChat or "openai-chat:NAME".',
-                    kind="not_found",
-                )
-            model, request = decode_request(body)
+            path = head.target.decode().partition("?")[0]
+            format, named = choose_format(head.method.decode(), path)
+            model, request = read_request(format, named, body)
             body.clear()
             if self._script.record:
                 self.headers.append({k.decode(): v.decode("latin-1") for k, v in head.headers})
             items = await self._script.reply_to(request)
         except ScriptExhaustedError as error:
-            await _refuse(connection, ModelError(str(error), kind="bad_request"))
+            await _refuse(connection, ModelError(str(error), kind="bad_request"), format.writer)
         except ModelError as error:
-            await _refuse(connection, error)
+            await _refuse(connection, error, format.writer)
         else:
             tokens = estimate_input(request)
-            writer = ChunkWriter(model, number=next(self._numbers), input_tokens=tokens)
+            writer = format.writer(model, items, number=next(self._numbers), input_tokens=tokens)
             await _play(connection, items, writer)
 
 
@@ -124,27 +121,31 @@ def _as_model_error(error: BaseException) -> ModelError:
     return ModelError(f"{type(error).__name__}: {error}", kind="server")
 
 
-async def _refuse(connection: Connection, error: ModelError) -> None:
-    body = error_body(error)
+async def _refuse(connection: Connection, error: ModelError, writer: type[Writer]) -> None:
+    body = json.dumps(writer.error_body(error))
     headers = [("content-type", "application/json"), ("content-length", str(len(body)))]
-    await connection.begin(error_status(error), headers + error_headers(error))
+    await connection.begin(writer.describe(error)[0], headers + writer.error_headers(error))
     await connection.end(body)
 
 
-async def _play(connection: Connection, items: Sequence[Item], writer: ChunkWriter) -> None:
+async def _play(connection: Connection, items: Sequence[Item], writer: Writer) -> None:
     if items and isinstance(items[0], BaseException):
         error = _as_model_error(items[0])
         # No status means a cut or garbled stream to a client, so those are played as one.
         if error.status or error.kind not in ("network", "protocol"):
-            await _refuse(connection, error)
+            await _refuse(connection, error, type(writer))
             return
-    await connection.begin(200, _STREAM_HEADERS)
+    await connection.begin(
+        200, [("content-type", writer.content_type), ("cache-control", "no-cache")]
+    )
     await connection.write(writer.begin())
     for item in items:
         if isinstance(item, BaseException):
             error = _as_model_error(item)
-            if error.kind != "network":  # a response left unfinished closes its connection
-                await connection.end(error_event(error))
+            if error.kind == "protocol":
+                await connection.end(writer.garbled_event())
+            elif error.kind != "network":  # a response left unfinished closes its connection
+                await connection.end(writer.error_event(error))
             return
         if isinstance(item, Wait):
             await trio.sleep(item.seconds)
@@ -160,6 +161,9 @@ async def open_model_server(
     max_request_bytes: int = _MAX_REQUEST_BYTES,
 ) -> AsyncIterator[ModelServer]:
     """Serve a script, as `ScriptedModel` takes it, on a free loopback port.
+
+    It speaks Chat Completions, Responses, Anthropic's Messages, Gemini and Bedrock's
+    ConverseStream, also at Vertex AI's URLs, and chooses by how a request's path ends.
 
     Leaving the block closes every connection. If a reply function raises anything but a
     `ModelError`, the block is cancelled and raises it.

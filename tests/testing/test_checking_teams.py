@@ -5,7 +5,8 @@ import contextlib
 import pytest
 import trio
 
-from agentloop import Agent, Approve, ToolResultMessage, tool
+from agentloop import Agent, Approve, ModelError, ToolResultMessage, tool
+from agentloop.models import Fallback
 from agentloop.testing import Call, CancellationCheckError, ScriptedModel, check_cancellation
 
 
@@ -32,6 +33,30 @@ def test_tools_behind_a_handoff_are_checked():
     assert check_cancellation(desk(careful), "Hi").tools == ("careful",)
     with pytest.raises(CancellationCheckError, match="'careless' swallowed"):
         check_cancellation(desk(careless), "Hi")
+
+
+@pytest.mark.parametrize("work", [careful, careless])
+def test_an_approved_tool_behind_a_handoff_is_checked(work):
+    """The paused history says which agent goes on, and each trial spends the answer afresh."""
+
+    def reply(request):
+        return "Done." if request.messages[-1].name == work.__name__ else Call(work.__name__)
+
+    billing = Agent(ScriptedModel(reply), name="billing", tools=[tool(work, needs_approval=True)])
+    agent = Agent(ScriptedModel(Call("transfer_to_billing")), name="triage", handoffs=[billing])
+    paused = agent.run_sync("Hi")
+    resuming = {"history": paused.messages, "answers": {paused.pending[0].id: Approve()}}
+    if work is careful:
+        assert check_cancellation(agent, None, **resuming).tools == ("careful",)
+    else:
+        with pytest.raises(CancellationCheckError, match="'careless' swallowed"):
+            check_cancellation(agent, None, **resuming)
+
+
+def test_each_script_of_a_fallback_is_rewound():
+    down = ScriptedModel(*[ModelError("Down.", kind="server")] * 2)
+    agent = Agent(Fallback(down, ScriptedModel(Call("careful"), "Done.")), tools=[careful])
+    assert check_cancellation(agent, "Hi", max_points=5).tools == ("careful",)
 
 
 def test_a_sub_agent_pauses_and_goes_on_under_the_check():

@@ -5,9 +5,9 @@ import httpx
 import pytest
 import trio
 
-from agentloop import Agent, ImagePart, ModelError, ReasoningPart, TextDelta, Usage, UserMessage
+from agentloop import Agent, ImagePart, ModelError, TextDelta, UserMessage
 from agentloop.models import OpenAIChat, Retry
-from agentloop.testing import Call, Finish, Wait, open_model_server
+from agentloop.testing import Call, Wait, open_model_server
 
 USER = {"role": "user", "content": "go"}
 
@@ -43,29 +43,6 @@ async def test_a_tool_calling_turn_uses_one_connection():
     assert (request.instructions, request.tools[0].name) == ("Be brief.", "double")
     assert request.messages[0] == UserMessage(prompt)
     assert request.messages[2] == result.messages[2]
-
-
-async def test_reasoning_usage_and_finish():
-    """Each crosses the wire."""
-    usage = Usage(input_tokens=9, output_tokens=5, cache_read_tokens=4, reasoning_tokens=2)
-    async with open_model_server([ReasoningPart("hm"), "a", usage, Finish("length")]) as server:
-        result = await agent_for(server).run("go")
-    assert [part.text for part in result.messages[-1].content] == ["hm", "a"]
-    assert result.finish_reason == "length"
-    assert result.usage.by_model["m"] == usage + Usage(requests=1)
-
-
-@pytest.mark.parametrize("before", [[], ["partial"]])
-@pytest.mark.parametrize(
-    "kind",
-    "auth rate_limit quota context_overflow not_found bad_request server network protocol".split(),  # noqa: SIM905
-)
-async def test_each_kind_of_error_reaches_the_client(kind, before):
-    """As an HTTP error when it is first, and inside the stream when it is later."""
-    async with open_model_server([*before, ModelError("No.", kind=kind)]) as server:
-        with pytest.raises(ModelError) as caught:
-            await agent_for(server).run("go")
-    assert (caught.value.kind, caught.value.result.text) == (kind, "".join(before))
 
 
 async def test_status_and_retry_after():

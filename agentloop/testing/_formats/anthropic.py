@@ -1,0 +1,132 @@
+"""Anthropic's Messages, also as Vertex AI serves them."""
+
+from typing import Any, ClassVar
+
+from ..._values.errors import ModelError
+from ..._values.messages import ReasoningPart, TextPart, ToolCall, text_of
+from ..._wire.request import Request
+from .._script import Call
+from .reading import Block, Json, attachment, history, result, tool_spec, unknown
+from .writing import SIGNATURE, ErrorTable, Writer, event, uncached_tokens
+
+_REASONS = {
+    "stop": "end_turn",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "refusal": "refusal",
+    "continue": "pause_turn",
+}
+
+
+def read(body: Json) -> Request:
+    choice = body.get("tool_choice") or {"type": None}
+    tools = [tool for tool in body.get("tools") or () if "input_schema" in tool]
+    return Request(
+        messages=history((each["role"], _blocks(each["content"])) for each in body["messages"]),
+        instructions=text_of(_blocks(body.get("system") or []), "\n\n"),
+        tools=[tool_spec(tool, tool["input_schema"]) for tool in tools],
+        tool_choice="required" if choice["type"] == "any" else choice.get("name", choice["type"]),
+        output_schema=(body.get("output_config") or {}).get("format", {}).get("schema"),
+    )
+
+
+def _blocks(content: str | list[Json]) -> list[Block]:
+    return [TextPart(content)] if isinstance(content, str) else list(map(_block, content))
+
+
+def _block(block: Json) -> Block:
+    match block:
+        case {"type": "text", "text": text}:
+            return TextPart(text)
+        case {"type": "image" | "document", "source": {"type": "base64"} as source}:
+            return attachment(source["data"], source["media_type"], block.get("title"))
+        case {"type": "thinking", "thinking": text, "signature": signature}:
+            return ReasoningPart(text, signature=signature)
+        case {"type": "tool_use", "id": id, "name": name, "input": arguments}:
+            return ToolCall(id, name, arguments)
+        case {"type": "tool_result", "tool_use_id": id}:
+            content = _blocks(block.get("content", []))
+            return result(id, content, is_error=block.get("is_error", False))
+    raise unknown(block)
+
+
+class AnthropicWriter(Writer):
+    errors: ClassVar[ErrorTable] = {
+        "auth": (401, "authentication_error", ""),
+        "rate_limit": (429, "rate_limit_error", ""),
+        "quota": (402, "billing_error", ""),
+        "context_overflow": (400, "invalid_request_error", "prompt is too long:"),
+        "not_found": (404, "not_found_error", ""),
+        "bad_request": (400, "invalid_request_error", ""),
+        "server": (500, "api_error", ""),
+    }
+
+    def begin(self) -> bytes:
+        usage = {**self._counts(), "output_tokens": 0, "output_tokens_details": None}
+        head = {"id": f"msg_{self.number}", "type": "message", "role": "assistant"}
+        rest: Json = {"model": self.model, "content": [], "stop_reason": None, "usage": usage}
+        return _event("message_start", message={**head, **rest})
+
+    def begin_text(self) -> bytes:
+        return self._start(type="text", text="")
+
+    def text(self, text: str) -> bytes:
+        return self._delta(type="text_delta", text=text)
+
+    def end_text(self, whole: str) -> bytes:
+        return self._stop()
+
+    def reasoning(self, part: ReasoningPart) -> bytes:
+        return (
+            self._start(type="thinking", thinking="", signature="")
+            + self._delta(type="thinking_delta", thinking=part.text)
+            + self._delta(type="signature_delta", signature=part.signature or SIGNATURE)
+            + self._stop()
+        )
+
+    def call(self, call_id: str, call: Call) -> bytes:
+        return (
+            self._start(type="tool_use", id=call_id, name=call.name, input={})
+            + self._delta(type="input_json_delta", partial_json=call.arguments_json)
+            + self._stop()
+        )
+
+    def report_usage(self, reason: str | None = None) -> bytes:
+        delta = {"stop_reason": reason, "stop_sequence": None}
+        return _event("message_delta", delta=delta, usage=self._counts())
+
+    def ending(self) -> bytes:
+        return self.report_usage(_REASONS[self.reason]) + _event("message_stop")
+
+    @classmethod
+    def error_body(cls, error: ModelError) -> Json:
+        _, code, message = cls.describe(error)
+        return {"type": "error", "error": {"type": code, "message": message}}
+
+    def error_event(self, error: ModelError) -> bytes:
+        return event(self.error_body(error), is_named=True)
+
+    def garbled_event(self) -> bytes:
+        return b"event: content_block_delta\n" + super().garbled_event()
+
+    def _counts(self) -> Json:
+        return {
+            "input_tokens": uncached_tokens(self.usage),
+            "output_tokens": self.usage.output_tokens,
+            "cache_read_input_tokens": self.usage.cache_read_tokens,
+            "cache_creation_input_tokens": self.usage.cache_write_tokens,
+            "output_tokens_details": {"thinking_tokens": self.usage.reasoning_tokens},
+        }
+
+    def _start(self, **block: Any) -> bytes:
+        return _event("content_block_start", index=self.index, content_block=block)
+
+    def _delta(self, **delta: Any) -> bytes:
+        return _event("content_block_delta", index=self.index, delta=delta)
+
+    def _stop(self) -> bytes:
+        return _event("content_block_stop", index=self.index)
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return event({"type": kind, **fields}, is_named=True)

@@ -1,0 +1,131 @@
+"""OpenAI's Chat Completions."""
+
+from typing import Any, ClassVar
+
+from ..._values.errors import ModelError
+from ..._values.messages import Content, ReasoningPart, TextPart, ToolCall, text_of
+from ..._wire.request import Request
+from .._script import Call
+from .reading import Block, Json, Turn, from_data_url, history, result, tool_spec, unknown
+from .writing import ErrorTable, Writer, event
+
+SYSTEM_ROLES = ("system", "developer")
+_REASONS = {"refusal": "content_filter", "continue": "stop"}
+_ERROR_TYPES = {
+    "auth": "authentication_error",
+    "rate_limit": "rate_limit_error",
+    "quota": "insufficient_quota",
+    "server": "server_error",
+}
+
+
+def read(body: Json) -> Request:
+    system = [_content(each) for each in body["messages"] if each["role"] in SYSTEM_ROLES]
+    functions = [tool["function"] for tool in body.get("tools") or ()]
+    choice = body.get("tool_choice")
+    return Request(
+        messages=history(_turn(x) for x in body["messages"] if x["role"] not in SYSTEM_ROLES),
+        instructions="\n\n".join(map(text_of, system)),
+        tools=[tool_spec(each, each.get("parameters")) for each in functions],
+        tool_choice=choice["function"]["name"] if isinstance(choice, dict) else choice,
+        output_schema=(body.get("response_format") or {}).get("json_schema", {}).get("schema"),
+    )
+
+
+def _turn(message: Json) -> Turn:
+    role = message["role"]
+    if role == "tool":
+        return "user", [result(message["tool_call_id"], _content(message))]
+    if role != "assistant":
+        return role, _content(message)
+    parts: list[Block] = []
+    if thought := message.get("reasoning_content"):
+        parts.append(ReasoningPart(thought))
+    if message.get("content"):
+        parts.append(TextPart(text_of(_content(message), "")))
+    for call in message.get("tool_calls") or ():
+        match call:
+            case {"id": str(id), "function": {"name": str(name), "arguments": str(arguments)}}:
+                parts.append(ToolCall(id, name, arguments))
+            case _:
+                raise unknown(call)
+    return role, parts
+
+
+def _content(message: Json) -> list[Content]:
+    role, content = message["role"], message.get("content")
+    if content is None:
+        raise ValueError(f"a message with the role {role!r:.40} has no content")
+    return [TextPart(content)] if isinstance(content, str) else [_part(x, role) for x in content]
+
+
+def _part(part: Json, role: str) -> Content:
+    match part:
+        case {"type": "text", "text": text}:
+            return TextPart(text)
+        case {"type": "image_url", "image_url": {"url": url}} if role == "user":
+            return from_data_url(url)
+        case {"type": "file", "file": file} if role == "user":
+            return from_data_url(file["file_data"], file.get("filename"))
+    raise ValueError(f"a {role} message cannot hold this {part['type']!r:.40} part")
+
+
+class ChatWriter(Writer):
+    errors: ClassVar[ErrorTable] = {
+        "auth": (401, "invalid_api_key", ""),
+        "rate_limit": (429, "rate_limit_exceeded", ""),
+        "quota": (429, "insufficient_quota", ""),
+        "context_overflow": (400, "context_length_exceeded", ""),
+        "not_found": (404, "model_not_found", ""),
+        "bad_request": (400, "", ""),
+        "server": (500, "", ""),
+    }
+
+    def begin(self) -> bytes:
+        return self._delta({"role": "assistant", "content": ""})
+
+    def text(self, text: str) -> bytes:
+        return self._delta({"content": text})
+
+    def reasoning(self, part: ReasoningPart) -> bytes:
+        return self._delta({"reasoning_content": part.text})
+
+    def call(self, call_id: str, call: Call) -> bytes:
+        index, named = self.calls - 1, {"name": call.name, "arguments": ""}
+        head = {"index": index, "id": call_id, "type": "function", "function": named}
+        rest = {"index": index, "function": {"arguments": call.arguments_json}}
+        return self._delta({"tool_calls": [head]}) + self._delta({"tool_calls": [rest]})
+
+    def report_usage(self) -> bytes:
+        usage = self.usage
+        counts = {
+            "prompt_tokens": usage.input_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.total_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": usage.cache_read_tokens,
+                "cache_write_tokens": usage.cache_write_tokens,
+            },
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+        return self._chunk(choices=[], usage=counts)
+
+    def ending(self) -> bytes:
+        last = self._delta({}, _REASONS.get(self.reason, self.reason))
+        return last + self.report_usage() + b"data: [DONE]\n\n"
+
+    @classmethod
+    def error_body(cls, error: ModelError) -> Json:
+        _, code, message = cls.describe(error)
+        kind = error.kind if error.kind in cls.errors else "server"
+        error_type = _ERROR_TYPES.get(kind, "invalid_request_error")
+        return {
+            "error": {"message": message, "type": error_type, "param": None, "code": code or None}
+        }
+
+    def _delta(self, delta: Json, reason: str | None = None) -> bytes:
+        return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
+
+    def _chunk(self, **fields: Any) -> bytes:
+        head = {"id": f"chatcmpl-{self.number}", "object": "chat.completion.chunk", "created": 0}
+        return event({**head, "model": self.model, **fields})
