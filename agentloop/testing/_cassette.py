@@ -46,7 +46,7 @@ class Cassette:
 
     Each reply is found by its request, so turns may come in any order. Equal requests get their
     replies in the order of the recording. A request that was not recorded raises `CassetteError`,
-    which also fails each turn that this one is a sub-agent of.
+    which fails the outermost turn if a sub-agent made it.
 
     Args:
         path: The file, which is JSON. It and its folder are made as needed.
@@ -93,28 +93,26 @@ class Cassette:
     async def respond(self, request: Request, reply: Reply) -> None:
         """Ask the model and save what it says, or play what it said."""
         streamed = as_streamed(reply)
-        outer_turns = list(link.lineage()) if (link := current_parent()) else []
+        turns = list(link.lineage()) if (link := current_parent()) else []  # innermost first
         # Under max_cost the turn looks a price up, but it cannot see this model's provider.
         pricing = None
-        limits = [request.limits, *(state.limits for state in outer_turns)]
-        if self.price is None and any(each.max_cost is not None for each in limits):
+        if self.price is None and any(turn.limits.max_cost is not None for turn in turns):
             pricing = listed_pricing(self._facts.provider, self.name)
         try:
             play = self._record if self._tape.contents is None else self._replay
-            await play(request, streamed, link.call_id if link else None)
+            await play(request, streamed)
         except CassetteError as error:
             # Or a sub-agent's failure would become a tool's result, and the test might pass.
-            for state in outer_turns:
-                state.lifecycle.fail(copy.copy(error))
-            if outer_turns:
-                await trio.lowlevel.checkpoint()  # this turn just stops, so the error is told once
+            if turns[1:]:
+                turns[-1].lifecycle.fail(copy.copy(error))
+                await trio.lowlevel.checkpoint()  # the inner turns just stop
             raise
         finally:
             if pricing is not None and reply.usage.cost is None:
                 reply.usage = attrs.evolve(reply.usage, cost=pricing(reply.usage))
 
-    async def _replay(self, request: Request, reply: StreamedReply, inside: str | None) -> None:
-        asked = plain_request(request)
+    async def _replay(self, request: Request, reply: StreamedReply) -> None:
+        asked, inside = plain_request(request), _enclosing_calls()
         if (exchange := self._tape.take(self.name, asked, inside, self._played)) is None:
             asked = hide(asked, keys_of(self._model))
             exchange = self._tape.take(self.name, asked, inside, self._played)
@@ -145,7 +143,7 @@ class Cassette:
         if exchange.error is not None:
             raise _noting_replay(as_error(exchange.error), self._path)
 
-    async def _record(self, request: Request, reply: StreamedReply, inside: str | None) -> None:
+    async def _record(self, request: Request, reply: StreamedReply) -> None:
         assert self._model is not None
         relay, started = Relay(reply), trio.current_time()
         earlier = (each for each in request.messages if isinstance(each, AssistantMessage))
@@ -164,7 +162,7 @@ class Cassette:
             plain = plain_message(message or AssistantMessage((), finish_reason="interrupted"))
             del plain["type"], plain["model"]
             exchange = Exchange(self.name, plain_request(request), plain, relay.deltas)
-            exchange.usage, exchange.inside_call = plain_usage(own), inside
+            exchange.usage, exchange.inside_calls = plain_usage(own), _enclosing_calls()
             exchange.response_id, exchange.response_model = own.response_id, own.response_model
             relay.end(exchange)
             if _lacks_credentials(self._model, error):
@@ -213,6 +211,17 @@ class Cassette:
 def rewound(cassette: Cassette) -> Cassette:
     """A cassette that replays the same file from its beginning."""
     return Cassette(cassette._path, cassette._model, mode="replay")  # noqa: SLF001
+
+
+def _enclosing_calls() -> list[str]:
+    """The ids of the tool calls that this task runs inside, the innermost first."""
+    ids: dict[object, str] = {}
+    task = trio.lowlevel.current_task()
+    while (nursery := task.parent_nursery) is not None:
+        task = nursery.parent_task
+        if (link := task.context.copy().run(current_parent)) and link.call_id is not None:
+            ids[link] = link.call_id
+    return list(ids.values())
 
 
 def _lacks_credentials(model: Model | None, error: BaseException | None) -> bool:

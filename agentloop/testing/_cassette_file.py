@@ -89,7 +89,7 @@ class Exchange(_Stored):
     Attributes:
         reply: The message, as `dump_messages` writes it; only its start if it failed or stopped.
         stopped_after: If the caller stopped it, the seconds that models had taken by then.
-        inside_call: For a sub-agent, the id of the call that it ran in.
+        inside_calls: For a sub-agent, the ids of the calls that it ran in.
         digest: Finds a request that had a key taken out of it.
     """
 
@@ -102,7 +102,7 @@ class Exchange(_Stored):
     response_model: str | None = None
     error: Failure | None = None
     stopped_after: int | None = None
-    inside_call: str | None = None
+    inside_calls: list[str] = []
     digest: str | None = None
 
     def read_reply(self) -> tuple[AssistantMessage, Usage]:

@@ -71,7 +71,7 @@ class Tape:
             write_file(self.path, dict(sorted(self._models.items())), self._saved)
 
     def take(
-        self, model: str, request: dict[str, Any], inside_call: str | None, played: set[int]
+        self, model: str, request: dict[str, Any], inside_calls: list[str], played: set[int]
     ) -> Exchange | None:
         """The next reply to this request, if any, besides those that the caller has `played`."""
         assert self.contents is not None
@@ -81,7 +81,7 @@ class Tape:
         def rank(place: int) -> tuple[bool, int]:
             # Sub-agents that ask the same must each get their own reply, or their parent's next
             # request would hold their results in another order.
-            return exchanges[place].inside_call != inside_call, self._plays[place]
+            return exchanges[place].inside_calls != inside_calls, self._plays[place]
 
         with _lock:
             self.is_used = True
