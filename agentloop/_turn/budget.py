@@ -66,7 +66,8 @@ class Budget:
         limited = [budget for budget in self._lineage() if budget.limits.max_cost is not None]
         if (pricing := own_pricing(model)) is not None or not limited:
             return pricing
-        provider = provider_of(model) if isinstance(model, HTTPModel) else None
+        stands_for = getattr(model, "priced_by", None)  # a cassette's recorded provider
+        provider = provider_of(model) if isinstance(model, HTTPModel) else stands_for
         try:
             return listed_pricing(provider, model.name)
         except ConfigError as error:

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-import attrs
 import trio
 
 from .._hosts.crossings import either_loop, resolve
@@ -17,7 +16,7 @@ from .._values.messages import AssistantMessage
 from .._wire.request import Request
 from ..models._fallback import Fallback
 from ..models._http_model import HTTPModel, provider_of
-from ..models._prices import Price, listed_pricing
+from ..models._prices import Price
 from ..models._protocol import Model, Reply
 from ..models._providers import resolve_model
 from ..models._retry import Retry
@@ -59,6 +58,7 @@ class Cassette:
         name: The model's name.
         retry: The model's `Retry`, if it has one.
         price: The model's `Price`, if it has one.
+        priced_by: The provider whose listed price counts under `max_cost`, if there is no `price`.
 
     Raises:
         CassetteError: The file is damaged, or there is neither a file nor a model.
@@ -84,6 +84,7 @@ class Cassette:
             contents = Contents({}, [])
         self.name, self._facts = self._identify(contents.models if contents else {})
         self.retry, self.price = self._facts.retry, self._facts.price
+        self.priced_by = self._facts.provider
         self._tape = tape_for(self._path, contents)
 
     def __repr__(self) -> str:
@@ -94,10 +95,6 @@ class Cassette:
         """Ask the model and save what it says, or play what it said."""
         streamed = as_streamed(reply)
         turns = list(link.lineage()) if (link := current_parent()) else []  # innermost first
-        # Under max_cost the turn looks a price up, but it cannot see this model's provider.
-        pricing = None
-        if self.price is None and any(turn.limits.max_cost is not None for turn in turns):
-            pricing = listed_pricing(self._facts.provider, self.name)
         try:
             play = self._record if self._tape.contents is None else self._replay
             await play(request, streamed)
@@ -107,9 +104,6 @@ class Cassette:
                 turns[-1].lifecycle.fail(copy.copy(error))
                 await trio.lowlevel.checkpoint()  # the inner turns just stop
             raise
-        finally:
-            if pricing is not None and reply.usage.cost is None:
-                reply.usage = attrs.evolve(reply.usage, cost=pricing(reply.usage))
 
     async def _replay(self, request: Request, reply: StreamedReply) -> None:
         asked, inside = plain_request(request), _enclosing_calls()

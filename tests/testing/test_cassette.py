@@ -258,7 +258,7 @@ def test_a_handoff_an_approval_and_a_typed_answer_replay_on_every_host(path):
 
 async def test_a_hosted_model_replays_with_no_key_at_its_own_price(path):
     """Under max_cost the price is looked up, as for the model itself."""
-    name, limits = "openai-chat:gpt-4o", Limits(max_cost=1)
+    name, limits = "groq:openai/gpt-oss-120b", Limits(max_cost=1)
     async with open_model_server(lambda _: "Hi.") as server:
         model = make_model(name, base_url=server.base_url, api_key=KEY)
         expected = await watch(model, limits=limits)
