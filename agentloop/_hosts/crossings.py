@@ -103,15 +103,19 @@ def on_its_loop(
 ) -> Awaitable[T]:
     """From Trio, await what a callback gave, on `runs_on` or else on the caller's loop."""
     caller = asyncio_caller.get()
-    if caller is None and runs_on != "asyncio":
+    if (caller is None and runs_on != "asyncio") or is_ours(awaitable):
         return awaitable
-    if (code := getattr(awaitable, "cr_code", None)) and code.co_filename.startswith(_PACKAGE):
-        return awaitable  # what we ship is written for Trio
     if runs_on == "asyncio" or (runs_on is None and caller is trio.lowlevel.current_trio_token()):
         from .to_asyncio import run_on_asyncio
 
         return run_on_asyncio(awaitable, may_call_back)
     return _as_trio_caller(awaitable)
+
+
+def is_ours(awaitable: Awaitable[object]) -> bool:
+    """Whether this package made it. What we ship is written for Trio, whoever the caller is."""
+    code = getattr(awaitable, "cr_code", None)
+    return code is not None and code.co_filename.startswith(_PACKAGE)
 
 
 async def _as_trio_caller(awaitable: Awaitable[T]) -> T:

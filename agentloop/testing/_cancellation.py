@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from .._hosts.crossings import LoopName
 from .._tools.tools import is_async
 from .._turn.agent import Agent
 from .._values.errors import ConfigError
@@ -36,6 +37,7 @@ def check_cancellation(
     deps: object = None,
     make_deps: Callable[[], object] | None = None,
     invariant: Callable[[TurnResult[Any], Any], object] | None = None,
+    host: LoopName = "trio",
     cleanup_timeout: float = 5,
     trial_timeout: float = 30,
     real_time: bool = False,
@@ -57,6 +59,8 @@ def check_cancellation(
         make_deps: Makes fresh deps for each trial. It may be async, or give a context manager.
         invariant: Called with the result and the deps after each turn. It fails by raising, or
             by returning something false other than `None`. It may be async.
+        host: The event loop that your service opens turns from. Async tools, hooks, `make_deps`
+            and `invariant` run on it, as they would there.
         cleanup_timeout: Seconds that a tool may take to end, once cancelled.
         trial_timeout: Real seconds after which a trial counts as hung.
         real_time: Use the real clock, as tools with real sockets need.
@@ -74,6 +78,10 @@ def check_cancellation(
     require_count("max_points", max_points)
     require_count("seed", seed, minimum=0)
     _check_options(deps, make_deps, invariant, replay)
+    if host not in ("trio", "asyncio"):
+        raise ConfigError(
+            f"host={host!r} names no event loop.", next_action='Set host to "trio" or "asyncio".'
+        )
     require_known_trio()
     setup = Setup(
         make_agent=agent if callable(agent) else lambda: agent,
@@ -85,6 +93,7 @@ def check_cancellation(
         cleanup_timeout=cleanup_timeout,
         trial_timeout=trial_timeout,
         real_time=real_time,
+        host=host,
     )
     with _ONE_AT_A_TIME, seeded_scheduling(seed), noting_threads_and_processes():
         findings, report, note = _replay(setup, replay) if replay else _explore(setup, max_points)

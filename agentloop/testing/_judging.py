@@ -1,6 +1,5 @@
 """From what was seen in one trial to findings."""
 
-import inspect
 import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import trio
 from trio.lowlevel import Task
 
+from .._hosts.crossings import resolve
 from .._values.errors import HistoryError, ToolError
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import find_open_calls
@@ -59,8 +59,7 @@ class Judge:
         # Having broken into a tool's clean-up, we cannot hold it to the outcome.
         if self._setup.invariant and not any(call.overstayed for call in self._calls):
             try:
-                verdict = self._setup.invariant(result, deps)
-                verdict = await verdict if inspect.isawaitable(verdict) else verdict
+                verdict = await resolve(self._setup.invariant(result, deps))
                 if verdict is not None and not verdict:
                     self.add("invariant", f"The invariant returned {verdict!r}.")
             except (KeyboardInterrupt, SystemExit, trio.Cancelled):

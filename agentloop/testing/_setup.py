@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from .._hosts.crossings import LoopName
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
 from .._values.results import TurnResult
@@ -21,3 +22,4 @@ class Setup:
     cleanup_timeout: float
     trial_timeout: float
     real_time: bool
+    host: LoopName

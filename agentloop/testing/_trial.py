@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import inspect
 import math
 import threading
 import time
@@ -13,6 +12,9 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
+from .._hosts.context import asyncio_caller
+from .._hosts.crossings import is_ours, on_its_loop, resolve
+from .._hosts.shared_loop import open_asyncio
 from .._turn.agent import Agent, team_of
 from .._turn.turn import Turn
 from .._values.errors import ConfigError
@@ -169,11 +171,14 @@ class Trial(trio.abc.Instrument):
     async def _main(self) -> None:
         with trio.CancelScope() as teardown:
             async with contextlib.AsyncExitStack() as stack:
+                if is_hosted := self._setup.host == "asyncio":
+                    asyncio_caller.set(trio.lowlevel.current_trio_token())
+                    await stack.enter_async_context(open_asyncio())  # one loop for deps and tools
                 deps = await _entered(self._setup.make_deps, stack)
                 self._judge.has_deps = deps is not None
                 agent = self._watched(await _entered(self._setup.make_agent, stack))
                 tools = (tool for plan in team_of(agent).plans for tool in plan.tools.values())
-                if any(tool.runs_on == "asyncio" for tool in tools):
+                if is_hosted or any(tool.runs_on == "asyncio" for tool in tools):
                     from ._asyncio_tools import noting_asyncio_tasks
 
                     await stack.enter_async_context(noting_asyncio_tasks())
@@ -235,8 +240,9 @@ class Trial(trio.abc.Instrument):
 
 
 def _on_its_loop(call: WatchedCall, awaitable: Awaitable[object]) -> Awaitable[object]:
-    if call.tool.runs_on != "asyncio":
-        return awaitable
+    follows_caller = asyncio_caller.get() is not None and not is_ours(awaitable)
+    if (call.tool.runs_on or ("asyncio" if follows_caller else "trio")) == "trio":
+        return on_its_loop(awaitable, "trio")
     from ._asyncio_tools import follow_on_asyncio
 
     return follow_on_asyncio(call, awaitable)
@@ -245,7 +251,9 @@ def _on_its_loop(call: WatchedCall, awaitable: Awaitable[object]) -> Awaitable[o
 async def _entered(make: Callable[[], object], stack: contextlib.AsyncExitStack) -> object:
     made = make()
     if isinstance(made, contextlib.AbstractAsyncContextManager):
+        if asyncio_caller.get() is not None:
+            return await (await stack.enter_async_context(open_asyncio())).enter(made)
         return await stack.enter_async_context(made)
     if isinstance(made, contextlib.AbstractContextManager):
         return stack.enter_context(made)
-    return await made if inspect.isawaitable(made) else made
+    return await resolve(made)

@@ -5,6 +5,7 @@ import contextlib
 import threading
 
 import pytest
+import trio
 
 from agentloop import Agent, ToolContext, open_asyncio, tool
 from agentloop.models import OpenAIChat
@@ -119,3 +120,64 @@ def test_a_model_server_serves_an_asyncio_host():
 
     with pytest.raises(KeyError, match="other"):
         asyncio.run(main())
+
+
+def test_an_asyncio_host_needs_no_change_to_the_agent():
+    """Tools, sub-agents' tools, hooks, deps and the invariant all run on one asyncio loop."""
+    seen = set()
+
+    def note(what, deps):
+        assert asyncio.get_running_loop() is deps
+        seen.add(what)
+
+    @contextlib.asynccontextmanager
+    async def make_deps():
+        yield asyncio.get_running_loop()
+        await nap()
+
+    async def work(ctx: ToolContext):
+        note("tool", ctx.deps)
+        await nap()
+
+    async def inner(ctx: ToolContext):
+        note("inner tool", ctx.deps)
+
+    @tool(runs_on="trio")
+    async def native():
+        await trio.lowlevel.checkpoint()
+
+    class Hook:
+        async def around_tool(self, ctx, call, call_next):
+            note("hook", ctx.deps)
+            return await call_next(call)
+
+    async def invariant(result, deps):
+        note("invariant", deps)
+
+    script = ScriptedModel(lambda request: Call("inner") if request.step == 1 else "Done.")
+    helper = Agent(script, tools=[inner]).as_tool(name="helper", description="Helps.")
+    model = ScriptedModel(Call("work"), Call("helper", {"prompt": "go"}), Call("native"), "Done.")
+    agent = Agent(model, tools=[work, helper, native], hooks=[Hook()])
+    report = check_cancellation(
+        agent, "go", host="asyncio", make_deps=make_deps, invariant=invariant, max_points=8
+    )
+    assert report.tools == ("helper", "native", "work")
+    assert seen == {"tool", "inner tool", "hook", "invariant"}
+
+
+@pytest.mark.parametrize(("function", "cause"), [(swallows, "swallowed"), (leaks, "leaked")])
+def test_faults_are_found_from_an_asyncio_host(function, cause):
+    agent = Agent(ScriptedModel(Call(function.__name__), "Done."), tools=[function])
+    with pytest.raises(CancellationCheckError) as caught:
+        check_cancellation(agent, "go", host="asyncio")
+    assert {finding.cause for finding in caught.value.findings} == {cause}
+
+
+def test_an_asyncio_tool_checked_on_trio_is_told_of_host():
+    agent = Agent(ScriptedModel(Call("work"), "Done."), tools=[tool(needs_asyncio, name="work")])
+    with pytest.raises(CancellationCheckError, match='host="asyncio"'):
+        check_cancellation(agent, "go")
+
+
+async def needs_asyncio():
+    await asyncio.sleep(0.001)
