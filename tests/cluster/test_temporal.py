@@ -429,14 +429,14 @@ async def test_a_turn_already_asked_to_stop_is_not_handed_over(rig):
 
 async def test_an_uninterruptible_tool_outlasts_every_timeout_of_leaving(rig, nursery, monkeypatch):
     """It is waited for and its result is kept, and that costs no attempt."""
-    monkeypatch.setattr(_worker, "RPC_SECONDS", 0.1)
+    monkeypatch.setattr(_worker, "RPC_SECONDS", 2)
     gate = Gate(interruptible=False, timeout=20)
 
     async def open_later():
-        await trio.sleep(2)
+        await trio.sleep(5)
         gate.opened.set()
 
-    async with rig.client(max_attempts=1, heartbeat_timeout=1) as client:
+    async with rig.client(max_attempts=1, heartbeat_timeout=3) as client:
         handle = await client.start_turn(gate.agent, "go")
         async with rig.worker(gate.agent):
             await gate.entered.wait()
