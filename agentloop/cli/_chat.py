@@ -138,8 +138,6 @@ class _Chat:
         return result
 
     async def _answer(self, call: PendingCall, pending: Sequence[PendingCall]) -> Answer:
-        # What was typed before the question was shown is no answer to it.
-        self._prompter.discard_typed_ahead()
         is_approval = call.kind == "approval"
         wanted = "approval" if is_approval else "a result from you"
         note(f"{path_of(call, pending)} needs {wanted}: {as_json(call.arguments)}")

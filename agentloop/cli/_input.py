@@ -16,6 +16,7 @@ from ._narration import note
 
 MAX_PROMPT_BYTES = 16 * 2**20
 _TERMINAL_LINE_BYTES = 4095  # Linux drops what is typed past this
+_QUIET_SECONDS = 0.2
 
 # bs4 warns of empty input, and `_decode` reports any real damage itself.
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
@@ -99,12 +100,19 @@ class Lines:
             note("The terminal may have cut that line. Pipe long text to `agentloop run`.")
         return decode_prompt(bytes(line), "utf-8" if self._decoder else self._encoding).rstrip("\n")
 
-    def discard_typed_ahead(self) -> None:
-        if self.is_terminal:
-            import termios
+    async def discard_typed_ahead(self) -> None:
+        """Until the terminal is quiet: it holds only the start of a long paste at first."""
+        if not self.is_terminal:
+            return
+        import termios
 
+        self._buffer.clear()
+        is_quiet = False
+        while not is_quiet:
+            with trio.move_on_after(_QUIET_SECONDS) as waiting:
+                await trio.lowlevel.wait_readable(0)
+            is_quiet = waiting.cancelled_caught
             termios.tcflush(0, termios.TCIFLUSH)
-            self._buffer.clear()
 
     async def _fill(self) -> bool:
         if sys.stdin is None:

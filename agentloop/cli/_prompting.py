@@ -39,12 +39,11 @@ class Prompter:
 
     async def read_answer(self, question: str) -> str | None:
         """As `read_prompt`, but the line can neither recall a prompt nor be recalled."""
-        return await self._read(question, is_answer=True)
-
-    def discard_typed_ahead(self) -> None:
-        self._lines.discard_typed_ahead()
+        # What was typed before the question was shown is no answer to it.
+        await self._lines.discard_typed_ahead()
         if self._editor:
             self._editor.discard_keys()
+        return await self._read(question, is_answer=True)
 
     async def _read(self, question: str, *, is_answer: bool) -> str | None:
         if self._editor is None:

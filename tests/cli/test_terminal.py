@@ -159,6 +159,25 @@ async def test_ctrl_c_stops_only_the_turn_and_an_early_yes_approves_nothing(monk
     assert denial.endswith("too much")
 
 
+async def test_a_paste_longer_than_the_terminals_buffer_approves_nothing():
+    """Its rest arrives only once its start has been discarded."""
+
+    async def reply(request):
+        if len(server.requests) > 1:
+            return "Done."
+        nursery.start_soon(chat.type, "y\r" * 20_000)
+        return PAY
+
+    async with open_model_server(reply) as server, open_chat(server) as chat:
+        async with trio.open_nursery() as nursery:
+            await chat.type("pay\r")
+            await chat.wait_until(lambda: QUESTION in "".join(chat.rows))
+        await chat.type("too much\r", "Done.", ">")
+        await chat.type(CTRL_D)
+        assert await chat.exit_code() == 0
+    assert prompts(server)[1].endswith("too much")
+
+
 async def test_a_history_file_is_private_and_holds_no_answer(tmp_path):
     """A later chat recalls from it. A signal in mid-line ends the chat as it ends `run`."""
     async with open_model_server(PAY, "Done.") as server:
