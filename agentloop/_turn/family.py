@@ -104,3 +104,22 @@ def current_parent() -> ParentLink | None:
     if link is None or link.state is None or link.token is not trio.lowlevel.current_trio_token():
         return None
     return link
+
+
+def fail_outermost(error: Exception) -> bool:
+    """From a model or hook: if its turn is inside others, fail the outermost, and say so."""
+    turns = list(link.lineage()) if (link := current_parent()) else []  # its own comes first
+    if is_nested := len(turns) > 1:
+        turns[-1].lifecycle.fail(error)
+    return is_nested
+
+
+def enclosing_calls() -> list[str]:
+    """The ids of the tool calls that this task runs inside, the innermost first."""
+    ids: dict[object, str] = {}
+    task = trio.lowlevel.current_task()
+    while (nursery := task.parent_nursery) is not None:
+        task = nursery.parent_task
+        if (link := task.context.copy().run(current_parent)) and link.call_id is not None:
+            ids[link] = link.call_id
+    return list(ids.values())

@@ -23,7 +23,7 @@ _REMEDY = (
 )
 
 
-def _ill_formed(index: int, problem: str, next_action: str = _REMEDY) -> HistoryError:
+def ill_formed(index: int, problem: str, next_action: str = _REMEDY) -> HistoryError:
     return HistoryError(
         f"The history is ill-formed at message {index}: {problem}.",
         details={"index": index},
@@ -40,7 +40,7 @@ def require_messages(what: str, messages: object) -> None:
 
 
 def unanswered_error(index: int, call: ToolCall) -> HistoryError:
-    return _ill_formed(index, f"call {call.id!r} to {call.name!r} has no result")
+    return ill_formed(index, f"call {call.id!r} to {call.name!r} has no result")
 
 
 def find_open_calls(messages: Sequence[Message]) -> list[ToolCall]:
@@ -54,10 +54,10 @@ def find_open_calls(messages: Sequence[Message]) -> list[ToolCall]:
             if not expected:
                 late = any(call.id == message.call_id for call in skipped)
                 flaw = "is out of call order" if late else "answers no open call"
-                raise _ill_formed(index, f"the result for {message.call_id!r} {flaw}")
+                raise ill_formed(index, f"the result for {message.call_id!r} {flaw}")
             expected.pop()
         elif not isinstance(message, Message):
-            raise _ill_formed(
+            raise ill_formed(
                 index,
                 f"a {type(message).__name__} is not a message",
                 "Pass a turn's result.messages, what load_messages returns, or UserMessage, "

@@ -272,6 +272,9 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             scrub(error, find_secrets())
             raise
         finally:
+            if reply.credentials is not None:
+                in_urls = [*secrets_in(endpoint.base), *exchange.route_secrets()]
+                reply.credentials.update([key], signed.secrets, in_urls)
             if connections is not reply.connections:
                 await connections.aclose()
 

@@ -28,7 +28,10 @@ class StreamedReply(ReplyBuffer):
 
     Attributes:
         connections, history_cache: What the turn keeps for its model from step to step.
+        credentials: If someone sets it, a shipped model adds those that it sends.
     """
+
+    credentials: set[str] | None = None
 
     def __init__(
         self,

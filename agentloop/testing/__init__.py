@@ -3,7 +3,12 @@
 from ._cancellation import check_cancellation
 from ._cassette import Cassette
 from ._cassette_file import CassetteError
-from ._findings import CancellationCheckError, CancellationFinding, CancellationReport, Cause
+from ._findings import (
+    CancellationCause,
+    CancellationCheckError,
+    CancellationFinding,
+    CancellationReport,
+)
 from ._history import check_history
 from ._model import ScriptedModel
 from ._script import Call, Finish, ReplyFunction, ScriptedReply, ScriptExhaustedError, Wait
@@ -11,12 +16,12 @@ from ._server import ModelServer, open_model_server
 
 __all__ = [
     "Call",
+    "CancellationCause",
     "CancellationCheckError",
     "CancellationFinding",
     "CancellationReport",
     "Cassette",
     "CassetteError",
-    "Cause",
     "Finish",
     "ModelServer",
     "ReplyFunction",

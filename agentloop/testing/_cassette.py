@@ -9,7 +9,7 @@ from typing import Any, Literal
 import trio
 
 from .._hosts.crossings import either_loop, resolve
-from .._turn.family import current_parent
+from .._turn.family import enclosing_calls, fail_outermost
 from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
 from .._values.groups import lone_errors, without_cancelled
 from .._values.messages import AssistantMessage
@@ -94,19 +94,17 @@ class Cassette:
     async def respond(self, request: Request, reply: Reply) -> None:
         """Ask the model and save what it says, or play what it said."""
         streamed = as_streamed(reply)
-        turns = list(link.lineage()) if (link := current_parent()) else []  # innermost first
         try:
             play = self._record if self._tape.contents is None else self._replay
             await play(request, streamed)
         except CassetteError as error:
             # Or a sub-agent's failure would become a tool's result, and the test might pass.
-            if turns[1:]:
-                turns[-1].lifecycle.fail(copy.copy(error))
+            if fail_outermost(copy.copy(error)):
                 await trio.lowlevel.checkpoint()  # the inner turns just stop
             raise
 
     async def _replay(self, request: Request, reply: StreamedReply) -> None:
-        asked, inside = plain_request(request), _enclosing_calls()
+        asked, inside = plain_request(request), enclosing_calls()
         if (exchange := self._tape.take(self.name, asked, inside, self._played)) is None:
             asked = hide(asked, keys_of(self._model))
             exchange = self._tape.take(self.name, asked, inside, self._played)
@@ -148,6 +146,7 @@ class Cassette:
             connections=reply.connections,
             history_cache=reply.history_cache,
         )
+        own.credentials = sent = self._tape.credentials
 
         def finish(message: AssistantMessage | None, error: BaseException | None = None) -> None:
             self._tape.seconds += trio.current_time() - started
@@ -156,7 +155,7 @@ class Cassette:
             plain = plain_message(message or AssistantMessage((), finish_reason="interrupted"))
             del plain["type"], plain["model"]
             exchange = Exchange(self.name, plain_request(request), plain, relay.deltas)
-            exchange.usage, exchange.inside_calls = plain_usage(own), _enclosing_calls()
+            exchange.usage, exchange.inside_calls = plain_usage(own), enclosing_calls()
             exchange.response_id, exchange.response_model = own.response_id, own.response_model
             relay.end(exchange)
             if _lacks_credentials(self._model, error):
@@ -168,7 +167,7 @@ class Cassette:
                     return  # a bug or Ctrl-C is nothing that the model said
                 exchange.stopped_after = math.ceil(self._tape.seconds)
             # Not in a thread: a stopped reply must be saved too, and virtual time would jump.
-            self._tape.save(without_keys(exchange, self._model), self._facts)
+            self._tape.save(without_keys(exchange, self._model, sent), self._facts)
 
         try:
             with lone_errors():
@@ -205,17 +204,6 @@ class Cassette:
 def rewound(cassette: Cassette) -> Cassette:
     """A cassette that replays the same file from its beginning."""
     return Cassette(cassette._path, cassette._model, mode="replay")  # noqa: SLF001
-
-
-def _enclosing_calls() -> list[str]:
-    """The ids of the tool calls that this task runs inside, the innermost first."""
-    ids: dict[object, str] = {}
-    task = trio.lowlevel.current_task()
-    while (nursery := task.parent_nursery) is not None:
-        task = nursery.parent_task
-        if (link := task.context.copy().run(current_parent)) and link.call_id is not None:
-            ids[link] = link.call_id
-    return list(ids.values())
 
 
 def _lacks_credentials(model: Model | None, error: BaseException | None) -> bool:

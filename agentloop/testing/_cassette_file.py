@@ -157,7 +157,8 @@ def write_file(path: Path, models: dict[str, ModelFacts], exchanges: list[str]) 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(text.encode())
+            # A lone surrogate becomes its escape, which JSON spells as Python does.
+            draft.write_bytes(text.encode(errors="backslashreplace"))
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)

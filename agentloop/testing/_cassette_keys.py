@@ -32,8 +32,10 @@ def keys_of(model: Model | None, *, shortest: int = _SHORTEST_KEY) -> list[str]:
     ]
 
 
-def without_keys(exchange: Exchange, model: Model | None) -> Exchange:
-    keys = keys_of(model)
+def without_keys(exchange: Exchange, model: Model | None, sent: set[str]) -> Exchange:
+    """`sent` has the credentials known only from a request, such as a key function's."""
+    # A copy, as a model in another thread may add to it.
+    keys = keys_of(model) + [key for key in sent.copy() if len(key) >= _SHORTEST_KEY]
     safe = msgspec.convert(hide(msgspec.to_builtins(exchange), keys), Exchange)
     if (error := safe.error) is not None:
         texts = [error.message, error.next_action, error.details]

@@ -40,6 +40,7 @@ class Tape:
     """
     Attributes:
         seconds: How long the recorded models have taken, in all.
+        credentials: Those that they have sent, which a later request may still quote.
     """
 
     def __init__(self, path: Path, contents: Contents | None) -> None:
@@ -47,6 +48,7 @@ class Tape:
         self.contents = contents
         self.is_used = False
         self.seconds = 0.0
+        self.credentials: set[str] = set()
         self._models: dict[str, ModelFacts] = {}
         self._saved: list[str] = []
         self._plays = collections.Counter[int]()

@@ -8,7 +8,7 @@ import attrs
 from .._hosts.crossings import loop_needed_by
 from .._values.errors import AgentloopError
 
-Cause: TypeAlias = Literal[
+CancellationCause: TypeAlias = Literal[
     "swallowed",
     "overstayed",
     "leaked",
@@ -22,7 +22,7 @@ Cause: TypeAlias = Literal[
 """The kind of a fault, as in `CancellationFinding.cause`."""
 UNCANCELLED = "uncancelled"
 
-_REMEDIES: dict[Cause, str] = {
+_REMEDIES: dict[CancellationCause, str] = {
     "swallowed": "Let the cancellation pass: catch Exception, or end the handler with `raise`.",
     "overstayed": "Bound clean-up with trio.move_on_after(..., shield=True), call "
     "trio.from_thread.check_cancelled() in a thread, or raise cleanup_timeout=.",
@@ -53,7 +53,7 @@ class CancellationFinding:
         fix: What to do about it.
     """
 
-    cause: Cause
+    cause: CancellationCause
     problem: str
     point: str
     tool: str | None = None
@@ -67,7 +67,7 @@ class CancellationFinding:
 
 @attrs.frozen(kw_only=True)
 class CancellationReport:
-    """What a check tried.
+    """The summary of a cancellation check: how many points it tried, and which tools ran.
 
     Attributes:
         points: The scheduling points in the uncancelled turn.

@@ -2,17 +2,8 @@
 
 from collections.abc import Iterable
 
-from .._values.errors import HistoryError
-from .._values.history import find_open_calls, unanswered_error
+from .._values.history import find_open_calls, ill_formed, unanswered_error
 from .._values.messages import AssistantMessage, Message
-
-
-def flaw_at(index: int, problem: str, next_action: str) -> HistoryError:
-    return HistoryError(
-        f"The history is ill-formed at message {index}: {problem}.",
-        details={"index": index},
-        next_action=next_action,
-    )
 
 
 def check_history(messages: Iterable[Message]) -> None:
@@ -27,7 +18,7 @@ def check_history(messages: Iterable[Message]) -> None:
             for call in message.calls:
                 if call.id in seen:
                     problem = f"two calls have the id {call.id!r}"
-                    raise flaw_at(index, problem, "Give each call of a reply its own id.")
+                    raise ill_formed(index, problem, "Give each call of a reply its own id.")
                 seen.add(call.id)
     if open_calls:
         raise unanswered_error(last_reply, open_calls[0])

@@ -13,7 +13,15 @@ from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import find_open_calls
 from .._values.messages import ToolResultMessage
 from .._values.results import TurnResult
-from ._findings import BLOCKED, CONVERTED, UNCANCELLED, CancellationFinding, Cause, fix_for, summary
+from ._findings import (
+    BLOCKED,
+    CONVERTED,
+    UNCANCELLED,
+    CancellationCause,
+    CancellationFinding,
+    fix_for,
+    summary,
+)
 from ._history import check_history
 from ._internals import place_in
 from ._setup import Setup
@@ -115,7 +123,7 @@ class Judge:
 
     def report_timeout(self) -> None:
         problem = f"had not ended after trial_timeout={self._setup.trial_timeout:g} real seconds"
-        cause: Cause = "overstayed" if self._cancelled.is_set() else "failed"
+        cause: CancellationCause = "overstayed" if self._cancelled.is_set() else "failed"
         running = [call for call in self._calls if call.running]
         for call in running:
             self.blame(call, cause, problem, call.place())
@@ -125,7 +133,7 @@ class Judge:
     def blame(
         self,
         call: WatchedCall,
-        cause: Cause,
+        cause: CancellationCause,
         problem: str,
         place: str | None,
         error: BaseException | None = None,
@@ -145,7 +153,11 @@ class Judge:
         )
 
     def add(
-        self, cause: Cause, problem: str, error: BaseException | None = None, fix: str = ""
+        self,
+        cause: CancellationCause,
+        problem: str,
+        error: BaseException | None = None,
+        fix: str = "",
     ) -> None:
         places = tuple(
             f"{call.tool.name} at {call.interrupted_at}"

@@ -32,7 +32,7 @@ _MAX_REQUEST_BYTES = Limits().max_request_bytes
 
 
 class ModelServer:
-    """What `open_model_server` gives.
+    """A running loopback server that plays a script, and the record of what it was sent.
 
     Attributes:
         base_url: For the `base_url=` of any model.

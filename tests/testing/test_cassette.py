@@ -74,6 +74,7 @@ SCRIPTS = {
     "signatures": [[ReasoningPart("Hm", signature="s"), ReasoningPart("", signature="t"), "Hi"]],
     "retries": [["Hal", ModelError("Busy.", kind="server", status=503, retry_after=2)], "Hi"],
     "a failure": [["Hal", ModelError("No.", kind="server", retryable=False, details={"a": [1]})]],
+    "half a character": [ModelError("Cut at \ud83d", kind="server", retryable=False)],
     "a cut call": [[Call("add", ""), Finish("length")], "Sorry."],
     "a refusal": [["No.", Call("add"), Finish("refusal")]],
     "a reported cost": [["Hi", Usage(input_tokens=9, cache_read_tokens=4, cost=0.0)]],
@@ -297,6 +298,22 @@ async def test_a_key_that_the_server_echoes_stays_out(path):
         model = OpenAIChat("m", base_url=server.base_url, api_key=lambda: KEY)
         assert await watch(Cassette(path, model)) == await watch(Cassette(path))
     assert "[hidden] is wrong" in path.read_text()
+
+
+@pytest.mark.parametrize("place", ["function", "password", "query"])
+async def test_a_credential_that_is_quoted_stays_out_wherever_it_came_from(place, path):
+    """Also in a later request, when the model has gone on to another token."""
+    tokens = iter([KEY, "a-newer-token"] if place == "function" else ["x", "x"])
+    async with open_model_server([f"Got {KEY}", Call("add", {"a": 1, "b": 2})], "3") as server:
+        url = {
+            "function": server.base_url,
+            "password": server.base_url.replace("//", f"//me:{KEY}@"),
+            "query": f"{server.base_url}?key={KEY}",
+        }[place]
+        model = OpenAIChat("m", base_url=url, api_key=lambda: next(tokens))
+        await Agent(Cassette(path, model), tools=[add]).run("Go.")
+    assert KEY not in path.read_text()
+    assert (await Agent(Cassette(path), tools=[add]).run("Go.")).output == "3"
 
 
 async def test_a_miss_shows_the_nearest_request_where_it_differs(path):

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from ..._values.history import ill_formed
 from ..._values.messages import (
     AssistantMessage,
     Content,
@@ -19,7 +20,6 @@ from ..._values.messages import (
     parse_arguments,
 )
 from ..._wire.request import ToolSpec
-from .._history import flaw_at
 
 Json: TypeAlias = dict[str, Any]
 Block: TypeAlias = Content | ReplyPart | ToolResultMessage
@@ -63,11 +63,11 @@ def _is_result(block: Block) -> bool:
 def _reply(index: int, parts: Sequence[ReplyPart]) -> AssistantMessage:
     reply = AssistantMessage(parts)
     if not (reply.text.strip() or reply.calls):
-        raise flaw_at(index, "the assistant message is empty", "Leave it out.")
+        raise ill_formed(index, "the assistant message is empty", "Leave it out.")
     for call in reply.calls:
         if parse_arguments(call.arguments_json) is None:
             problem = f"the arguments of call {call.id!r} are not a JSON object"
-            raise flaw_at(index, problem, "Send valid JSON.")
+            raise ill_formed(index, problem, "Send valid JSON.")
     return attrs.evolve(reply, finish_reason="tool_calls" if reply.calls else "stop")
 
 
