@@ -21,7 +21,7 @@ from .. import (
     Turn,
     TurnResult,
 )
-from ._hosting import FAILED, PAUSED, choose_agent, choose_servers, host, reserve_stdout
+from ._hosting import FAILED, PAUSED, choose_agent, choose_servers, host, reserve_stdout, run_main
 from ._narration import DIM, Narrator, as_json, note, note_cost, note_failure, note_flaw, path_of
 from ._prompting import InterruptedLineError, Prompter
 
@@ -30,7 +30,8 @@ def run(options: argparse.Namespace) -> int:
     with reserve_stdout(shows_events=True) as out:
         agent = choose_agent(options.target, options)
         chat = _Chat(out, Prompter(options.encoding, options.history_file))
-        return trio.run(host, agent, choose_servers(options), chat.work, chat.absorb_signal)
+        servers = choose_servers(options)
+        return run_main(options.runs_on, host, agent, servers, chat.work, chat.absorb_signal)
 
 
 class _Chat:

@@ -1,4 +1,4 @@
-"""What `run` and `chat` share: the agent that the flags name, its MCP servers, and signals."""
+"""What commands share: the agent that the flags name, its loop, its MCP servers, and signals."""
 
 import argparse
 import contextlib
@@ -6,10 +6,13 @@ import logging
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar, TypeVarTuple
 
 import trio
 
+from .._hosts.context import asyncio_caller
+from .._hosts.crossings import LoopName
+from .._hosts.shared_loop import open_asyncio
 from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
@@ -17,16 +20,32 @@ from .._values.log import logger
 from ._loading import load_agent, require_no_deps
 from ._mcp_config import ServerEntry, read_mcp_config
 from ._mcp_servers import open_servers
-from ._narration import note
+from ._narration import advise_loop, note
 from ._options import choose_model
 from ._text import printable_lines
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 FAILED, PAUSED, INCOMPLETE = 1, 3, 4
 
 
 class _PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable_lines(super().format(record))
+        text = super().format(record)
+        error = record.exc_info[1] if record.exc_info else None
+        return printable_lines(f"{text}\n{advice}" if (advice := advise_loop(error)) else text)
+
+
+def run_main(runs_on: LoopName, main: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> T:
+    """As `trio.run`, with the user's async code on the loop that `--runs-on` names."""
+
+    async def for_asyncio() -> T:
+        asyncio_caller.set(trio.lowlevel.current_trio_token())
+        async with open_asyncio():  # one loop for all turns, so that a tool may keep a client
+            return await main(*args)
+
+    return trio.run(for_asyncio) if runs_on == "asyncio" else trio.run(main, *args)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from .._hosts.crossings import loop_needed_by
 from .._values import json
 from .._values.errors import AgentloopError, GuardError
 from .._values.events import (
@@ -40,13 +41,19 @@ def note(line: str, colour: str = YELLOW) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
+def advise_loop(error: BaseException | None) -> str:
+    """The flag to pass, if the error came from using the other loop's library."""
+    loop = None if error is None else loop_needed_by(error)
+    return f"If your agent is written for {loop}, pass --runs-on {loop}." if loop else ""
+
+
 def note_failure(error: Exception) -> None:
     if isinstance(error, GuardError):
         lines = [f"Refused: {error.message}"]
     elif isinstance(error, AgentloopError):
         lines = [f"agentloop: {name_flags(error.message)}", name_flags(error.next_action)]
     else:  # from the user's own hook or instructions
-        lines = traceback.format_exception(error)
+        lines = [*traceback.format_exception(error), advise_loop(error)]
     for line in filter(None, "\n".join(lines).split("\n")):
         note(line, RED)
 

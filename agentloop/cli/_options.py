@@ -84,8 +84,19 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def add_loop_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runs-on",
+        choices=["trio", "asyncio"],
+        metavar="LOOP",
+        default="trio",
+        help="trio or asyncio: where your async tools and hooks run (default: %(default)s)",
+    )
+
+
 def add_agent_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
+    add_loop_option(parser)
     parser.add_argument("--instructions", metavar="TEXT", help="the system prompt")
     parser.add_argument(
         "--mcp-config",

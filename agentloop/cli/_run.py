@@ -9,8 +9,6 @@ import stat
 import sys
 from typing import Any, TextIO
 
-import trio
-
 from .. import Agent, Turn, TurnResult, dump_event
 from .._values.errors import ConfigError
 from ._hosting import (
@@ -21,6 +19,7 @@ from ._hosting import (
     choose_servers,
     host,
     reserve_stdout,
+    run_main,
 )
 from ._input import read_prompt
 from ._loading import looks_like_target
@@ -44,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         agent = choose_agent(words.pop(0) if has_target else None, options)
         servers = choose_servers(options)
         job = _Job(_gather_prompt(words, options.encoding), out, options.json)
-        return trio.run(host, agent, servers, job.work, job.absorb_signal)
+        return run_main(options.runs_on, host, agent, servers, job.work, job.absorb_signal)
 
 
 def _gather_prompt(words: list[str], encoding: str | None) -> str:

@@ -13,11 +13,12 @@ import trio
 from .. import Agent, ConfigError, Scheduler, open_scheduler
 from .._values.extras import needs_extra
 from ..asgi import create_app
+from ..asgi._http import App, Receive, Scope, Send
 from ..asgi._routes import Authenticate
 from ..store import open_store
 from ._draining import drain_on_signal, say
 from ._extras import importing_for
-from ._hosting import reserve_stdout
+from ._hosting import reserve_stdout, run_main
 from ._loading import load_agent, require_no_deps
 from ._serve_guard import Guard, is_loopback, parse_origins
 from ._serve_hypercorn import listen, open_server
@@ -39,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         if not options.temporal:  # else the workers make the deps
             remedy = "Serve it with agentloop.asgi.create_app, whose authenticate= gives deps."
             require_no_deps(options.target, agent, remedy)
-        trio.run(_serve, agent, authenticate, origins, options, out)
+        run_main(options.runs_on, _serve, agent, authenticate, origins, options, out)
     return 0
 
 
@@ -96,11 +97,26 @@ async def _serve(
                 authenticate=authenticate,
                 allow_edits=options.allow_edits,
             )
-            guard = Guard(app=app, origins=origins, checks_host=is_loopback(options.host))
+            guard = Guard(app=_on_trio(app), origins=origins, checks_host=is_loopback(options.host))
             async with open_server(guard, listener) as url:
                 print(f"Listening on {url}", file=out, flush=True)
                 # It listens on meanwhile, so that clients can still rejoin and stop turns.
                 await drain_on_signal(signals, scheduler, options.grace, _notice(options))
+
+
+def _on_trio(app: App) -> App:
+    """The app would await the server's calls on the loop of `--runs-on`, but ours stay on Trio."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        async def receive_here() -> Any:
+            return await receive()
+
+        async def send_here(message: Any) -> None:
+            await send(message)
+
+        await app(scope, receive_here, send_here)
+
+    return call
 
 
 def _notice(options: argparse.Namespace) -> str:

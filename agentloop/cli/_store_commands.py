@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Callable
 
+from ._options import add_loop_option
+
 _STORES = "a path, sqlite:///PATH or postgresql://..."
 
 
@@ -93,6 +95,7 @@ def _add_worker_flags(worker: argparse.ArgumentParser) -> None:
 
 
 def _add_service_flags(service: argparse.ArgumentParser, temporal_help: str) -> None:
+    add_loop_option(service)
     add = service.add_argument
     add(
         "--grace",

@@ -12,7 +12,7 @@ from .._turn.hooks import takes_arguments
 from .._values.errors import ConfigError
 from ..store import open_store
 from ._draining import drain_on_signal
-from ._hosting import reserve_stdout
+from ._hosting import reserve_stdout, run_main
 from ._loading import load_agent, load_function, require_no_deps
 from ._temporal import naming_temporal_flags, temporal_options
 
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
     with reserve_stdout() as out, naming_temporal_flags():
         agent = load_agent(options.target)
         settings |= {"agent": agent, "deps": _choose_deps(agent, options)}
-        trio.run(_work, settings, options, out)
+        run_main(options.runs_on, _work, settings, options, out)
     return 0
 
 

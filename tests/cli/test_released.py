@@ -10,8 +10,11 @@ from agentloop.testing import ScriptedModel
 from tests.asgi.support import history, post, refusal, say, serving
 
 MODEL = "--model MODEL, --base-url URL, --api-key-env NAME"
-AGENT = f"{MODEL}, --instructions TEXT, --mcp-config FILE"
-SERVICE = "--store URL, --grace SECONDS, --temporal HOST:PORT, --task-queue NAME, --namespace NAME"
+AGENT = f"{MODEL}, --instructions TEXT, --mcp-config FILE, --runs-on LOOP"
+SERVICE = (
+    "--store URL, --grace SECONDS, --temporal HOST:PORT, --task-queue NAME, --namespace NAME, "
+    "--runs-on LOOP"
+)
 FLAGS = {
     "run": f"{AGENT}, --encoding NAME, --json",
     "chat": f"{AGENT}, --encoding NAME, --history-file FILE",
