@@ -39,8 +39,19 @@ class Block:
         finally:
             del raised  # or this frame and the error's traceback form a cycle
 
+    def __repr__(self) -> str:
+        return f"<the block of {self.name}(...)>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or name in self.__slots__:  # `copy` asks before any slot is set
+            raise AttributeError(name)
+        raise AttributeError(self._how_to_enter())
+
     def _refuse(self, *_: object) -> NoReturn:
-        raise TypeError(
+        raise TypeError(self._how_to_enter())
+
+    def _how_to_enter(self) -> str:
+        return (
             f"{self.name}(...) opens a block. Write `async with ...{self.name}(...) as it:`, "
             "and use `it` inside."
         )

@@ -180,7 +180,10 @@ class Agent(Generic[DepsT, OutputT]):
     ) -> "Agent[T, Any]": ...
 
     def replace(self, **changes: Any) -> "Agent[Any, Any]":
-        """A copy with these arguments changed. Cheap: no schema is built again."""
+        """A copy with these arguments changed. Cheap: no schema is built again.
+
+        Its sub-agents, and the agents that it hands off to, keep their own models and settings.
+        """
         names = [*_Changes.__annotations__, "deps_type", "output"]
         if unknown := changes.keys() - names:
             raise TypeError(f"An Agent has no {min(unknown)!r}. Use one of {', '.join(names)}.")
@@ -326,8 +329,15 @@ def team_of(agent: Agent[Any, Any]) -> Team:
 
 def _plans_of(handoffs: object) -> list[Plan]:
     agents = handoffs() if callable(handoffs) else handoffs
-    if not (isinstance(agents, Sequence) and all(isinstance(each, Agent) for each in agents)):
+    if not isinstance(agents, Sequence) or isinstance(agents, str):
         raise _wrong_type("handoffs", agents, "a list of Agents, or a function that gives one,")
+    for each in agents:
+        if not isinstance(each, Agent):
+            raise ConfigError(
+                f"handoffs= holds a {type(each).__name__}, not an Agent.",
+                next_action="Pass a list of Agents. For one that is defined later, "
+                "pass a function: handoffs=lambda: [agent].",
+            )
     return [each._plan for each in agents]  # noqa: SLF001
 
 

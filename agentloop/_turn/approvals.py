@@ -65,10 +65,11 @@ def apply_answers(transcript: Transcript, answers: Mapping[str, Answer] | None, 
     for call_id in answers:
         if open_ids.count(call_id) != 1:
             raise _refuse(
-                f"answers= names {call_id!r}, which is not one pending call of history=.",
+                f"answers= names {call_id!r}, which is not one pending call of the history.",
                 f"Use the ids in result.pending: {', '.join(open_ids)}."
                 if open_ids
-                else "Pass the paused turn's result.messages as history=.",
+                else "No call is pending. Unless it has been answered already, pass the paused "
+                "turn's result.messages as history=, or with a store its conversation_id=.",
             )
     plan = team.author_of_last_reply(transcript.messages)
     for index in transcript.open_indexes():
@@ -154,7 +155,7 @@ def _edited(call: ToolCall, arguments: Any, checker: Tool | None) -> ToolCall:
         edited = attrs.evolve(call, arguments=arguments, approval="given")
         if checker is not None:
             if (parsed := parse_arguments(edited.arguments_json)) is None:
-                raise TypeError("they are not a JSON object")
+                raise TypeError("They are not a JSON object.")
             read_arguments(checker, parsed)
     except (ToolError, TypeError) as error:
         problem = str(error).removesuffix("\nCorrect them and call it again.")

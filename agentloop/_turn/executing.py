@@ -9,7 +9,7 @@ from .._hosts.crossings import loop_needed_by
 from .._tools.context import ToolContext, forbid_events
 from .._tools.invoking import invoke
 from .._tools.results import to_content
-from .._tools.tools import bind, can_pause, read_arguments, subagent_of
+from .._tools.tools import Tool, bind, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ToolError
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import interrupted
@@ -130,12 +130,19 @@ class Execution:
         hint = ""
         if loop := loop_needed_by(error):
             hint = f'. It seems to need {loop}: make it with tool(fn, runs_on="{loop}")'
+        elif self._context.deps is None and _used_none_as_deps(self._tool, error):
+            hint = ". Its ctx.deps is None: pass deps= to each turn, also to one that resumes"
         call = self._call
         logger.error("Tool %r failed in call %r%s", call.name, call.id, hint, exc_info=error)
 
     def _error(self, text: str) -> ToolResultMessage:
         content = to_content(text or "The tool failed.", self._state.limits)
         return ToolResultMessage(self._call.id, self._call.name, content, status="error")
+
+
+def _used_none_as_deps(tool: Tool | None, error: BaseException) -> bool:
+    is_about_none = isinstance(error, AttributeError | TypeError) and "'NoneType'" in str(error)
+    return is_about_none and tool is not None and binder_of(tool).context is not None
 
 
 def _arguments_of(call: ToolCall) -> dict[str, Any]:

@@ -170,7 +170,7 @@ class Transcript:
             isinstance(asked[-1], AssistantMessage) and asked[-1].finish_reason != "continue"
         ):
             raise ConfigError(
-                "There is no prompt, and nothing in history= awaits an answer.",
+                "There is no prompt, and nothing in the history awaits an answer.",
                 code="empty_prompt",
                 next_action="Pass a prompt.",
             )

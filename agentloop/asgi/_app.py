@@ -9,13 +9,13 @@ from .._values.limits import require_count, require_seconds
 from ._http import App
 from ._routes import AgUiApp, Authenticate
 from ._rules import MayAnswer, Rules
-from ._turns import Turns, store_of
+from ._turns import SchedulerOrClient, store_of
 
 
 def create_app(
     agent: Agent[Any, Any],
     *,
-    scheduler: Turns | Callable[[], Turns],
+    scheduler: SchedulerOrClient | Callable[[], SchedulerOrClient],
     protocol: Literal["ag-ui", "ai-sdk"] = "ag-ui",
     authenticate: Authenticate | None = None,
     allow_edits: bool = False,
@@ -30,8 +30,8 @@ def create_app(
 
     Args:
         agent: What every turn runs.
-        scheduler: A scheduler with a store or a Temporal client, or a function that gives one for
-            each request.
+        scheduler: A `Scheduler` that has a store, or a Temporal `Client`; or a function that
+            gives one for each request.
         protocol: AG-UI, or the Vercel AI SDK's UI message stream, for `useChat`.
         authenticate: Gives a request's `Caller`, or `None` to refuse it. Without it, everyone is
             the same caller.

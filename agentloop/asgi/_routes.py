@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import attrs
 import trio
 
-from .._hosts.crossings import either_loop, on_its_loop
+from .._hosts.crossings import either_loop, on_its_loop, resolve
 from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from ._branches import branch_of
@@ -25,12 +25,12 @@ from ._refusals import as_refusal, unknown_thread
 from ._rules import Rules
 from ._streaming import Encoder, stream
 from ._threads import list_threads
-from ._turns import ThreadTurns, Turns, store_of
+from ._turns import SchedulerOrClient, ThreadTurns, store_of
 
 if TYPE_CHECKING:
     from ..store import TurnRecord
 
-Authenticate: TypeAlias = Callable[[HTTPRequest], Awaitable[Caller | None]]
+Authenticate: TypeAlias = Callable[[HTTPRequest], Awaitable[Caller | None] | Caller | None]
 """`create_app`'s `authenticate`: gives a request's `Caller`, or `None` to refuse it."""
 
 _THREAD_ROUTE = re.compile(r"/threads/(.+)/(events|stop|messages|turn)", re.DOTALL)
@@ -41,7 +41,7 @@ class AgUiApp:
     """Another protocol overrides how a request is read, and how a turn or a page is sent."""
 
     agent: Agent[Any, Any]
-    scheduler: Turns | Callable[[], Turns]
+    scheduler: SchedulerOrClient | Callable[[], SchedulerOrClient]
     authenticate: Authenticate | None
     rules: Rules
     stop_on_disconnect: bool
@@ -102,7 +102,7 @@ class AgUiApp:
     async def _identify(self, request: HTTPRequest) -> Caller:
         caller: object = ANONYMOUS
         if self.authenticate is not None:
-            caller = await on_its_loop(self.authenticate(request))
+            caller = await resolve(self.authenticate(request))
         if caller is None:
             raise Refusal(
                 401,
@@ -121,7 +121,7 @@ class AgUiApp:
     def _turns(self, caller: Caller, thread_id: str) -> ThreadTurns:
         return ThreadTurns(self.agent, self._scheduler(), Thread(caller, thread_id), self.rules)
 
-    def _scheduler(self) -> Turns:
+    def _scheduler(self) -> SchedulerOrClient:
         return self.scheduler() if callable(self.scheduler) else self.scheduler
 
     async def _run(self, exchange: Exchange, caller: Caller) -> None:

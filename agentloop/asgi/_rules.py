@@ -19,7 +19,7 @@ from ._http import Refusal
 if TYPE_CHECKING:
     from ..store import Store
 
-MayAnswer: TypeAlias = Callable[[Caller, PendingCall, Answer], Awaitable[bool]]
+MayAnswer: TypeAlias = Callable[[Caller, PendingCall, Answer], Awaitable[bool] | bool]
 """`create_app`'s `may_answer`: whether this caller may give this answer to this call."""
 
 _MAX_TURNS_ON_WORKERS = 100  # a fifth of what one scheduler runs by default

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from ..store import Store, TurnRecord
 
 
-class Turns(Protocol):
-    """All that the app needs of a scheduler."""
+class SchedulerOrClient(Protocol):
+    """All that the app needs of a `Scheduler`, or of a Temporal `Client`."""
 
     @property
     def store(self) -> "Store | None": ...
@@ -58,7 +58,13 @@ class Turns(Protocol):
     def follow(self, turn_id: str, /) -> AbstractAsyncContextManager[Any]: ...
 
 
-def store_of(scheduler: Turns) -> "Store":
+def store_of(scheduler: SchedulerOrClient) -> "Store":
+    if not hasattr(scheduler, "store"):
+        raise ConfigError(
+            f"scheduler= gave {scheduler!r:.80}, which is not an open scheduler.",
+            next_action="Pass what `async with open_scheduler(store=...)` gives. If a lifespan "
+            "opens it later, pass a function, such as `lambda: app.state.scheduler`.",
+        )
     if scheduler.store is None:
         raise ConfigError(
             "The app's scheduler has no store.",
@@ -74,7 +80,7 @@ def pending_of(record: "TurnRecord | None") -> Sequence[PendingCall]:
 @attrs.frozen
 class ThreadTurns:
     agent: Agent[Any, Any]
-    scheduler: Turns
+    scheduler: SchedulerOrClient
     thread: Thread
     rules: Rules
 

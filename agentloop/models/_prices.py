@@ -71,14 +71,15 @@ def own_pricing(model: object) -> Callable[[Usage], float] | None:
 @functools.lru_cache(maxsize=256)
 def listed_pricing(provider: str | None, name: str) -> Callable[[Usage], float]:
     """The same from genai-prices' offline list. An unknown price raises, and is never zero."""
-    remedy = "Give the model price=Price(input=..., output=...)"
+    remedy = "Pass price=Price(input=..., output=...) to the model's class or to make_model"
     try:
         import genai_prices
     except ImportError:
         raise ConfigError(
             f"Limits(max_cost=) needs the price of model {name!r}.",
             code="unknown_price",
-            next_action=f"{remedy}, or pip install 'path/to/agentloop[prices]' to look it up.",
+            next_action=f"{remedy}. Or, for a hosted model, "
+            "pip install 'path/to/agentloop[prices]' to look it up.",
         ) from None
 
     # Vertex AI also takes a model's name as the end of a resource's.

@@ -34,8 +34,13 @@ def require_id(setting: str, value: object) -> None:
             f"{setting} is a {type(value).__name__}, not a str.",
             next_action="Await the call that gave it, and pass the id.",
         )
+    if not isinstance(value, str):
+        raise ConfigError(
+            f"{setting} cannot be stored, as it is of type {type(value).__name__}.",
+            next_action=f"Set {setting} to a str. For a number or a UUID, pass str() of it.",
+        )
     # At 4 bytes each, 512 characters fit PostgreSQL's index rows (2,704) and notifications (8,000).
-    if not (isinstance(value, str) and 0 < len(value) <= 512 and value.isprintable()):
+    if not (0 < len(value) <= 512 and value.isprintable()):
         raise ConfigError(
             f"{setting}={str(value)[:40]!r} cannot be stored.",
             next_action=f"Set {setting} to a str of 1 to 512 printable characters.",

@@ -54,8 +54,9 @@ def _connect(url: str | os.PathLike[str], create: bool) -> Backend:
     lacks_slashes = text.startswith(("sqlite:", "postgresql:", "postgres:")) and path == text
     if "://" in path or path in ("", ":memory:") or lacks_slashes:
         raise ConfigError(
-            "The store's URL names no database.",  # unquoted: it may hold a password
+            "The store's URL has no known form.",  # unquoted: it may hold a password
             next_action="Use sqlite:///relative.db, sqlite:////absolute.db "
-            "or postgresql://user:password@host/database.",
+            "or postgresql://user:password@host/database, with no +driver. "
+            "In place of :memory:, use a temporary file.",
         )
     return SQLite(Path(path), create=create)

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from agentloop import Agent, ConfigError, Deny, open_scheduler, tool
-from agentloop.asgi import create_app
+from agentloop.asgi import Caller, create_app
 from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel
 from tests.asgi.support import history, post, refusal, resume, say, serving, text_in
@@ -113,3 +113,14 @@ def test_the_rules_and_routes_work_on_asyncio(tmp_path):
                 assert (await client.delete("/threads/t")).status_code == 204
 
     asyncio.run(main())
+
+
+async def test_authenticate_may_be_sync(tmp_path):
+    """As `may_answer` may, and it can still refuse."""
+
+    def authenticate(request):
+        return Caller("ann") if "user" in request.headers else None
+
+    async with serving(Agent(ScriptedModel("Hi.")), tmp_path, authenticate=authenticate) as client:
+        assert refusal(await client.post("/", json=say())) == (401, "unauthorized")
+        assert text_in(await post(client, say(), headers={"user": "ann"})) == "Hi."

@@ -1,6 +1,7 @@
 """The usual mistakes of a new user. Each error says what to write instead."""
 
 import asyncio
+import uuid
 
 import pytest
 
@@ -10,11 +11,13 @@ from agentloop import (
     Approve,
     ConfigError,
     HistoryError,
+    ToolContext,
     UserMessage,
     dump_messages,
     open_scheduler,
     tool,
 )
+from agentloop.asgi import create_app
 from agentloop.mcp import open_mcp
 from agentloop.store import open_store
 from agentloop.testing import ScriptedModel, open_model_server
@@ -32,12 +35,14 @@ BLOCKS = {
 
 @pytest.mark.parametrize("name", BLOCKS)
 async def test_a_block_needs_async_with(name):
-    """`await`, `async for` and a plain `with` are each told so."""
+    """`await`, `async for`, a plain `with` and using it unopened are each told so."""
     remedy = rf"async with \.\.\.{name}\("
     with pytest.raises(TypeError, match=remedy):
         await BLOCKS[name]()
     with pytest.raises(TypeError, match=remedy):
         aiter(BLOCKS[name]())
+    with pytest.raises(AttributeError, match=remedy):
+        BLOCKS[name]().stop()
     with pytest.raises(TypeError, match=remedy), BLOCKS[name]():
         pass
 
@@ -114,3 +119,45 @@ async def test_asyncio_in_a_tool_is_explained_in_the_log(caplog):
 
     await agent_calling(nap).run("go")
     assert 'runs_on="asyncio"' in caplog.text
+
+
+async def test_forgotten_deps_are_explained_in_the_log(caplog):
+    """But not where the `None` cannot have been the deps."""
+
+    async def pay(ctx: ToolContext):
+        return ctx.deps.bank
+
+    async def slip():
+        return None.bank
+
+    await agent_calling(slip).run("go")
+    await agent_calling(pay).run("go", deps=object())
+    assert (len(caplog.records), "pass deps=" in caplog.text) == (2, False)
+    await agent_calling(pay).run("go")
+    assert "pass deps=" in caplog.text
+
+
+def test_a_handoff_is_not_a_name():
+    """The usual reason for trying one is an agent that is not defined yet."""
+    with pytest.raises(ConfigError, match=r"holds a str.*handoffs=lambda"):
+        AGENT.replace(handoffs=["billing"])
+
+
+@pytest.mark.parametrize("scheduler", [None, open_scheduler()])
+def test_an_app_needs_an_open_scheduler(scheduler):
+    """It is told how to name one that a lifespan opens later."""
+    with pytest.raises(ConfigError, match=r"not an open scheduler.*lambda: app\.state"):
+        create_app(AGENT, scheduler=scheduler)
+
+
+async def test_mistakes_with_a_store_get_a_stores_remedy(tmp_path):
+    """A UUID as an id, and an approval that is sent twice."""
+    agent = agent_calling(tool(lambda: "paid", name="pay", needs_approval=True))
+    async with open_store(tmp_path / "db") as store, open_scheduler(store=store) as scheduler:
+        with pytest.raises(ConfigError, match=r"type UUID.*str\(\)"):
+            await scheduler.start_turn(agent, "go", conversation_id=uuid.uuid4())
+        paused = await (await scheduler.start_turn(agent, "go", conversation_id="c")).wait()
+        options = {"conversation_id": "c", "answers": {paused.pending[0].id: Approve()}}
+        await (await scheduler.start_turn(agent, None, **options)).wait()
+        with pytest.raises(ConfigError, match=r"answered already.*conversation_id="):
+            await scheduler.start_turn(agent, None, **options)
