@@ -29,12 +29,12 @@ class Connections:
         self._closed = False
         self.last_route: tuple[httpx.URL, Route] | None = None
 
-    def take(self, route: "Route") -> "httpx.AsyncBaseTransport":
-        """A transport for one request. The caller must `give_back` or close it."""
+    def take(self, route: "Route") -> "httpx.AsyncBaseTransport | None":
+        """An idle transport, if there is one. The caller must `give_back` or close it."""
         transport = self._idle.pop(route, None)
         if transport is None and self._pool is not None:
             transport = self._pool.take(route)
-        return transport or route.make_transport()
+        return transport
 
     async def give_back(self, route: "Route", transport: "httpx.AsyncBaseTransport") -> None:
         """Keep a transport whose response has been closed."""

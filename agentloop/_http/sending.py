@@ -55,12 +55,13 @@ def route_of(connections: Connections, url: httpx.URL) -> Route:
 async def _send(
     connections: Connections, route: Route, request: httpx.Request, connect_timeout: float
 ) -> httpx.Response:
+    kept = connections.take(route)
+    if isinstance(kept, DirectTransport) and is_httpx_patched():
+        # It was made before the mock or the tracing began, and would go round them.
+        await close_quietly(kept)
+        kept = None
     while True:
-        transport = connections.take(route)
-        if isinstance(transport, DirectTransport) and is_httpx_patched():
-            # It was made before the mock or the tracing began, and would go round them.
-            await close_quietly(transport)
-            continue
+        transport = kept or route.make_transport()
         dialling = _Dialling(request, connect_timeout)
         try:
             response = await dialling.send_on(transport)
@@ -68,8 +69,10 @@ async def _send(
             # A pool that was interrupted may keep a half-made connection for good.
             await close_quietly(transport)
             # A server may close an idle connection just as we use it.
-            if not (dialling.was_reused and isinstance(error, _DROPPED)):
+            if not (kept and dialling.was_reused and isinstance(error, _DROPPED)):
                 raise
+            # Only once, on a new connection: the request itself may be what the server drops.
+            kept = None
         else:
             assert isinstance(response.stream, httpx.AsyncByteStream)
             response.stream = _ReturningStream(response.stream, connections, route, transport)

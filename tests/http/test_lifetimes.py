@@ -8,7 +8,7 @@ import pytest
 import trio
 import trio.testing
 
-from agentloop import Agent, ModelError
+from agentloop import Agent, ModelError, open_scheduler
 from agentloop._http.sockets import Socket
 from agentloop.models import OpenAIChat, Retry
 from tests.http.peers import CHUNKED, GOOD, OK, linked, on_httpcore, says
@@ -22,6 +22,41 @@ async def test_peer_leaves_as_the_connection_is_reused(then, context, either_tra
         assert (await link.ask())[-1] == (await link.ask())[-1] == b"good"
         assert await link.ask() in ([httpx.RemoteProtocolError], [httpx.ReadError])
         assert len(link.peers) == 3
+
+
+async def test_dropped_request_spares_the_other_idle_connections(either_transport):
+    """It goes again on a new one, or a server that drops it would get it once for each."""
+    all_asked = trio.Event()
+
+    async def answer_together(peer):
+        if len(link.answers) == 4:
+            all_asked.set()
+        await all_asked.wait()
+        reply = b'{"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}'
+        await says(OK + b"Content-Length: %d\r\n\r\n%s" % (len(reply), reply))(peer)
+
+    answers = [answer_together] * 3 + [says(then="close")] * 4
+    async with linked(*answers) as link, open_scheduler() as scheduler:
+        agent = Agent(OpenAIChat("m", base_url=str(link.url), retry=Retry(attempts=1)))
+        for turn in [await scheduler.start_turn(agent, "Hi") for _ in range(3)]:
+            assert (await turn.wait()).status == "completed"
+        assert (await (await scheduler.start_turn(agent, "Hi")).wait()).status == "failed"
+        assert (len(link.answers), len(link.peers)) == (2, 4)
+
+
+async def test_mocked_network_error_is_not_taken_for_a_stale_connection(monkeypatch):
+    """A mock never says that it is connecting."""
+    sent = []
+
+    async def fail(self, request):
+        sent.append(request)
+        assert len(sent) == 1
+        raise httpx.ReadError("mocked")
+
+    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", fail)
+    agent = Agent(OpenAIChat("m", base_url="http://localhost/v1", retry=Retry(attempts=1)))
+    with pytest.raises(ModelError, match="mocked"):
+        await agent.run("Hi")
 
 
 async def test_idle_connection_that_speaks_is_dropped(context, either_transport):
