@@ -37,7 +37,7 @@ def check_cancellation(
     deps: object = None,
     make_deps: Callable[[], object] | None = None,
     invariant: Callable[[TurnResult[Any], Any], object] | None = None,
-    host: LoopName = "trio",
+    runs_on: LoopName = "trio",
     cleanup_timeout: float = 5,
     trial_timeout: float = 30,
     real_time: bool = False,
@@ -59,8 +59,8 @@ def check_cancellation(
         make_deps: Makes fresh deps for each trial. It may be async, or give a context manager.
         invariant: Called with the result and the deps after each turn. It fails by raising, or
             by returning something false other than `None`. It may be async.
-        host: The event loop that your service opens turns from. Async tools, hooks, `make_deps`
-            and `invariant` run on it, as they would there.
+        runs_on: The event loop that your service opens turns from. Async tools, hooks,
+            `make_deps` and `invariant` run on it, as they would there.
         cleanup_timeout: Seconds that a tool may take to end, once cancelled.
         trial_timeout: Real seconds after which a trial counts as hung.
         real_time: Use the real clock, as tools with real sockets need.
@@ -78,9 +78,10 @@ def check_cancellation(
     require_count("max_points", max_points)
     require_count("seed", seed, minimum=0)
     _check_options(deps, make_deps, invariant, replay)
-    if host not in ("trio", "asyncio"):
+    if runs_on not in ("trio", "asyncio"):
         raise ConfigError(
-            f"host={host!r} names no event loop.", next_action='Set host to "trio" or "asyncio".'
+            f"runs_on={runs_on!r} names no event loop.",
+            next_action='Set runs_on to "trio" or "asyncio".',
         )
     require_known_trio()
     setup = Setup(
@@ -93,7 +94,7 @@ def check_cancellation(
         cleanup_timeout=cleanup_timeout,
         trial_timeout=trial_timeout,
         real_time=real_time,
-        host=host,
+        runs_on=runs_on,
     )
     with _ONE_AT_A_TIME, seeded_scheduling(seed), noting_threads_and_processes():
         findings, report, note = _replay(setup, replay) if replay else _explore(setup, max_points)

@@ -142,7 +142,7 @@ def _describe(group: list[CancellationFinding], replayed: bool) -> str:
 def fix_for(error: BaseException, *, has_deps: bool) -> str:
     """The remedy for an error that no cancellation caused."""
     if loop := loop_needed_by(error):
-        return f'It seems to need {loop}. If your service runs on that, set host="{loop}".'
+        return f'It seems to need {loop}. If your service runs on that, set runs_on="{loop}".'
     own = error.next_action if isinstance(error, AgentloopError) else ""
     if "deps" in own:
         return f"{own} For fresh deps in each trial, set make_deps=."

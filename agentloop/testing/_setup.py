@@ -22,4 +22,4 @@ class Setup:
     cleanup_timeout: float
     trial_timeout: float
     real_time: bool
-    host: LoopName
+    runs_on: LoopName

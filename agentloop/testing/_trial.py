@@ -171,7 +171,7 @@ class Trial(trio.abc.Instrument):
     async def _main(self) -> None:
         with trio.CancelScope() as teardown:
             async with contextlib.AsyncExitStack() as stack:
-                if is_hosted := self._setup.host == "asyncio":
+                if is_hosted := self._setup.runs_on == "asyncio":
                     asyncio_caller.set(trio.lowlevel.current_trio_token())
                     await stack.enter_async_context(open_asyncio())  # one loop for deps and tools
                 deps = await _entered(self._setup.make_deps, stack)

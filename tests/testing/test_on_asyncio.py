@@ -159,7 +159,7 @@ def test_an_asyncio_host_needs_no_change_to_the_agent():
     model = ScriptedModel(Call("work"), Call("helper", {"prompt": "go"}), Call("native"), "Done.")
     agent = Agent(model, tools=[work, helper, native], hooks=[Hook()])
     report = check_cancellation(
-        agent, "go", host="asyncio", make_deps=make_deps, invariant=invariant, max_points=8
+        agent, "go", runs_on="asyncio", make_deps=make_deps, invariant=invariant, max_points=8
     )
     assert report.tools == ("helper", "native", "work")
     assert seen == {"tool", "inner tool", "hook", "invariant"}
@@ -169,13 +169,13 @@ def test_an_asyncio_host_needs_no_change_to_the_agent():
 def test_faults_are_found_from_an_asyncio_host(function, cause):
     agent = Agent(ScriptedModel(Call(function.__name__), "Done."), tools=[function])
     with pytest.raises(CancellationCheckError) as caught:
-        check_cancellation(agent, "go", host="asyncio")
+        check_cancellation(agent, "go", runs_on="asyncio")
     assert {finding.cause for finding in caught.value.findings} == {cause}
 
 
-def test_an_asyncio_tool_checked_on_trio_is_told_of_host():
+def test_an_asyncio_tool_checked_on_trio_is_told_of_runs_on():
     agent = Agent(ScriptedModel(Call("work"), "Done."), tools=[tool(needs_asyncio, name="work")])
-    with pytest.raises(CancellationCheckError, match='host="asyncio"'):
+    with pytest.raises(CancellationCheckError, match='runs_on="asyncio"'):
         check_cancellation(agent, "go")
 
 
