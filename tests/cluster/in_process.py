@@ -57,14 +57,14 @@ class Rig:
         return await self.workflow(turn_id, fetch)
 
 
-def scripted(*replies, **options):
+def scripted(*replies, price=None, **options):
     """An agent that picks its reply by the history, so any worker can go on with it."""
 
     def reply(request):
         count = sum(isinstance(message, AssistantMessage) for message in request.messages)
         return replies[min(count, len(replies) - 1)]
 
-    return Agent(ScriptedModel(reply, record=False), **options)
+    return Agent(ScriptedModel(reply, record=False, price=price), **options)
 
 
 class Gate:

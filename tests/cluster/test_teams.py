@@ -2,7 +2,12 @@
 
 import dataclasses
 
-from agentloop import Approve, tool
+import attrs
+import pytest
+
+from agentloop import Approve, GuardError, Limits, OutputError, TextPart, Usage, tool
+from agentloop.hooks import Guard
+from agentloop.models import Price
 from agentloop.testing import Call
 from tests.cluster.in_process import Gate, Rig, scripted
 
@@ -10,6 +15,16 @@ from tests.cluster.in_process import Gate, Rig, scripted
 @dataclasses.dataclass
 class Receipt:
     number: int
+
+
+async def across_a_handover(rig, agent, handle, gate):
+    async with rig.worker(agent):
+        await gate.entered.wait()
+    gate.opened.set()
+    async with rig.worker(agent):
+        result = await handle.wait()
+    assert gate.exits == ["handover", None]
+    return result
 
 
 async def test_handovers_after_a_handoff_and_around_a_nested_pause(temporal, url):
@@ -34,24 +49,67 @@ async def test_handovers_after_a_handoff_and_around_a_nested_pause(temporal, url
     )
     agent = scripted(Call("transfer_to_billing"), handoffs=[billing], output=Receipt)
 
-    async def across_a_handover(handle, gate):
-        async with rig.worker(agent):
-            await gate.entered.wait()
-        gate.opened.set()
-        async with rig.worker(agent):
-            result = await handle.wait()
-        assert gate.exits == ["handover", None]
-        return result
-
     async with rig.client() as client:
         pausing = await client.start_turn(agent, "go", conversation_id="c")
-        paused = await across_a_handover(pausing, first)
+        paused = await across_a_handover(rig, agent, pausing, first)
         assert (paused.agent, [call.id for call in paused.pending]) == ("billing", ["c", "c/r"])
         assert paused.messages[-1].calls[0].subagent_history[0].text == "Go."
         answers = {"c/r": Approve()}
         handle = await client.start_turn(agent, None, conversation_id="c", answers=answers)
-        result = await across_a_handover(handle, second)
+        result = await across_a_handover(rig, agent, handle, second)
         assert (result.agent, result.output, refunds) == ("billing", Receipt(7), [9])
+
+
+async def test_a_budget_counts_what_the_last_worker_spent(temporal, url):
+    """Neither worker's one request spends it alone."""
+    rig, gate = Rig(temporal, url), Gate(idempotent=True)
+    spent = Usage(input_tokens=600_000)
+    tools = [*gate.agent.tools, tool(lambda: "ok", name="more")]
+    replies = [Call("wait"), spent], [Call("more"), spent], "Over budget."
+    agent = scripted(*replies, price=Price(input=1, output=1), tools=tools)
+    agent = agent.replace(limits=Limits(max_cost=1))
+    async with rig.client() as client:
+        result = await across_a_handover(rig, agent, await client.start_turn(agent, "go"), gate)
+    assert result.error.code == "max_cost_exceeded"
+    assert result.usage.cost == pytest.approx(1.2)
+
+
+async def test_guards_and_validation_hold_after_a_handover(temporal, url):
+    rig, gate, checked = Rig(temporal, url), Gate(idempotent=True), []
+
+    async def polite(ctx, message):
+        checked.append(message.text)
+        if message.text == "rude":
+            raise GuardError("Be polite.")
+
+    async def redact(ctx, message):
+        if message.text == '{"number": 666}':
+            return attrs.evolve(message, content=[TextPart('{"number": 7}')])
+        return None
+
+    def positive(ctx, receipt):
+        if receipt.number < 1:
+            raise OutputError("Receipts count from 1.")
+
+    agent = scripted(
+        Call("wait"),
+        '{"number": 0}',
+        '{"number": 666}',
+        tools=gate.agent.tools,
+        hooks=[Guard(prompt=polite, reply=redact)],
+        output=Receipt,
+        validate=positive,
+    )
+    async with rig.client() as client:
+        handle = await client.start_turn(agent, "go", conversation_id="c")
+        result = await across_a_handover(rig, agent, handle, gate)
+        assert (result.output, checked.count("go")) == (Receipt(7), 1)
+        assert "666" not in repr(result.messages)
+        refused = await client.start_turn(agent, "rude", conversation_id="c")
+        async with rig.worker(agent):
+            refusal = await refused.wait()
+        assert refusal.error.code == "guard_refused"
+        assert (refusal.error.message, refusal.messages) == ("Be polite.", result.messages)
 
 
 async def test_a_typed_answer_after_reasoning(temporal, url):
