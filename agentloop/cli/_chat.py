@@ -12,6 +12,7 @@ from .. import (
     Agent,
     Answer,
     Approve,
+    ConfigError,
     Deny,
     GuardError,
     Message,
@@ -156,6 +157,10 @@ class _Chat:
                 line = await reading
                 self._has_input_ended = line is None and not self._prompter.is_terminal
                 return line
+        except ConfigError as error:
+            if not self._prompter.is_terminal:
+                raise
+            note(f"{error.message} The line was dropped.")  # a bad paste must not end the chat
         finally:
             self._reading = None
         raise InterruptedLineError

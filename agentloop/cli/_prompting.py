@@ -34,8 +34,11 @@ class Prompter:
             if line := await self._read_plainly("> "):
                 print(printable(line), file=sys.stderr)
                 self._editor.remember(line)
-            return line
-        return await self._read("> ", is_answer=False)
+        else:
+            line = await self._read("> ", is_answer=False)
+        if self._editor and line:
+            self._editor.save(line)
+        return line
 
     async def read_answer(self, question: str) -> str | None:
         """As `read_prompt`, but the line can neither recall a prompt nor be recalled."""

@@ -15,11 +15,11 @@ from agentloop.testing import Call, Wait, open_model_server
 termios = pytest.importorskip("termios")
 
 UP, LEFT, HOME, BACKSPACE = "\x1b[A", "\x1b[D", "\x1b[H", "\x7f"
-CTRL_C, CTRL_D, CTRL_R, CTRL_U = "\x03", "\x04", "\x12", "\x15"
+CTRL_C, CTRL_D, CTRL_R, CTRL_U, CTRL_Z = "\x03", "\x04", "\x12", "\x15", "\x1a"
 QUESTION = "Run it? [y/N, or say why not]"
 PAY = Call("pay", {"euros": 9})
 # As under a shell, the terminal controls the process, so that its Ctrl-C is a signal.
-LOGIN = "import os, sys; os.login_tty(0); from agentloop.cli import main; sys.exit(main())"
+LOGIN = "import os, sys; os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
 APP = """
 import os, trio
 from agentloop import Agent, tool
@@ -91,9 +91,10 @@ def app(tmp_path, monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def open_chat(server, *flags):
+async def open_chat(server, *flags, shell=(), first_row=">"):
     """However the chat ends, it must leave the terminal's settings as it found them."""
-    command = [sys.executable, "-W", "error", "-c", LOGIN, "chat", "app:agent", *flags]
+    command = [sys.executable, "-c", LOGIN, *shell, sys.executable, "-W", "error"]
+    command += ["-m", "agentloop", "chat", "app:agent", *flags]
     command += ["--model", "m", "--base-url", server.base_url]
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (60, 80))
@@ -104,7 +105,7 @@ async def open_chat(server, *flags):
         )
         try:
             terminal = Terminal(stream, process)
-            await terminal.type("", ">")
+            await terminal.type("", first_row)
             yield terminal
             assert termios.tcgetattr(ours) == settings
         finally:
@@ -193,6 +194,47 @@ async def test_a_history_file_is_private_and_holds_no_answer(tmp_path):
             assert await chat.exit_code() == 0
     assert prompts(server) == ["pay", "paid 9"]
     assert stat.S_IMODE((tmp_path / "typed").stat().st_mode) == 0o600
+
+
+async def test_ctrl_z_gives_the_terminal_back_and_keeps_the_line():
+    """The shell's `read` ends at Enter only if the terminal is in its usual mode again."""
+    shell = "sh", "-mc", '"$@"; for _ in 1 2; do echo shell; read _; fg >/dev/null; done', "sh"
+    async with open_model_server("A") as server, open_chat(server, shell=shell) as chat:
+        await chat.type(f"hllo{LEFT * 3}{CTRL_Z}", "shell")
+        await chat.type("\r", "> hllo")
+        await chat.type(f"e{CTRL_R}{CTRL_Z}", "shell")
+        await chat.type("\r", "> hello")
+        await chat.type("!\r", "A", ">")
+        await chat.type(CTRL_D)
+        assert await chat.exit_code() == 0
+    assert prompts(server) == ["he!llo"]
+
+
+async def test_the_chat_outlives_a_bad_paste_and_the_loss_of_its_history_file(tmp_path):
+    """Each gets a note. A file that is made again is private too."""
+    (folder := tmp_path / "kept").mkdir()
+    flags = "--history-file", "kept/typed"
+    async with open_model_server("A", "B") as server, open_chat(server, *flags) as chat:
+        await chat.type("\x1b[200~a\0b\x1b[201~\r", "Press Ctrl-D to leave.", ">")
+        folder.rename("moved")
+        await chat.type("one\r", "A", ">")
+        folder.mkdir()
+        await chat.type("caf\udce9 au lait\r", "B", ">")
+        await chat.type(CTRL_D)
+        assert await chat.exit_code() == 0
+    shown = "".join(chat.rows)
+    assert ("was dropped" in shown, "not saved" in shown, "Traceback" in shown) == (1, 1, 0)
+    assert (folder / "typed").read_text("utf-8").endswith("+café au lait\n")
+    assert stat.S_IMODE((folder / "typed").stat().st_mode) == 0o600
+
+
+async def test_a_history_file_that_might_never_end_is_refused():
+    """Reading a pipe would hang the editor, beyond the reach of Ctrl-C."""
+    os.mkfifo("pipe")
+    remedy = "Give --history-file another path, or leave it out."
+    flags = "--history-file", "pipe"
+    async with open_model_server() as server, open_chat(server, *flags, first_row=remedy) as chat:
+        assert await chat.exit_code() == 2
 
 
 async def test_what_is_typed_during_a_turn_comes_next():
