@@ -44,7 +44,7 @@ class Cassette:
     """A model that records `model`'s replies once, and then replays them with no key or network.
 
     Each reply is found by its request, so turns may come in any order. Equal requests get their
-    replies in the order of the recording. A request that was not recorded raises `CassetteError`,
+    replies in the order that they were made. One that was not recorded raises `CassetteError`,
     which fails the outermost turn if a sub-agent made it.
 
     Args:
@@ -137,7 +137,7 @@ class Cassette:
 
     async def _record(self, request: Request, reply: StreamedReply) -> None:
         assert self._model is not None
-        relay, started = Relay(reply), trio.current_time()
+        relay, started, ticket = Relay(reply), trio.current_time(), self._tape.next_ticket()
         earlier = (each for each in request.messages if isinstance(each, AssistantMessage))
         own = StreamedReply(
             max_bytes=request.limits.max_response_bytes,
@@ -167,7 +167,7 @@ class Cassette:
                     return  # a bug or Ctrl-C is nothing that the model said
                 exchange.stopped_after = math.ceil(self._tape.seconds)
             # Not in a thread: a stopped reply must be saved too, and virtual time would jump.
-            self._tape.save(without_keys(exchange, self._model, sent), self._facts)
+            self._tape.save(ticket, without_keys(exchange, self._model, sent), self._facts)
 
         try:
             with lone_errors():

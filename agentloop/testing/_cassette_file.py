@@ -31,6 +31,10 @@ class CassetteError(AgentloopError):
 
     code = "cassette_mismatch"
 
+    def __str__(self) -> str:
+        # After a list of differences, the remedy starts a line of its own.
+        return self.message + self.next_action if self.message.endswith("\n") else super().__str__()
+
 
 def cassette_error(path: Path, code: str, problem: str, next_action: str) -> CassetteError:
     return CassetteError(

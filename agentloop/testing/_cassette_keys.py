@@ -1,7 +1,9 @@
 """Keeping keys out of a cassette, even those that a tool, a model or an error quotes."""
 
+import json
 import os
 import re
+from collections.abc import Iterable
 
 import msgspec
 
@@ -26,16 +28,23 @@ def keys_of(model: Model | None, *, shortest: int = _SHORTEST_KEY) -> list[str]:
         *(value.split(" ")[-1] for name, value in headers.items() if _SECRET_HEADER.search(name)),
     ]
     others = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    return _spellings(found, shortest) + _spellings(others)
+
+
+def _spellings(keys: Iterable[object], shortest: int = _SHORTEST_KEY) -> list[str]:
+    """Each key, also as JSON escapes it, since a call's arguments and most results are JSON."""
     return [
-        *(key for key in found if isinstance(key, str) and len(key) >= shortest),
-        *(key for key in others if len(key) >= _SHORTEST_KEY),
+        spelling
+        for key in keys
+        if isinstance(key, str) and len(key) >= shortest
+        for spelling in {key, json.dumps(key)[1:-1], json.dumps(key, ensure_ascii=False)[1:-1]}
     ]
 
 
 def without_keys(exchange: Exchange, model: Model | None, sent: set[str]) -> Exchange:
     """`sent` has the credentials known only from a request, such as a key function's."""
     # A copy, as a model in another thread may add to it.
-    keys = keys_of(model) + [key for key in sent.copy() if len(key) >= _SHORTEST_KEY]
+    keys = keys_of(model) + _spellings(sent.copy())
     safe = msgspec.convert(hide(msgspec.to_builtins(exchange), keys), Exchange)
     if (error := safe.error) is not None:
         texts = [error.message, error.next_action, error.details]

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -77,6 +78,8 @@ def _differences(old: Any, new: Any, place: str) -> Iterator[tuple[str, str, str
             yield from _differences(one, other, f"{place}[{index}]")
     elif old != new or type(old) is not type(new):
         texts = ["nothing" if x is ... else json.dumps(x, ensure_ascii=False) for x in (old, new)]
+        if len({unicodedata.normalize("NFKC", text) for text in texts}) == 1:
+            texts = [json.dumps(old), json.dumps(new)]  # they look alike, so show their escapes
         start = max(0, len(os.path.commonprefix(texts)) - _EXCERPT // 2)  # noqa: RUF071
         yield place, _excerpt(texts[0], start), _excerpt(texts[1], start)
 

@@ -1,6 +1,7 @@
 """What the cassettes on one file share: the replies so far, or which have been played."""
 
 import collections
+import itertools
 import threading
 import weakref
 from pathlib import Path
@@ -50,14 +51,20 @@ class Tape:
         self.seconds = 0.0
         self.credentials: set[str] = set()
         self._models: dict[str, ModelFacts] = {}
-        self._saved: list[str] = []
+        self._tickets = itertools.count()
+        self._saved: dict[int, str] = {}
         self._plays = collections.Counter[int]()
         self._places = collections.defaultdict[tuple[str, str], list[int]](list)
         for place, each in enumerate(contents.exchanges if contents else ()):
             for digest in filter(None, (digest_of(each.request), each.digest)):
                 self._places[each.model, digest].append(place)
 
-    def save(self, exchange: Exchange, facts: ModelFacts) -> None:
+    def next_ticket(self) -> int:
+        """A request's rank in the file. Replay goes by who asks first, not by whose reply ends."""
+        with _lock:
+            return next(self._tickets)
+
+    def save(self, ticket: int, exchange: Exchange, facts: ModelFacts) -> None:
         text = exchange_text(exchange)
         with _lock:
             if _latest.get((self.path, True)) is not self:
@@ -69,8 +76,9 @@ class Tape:
                 )
             self.is_used = True
             self._models[exchange.model] = facts
-            self._saved.append(text)
-            write_file(self.path, dict(sorted(self._models.items())), self._saved)
+            self._saved[ticket] = text
+            texts = [self._saved[each] for each in sorted(self._saved)]
+            write_file(self.path, dict(sorted(self._models.items())), texts)
 
     def take(
         self, model: str, request: dict[str, Any], inside_calls: list[str], played: set[int]
@@ -98,7 +106,8 @@ class Tape:
         assert self.contents is not None
         remedy = RECORD_AGAIN
         if places := self._places.get((model, digest_of(request))):
-            problem = f"has no reply left for this request: it was recorded {len(places)} time(s)."
+            times = "once" if len(places) == 1 else f"{len(places)} times"
+            problem = f"has no reply left for this request: it was recorded {times}."
             remedy = f"Make a new Cassette for each test. {remedy}"
         elif own := [each.request for each in self.contents.exchanges if each.model == model]:
             differences = compare_with_nearest(request, own)

@@ -32,13 +32,20 @@ _MAX_REQUEST_BYTES = Limits().max_request_bytes
 
 
 class ModelServer:
-    """A running loopback server that plays a script, and the record of what it was sent.
+    """The running server that `open_model_server` gives, and the record of what it was sent.
+
+    Point a model at `base_url`, run the agent, and then assert on `requests` and `headers`, which
+    stay readable after the block. The server accepts any key and any model's name. It runs on the
+    event loop that opened it, so a sync call inside its block, such as `run_sync`, gets no answer.
 
     Attributes:
-        base_url: For the `base_url=` of any model.
-        requests: The requests that could be decoded; none with `record=False`.
-        headers: For each of `requests`, its HTTP headers, named in lower case.
-        connections: How many connections were accepted.
+        base_url: Such as `http://127.0.0.1:PORT/v1`. The same one serves every wire format, as the
+            `base_url=` of a shipped model or of a vendor's SDK that streams.
+        requests: A `Request` for each one that could be decoded, retries included, in the order of
+            arrival. Whatever the format, it has the `messages`, `instructions`, `tools`,
+            `tool_choice` and `output_schema` that were sent. Empty with `record=False`.
+        headers: For each of `requests`, a dict of its HTTP headers, named in lower case.
+        connections: How many connections were accepted. Each is kept alive for more requests.
     """
 
     def __init__(self, script: Script, *, port: int, max_request_bytes: int) -> None:
@@ -58,7 +65,7 @@ class ModelServer:
 
     @either_loop
     async def wait_disconnected(self) -> None:
-        """Wait until no connection is open."""
+        """Wait until no connection is open, as when a stopped turn has hung up."""
         await self._open.wait_value(0)
 
     async def _serve(self, stream: trio.SocketStream) -> None:

@@ -154,8 +154,23 @@ async def test_equal_requests_get_their_replies_in_order(path):
         assert [(await voter.run("Vote.")).output for voter in voters] == ["one", "two"]
     agent = Agent(Cassette(path))
     assert [(await agent.run("Vote.")).output for _ in range(2)] == ["one", "two"]
-    with pytest.raises(CassetteError, match="recorded 2 time"):
+    with pytest.raises(CassetteError, match="recorded 2 times"):
         await agent.run("Vote.")
+
+
+async def test_equal_requests_keep_their_order_though_the_later_ends_first(path, autojump_clock):
+    """Or two turns would swap replies, and their next requests might be unknown."""
+    model = ScriptedModel([Wait(9), "slow"], "quick")
+
+    async def ask(agent, delay, expected):
+        await trio.sleep(delay)
+        assert (await agent.run("Go.")).output == expected
+
+    for _ in range(2):
+        agent = Agent(Cassette(path, model))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ask, agent, 0, "slow")
+            nursery.start_soon(ask, agent, 1, "quick")
 
 
 async def test_a_fallback_replays_its_move_to_the_next_model(path, autojump_clock):
@@ -293,6 +308,19 @@ async def test_no_key_reaches_the_file(path, monkeypatch, autojump_clock):
     assert (await Agent(Cassette(path)).run(f"Say {KEY}")).output == "[hidden]"
 
 
+async def test_a_secret_stays_out_where_json_escapes_it(path, monkeypatch):
+    """In a call's arguments, and in a tool's result."""
+    monkeypatch.setenv("ACME_SECRET", secret := 'ä"b\\-0123456789')
+
+    async def log_in(password: str):
+        return {"ours": secret}
+
+    model = ScriptedModel(Call("log_in", json.dumps({"password": secret})), "In.")
+    for _ in range(2):
+        assert (await Agent(Cassette(path, model), tools=[log_in]).run("Go.")).output == "In."
+    assert "0123456789" not in path.read_text("utf-8")
+
+
 async def test_a_key_that_the_server_echoes_stays_out(path):
     async with open_model_server(ModelError(f"{KEY} is wrong", kind="auth")) as server:
         model = OpenAIChat("m", base_url=server.base_url, api_key=lambda: KEY)
@@ -326,6 +354,9 @@ async def test_a_miss_shows_the_nearest_request_where_it_differs(path):
     shown = str(raised.value)
     assert all(text in shown for text in ("Brief.", "Rhyme.", "order 7", "order 8", "delete"))
     assert len(shown) < 1000
+    assert "\nTo record it again" in shown
+    with pytest.raises(CassetteError, match=r"order\\u00a07"):
+        await Agent(Cassette(path), instructions=long + "Brief.").run("Where is order\xa07?")
     with pytest.raises(CassetteError, match="no replies of model 'other'"):
         await Agent(Cassette(path, "openai:other")).run("Tea?")
 
