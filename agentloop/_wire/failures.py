@@ -93,8 +93,9 @@ _WORDING: dict[ModelErrorKind, str] = {
     r"|reached your specified API usage limits",
 }
 _REJECTED_REMEDY = "Simplify the schema, raise Retry(attempts=...), or use a stronger model."
-# xAI's 429 for exhausted credit has no code. Narrow, since other 429s also speak of quotas.
-_SPENT_WORDING = "used all available credits"
+# No code tells xAI's and Gemini's 429 for spent credit from a passing limit. Narrow, since those
+# also speak of quotas.
+_SPENT_WORDING = r"used all available credits|prepayment credits are depleted"
 
 
 @attrs.define
@@ -231,7 +232,7 @@ def _classify(status: int | None, codes: list[str], said: str) -> ModelErrorKind
         kind = _STATUSES.get(status, "bad_request" if 400 <= status < 500 else "server")
     if status == 413 and "ratelimitexceeded" in plain_codes:  # Groq's tokens per minute
         return "rate_limit"
-    if _SPENT_WORDING in said:
+    if re.search(_SPENT_WORDING, said):
         return "quota"
     if kind == "bad_request" or (kind == "server" and status in (None, 500)):
         for worded_kind, pattern in _WORDING.items():

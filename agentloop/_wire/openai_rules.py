@@ -16,6 +16,7 @@ FORMAT_BESIDE_TOOLS = re.compile(r"(^|[/:])((chat)?gpt-\d|o\d\b|grok-)")
 # From GPT-5.6 on, Chat Completions refuses tools unless reasoning is turned off.
 REASONS_ONLY_WITHOUT_TOOLS = re.compile(r"gpt-(5[.-]?[6-9]|[6-9])(?!\d)", re.IGNORECASE)
 THREE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+FOUR_EFFORTS = {"minimal": "low", "max": "xhigh"}
 
 _TOOL_SCHEMAS = SchemaRules(
     refused_at_root=COMBINATORS | {"enum", "const", "not", "$ref"},

@@ -45,6 +45,11 @@ async def test_reasoning_stays_with_its_route_on_a_gateway():
         (400, {"message": "You have reached your specified API usage limits."}, "quota"),
         (429, "Your team has used all available credits.", "quota"),
         (
+            429,
+            {"message": "Your prepayment credits are depleted.", "status": "RESOURCE_EXHAUSTED"},
+            "quota",
+        ),
+        (
             413,
             {"message": "Too large for this minute.", "code": "rate_limit_exceeded"},
             "rate_limit",

@@ -99,7 +99,19 @@ async def test_deepseek_stops_thinking_when_told_to_or_forced_to_call(options):
     assert request["reasoning"] == {"effort": "none"}
 
 
-async def test_ollama_gets_an_effort_that_it_knows():
-    """It has only low, medium and high."""
-    request = await request_to("chat", provider="ollama", reasoning_effort="xhigh")
-    assert request["reasoning_effort"] == "high"
+@pytest.mark.parametrize(
+    ("provider", "asked", "sent"),
+    [
+        ("ollama", "xhigh", "high"),
+        ("groq", "minimal", "low"),
+        ("groq", "max", "high"),
+        ("xai", "minimal", "low"),
+        ("xai", "xhigh", "xhigh"),
+        ("xai", "max", "xhigh"),
+        ("mistral", "max", "max"),
+    ],
+)
+async def test_a_provider_gets_the_nearest_effort_that_it_knows(provider, asked, sent):
+    options = {"provider": provider, "reasoning_effort": asked}
+    assert (await request_to("chat", **options))["reasoning_effort"] == sent
+    assert (await request_to("responses", **options))["reasoning"] == {"effort": sent}

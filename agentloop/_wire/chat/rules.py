@@ -7,7 +7,13 @@ from typing import Any, Literal
 import attrs
 
 from ..history_cache import ANY_ID
-from ..openai_rules import ANY_MODEL, FORMAT_BESIDE_TOOLS, REASONS_ONLY_WITHOUT_TOOLS, THREE_EFFORTS
+from ..openai_rules import (
+    ANY_MODEL,
+    FORMAT_BESIDE_TOOLS,
+    FOUR_EFFORTS,
+    REASONS_ONLY_WITHOUT_TOOLS,
+    THREE_EFFORTS,
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -67,7 +73,7 @@ DIALECTS = {
         reply_fields={"reasoning_content": ""},
     ),
     "google": Dialect(format_beside_tools=None, first_call_fields={"extra_content": _UNSIGNED}),
-    "groq": Dialect(response_format=None),
+    "groq": Dialect(response_format=None, efforts=THREE_EFFORTS),
     "mistral": Dialect(
         valid_id=re.compile(r"[A-Za-z0-9]{9}"),
         format_beside_tools=None,
@@ -77,5 +83,5 @@ DIALECTS = {
     ),
     "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
     "openrouter": Dialect(nests_effort=True),
-    "xai": Dialect(format_beside_tools=ANY_MODEL),
+    "xai": Dialect(format_beside_tools=ANY_MODEL, efforts=FOUR_EFFORTS),
 }

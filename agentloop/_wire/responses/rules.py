@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from ..openai_rules import ANY_MODEL, FORMAT_BESIDE_TOOLS, THREE_EFFORTS
+from ..openai_rules import ANY_MODEL, FORMAT_BESIDE_TOOLS, FOUR_EFFORTS, THREE_EFFORTS
 
 VALID_ID = re.compile(r".{1,64}")
 NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
@@ -51,7 +51,7 @@ DIALECTS = {
     "openai": _OPENAI,
     "azure": _OPENAI,
     "deepseek": Dialect(forces_while_thinking=False, wants_calls_last=True),
-    "groq": Dialect(can_encrypt=False, streams_format=False),
+    "groq": Dialect(can_encrypt=False, streams_format=False, efforts=THREE_EFFORTS),
     "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
-    "xai": Dialect(format_beside_tools=ANY_MODEL),
+    "xai": Dialect(format_beside_tools=ANY_MODEL, efforts=FOUR_EFFORTS),
 }
