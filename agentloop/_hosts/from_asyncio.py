@@ -44,7 +44,8 @@ class _Guest(Link):
         super().__init__(loop)
         self.users = 0
         self.has_ended = asyncio.Event()
-        self._is_ending = trio.Event()
+        self._is_ending = False
+        self._idle = trio.lowlevel.ParkingLot()
         self._thread: TrioThread | None = None
         if trio.lowlevel.in_trio_run():  # the program has a guest of its own
             self._thread = TrioThread(lambda: self.tell_asyncio(self._note_end))
@@ -68,11 +69,16 @@ class _Guest(Link):
         link_of_loop[loop] = self
 
     async def _serve(self) -> None:
-        while not self._is_ending.is_set():
+        while not self._is_ending:
             try:
-                await self._is_ending.wait()
+                await self._idle.park()
             except KeyboardInterrupt:  # Trio takes SIGINT if the host has no handler of its own
                 self.loop.call_soon(_interrupt)
+
+    def expect_answer(self) -> None:
+        # A guest with nothing to run waits on a thread, and waking it costs more than a quick tool.
+        # With its main task to run, it stays for one more pass of the host's loop.
+        self._idle.unpark()
 
     def _note_end(self, ending: Any = None) -> None:
         del link_of_loop[self.loop]
@@ -85,7 +91,8 @@ class _Guest(Link):
         if self.users:
             return
         if self._thread is None:
-            tell_trio(self.token, self._is_ending.set)
+            self._is_ending = True
+            tell_trio(self.token, self._idle.unpark)
         else:
             self._thread.end()
         try:

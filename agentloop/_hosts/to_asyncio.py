@@ -14,7 +14,7 @@ import trio
 
 from .._values.groups import bare_errors
 from .context import loop_keeper
-from .errands import tell_trio
+from .errands import is_here, tell_trio
 from .threads import in_own_thread
 
 T = TypeVar("T")
@@ -46,6 +46,9 @@ class Link:
             callback()
         else:
             self.loop.call_soon(callback, context=contextvars.Context())
+
+    def expect_answer(self) -> None:
+        """From Trio, as it begins to wait for an asyncio task that may end at once."""
 
 
 link_of_loop: dict[asyncio.AbstractEventLoop | None, Link] = {}
@@ -129,9 +132,10 @@ class Visit:
 
     @trio.lowlevel.enable_ki_protection  # or `_end` could wake a task that has moved on
     async def make(self) -> None:
-        # Later, or an eager task factory would begin the code inside this Trio task.
         start = functools.partial(self._start, contextvars.copy_context())
-        self.link.tell_asyncio(start, may_be_at_once=False)
+        # A task factory may be eager, and would then begin the code inside this Trio task.
+        self.link.tell_asyncio(start, may_be_at_once=self.link.loop.get_task_factory() is None)
+        self.link.expect_answer()
         await trio.lowlevel.wait_task_rescheduled(self._pass_cancellation_on)
 
     @trio.lowlevel.enable_ki_protection
@@ -171,6 +175,10 @@ class Visit:
             self.values.append(await self._awaitable)
         except BaseException as error:  # even an exit, which would otherwise end the loop
             self.errors.append(error)
+        if self._task is not None and is_here(self.link.token):
+            # Trio cannot run before this task is done, so it need not wait a pass for the callback.
+            self._task.remove_done_callback(self._end)
+            self._end(None)
 
     def _end(self, _: object) -> None:
         if inspect.iscoroutine(self._awaitable):

@@ -53,6 +53,7 @@ class Outbox:
         self._room = trio.lowlevel.ParkingLot()
         self._is_closed = False
         self._readers: dict[Callable[[], object], None] = {}  # what wakes each, while it waits
+        self._is_read_off_trio = False
         self._discarders = 0
         self._read_since_yield = 0
 
@@ -110,6 +111,10 @@ class Outbox:
 
     async def wait_for_room(self) -> None:
         """Not a checkpoint unless it waits."""
+        if self._is_read_off_trio and not self._room and not self.has_room():
+            # An asyncio reader often makes room within one pass of its loop. Parking at once would
+            # send a guest run to sleep on a thread, which costs far more than that pass.
+            await trio.lowlevel.checkpoint()
         while (lot := self.blocker()) is not None:
             await lot.park()
 
@@ -173,6 +178,7 @@ class Outbox:
 
     def take(self, wake: Callable[[], object]) -> Event | None:
         """`receive` for a reader that is not on Trio. After `None`, `wake` says to try again."""
+        self._is_read_off_trio = True
         if self._events:
             return self.pop()
         if self._is_closed:
