@@ -78,9 +78,8 @@ class Gate:
             self._held.append(event)
         return has_room
 
-    async def send(self, event: Event) -> None:
-        while not self.offer(event):
-            await (self._state.outbox.wait_for_room() if self._is_open else self._opened.wait())
+    async def wait_for_room(self) -> None:
+        await (self._state.outbox.wait_for_room() if self._is_open else self._opened.wait())
 
     async def beside_prompt_checks(
         self, ask: Callable[[], Awaitable[AssistantMessage]]

@@ -226,7 +226,9 @@ class ModelCall:
 
     async def _discard_shown_reply(self, delay: float, error: ErrorInfo) -> None:
         self._retries += 1
-        await self._sink.send(Retrying(attempt=self._retries, delay=delay, error=error))
+        event = Retrying(attempt=self._retries, delay=delay, error=error)
+        while not self._sink.offer(event):
+            await self._sink.wait_for_room()
         self._shown = None
 
 

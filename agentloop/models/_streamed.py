@@ -19,8 +19,8 @@ class DeltaSink(Protocol):
     def offer(self, event: Event) -> bool:
         """Set the event's `turn_id`, `step` and `seq` and send it, if there is room."""
 
-    async def send(self, event: Event) -> None:
-        """Send the event, waiting for room."""
+    async def wait_for_room(self) -> None:
+        """Wait until a refused event is worth offering again."""
 
 
 class StreamedReply(ReplyBuffer):
@@ -71,8 +71,8 @@ class StreamedReply(ReplyBuffer):
         """Like `flush`, but a checkpoint only if it has to wait."""
         while not self.flush_nowait():
             assert self._sink is not None
-            self._next += 1
-            await self._sink.send(self.unsent[self._next - 1])
+            # The delta stays in `unsent`, in case this is cancelled or another task flushes too.
+            await self._sink.wait_for_room()
 
 
 def as_streamed(reply: Reply) -> StreamedReply:

@@ -31,16 +31,20 @@ class Relay:
         self.is_ending = False
         self._reply = reply
         self._ids: dict[str, str] = {}
+        self._taken: Event | None = None
+        self._has_waited = False
 
     def offer(self, event: Event) -> bool:
-        if self.is_ending:
+        """Takes a delta at once, but admits it only after a wait, to keep the pace of a replay."""
+        if event is not self._taken:
+            self._taken, self._has_waited = event, False
             self.add(_as_delta(event))
-        return self.is_ending
+        return self._has_waited or self.is_ending
 
-    async def send(self, event: Event) -> None:
-        self.add(_as_delta(event))
+    async def wait_for_room(self) -> None:
         await self._reply.send_unsent()
         await self._reply.flush()  # the consumer gets at least the chance to act that replay gives
+        self._has_waited = True
 
     def add(self, delta: Delta) -> None:
         self.deltas.append(delta)
