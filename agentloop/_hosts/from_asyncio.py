@@ -222,7 +222,10 @@ class AsyncioBlock:
         try:
             await settled.wait()
         except asyncio.CancelledError as error:
-            await self._exit(error)
+            try:
+                await self._exit(error)
+            finally:
+                values.clear()  # or the turn stays in a cycle with this block
             raise
         if not values:
             await self._exit(None)  # which raises what kept it from being entered

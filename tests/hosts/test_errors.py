@@ -12,7 +12,7 @@ from agentloop import (
     ModelError,
 )
 from agentloop.testing import ScriptedModel
-from tests.hosts.support import Job, calling, hosts
+from tests.hosts.support import Job, calling, hosts, ticks
 
 
 def test_errors_arrive_bare():
@@ -148,3 +148,30 @@ def test_a_callback_on_the_wrong_loop_names_the_remedy(run, place):
         assert f'runs_on="{needed}"' in note
 
     run(main)
+
+
+@pytest.mark.parametrize("passes", range(1, 6))
+def test_a_block_cancelled_on_the_way_in_frees_its_deps(passes):
+    """With no help from the cycle collector."""
+
+    class Deps:
+        pass
+
+    async def enter(deps):
+        async with Agent(ScriptedModel("hi", record=False)).open_turn("go", deps=deps):
+            await asyncio.Event().wait()
+
+    async def main():
+        deps = Deps()
+        kept, task = weakref.ref(deps), asyncio.create_task(enter(deps))
+        await ticks(passes)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        return kept
+
+    gc.disable()
+    try:
+        assert asyncio.run(main())() is None
+    finally:
+        gc.enable()
