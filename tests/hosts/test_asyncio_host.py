@@ -296,3 +296,40 @@ def test_an_eager_task_factory():
             assert statuses(await turn.wait()) == ["interrupted"]
 
     asyncio.run(main())
+
+
+class Bursting:
+    name = "bursting"
+
+    async def respond(self, request, reply):
+        for _ in range(6400):
+            reply.add_text("word ")
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [lambda: ScriptedModel(*[Call("quick")] * 100, "done"), Bursting],
+    ids=["quick tools", "a burst of deltas"],
+)
+def test_trio_does_not_sleep_on_a_thread_while_asyncio_is_about_to_answer(make_model):
+    """Each wake-up from a thread costs more than a quick tool, or a bufferful of events."""
+
+    class Counting(asyncio.SelectorEventLoop):
+        wakings = 0
+
+        def call_soon_threadsafe(self, *args, **options):
+            Counting.wakings += 1
+            return super().call_soon_threadsafe(*args, **options)
+
+    async def quick() -> str:
+        return "ok"
+
+    async def main():
+        agent = Agent(make_model(), tools=[quick], limits=Limits(max_steps=101))
+        async with agent.open_turn("go") as turn:
+            assert len([event async for event in turn]) > 400
+        assert turn.result.status == "completed"
+
+    with asyncio.Runner(loop_factory=Counting) as runner:
+        runner.run(main())
+    assert Counting.wakings < 25
