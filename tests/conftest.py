@@ -1,5 +1,6 @@
-"""Keeps every test away from the developer's keys, proxies and network."""
+"""Shared fixtures. They keep every test away from the developer's keys, proxies and network."""
 
+import gc
 import ipaddress
 import os
 import socket
@@ -110,3 +111,11 @@ def _fail_on_refused_traffic(loopback_guard):
     yield
     refused, loopback_guard.refused = loopback_guard.refused, []
     assert not refused, f"The test tried to reach {refused}."
+
+
+@pytest.fixture
+def no_cycle_collector():
+    """For a test that something is freed as soon as it is dropped."""
+    gc.disable()
+    yield
+    gc.enable()

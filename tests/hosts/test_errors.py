@@ -1,7 +1,6 @@
 """Errors cross between the loops bare, keep nothing alive, and name the remedy."""
 
 import asyncio
-import gc
 import weakref
 
 import pytest
@@ -106,7 +105,7 @@ def test_an_error_crosses_as_the_same_object(caller):
 
 
 @callers
-def test_a_failed_turn_frees_its_deps_without_the_collector(caller):
+def test_a_failed_turn_frees_its_deps_without_the_collector(caller, no_cycle_collector):
     """No crossing ties the error into a cycle with the caller's arguments."""
 
     async def fail(request):
@@ -115,12 +114,8 @@ def test_a_failed_turn_frees_its_deps_without_the_collector(caller):
     deps, caught = [Deps()], []
     kept = weakref.ref(deps[0])
     agent = Agent(ScriptedModel(fail, record=False), hooks=[Passing()], deps_type=Deps)
-    gc.disable()
-    try:
-        caller(agent, deps, lambda error: caught.append(type(error)))
-        assert caught == [KeyError] and kept() is None
-    finally:
-        gc.enable()
+    caller(agent, deps, lambda error: caught.append(type(error)))
+    assert caught == [KeyError] and kept() is None
 
 
 @hosts
@@ -151,12 +146,7 @@ def test_a_callback_on_the_wrong_loop_names_the_remedy(run, place):
 
 
 @pytest.mark.parametrize("passes", range(1, 6))
-def test_a_block_cancelled_on_the_way_in_frees_its_deps(passes):
-    """With no help from the cycle collector."""
-
-    class Deps:
-        pass
-
+def test_a_block_cancelled_on_the_way_in_frees_its_deps(passes, no_cycle_collector):
     async def enter(deps):
         async with Agent(ScriptedModel("hi", record=False)).open_turn("go", deps=deps):
             await asyncio.Event().wait()
@@ -170,8 +160,4 @@ def test_a_block_cancelled_on_the_way_in_frees_its_deps(passes):
         assert task.cancelled()
         return kept
 
-    gc.disable()
-    try:
-        assert asyncio.run(main())() is None
-    finally:
-        gc.enable()
+    assert asyncio.run(main())() is None

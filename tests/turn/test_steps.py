@@ -2,7 +2,6 @@
 
 import asyncio
 import datetime
-import gc
 import weakref
 
 import attrs
@@ -289,7 +288,7 @@ async def test_asyncio_cancellation_in_a_thread_is_only_that_tools_failure():
     assert statuses(await agent_calling(bridge).run("go")) == ["error"]
 
 
-async def test_a_turn_is_freed_without_the_cycle_collector():
+async def test_a_turn_is_freed_without_the_cycle_collector(no_cycle_collector):
     """Even when a sync tool raised."""
 
     class Deps:
@@ -300,14 +299,10 @@ async def test_a_turn_is_freed_without_the_cycle_collector():
 
     deps = Deps()
     alive = weakref.ref(deps)
-    gc.disable()
-    try:
-        await agent_calling(refuse).run("go", deps=deps)
-        del deps
-        await trio.testing.wait_all_tasks_blocked(0.01)
-        assert alive() is None
-    finally:
-        gc.enable()
+    await agent_calling(refuse).run("go", deps=deps)
+    del deps
+    await trio.testing.wait_all_tasks_blocked(0.01)
+    assert alive() is None
 
 
 async def test_ordinary_values_pass_both_ways():
