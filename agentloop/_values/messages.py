@@ -279,12 +279,18 @@ class ToolResultMessage:
 
     Attributes:
         status: `"interrupted"` began and may have had effects; `"not_run"` never began.
+        subagent_calls: If the caller approved calls inside its sub-agent, a record of them: one
+            reply that holds them, by their ids in `pending`, then their results. No model is
+            sent it.
     """
 
     call_id: str
     name: str
     content: tuple[Content, ...] = attrs.field(converter=as_content)
     status: ResultStatus = attrs.field(default="ok", kw_only=True, validator=_one_of(ResultStatus))
+    subagent_calls: "tuple[Message, ...] | None" = attrs.field(
+        default=None, kw_only=True, repr=False
+    )
 
     @property
     def text(self) -> str:

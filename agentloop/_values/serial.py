@@ -52,6 +52,7 @@ _EVENTS: dict[str, type] = {
     "subagent": events.SubagentEvent,
     "turn_finished": events.TurnFinished,
 }
+_HISTORIES = ("subagent_history", "subagent_calls")
 _TAGS = {cls: tag for table in (_PARTS, _MESSAGES, _EVENTS) for tag, cls in table.items()}
 _FIELDS = {
     cls: [(field.name, field.alias, field.default is None) for field in attrs.fields(cls)]
@@ -71,7 +72,7 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
             item = [_to_plain(part, _PARTS) for part in item]
         elif name == "event":
             item = _to_plain(item, _EVENTS)
-        elif name == "subagent_history" and item is not None:
+        elif name in _HISTORIES and item is not None:
             item = [_to_plain(message, _MESSAGES) for message in item]
         elif name == "usage":
             item = _plain_usage(item)
@@ -106,7 +107,7 @@ def _from_plain(plain: Any, allowed: Mapping[str, type]) -> Any:
                 values[name] = tuple(_from_plain(part, _PARTS) for part in parts)
             elif name == "event":
                 values[name] = _from_plain(plain[name], _EVENTS)
-            elif name == "subagent_history":
+            elif name in _HISTORIES:
                 inner = msgspec.convert(plain[name], list)
                 values[name] = tuple(_from_plain(message, _MESSAGES) for message in inner)
             else:
