@@ -9,7 +9,7 @@ from typing import Any, Literal
 import trio
 
 from .._hosts.crossings import either_loop, resolve
-from .._turn.family import enclosing_calls, fail_outermost
+from .._turn.family import current_parent, enclosing_calls, fail_outermost
 from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
 from .._values.groups import lone_errors, without_cancelled
 from .._values.messages import AssistantMessage
@@ -20,7 +20,6 @@ from ..models._prices import Price
 from ..models._protocol import Model, Reply
 from ..models._providers import resolve_model
 from ..models._retry import Retry
-from ..models._secrets import hide
 from ..models._streamed import StreamedReply, as_streamed
 from ._cassette_file import (
     RECORD_AGAIN,
@@ -31,9 +30,9 @@ from ._cassette_file import (
     cassette_error,
     read_file,
 )
-from ._cassette_keys import keys_of, without_keys
+from ._cassette_keys import keys_of, request_without, without_keys
 from ._cassette_replies import Relay, as_error, as_failure, plain_usage
-from ._cassette_requests import plain_message, plain_request
+from ._cassette_requests import mark_of, plain_message, plain_request
 from ._cassette_tape import tape_for
 
 # Seconds to wait for a recorded stop, beyond what the recording took.
@@ -43,9 +42,9 @@ _STOP_MARGIN = 5
 class Cassette:
     """A model that records `model`'s replies once, and then replays them with no key or network.
 
-    Each reply is found by its request, so turns may come in any order. Equal requests get their
-    replies in the order that they were made. One that was not recorded raises `CassetteError`,
-    which fails the outermost turn if a sub-agent made it.
+    Each reply is found by its request, so turns may come in any order. Equal requests are told
+    apart by their turns' deps, and then by order. One that was not recorded raises
+    `CassetteError`, which fails the outermost turn if a sub-agent made it.
 
     Args:
         path: The file, which is JSON. It and its folder are made as needed.
@@ -104,10 +103,10 @@ class Cassette:
             raise
 
     async def _replay(self, request: Request, reply: StreamedReply) -> None:
-        asked, inside = plain_request(request), enclosing_calls()
-        if (exchange := self._tape.take(self.name, asked, inside, self._played)) is None:
-            asked = hide(asked, keys_of(self._model))
-            exchange = self._tape.take(self.name, asked, inside, self._played)
+        asked, inside, deps = plain_request(request), enclosing_calls(), _deps_mark()
+        if (exchange := self._tape.take(self.name, asked, inside, deps, self._played)) is None:
+            asked = request_without(asked, keys_of(self._model))
+            exchange = self._tape.take(self.name, asked, inside, deps, self._played)
         if exchange is None:
             await trio.lowlevel.checkpoint()  # a request that is being stopped needs no reply
             if not os.path.exists(self._path):  # noqa: ASYNC240
@@ -138,6 +137,7 @@ class Cassette:
     async def _record(self, request: Request, reply: StreamedReply) -> None:
         assert self._model is not None
         relay, started, ticket = Relay(reply), trio.current_time(), self._tape.next_ticket()
+        deps = _deps_mark()
         earlier = (each for each in request.messages if isinstance(each, AssistantMessage))
         own = StreamedReply(
             max_bytes=request.limits.max_response_bytes,
@@ -157,6 +157,7 @@ class Cassette:
             exchange = Exchange(self.name, plain_request(request), plain, relay.deltas)
             exchange.usage, exchange.inside_calls = plain_usage(own), enclosing_calls()
             exchange.response_id, exchange.response_model = own.response_id, own.response_model
+            exchange.deps = deps
             relay.end(exchange)
             if _lacks_credentials(self._model, error):
                 return  # or the next run, with the key set, would replay the complaint
@@ -204,6 +205,13 @@ class Cassette:
 def rewound(cassette: Cassette) -> Cassette:
     """A cassette that replays the same file from its beginning."""
     return Cassette(cassette._path, cassette._model, mode="replay")  # noqa: SLF001
+
+
+def _deps_mark() -> str | None:
+    """What tells the asking turn from others that ask the same: its deps and its ancestors'."""
+    link = current_parent()
+    deps = [turn.deps for turn in (link.lineage() if link else ()) if turn.deps is not None]
+    return mark_of(deps) if deps else None
 
 
 def _lacks_credentials(model: Model | None, error: BaseException | None) -> bool:

@@ -95,6 +95,7 @@ class Exchange(_Stored):
         stopped_after: If the caller stopped it, the seconds that models had taken by then.
         inside_calls: For a sub-agent, the ids of the calls that it ran in.
         digest: Finds a request that had a key taken out of it.
+        deps: A short digest of the turn's deps, which chooses among equal requests.
     """
 
     model: str
@@ -108,6 +109,7 @@ class Exchange(_Stored):
     stopped_after: int | None = None
     inside_calls: list[str] = []
     digest: str | None = None
+    deps: str | None = None
 
     def read_reply(self) -> tuple[AssistantMessage, Usage]:
         dump = {"version": 1, "messages": [{**self.reply, "type": "assistant"}]}

@@ -3,21 +3,25 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import msgspec
 
 from ..models._http_model import HTTPModel
 from ..models._protocol import Model
 from ..models._secrets import hide
+from ..toolkit._launch import CREDENTIAL_VARIABLE
 from ._cassette_file import Exchange
 from ._cassette_replies import whole_deltas
 from ._cassette_requests import digest_of
 
-_SECRET_VARIABLE = re.compile(r"(API_KEY|ACCESS_KEY|_TOKEN|_TOKEN_BEDROCK|_SECRET)$")
 _SECRET_HEADER = re.compile(r"key|auth|token|secret|cookie", re.IGNORECASE)
 # A shorter key is taken for a placeholder, such as "none", which a reply may use as a word.
 _SHORTEST_KEY = 12
+# A shorter start of a key may end a piece by chance.
+_TELLING_START = 4
+_LABELS = ("type", "id", "call_id", "name", "status", "origin", "finish_reason")
 
 
 def keys_of(model: Model | None, *, shortest: int = _SHORTEST_KEY) -> list[str]:
@@ -27,7 +31,7 @@ def keys_of(model: Model | None, *, shortest: int = _SHORTEST_KEY) -> list[str]:
         getattr(model, "api_key", None),
         *(value.split(" ")[-1] for name, value in headers.items() if _SECRET_HEADER.search(name)),
     ]
-    others = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    others = [value for name, value in os.environ.items() if CREDENTIAL_VARIABLE.search(name)]
     return _spellings(found, shortest) + _spellings(others)
 
 
@@ -45,14 +49,79 @@ def without_keys(exchange: Exchange, model: Model | None, sent: set[str]) -> Exc
     """`sent` has the credentials known only from a request, such as a key function's."""
     # A copy, as a model in another thread may add to it.
     keys = keys_of(model) + _spellings(sent.copy())
-    safe = msgspec.convert(hide(msgspec.to_builtins(exchange), keys), Exchange)
+    plain = msgspec.to_builtins(exchange)
+    plain["reply"] = _hide_split(plain["reply"], keys)
+    plain["error"] = _hide_split(plain.get("error"), keys)
+    plain["request"] = request_without(plain["request"], keys)
+    safe = msgspec.convert(_map_text(plain, lambda text: hide(text, keys), names=True), Exchange)
     if (error := safe.error) is not None:
         texts = [error.message, error.next_action, error.details]
         error.message, error.next_action, error.details = hide(texts, keys_of(model, shortest=1))
     if safe.request != exchange.request:
         safe.digest = digest_of(exchange.request)
-    pieces = (x if isinstance(x, str) else getattr(x, "text", "") for x in exchange.deltas)
+    pieces = [x if isinstance(x, str) else getattr(x, "text", "") for x in exchange.deltas]
     streamed = "".join(pieces)
-    if safe.reply != exchange.reply or hide(streamed, keys) != streamed:
+    is_streamed = hide(streamed, keys) != streamed or _hide_split(pieces, keys) != pieces
+    if safe.reply != exchange.reply or is_streamed:
         safe.deltas = list(whole_deltas(safe.read_reply()[0]))  # or they would spell the key out
     return safe
+
+
+def request_without(request: dict[str, Any], keys: list[str]) -> Any:
+    if messages := request.get("messages"):
+        request = {**request, "messages": [_hide_split(each, keys) for each in messages]}
+    return _map_text(request, lambda text: hide(text, keys), names=True)
+
+
+def _map_text(value: Any, change: Callable[[str], str], *, names: bool) -> Any:
+    """A copy of plain data with its strings changed; the names and labels too, if `names`."""
+    if isinstance(value, dict):
+        return {
+            change(name) if names else name: (
+                item if name in _LABELS and not names else _map_text(item, change, names=names)
+            )
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_map_text(item, change, names=names) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _hide_split(value: Any, keys: list[str]) -> Any:
+    """Hide each key that some of the strings in `value`, or in the JSON that they hold, spell."""
+    pieces: list[str] = []
+
+    def collect(text: str) -> str:
+        pieces.extend(text.split('"'))
+        return text
+
+    _map_text(value, collect, names=False)
+    # From the end, so that a piece's other places stay where they are.
+    for index, start, stop in sorted({x for key in keys for x in _spans(key, pieces)})[::-1]:
+        pieces[index] = f"{pieces[index][:start]}[hidden]{pieces[index][stop:]}"
+    rest = iter(pieces)
+    return _map_text(value, lambda x: '"'.join(next(rest) for _ in x.split('"')), names=False)
+
+
+def _spans(key: str, pieces: list[str]) -> set[tuple[int, int, int]]:
+    """The piece, start and stop of each bit of a key that ends one piece and goes on in others."""
+    found: set[tuple[int, int, int]] = set()
+    begun: dict[int, set[tuple[int, int, int]]] = {}  # by how much of the key they spell
+    for index, piece in enumerate(pieces):
+        reached = []
+        for size, spans in begun.items() if piece else ():
+            if piece.startswith(key[size:]):
+                found |= {*spans, (index, 0, len(key) - size)}
+            elif key.startswith(piece, size):
+                reached.append((size + len(piece), {*spans, (index, 0, len(piece))}))
+        start = max(0, len(piece) - len(key) + 1)
+        while (start := piece.find(key[0], start)) >= 0:
+            if key.startswith(piece[start:]):
+                reached.append((len(piece) - start, {(index, start, len(piece))}))
+            start += 1
+        for size, spans in reached:
+            if size < _TELLING_START:
+                begun[size] = spans
+            else:
+                begun.setdefault(size, set()).update(spans)
+    return found

@@ -9,6 +9,8 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
+
 from .._values.json import dumps
 from .._values.messages import Message
 from .._values.serial import dump_messages
@@ -51,6 +53,20 @@ def plain_request(request: Request) -> dict[str, Any]:
 
 def digest_of(request: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def mark_of(deps: object) -> str | None:
+    """A digest of the plain data in `deps`, too short to give away a secret among it."""
+
+    def plain(value: object) -> object:
+        fields = getattr(value, "__dict__", {})
+        return {name: x for name, x in fields.items() if isinstance(x, str | int)}
+
+    try:
+        data = msgspec.json.encode(deps, enc_hook=plain, order="deterministic")
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return hashlib.sha256(data).hexdigest()[:6]
 
 
 def compare_with_nearest(request: dict[str, Any], recorded: Iterable[dict[str, Any]]) -> str:

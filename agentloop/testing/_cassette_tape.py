@@ -81,17 +81,23 @@ class Tape:
             write_file(self.path, dict(sorted(self._models.items())), texts)
 
     def take(
-        self, model: str, request: dict[str, Any], inside_calls: list[str], played: set[int]
+        self,
+        model: str,
+        request: dict[str, Any],
+        inside_calls: list[str],
+        deps: str | None,
+        played: set[int],
     ) -> Exchange | None:
         """The next reply to this request, if any, besides those that the caller has `played`."""
         assert self.contents is not None
         exchanges = self.contents.exchanges
         places = self._places.get((model, digest_of(request)), ())
 
-        def rank(place: int) -> tuple[bool, int]:
+        def rank(place: int) -> tuple[bool, bool, int]:
             # Sub-agents that ask the same must each get their own reply, or their parent's next
             # request would hold their results in another order.
-            return exchanges[place].inside_calls != inside_calls, self._plays[place]
+            each = exchanges[place]
+            return each.inside_calls != inside_calls, each.deps != deps, self._plays[place]
 
         with _lock:
             self.is_used = True

@@ -16,7 +16,7 @@ from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.json import mend_surrogates
 from .._values.limits import require_count, require_seconds
-from ._launch import StrPath, launch
+from ._launch import CREDENTIAL_VARIABLE, StrPath, launch
 from ._output import HeadAndTail, Lines
 from ._process_group import Process, end_group, wait_for_leader
 
@@ -67,7 +67,7 @@ async def run_command(
         argv: The program and its arguments.
         ctx: If given, each line is emitted as a custom event named "stdout" or "stderr".
         cwd: The folder to run in.
-        env: The whole environment. By default, this process's.
+        env: The whole environment. By default, this process's without its credentials.
         stdin: The whole input. By default, none.
         timeout: Seconds until the group is ended, time blocked in `emit` included.
         max_output_bytes: What is kept of each of stdout and stderr.
@@ -89,6 +89,8 @@ async def run_command(
         raise ConfigError(
             f"ctx cannot be a {type(ctx).__name__}.", next_action="Pass the tool's ToolContext."
         )
+    if env is None:
+        env = {k: v for k, v in os.environ.items() if not CREDENTIAL_VARIABLE.search(k)}
     data = _encode_input(stdin)
     deadline = trio.current_time() + (timeout or math.inf)
     process = await in_own_thread(lambda: launch(argv, cwd, env, feed=bool(data), setting="argv"))

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +10,11 @@ from .._values.errors import ConfigError
 from ._process_group import Process
 
 StrPath = str | os.PathLike[str]
+CREDENTIAL_VARIABLE = re.compile(
+    r"(API_KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|_TOKEN|_SECRET|PASSWORD)$"
+    r"|^AWS_(ACCESS_KEY_ID$|BEARER_TOKEN_)",
+    re.IGNORECASE,
+)
 
 
 def launch(

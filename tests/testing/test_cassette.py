@@ -453,3 +453,46 @@ def test_bad_arguments_name_the_remedy(path):
     ):
         with pytest.raises(ConfigError, match=remedy):
             make()
+
+
+SPLIT = "q7Zp-0123wxyz-456789-Jv"
+HEAD, MIDDLE, TAIL = SPLIT[:8], SPLIT[8:15], SPLIT[15:]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        [f"It is {HEAD}", ReasoningPart("Hm."), MIDDLE + TAIL],
+        [ReasoningPart(HEAD), MIDDLE, ReasoningPart(f"{TAIL} it is")],
+        [HEAD + MIDDLE, Call("keep", {"a": TAIL})],
+        [Call("keep", {"a": HEAD, "b": MIDDLE}), Call("keep", {"a": TAIL})],
+        [HEAD, ReasoningPart("Hm."), MIDDLE + TAIL, ModelError("No.", kind="bad_request")],
+        ModelError("No.", kind="bad_request", details={"keys": {SPLIT: "revoked"}}),
+    ],
+)
+async def test_no_piece_of_a_split_key_is_kept(reply, tmp_path, monkeypatch):
+    """And the file still plays, where the key is not set."""
+
+    async def keep(a: str, b: str = "") -> None:
+        pass
+
+    async def play(model):
+        with contextlib.suppress(ModelError):
+            await Agent(Cassette(tmp_path / "c.json", model), tools=[keep]).run("go")
+
+    monkeypatch.setenv("SHOP_API_KEY", SPLIT)
+    await play(ScriptedModel(reply, "Done."))
+    text = (tmp_path / "c.json").read_text()
+    assert [each for each in (HEAD, MIDDLE, TAIL) if each in text] == []
+    monkeypatch.delenv("SHOP_API_KEY")
+    await play(None)
+
+
+async def test_turns_with_one_prompt_keep_their_own_replies(tmp_path):
+    """Their deps tell them apart, whichever asks first."""
+
+    async def play(model, users):
+        agent = Agent(Cassette(tmp_path / "c.json", model))
+        return {user: (await agent.run("Hi", deps={"user": user})).output for user in users}
+
+    assert await play(ScriptedModel("1", "2", "3"), "abc") == await play(None, "cab")

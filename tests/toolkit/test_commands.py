@@ -157,3 +157,21 @@ async def test_a_stopped_child_may_write_while_it_cleans_up(tmp_path):
     with trio.CancelScope() as scope:
         await run_command(["/bin/sh", "-c", script], ctx=Listener(stop), cwd=tmp_path, grace=5)
     assert (tmp_path / "done").exists()
+
+
+async def test_credentials_are_not_inherited(monkeypatch):
+    """Names that only look alike are, and `env=` is given as it is."""
+    secret = {
+        "a_api_key",
+        "AWS_ACCESS_KEY_ID",
+        "AWS_BEARER_TOKEN_BEDROCK",
+        "GH_TOKEN",
+        "PGPASSWORD",
+    }
+    secret |= {"S3_ACCESS_KEY", "SECRET_KEY", "SSH_PRIVATE_KEY", "Shop_Secret"}
+    plain = {"AWS_REGION", "MAX_TOKENS", "PASSWORD_FILE"}
+    for name in secret | plain:
+        monkeypatch.setenv(name, "x")
+    argv = [sys.executable, "-c", "import os; print(*os.environ)"]
+    assert set((await run_command(argv)).stdout.split()) & (secret | plain) == plain
+    assert "GH_TOKEN" in (await run_command(argv, env={"GH_TOKEN": "x"})).stdout
