@@ -5,8 +5,6 @@ import codecs
 import contextlib
 import functools
 import io
-import json
-import logging
 import os
 import re
 import sys
@@ -19,10 +17,10 @@ from typing import Annotated
 
 import msgspec
 import trio
-from bs4 import UnicodeDammit
 
 from agentloop import AgentloopError, ToolContext, ToolError
 from agentloop.models import Model, make_model
+from agentloop.toolkit import decode_text
 
 MAX_FILE_BYTES = 8 * 2**20
 MAX_PAGE_CHARS = 30_000
@@ -36,8 +34,6 @@ FLAGS = {
 }
 # What --encoding named. As a context variable it reaches every tool, whose deps are only a folder.
 ENCODING: ContextVar[str | None] = ContextVar("ENCODING", default=None)
-# bs4 would warn of each empty file that a search passes over.
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
@@ -62,28 +58,18 @@ def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> TextFile:
     with path.open("rb") as file:
         data = file.read(max_bytes)
         whole = not file.read(1)
-    named, unicode = ENCODING.get(), json.detect_encoding(data)
+    named = ENCODING.get()
+    read = decode_text(data, named, guess=not named)
     if not whole:  # With half a character at the end, the file would not fit its own encoding.
-        cut = codecs.getincrementaldecoder(named or unicode)("ignore")
-        with contextlib.suppress(UnicodeError):  # "utf-16" raises this if there is no BOM.
-            cut.decode(data)
-        data = data.removesuffix(cut.getstate()[0])
-    read = UnicodeDammit(data, user_encodings=[named] if named else [unicode, "cp1252"])
-    text, encoding = (
-        read.unicode_markup or "",
-        codecs.lookup(read.original_encoding or unicode).name,
-    )
-    # bs4 makes something of any bytes, so refuse what it read in an encoding of its own choosing.
-    marked = read.detector.sniffed_encoding
-    asked = [marked] if marked else read.detector.user_encodings
-    fits = encoding in [codecs.lookup(each).name for each in asked]
-    is_damaged = text and (read.contains_replacement_characters or not fits)
-    if is_damaged or "\0" in text or text.startswith("%PDF-"):
+        starts = (decode_text(data[: len(data) - cut], named, guess=False) for cut in range(4))
+        read = next((each for each in starts if each.encoding), read)
+    text, encoding = read.text, read.encoding
+    if encoding is None or "\0" in text or text.startswith("%PDF-"):
         problem = f"not in {named}" if named else "in an unknown encoding"
         raise ToolError(f"{path.name} is binary, or {problem}. Save it as UTF-8 text.")
     if guessed := not named and encoding == "cp1252":
         note_guess(path, encoding)
-    return TextFile(text, encoding, data.removesuffix(read.markup), whole, guessed)
+    return TextFile(text, encoding, read.bom, whole, guessed)
 
 
 @functools.lru_cache(maxsize=4096)  # Every search reads the file again; the user is told once.

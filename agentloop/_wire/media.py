@@ -3,6 +3,7 @@
 import base64
 import mimetypes
 
+from .._values.log import logger
 from .._values.messages import Content, FilePart, ImagePart
 from .._values.text import decode_text
 
@@ -19,8 +20,14 @@ def file_as_text(part: Content) -> str | None:
     """A text file's contents. Sent as a file, anything but a PDF is usually refused."""
     if not (isinstance(part, FilePart) and is_text_file(part)):
         return None
-    text = decode_text(part.data, part.charset).unicode_markup if part.data else ""
-    return f"[File: {part.name or part.media_type}]\n{text}"
+    name, read = part.name or part.media_type, decode_text(part.data, part.charset)
+    remedy = "Save it as UTF-8, or give its FilePart the right charset=."
+    if read.encoding is None or "\0" in read.text:
+        logger.warning("The file %r is not text in a known encoding. %s", name, remedy)
+        return f"[File: {name}. Its encoding is unknown, so this text is damaged.]\n{read.text}"
+    if read.encoding == "cp1252" and "1252" not in (part.charset or ""):
+        logger.warning("The file %r is not UTF-8, so it was read as Windows-1252. %s", name, remedy)
+    return f"[File: {name}]\n{read.text}"
 
 
 def is_image(part: ImagePart | FilePart) -> bool:

@@ -30,8 +30,9 @@ from ._prompting import InterruptedLineError, Prompter
 def run(options: argparse.Namespace) -> int:
     with reserve_stdout(shows_events=True) as out:
         agent = choose_agent(options.target, options)
-        chat = _Chat(out, Prompter(options.encoding, options.history_file))
-        servers = choose_servers(options)
+        prompter = Prompter(options.encoding, options.history_file)
+        chat = _Chat(out, prompter)
+        servers = choose_servers(options, can_ask=prompter.is_terminal)
         return run_main(options.runs_on, host, agent, servers, chat.work, chat.absorb_signal)
 
 

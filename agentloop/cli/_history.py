@@ -23,6 +23,7 @@ from .._values.messages import (
 )
 from .._values.serial import dump_messages
 from ..store import Store, StoredMessage, open_store
+from ._input import decode_argument
 from ._text import printable, printable_json
 
 _Row = TypeVar("_Row")
@@ -30,6 +31,8 @@ _MAX_POSITION_DIGITS = 18  # fits a database's 64-bit integer
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.conversation is not None:
+        options.conversation = decode_argument(options.conversation)
     if options.json and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale
     trio.run(_print_history, options)

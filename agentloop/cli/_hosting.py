@@ -17,6 +17,7 @@ from .._turn.agent import Agent
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.log import logger
+from ._input import decode_argument
 from ._loading import load_agent, require_no_deps
 from ._mcp_config import ServerEntry, read_mcp_config
 from ._mcp_servers import open_servers
@@ -83,13 +84,15 @@ def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, 
             next_action="Name one as module:agent, or pass --model PROVIDER:NAME.",
         )
     if options.instructions is not None:
-        agent = agent.replace(instructions=options.instructions)
+        agent = agent.replace(instructions=decode_argument(options.instructions, options.encoding))
     return agent
 
 
-def choose_servers(options: argparse.Namespace) -> list[ServerEntry]:
+def choose_servers(options: argparse.Namespace, *, can_ask: bool = False) -> list[ServerEntry]:
     return [
-        entry for path in options.mcp_config for entry in read_mcp_config(path, options.encoding)
+        entry
+        for path in options.mcp_config
+        for entry in read_mcp_config(path, options.encoding, can_ask=can_ask)
     ]
 
 

@@ -2,24 +2,19 @@
 
 import codecs
 import contextlib
-import logging
 import os
 import re
 import sys
-from json import detect_encoding
 
 import trio
 
 from .._values.errors import ConfigError, format_size
-from .._values.text import decode_text
+from .._values.text import decode_text, split_mark
 from ._narration import note
 
 MAX_PROMPT_BYTES = 16 * 2**20
 _TERMINAL_LINE_BYTES = 4095  # Linux drops what is typed past this
 _QUIET_SECONDS = 0.2
-
-# bs4 warns of empty input, and `_decode` reports any real damage itself.
-logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def _not_text(what: str, named: str | None) -> ConfigError:
@@ -31,20 +26,21 @@ def _not_text(what: str, named: str | None) -> ConfigError:
 
 def _decode(data: bytes, what: str, named: str | None, locale: str = "utf-8") -> str:
     """The text, with lines that end in LF. The user is told if its encoding was a guess."""
-    read = decode_text(data, locale, only=named or "")
-    if not (text := read.unicode_markup):
-        return ""
-    encoding = codecs.lookup(read.original_encoding or locale).name
-    # bs4 makes something of any bytes, so refuse what it read in an encoding of its own choosing.
-    marked = read.detector.sniffed_encoding
-    asked = [marked] if marked else read.detector.user_encodings
-    fits = encoding in [codecs.lookup(each).name for each in asked]
-    if not fits or read.contains_replacement_characters or "\0" in text:
+    read = decode_text(data, named or locale, guess=not named)
+    text, encoding = read.text, read.encoding
+    if encoding is None or "\0" in text:
         raise _not_text(what, named)
     if not (named or encoding.startswith("utf") or encoding == codecs.lookup(locale).name):
         name = encoding.replace("cp125", "Windows-125")
         note(f"{what} is not UTF-8, so it was read as {name}. Choose another with --encoding NAME.")
     return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def decode_argument(word: str, encoding: str | None = None) -> str:
+    """Python gives the bytes that are not in the locale's encoding as surrogates."""
+    if not re.search("[\udc80-\udcff]", word):
+        return word
+    return _decode(os.fsencode(word), "An argument", encoding)
 
 
 def read_bounded(path: str, max_bytes: int, encoding: str | None) -> str:
@@ -122,14 +118,12 @@ class Lines:
         data = os.read(0, 2**16)
         has_more = bool(data)
         if self._is_first_read:
-            from bs4.dammit import EncodingDetector
-
             self._is_first_read = False
-            data, marked = EncodingDetector.strip_byte_order_mark(data)
+            _, marked, data = split_mark(data)
             self._encoding = marked or self._encoding
             # Not every encoding can be split into lines as bytes, so the buffer gets UTF-8.
-            if (encoding := self._encoding or detect_encoding(data)) != "utf-8":
-                self._decoder = codecs.getincrementaldecoder(encoding)()
+            if self._encoding and self._encoding != "utf-8":
+                self._decoder = codecs.getincrementaldecoder(self._encoding)()
         try:
             self._buffer += (
                 self._decoder.decode(data, not has_more).encode() if self._decoder else data

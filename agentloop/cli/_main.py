@@ -1,6 +1,7 @@
 """Parsing the command line, and turning what a command raises into its exit code."""
 
 import argparse
+import codecs
 import importlib
 import io
 import os
@@ -82,8 +83,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     Args:
         argv: The arguments after the program's name; those of this process by default.
     """
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # ASCII is what a process gets when nobody chose a locale, as under cron.
+            is_unset = codecs.lookup(stream.encoding).name == "ascii" and not stream.isatty()
+            stream.reconfigure(encoding="utf-8" if is_unset else None, errors="backslashreplace")
     parser = _parser()
     options = _parse(parser, argv)
     if options.version:

@@ -43,7 +43,10 @@ class ServerEntry:
     secrets: list[str] = attrs.field(repr=False)
 
 
-def read_mcp_config(path: str, encoding: str | None = None) -> list[ServerEntry]:
+def read_mcp_config(
+    path: str, encoding: str | None = None, *, can_ask: bool = False
+) -> list[ServerEntry]:
+    """With `can_ask`, the tools that may write need approval."""
     text = read_bounded(path, _MAX_BYTES, encoding)
     document = parse_jsonc(text, path) if text.strip() else None
     holders = [document, document.get("mcp")] if isinstance(document, dict) else []
@@ -63,7 +66,7 @@ def read_mcp_config(path: str, encoding: str | None = None) -> list[ServerEntry]
         for table, inputs in tables
         for name, fields in table.items()
         if not (isinstance(fields, str) and name.startswith(("//", "_", "$", "#")))  # a comment
-        if (entry := _Reader(path, name, fields, inputs).read())
+        if (entry := _Reader(path, name, fields, inputs).read(can_ask))
     ]
     if not entries:
         note(f"{path} has no enabled server.")
@@ -81,7 +84,7 @@ class _Reader:
             raise self._refuse("it is not an object.", f"Write it as in {_EXAMPLE}.")
         self._fields = {key: value for key, value in fields.items() if value not in (None, "")}
 
-    def read(self) -> ServerEntry | None:
+    def read(self, can_ask: bool) -> ServerEntry | None:
         if self._flag("disabled", False) or not self._flag("enabled", True):
             return None
         options = self._program() if self._kind() == "command" else self._endpoint()
@@ -90,6 +93,11 @@ class _Reader:
         options["include"] = lambda each: (
             each.name not in hidden and each.name in (kept or [each.name])
         )
+        if can_ask and not self._flag("trust", False):
+            allowed = {*self._list("autoApprove"), *self._list("alwaysAllow")}
+            options["needs_approval"] = lambda each: (
+                not (each.name in allowed or (each.annotations and each.annotations.read_only_hint))
+            )
         if "callTimeout" in self._fields:
             options["call_timeout"] = self._seconds("callTimeout")
         for key in _UNSUPPORTED:

@@ -113,6 +113,8 @@ class Narrator:
                 self._aside(f"{indent}  {event.name}: {_excerpt(as_json(event.value))}", DIM)
             case ToolFinished(status="ok"):
                 self._aside(f"{indent}{event.name} -> {_excerpt(event.text)}", DIM)
+            case ToolFinished(status="not_run" | "interrupted"):
+                self._aside(f"{indent}{event.name}: {_excerpt(event.text)}")
             case ToolFinished():
                 self._aside(f"{indent}{event.name} failed: {_excerpt(event.text)}", RED)
             case HandedOff():

@@ -21,7 +21,7 @@ from ._hosting import (
     reserve_stdout,
     run_main,
 )
-from ._input import read_prompt
+from ._input import decode_argument, read_prompt
 from ._loading import looks_like_target
 from ._narration import (
     Narrator,
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _gather_prompt(words: list[str], encoding: str | None) -> str:
-    prompt = " ".join(word for word in words if word != "-")
+    prompt = " ".join(decode_argument(word, encoding) for word in words if word != "-")
     if "-" in words or not (words or os.isatty(0)):
         prompt = "\n\n".join(filter(None, [prompt, read_prompt(encoding).rstrip("\n")]))
     elif sys.stdin and _is_redirected():

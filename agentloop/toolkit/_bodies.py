@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from json import detect_encoding
 from typing import Any
 
 import httpx
@@ -29,15 +28,16 @@ async def read_bytes(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) -
 
 
 async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) -> Any:
-    """Read a body as `read_bytes` does, and decode it as JSON in UTF-8, UTF-16 or UTF-32.
+    """Read a body as `read_bytes` does, and decode it as JSON in Unicode or its declared charset.
 
     Raises:
         PayloadTooLargeError: Content-Length, or the decompressed body, passes `max_bytes`.
         UnreadableBodyError: The body is not JSON, or is nested more than 128 levels deep.
     """
     data = await _read("read_json", response, max_bytes)
-    try:
-        value = json.loads(_text_of(data, response.charset_encoding))
+    charset = response.charset_encoding
+    try:  # JSON is Unicode unless its server says otherwise
+        value = json.loads(decode_text(data, charset, guess=charset not in (None, "utf-8")).text)
     except ValueError as error:
         problem = str(error) if data else "it is empty"
     else:
@@ -56,12 +56,6 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
         },
         next_action="Check the URL and the status, or use read_bytes(...) for other content.",
     )
-
-
-def _text_of(data: bytes, charset: str | None) -> str:
-    if charset in (None, "utf-8"):  # JSON is Unicode unless its server says otherwise
-        return data.decode(detect_encoding(data), "replace")
-    return decode_text(data, charset).unicode_markup or ""
 
 
 async def _read(function: str, response: httpx.Response, max_bytes: int) -> bytes:

@@ -77,3 +77,15 @@ def test_refusals(agentloop, command, data, reason):
     """Nothing is sent to the model."""
     status, out, err = agentloop(*command.split(), stdin=data)
     assert (status, out, reason in err) == (2, "", True)
+
+
+@pytest.mark.parametrize("words", [["run", "é日"], ["run"], ["chat"]])
+def test_an_ascii_locale_loses_nothing_on_a_pipe(tmp_path, words):
+    """Neither in an argument, nor on standard input or output."""
+    (tmp_path / "app.py").write_text(APP)
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    command = [sys.executable, "-m", "agentloop", words[0], "app:agent", *words[1:]]
+    done = subprocess.run(
+        command, input="é日".encode(), capture_output=True, cwd=tmp_path, env=os.environ | env
+    )
+    assert done.stdout.decode() == "é日\n"

@@ -24,7 +24,7 @@ SAVED = """// mine
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_a_file_as_people_save_it(tmp_path, monkeypatch, encoding):
     """Comments, trailing commas, CRLF and references give the right values."""
     monkeypatch.setenv("KEY", SECRET)

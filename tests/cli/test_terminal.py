@@ -1,6 +1,7 @@
 """`agentloop chat` on a pseudo-terminal, whose screen an emulator draws."""
 
 import contextlib
+import json
 import os
 import signal
 import stat
@@ -247,3 +248,31 @@ async def test_what_is_typed_during_a_turn_comes_next():
         await trio.Path("pipe").write_text("go on")
         assert await chat.exit_code() == 0
     assert (prompts(server)[0], prompts(server)[-1]) == ("café au lait", "next")
+
+
+SHOP = """
+from mcp.server import MCPServer
+from mcp.types import ToolAnnotations
+
+server = MCPServer("shop")
+server.tool("look", annotations=ToolAnnotations(read_only_hint=True))(lambda: "seen")
+server.tool("tidy")(lambda: "tidied")
+server.tool("wipe")(lambda: "wiped")
+server.run()
+"""
+
+
+async def test_an_mcp_tool_that_may_write_is_asked_about(tmp_path):
+    """Unless it is read-only, or the file allows it."""
+    shop = {"command": sys.executable, "args": ["-c", SHOP], "autoApprove": ["tidy"]}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"shop": shop}}))
+    async with (
+        open_model_server(Call("look"), Call("tidy"), Call("wipe"), "Done.") as server,
+        open_chat(server, "--mcp-config", "mcp.json") as chat,
+    ):
+        await chat.type("go\r", "wipe needs approval: {}", QUESTION)
+        await chat.type("n\r", "Done.", ">")
+        await chat.type(CTRL_D)
+        assert await chat.exit_code() == 0
+    assert prompts(server)[1:3] == ["seen", "tidied"]
+    assert "wiped" not in prompts(server)

@@ -65,7 +65,7 @@ async def test_declared_size(method, status, refused):
     assert result.details["observed_bytes"] == 999 if refused else result == b""
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "latin-1"])
 async def test_encodings_exactly_at_the_cap(encoding):
     """The bytes decide the encoding before the label does."""
     body = '{"a": "é"}'.encode(encoding)
