@@ -1,4 +1,4 @@
-"""A typed answer, read as JSON from the final reply's text."""
+"""A typed answer, read as JSON from a reply's or a result's text."""
 
 import contextlib
 import re
@@ -7,6 +7,7 @@ from typing import Any
 from .._values import json
 from .._values.aliases import rewrite_records
 from .._values.errors import ToolDefinitionError
+from .._wire.think_tags import json_after_reasoning
 from .schema import located, schema_for
 from .shapes import MismatchError
 
@@ -57,6 +58,21 @@ class OutputReader:
                     return self._type.convert(value)
                 raise
         return self._type.convert(value)
+
+    def read_result(self, text: str) -> Any:
+        """As `read`, for a tool's result, which has no wrapper and leaves a string unquoted."""
+        try:
+            value = json.plain_copy(json.loads(text))
+        except (ValueError, TypeError):
+            value = text
+        try:
+            return self._type.convert(value)
+        except MismatchError:
+            with contextlib.suppress(MismatchError):  # it may pass on a model's reply
+                return self.read(json_after_reasoning(text))
+            with contextlib.suppress(MismatchError):
+                return self._type.convert(text)
+            raise
 
 
 def _json_in(text: str) -> Any:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import trio
 
 from .._hosts.crossings import resolve
+from .._tools.final import read_answer
 from .._tools.shapes import MismatchError
 from .._values.errors import ConfigError, OutputError, unfinished_output
 from .._values.groups import lone_errors
-from .._values.messages import Message, ToolResultMessage, UserMessage
+from .._values.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
 from .._wire.think_tags import json_after_reasoning
 from .hooks import ModelContext
 from .plan import Plan
@@ -27,6 +28,14 @@ def final_result(plan: Plan, messages: Sequence[Message]) -> ToolResultMessage |
     return first
 
 
+def _read(step: Step, source: AssistantMessage | ToolResultMessage) -> object:
+    reader = step.plan.output
+    if isinstance(source, AssistantMessage):
+        return reader.read(json_after_reasoning(source.text)) if reader else source.text
+    final = step.finals.pop(source.call_id, None)
+    return read_answer(source, reader) if final is None else final.answer()
+
+
 class Answering:
     """Decides after each step whether the turn has its answer.
 
@@ -41,35 +50,35 @@ class Answering:
     async def is_answered(self, step: Step) -> bool:
         """Accept the step's answer, if it has one, or queue a prompt that says what is wrong."""
         transcript = self._state.transcript
-        if transcript.has_waiting_messages or (text := self._text_of(step)) is None:
+        if transcript.has_waiting_messages or (source := self._source_of(step)) is None:
             return False
         plan = step.plan
         try:
-            self.output = plan.output.read(json_after_reasoning(text)) if plan.output else text
+            self.output = _read(step, source)
             if plan.validate is not None:
                 await self._validate(plan)
         except MismatchError as error:
             self._correct(plan, str(error))
         except OutputError as error:
             # An error with a result is no verdict on our answer: `validate` ran a turn that failed.
-            if error.result is not None:
+            # And to correct a lost answer would run its tool a second time.
+            if error.result is not None or error.code == "output_lost":
                 raise
             self._correct(plan, error.message)
         return not transcript.has_waiting_messages  # a steer may have come during `validate`
 
-    def _text_of(self, step: Step) -> str | None:
+    def _source_of(self, step: Step) -> AssistantMessage | ToolResultMessage | None:
         transcript, plan = self._state.transcript, step.plan
         reply = transcript.last_reply
         if reply is None or reply.calls:
             if step.is_waiting or not plan.has_final_tools:
                 return None
-            result = final_result(plan, transcript.so_far())
-            return None if result is None else result.text
+            return final_result(plan, transcript.so_far())
         if reply.finish_reason in ("continue", "interrupted"):
             return None
         if plan.output is not None and reply.finish_reason in ("length", "refusal"):
             raise unfinished_output(reply.finish_reason)
-        return reply.text
+        return reply
 
     @trio.lowlevel.disable_ki_protection
     async def _validate(self, plan: Plan) -> None:

@@ -7,6 +7,7 @@ import trio
 
 from .._hosts.crossings import loop_needed_by
 from .._tools.context import ToolContext, forbid_events
+from .._tools.final import FinalResult
 from .._tools.invoking import invoke
 from .._tools.results import to_content
 from .._tools.tools import Tool, bind, binder_of, can_pause, read_arguments, subagent_of
@@ -25,14 +26,15 @@ class Execution:
     """One tool call as it runs.
 
     Attributes:
-        result: Starts as interrupted and is replaced when the tool ends, so a cancelled call still
-            has a result.
+        result: Starts as interrupted and is replaced when the tool and its hooks have ended. So a
+            cancelled call still has a result, and never one that a hook was about to redact.
         delegation: Set if the tool is a sub-agent, whose pause leaves the call without a result.
     """
 
     __slots__ = (
         "_call",
         "_context",
+        "_finals",
         "_pausing",
         "_state",
         "_step",
@@ -48,6 +50,7 @@ class Execution:
         self._call = call
         self._tool = step.tools.get(call.name)
         self._context: ToolContext = ToolContext(state, call)
+        self._finals: tuple[FinalResult, ...] = ()  # a hook may run the tool more than once
         self.delegation: Delegation | None = None
         if subagent := subagent_of(self._tool):
             self.delegation = Delegation(subagent, call.subagent_history)
@@ -57,7 +60,9 @@ class Execution:
         try:
             with ParentLink(self._state, self._call.id, self.delegation):
                 if not self._step.plan.tool_hooks:
-                    await self._run_tool(self._call)
+                    self.result = await self._run_tool(self._call)
+                    if self._finals:
+                        self._keep_final(self._finals[0])
                 elif self.delegation is None:
                     await self._run_hooks()
                 else:
@@ -72,28 +77,29 @@ class Execution:
             self._step.plan.tool_hooks, self._context, self._run_for_hook, ToolResultMessage
         )
         try:
-            given = await run(call)
-            content = to_content(given.content or "", self._state.limits)
-            self.result = attrs.evolve(given, call_id=call.id, name=call.name, content=content)
+            given = attrs.evolve(await run(call), call_id=call.id, name=call.name)
+            if given.status == "ok" and self._tool is not None and self._tool.final:
+                self._keep_final(FinalResult.of_hooks(given, self._finals, self._step.plan.output))
+            else:
+                content = to_content(given.content or "", self._state.limits)
+                self.result = attrs.evolve(given, content=content)
         except ToolError as error:
             self.result = self._error(str(error))
-        except Exception:
-            # Drop the tool's own result, which the hook may have been about to redact.
-            self.result = interrupted(call)
-            raise
+
+    def _keep_final(self, final: FinalResult) -> None:
+        self.result = final.for_history(self._state.limits)
+        self._step.finals[self._call.id] = final
 
     @trio.lowlevel.enable_ki_protection
     async def _run_for_hook(self, call: ToolCall) -> ToolResultMessage:
         await trio.lowlevel.checkpoint_if_cancelled()  # a hook that ignored a stop starts no tool
-        self.result = interrupted(self._call)
-        await self._run_tool(call)
+        result = await self._run_tool(call)
         if self.delegation is not None and self.delegation.pending:
-            self.result = interrupted(self._call)
             self._pausing.cancel()  # there is no result to give the hooks
             await trio.lowlevel.checkpoint()
-        return self.result
+        return result
 
-    async def _run_tool(self, call: ToolCall) -> None:
+    async def _run_tool(self, call: ToolCall) -> ToolResultMessage:
         state, tool, own = self._state, self._tool, self._call
         try:
             if tool is None:
@@ -103,37 +109,51 @@ class Execution:
                 # fail. It must still fail if a hook has mended them.
                 read_arguments(tool, _arguments_of(own))
             value = await invoke(tool, bind(tool, self._context, _arguments_of(call)))
-            self.result = ToolResultMessage(own.id, own.name, to_content(value, state.limits))
+            if not tool.final or (self.delegation is not None and self.delegation.pending):
+                return ToolResultMessage(own.id, own.name, to_content(value, state.limits))
+            final = FinalResult.of_value(own, value, self._step.plan.output, state.limits)
+            self._finals += (final,)
+            return final.result
         except BaseException as raised:
             error = without_cancelled(raised)
             if not isinstance(error, Exception):
                 raise
             if state.lifecycle.is_stopping and (tool is None or tool.interruptible):
-                logger.error("Tool %r raised while being stopped", own.name, exc_info=error)
-            else:
-                self._note_failure(lone_leaf(error))
+                logger.error(
+                    "Tool %r raised while being stopped, in turn %r",
+                    own.name,
+                    state.id,
+                    exc_info=error,
+                )
+                return interrupted(own)
+            return self._failure(lone_leaf(error))
         finally:
             error = None  # or this frame and the traceback form a cycle
 
-    def _note_failure(self, error: BaseException) -> None:
+    def _failure(self, error: BaseException) -> ToolResultMessage:
         if isinstance(error, ToolError):
-            self.result = self._error(str(error))
-            return
+            return self._error(str(error))
         # Only the class name: the exception's text may hold secrets.
         name = type(error).__name__
-        self.result = self._error(
-            f"The tool failed with {name}. Try another way, or tell the user."
-        )
+        result = self._error(f"The tool failed with {name}. Try another way, or tell the user.")
         if self._step.plan.raises_tool_errors and isinstance(error, Exception):
             self._state.lifecycle.fail(error)
-            return
+            return result
         hint = ""
         if loop := loop_needed_by(error):
             hint = f'. It seems to need {loop}: make it with tool(fn, runs_on="{loop}")'
         elif self._context.deps is None and _used_none_as_deps(self._tool, error):
             hint = ". Its ctx.deps is None: pass deps= to each turn, also to one that resumes"
         call = self._call
-        logger.error("Tool %r failed in call %r%s", call.name, call.id, hint, exc_info=error)
+        logger.error(
+            "Tool %r failed in call %r of turn %r%s",
+            call.name,
+            call.id,
+            self._state.id,
+            hint,
+            exc_info=error,
+        )
+        return result
 
     def _error(self, text: str) -> ToolResultMessage:
         content = to_content(text or "The tool failed.", self._state.limits)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from .._tools.final import FinalResult
 from .._tools.tools import Tool, spec_of, subagent_of
 from .._values.messages import ToolCall
 from .._values.pausing import PendingCall
@@ -19,6 +20,7 @@ class Step:
         tools: Those that the model was offered. No other may run.
         is_asking: Its reply is not in the history yet.
         running: The names of the tools that have begun and not ended, by call index.
+        finals: By call id, what its final tools gave, which a history may be unable to hold.
     """
 
     def __init__(self, number: int, plan: Plan, *, is_asking: bool) -> None:
@@ -28,6 +30,7 @@ class Step:
         self.specs = plan.specs
         self.is_asking = is_asking
         self.running: dict[int, str] = {}
+        self.finals: dict[str, FinalResult] = {}
         self._offered: Collection[str] | None = None
         self._pending: dict[int, Sequence[PendingCall]] = {}
 

@@ -139,6 +139,7 @@ class ToolCall:
         arguments_json: The arguments as the model wrote them, which may not be valid JSON.
         idempotency_key: Ours, unique to this call, and the same whenever the history is resumed.
         approval: `"asked"` once it has paused a turn, and `"given"` once the caller approved it.
+        had_deps: True if the turn that asked for its approval had deps, and so the next needs them.
         subagent_history: While its sub-agent is paused, that agent's history. No model is sent it.
     """
 
@@ -148,6 +149,7 @@ class ToolCall:
     arguments_json: str = attrs.field(default="{}", alias="arguments", converter=_arguments_json)
     idempotency_key: str = attrs.field(default="", kw_only=True, repr=False)
     approval: Literal["asked", "given"] | None = attrs.field(default=None, kw_only=True, repr=False)
+    had_deps: bool | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
     provider_data: ProviderData | None = attrs.field(
         default=None, kw_only=True, repr=False, hash=False
     )
@@ -282,6 +284,8 @@ class ToolResultMessage:
         subagent_calls: If the caller approved calls inside its sub-agent, a record of them: one
             reply that holds them, by their ids in `pending`, then their results. No model is
             sent it.
+        answer: For a final tool, the text that gives its value, where `content` would not. It is
+            empty if no text can. No model is sent it.
     """
 
     call_id: str
@@ -291,6 +295,7 @@ class ToolResultMessage:
     subagent_calls: "tuple[Message, ...] | None" = attrs.field(
         default=None, kw_only=True, repr=False
     )
+    answer: str | None = attrs.field(default=None, kw_only=True, repr=False)
 
     @property
     def text(self) -> str:

@@ -82,7 +82,7 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
 
 
 def _plain_usage(usage: Usage) -> dict[str, Any]:
-    plain = attrs.asdict(usage, recurse=False, filter=lambda _, value: value is not None)
+    plain = attrs.asdict(usage, recurse=False, filter=lambda _, x: x is not None and x is not False)
     plain["by_model"] = {name: _plain_usage(each) for name, each in usage.by_model.items()}
     return dict(sorted(plain.items()))  # sorted, as the released format has them
 

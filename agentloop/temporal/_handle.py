@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, Generic
 
 from .._hosts.crossings import either_loop
+from .._tools.final import read_answer
 from .._tools.shapes import MismatchError
 from .._turn.answering import final_result
 from .._turn.handoffs import Team
 from .._values.errors import AgentloopError, OutputError
+from .._values.messages import ToolResultMessage
 from .._values.results import OutputT, TurnResult
 from .._wire.think_tags import json_after_reasoning
 from ..store import Store
@@ -44,11 +46,12 @@ class RemoteTurnHandle(Generic[OutputT]):
 
         Raises:
             StoreError: A later turn has dropped some of its messages, as with `keep=`.
+            OutputError: The answer cannot be rebuilt exactly from the stored history.
         """
         outcome, reply, messages = await wait_for_ending(self._store, self.id)
         text, error = reply.text if reply else "", None
         final = final_result(self._team.author_of_last_reply(messages), messages)
-        answer = text if final is None else final.text
+        answer = final or text
         if info := outcome.error:
             error = AgentloopError(
                 info.message, code=info.code, details=info.details, next_action=info.next_action
@@ -70,10 +73,13 @@ class RemoteTurnHandle(Generic[OutputT]):
             error.result = result
         return result
 
-    def _read(self, answer: str | None) -> Any:
-        if answer is None or (reader := self._team.root.output) is None:
-            return answer
+    def _read(self, answer: str | ToolResultMessage | None) -> Any:
+        reader = self._team.root.output
         try:
+            if isinstance(answer, ToolResultMessage):
+                return read_answer(answer, reader)
+            if answer is None or reader is None:
+                return answer
             return reader.read(json_after_reasoning(answer))
         except MismatchError as error:
             raise OutputError(
