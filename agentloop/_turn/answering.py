@@ -32,7 +32,7 @@ def _read(step: Step, source: AssistantMessage | ToolResultMessage) -> object:
     reader = step.plan.output
     if isinstance(source, AssistantMessage):
         return reader.read(json_after_reasoning(source.text)) if reader else source.text
-    final = step.finals.pop(source.call_id, None)
+    final = step.finals.get(source.call_id)
     return read_answer(source, reader) if final is None else final.answer()
 
 

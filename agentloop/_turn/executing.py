@@ -88,7 +88,7 @@ class Execution:
 
     def _keep_final(self, final: FinalResult) -> None:
         self.result = final.for_history(self._state.limits)
-        self._step.finals[self._call.id] = final
+        self._step.note_final(final)
 
     @trio.lowlevel.enable_ki_protection
     async def _run_for_hook(self, call: ToolCall) -> ToolResultMessage:

@@ -77,6 +77,9 @@ class Step:
     def note_pending(self, index: int, calls: Sequence[PendingCall]) -> None:
         self._pending[index] = calls
 
+    def note_final(self, final: FinalResult) -> None:
+        self.finals[final.result.call_id] = final
+
     def note_begun(self, index: int, name: str) -> None:
         self.running[index] = name
 

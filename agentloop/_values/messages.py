@@ -4,6 +4,7 @@
 They go back to that provider unchanged, and to no other.
 """
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, get_args
@@ -127,8 +128,20 @@ class ProviderPart:
     provider_data: ProviderData = attrs.field(repr=False, hash=False)
 
 
+def _decoded_once(text: str) -> str:
+    """Some models and gateways encode the arguments twice, as a string that holds the object."""
+    if text.lstrip().startswith('"'):
+        with contextlib.suppress(ValueError):
+            inner: str = json.loads(text)
+            if inner.lstrip().startswith("{"):
+                return inner
+    return text
+
+
 def _arguments_json(arguments: Mapping[str, Any] | str) -> str:
-    return _text(arguments) if isinstance(arguments, str) else json.dumps(arguments).decode()
+    if isinstance(arguments, str):
+        return _text(_decoded_once(arguments))
+    return json.dumps(arguments).decode()
 
 
 @attrs.frozen
@@ -165,6 +178,7 @@ class ToolCall:
 
 def parse_arguments(text: str) -> dict[str, Any] | None:
     """The JSON object in `text`, or `None` if it is cut off, too deep or something else."""
+    text = json.mend_surrogates(_decoded_once(text))
     try:
         value = json.loads(text)
     except ValueError:
