@@ -1,12 +1,24 @@
 """What a turn has used, and every check of that against its limits and its ancestors'."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable
 
-from .._values.errors import ConfigError, LimitExceededError, invalid_output, limit_exceeded
+import attrs
+
+from .._values.errors import (
+    ConfigError,
+    LimitExceededError,
+    ModelError,
+    invalid_output,
+    limit_exceeded,
+)
 from .._values.limits import Limits
 from .._values.progress import Progress
 from .._values.usage import Usage
+from .._wire.reply import ReplyBuffer
+from .._wire.request import Request
+from .._wire.tokens import InputEstimator
 from ..models._http_model import HTTPModel, provider_of
 from ..models._prices import listed_pricing, own_pricing
 from ..models._protocol import Model
@@ -25,6 +37,8 @@ class Budget:
         self.limits = limits
         self.fail = fail
         self.usage = progress.usage
+        if progress.is_asking:  # nobody knows what the reply that a crash cut has used
+            self.usage = attrs.evolve(self.usage, is_estimate=True)
         self.steps = progress.step
         self.cut_steps = progress.cut_steps + progress.is_asking
         self.calls_made = progress.calls_made
@@ -76,6 +90,22 @@ class Budget:
                     budget.fail(copy.copy(error))
             raise
 
+    def usage_of(self, request: Request, reply: ReplyBuffer, ending: BaseException | None) -> Usage:
+        """What an attempt used: as reported, with an estimate for what was not."""
+        if reply.is_usage_given or not (ending is None or _has_worked(reply, ending)):
+            return reply.usage
+        is_behind = reply.has_outrun_usage and ending is not None
+        if is_behind or (reply.progress and not reply.usage.output_tokens):
+            reply.estimate_output()
+        if reply.usage.input_tokens:
+            return reply.usage
+        tokens = self._estimator.estimate(request)
+        return attrs.evolve(reply.usage, input_tokens=tokens, is_estimate=True)
+
+    @functools.cached_property
+    def _estimator(self) -> InputEstimator:
+        return InputEstimator()
+
     def spend(self, usage: Usage) -> None:
         for budget in self._lineage():
             budget.usage += usage
@@ -94,3 +124,16 @@ class Budget:
 
     def _lineage(self) -> tuple["Budget", ...]:
         return self, *self._ancestors()
+
+
+def _has_worked(reply: ReplyBuffer, ending: BaseException) -> bool:
+    """Whether the model may have read a request whose reply was stopped or failed."""
+    if reply.size or reply.usage.total_tokens:
+        return True
+    if isinstance(ending, ModelError):
+        if ending.details.keys() & {"empty_reply", "rejected_reply"}:
+            return True
+        return ending.kind == "network" and ending.status is None and bool(reply.is_sent)
+    if isinstance(ending, Exception):
+        return bool(reply.is_sent)
+    return reply.is_sent is not False  # a model may think for long before its first word

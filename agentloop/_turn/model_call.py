@@ -45,7 +45,7 @@ class ModelCall:
         self._cache = cache
         self._offered = step.specs
         self._gate: Gate | None = None
-        if step.plan.guards:
+        if step.plan.guards or state.active.checks_replies:
             self._gate = Gate(step.plan.guards, state, ModelContext(state, step.plan.model))
         self._sink: DeltaSink = self._gate or state.outbox
         # Each call that a hook was given, with the tools of the request that it answered.
@@ -150,10 +150,15 @@ class ModelCall:
         state = self._state
         pricing = state.budget.pricing_for(model)
         reply = self._new_reply(model)
+        usage = reply.usage
         try:
             await _respond(model, request, reply)
             message = reply.to_message(model.name, key_prefix=self._key_prefix)
-        except Exception as error:
+            usage = state.budget.usage_of(request, reply, None)
+        except BaseException as error:
+            usage = state.budget.usage_of(request, reply, error)
+            if not isinstance(error, Exception):
+                raise
             try:
                 await reply.send_unsent()  # the consumer still gets what came before the failure
             except trio.Cancelled:
@@ -162,9 +167,9 @@ class ModelCall:
                 raise
             raise
         finally:
-            if (cost := reply.usage.cost) is None and pricing is not None:
-                cost = pricing(reply.usage)
-            spent = as_one_request(reply.usage, model.name, cost)
+            if (cost := usage.cost) is None and pricing is not None:
+                cost = pricing(usage)
+            spent = as_one_request(usage, model.name, cost)
             self.usage = self.usage + spent if self.usage.requests else spent
             state.budget.spend(spent)
         await reply.send_unsent()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import attrs
 
@@ -22,6 +22,8 @@ ModelErrorKind = Literal[
 ]
 """Why a model failed, as in `ModelError.kind`."""
 
+_FIELDS = ("code", "details", "next_action", "kind", "status", "retry_after", "retryable")
+
 
 class AgentloopError(Exception):
     """The root of agentloop's errors. `str(error)` says what happened and what to do.
@@ -40,6 +42,7 @@ class AgentloopError(Exception):
     def __init__(
         self,
         message: str,
+        _fields: Mapping[str, Any] | None = None,
         *,
         code: str | None = None,
         details: Mapping[str, Any] | None = None,
@@ -50,6 +53,22 @@ class AgentloopError(Exception):
         self.code = code or self.code
         self.details = dict(details or {})
         self.next_action = next_action
+        if isinstance(_fields, Mapping):
+            vars(self).update({name: _fields[name] for name in _FIELDS if name in _fields})
+            self.details = dict(self.details)
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The message, then any other fields, so that `type(error)(*error.args)` is the same."""
+        given = super().args
+        is_ours = type(self).__init__ in (AgentloopError.__init__, ModelError.__init__)
+        fields = {name: value for name, value in vars(self).items() if name in _FIELDS}
+        is_bare = fields == {"code": type(self).code, "details": {}, "next_action": ""}
+        return (*given, fields) if is_ours and len(given) == 1 and not is_bare else given
+
+    @args.setter
+    def args(self, args: tuple[Any, ...]) -> None:
+        vars(BaseException)["args"].__set__(self, args)
 
     @property
     def result(self) -> "TurnResult[Any] | None":
@@ -69,9 +88,29 @@ class AgentloopError(Exception):
     def __str__(self) -> str:
         return f"{self.message} {self.next_action}".strip()
 
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self), *super().args)
+        vars(twin).update(vars(self), _result=None)
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # Exception's own way calls __init__ with `args` alone, which loses required keywords.
-        return type(self).__new__, (type(self), *self.args), {**self.__dict__, "_result": None}
+        # Exception's own way calls __init__, to which a subclass may have added required keywords.
+        state = {**vars(self), "_result": None}
+        if (result := self._result_without_error) is not None:
+            lesser = attrs.evolve(result, output=None)
+            state["_result_without_error"] = next(filter(_can_pickle, (result, lesser)), None)
+        return type(self).__new__, (type(self), *super().args), state
+
+
+def _can_pickle(value: object) -> bool:
+    """An error must reach a task queue's caller, even if a user's object in its result cannot."""
+    import pickle
+
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
 
 
 class ConfigError(AgentloopError, ValueError):
@@ -124,27 +163,33 @@ class ModelError(AgentloopError):
     def __init__(
         self,
         message: str,
+        _fields: Mapping[str, Any] | None = None,
         *,
-        kind: ModelErrorKind,
+        kind: ModelErrorKind | None = None,
         status: int | None = None,
         retry_after: float | None = None,
         retryable: bool | None = None,
         details: Mapping[str, Any] | None = None,
         next_action: str = "",
     ) -> None:
+        if kind is None and isinstance(_fields, Mapping):
+            kind = _fields.get("kind")
+        if kind is None:
+            raise TypeError(f"ModelError needs kind=, one of {', '.join(_MODEL_REMEDIES)}.")
         if kind not in _MODEL_REMEDIES:
             raise ValueError(f"kind={kind!r} is not one of {', '.join(_MODEL_REMEDIES)}.")
-        super().__init__(
-            message,
-            code=f"model_{kind}",
-            details={**(details or {}), "kind": kind, "status": status, "retry_after": retry_after},
-            next_action=next_action or _MODEL_REMEDIES[kind],
-        )
         self.kind = kind
         self.status = status
         self.retry_after = retry_after
         self.retryable = (
             kind in ("rate_limit", "server", "network") if retryable is None else retryable
+        )
+        super().__init__(
+            message,
+            _fields,
+            code=f"model_{kind}",
+            details={**(details or {}), "kind": kind, "status": status, "retry_after": retry_after},
+            next_action=next_action or _MODEL_REMEDIES[kind],
         )
 
 

@@ -14,6 +14,8 @@ class Usage:
         output_tokens: Includes `reasoning_tokens`.
         requests: Model calls, failed attempts included.
         cost: US dollars; `None` unless every request had a price. It takes no part in `==`.
+        is_estimate: Whether some tokens are estimated, as for a reply that was stopped. It takes
+            no part in `==` either.
         by_model: The same for each model name.
     """
 
@@ -24,6 +26,7 @@ class Usage:
     reasoning_tokens: int = 0
     requests: int = 0
     cost: float | None = attrs.field(default=None, eq=False)
+    is_estimate: bool = attrs.field(default=False, eq=False)
     by_model: Mapping[str, "Usage"] = attrs.field(factory=dict, repr=False, hash=False)
 
     @property
@@ -43,6 +46,7 @@ class Usage:
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             requests=self.requests + other.requests,
             cost=_total_cost(self, other),
+            is_estimate=self.is_estimate or other.is_estimate,
             by_model=by_model,
         )
 
@@ -66,6 +70,7 @@ def as_one_request(usage: Usage, model: str, cost: float | None) -> Usage:
             reasoning_tokens=usage.reasoning_tokens,
             requests=1,
             cost=cost,
+            is_estimate=usage.is_estimate,
             by_model=by_model,
         )
 

@@ -38,6 +38,7 @@ class ResponseReader:
 
     def __init__(self, decoder: Decoder, *, content_type: str, max_bytes: int) -> None:
         self._decoder = decoder
+        decoder.reply.is_sent = True
         self._content_type = content_type
         self._max_bytes = max_bytes
         self._events: SSEParser | FrameParser | None = None

@@ -8,8 +8,10 @@ import operator
 from collections.abc import Container, Mapping
 from typing import Any
 
+import attrs
+
 from .._values import json
-from .._values.errors import ConfigError
+from .._values.errors import ConfigError, ModelError
 from .._values.events import ReasoningDelta
 from .._values.messages import (
     AssistantMessage,
@@ -23,8 +25,10 @@ from .._values.messages import (
 from .._values.usage import Usage
 from .density import count_values
 from .draft import Draft, DraftKind, Meter, unstamped_text
+from .failures import rejected_reply
 from .fitting import KeyRenamer, KeysByTool
 from .think_tags import TagSplitter
+from .tokens import tokens_in_bytes
 
 # Charged for each part, so that a stream of endless empty parts also reaches the cap.
 _PART_OVERHEAD = 512
@@ -48,8 +52,14 @@ class ReplyBuffer:
         origin: Names whoever may be sent this reply's signatures and provider data.
         original_keys: By tool, what the keys that were renamed for the provider stand for.
         response_id, response_model: What the server called this reply, and the model behind it.
+        is_sent: Whether the server may have the request; `None` if the model does not say.
+        is_usage_given: `usage` is to be taken as it is, zeros and all.
         unsent: The delta events since the last time that all had been taken.
     """
+
+    is_sent: bool | None = None
+    is_usage_given = False
+    _progress_at_usage = 0
 
     def __init__(self, *, max_bytes: int, taken_ids: Container[str] = ()) -> None:
         self._usage = _NO_USAGE
@@ -75,7 +85,23 @@ class ReplyBuffer:
                 f"reply.usage cannot be {usage!r}.",
                 next_action="Set it to a Usage(...) whose counts are all whole numbers.",
             )
-        self._usage = usage
+        self._usage, self._progress_at_usage = usage, self._meter.progress
+
+    @property
+    def has_outrun_usage(self) -> bool:
+        """Whether content has come since `usage` was set."""
+        return self._meter.progress > self._progress_at_usage
+
+    def estimate_output(self) -> None:
+        """Take the output count as a mere floor, and raise it to what has been written."""
+        written = tokens_in_bytes(self.progress + sum(len(draft.name) for draft in self._drafts))
+        output = max(self._usage.output_tokens, written)
+        self.usage = attrs.evolve(self._usage, output_tokens=output, is_estimate=True)
+
+    def announce(self, reason: FinishReason) -> None:
+        """Take a server's finish reason. A later one does not undo a cut, a refusal or a call."""
+        if reason != "stop" and self.finish_reason in ("stop", "tool_calls"):
+            self.finish_reason = reason
 
     @property
     def size(self) -> int:
@@ -179,7 +205,15 @@ class ReplyBuffer:
         return candidate
 
     def to_message(self, model: str = "", *, key_prefix: str = "") -> AssistantMessage:
-        """The finished reply."""
+        """The finished reply. One that announces a call and has none raises a retryable error."""
+        if self.finish_reason == "tool_calls" and not self._own_ids:
+            raise ModelError(
+                "The model's reply announces a tool call, but holds none.",
+                kind="server",
+                details=rejected_reply(""),
+                next_action="Try again, or use another model. On a server of your own, check "
+                "that its tool-call parser suits the model.",
+            )
         self.close()
         parts: list[ReplyPart] = []
         for index, draft in enumerate(self._drafts):

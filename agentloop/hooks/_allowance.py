@@ -1,7 +1,6 @@
 """Measuring a request against its allowance, which shrinks when a model finds it too large."""
 
 import math
-import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -9,31 +8,15 @@ from .._turn.hooks import ModelContext, NextModel
 from .._values import json
 from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
 from .._values.limits import require_count
-from .._values.messages import (
-    AssistantMessage,
-    Content,
-    FilePart,
-    ImagePart,
-    Message,
-    ProviderPart,
-    ReplyPart,
-    ToolCall,
-)
-from .._wire.media import file_as_text, is_image
+from .._values.messages import AssistantMessage, Content, Message, ReplyPart
 from .._wire.request import Request
+from .._wire.tokens import FRAME_TOKENS, as_read, fixed_tokens, media_tokens
 
 CountTokens: TypeAlias = Callable[[str], int]
 """A history hook's `count_tokens`: how many tokens a string takes."""
 
 _MAX_SHRINKS = 5
-_FRAME_TOKENS, _FRAME_BYTES = 4, 40  # a role, an id and punctuation
-_IMAGE_TOKENS = 1600  # providers scale an image down, so its bytes say little
-_PAGE_TOKENS = 2500  # a PDF's page is read both as text and as an image
-
-
-def estimate_tokens(text: str) -> int:
-    """Overestimates English, and is about right for code, JSON and Chinese."""
-    return math.ceil(len(text.encode()) / 3)
+_FRAME_BYTES = 40  # a role, an id and punctuation
 
 
 def check_options(max_tokens: int, count_tokens: CountTokens) -> None:
@@ -62,9 +45,7 @@ class Allowance:
 
     def start(self, request: Request) -> None:
         """Measure what is new in `request`, and set `room`."""
-        tools = [[tool.name, tool.description, tool.schema] for tool in request.tools]
-        schemas = [json.dumps(item).decode() for item in (*tools, request.output_schema) if item]
-        fixed = sum(map(self.count_tokens, [json.mend_surrogates(request.instructions), *schemas]))
+        fixed = fixed_tokens(request, self.count_tokens)
         if fixed >= self._max_tokens:
             raise ConfigError(
                 f"The instructions and tools alone take about {fixed:,} tokens, "
@@ -105,29 +86,14 @@ class Allowance:
         parts = [self._measure_part(part) for part in message.content]
         return (
             message,
-            _FRAME_TOKENS + sum(tokens for tokens, _ in parts),
+            FRAME_TOKENS + sum(tokens for tokens, _ in parts),
             _FRAME_BYTES + sum(size for _, size in parts),
         )
 
     def _measure_part(self, part: Content | ReplyPart) -> tuple[int, int]:
-        if isinstance(part, ImagePart | FilePart):
-            if (text := file_as_text(part)) is None:
-                return _media_tokens(part), len(part.data) * 4 // 3  # as base64
-        elif isinstance(part, ToolCall):
-            text = f"{part.name} {part.arguments_json}"
-        elif isinstance(part, ProviderPart):
-            text = json.dumps(part.provider_data).decode()
-        else:
-            text = part.text
-        return self.count_tokens(text), len(json.dumps(text))
-
-
-def _media_tokens(part: ImagePart | FilePart) -> int:
-    if is_image(part):
-        return _IMAGE_TOKENS
-    # Guess from the size if no page is found: the PDF is compressed, or the file is no PDF.
-    pages = sum(1 for _ in re.finditer(rb"/Type\s?/Page\b", part.data))
-    return _PAGE_TOKENS * (pages or 1 + len(part.data) // 100_000)
+        if isinstance(read := as_read(part), str):
+            return self.count_tokens(read), len(json.dumps(read))
+        return media_tokens(read), len(read.data) * 4 // 3  # as base64
 
 
 def allowance_for(

@@ -13,8 +13,9 @@ from .._values.log import logger
 from .._values.messages import AssistantMessage, Message, UserMessage
 from .._values.results import describe_error
 from .._wire.request import Request
+from .._wire.tokens import estimate_tokens
 from ..models._protocol import Model
-from ._allowance import CountTokens, allowance_for, ask_within, check_options, estimate_tokens
+from ._allowance import CountTokens, allowance_for, ask_within, check_options
 from ._cutting import Cuts
 from ._summaries import Summaries, clip, write_summary
 

@@ -3,7 +3,8 @@
 from .._turn.hooks import ModelContext, NextModel
 from .._values.messages import AssistantMessage, Message
 from .._wire.request import Request
-from ._allowance import CountTokens, allowance_for, ask_within, check_options, estimate_tokens
+from .._wire.tokens import estimate_tokens
+from ._allowance import CountTokens, allowance_for, ask_within, check_options
 from ._cutting import Cuts
 
 

@@ -5,13 +5,14 @@ import copy
 import trio
 
 from .._hosts.crossings import either_loop
+from .._values.errors import AgentloopError
 from .._values.messages import ReasoningPart
 from .._values.usage import Usage
 from .._wire.request import Request
 from ..models._prices import Price, require_price
 from ..models._protocol import Reply
 from ..models._retry import Retry
-from ..models._streamed import as_streamed
+from ..models._streamed import StreamedReply, as_streamed
 from ._script import (
     Call,
     Finish,
@@ -68,17 +69,21 @@ class ScriptedModel:
     @either_loop
     async def respond(self, request: Request, reply: Reply) -> None:
         """Play the next reply into `reply`."""
+        if isinstance(reply, StreamedReply):
+            reply.is_usage_given = True
         await trio.lowlevel.checkpoint_if_cancelled()
         items = await self._script.reply_to(request)
-        input_tokens, output_tokens, is_estimate = estimate_input(request), 0, True
+        input_tokens, output_tokens, is_counting = estimate_input(request), 0, True
         for item in items or ("",):
             if isinstance(item, BaseException):
                 raise _fresh_copy(item)
             if isinstance(item, Usage):
-                reply.usage, is_estimate = item, False
-            elif is_estimate:
+                reply.usage, is_counting = item, False
+            elif is_counting:
                 output_tokens += estimate_tokens(item)
-                reply.usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens)
+                reply.usage = Usage(
+                    input_tokens=input_tokens, output_tokens=output_tokens, is_estimate=True
+                )
             match item:
                 case str():
                     reply.add_text(item)
@@ -91,6 +96,8 @@ class ScriptedModel:
                 case Finish():
                     reply.finish_reason = item.reason
             await reply.flush()
+        if is_counting:  # like a provider, it vouches for its count only at the end
+            reply.usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens)
 
 
 def rewound(model: ScriptedModel) -> ScriptedModel:
@@ -116,7 +123,8 @@ def _fresh_copy(error: BaseException) -> BaseException:
     except Exception:  # its __init__ does not take its own `args`
         fresh = type(error).__new__(type(error), *error.args)
         vars(fresh).update(vars(error))
-    fresh.args = error.args
+    if not isinstance(error, AgentloopError):
+        fresh.args = error.args
     if hasattr(error, "__notes__"):
         fresh.__notes__ = list(error.__notes__)
     return fresh

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agentloop import ModelError, TextDelta, tool
+from agentloop import ModelError, StepFinished, TextDelta, tool
 from agentloop._wire import failures
 from tests.wire.harness import (
     SSE,
@@ -51,7 +51,9 @@ async def test_turn_reads_the_row(row):
         else:
             assert played.result.messages[1].text == row["text"]
         if row["output_tokens"] is not None:
-            assert played.result.usage.output_tokens == row["output_tokens"]
+            steps = [e.usage for e in played.events if isinstance(e, StepFinished)]
+            usage = steps[0] if steps else played.result.usage
+            assert (usage.output_tokens, usage.is_estimate) == (row["output_tokens"], False)
 
 
 @pytest.mark.parametrize("row", cases("quirks", "recorded"))

@@ -17,7 +17,7 @@ from .shapes import Delta, Event, parse_event
 _FINISH_REASONS: dict[str, FinishReason] = {
     "end_turn": "stop",
     "stop_sequence": "stop",
-    "tool_use": "stop",  # the reply itself knows whether it has calls
+    "tool_use": "tool_calls",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "pause_turn": "continue",
@@ -43,6 +43,7 @@ class AnthropicDecoder(Decoder):
         super().__init__(reply)
         self._open: dict[int, _Block] = {}
         self._counts = dict.fromkeys(_COUNTS, 0)
+        self._is_output_counted = False  # the count that a stream starts with is a placeholder
         self._container = ""
         self._has_begun = self._has_reason = False
         self._stopped: Draft | None = None
@@ -68,6 +69,10 @@ class AnthropicDecoder(Decoder):
         self._read_message(message)
         self.ended = True
 
+    def settle_usage(self) -> None:
+        if not self._is_output_counted and self.reply.usage.total_tokens:
+            self.reply.estimate_output()
+
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
@@ -87,6 +92,8 @@ class AnthropicDecoder(Decoder):
             self._read_message(event.message)
         elif event.type == "message_delta":
             self._read_usage(event.usage)
+            if token_count(event.usage, "output_tokens") or not self.reply.progress:
+                self._is_output_counted = True
             self._read_ending(event.delta.stop_reason, event.delta.container)
         elif event.type == "message_stop":
             self.complete |= self._has_reason and not self._open
@@ -119,6 +126,7 @@ class AnthropicDecoder(Decoder):
     def _read_message(self, message: dict[str, Any]) -> None:
         self._has_begun = True
         self._read_usage(message.get("usage"))
+        self._is_output_counted = bool(message.get("stop_reason"))
         for start in message.get("content") or ():
             self._close(self._start(start))
         self._read_ending(message.get("stop_reason"), message.get("container"))
@@ -134,8 +142,7 @@ class AnthropicDecoder(Decoder):
                 f"The reply ended with stop_reason {said!r}.",
                 kind="server" if reason in _SERVER_FAULTS else "protocol",
             )
-        if self.reply.finish_reason == "stop":
-            self.reply.finish_reason = _FINISH_REASONS[reason]
+        self.reply.announce(_FINISH_REASONS[reason])
         self.complete = self._has_reason = True
 
     def _read_usage(self, usage: Any) -> None:

@@ -17,8 +17,8 @@ from .calls import CallAssembler
 from .shapes import CallFragment, Choice, Chunk, Delta, decode_plain_text, parse_chunk
 
 _ENDINGS: dict[FinishReason, str] = {
-    # The reply itself knows whether it has calls, which servers often misreport.
-    "stop": "stop tool_calls function_call tool_use end_turn stop_sequence eos eos_token",
+    "stop": "stop end_turn stop_sequence eos eos_token",
+    "tool_calls": "tool_calls function_call tool_use",
     "length": "length max_tokens model_length model_context_window_exceeded",
     "refusal": "content_filter refusal safety sensitive",
 }
@@ -161,8 +161,7 @@ class ChatDecoder(Decoder):
                 f"The reply ended with finish_reason {failures.printable(given, limit=100)!r}.",
                 kind="server" if given in _SERVER_FAULTS else "protocol",
             )
-        if self.reply.finish_reason == "stop":  # a later "stop" does not undo a cut or a refusal
-            self.reply.finish_reason = _FINISH_REASONS[given]
+        self.reply.announce(_FINISH_REASONS[given])
         self.complete = True
 
     def _read_usage(self, usage: Any) -> None:

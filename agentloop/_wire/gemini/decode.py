@@ -17,7 +17,8 @@ from ..sse import EventData
 from .shapes import Candidate, Chunk, as_chunk, parse_chunk
 
 _ENDINGS: dict[FinishReason, str] = {
-    "stop": "STOP FUNCTION_CALL",
+    "stop": "STOP",
+    "tool_calls": "FUNCTION_CALL",
     "length": "MAX_TOKENS CONTINUATION",
     "refusal": "SAFETY RECITATION LANGUAGE BLOCKLIST PROHIBITED_CONTENT SPII MODEL_ARMOR "
     "IMAGE_SAFETY IMAGE_PROHIBITED_CONTENT IMAGE_RECITATION ESCALATION",
@@ -50,6 +51,7 @@ class GeminiDecoder(Decoder):
         self._unsigned: Draft | None = None  # the last part, if more text may join it
         self._unread_usage = self._usage_shape = b""
         self._counts = dict.fromkeys(_COUNTS, 0)
+        self._has_ending = False
 
     def read_event(self, data: EventData) -> None:
         if len(data) < 16 and data.strip() in (b"[DONE]", b""):  # which some gateways add
@@ -151,6 +153,7 @@ class GeminiDecoder(Decoder):
     def _read_ending(self, candidate: Candidate, given: str) -> None:
         if given == "FINISH_REASON_UNSPECIFIED":  # the enum's zero: it has not finished
             return
+        self._has_ending = True
         self.settle_usage()
         if given not in _FINISH_REASONS:
             said = failures.printable(str(candidate.finish_message or ""), limit=400)
@@ -160,20 +163,19 @@ class GeminiDecoder(Decoder):
                 kind=_ERROR_KINDS.get(given, "protocol"),
                 details=failures.rejected_reply("") if given in _BAD_CALLS else None,
             )
-        if self.reply.finish_reason == "stop":  # a later STOP does not undo a cut or a refusal
-            self.reply.finish_reason = _FINISH_REASONS[given]
+        self.reply.announce(_FINISH_REASONS[given])
         self.complete = True
 
     def settle_usage(self) -> None:
         unread, self._unread_usage = self._unread_usage, b""
         usage = json.loads(unread) if unread else None
         given = {name: count for name in _COUNTS if (count := token_count(usage, name))}
-        if not given:
-            return
         prompt_count = given.get("promptTokenCount", 0)
         if 0 < prompt_count < sum(given.values()) == token_count(usage, "totalTokenCount"):
             self._counts = dict.fromkeys(_COUNTS, 0)  # it adds up, so what it omits is zero
         self._counts |= given  # each is a running total, and may be left out
+        if not any(self._counts.values()):
+            return
         prompt, tool_prompt, output, thoughts, cached = self._counts.values()
         self.reply.usage = Usage(
             input_tokens=prompt + tool_prompt,
@@ -181,3 +183,5 @@ class GeminiDecoder(Decoder):
             cache_read_tokens=cached,
             reasoning_tokens=thoughts,
         )
+        if not (self._has_ending or self.complete):
+            self.reply.estimate_output()
