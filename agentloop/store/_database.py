@@ -16,6 +16,8 @@ from .._values.errors import AgentloopError, StoreError, store_closed
 
 T = TypeVar("T")
 
+_ERASE_AGAIN_SECONDS = 0.2
+
 
 class Connection(Protocol):
     """SQL with `?` placeholders, in the dialect that SQLite and PostgreSQL share.
@@ -42,15 +44,20 @@ class Connection(Protocol):
     def announce(self, turn_id: str, *, is_stop: bool = False) -> None:
         """Tell other processes, on commit, of new events or a stop request, if there is a way."""
 
+    def erase(self) -> None:
+        """Have what this transaction deletes leave the database's files too, if there is a way."""
+
 
 class Backend(Protocol):
     """One kind of database. Its blocking methods give up by themselves in bounded time.
 
     Attributes:
         poll_seconds: How often to look for another process's writes; `None` if `listen` tells.
+        has_remains: Deleted data is still in its files. Each write tries again to erase it.
     """
 
     poll_seconds: float | None
+    has_remains: bool
 
     def read(self, work: Callable[[Connection], T]) -> T:
         """Run `work`, or raise `StoreError`. Reads never overlap each other."""
@@ -175,6 +182,7 @@ class Database:
         self.live_owners: set[str] = set()
         self._reads = _Lane(backend.read, self.live_owners)
         self._writes = _Lane(backend.write, self.live_owners)
+        self._has_remains = trio.Event()
 
     async def read(self, work: Callable[[Connection], T]) -> T:
         """A checkpoint, though a read that has begun is waited for."""
@@ -183,11 +191,23 @@ class Database:
 
     async def write(self, work: Callable[[Connection], T]) -> T:
         """Returns once committed. Never raises `Cancelled`."""
-        return _unwrap(await self._writes.submit([work]))
+        return _unwrap(await self.write_each([work]))
 
     async def write_each(self, works: Sequence[Callable[[Connection], T]]) -> list[T | Exception]:
         """`write` for several jobs, giving each one's value or error."""
-        return await self._writes.submit(works)
+        outcomes = await self._writes.submit(works)
+        if self.backend.has_remains:
+            self._has_remains.set()
+        return outcomes
+
+    async def keep_erasing(self) -> None:
+        """Finish an erasure that another program's read held up. Nothing tells when that ends."""
+        while True:
+            if not self.backend.has_remains:
+                self._has_remains = trio.Event()
+                await self._has_remains.wait()
+            await trio.sleep(_ERASE_AGAIN_SECONDS)
+            await self.write_each([lambda _: None])
 
     async def aclose(self) -> None:
         for lane in (self._reads, self._writes):

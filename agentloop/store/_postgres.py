@@ -68,6 +68,7 @@ class _Link:
 
 class Postgres:
     poll_seconds: float | None = None
+    has_remains = False
 
     def __init__(self, url: str, *, create: bool) -> None:
         self._parameters = parse_url(url)

@@ -130,6 +130,9 @@ class PostgresConnection:
         assert self._now is not None
         return self._now
 
+    def erase(self) -> None:
+        pass  # the server's own vacuum and log retention decide
+
     def announce(self, turn_id: str, *, is_stop: bool = False) -> None:
         mark = STOP_MARK if is_stop else EVENTS_MARK
         self.execute_many(f"NOTIFY {self.channel}, ?", [[mark + turn_id]])

@@ -53,6 +53,7 @@ class Recorder:
     def start(self, nursery: trio.Nursery) -> None:
         nursery.start_soon(self._write_in_batches)
         nursery.start_soon(self._renew_leases)
+        nursery.start_soon(self.database.keep_erasing)
         nursery.start_soon(self.database.backend.listen, self.hear)
 
     async def aclose(self) -> None:

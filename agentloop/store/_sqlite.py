@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .._values.errors import StoreError
+from .._values.log import logger
 from ._database import Connection
 from ._schema import MIGRATIONS, migrate, refuse_newer
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"AgLp")
 _BUSY_SECONDS = 5
+_ERASE_SECONDS = 1  # every writer waits meanwhile
+_MAX_REBUILT_BYTES = 8 * 2**20
 
 
 class _Connection:
@@ -23,6 +26,7 @@ class _Connection:
     size_of_body = "length(CAST(body AS BLOB))"
     for_update = ""  # a write transaction already has the whole file
     live_owners: Collection[str] = ()
+    has_deleted = False
 
     def __init__(self, path: Path, mode: str = "mode=rw") -> None:
         self.raw = sqlite3.connect(
@@ -45,6 +49,34 @@ class _Connection:
     def announce(self, turn_id: str, *, is_stop: bool = False) -> None:
         pass
 
+    def erase(self) -> None:
+        self.has_deleted = True
+
+    def rebuild_if_small(self) -> None:
+        """`secure_delete` misses copies that rows left as they moved between pages.
+
+        Only VACUUM reaches those, and in a large store it would hold up every turn for too long.
+        """
+        if self.pragma("page_count") * self.pragma("page_size") <= _MAX_REBUILT_BYTES:
+            self.execute("PRAGMA temp_store = MEMORY")
+            self.execute("VACUUM")
+
+    def empty_log(self, patience: float) -> bool:
+        """The log has old copies of pages. False if a reader still needs them, or on a fault."""
+        self.execute("PRAGMA busy_timeout = 0")
+        deadline = time.monotonic() + patience
+        try:
+            # Not SQLite's own wait, which does not cover another process's checkpoint.
+            while self.pragma("wal_checkpoint(TRUNCATE)"):
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.002)
+        except sqlite3.Error:  # what was committed must not be reported as failed
+            return False
+        finally:
+            self.execute(f"PRAGMA busy_timeout = {_BUSY_SECONDS * 1000:.0f}")
+        return True
+
     def pragma(self, name: str) -> Any:
         return self.execute(f"PRAGMA {name}")[0][0]
 
@@ -57,6 +89,7 @@ class _Connection:
 
 class SQLite:
     poll_seconds: float | None = 0.2
+    has_remains = False
 
     def __init__(self, path: Path, *, create: bool) -> None:
         if sqlite3.sqlite_version_info < (3, 24):  # for ON CONFLICT DO UPDATE
@@ -71,6 +104,7 @@ class SQLite:
             self._writer = _Connection(path)
             opened.callback(self._writer.raw.close)
             self._prepare(self._writer)
+            self._writer.empty_log(0)  # a process may have died just after a deletion
             self._reader = _Connection(path)
             opened.pop_all()
 
@@ -80,13 +114,35 @@ class SQLite:
 
     def write(self, work: Callable[[Connection], T]) -> T:
         with self._explaining(), self._writer.transaction("IMMEDIATE"):
-            return work(self._writer)
+            value = work(self._writer)
+        if self._writer.has_deleted or self.has_remains:
+            self._erase()
+        return value
+
+    def _erase(self) -> None:
+        was_held_up = self.has_remains
+        if self._writer.has_deleted:
+            self._writer.has_deleted = False
+            try:
+                self._writer.rebuild_if_small()
+            except sqlite3.Error as error:  # the deletion itself is committed
+                logger.warning("Pieces of deleted data may be left in %s: %s", self._path, error)
+        is_erased = self._writer.empty_log(0 if was_held_up else _ERASE_SECONDS)
+        self.has_remains = not is_erased
+        if not (is_erased or was_held_up):
+            logger.warning(
+                "Deleted data is still in the files of %s, which another program may be reading. "
+                "The store will erase it as soon as it can.",
+                self._path,
+            )
 
     async def listen(self, changed: Callable[[str | None, bool], None]) -> None:
         pass
 
     def close(self) -> None:
         self._reader.raw.close()
+        if self.has_remains:
+            self._erase()
         self._writer.raw.close()
 
     def _find_or_create(self, create: bool) -> None:
@@ -127,6 +183,7 @@ class SQLite:
         _switch_to_wal(connection)
         # That a tool has begun must survive a power cut too.
         connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA secure_delete = ON")  # the default differs between builds
 
     def _foreign(self) -> StoreError:
         return StoreError(

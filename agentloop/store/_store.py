@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-from collections import deque
 from collections.abc import AsyncIterator
-from typing import Self
 
 import trio
 
@@ -18,11 +16,11 @@ from .._values.progress import StopRequest
 from . import _listing, _ownership, _reads, _tidying
 from ._claims import require_id
 from ._following import Follower
+from ._paging import Messages, Pages
 from ._recorder import Recorder
 from ._records import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
 
 _PRUNE_BATCH = 100
-_MESSAGE_PAGE_BYTES = 2**20
 _EVENT_PAGE_BYTES = 4 * 2**20
 
 
@@ -40,10 +38,13 @@ class Store:
     def iter_messages(
         self, conversation_id: str, *, page_size: int = 100
     ) -> AsyncIterator[Message]:
-        """A conversation's messages, oldest first, with about 1 MiB in memory at a time."""
+        """A conversation's messages, oldest first, with about 1 MiB in memory at a time.
+
+        Raises `StoreError` if what it has given is changed or deleted before it has read the rest.
+        """
         require_id("conversation_id", conversation_id)
         require_count("page_size", page_size)
-        return _Messages(self, conversation_id, page_size)
+        return Messages(Pages(self._database, conversation_id), page_size)
 
     @either_loop
     async def read_messages(
@@ -57,7 +58,8 @@ class Store:
         """The messages whose `position` follows `after`. An empty page is the end.
 
         With `max_bytes`, a page has only as many as fit in that much JSON, but at least one. So a
-        short page may then have more after it.
+        short page may then have more after it. Each page is read afresh, so an edit may come
+        between two; `iter_messages` notices that.
         """
         _check_page("conversation_id", conversation_id, after, limit)
         if max_bytes is None:
@@ -226,28 +228,3 @@ def _check_page(setting: str, id: str, after: int, limit: int = 1) -> None:
     require_count("limit", limit)
     if max(after, limit) >= 2**63:
         raise ConfigError("after= or limit= is too large.", next_action="Keep both under 2**63.")
-
-
-class _Messages:
-    """A class, because a generator that is left early would be finalised late."""
-
-    def __init__(self, store: Store, conversation_id: str, page_size: int) -> None:
-        self._read = functools.partial(
-            store.read_messages, conversation_id, limit=page_size, max_bytes=_MESSAGE_PAGE_BYTES
-        )
-        self._page: deque[StoredMessage] = deque()
-        self._after = 0
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Message:
-        if trio.lowlevel.in_trio_task():
-            await trio.lowlevel.checkpoint_if_cancelled()
-        if not self._page:
-            self._page.extend(await self._read(after=self._after))
-        if not self._page:
-            raise StopAsyncIteration
-        row = self._page.popleft()
-        self._after = row.position
-        return row.message

@@ -15,6 +15,8 @@ def prune_some(db: Connection, older_than: float, limit: int) -> int:
     )
     db.execute_many("UPDATE agentloop_turns SET pruned = 1 WHERE id = ?", rows)
     db.execute_many("DELETE FROM agentloop_events WHERE turn_id = ?", rows)
+    if rows:
+        db.erase()
     return len(rows)
 
 
@@ -35,6 +37,7 @@ def delete_conversation(db: Connection, conversation_id: str) -> str | None:
         db.execute(f"DELETE FROM {sql}", [conversation_id])
     remember = "INSERT INTO agentloop_deleted VALUES (?) ON CONFLICT DO NOTHING"
     db.execute(remember, [_digest(conversation_id)])
+    db.erase()
     db.announce(turn.record.id)
     return turn.record.id
 

@@ -138,6 +138,7 @@ def _cut(db: Connection, entry: Entry) -> None:
         "DELETE FROM agentloop_messages WHERE conversation_id = ? AND position > ?",
         [entry.conversation_id, entry.cut_after],
     )
+    db.erase()
     # So that nobody takes what replaces those messages for an earlier turn's result.
     db.execute(
         "UPDATE agentloop_turns SET cut_after = ?"

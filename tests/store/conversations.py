@@ -275,3 +275,47 @@ async def test_the_list_follows_what_version_1_writes(released_url, sql):
         add_turn("paused", 2, 6e9)
         sql(released_url, "DELETE FROM agentloop_conversations WHERE id = 'crashed'")
         assert await titles(store) == [("paused", "go"), ("new", "late"), RELEASED_TITLES[2]]
+
+
+@pytest.mark.parametrize("change", ["edit", "delete", "recreate", "later edit", "new turn"])
+async def test_a_reader_gets_one_version_or_an_error(url, change):
+    """Even if the new version has the same messages where the reader stands."""
+    async with serving(url) as scheduler:
+        store = scheduler.store
+
+        async def say(*prompts, **options):
+            for prompt in prompts:
+                await run(scheduler, ECHO, prompt, conversation_id="c", **options)
+
+        await say("a", "b", "c")
+        messages = store.iter_messages("c", page_size=2)
+        read = [await anext(messages) for _ in range(4)]
+        if change in ("delete", "recreate"):
+            await store.delete_conversation("c")
+        if change != "delete":
+            await say("x", keep={"edit": 0, "later edit": 4}.get(change))
+            await say("b", "y")
+        if change in ("later edit", "new turn"):
+            assert read + [each async for each in messages] == list(await stored(store, "c"))
+        else:
+            with pytest.raises(StoreError) as caught:
+                await anext(messages)
+            assert caught.value.code == "conversation_changed"
+
+
+@pytest.mark.parametrize("page_size", [1, 100])
+async def test_a_reader_does_not_join_a_pause_to_what_followed(url, page_size):
+    """The call that was pending would be there with no approval, or with no result."""
+    pay = tool(lambda: "paid", name="pay", needs_approval=True)
+    agent = Agent(ScriptedModel([Call("pay", id="a"), Call("pay", id="b")], "Done."), tools=[pay])
+    async with serving(url) as scheduler:
+        await run(scheduler, agent, conversation_id="c")
+        paused = await run(scheduler, agent, None, conversation_id="c", answers={"b": Approve()})
+        messages = scheduler.store.iter_messages("c", page_size=page_size)
+        read = [await anext(messages) for _ in range(2)]
+        await run(scheduler, agent, None, conversation_id="c", answers={"a": Approve()})
+        if page_size == 1:
+            with pytest.raises(StoreError, match="changed"):
+                await anext(messages)
+        else:
+            assert read + [each async for each in messages] == list(paused.messages)
