@@ -109,9 +109,12 @@ class Execution:
                 # fail. It must still fail if a hook has mended them.
                 read_arguments(tool, _arguments_of(own))
             value = await invoke(tool, bind(tool, self._context, _arguments_of(call)))
-            if not tool.final or (self.delegation is not None and self.delegation.pending):
+            child, reader = self.delegation, self._step.plan.output
+            if child and not (tool.final and reader) and (tagger := child.subagent().root.output):
+                value = tagger.with_tags(value)  # as it will be read only as text
+            if not tool.final or (child and child.pending):
                 return ToolResultMessage(own.id, own.name, to_content(value, state.limits))
-            final = FinalResult.of_value(own, value, self._step.plan.output, state.limits)
+            final = FinalResult.of_value(own, value, reader, state.limits)
             self._finals += (final,)
             return final.result
         except BaseException as raised:
