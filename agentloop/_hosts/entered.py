@@ -1,10 +1,13 @@
 """An asyncio context manager, held open in one task, since many must be left where they began."""
 
 import asyncio
+import functools
 from typing import Any
 
 from .._values.errors import ConfigError
 from .._values.groups import without_cancelled
+
+_HOLDER = "agentloop client"
 
 
 class Entered:
@@ -17,7 +20,9 @@ class Entered:
         loop = asyncio.get_running_loop()
         entered: asyncio.Future[Any] = loop.create_future()
         self._ending: asyncio.Future[BaseException | None] = loop.create_future()
-        self._task = loop.create_task(self._hold(entered))
+        self._task = loop.create_task(self._hold(entered), name=_HOLDER)
+        self._task.cancel = self._hear_cancel  # type: ignore[method-assign]
+        self._task.add_done_callback(lambda task: delattr(task, "cancel"))
         try:
             await asyncio.wait([entered, self._task], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -33,6 +38,19 @@ class Entered:
         if not self._ending.done():
             self._ending.set_result(error)
         await self._task
+
+    def _hear_cancel(self, msg: object = None) -> bool:
+        """When `asyncio.run` ends, tools may need the client to clean up, so it goes last."""
+        task, loop = self._task, self._task.get_loop()
+        cancel = functools.partial(type(task).cancel, task, msg)
+        if loop.is_running():
+            return cancel()
+        others = [each for each in asyncio.all_tasks(loop) if each.get_name() != _HOLDER]
+        if not others:
+            return cancel()
+        # By then its block has been left, unless nobody is going to leave it.
+        asyncio.gather(*others, return_exceptions=True).add_done_callback(lambda _: cancel())
+        return True
 
     async def _hold(self, entered: asyncio.Future[Any]) -> None:
         manager = self._manager

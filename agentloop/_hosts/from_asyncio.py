@@ -13,7 +13,7 @@ import trio
 
 from .context import asyncio_caller
 from .errands import Errand, HeldBlock, TrioThread, ask_trio, is_here, tell_trio
-from .to_asyncio import Link, current_visit, link_of_loop, link_of_run
+from .to_asyncio import Link, adopt_variables, current_visit, link_of_loop, link_of_run
 
 T = TypeVar("T")
 
@@ -115,7 +115,17 @@ async def _acquire() -> Link:
 class _Call(Errand):
     def __init__(self, link: Link, function: Callable[[], Awaitable[Any]]) -> None:
         self.ended = ended = asyncio.Event()
-        super().__init__(link.token, function, lambda: link.tell_asyncio(ended.set))
+        self._variables = variables = list[contextvars.Context]()
+
+        def note_end() -> None:
+            variables.append(contextvars.copy_context())
+            link.tell_asyncio(ended.set)
+
+        super().__init__(link.token, function, note_end)
+
+    def pass_variables_back(self) -> None:
+        if self._variables:
+            adopt_variables(self._variables.pop())
 
     def start_for_caller(self, link: Link) -> None:
         context = contextvars.copy_context()
@@ -165,6 +175,7 @@ async def run_on_trio(
             await outlast(undoing.ended)
         raise
     finally:
+        call.pass_variables_back()
         await call.release(link)
     return call.result()  # type: ignore[no-any-return]
 
@@ -184,6 +195,7 @@ async def call_back(function: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(0)  # where that lands, unless it has already
         return call.result()  # type: ignore[no-any-return]
     finally:
+        call.pass_variables_back()
         visit.end_call_back()
 
 

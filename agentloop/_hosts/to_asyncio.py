@@ -13,8 +13,9 @@ import sniffio
 import trio
 
 from .._values.groups import bare_errors
-from .context import loop_keeper
-from .errands import is_here, tell_trio
+from .context import asyncio_caller, loop_keeper
+from .cut_off import CutOffError, stop_turns_around
+from .errands import ask_trio, is_here, tell_trio
 from .threads import in_own_thread
 
 T = TypeVar("T")
@@ -116,6 +117,8 @@ class Visit:
     """An asyncio task that runs for a Trio task, and is cancelled at most once on its behalf.
 
     Attributes:
+        variables: The task's context.
+        is_cut_off: The loop's end or a stranger cancelled it, which stops its turn.
         nursery: Where it may call back into the Trio task's own tree, as `call_next` must.
     """
 
@@ -128,11 +131,13 @@ class Visit:
         self._awaitable: Awaitable[Any] | None = awaitable
         self._task: asyncio.Task[None] | None = None
         self._calls_back = 0
-        self._is_cancel_due = self._is_cancelled = False
+        self._is_cancel_due = self._is_cancelled = self._is_cancelled_by_stranger = False
+        self.is_cut_off = False
+        self.variables = contextvars.copy_context()
 
     @trio.lowlevel.enable_ki_protection  # or `_end` could wake a task that has moved on
     async def make(self) -> None:
-        start = functools.partial(self._start, contextvars.copy_context())
+        start = functools.partial(self._start, self.variables)
         # A task factory may be eager, and would then begin the code inside this Trio task.
         self.link.tell_asyncio(start, may_be_at_once=self.link.loop.get_task_factory() is None)
         self.link.expect_answer()
@@ -166,6 +171,9 @@ class Visit:
         context.run(sniffio.current_async_library_cvar.set, None)
         self._task = self.link.loop.create_task(self._run(), context=context)
         self._task.add_done_callback(self._end, context=contextvars.Context())
+        # asyncio has no hook for a task's cancellation, and a subclass would skip task factories.
+        self._task.cancel = self._hear_cancel  # type: ignore[method-assign]
+        self._task.uncancel = self._hear_uncancel  # type: ignore[method-assign]
         if self._is_cancel_due:  # an eager task has begun already, and may have stopped its turn
             self.cancel()
 
@@ -183,6 +191,10 @@ class Visit:
     def _end(self, _: object) -> None:
         if inspect.iscoroutine(self._awaitable):
             self._awaitable.close()  # it was never begun, if the task was cancelled at once
+        if self._task is not None:
+            del self._task.cancel, self._task.uncancel
+        if self._is_cancelled_by_stranger and not self.values:
+            self._cut_off()
         waiter, self._awaitable, self._task, self._waiter = self._waiter, None, None, None
         assert waiter is not None
         tell_trio(self.link.token, functools.partial(trio.lowlevel.reschedule, waiter))
@@ -190,9 +202,37 @@ class Visit:
     def cancel(self, *, now: bool = False) -> None:
         """Held back during a call back, so that a hook still sees a result that beat the stop."""
         self._is_cancel_due = True
-        if self._task is not None and not self._is_cancelled and (now or not self._calls_back):
+        if self._task is None or self._is_cancelled or self._is_cancelled_by_stranger:
+            return
+        if now or not self._calls_back:
             self._is_cancelled = True
-            self._task.cancel()
+            type(self._task).cancel(self._task)
+
+    def _hear_cancel(self, msg: object = None) -> bool:
+        """Anyone else's `task.cancel()`, which must not add up with ours and cut a clean-up."""
+        if self._task is None:
+            return False
+        if not self.link.loop.is_running() and self._cut_off():
+            # `asyncio.run` is ending, and cancels every task. The turn's stop takes the place of
+            # that. It lands in this same pass, so the tasks that ours awaits feel only one.
+            if self._is_cancel_due:
+                self.cancel()
+            return True
+        if current_visit.get() is not self:  # its own timeouts and task groups have its variables
+            self._is_cancelled_by_stranger = True
+        return type(self._task).cancel(self._task, msg)
+
+    def _hear_uncancel(self) -> int:
+        assert self._task is not None
+        if not (left := type(self._task).uncancel(self._task)) and self._is_cancelled_by_stranger:
+            self._is_cancelled_by_stranger = False  # the code goes on, so a stop must reach it
+            if self._is_cancel_due:
+                self.link.loop.call_soon(self.cancel)
+        return left
+
+    def _cut_off(self) -> bool:
+        self.is_cut_off, link = True, self.link
+        return ask_trio(link.token, stop_turns_around, self._waiter, not link.loop.is_running())
 
     def begin_call_back(self) -> None:
         self._calls_back += 1
@@ -204,6 +244,14 @@ class Visit:
 
 
 current_visit = contextvars.ContextVar[Visit | None]("agentloop.visit", default=None)
+_OF_ONE_SIDE = (current_visit, asyncio_caller, sniffio.current_async_library_cvar)
+
+
+def adopt_variables(variables: contextvars.Context) -> None:
+    """Set here what awaited code set on the other loop, as a plain `await` would have."""
+    for variable, value in variables.items():
+        if variable.get(variables) is not value and variable not in _OF_ONE_SIDE:
+            variable.set(value)
 
 
 async def run_on_asyncio(awaitable: Awaitable[T], may_call_back: bool = True) -> T:
@@ -215,6 +263,8 @@ async def run_on_asyncio(awaitable: Awaitable[T], may_call_back: bool = True) ->
     async with using_asyncio() as link:
         visit = Visit(link, awaitable)
         await (visit.make_with_nursery() if may_call_back else visit.make())
+    adopt_variables(visit.variables)
+    visit.variables = contextvars.Context()  # they name the visit, which would be a cycle
     if visit.values:
         return visit.values.pop()  # type: ignore[return-value]
     if visit.errors and not isinstance(visit.errors[0], asyncio.CancelledError):
@@ -222,6 +272,7 @@ async def run_on_asyncio(awaitable: Awaitable[T], may_call_back: bool = True) ->
     try:
         await trio.lowlevel.checkpoint_if_cancelled()
         cause = visit.errors.pop() if visit.errors else None
-        raise RuntimeError("Its asyncio task was cancelled, and not by its caller.") from cause
+        kind = CutOffError if visit.is_cut_off else RuntimeError
+        raise kind("Its asyncio task was cancelled, and not by its caller.") from cause
     finally:
         visit.errors.clear()

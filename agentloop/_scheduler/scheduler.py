@@ -329,9 +329,13 @@ async def resume(
     return await scheduler._start(build_turn(team_of(agent), found.start, deps, None), found)
 
 
+def begin_hand_over(scheduler: Scheduler) -> None:
+    scheduler._admission.hand_over_all()
+
+
 async def hand_over(scheduler: Scheduler) -> None:
     """Shut down at once, leaving the stored turns open for other processes to resume."""
-    scheduler._admission.hand_over_all()
+    begin_hand_over(scheduler)
     await scheduler.shutdown()
 
 

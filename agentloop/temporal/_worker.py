@@ -12,8 +12,9 @@ import trio
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
+from .._hosts.cut_off import at_loop_end
 from .._hosts.to_asyncio import run_on_asyncio
-from .._scheduler.scheduler import SchedulerStatistics, open_scheduler
+from .._scheduler.scheduler import SchedulerStatistics, begin_hand_over, open_scheduler
 from .._turn.agent import Agent, team_of
 from .._turn.hooks import takes_arguments
 from .._values.errors import ConfigError
@@ -172,9 +173,11 @@ async def open_worker(
                         _make_poller(client, task_queue, works, max_turns)
                     )
                     task_status.started(worker := Worker(jobs))
+                    at_loop_end[trio.lowlevel.current_task()] = lambda: begin_hand_over(scheduler)
                     try:
                         await worker._serve(poller, activities)
                     finally:
+                        del at_loop_end[trio.lowlevel.current_task()]
                         worker._has_ended.set()
 
         with bare_errors():

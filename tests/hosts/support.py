@@ -17,9 +17,9 @@ from agentloop import (
 from agentloop.testing import Call, ScriptedModel
 
 
-def calling(*tools, **options):
+def calling(*tools, arguments=None, **options):
     """An agent that calls each of `tools` once, and then says "done"."""
-    calls = [Call(tool(each).name) for each in tools]
+    calls = [Call(tool(each).name, arguments or {}) for each in tools]
     model = ScriptedModel(
         lambda request: "done" if isinstance(request.messages[-1], ToolResultMessage) else calls
     )
