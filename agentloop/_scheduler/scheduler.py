@@ -21,7 +21,7 @@ from .._turn.agent import Agent, DepsT, team_of
 from .._turn.building import build_turn
 from .._turn.driver import Driver
 from .._turn.turn import Turn, open_turn
-from .._values.errors import SchedulerClosedError
+from .._values.errors import ConfigError, SchedulerClosedError
 from .._values.events import Event
 from .._values.groups import bare_errors
 from .._values.limits import require_count, require_seconds
@@ -295,6 +295,11 @@ class Scheduler:
 
     async def _seat(self, driver: Driver, claim: "Claim | None", *, wait: bool) -> Seat:
         """Take a seat, and then the turn's place in the store. The caller must drive the turn."""
+        if driver.token is not self._token:
+            raise ConfigError(
+                "This scheduler belongs to another event loop.",
+                next_action="Open one on each loop that needs it.",
+            )
         seat = self._admission.enter(driver)
         try:
             if wait:

@@ -8,7 +8,9 @@ import trio
 
 from agentloop import (
     Agent,
+    ConfigError,
     ModelError,
+    open_scheduler,
 )
 from agentloop.testing import ScriptedModel
 from tests.hosts.support import Job, calling, hosts, ticks
@@ -161,3 +163,15 @@ def test_a_block_cancelled_on_the_way_in_frees_its_deps(passes, no_cycle_collect
         return kept
 
     assert asyncio.run(main())() is None
+
+
+def test_a_scheduler_refuses_another_loop():
+    agent = Agent(ScriptedModel("hi"))
+
+    async def main():
+        async with open_scheduler() as scheduler:
+            with pytest.raises(ConfigError, match="another event loop"):
+                await asyncio.to_thread(asyncio.run, scheduler.start_turn(agent, "go"))
+            assert (await (await scheduler.start_turn(agent, "go")).wait()).text == "hi"
+
+    asyncio.run(main())
