@@ -9,14 +9,15 @@ import trio
 from .._hosts.crossings import resolve
 from .._tools.context import ToolContext, forbid_events
 from .._tools.results import to_content
-from .._tools.tools import Tool, can_pause, read_arguments, subagent_of
+from .._tools.tools import Tool, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ConfigError, ToolError
-from .._values.history import DENIED, find_open_calls, unfinished
+from .._values.history import DENIED, find_open_calls
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
 from .._values.pausing import Answer, Approve, Deny, PendingKind, Provide, nested_id
 from .handoffs import Team
+from .plan import Plan
 from .state import TurnState
 from .transcript import Transcript
 
@@ -56,7 +57,9 @@ async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> Pen
     return "approval"
 
 
-def apply_answers(transcript: Transcript, answers: Mapping[str, Answer] | None, team: Team) -> None:
+def apply_answers(
+    transcript: Transcript, answers: Mapping[str, Answer] | None, team: Team, *, has_deps: bool
+) -> None:
     """Write the answers into the transcript, so that not even a stop at once can lose one."""
     answers = {} if answers is None else answers
     if not isinstance(answers, Mapping):
@@ -81,11 +84,23 @@ def apply_answers(transcript: Transcript, answers: Mapping[str, Answer] | None, 
             if (outer_id := nested_id(call.id, inner_id)) in answers
         }
         if inner and (get_team := subagent_of(tool)):
-            transcript.replace_call(index, _with_inner_answers(call, inner, get_team()))
+            transcript.replace_call(index, _with_inner_answers(call, inner, get_team(), has_deps))
+        if call.had_deps and not has_deps and isinstance(answers.get(call.id), Approve):
+            _require_no_need_of_deps(call, tool, plan)
         if call.id in answers:
             _apply(transcript, index, answers[call.id], tool, plan.limits)
         elif transcript.prompts and not inner:
-            transcript.answer(index, unfinished(call, "the user moved on"))
+            transcript.set_aside(index)
+
+
+def _require_no_need_of_deps(call: ToolCall, tool: Tool | None, plan: Plan) -> None:
+    """An approval can be used only once, so it must not go to a call that is bound to fail."""
+    takes_context = tool is not None and (binder_of(tool).context is not None or tool.enabled)
+    if takes_context or plan.tool_hooks or callable(plan.instructions):
+        raise ConfigError(
+            f"The turn that paused for call {call.id!r} had deps, but this one has none.",
+            next_action="Pass deps= again. The call is still pending.",
+        )
 
 
 def _ids_of(calls: Iterable[ToolCall]) -> Iterator[str]:
@@ -96,9 +111,11 @@ def _ids_of(calls: Iterable[ToolCall]) -> Iterator[str]:
             yield nested_id(call.id, inner_id)
 
 
-def _with_inner_answers(call: ToolCall, answers: Mapping[str, Answer], team: Team) -> ToolCall:
+def _with_inner_answers(
+    call: ToolCall, answers: Mapping[str, Answer], team: Team, has_deps: bool
+) -> ToolCall:
     child = Transcript.of_subagent(call.subagent_history or (), call.idempotency_key)
-    apply_answers(child, answers, team)
+    apply_answers(child, answers, team, has_deps=has_deps)
     # The child has yet to send these calls' events. The mark tells `take_unreported_answers` so.
     for index in child.answered_by_caller:
         child.replace_call(index, attrs.evolve(child.calls[index], approval="asked"))

@@ -52,7 +52,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         transcript.take_unreported_answers()
     else:
         transcript = Transcript(start.history, first_messages(start.prompt), key_prefix)
-        apply_answers(transcript, start.answers, team)
+        apply_answers(transcript, start.answers, team, has_deps=deps is not None)
         transcript.require_question()
 
     ancestors = ().__iter__ if parent is None else parent.lineage
@@ -72,6 +72,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         key_prefix=key_prefix,
         limits=plan.limits,
         ancestors=ancestors,
+        is_in_tool=is_in_tool,
         borrowed=borrowed,
         budget=budget,
         lifecycle=lifecycle,

@@ -42,7 +42,9 @@ class CallRunner:
                 call = state.transcript.calls[index]
                 hold = await pause_kind(state, call, step.tools.get(call.name))
                 if hold == "approval":
-                    state.transcript.replace_call(index, attrs.evolve(call, approval="asked"))
+                    had_deps = state.deps is not None or call.had_deps
+                    asked = attrs.evolve(call, approval="asked", had_deps=had_deps)
+                    state.transcript.replace_call(index, asked)
                 if kind := hold or ("waiting" if is_held_up else None):
                     step.note_pending(index, [_pending(call, kind)])
                 else:
@@ -159,11 +161,21 @@ def report_settled(state: TurnState, index: int) -> None:
     state.outbox.put(_finished(result))
 
 
+def set_aside_pending(state: TurnState) -> None:
+    """Close the calls that would have paused the turn, had no new message come."""
+    for index in state.transcript.open_indexes():
+        call = state.transcript.calls[index]
+        result = state.transcript.set_aside(index)
+        if call.subagent_history is None:  # or it has started already
+            state.outbox.put(_started(call))
+        state.outbox.put(_finished(result))
+
+
 def _finished(result: ToolResultMessage) -> ToolFinished:
     return ToolFinished(
         call_id=result.call_id,
         name=result.name,
-        status="ok" if result.status == "ok" else "error",
+        status=result.status,
         content=result.content,
     )
 

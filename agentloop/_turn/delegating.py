@@ -12,6 +12,7 @@ from .._tools.definition import tool
 from .._tools.tools import Tool
 from .._values.errors import AgentloopError, ToolError
 from .._values.log import logger
+from .._values.messages import AssistantMessage
 from .._values.progress import TurnStart
 from .._values.results import TurnResult
 from .building import build_turn
@@ -33,8 +34,15 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         if delegation is not None and (history := delegation.take_history()):
             start = TurnStart(history=history, has_unreported_answers=True)
 
+        def keep_approved(result: TurnResult[Any]) -> None:
+            if link is not None and link.state is not None:
+                link.state.transcript.note_subagent(ctx.call_id, result.messages)
+
         async def prepare() -> Driver:
-            return build_turn(get_team(), start, ctx.deps, link)
+            driver = build_turn(get_team(), start, ctx.deps, link)
+            if start.has_unreported_answers:
+                driver.watch(keep_approved)
+            return driver
 
         try:
             result = await _run(prepare)
@@ -53,6 +61,8 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         if result.finish_reason in ("length", "refusal"):
             flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
             raise ToolError(f"The sub-agent's answer {flaw}:\n{result.text}")
+        if isinstance(last := result.messages[-1], AssistantMessage) and not last.text.strip():
+            raise ToolError("The sub-agent gave no answer. Its calls may have had effects.")
         reader = get_team().root.output
         return reader.with_tags(result.output) if reader else result.output
 

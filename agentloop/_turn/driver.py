@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import trio
 
 from .._hosts.context import LoopKeeper, loop_keeper
+from .._hosts.cut_off import stop_of_driver
 from .._http.connections import Connections
 from .._http.pool import Pool
 from .._values.errors import AgentloopError
@@ -45,6 +46,7 @@ class Driver:
         self._was_asking = was_asking
         self._is_announced = False
         self._on_end: Callable[[TurnStatus], None] | None = None
+        self._watchers: list[Callable[[TurnResult[Any]], None]] = []
 
     @property
     def is_child(self) -> bool:
@@ -78,6 +80,10 @@ class Driver:
     def attach_scheduler(self, pool: Pool, on_end: Callable[[TurnStatus], None]) -> None:
         """`on_end` is called as the turn ends, before anyone can see its result."""
         self._state.borrowed.pool, self._on_end = pool, on_end
+
+    def watch(self, tell: Callable[[TurnResult[Any]], None]) -> None:
+        """`tell` gets the result, however the turn ends."""
+        self._watchers.append(tell)
 
     def attach_journal(self, journal: Journal | None) -> None:
         self._state.borrowed.journal = journal
@@ -123,7 +129,8 @@ class Driver:
     async def drive(self) -> None:
         connections = Connections(self._state.borrowed.pool)
         loop_keeper.set(keeper := LoopKeeper())
-        watchers = self._start_watchers()
+        self._start_watchers()
+        stop_of_driver[trio.lowlevel.current_task()] = self.lifecycle.stop
         try:
             with self.lifecycle.scope, bare_errors():
                 async with trio.open_nursery() as nursery:
@@ -132,20 +139,19 @@ class Driver:
                     )
                     await self._watch_for_stop()
         finally:
+            del stop_of_driver[trio.lowlevel.current_task()]
             try:
                 await connections.aclose()
                 await keeper.aclose()
             finally:
-                self._end(await self._settle(), watchers)
+                self._end(await self._settle())
 
-    def _start_watchers(self) -> list[Callable[[TurnResult[Any]], None]]:
-        started = []
+    def _start_watchers(self) -> None:
         try:
             for watch in self._team.watchers:
-                started.append(watch(ModelContext(self._state, self._loop.step.plan.model)))
+                self.watch(watch(ModelContext(self._state, self._loop.step.plan.model)))
         except Exception as error:
             self.fail(error)
-        return started
 
     async def _watch_for_stop(self) -> None:
         def note_cancellation(_: Callable[[], NoReturn]) -> trio.lowlevel.Abort:
@@ -184,9 +190,7 @@ class Driver:
             self.lifecycle.fail_last_write(failure)
         return self._sum_up()
 
-    def _end(
-        self, result: TurnResult[Any], watchers: list[Callable[[TurnResult[Any]], None]]
-    ) -> None:
+    def _end(self, result: TurnResult[Any]) -> None:
         self.result = result
         if isinstance(result.error, AgentloopError):
             result.error.result = result
@@ -195,8 +199,8 @@ class Driver:
             self._on_end = None
             on_end(result.status)
         self.finished.set()
-        for tell in reversed(watchers):
-            tell(result)
+        while self._watchers:
+            self._watchers.pop()(result)
         if result.error is not None:
             self.lifecycle.forget_error()
             # A caller's frame that holds the turn and catches its error is in a cycle with both.

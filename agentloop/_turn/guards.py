@@ -1,7 +1,7 @@
 """Guards: checks on prompts and replies, and holding a reply back until they have passed."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -27,7 +27,9 @@ class Guard:
             beside the model call, whose reply is held back until it passes. A refused message
             leaves the history.
         reply: `async (ctx, message)`, for each whole reply, before any of it is streamed. It
-            returns `None`, or an `AssistantMessage` to stream, keep and act on in its place.
+            returns `None`, or an `AssistantMessage` to stream, keep and act on in its place. It
+            also checks the replies of turns opened inside tools, where a refusal fails only that
+            turn.
     """
 
     prompt: Callable[[ModelContext[Any], UserMessage], Awaitable[None]] | None = None
@@ -44,6 +46,21 @@ class Guard:
             )
 
 
+def reply_checks(state: TurnState) -> list[tuple[Callable[..., Any], TurnState]]:
+    """What a turn's replies must pass, innermost first, each with the turn whose guard it is."""
+    turns = [state]
+    for parent in state.ancestors():
+        if not turns[-1].is_in_tool:  # a guard's own turn would be checked by that guard, for ever
+            break
+        turns.append(parent)
+    # As with other hooks, the first is outermost, and so has the last word on a reply.
+    checks: dict[Guard, TurnState] = {}
+    for turn in reversed(turns):
+        for guard in turn.active.guards:
+            checks.setdefault(guard, turn)
+    return [(guard.reply, turn) for guard, turn in reversed(checks.items()) if guard.reply]
+
+
 class Gate:
     """Stands between one step's model call and the outbox.
 
@@ -53,8 +70,7 @@ class Gate:
 
     def __init__(self, guards: Sequence[Guard], state: TurnState, context: ModelContext) -> None:
         self._prompt_checks = [guard.prompt for guard in guards if guard.prompt]
-        # As with other hooks, the first is outermost, and so has the last word on a reply.
-        self._reply_checks = [guard.reply for guard in reversed(guards) if guard.reply]
+        self._reply_checks = reply_checks(state)
         self._prompts = state.transcript.unanswered_prompts() if self._prompt_checks else []
         self._state = state
         self._context = context
@@ -87,43 +103,66 @@ class Gate:
         """What `ask` gives, once the prompts have passed. A refusal fails the turn."""
         with bare_errors():
             async with trio.open_nursery() as nursery:
-                if not self._is_open:
-                    nursery.start_soon(self._check_prompts, name="guard")
-                message = await ask()
+                with trio.CancelScope() as asking:
+                    if not self._is_open:
+                        nursery.start_soon(self._check_prompts, asking, name="guard")
+                    message = await ask()
         await trio.lowlevel.checkpoint_if_cancelled()
         return message
 
-    async def _check_prompts(self) -> None:
-        state = self._state
-        for prompt in self._prompts:
-            try:
-                for check in self._prompt_checks:
-                    if await self._call(check, prompt) is not None:
-                        raise _bad_verdict("prompt", "None")  # False must not count as a pass
-            except Exception as error:
-                if isinstance(error, GuardError):
+    async def _check_prompts(self, asking: trio.CancelScope) -> None:
+        """One refusal ends the model call, but not the checks.
+
+        A bad message that stayed in the history would have the next, good prompt refused.
+        """
+        state, refusals = self._state, list[Exception]()
+        try:
+            for prompt in self._prompts_to_check(refusals):
+                try:
+                    for check in self._prompt_checks:
+                        if await _call(check, self._context, prompt) is not None:
+                            raise _bad_verdict("prompt", "None")  # False must not count as a pass
+                except GuardError as error:
+                    asking.cancel()
                     state.transcript.note_refused(prompt)
-                state.lifecycle.fail(error)
+                    refusals.append(error)
+        except Exception as error:
+            state.lifecycle.fail(error)
+            return
+        else:
+            if refusals:
+                state.lifecycle.fail(refusals[0])
                 return
+        finally:
+            refusals.clear()  # or they form a cycle with this frame
         self._has_passed = True
         while self._held:
             await state.outbox.send(self._held.popleft())
         self._is_open = True
         self._opened.set()
 
+    def _prompts_to_check(self, refusals: list[Exception]) -> Iterator[UserMessage]:
+        yield from self._prompts
+        if refusals:  # no step follows to check these, nor any that come meanwhile
+            yield from self._state.transcript.steers
+
     async def check_reply(self, message: AssistantMessage) -> AssistantMessage:
-        for check in self._reply_checks:
-            verdict = await self._call(check, message)
+        for check, owner in self._reply_checks:
+            context = ModelContext[Any](owner, self._context.model)  # with the deps that it expects
+            verdict = await _call(
+                check, self._context if owner is self._state else context, message
+            )
             if not isinstance(verdict, AssistantMessage | None):
                 raise _bad_verdict("reply", "None or an AssistantMessage")
             message = verdict or message
         self.holds_whole_reply = False
         return message
 
-    @trio.lowlevel.disable_ki_protection
-    async def _call(self, check: Callable[..., Any], message: object) -> object:
-        with lone_errors():
-            return await resolve(check(self._context, message))
+
+@trio.lowlevel.disable_ki_protection
+async def _call(check: Callable[..., Any], context: ModelContext[Any], message: object) -> object:
+    with lone_errors():
+        return await resolve(check(context, message))
 
 
 def _bad_verdict(kind: str, wanted: str) -> ConfigError:

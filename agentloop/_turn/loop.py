@@ -9,8 +9,9 @@ from .._values.events import Steered, StepFinished, StepStarted
 from .._values.groups import lone_leaf, without_cancelled
 from .._wire.history_cache import HistoryCache
 from .answering import Answering
-from .calls import CallRunner
+from .calls import CallRunner, set_aside_pending
 from .family import ParentLink
+from .guards import reply_checks
 from .handoffs import Team
 from .lifecycle import Phase
 from .model_call import ModelCall
@@ -40,7 +41,8 @@ class Loop:
 
     def _note_active(self) -> None:
         active, plan = self._state.active, self.step.plan
-        active.name, active.checks_replies = plan.name, any(each.reply for each in plan.guards)
+        active.name, active.guards = plan.name, plan.guards
+        active.checks_replies = bool(reply_checks(self._state))
 
     @trio.lowlevel.enable_ki_protection
     async def run(self, connections: Connections, driver_scope: trio.CancelScope) -> None:
@@ -103,6 +105,7 @@ class Loop:
     async def _begin_step(self) -> None:
         outbox, transcript = self._state.outbox, self._state.transcript
         number = self._state.budget.claim_step()
+        set_aside_pending(self._state)
         transcript.close_calls()
         self.step = Step(number, self._team.active_after(transcript.messages), is_asking=True)
         self._note_active()

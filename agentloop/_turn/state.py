@@ -56,9 +56,14 @@ class Borrowed:
 
 @attrs.define
 class ActiveAgent:
-    """What tracing must know of the agent that has the current step. Only the loop changes it."""
+    """The agent that has the current step, for tracing and children. Only the loop changes it.
+
+    Attributes:
+        checks_replies: One of its guards does, or an ancestor's.
+    """
 
     name: str | None = None
+    guards: tuple[Any, ...] = ()
     checks_replies: bool = False
 
 
@@ -69,6 +74,7 @@ class TurnState:
     Attributes:
         key_prefix: Starts its calls' idempotency keys. Random, since a caller may reuse an `id`.
         ancestors: Lists the turns that this one runs inside, the nearest first.
+        is_in_tool: Its parent opened it in a call, and not in a model hook or a guard.
     """
 
     id: str
@@ -77,6 +83,7 @@ class TurnState:
     limits: Limits
     scratch: dict[Any, Any] = attrs.field(factory=dict)
     ancestors: Callable[[], Iterator["TurnState"]]
+    is_in_tool: bool
     active: ActiveAgent = attrs.field(factory=ActiveAgent)
     borrowed: Borrowed
     budget: Budget

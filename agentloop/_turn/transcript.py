@@ -9,6 +9,7 @@ import attrs
 from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.history import (
+    approved_calls,
     find_open_calls,
     interrupted,
     require_messages,
@@ -70,7 +71,7 @@ class Transcript:
         steers: The same, from `steer`.
         answered_by_caller: The indexes of the calls whose results came as `answers=`.
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
-        dropped_at: The index of the message that a guard refused, if one did.
+        dropped_at: The index of the first message that a guard refused, if there is one.
         last_reply: The newest reply that this turn got.
     """
 
@@ -88,7 +89,9 @@ class Transcript:
         # By index, the "interrupted" results of calls that an earlier owner began and that will be
         # repeated. If the turn ends before that, they must not turn into "not run".
         self._begun: dict[int, ToolResultMessage] = {}
-        self._refused: UserMessage | None = None
+        self._refused: list[UserMessage] = []
+        self._subagent_calls: dict[str, tuple[Message, ...]] = {}  # by the id of an open call
+        self._sent_as: dict[int, Message] = {}  # by index, results without what no model may see
         self.dropped_at: int | None = None
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
@@ -101,6 +104,8 @@ class Transcript:
                     # The caller may have added a result by hand. No model may be sent this.
                     if call.subagent_history is not None and index < self.settled:
                         self.messages[index] = without_subagents(message)
+            elif isinstance(message, ToolResultMessage) and message.subagent_calls:
+                self._sent_as[index] = attrs.evolve(message, subagent_calls=None)
 
     @classmethod
     def resumed(
@@ -195,7 +200,7 @@ class Transcript:
 
         After a crash between the two, a next owner would ask the model with no question.
         """
-        self._refused = prompt
+        self._refused.append(prompt)
 
     def since(self, start: int) -> list[Message | None]:
         """The messages from `start` on, each in the place it will have; `None` for an open call."""
@@ -221,7 +226,10 @@ class Transcript:
         end = len(self.messages)
         while end and _was_cut_short(self.messages[end - 1]):
             end -= 1
-        return self.messages[:end]
+        messages = self.messages[:end]
+        for index, message in self._sent_as.items():
+            messages[index] = message
+        return messages
 
     def add_reply(self, reply: AssistantMessage) -> None:
         self.messages.append(reply)
@@ -232,9 +240,20 @@ class Transcript:
 
     def answer(self, index: int, result: ToolResultMessage) -> None:
         """A call that has a result, even for now, no longer carries its sub-agent's history."""
-        self.results[index] = result
         if (call := self.calls[index]).subagent_history is not None:
             self.replace_call(index, attrs.evolve(call, subagent_history=None))
+            if record := result.subagent_calls or unfinished(call).subagent_calls:
+                self._subagent_calls[call.id] = record
+        elif (begun := self._begun.get(index)) and begun.subagent_calls:
+            self._subagent_calls.setdefault(call.id, begun.subagent_calls)
+        if record := self._subagent_calls.get(call.id):
+            result = attrs.evolve(result, subagent_calls=record)
+        self.results[index] = result
+
+    def note_subagent(self, call_id: str, history: tuple[Message, ...]) -> None:
+        """The call's result will keep what was approved in this history, whatever hooks do."""
+        if record := approved_calls(call_id, history, unfinished):
+            self._subagent_calls[call_id] = record
 
     def reopen(self, index: int, call: ToolCall) -> None:
         self.results[index] = None
@@ -276,25 +295,35 @@ class Transcript:
         if paused:
             self._begun = {}  # a pending call has no result
             return self.so_far()
-        if (refused := self._refused) is not None:
-            self._refused = None
-            self.dropped_at = max(i for i, each in enumerate(self.messages) if each is refused)
-            del self.messages[self.dropped_at]
         self.close_calls()
         self.messages += self.steers
         self.steers.clear()
+        while self._refused:  # the last first, so that `dropped_at` ends as the first
+            refused = self._refused.pop()
+            self.dropped_at = max(i for i, each in enumerate(self.messages) if each is refused)
+            del self.messages[self.dropped_at]
         return tuple(self.messages)
 
     def open_indexes(self) -> list[int]:
         return [index for index, result in enumerate(self.results) if result is None]
 
+    def set_aside(self, index: int) -> ToolResultMessage:
+        """Answer a pending call that a new message has overtaken."""
+        why = "the user sent a new message first. Call it again if it is still needed"
+        self.answer(index, result := self._begun.get(index) or unfinished(self.calls[index], why))
+        return result
+
     def close_calls(self) -> None:
         """Answer what is still open as "not run", then add the waiting prompts."""
         pairs = zip(self.calls, self._results_so_far(), strict=True)
-        results = [result or unfinished(call) for call, result in pairs]
-        for index, result in enumerate(results):
+        for index, result in enumerate([result or unfinished(call) for call, result in pairs]):
             self.answer(index, result)
+        results = list(filter(None, self.results))
+        for index, result in enumerate(results, len(self.messages)):
+            if result.subagent_calls:
+                self._sent_as[index] = attrs.evolve(result, subagent_calls=None)
         self.messages += results
+        self._subagent_calls.clear()
         self.calls, self.results, self._begun = (), [], {}
         self.messages += self.prompts
         self.prompts = []

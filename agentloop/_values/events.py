@@ -1,11 +1,11 @@
 """What a running turn tells its consumer. Later releases may add classes and fields."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
-from .messages import Content, FinishReason, text_of
+from .messages import Content, FinishReason, ResultStatus, text_of
 from .pausing import PendingCall
 from .results import ErrorInfo, TurnStatus
 from .usage import Usage
@@ -111,11 +111,16 @@ class CustomEvent(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolFinished(Event):
-    """A tool call has its result. A call that a stop interrupts gets no such event."""
+    """A tool call has its result. A call that a stop interrupts gets no such event.
+
+    Attributes:
+        status: `"ok"` or `"error"`. A pending call that a new message sets aside is `"not_run"`,
+            or `"interrupted"` if its sub-agent had begun.
+    """
 
     call_id: str
     name: str
-    status: Literal["ok", "error"]
+    status: ResultStatus
     content: tuple[Content, ...]
 
     @property

@@ -1,6 +1,6 @@
 """What makes a history well-formed: each call has one result, next, in call order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
@@ -14,6 +14,7 @@ from .messages import (
     ToolResultMessage,
     text_of,
 )
+from .pausing import nested_id
 
 DENIED = "This call was denied, so it was not run."
 
@@ -76,7 +77,11 @@ _INTERRUPTED = TextPart(
 
 
 def interrupted(call: ToolCall) -> ToolResultMessage:
-    return ToolResultMessage(call.id, call.name, _INTERRUPTED, status="interrupted")
+    """The result of a call that has begun. So may those that its sub-agent was about to run."""
+    record = approved_calls(call.id, call.subagent_history, interrupted)
+    return ToolResultMessage(
+        call.id, call.name, _INTERRUPTED, status="interrupted", subagent_calls=record
+    )
 
 
 def was_denied(status: str, content: Sequence[Content]) -> bool:
@@ -96,5 +101,39 @@ def without_subagents(reply: AssistantMessage) -> AssistantMessage:
 def unfinished(call: ToolCall, why: str = "the turn ended before it began") -> ToolResultMessage:
     """The result of a call that is still open. One whose sub-agent is paused has begun."""
     if call.subagent_history is not None:
-        return interrupted(call)
+        record = approved_calls(call.id, call.subagent_history, unfinished)
+        return attrs.evolve(interrupted(call), subagent_calls=record)
     return ToolResultMessage(call.id, call.name, f"This call was not run: {why}.", status="not_run")
+
+
+def approved_calls(
+    call_id: str,
+    history: Sequence[Message] | None,
+    close: Callable[[ToolCall], ToolResultMessage] | None = None,
+) -> tuple[Message, ...] | None:
+    """The `subagent_calls` for the call whose sub-agent has this history.
+
+    `close` gives a result to each call that is still open. Without it, those have none.
+    """
+    if not history:
+        return None
+    given = {each.call_id: each for each in history if isinstance(each, ToolResultMessage)}
+    found: list[Message] = []
+    for call in (x for each in history if isinstance(each, AssistantMessage) for x in each.calls):
+        result = given.get(call.id) or (close(call) if close else None)
+        if call.approval == "given":
+            found += [AssistantMessage([call]), *([result] if result else [])]
+        inner = result.subagent_calls if result else approved_calls(call.id, call.subagent_history)
+        found += inner or ()
+    calls = [
+        ToolCall(nested_id(call_id, call.id), call.name, call.arguments_json, approval="given")
+        for each in found
+        if isinstance(each, AssistantMessage)
+        for call in each.calls
+    ]
+    results = [
+        attrs.evolve(each, call_id=nested_id(call_id, each.call_id), subagent_calls=None)
+        for each in found
+        if isinstance(each, ToolResultMessage)
+    ]
+    return (AssistantMessage(calls, finish_reason="tool_calls"), *results) if calls else None

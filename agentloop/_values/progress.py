@@ -77,7 +77,7 @@ class Snapshot:
     Attributes:
         messages: Those from the position asked for. `None` holds an open call's place.
         settled: How many of the turn's messages will never change again.
-        dropped_at: How many messages came before one that a guard took out, if one was.
+        dropped_at: How many messages came before the first that a guard took out, if it took any.
         stop: The stop that a next owner would have to honour.
     """
 

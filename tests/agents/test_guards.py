@@ -293,7 +293,7 @@ async def test_the_roots_guard_holds_after_a_handoff(autojump_clock):
     first = await triage.run("Hi.")
     with pytest.raises(GuardError) as raised:
         await triage.run("Make poison.", history=first.messages)
-    assert seen == ["Triage.", "Asking.", "Billing."]
+    assert seen == ["Triage.", "Asking.", "Clerk.", "Billing."]
     assert (raised.value.result.messages, raised.value.result.agent) == (first.messages, "billing")
 
 
@@ -320,3 +320,59 @@ async def test_validate_cannot_reject_by_returning_false():
     """That would silently pass every answer."""
     with pytest.raises(ConfigError, match="OutputError"):
         await Agent(ScriptedModel("Hi."), validate=lambda ctx, output: False).run("Hi.")
+
+
+@pytest.mark.parametrize("late", [False, True])
+async def test_every_bad_message_leaves_the_history(autojump_clock, late):
+    """Also a steer that comes during the check. One that stayed would fail the next good prompt."""
+
+    async def work() -> None:
+        await trio.sleep(10)
+
+    model = ScriptedModel(
+        lambda request: Call("work") if request.messages[-1].text == "go" else "Hi"
+    )
+    agent = Agent(model, tools=[work], hooks=[no_poison(2)])
+    with pytest.raises(GuardError) as caught:
+        async with agent.open_turn("go") as turn:
+            await read_until(turn, ToolStarted)
+            assert turn.steer("poison 1") and turn.steer("fine")
+            await trio.sleep(11 * late)
+            assert turn.steer("poison 2")
+            await turn.wait()
+    result = await agent.run("Sorry.", history=caught.value.result.messages)
+    assert [each.text for each in result.messages[3:]] == ["fine", "Sorry.", "Hi"]
+
+
+async def test_a_reply_guard_covers_every_turn_inside_a_tool_but_not_its_own():
+    """It sees the deps of its own turn, whatever the child was given."""
+    seen = []
+    judge = Agent(ScriptedModel(lambda request: "secret verdict"))
+
+    async def redact(ctx, message):
+        seen.append((ctx.deps, (await judge.run("Judge.")).output))
+        return AssistantMessage("hidden") if "secret" in message.text else None
+
+    async def consult() -> str:
+        return (await Agent(ScriptedModel("a secret")).run("Tell.", deps="other")).output
+
+    clerk = Agent(ScriptedModel(Call("consult"), "my secret"), tools=[consult], name="clerk")
+    model = ScriptedModel(Call("clerk", {"prompt": "Ask."}), "Done.")
+    lead = Agent(model, tools=[clerk.as_tool()], hooks=[Guard(reply=redact)])
+    async with lead.open_turn("go", deps="mine") as turn:
+        events = await read_all(turn)
+    assert "secret" not in "".join(map(dump_event, events))
+    assert turn.result.messages[2].text == "hidden"
+    assert seen == [("mine", "secret verdict")] * 5
+
+
+async def test_a_refused_sub_agent_fails_alone():
+    async def refuse(ctx, message):
+        if "secret" in message.text:
+            raise GuardError("No.")
+
+    clerk = Agent(ScriptedModel("a secret"), name="clerk")
+    model = ScriptedModel(Call("clerk", {"prompt": "Ask."}), "Done.")
+    result = await Agent(model, tools=[clerk.as_tool()], hooks=[Guard(reply=refuse)]).run("go")
+    assert (result.output, result.messages[2].status) == ("Done.", "error")
+    assert "secret" not in dump_messages(result.messages)
