@@ -8,6 +8,7 @@ import attrs
 
 from .._values import json
 from .._values.errors import OutputError
+from .._values.foreign import masked
 from .._values.limits import Limits
 from .._values.messages import Content, ToolCall, ToolResultMessage
 from .instances import is_altered, is_instance, is_plain, is_same
@@ -40,9 +41,9 @@ class FinalResult:
         shown = value
         items = value if isinstance(value, list | tuple) else [value]
         has_parts = any(isinstance(each, Content) for each in items)
-        if reader and not has_parts:
+        if reader and not has_parts and not isinstance(value, str):
             with contextlib.suppress(TypeError):  # which `to_content` reports
-                shown = reader.with_tags(value)
+                shown = json.dumps(reader.with_tags(value), masked).decode()
         result = ToolResultMessage(call.id, call.name, to_content(shown, _uncut(limits)))
         if reader is None:
             return cls(result, result.text, result.text)
@@ -68,7 +69,8 @@ class FinalResult:
             return cls(given, _lost(given, "a hook changed its text, or kept only that"), None)
         if own and isinstance(own[-1].output, str):
             return cls(given, *_take(reader, given.text, given.text))
-        return cls(given, _attempt(reader, given.text), given.text)
+        text = reader.tagged_like(own[-1].output, given.text) if own else given.text
+        return cls(given, _attempt(reader, text), text)
 
     def for_history(self, limits: Limits) -> ToolResultMessage:
         content = to_content(self.result.content or "", limits)

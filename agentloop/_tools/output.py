@@ -2,14 +2,16 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from .._values import json
 from .._values.aliases import rewrite_records
 from .._values.errors import ToolDefinitionError
+from .._values.foreign import masked
 from .._wire.think_tags import json_after_reasoning
 from .schema import located, schema_for
-from .shapes import MismatchError
+from .shapes import MismatchError, show
 
 _FENCED = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 
@@ -44,7 +46,7 @@ class OutputReader:
         """An answer for another model to read, which says what member of a union each part is."""
         if not (tags := self._type.tags):
             return value
-        plain = json.plain_copy(value)
+        plain = json.loads(json.dumps(value, masked))
         return rewrite_records(value, plain, lambda part, form: tags.get(type(part), {}) | form)
 
     def read(self, text: str) -> Any:
@@ -66,13 +68,38 @@ class OutputReader:
         except (ValueError, TypeError):
             value = text
         try:
-            return self._type.convert(value)
+            answer = self._type.convert(value)
         except MismatchError:
             with contextlib.suppress(MismatchError):  # it may pass on a model's reply
                 return self.read(json_after_reasoning(text))
             with contextlib.suppress(MismatchError):
                 return self._type.convert(text)
             raise
+        tags = list(self._type.tags.values())
+        if tags and (tag := _missing_tag(value, self.with_tags(answer), tags)):
+            raise MismatchError.saying(f"it must name its member of the union, as {show(tag)} does")
+        return answer
+
+    def tagged_like(self, value: object, text: str) -> str:
+        """`text` with the tag of `value`, if it is an object that has none."""
+        with contextlib.suppress(ValueError, TypeError):
+            tag, form = self._type.tags.get(type(value)), json.loads(text)
+            if tag and isinstance(form, dict) and not tag.keys() & form.keys():
+                self._type.convert(tag | form)
+                return json.dumps(tag | form).decode()
+        return text
+
+
+def _missing_tag(given: Any, tagged: Any, tags: list[dict[str, str]]) -> dict[str, str] | None:
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if isinstance(given, dict) and isinstance(tagged, dict):
+        for tag in tags:
+            if tag.items() <= tagged.items() and not tag.keys() & given.keys():
+                return tag
+        pairs = [(given[key], tagged[key]) for key in given if key in tagged]
+    elif isinstance(given, list) and isinstance(tagged, list):
+        pairs = zip(given, tagged, strict=False)
+    return next(filter(None, (_missing_tag(*pair, tags) for pair in pairs)), None)
 
 
 def _json_in(text: str) -> Any:

@@ -51,6 +51,11 @@ def simplified(value: Any, pick: Picker = every_row) -> object:
     )
 
 
+def masked(value: Any) -> object:
+    """As `simplified`, with stars for a secret. Only for text that nothing takes for the value."""
+    return "**********" if hasattr(value, "get_secret_value") else simplified(value)
+
+
 def _is(value: object, module: str, *names: str) -> bool:
     library = sys.modules.get(module)
     return any(isinstance(value, getattr(library, name, ())) for name in names)

@@ -67,6 +67,8 @@ LOST = [
     (Charge, Charge(amount=30)),
     (Bill, {"charges": [Charge(amount=3)]}),
     (Annotated[Login | Charge, "Either."], LOGIN),
+    (dict[str, SecretStr], {"key": SecretStr("hunter2")}),
+    (SecretStr, SecretStr("hunter2")),
     (float | None, float("inf")),
     (Granted | dict[str, str], {"note": "Yes."}),
 ]
@@ -141,6 +143,8 @@ async def test_plain_data_is_converted_once(output, value, answer):
     [
         (Granted, Declined("No.")),
         (list[Granted], [Declined("No.")]),
+        (Granted | Declined, {"note": "Which?"}),
+        (list[Granted | Declined], [{"note": "Which?"}]),
         (dict[str, str], LOGIN),
         (Annotated[int, Field(gt=0)], -1),
     ],
@@ -165,6 +169,13 @@ async def test_a_hook_s_result_counts(output, value, answer):
     result = await giving(output, value, hooks=[Replacing("4111", "0")]).run("Go.")
     assert result.output == answer
     assert "4111" not in dump_messages(result.messages)
+
+
+async def test_a_hook_that_leaves_out_the_tag_does_not_change_the_member():
+    """Read afresh, its text would be the union's first."""
+    hooks = [Replacing('"type":"Declined",', "")]
+    result = await giving(Granted | Declined, Declined("No."), hooks=hooks).run("Go.")
+    assert (result.output, result.messages[-1].text) == (Declined("No."), '{"note":"No."}')
 
 
 async def test_a_hook_s_text_does_not_turn_a_secret_into_stars():

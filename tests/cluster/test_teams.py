@@ -4,6 +4,7 @@ import dataclasses
 
 import attrs
 import pytest
+from pydantic import SecretStr
 
 from agentloop import Approve, GuardError, Limits, OutputError, TextPart, Usage, tool
 from agentloop.hooks import Guard
@@ -58,6 +59,28 @@ async def test_handovers_after_a_handoff_and_around_a_nested_pause(temporal, url
         handle = await client.start_turn(agent, None, conversation_id="c", answers=answers)
         result = await across_a_handover(rig, agent, handle, second)
         assert (result.agent, result.output, refunds) == ("billing", Receipt(7), [9])
+
+
+@dataclasses.dataclass
+class Refusal:
+    number: int
+
+
+async def test_a_handle_gives_a_final_tool_s_value_or_an_error(temporal, url):
+    """It has only the store, which holds no secret."""
+    rig = Rig(temporal, url)
+
+    async def answer(output, value):
+        give = tool(lambda: value, name="give", final=True)
+        agent = scripted(Call("give"), tools=[give], output=output)
+        async with rig.client() as client, rig.worker(agent):
+            return (await (await client.start_turn(agent, "go")).wait()).output
+
+    assert await answer(Receipt | Refusal, Refusal(7)) == Refusal(7)
+    assert await answer(str, "line\n" * 100_000) == "line\n" * 100_000
+    with pytest.raises(OutputError) as caught:
+        await answer(SecretStr, SecretStr("hunter2"))
+    assert caught.value.code == "output_lost"
 
 
 async def test_a_budget_counts_what_the_last_worker_spent(temporal, url):
