@@ -40,11 +40,11 @@ class DirectTransport(httpx.AsyncBaseTransport):
     """Serves one request at a time. The connection is kept only after a whole, clean response.
 
     Attributes:
-        was_reused: Whether the latest request went over the connection of the one before.
+        is_unanswered: The latest request went over a kept connection, and no byte has come back.
     """
 
     def __init__(self, host: str, port: int, context: ssl.SSLContext | None) -> None:
-        self.was_reused = False
+        self.is_unanswered = False
         self._address = host, port, context
         self._idle: Socket | None = None
         self._idle_until = 0.0
@@ -64,7 +64,9 @@ class DirectTransport(httpx.AsyncBaseTransport):
                     head = piece = b""  # so that neither is held while the model thinks
                 await socket.send_all(head)
                 is_sent = True
-            parser, rest = ResponseParser(), b""
+            parser, rest = ResponseParser(), await socket.receive()
+            self.is_unanswered &= not rest
+            rest = parser.feed_head(rest)
             while not parser.status:
                 rest = parser.feed_head(await socket.receive())
         except BaseException as error:
@@ -83,7 +85,7 @@ class DirectTransport(httpx.AsyncBaseTransport):
         ):
             socket.close()
             socket = None
-        self.was_reused = socket is not None
+        self.is_unanswered = socket is not None
         return socket
 
     async def _connect(self, seconds: float) -> Socket:

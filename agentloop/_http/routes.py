@@ -5,7 +5,7 @@ import importlib
 import ipaddress
 import os
 import ssl
-from typing import Self
+from typing import Any, Self
 
 import attrs
 import httpx
@@ -42,7 +42,7 @@ class Route:
         proxy_context = _trusting_context() if self.proxy.startswith("https:") else None
         try:
             proxy = httpx.Proxy(self.proxy, ssl_context=proxy_context) if self.proxy else None
-            kind = _SocksTransport if self.proxy.startswith("socks") else httpx.AsyncHTTPTransport
+            kind = _SocksTransport if self.proxy.startswith("socks") else _CoreTransport
             return kind(verify=context, proxy=proxy, limits=_LIMITS)
         except (ImportError, ValueError, httpx.InvalidURL) as error:
             unusable = self.proxy_error(error, "httpx")
@@ -60,7 +60,37 @@ class Route:
         )
 
 
-class _SocksTransport(httpx.AsyncHTTPTransport):
+class _CoreTransport(httpx.AsyncHTTPTransport):
+    """httpx's transport, with `is_unanswered` as in `DirectTransport`.
+
+    httpcore raises the same error for half a head as for none, so its reads have to be watched.
+    """
+
+    is_unanswered = False
+    _kept: Any = None
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        kept, self._kept, self.is_unanswered = self._kept, None, False
+
+        async def first_read(*arguments: Any, **options: Any) -> bytes:
+            del kept.read
+            self.is_unanswered = True
+            data: bytes = await kept.read(*arguments, **options)
+            self.is_unanswered = not data
+            return data
+
+        if kept is not None:
+            kept.read = first_read
+        try:
+            response = await super().handle_async_request(request)
+        finally:
+            if kept is not None:
+                vars(kept).pop("read", None)
+        self._kept = response.extensions.get("network_stream")
+        return response
+
+
+class _SocksTransport(_CoreTransport):
     """httpx lets socksio's own error through when a proxy hangs up or does not speak SOCKS."""
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:

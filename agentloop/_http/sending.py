@@ -15,6 +15,8 @@ from .routes import Route
 
 _PIECE_BYTES = 256 * 2**10
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
+# A connection that was already closing fails in a round trip. Later, the server may have worked.
+_ROUND_TRIP_SECONDS = 0.5
 
 
 async def post(
@@ -62,14 +64,16 @@ async def _send(
         kept = None
     while True:
         transport = kept or route.make_transport()
-        dialling = _Dialling(request, connect_timeout)
+        sent_at = trio.current_time()
         try:
-            response = await dialling.send_on(transport)
+            response = await _Dialling(request, connect_timeout).send_on(transport)
         except BaseException as error:
+            is_prompt = trio.current_time() - sent_at < _ROUND_TRIP_SECONDS
             # A pool that was interrupted may keep a half-made connection for good.
             await close_quietly(transport)
             # A server may close an idle connection just as we use it.
-            if not (kept and dialling.was_reused and isinstance(error, _DROPPED)):
+            is_unanswered = getattr(kept, "is_unanswered", False)
+            if not (is_unanswered and is_prompt and isinstance(error, _DROPPED)):
                 raise
             # Only once, on a new connection: the request itself may be what the server drops.
             kept = None
@@ -80,13 +84,12 @@ async def _send(
 
 
 class _Dialling:
-    """Notes a new connection, and limits the time from its lookup until the request can be sent.
+    """Limits the time from a new connection's lookup until the request can be sent.
 
     httpx's own connect timeout leaves out a proxy's answer to CONNECT, and the SOCKS handshake.
     """
 
     def __init__(self, request: httpx.Request, seconds: float) -> None:
-        self.was_reused = True
         self._request = request
         self._seconds = seconds
         self._half_made: Closable | None = None
@@ -95,10 +98,7 @@ class _Dialling:
         if not isinstance(transport, DirectTransport):
             return await self.watch(transport.handle_async_request)
         self._request.extensions["timeout"] = {"connect": self._seconds}
-        try:
-            return await transport.handle_async_request(self._request)
-        finally:
-            self.was_reused = transport.was_reused
+        return await transport.handle_async_request(self._request)
 
     async def watch(
         self, send: Callable[[httpx.Request], Awaitable[httpx.Response]]
@@ -116,7 +116,6 @@ class _Dialling:
 
     async def _trace(self, event: str, info: Mapping[str, Any]) -> None:
         if event.endswith((".connect_tcp.started", ".connect_unix_socket.started")):
-            self.was_reused = False
             self._scope.deadline = trio.current_time() + self._seconds
         elif event.endswith(".connect_tcp.complete"):
             self._half_made = info["return_value"]

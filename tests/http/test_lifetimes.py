@@ -24,6 +24,30 @@ async def test_peer_leaves_as_the_connection_is_reused(then, context, either_tra
         assert len(link.peers) == 3
 
 
+@pytest.mark.parametrize("then", ["close", "reset"])
+@pytest.mark.parametrize("start", [b"H", OK + b"Content-Ty", b"HTTP/1.1 100 Continue\r\n\r\n"])
+async def test_a_begun_answer_is_not_asked_for_again(start, then, context, either_transport):
+    """Any byte shows that the request arrived."""
+    async with linked(says(GOOD), says(start, then=then), context=context) as link:
+        await link.ask()
+        assert await link.ask() in ([httpx.RemoteProtocolError], [httpx.ReadError])
+        assert len(link.peers) == 1
+
+
+async def test_a_late_hang_up_is_not_taken_for_a_stale_connection(either_transport, mock_clock):
+    """The server had time to work on the request, and may charge for it."""
+
+    async def think_and_leave(peer):
+        await peer.read_body()
+        mock_clock.jump(2)
+        await peer.tcp.aclose()
+
+    async with linked(says(GOOD), think_and_leave) as link:
+        await link.ask()
+        assert await link.ask() == [httpx.RemoteProtocolError]
+        assert len(link.peers) == 1
+
+
 async def test_dropped_request_spares_the_other_idle_connections(either_transport):
     """It goes again on a new one, or a server that drops it would get it once for each."""
     all_asked = trio.Event()
