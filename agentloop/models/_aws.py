@@ -8,7 +8,7 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -67,9 +67,10 @@ class Keys:
 
 
 class Account:
-    """What botocore finds under one setting of the environment, shared by every model."""
+    """The credentials given, or else what botocore finds under one setting of the environment."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Any = None) -> None:
+        self._given = given
         self._last: Keys | None = None
         self._issuer_region = ""
         self._keys = Credential(
@@ -108,7 +109,7 @@ class Account:
             ) from None
         try:
             # The same source again, since it keeps its old keys if an early refresh fails.
-            source = last.source if (last := self._last) else self._find_source(Session())
+            source = last.source if (last := self._last) else self._find_source(Session)
             keys = self._last = Keys(source, _cleaned(source.get_frozen_credentials()))
         except Exception as error:
             self._last = None  # a role's source holds keys too, which a new sign-in replaces
@@ -123,9 +124,13 @@ class Account:
             raise
         return keys
 
-    def _find_source(self, session: Any) -> Any:
-        if not session.get_config_variable("region"):  # botocore does not read AWS_REGION
-            session.set_config_variable("region", self._issuer_region)
+    def _find_source(self, make_session: Callable[[], Any]) -> Any:
+        if hasattr(self._given, "get_frozen_credentials"):
+            return self._given
+        if (session := self._given) is None:
+            session = make_session()
+            if not session.get_config_variable("region"):  # botocore does not read AWS_REGION
+                session.set_config_variable("region", self._issuer_region)
         if (source := session.get_credentials()) is None:
             raise ModelError("No AWS credentials were found.", kind="auth", next_action=_SIGN_IN)
         return source

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
 import attrs
@@ -16,15 +17,23 @@ from .._wire.history_cache import HistoryCache
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
-from ._endpoint import Endpoint, configured_url, make_endpoint
-from ._http_model import HTTPModel, Signed, cache_ttl
+from ._endpoint import Endpoint, configured_url, is_trusted, make_endpoint
+from ._http_model import HTTPModel, Signed, cache_ttl, require
 from ._protocol import Reply
-from ._streamed import StreamedReply
+from ._services import SERVICES
+from ._streamed import StreamedReply, as_streamed
 
 if TYPE_CHECKING:
     import httpx
 
-_REGION = r"[a-z]+(?:-[a-z]+)+-\d+"
+    from ._aws import Account
+
+_REGION = r"[a-z]+(?:-[a-z]+)+-[0-9]+"
+# Whole names, since anyone can own one under amazonaws.com, such as a bucket's or an API gateway's.
+_OWN_HOSTS = re.compile(
+    rf"(vpce-[a-z0-9-]+\.)?bedrock-runtime(-fips)?\.{_REGION}\.(?(1)vpce\.)"
+    r"(amazonaws\.(com|com\.cn|eu)|api\.aws|api\.amazonwebservices\.(com\.cn|eu))"
+)
 _REGION_IN_URL = re.compile(rf"\bbedrock-runtime(?:-fips)?\.({_REGION})\.")
 _REGION_IN_ARN = re.compile(rf"^arn:[^:]+:[^:]+:({_REGION}):")
 _STALE_KEYS = re.compile("security token included in the request is (expired|invalid)")
@@ -45,6 +54,8 @@ class Bedrock(HTTPModel):
         api_key: A Bedrock key; by default `AWS_BEARER_TOKEN_BEDROCK`, which is never sent to a
             `base_url=` argument. Without one, requests are signed with AWS's usual credentials,
             which needs the `bedrock` extra. `None` is no key and no signature.
+        credentials: A session or credentials from boto3 or botocore, to sign with. The usual ones
+            go only to Bedrock's own hosts and its variable's URL, not to another `base_url=`.
         max_tokens: The most tokens in one reply. By default 32,000 from Claude 3.7 on.
         cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`. Writing to the cache costs extra.
         extra_body: Merged over the request's top-level fields; `None` removes a field.
@@ -56,7 +67,9 @@ class Bedrock(HTTPModel):
     _default_provider = "bedrock"
 
     region: str | None = attrs.field(default=None, kw_only=True)
+    credentials: Any = attrs.field(default=None, kw_only=True, repr=False)
     cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
+    _own_account: "Account | None" = attrs.field(default=None, init=False, repr=False, eq=False)
     _profile_region: str = attrs.field(default="", init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
@@ -64,11 +77,34 @@ class Bedrock(HTTPModel):
         cache_ttl(self.cache)  # which refuses any other value
         if self.region is not None:
             _checked(self.region, "region=")
+        if (given := self.credentials) is not None:
+            from ._aws import Account
+
+            can_sign = hasattr(given, "get_credentials") or hasattr(given, "get_frozen_credentials")
+            require(
+                can_sign and self.api_key is ...,
+                "credentials=",
+                "a Session or Credentials from boto3 or botocore, and leave api_key= out",
+            )
+            object.__setattr__(self, "_own_account", Account(given))
+
+    @property
+    def _may_sign(self) -> bool:
+        # An api_key= that turns out empty, as for an unknown tenant, must not spend the operator's.
+        return self.api_key is ... and (
+            self.credentials is not None
+            or is_trusted(self.base_url, SERVICES["bedrock"].url_variable, _OWN_HOSTS)
+        )
+
+    async def _given_key(self) -> str | EllipsisType:
+        """Credentials that were given come before the variable's key."""
+        return await super()._given_key() if self.credentials is None else ""
 
     @either_loop
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
         if not configured_url("bedrock", self.base_url):
+            as_streamed(reply).is_sent = False
             await self._find_region()  # the URL is made from it
         await super().respond(request, reply)
 
@@ -78,7 +114,7 @@ class Bedrock(HTTPModel):
             return
         except ModelError as error:
             is_stale = error.kind == "auth" and _STALE_KEYS.search(error.message)
-            if not is_stale or reply.size or self.api_key is not ...:
+            if not is_stale or reply.size or not self._may_sign:
                 raise
         # Keys in a file do not say when they end, and whatever renews the file may have done so.
         await super()._attempt(request, reply)
@@ -112,7 +148,8 @@ class Bedrock(HTTPModel):
         if not (url := configured_url(provider, self.base_url)):
             region = self._known_region()
             domain = _DOMAINS.get(region.partition("-")[0], "amazonaws.com")
-            url = f"https://bedrock-runtime.{region}.{domain}"
+            is_fips = os.environ.get("AWS_USE_FIPS_ENDPOINT", "").lower() == "true"
+            url = f"https://bedrock-runtime{'-fips' if is_fips else ''}.{region}.{domain}"
         if (parsed := self._parsed) is None or parsed[0] != url:
             from ._exchange import parse_url
 
@@ -133,14 +170,18 @@ class Bedrock(HTTPModel):
         return {"accept": accept, "content-type": "application/json", **super()._headers(key)}
 
     async def _sign(self, url: "httpx.URL", headers: Mapping[str, str], body: bytes) -> Signed:
-        # An api_key= that turns out empty, as for an unknown tenant, must not spend the operator's.
-        if "authorization" in headers or self.api_key is not ...:
+        if "authorization" in headers or not self._may_sign:
             return Signed(headers)
         from ._aws import current_account
 
-        account, region = current_account(), await self._find_region()
+        account, region = self._own_account or current_account(), await self._find_region()
         keys = await account.keys(region, self.connect_timeout)
         return Signed(*keys.sign(str(url), headers, body, region), lambda: account.discard(keys))
+
+    def _advise(self, error: ModelError, url: "httpx.URL", key: str) -> None:
+        super()._advise(error, url, key)
+        if error.kind == "auth" and not key and self.api_key is ...:
+            error.next_action += " To sign for a host that is not Bedrock's, pass credentials=."
 
     def _schema_rules(self) -> SchemaRules:
         return bedrock.rules_for(self.name).tool_schemas

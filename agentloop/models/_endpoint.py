@@ -78,6 +78,17 @@ def find_key(
     )
 
 
+def is_trusted(base_url: str | None, variable: str, own_hosts: re.Pattern[str]) -> bool:
+    """Whether a cloud's credentials that nobody passed may go to this `base_url=`."""
+    if base_url is None:
+        return True
+    base = parse_base_url(base_url, "base_url=")
+    is_secure = base.scheme == "https" and base.port in (None, 443)
+    if is_secure and own_hosts.fullmatch(base.hostname or ""):
+        return True
+    return base_url.strip().rstrip("/") == os.environ.get(variable, "").strip().rstrip("/")
+
+
 def key_rule(provider: str) -> str:
     variables = " or ".join(SERVICES[provider].key_variables)
     return f"{variables} is read only when api_key= and base_url= are both left out."

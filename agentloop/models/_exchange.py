@@ -33,6 +33,14 @@ _ERROR_BODY_BYTES = 64 * 2**10
 _ERROR_BODY_SECONDS = 5.0
 # httpcore lets some of the socket's and TLS's own errors through.
 _TRANSPORT_ERRORS = (httpx.HTTPError, OSError, UnreadableBodyError)
+_NOT_WORKED_ON = (
+    ConfigError,
+    httpx.ConnectError,
+    httpx.ConnectTimeout,
+    httpx.HTTPStatusError,
+    httpx.PoolTimeout,
+    httpx.ProxyError,
+)
 
 
 def parse_url(url: str) -> httpx.URL:
@@ -123,16 +131,22 @@ class Exchange:
                 "The model's client= has been closed.",
                 next_action="Keep it open while turns run, or leave client= out.",
             )
+        self._reply.is_sent = True
         try:
-            return await post(
+            response = await post(
                 self._url,
                 {**_HEADERS, **self._headers},
                 self._body,
                 via=self._via,
                 connect_timeout=self._connect_timeout,
             )
+        except _NOT_WORKED_ON:
+            self._reply.is_sent = False
+            raise
         finally:
             self._body = b""
+        self._reply.is_sent = response.is_success
+        return response
 
     def _make_reader(self, response: httpx.Response) -> ResponseReader:
         if isinstance(self._decoder, FrameDecoder):  # Bedrock names its reply only in a header

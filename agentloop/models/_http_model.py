@@ -43,7 +43,7 @@ from ._endpoint import (
     secrets_in,
     split_url,
 )
-from ._line import NotesOwnRequests, Place
+from ._line import NotesOwnRequests, Place, current_place
 from ._prices import Price, require_price
 from ._protocol import Reply
 from ._retry import Retry
@@ -184,6 +184,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         try:
             load_httpx()
             streamed = as_streamed(reply)
+            streamed.is_sent = False
             memory = streamed.history_cache.media if streamed.history_cache else MediaMemory()
             if (attachments := memory.attachments(request.messages)) is None:
                 await self._attempt(request, streamed)
@@ -258,8 +259,9 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
             return [key, *values, *tokens, *secrets_in(endpoint.base), *exchange.route_secrets()]
 
+        place = Place(self, key if callable(self.api_key) else "")
         try:
-            with hidden_from_logs(find_secrets), Place(self) as place:
+            with hidden_from_logs(find_secrets), place:
                 place.note_sent()
                 await exchange.run()
                 place.note_success()
@@ -291,9 +293,14 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
 
     async def _given_key(self) -> str | EllipsisType:
         """`api_key`, or what it gives now if it is a function."""
-        if callable(self.api_key):
-            return await ask_for_key(self.api_key, self.connect_timeout)
-        return self.api_key
+        if not callable(self.api_key):
+            return self.api_key
+        key = await ask_for_key(self.api_key, self.connect_timeout)
+        # Providers limit each key by itself, so each has its own line.
+        if (place := current_place.get()()) and await place.move_to(key):
+            key = await ask_for_key(self.api_key, self.connect_timeout)  # it may have expired
+            await place.move_to(key)
+        return key
 
     def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
         """Where requests go. It is worked out again only if the URL variable changes."""

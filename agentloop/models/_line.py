@@ -1,10 +1,12 @@
 """The line in which calls wait for a model that has refused some of them for load.
 
-A line belongs to one Trio run and lasts only while a call is using its model. So the model holds
-nothing, and other runs and threads can use it at the same time.
+A line is for one model and key. It belongs to one Trio run and lasts only while a call is in it. So
+the model holds nothing, and other runs and threads can use it at the same time.
 """
 
+import contextvars
 import math
+from collections.abc import Callable
 from typing import Self
 
 import trio
@@ -24,8 +26,14 @@ _STEPS_BACK = 3
 _CATCH_UP = 0.1
 # A request still open, though sent this many seconds before one that was refused, was accepted.
 _HEAD_START = 0.5
+# Fewer later calls than this may get past one that was refused by luck alone.
+_OVERTAKERS = 4
 
 _lines = trio.lowlevel.RunVar[dict[object, "_Line"]]("agentloop lines")
+# Weak, or a context that was copied during a call would keep the model and its key.
+current_place = contextvars.ContextVar[Callable[[], "Place | None"]](
+    "agentloop place", default=lambda: None
+)
 
 
 def is_overload(error: ModelError) -> bool:
@@ -54,7 +62,9 @@ class _Line:
         self.members = 0
         self.refused_members = 0
         self.in_flight: dict[Place, float] = {}  # when each was sent, oldest first
-        self.served_at = self.latest_served_was_sent_at = -math.inf
+        self.served_at = -math.inf
+        self.served_were_sent_at = [-math.inf] * _OVERTAKERS  # the latest, in order
+        self.relieved_at = -math.inf  # when a call that had been refused was last served
         self.paused_until = -math.inf
         self.rate = math.inf
         self._released_at = -math.inf
@@ -96,7 +106,7 @@ class _Line:
 
     def note_success(self, sent_at: float) -> None:
         self.served_at = trio.current_time()
-        self.latest_served_was_sent_at = max(self.latest_served_was_sent_at, sent_at)
+        self.served_were_sent_at = sorted([*self.served_were_sent_at, sent_at])[1:]
         if self.rate < 1:  # steps alone would take minutes to get back from here
             self.rate *= 2
             self._wake()
@@ -132,14 +142,17 @@ class Place:
     Only the sending and success of a place that `is_witness` show that the server is working.
     """
 
-    def __init__(self, model: Model, *, is_witness: bool = True) -> None:
-        self._is_witness = is_witness
-        self._key: object = model  # so that equal models, as made from one string, share a line
-        try:
+    def __init__(
+        self, model: Model, key: str = "", *, is_witness: bool = True, queues: bool = False
+    ) -> None:
+        self._is_witness, self._queues = is_witness, queues
+        try:  # so that equal models, as made from one string, share a line
             hash(model)
+            self._key: tuple[object, int] = model, hash(key)
         except TypeError:
-            self._key = id(model)
-        self._sent_at = self._first_refused_at = math.inf
+            self._key = id(model), hash(key)
+        self._sent_at = math.inf
+        self._refused_at: list[float] = []
         self._was_paced = self._has_passed_line = self._was_in_crowd = False
 
     def __enter__(self) -> Self:
@@ -150,26 +163,38 @@ class Place:
             _lines.set(self._lines)
         self._line = self._lines.get(self._key) or self._lines.setdefault(self._key, _Line())
         self._line.members += 1
+        self._line.refused_members += bool(self._refused_at)
         return self
 
     def __exit__(self, *_: object) -> None:
         line = self._line
         line.in_flight.pop(self, None)
         line.members -= 1
-        line.refused_members -= self._first_refused_at < math.inf
+        line.refused_members -= bool(self._refused_at)
         if not line.members:
             self._lines.pop(self._key, None)
+
+    async def move_to(self, key: str) -> bool:
+        """Change to the line of a key that is known only now. Says whether it had to queue."""
+        if self._key[1] == hash(key):
+            return False
+        self.__exit__()
+        self._key = self._key[0], hash(key)
+        self.__enter__()
+        await self.wait()
+        return self._was_paced
 
     async def wait(self) -> None:
         """Wait until it is this call's turn. Not a checkpoint unless a limit has been met."""
         line = self._line
         # A pause that outlasts the deadline is not begun, so that the caller sees the refusal.
-        is_limited = line.is_limited
+        is_limited = self._queues and line.is_limited
         self._was_paced = is_limited and line.paused_until < trio.current_effective_deadline()
         self._has_passed_line = is_limited and not self._was_paced
         if self._was_paced:
             self._was_in_crowd |= line.refused_members > 1
             await line.wait()
+        self.note_sent()
 
     def note_sent(self) -> None:
         self._sent_at = trio.current_time()
@@ -177,11 +202,22 @@ class Place:
             self._line.in_flight[self] = self._sent_at
 
     def note_success(self) -> None:
+        if self._refused_at:
+            self._line.relieved_at = trio.current_time()
         if self._is_witness:
             self._line.note_success(self._sent_at)
 
     def note_failure(self) -> None:
         self._line.in_flight.pop(self, None)
+
+    def is_singled_out(self, refusals: int) -> bool:
+        """Whether, since so many refusals ago, only calls that were never refused were served.
+
+        A server that is merely busy would take the others that it refused, if not yet this one.
+        """
+        line, refused_at = self._line, self._refused_at or [math.inf]
+        is_overtaken = refused_at[0] < line.served_were_sent_at[0]
+        return is_overtaken and line.relieved_at < min(refused_at[-refusals:]) < line.served_at
 
     def note_refusal(self, pause: float, *, patience: float) -> bool:
         """Slow the line, and say whether the server seems just to be busy with our other calls.
@@ -191,9 +227,11 @@ class Place:
             patience: Seconds after its last reply for which the server counts as working.
         """
         line = self._line
-        if self._first_refused_at == math.inf:
-            self._first_refused_at = trio.current_time()
-            line.refused_members += 1
+        is_own_fault = self.is_singled_out(2)
+        line.refused_members += not self._refused_at
+        self._refused_at.append(trio.current_time())
+        if is_own_fault:
+            return False  # and the others need not wait
         self._was_in_crowd |= line.refused_members > 1
         is_busy = next(iter(line.in_flight.values()), math.inf) <= self._sent_at - _HEAD_START
         is_working = is_busy or self._sent_at - line.served_at <= patience
@@ -204,4 +242,4 @@ class Place:
         if self._was_in_crowd:
             return is_working
         # If later calls are served while this one alone is refused, the fault is its own.
-        return is_busy and line.latest_served_was_sent_at < self._first_refused_at
+        return is_busy and line.served_were_sent_at[-1] < self._refused_at[0]

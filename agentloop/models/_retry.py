@@ -1,6 +1,7 @@
 """Trying a failed model call again."""
 
 import random
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ import trio
 
 from .._values.errors import ModelError
 from .._values.limits import require_count, require_seconds
-from ._line import NotesOwnRequests, Place, is_overload
+from ._line import NotesOwnRequests, Place, current_place, is_overload
 from ._protocol import Model
 
 T = TypeVar("T")
@@ -82,11 +83,11 @@ async def with_retries(
         queues = is_last and retry.attempts > 1
         failures = excused = 0
         delay: float | None = 0.0
-        with Place(model, is_witness=not isinstance(model, NotesOwnRequests)) as place:
+        is_witness = not isinstance(model, NotesOwnRequests)
+        with Place(model, is_witness=is_witness, queues=queues) as place:
             while delay is not None:
-                if queues:
-                    await place.wait()
-                place.note_sent()
+                await place.wait()
+                token = current_place.set(weakref.ref(place))
                 try:
                     answer = await attempt(model)
                 except ModelError as error:
@@ -98,6 +99,8 @@ async def with_retries(
                     failures += 1
                     # A stop is not a deadline that leaves too little time: it ends as a stop.
                     await trio.lowlevel.checkpoint_if_cancelled()
+                    if place.is_singled_out(failures):
+                        excused = 0  # the server was not busy after all
                     if queues and _is_excused(error, place, retry):
                         excused = min(excused + 1, _FREE_REFUSALS * retry.attempts)
                     has_attempts = failures - excused < retry.attempts
@@ -110,6 +113,8 @@ async def with_retries(
                 else:
                     place.note_success()
                     return answer
+                finally:
+                    current_place.reset(token)
                 # Outside the handler, so that the error and its frames are already freed.
                 await trio.sleep(delay or 0.0)
     raise AssertionError("There is always a last model.")

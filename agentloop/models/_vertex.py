@@ -15,7 +15,7 @@ from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.schemas import SchemaRules
 from ._credentials import Credential
-from ._endpoint import Endpoint, make_endpoint, parse_base_url
+from ._endpoint import Endpoint, is_trusted, make_endpoint, parse_base_url
 from ._google_auth import SIGN_IN, Access, access_from, default_access
 from ._http_model import HTTPModel, cache_ttl, require
 from ._streamed import StreamedReply
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 # Each is put in a host name, a path or a header as it is.
 _LOCATION = re.compile(r"[a-z][a-z0-9-]{0,40}")
 _PROJECT = re.compile(r"[A-Za-z0-9][\w.:-]*", re.ASCII)  # older ones have "example.com:" in front
+# Whole names, since anyone can own one under googleapis.com, such as a bucket's.
+_OWN_HOSTS = re.compile(
+    r"(([a-z0-9-]+-)?aiplatform(\.mtls|-[a-z0-9]+\.p)?|aiplatform\.[a-z0-9-]+\.rep)"
+    r"\.googleapis\.com"
+)
 _A_LOCATION = '"global", "us", "eu" or a region such as "us-east5"'
 _A_PROJECT = "the id or number of a Google Cloud project"
 _CLAUDE = re.compile(r"claude|(.*/)?anthropic/")
@@ -50,7 +55,8 @@ class Vertex(HTTPModel):
         quota_project: The project whose quota is used. By default that of the credentials.
         credentials: From google-auth. By default the application's default credentials.
         api_key: An OAuth access token, or a function that gives one, in place of credentials.
-        base_url: A private endpoint or a gateway. It is sent the credentials' token.
+        base_url: A private endpoint or a gateway. The default credentials go only to Vertex AI's
+            own hosts and its variable's URL, so another needs `credentials=` or `api_key=`.
         cache: For Claude, as in `Anthropic`. Gemini caches by itself.
     """
 
@@ -118,16 +124,20 @@ class Vertex(HTTPModel):
         if not project:
             raise ConfigError(
                 "Vertex AI needs a project, and none is set or named by the credentials.",
-                next_action="Set GOOGLE_CLOUD_PROJECT, or pass Vertex(NAME, project=...).",
+                next_action="Set GOOGLE_CLOUD_PROJECT, or pass Vertex(NAME, project=...). "
+                "The default credentials are not read for a base_url= outside Vertex AI.",
             )
         return project
+
+    @property
+    def _url_variable(self) -> str:
+        return "ANTHROPIC_VERTEX_BASE_URL" if self._is_claude else "GOOGLE_VERTEX_BASE_URL"
 
     def _base_url(self) -> str:
         if self.base_url is not None:
             return self.base_url
-        variable = "ANTHROPIC_VERTEX_BASE_URL" if self._is_claude else "GOOGLE_VERTEX_BASE_URL"
-        if url := os.environ.get(variable, "").strip():
-            parse_base_url(url, variable)
+        if url := os.environ.get(self._url_variable, "").strip():
+            parse_base_url(url, self._url_variable)
             return url
         location = self._location()
         if location in ("us", "eu"):
@@ -167,9 +177,12 @@ class Vertex(HTTPModel):
         return "" if path.endswith(("/v1", "/v1beta1")) else "v1beta1/"
 
     async def _attempt(self, request: Request, reply: StreamedReply) -> None:
-        if self.api_key is not ...:
-            token = await self._given_key()
-            await self._send_as(Access(token=str(token), source=None), request, reply)
+        token = await self._given_key()
+        if token is not ... or not (
+            self._own_access or is_trusted(self.base_url, self._url_variable, _OWN_HOSTS)
+        ):
+            access = Access(token="" if token is ... else token, source=None)
+            await self._send_as(access, request, reply)
             return
         credential = self._own_access or default_access()
         for is_last in (False, True):
@@ -197,7 +210,10 @@ class Vertex(HTTPModel):
         if error.kind in ("auth", "not_found"):
             error.next_action = _REMEDIES.get(error.status or 0, error.next_action)
         if error.kind == "auth" and not key:
-            error.next_action = "No token was sent. Pass one as api_key=, or leave api_key= out."
+            error.next_action = (
+                "No token was sent. Pass one as api_key=, or pass credentials=. The default "
+                "credentials are used only without api_key=, and only for Vertex AI's own hosts."
+            )
         else:
             super()._advise(error, url, key)
 

@@ -12,7 +12,7 @@ import botocore.auth
 import httpx
 import pytest
 import trio
-from botocore.credentials import AssumeRoleCredentialFetcher, RefreshableCredentials
+from botocore.credentials import AssumeRoleCredentialFetcher, Credentials, RefreshableCredentials
 from botocore.session import Session
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -45,7 +45,7 @@ def keys(monkeypatch):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
@@ -63,6 +63,7 @@ def server():
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as made:
         made.seen, made.url = [], f"http://127.0.0.1:{made.server_port}"
         made.answer = lambda _: (200, REPLY)
+        monkeypatch.setenv("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", made.url)
         threading.Thread(target=made.serve_forever, args=[0.01]).start()
         yield made
         made.shutdown()
@@ -83,7 +84,8 @@ def test_botocores_client_signs_the_same_request_alike(name, server, keys, monke
     now = botocore.auth.get_current_datetime()
     monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: now)
     url = f"{server.url}/private"
-    assert trio.run(Agent(Bedrock(name, region="eu-west-3", base_url=url)).run, "é").text == "Done."
+    model = Bedrock(name, region="eu-west-3", base_url=url, credentials=Session())
+    assert trio.run(Agent(model).run, "é").text == "Done."
     path, headers, body = server.seen[0]
 
     def as_ours(request, **_):
@@ -129,8 +131,55 @@ async def test_which_credential_is_sent(keys, monkeypatch):
     monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "from-variable")
     assert (await sent()).headers["authorization"] == "Bearer from-variable"
     assert (await sent(api_key=lambda: "asked")).headers["authorization"] == "Bearer asked"
-    assert (await sent(base_url="http://127.0.0.1:1")).headers["authorization"].startswith("AWS4")
     assert "authorization" not in (await sent(api_key=None)).headers
+    for base_url in None, "https://gateway.example":
+        request = await sent(base_url=base_url, credentials=Credentials("GIVEN", "secret"))
+        assert "=GIVEN/" in request.headers["authorization"]
+    for options in {"credentials": "key"}, {"credentials": Session(), "api_key": "key"}:
+        with pytest.raises(ConfigError, match="credentials="):
+            Bedrock(NAME, **options)
+
+
+@pytest.mark.parametrize(
+    ("url", "is_signed"),
+    [
+        ("https://bedrock-runtime.us-east-1.amazonaws.com:443/", True),
+        ("https://bedrock-runtime-fips.us-gov-west-1.api.aws", True),
+        ("https://vpce-0a-4e-us-east-1a.bedrock-runtime.us-east-1.vpce.amazonaws.com", True),
+        ("http://ours.example/bedrock/", True),
+        ("http://ours.example/other", False),
+        ("http://bedrock-runtime.us-east-1.amazonaws.com", False),
+        ("https://bedrock-runtime.us-east-1.amazonaws.com:8443", False),
+        ("https://bedrock-runtime.us-east-1.amazonaws.com.example", False),
+        ("https://bedrock-runtime.us-east-1.amazonaws.com@gateway.example", False),
+        ("https://gateway.example/bedrock-runtime.us-east-1.amazonaws.com", False),
+        ("https://bedrock-runtime.s3-us-west-2.amazonaws.com", False),
+        ("https://bedrock-runtime.us-east-1.s3.amazonaws.com", False),
+        ("https://a1.execute-api.us-east-1.amazonaws.com", False),
+        ("https://vpce-0a.vpce-svc-1b.us-east-1.vpce.amazonaws.com", False),
+    ],
+)
+async def test_found_credentials_go_only_to_bedrock(url, is_signed, keys, monkeypatch):
+    """Or to the URL in its variable. The variable's key goes to no base_url= at all."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "http://ours.example/bedrock")
+    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "from-variable")
+    headers = str((await sent(region="us-east-1", base_url=url)).headers.raw)
+    assert ("AKIDEXAMPLE" in headers, TOKEN in headers) == (is_signed, is_signed)
+    assert "from-variable" not in headers
+
+
+async def test_an_unsigned_request_that_is_refused_says_why(keys):
+    """The remedy names the option."""
+    options = {"base_url": "https://gateway.example", "answer": lambda _: httpx.Response(403)}
+    with pytest.raises(ModelError, match="pass credentials="):
+        await sent(**options)
+
+
+async def test_fips_is_honoured(keys, monkeypatch):
+    """As AWS's own clients do."""
+    monkeypatch.setenv("AWS_USE_FIPS_ENDPOINT", "true")
+    host = (await sent(region="us-east-1")).url.host
+    assert host == "bedrock-runtime-fips.us-east-1.amazonaws.com"
 
 
 async def test_what_is_missing_is_named(monkeypatch):
@@ -193,7 +242,7 @@ async def test_keys_that_were_renewed_in_their_file_fail_no_turn(server, tmp_pat
     """Keys that are still refused cost one more request, and no more."""
     profile = "[default]\naws_access_key_id = {}\naws_secret_access_key = secret\n"
     expired = 403, b'{"message": "The security token included in the request is expired"}'
-    agent = Agent(Bedrock(NAME, region="us-east-1", base_url=server.url, retry=Retry(attempts=1)))
+    agent = Agent(Bedrock(NAME, region="us-east-1", retry=Retry(attempts=1)))
     (tmp_path / "credentials").write_text(profile.format("OLD"))
     await agent.run("go")
     (tmp_path / "credentials").write_text(profile.format("NEW"))
@@ -207,7 +256,7 @@ async def test_keys_that_were_renewed_in_their_file_fail_no_turn(server, tmp_pat
 
 async def test_keys_are_made_fit_for_a_header(keys, server, monkeypatch):
     """A file's last line break is dropped, and what cannot be sent is named but not quoted."""
-    agent = Agent(Bedrock(NAME, region="us-east-1", base_url=server.url, retry=Retry(attempts=1)))
+    agent = Agent(Bedrock(NAME, region="us-east-1", retry=Retry(attempts=1)))
     monkeypatch.setenv("AWS_SESSION_TOKEN", f"{TOKEN}\n")
     await agent.run("go")
     assert server.seen[0][1]["x-amz-security-token"] == TOKEN
@@ -227,7 +276,7 @@ def role(server, tmp_path, monkeypatch):
         f"[profile own]\naws_access_key_id = OLD\naws_secret_access_key = {SECRET}\n"
     )
     server.answer = lambda asked: server.issue(asked) if "/sts" in asked.path else (200, REPLY)
-    return Agent(Bedrock(NAME, region="eu-west-3", base_url=server.url, retry=Retry(attempts=1)))
+    return Agent(Bedrock(NAME, region="eu-west-3", retry=Retry(attempts=1)))
 
 
 def granted(year):

@@ -1,6 +1,7 @@
 """Many turns on a model with a limit, in virtual time."""
 
 import collections
+import contextvars
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,9 @@ import trio
 import trio.testing
 
 from agentloop import Agent, AssistantMessage, ModelError, TextPart
-from agentloop.models import Fallback, OpenAIChat, Retry, _retry
+from agentloop.models import Fallback, OpenAIChat, Retry, _line, _retry
 from agentloop.testing import ScriptedModel
+from tests.models.servers import HELLO, SSE, mocked
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +117,60 @@ async def test_one_refused_request_uses_its_attempts(autojump_clock):
             await Agent(model).run("bad")
     assert [prompt for prompt, _ in model.asked].count("bad") == 3
     assert trio.current_time() == 5
+
+
+@pytest.mark.parametrize("retry_after", [None, 20])
+@pytest.mark.parametrize("count", [2, 10])
+async def test_refused_requests_do_not_excuse_each_other(count, retry_after, autojump_clock):
+    """They fail after about their own attempts, and the rest stop waiting for them."""
+    model = Limited(retry_after=retry_after, seconds=2)
+
+    async def bad():
+        with pytest.raises(ModelError):
+            await Agent(model).run("bad")
+
+    async with trio.open_nursery() as nursery:
+        for second in range(70):
+            nursery.start_soon(Agent(model).run, str(second))
+            for _ in range(count * (second == 5)):
+                nursery.start_soon(bad)
+            await trio.sleep(1)
+    assert [prompt for prompt, _ in model.asked].count("bad") <= (3 if retry_after else 5) * count
+    assert [dict(model.asked)[str(second)] for second in range(55, 70)] == [*range(55, 70)]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+async def test_each_key_has_its_own_line(is_wrapped, autojump_clock):
+    """One tenant's pause holds its own next turn, which then gets a fresh key, and no other's."""
+    tenant, keys_given, sent = contextvars.ContextVar("tenant"), [], []
+
+    async def key():
+        keys_given.append((tenant.get(), trio.current_time()))
+        return tenant.get()
+
+    def serve(request):
+        sent.append((request.headers["authorization"].split()[1], trio.current_time()))
+        if len(sent) == 1:
+            return httpx.Response(429, headers={"retry-after": "30"})
+        return httpx.Response(200, headers=SSE, content=HELLO)
+
+    model = mocked(serve, api_key=key, retry=Retry())
+
+    class Wrapper:
+        name, retry = "wrapper", Retry()
+
+        async def respond(self, request, reply):
+            await model.respond(request, reply)
+
+    agent = Agent(Wrapper() if is_wrapped else model)
+    async with trio.open_nursery() as nursery:
+        for name in "ann", "ann", "bob":
+            tenant.set(name)
+            nursery.start_soon(agent.run, "go")
+            await trio.sleep(1)
+    assert sent[:3] == [("ann", 0), ("bob", 2), ("ann", 30)]
+    assert set(sent) <= set(keys_given)
+    assert not _line._lines.get()
 
 
 async def test_pause_is_shared_and_can_be_left(autojump_clock):

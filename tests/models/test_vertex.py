@@ -67,8 +67,30 @@ async def sent_by(name, **options):
         return httpx.Response(200, headers=SSE, content=wire.last_reply)
 
     async with httpx.AsyncClient(transport=httpx.MockTransport(handler)) as client:
-        await Agent(Vertex(name, api_key="t", client=client, **options)).run("Hi")
+        await Agent(Vertex(name, client=client, **{"api_key": "t", **options})).run("Hi")
     return sent[0]
+
+
+@pytest.mark.parametrize(
+    ("url", "gets_token"),
+    [
+        ("https://aiplatform.googleapis.com", True),
+        ("https://us-east5-aiplatform.mtls.googleapis.com/v1", True),
+        ("https://aiplatform.eu.rep.googleapis.com", True),
+        ("https://us-central1-aiplatform-shop.p.googleapis.com", True),
+        ("http://aiplatform.googleapis.com", False),
+        ("https://aiplatform.googleapis.com.example", False),
+        ("https://aiplatform.googleapis.com@gateway.example", False),
+        ("https://my-aiplatform.storage.googleapis.com", False),
+        ("https://storage.googleapis.com/aiplatform.googleapis.com", False),
+    ],
+)
+async def test_found_credentials_go_only_to_vertex(cloud, url, gets_token):
+    """Those that are given go anywhere."""
+    options = {"base_url": url, "project": "p", "api_key": ...}
+    assert (TOKEN in str((await sent_by(GEMINI, **options)).headers.raw)) == gets_token
+    request = await sent_by(GEMINI, credentials=user_account.Credentials("given"), **options)
+    assert request.headers["authorization"] == "Bearer given"
 
 
 @pytest.mark.parametrize(
@@ -352,7 +374,7 @@ async def test_a_trace_names_the_provider(cloud):
 
 def test_the_command_line(cloud):
     """`--model vertex:NAME` keeps its meaning beside `--base-url`."""
-    command = ["run", "--model", f"vertex:{CLAUDE}", "--base-url", cloud.url, "Hi"]
+    command = ["run", "--model", f"vertex:{CLAUDE}", "--base-url", f"{cloud.url}/v1", "Hi"]
     done = subprocess.run(
         [sys.executable, "-m", "agentloop", *command],
         stdin=subprocess.DEVNULL,
