@@ -173,3 +173,35 @@ async def test_an_asyncpg_pool_outlives_turns_and_a_stop_cancels_its_query(url):
             assert await aio.run(pool.fetchval, "SELECT array_agg(seconds) FROM notes") == [0, 0]
     assert seen == [(seen[0][0], cancellations) for cancellations in (0, 1, 0)]
     assert pool.is_closing()
+
+
+def test_a_worker_left_running_when_the_loop_ends_hands_its_turn_over(rig):
+    entered, exits, tasks = asyncio.Event(), [], []
+
+    async def hang(ctx: ToolContext):
+        entered.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.01)
+            exits.append(ctx.stop_reason)
+
+    agent = scripted(Call("hang"), "done", tools=[hang])
+
+    async def work():
+        async with rig.worker(agent):
+            await asyncio.Event().wait()
+
+    async def leave_running():
+        tasks.append(asyncio.create_task(work()))
+        async with asyncio.timeout(40), rig.client() as client:
+            await client.start_turn(agent, "go", turn_id="t")
+            await entered.wait()
+
+    async def look():
+        async with rig.client() as client:
+            assert (await client.store.get_turn("t")).outcome is None
+
+    asyncio.run(leave_running())
+    assert exits == ["handover"]
+    host(look)
