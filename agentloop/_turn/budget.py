@@ -52,6 +52,11 @@ class Budget:
         """The number of the next step, if the limits allow another model call."""
         if not self.has_step_left():
             raise limit_exceeded("max_steps", self.limits.max_steps)
+        self.check_spending()
+        self.steps += 1
+        return self.steps
+
+    def check_spending(self) -> None:
         for budget in self._lineage():
             limit = budget.limits.max_total_tokens
             if limit is not None and budget.usage.total_tokens >= limit:
@@ -59,8 +64,6 @@ class Budget:
             dollars = budget.limits.max_cost
             if dollars is not None and (budget.usage.cost or 0) >= dollars:
                 raise self._exceeded(budget, "max_cost", dollars)
-        self.steps += 1
-        return self.steps
 
     def claim_calls(self, count: int) -> None:
         lineage = self._lineage()

@@ -148,6 +148,8 @@ class ModelCall:
 
     async def _call(self, model: Model, request: Request) -> AssistantMessage:
         state = self._state
+        if self._retries:  # the attempts before this one may have spent the rest
+            state.budget.check_spending()
         pricing = state.budget.pricing_for(model)
         reply = self._new_reply(model)
         usage = reply.usage

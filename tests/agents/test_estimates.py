@@ -116,6 +116,19 @@ async def test_limits_count_estimates(limits):
     assert (usage.requests, usage.input_tokens // 1000, usage.is_estimate) == (3, 6, True)
 
 
+async def test_retries_end_when_cut_replies_have_spent_the_budget(autojump_clock):
+    class Cut(Silent):
+        retry = Retry(attempts=9)
+
+        async def respond(self, request, reply):
+            reply.add_text(TEXT)
+            raise ModelError("Cut.", kind="network")
+
+    with pytest.raises(LimitExceededError) as caught:
+        await Agent(Cut(), limits=Limits(max_cost=2)).run(PROMPT)
+    assert counts(caught.value.result.usage) == (2008, 400, True)
+
+
 async def test_a_script_s_count_is_exact_once_its_reply_ends(autojump_clock):
     agent = Agent(ScriptedModel([TEXT, Wait(5)], [TEXT, Wait(5)]))
     assert counts((await agent.run(PROMPT)).usage) == (750, 150, False)

@@ -58,17 +58,18 @@ async def test_slow_consumer_counts_toward_no_timeout(autojump_clock):
 @pytest.mark.parametrize(
     ("tail", "seconds", "tokens"),
     [
-        ([math.inf], 2, 0),
-        ([0.75, PING] * 99, 2, 0),
+        ([math.inf], 2, 5),
+        ([0.75, PING] * 99, 2, 5),
         ([1, USAGE, DONE, math.inf], 1.25, 7),
-        ([httpx.ReadError("reset")], 0, 0),
-        ([USAGE[:20], httpx.RemoteProtocolError("cut")], 0, 0),
+        ([httpx.ReadError("reset")], 0, 5),
+        ([USAGE[:20], httpx.RemoteProtocolError("cut")], 0, 5),
     ],
 )
 async def test_whole_reply_survives_a_bad_ending(tail, seconds, tokens, autojump_clock):
     """After the finish reason, silence or a cut is a success."""
     result = await Agent(mocked(playing(text("a"), FINISH, *tail))).run("go")
     assert (result.text, result.usage.input_tokens) == ("a", tokens)
+    assert result.usage.is_estimate == (USAGE not in tail)
     assert trio.current_time() == seconds
 
 
