@@ -26,6 +26,7 @@ MAX_FILE_BYTES = 8 * 2**20
 MAX_PAGE_CHARS = 30_000
 MAX_MATCHES = 200
 NEWLINE = re.compile(r"\r\n|\r|\n")
+SECRETS_FILE = re.compile(r"\.env(rc|\.(?!example$|sample$).*)?", re.IGNORECASE)
 SKIPPED_FOLDERS = ("node_modules", "__pycache__")
 FLAGS = {
     "model": "--model ",
@@ -87,6 +88,8 @@ def inside(root: Path, path: str) -> Iterator[Path]:
             raise ToolError(f"{path!r} is not a usable path.") from None
         if not target.is_relative_to(root.resolve()):
             raise ToolError(f"{path} is outside the folder. Use a path within it.")
+        if SECRETS_FILE.fullmatch(target.name):
+            raise ToolError(f"{path} may hold keys, so it is not opened. Ask the user.")
         yield target
     except OSError as error:
         raise ToolError(f"{path}: {error.strerror}.") from error

@@ -3,7 +3,9 @@
 python examples/batch_extraction.py FOLDER --out records.jsonl --model gemini:MODEL
 """
 
+import contextlib
 import datetime
+import hashlib
 import json
 import signal
 from collections import Counter
@@ -47,19 +49,29 @@ def build_agent(model: Model | str) -> Agent[None, Record]:
     return Agent(model, instructions=INSTRUCTIONS, output=Record)
 
 
-def read_document(path: Path, *, max_bytes: int) -> tuple[str, str]:
-    """The text, and the encoding that it was read in."""
+def digest(path: Path) -> str:
+    """Empty if the file cannot be read, which `load` then explains."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
+
+
+def read_document(path: Path, *, max_bytes: int) -> tuple[str, dict[str, str]]:
+    """The text, and what its line says of the file."""
+    sha256 = digest(path)  # First, so that a change during the read shows next time.
     file = load(path, max_bytes=max_bytes)
     if not file.whole:
         raise ConfigError(f"It is over {max_bytes:,} bytes.", next_action="Raise --max-bytes.")
     if not file.text.strip():
         raise ConfigError("It is empty.", next_action="Remove it, or save it again.")
-    return NEWLINE.sub("\n", file.text), file.encoding
+    return NEWLINE.sub("\n", file.text), {"encoding": file.encoding, "sha256": sha256}
 
 
-def recover(out: BinaryIO) -> set[str]:
-    """The files that `out` has records of. Drops a last line that a crash left unfinished."""
-    done: set[str] = set()
+def recover(out: BinaryIO) -> dict[str, str | None]:
+    """The digest of each file in `out`. Drops a last line that a crash left unfinished."""
+    done: dict[str, str | None] = {}
     out.seek(0)
     line = b"\n"
     for number, line in enumerate(out, 1):
@@ -67,7 +79,7 @@ def recover(out: BinaryIO) -> set[str]:
             if line.strip():
                 entry = json.loads(line)
                 name, _ = entry["file"], entry["record"]
-                done.add(name)
+                done[name] = entry.get("sha256")
         except (ValueError, KeyError, TypeError):
             if not line.endswith(b"\n") and LINE_START.startswith(line[: len(LINE_START)]):
                 out.truncate(out.tell() - len(line))
@@ -96,7 +108,12 @@ class Batch:
         self.counts.clear()
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with self.out.open("a+b") as out, Progress(*columns, console=Console(stderr=True)) as bar:
-            done = recover(out)
+            known = recover(out)
+            done = {
+                name
+                for name in self.documents()
+                if name in known and known[name] in (None, digest(self.folder / name))
+            }
             for name in self.documents():
                 self.counts["skipped" if name in done else "left"] += 1
             bar.add_task("Extracting", total=self.counts["left"])
@@ -121,12 +138,12 @@ class Batch:
         read = partial(read_document, max_bytes=self.max_bytes)
         for name in names:
             try:
-                text, encoding = await trio.to_thread.run_sync(read, self.folder / name)
+                text, facts = await trio.to_thread.run_sync(read, self.folder / name)
             except (AgentloopError, OSError) as error:
                 self.fail(name, error, bar)
             else:
                 try:
-                    await self.extract(scheduler, text, {"file": name, "encoding": encoding}, out)
+                    await self.extract(scheduler, text, {"file": name, **facts}, out)
                 except AgentloopError as error:
                     self.fail(name, error, bar)
             bar.advance(bar.task_ids[0])

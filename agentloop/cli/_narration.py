@@ -22,6 +22,7 @@ from .._values.events import (
 )
 from .._values.pausing import PendingCall, is_nested
 from .._values.results import TurnResult
+from .._values.usage import Usage
 from .._wire.media_filter import describe
 from ._options import name_flags
 from ._text import printable, printable_json, printable_lines
@@ -69,9 +70,13 @@ def dollars(cost: float) -> str:
     return f"${cost:,.2f}" if cost >= 1 else f"${cost:.6f}"
 
 
+def if_estimated(usage: Usage) -> str:
+    return " (estimated)" if usage.is_estimate else ""
+
+
 def note_cost(result: TurnResult[Any]) -> None:
     if result.usage.cost is not None:
-        note(f"Cost: {dollars(result.usage.cost)}", DIM)
+        note(f"Cost: {dollars(result.usage.cost)}{if_estimated(result.usage)}", DIM)
 
 
 def path_of(call: PendingCall, pending: Sequence[PendingCall]) -> str:

@@ -11,7 +11,7 @@ from rich.cells import cell_len, chop_cells, set_cell_size
 
 from .._values.errors import GuardError, StoreError
 from ..store import TurnRecord, open_store
-from ._narration import dollars, path_of
+from ._narration import dollars, if_estimated, path_of
 from ._show_spans import Span, Timeline, close, walk
 from ._text import printable
 
@@ -65,9 +65,10 @@ def _summary(record: TurnRecord, end: float) -> Iterator[str]:
     if record.status == "queued":
         yield "It waits for a Temporal worker."
     if outcome := record.outcome:
-        yield f"{outcome.usage.input_tokens:,} tokens in, {outcome.usage.output_tokens:,} out"
-        if outcome.usage.cost is not None:
-            yield f"cost: {dollars(outcome.usage.cost)}"
+        usage, mark = outcome.usage, if_estimated(outcome.usage)
+        yield f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{mark}"
+        if usage.cost is not None:
+            yield f"cost: {dollars(usage.cost)}{mark}"
         if outcome.stop_reason:
             yield f"reason: {outcome.stop_reason}"
         if outcome.error and outcome.error.code == GuardError.code:

@@ -17,7 +17,7 @@ COMMAND = [sys.executable, "-W", "error", "-m", "agentloop"]
 HOSTILE = "a\x1b[2J\x9b\x7f\rb"
 APP = """
 import dataclasses
-from agentloop import Agent, ImagePart, tool
+from agentloop import Agent, ImagePart, Usage, tool
 from agentloop.testing import Call, Finish, ScriptedModel
 
 def shout(text: str) -> str:
@@ -39,6 +39,7 @@ agent = Agent(ScriptedModel(lambda request: ascii(request.messages[-1].text)), t
 typed = Agent(ScriptedModel('{ "name": "Oslo" }'), output=City)
 pausing = agent.replace(model=ScriptedModel(Call("pay", {"euros": 9})))
 cut = Agent(ScriptedModel(["half", Finish("length")]))
+guessed = Agent(ScriptedModel(["Hi", Usage(output_tokens=1, cost=2, is_estimate=True)]))
 failing = Agent(ScriptedModel())
 scanning = agent.replace(tools=[scan])
 needy = agent.replace(deps_type=City)
@@ -101,7 +102,7 @@ def test_each_ending_has_its_code(capsys, arguments, code, out, err):
     assert err in printed.err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_stdin_in_any_ordinary_encoding(capsys, monkeypatch, encoding):
     """It follows the prompt."""
     data = io.BytesIO("café\r\n€\r\n".encode(encoding))
@@ -176,3 +177,9 @@ async def test_an_image_that_is_left_out_is_told_once():
     assert done.stdout == b"Blind.\n"
     assert (done.stderr.count(b"  image/tiff left out"), b"Blind" in done.stderr) == (1, False)
     assert done.stderr.count(b"left out") == 1, done.stderr
+
+
+def test_an_estimated_cost_says_so(capsys):
+    """It must not pass for the provider's own count."""
+    assert main(["run", "app:guessed", "Go"]) == 0
+    assert "Cost: $2.00 (estimated)" in capsys.readouterr().err

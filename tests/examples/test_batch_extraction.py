@@ -116,3 +116,13 @@ async def test_a_bad_key_ends_the_batch(tmp_path, run_example):
         status, _, err = await run_example("batch_extraction", server, *arguments)
     assert (status, len(server.requests)) == (1, 1)
     assert "Bad key." in err
+
+
+async def test_a_changed_file_is_extracted_again(tmp_path):
+    """Its old record does not pass for its present one."""
+    batch = Batch(build_agent(ScriptedModel(echo)), tmp_path, fill(tmp_path, a=b"1", b=b"2"))
+    await batch.run()
+    fill(tmp_path, b=b"3")
+    await batch.run()
+    await batch.run()
+    assert titles(batch.out) == [("a", "1"), ("b", "2"), ("b", "3")]

@@ -107,3 +107,13 @@ async def test_an_error_gives_its_remedy(tmp_path, run_example):
     assert status == 1
     assert "Bad key." in err
     assert "MODEL_API_KEY" in err
+
+
+@pytest.mark.parametrize("path", [".env", ".env.local", "link"])
+async def test_a_file_of_keys_is_not_opened(tmp_path, path):
+    """Not by a link or a search either."""
+    for name in (".env", ".env.local"):
+        (tmp_path / name).write_text("KEY=private")
+    (tmp_path / "link").symlink_to(tmp_path / ".env")
+    assert "may hold keys" in (await use(tmp_path, "read_file", path=path)).text
+    assert "private" not in (await use(tmp_path, "search", text="KEY", path=path)).text

@@ -496,3 +496,12 @@ async def test_turns_with_one_prompt_keep_their_own_replies(tmp_path):
         return {user: (await agent.run("Hi", deps={"user": user})).output for user in users}
 
     assert await play(ScriptedModel("1", "2", "3"), "abc") == await play(None, "cab")
+
+
+@pytest.mark.parametrize("is_estimate", [True, False])
+async def test_an_estimate_is_replayed_as_one(tmp_path, is_estimate):
+    """Equality of `Usage` would not notice."""
+    usage = Usage(input_tokens=5, output_tokens=2, is_estimate=is_estimate)
+    for model in (ScriptedModel(["Hi", usage]), None):
+        result = await Agent(Cassette(tmp_path / "c.json", model)).run("go")
+        assert (result.usage, result.usage.is_estimate) == (usage, is_estimate)
