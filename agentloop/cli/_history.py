@@ -23,6 +23,8 @@ from .._values.messages import (
 )
 from .._values.serial import dump_messages
 from ..store import Store, StoredMessage, open_store
+from ..store._paging import Pages
+from ..store._store import recorder_of
 from ._input import decode_argument
 from ._text import printable, printable_json
 
@@ -73,8 +75,10 @@ async def _print_messages(store: Store, options: argparse.Namespace) -> None:
             next_action="Leave out the conversation to list those that it has.",
         )
 
-    async def read(after: int, limit: int) -> Sequence[StoredMessage]:
-        return await store.read_messages(options.conversation, after=after, limit=limit)
+    pages = Pages(recorder_of(store).database, options.conversation, int(cursor))
+
+    async def read(_after: int, limit: int) -> Sequence[StoredMessage]:
+        return await pages.read(limit)  # it keeps its own place, and notices an edit
 
     describe = _as_json if options.json else _as_row
     await _print_pages(read, describe, lambda row: row.position, int(cursor), options)

@@ -86,8 +86,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # ASCII is what a process gets when nobody chose a locale, as under cron.
-            is_unset = codecs.lookup(stream.encoding).name == "ascii" and not stream.isatty()
-            stream.reconfigure(encoding="utf-8" if is_unset else None, errors="backslashreplace")
+            is_chosen = stream.isatty() or os.environ.get("PYTHONIOENCODING")
+            is_kept = is_chosen or codecs.lookup(stream.encoding).name != "ascii"
+            stream.reconfigure(encoding=None if is_kept else "utf-8", errors="backslashreplace")
     parser = _parser()
     options = _parse(parser, argv)
     if options.version:

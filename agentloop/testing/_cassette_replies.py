@@ -63,7 +63,7 @@ class Relay:
 
     def end(self, exchange: Exchange) -> None:
         reply = self._reply
-        message, reply.usage = exchange.read_reply()
+        message, usage = exchange.read_reply()
         reply.response_id, reply.response_model = exchange.response_id, exchange.response_model
         reply.origin = message.origin
         if message.finish_reason != "interrupted":
@@ -82,6 +82,8 @@ class Relay:
                     draft.append(part.text)
                 if part.provider_data is not None:
                     draft.keep(part.provider_data)
+        # Last, since writing the parts would change an estimate.
+        reply.usage, reply.is_usage_given = usage, "is_given" in exchange.usage
 
     def cut(self) -> None:
         """End with only the text and reasoning that were passed on."""
@@ -130,6 +132,8 @@ def whole_deltas(message: AssistantMessage) -> Iterable[Delta]:
 
 def plain_usage(reply: StreamedReply) -> dict[str, float]:
     counts = attrs.asdict(reply.usage, filter=lambda field, _: field.name != "by_model")
+    if reply.is_usage_given and not (reply.usage.input_tokens and reply.usage.output_tokens):
+        counts["is_given"] = True  # a true zero, which is not to be estimated
     return {name: n for name, n in counts.items() if n or (name == "cost" and n is not None)}
 
 

@@ -504,4 +504,11 @@ async def test_an_estimate_is_replayed_as_one(tmp_path, is_estimate):
     usage = Usage(input_tokens=5, output_tokens=2, is_estimate=is_estimate)
     for model in (ScriptedModel(["Hi", usage]), None):
         result = await Agent(Cassette(tmp_path / "c.json", model)).run("go")
-        assert (result.usage, result.usage.is_estimate) == (usage, is_estimate)
+        assert (result.usage.input_tokens, result.usage.is_estimate) == (5, is_estimate)
+
+
+async def test_a_true_zero_is_not_replayed_as_an_estimate(tmp_path):
+    """A cassette counts as its model does."""
+    for model in (ScriptedModel(["Hi", Usage()]), None):
+        usage = (await Agent(Cassette(tmp_path / "c.json", model)).run("go")).usage
+        assert (usage.input_tokens, usage.output_tokens, usage.is_estimate) == (0, 0, False)
