@@ -38,6 +38,7 @@ def create_app(
         allow_edits: A message that the thread holds, sent under a new `runId`, replaces that
             message and all after it.
         may_answer: Asked about each answer to a pending call. One false refuses them all.
+            Without it, an approval may not change its call's arguments.
         max_turns_per_caller: Running and queued turns past which a caller is refused. By default
             a fifth of the scheduler's `max_turns`, and no limit for `"anonymous"`.
         stop_on_disconnect: Stop a turn when the client that posted it goes away.

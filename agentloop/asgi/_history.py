@@ -3,8 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from .._values import json
-from .._values.messages import AssistantMessage, ReasoningPart, ToolResultMessage, UserMessage
+from .._values.messages import (
+    AssistantMessage,
+    ReasoningPart,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
 from .._values.pausing import PendingCall, is_nested
 from ._branches import as_shown, branch_of
 from ._callers import digest_of
@@ -13,20 +18,33 @@ from ._endings import endings_between
 from ._frames import EventId
 from ._http import Json
 from ._notes import notes_of
-from ._shapes import client_calls_of, content_of, failure_of, interrupts_of, result_id, result_of
-from ._threads import read_limit, read_position
+from ._shapes import (
+    client_calls_of,
+    content_of,
+    failure_of,
+    flaw_of,
+    interrupts_of,
+    result_id,
+    result_of,
+)
+from ._subagents import approved_in
+from ._threads import cursor_after, read_limit, read_position
 from ._turns import ThreadTurns, pending_of
 
 if TYPE_CHECKING:
     from ..store import StoredMessage, TurnRecord
 
+_Approved = dict[str, tuple[ToolCall, ToolResultMessage | None]]
+
 
 async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
-    after, limit = read_position(query), read_limit(query, 100)
+    limit = read_limit(query, 100)
     store = turns.store
     latest = await turns.latest()
     while True:
+        after = read_position(query, latest)
         rows, following = await _read_rows(turns, after, limit)
+        approved = await _read_approved(turns, rows)
         before, latest = latest, await turns.latest()
         if _phase(before) == _phase(latest):  # else a turn began or ended meanwhile
             break
@@ -49,9 +67,9 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
         if row is None or (live and row.turn_id == live.id and _is_streamed(row.message)):
             break
         if row is following:
-            next_cursor = str(rows[-1].position)
+            next_cursor = cursor_after(rows[-1].position, latest)
         elif getattr(row.message, "call_id", None) not in streamed_calls:
-            messages += _shown(row, author, pending)
+            messages += _shown(row, author, pending, approved.get(row.position, {}))
     return {"messages": messages, "endings": endings, "nextCursor": next_cursor, **state_of(latest)}
 
 
@@ -73,6 +91,27 @@ async def _read_rows(
     return rows, next(iter(await read(conversation, after=rows[-1].position, limit=1)), None)
 
 
+async def _read_approved(
+    turns: ThreadTurns, rows: Sequence["StoredMessage"]
+) -> dict[int, _Approved]:
+    """By a reply's position, what was approved in its sub-agents. It may be on a later page."""
+    approved: dict[int, _Approved] = {}
+    inner: _Approved = {}
+    step_end = 0
+    while rows:
+        for row in rows:
+            if isinstance(row.message, AssistantMessage):
+                inner = approved[row.position] = {}
+                step_end = row.position + len(row.message.calls)
+            inner |= {call.id: (call, result) for call, result in approved_in(row.message)}
+        if (after := rows[-1].position) >= step_end:
+            break
+        rows = await turns.store.read_messages(
+            turns.thread.conversation_id, after=after, limit=step_end - after, max_bytes=PAGE_BYTES
+        )
+    return approved
+
+
 async def _resumed_calls(turns: ThreadTurns, live: "TurnRecord") -> Sequence[PendingCall]:
     """The calls that were pending before this turn, and whose results its stream will carry."""
     if not (calls := notes_of(live)["calls"]):
@@ -82,7 +121,7 @@ async def _resumed_calls(turns: ThreadTurns, live: "TurnRecord") -> Sequence[Pen
 
 
 def _phase(record: "TurnRecord | None") -> object:
-    return record and (record.id, record.outcome is None)
+    return record and (record.id, record.started_at, record.outcome is None)
 
 
 def _is_streamed(message: object) -> bool:
@@ -92,13 +131,20 @@ def _is_streamed(message: object) -> bool:
 
 
 def _shown(
-    row: "StoredMessage", author: "TurnRecord | None", pending: Sequence[PendingCall]
+    row: "StoredMessage",
+    author: "TurnRecord | None",
+    pending: Sequence[PendingCall],
+    approved: _Approved,
 ) -> Iterator[Json]:
     message, branch = row.message, branch_of(author)
     if isinstance(message, ToolResultMessage):
         yield _result(message, branch)
     elif isinstance(message, AssistantMessage):
-        yield from _reply(id_at(row.position), message, pending, branch)
+        yield from _reply(id_at(row.position), message, pending, approved, branch)
+        to_come = {call.id for call in pending}
+        for call, result in approved.values():
+            if result and call.id not in to_come:
+                yield _result(result, branch)
     elif message.source in ("prompt", "steer"):
         # The client's own id, so that sending the message back is not taken for a new one.
         own_id = notes_of(author)["message_id"] if author and message.source == "prompt" else None
@@ -118,16 +164,28 @@ def _result(message: ToolResultMessage, branch: str) -> Json:
 
 
 def _reply(
-    message_id: str, message: AssistantMessage, pending: Sequence[PendingCall], branch: str
+    message_id: str,
+    message: AssistantMessage,
+    pending: Sequence[PendingCall],
+    approved: _Approved,
+    branch: str,
 ) -> Iterator[Json]:
     for index, part in enumerate(message.content):
         if isinstance(part, ReasoningPart) and part.text:
             yield {"id": f"{message_id}-{index}", "role": "reasoning", "content": part.text}
     reply: Json = {"content": message.text} if message.text else {}
-    calls = {call.id: (call.name, call.arguments_json) for call in message.calls}
-    for inner in pending:  # all that a client is given of a paused sub-agent's history
-        if any(is_nested(inner.id, call.id) for call in message.calls):
-            calls.setdefault(inner.id, (inner.name, json.dumps(inner.arguments).decode()))
+    if flaw := flaw_of(message.finish_reason):
+        reply = {"content": message.text, "metadata": flaw}
+    # Of a sub-agent's history, a client is given only the calls that it approved or is asked about.
+    asked = [
+        ToolCall(inner.id, inner.name, inner.arguments)
+        for inner in pending
+        if any(is_nested(inner.id, call.id) for call in message.calls)
+    ]
+    around = [call for call in asked if any(is_nested(x, call.id) for x in approved)]
+    calls: dict[str, tuple[str, str]] = {}
+    for call in (*message.calls, *around, *(call for call, _ in approved.values()), *asked):
+        calls.setdefault(call.id, (call.name, call.arguments_json))
     if calls:
         reply["toolCalls"] = [
             {

@@ -102,6 +102,7 @@ def result_ids_of(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, st
 def read_answers(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, Answer]:
     """The answers to what the store says is pending."""
     kinds = {call.id: call.kind for call in pending}
+    arguments = {call.id: call.arguments for call in pending}
     answers: dict[str, Answer] = {}
     results = {each.tool_call_id or "": each for each in run.messages if each.role == "tool"}
     for call_id, message in results.items():
@@ -115,7 +116,7 @@ def read_answers(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, Ans
                 f"Interrupt {entry.interrupt_id[:100]!r} is not open, or is answered twice.",
                 "Load the thread's messages, and answer each of turn.interrupts once.",
             )
-        answers[entry.interrupt_id] = _read_approval(entry)
+        answers[entry.interrupt_id] = _read_approval(entry, arguments[entry.interrupt_id])
     return answers
 
 
@@ -128,10 +129,21 @@ def _read_result(message: ClientMessage) -> Answer:
     return Provide(ToolError("\n\n".join(texts)))
 
 
-def _read_approval(entry: Resume) -> Answer:
+def _read_approval(entry: Resume, asked: Mapping[str, Any]) -> Answer:
     if entry.status == "cancelled":
         return Deny()
     remedy = 'Set payload to {"approved": true} or {"approved": false}; "arguments" is optional.'
     approval = convert(entry.payload, _Approval, "The approval", remedy)
     require_whole(json.dumps(approval).decode())
-    return Approve(approval.arguments) if approval.approved else Deny(approval.reason)
+    if not approval.approved:
+        return Deny(approval.reason)
+    return Approve(None if _is_same(approval.arguments, asked) else approval.arguments)
+
+
+def _is_same(given: object, asked: object) -> bool:
+    """As JSON values: a browser sends 1.0 back as 1, but `true` is not 1."""
+    if isinstance(given, dict) and isinstance(asked, Mapping):
+        return given.keys() == asked.keys() and all(_is_same(given[x], asked[x]) for x in asked)
+    if isinstance(given, list) and isinstance(asked, list):
+        return len(given) == len(asked) and all(map(_is_same, given, asked))
+    return given == asked and isinstance(given, bool) == isinstance(asked, bool)

@@ -12,7 +12,7 @@ from .._hosts.crossings import resolve
 from .._scheduler.scheduler import Scheduler
 from .._values.errors import ConfigError
 from .._values.limits import require_count
-from .._values.pausing import Answer, PendingCall
+from .._values.pausing import Answer, Approve, PendingCall
 from ._callers import ANONYMOUS, Caller, prefix_of
 from ._http import Refusal
 
@@ -44,12 +44,20 @@ class Rules:
     async def check_answers(
         self, caller: Caller, pending: Sequence[PendingCall], answers: Mapping[str, Answer]
     ) -> None:
-        if self.may_answer is None:
-            return
         for call in pending:
-            if call.id not in answers:
+            if (answer := answers.get(call.id)) is None:
                 continue
-            is_allowed: bool = await resolve(self.may_answer(caller, call, answers[call.id]))
+            if self.may_answer is None:
+                if isinstance(answer, Approve) and answer.arguments is not None:
+                    raise Refusal(
+                        403,
+                        "answer_forbidden",
+                        f"You may not change the arguments of {call.name}. Nothing was run.",
+                        "Approve or deny it as it stands, or set create_app(may_answer=...). "
+                        "The calls are still pending.",
+                    )
+                continue
+            is_allowed: bool = await resolve(self.may_answer(caller, call, answer))
             if not is_allowed:
                 raise Refusal(
                     403,

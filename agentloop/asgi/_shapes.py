@@ -61,6 +61,11 @@ def result_id(call_id: str) -> str:
     return f"result-{call_id}"
 
 
+def flaw_of(finish_reason: str) -> Json:
+    """A reply's metadata, if the model's output limit or its provider ended it."""
+    return {"finishReason": finish_reason} if finish_reason in ("length", "refusal") else {}
+
+
 def interrupts_of(pending: Sequence[PendingCall]) -> list[Json]:
     return [
         {

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from .._values.errors import ConfigError
+from ._branches import branch_of
 from ._callers import Caller, prefix_of
 from ._http import Json, Refusal
 
 if TYPE_CHECKING:
-    from ..store import Store
+    from ..store import Store, TurnRecord
 
 _MAX_LIMIT = 1000
 
@@ -29,11 +30,23 @@ def read_limit(query: Mapping[str, str], default: int) -> int:
     return min(int(limit), _MAX_LIMIT)
 
 
-def read_position(query: Mapping[str, str]) -> int:
-    """The cursor of a page of messages."""
-    if not re.fullmatch(r"[0-9]{1,15}", cursor := query.get("cursor", "0")):
+def cursor_after(position: int, latest: "TurnRecord | None") -> str:
+    """The cursor of a page of messages. It holds only until an edit or a deletion."""
+    return f"{branch_of(latest)}{position}"
+
+
+def read_position(query: Mapping[str, str], latest: "TurnRecord | None") -> int:
+    cursor = query.get("cursor", "0")
+    if not (found := re.fullmatch(r"(?:[0-9a-f]{12}-)?([0-9]{1,15})", cursor)):
         raise _invalid_page()
-    return int(cursor)
+    if (position := int(found[1])) and (latest is None or cursor != cursor_after(position, latest)):
+        raise Refusal(
+            409,
+            "thread_changed",
+            "The thread has been edited or deleted since the page before this one.",
+            "Discard the pages that you have, and read again with no cursor.",
+        )
+    return position
 
 
 async def list_threads(store: "Store", caller: Caller, query: Mapping[str, str]) -> Json:

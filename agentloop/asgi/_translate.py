@@ -14,6 +14,7 @@ from ._shapes import (
     client_calls_of,
     content_of,
     failure_of,
+    flaw_of,
     interrupts_of,
     result_id,
     result_of,
@@ -77,6 +78,8 @@ class Translator:
                 self._begin_reply(event.seq)
             case ours.StepFinished():  # Its calls stay known: a pause lists them again.
                 yield from self._close_step()
+                if flaw := flaw_of(event.finish_reason):
+                    yield _custom("cut_off", messageId=self._message_id, **flaw)
             case ours.Retrying():
                 yield from self._close_reply()
                 void_ids = [result_id(call_id) for call_id in self._unstarted]

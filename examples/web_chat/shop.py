@@ -1,6 +1,7 @@
 """A shop assistant with pretend tools, and a script that stands in for its model."""
 
 import re
+from collections.abc import Sequence
 
 import trio
 
@@ -18,7 +19,7 @@ from agentloop import (
 )
 from agentloop.asgi import Caller
 from agentloop.models import Model, Request
-from agentloop.testing import Call, ScriptedModel, Wait
+from agentloop.testing import Call, Finish, ScriptedModel, Wait
 
 
 async def work(ctx: ToolContext, steps: int) -> None:
@@ -71,7 +72,7 @@ def typed(text: str) -> list[str | Wait | Call]:
     return [item for word in re.findall(r"\S+\s*", text) for item in (word, Wait(0.05))]
 
 
-def script(request: Request) -> list[str | Wait | Call]:
+def script(request: Request) -> Sequence[str | Wait | Call | Finish]:
     """Choose a reply by keyword."""
     last = request.messages[-1]
     if isinstance(last, ToolResultMessage):
@@ -85,6 +86,8 @@ def script(request: Request) -> list[str | Wait | Call]:
             Call("check_stock", {"product": "Desk lamp"}),
             Call("quote_shipping", {"city": "Lisbon"}),
         ]
+    if "essay" in words:
+        return [*typed("Lamps have a long history, which"), Finish("length")]
     if "failure" in words:
         raise ModelError("The scripted model failed, as you asked.", kind="server")
     return typed(f"You said: {last.text}\nI follow a script. Try “stock”, “refund” or “failure”.")

@@ -38,7 +38,7 @@ async def serving(agent, folder, *, admission=None, lease=60, **options):
         open_scheduler(store=store, **(admission or {})) as scheduler,
         host(create_app(agent, scheduler=scheduler, **options)) as client,
     ):
-        client.store = store
+        client.store, client.scheduler = store, scheduler
         yield client
 
 

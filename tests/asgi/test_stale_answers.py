@@ -56,7 +56,9 @@ async def test_only_the_call_that_was_shown_is_answered(tmp_path, kind):
         assert calls <= {event["toolCallId"] for event in of_type(events, "TOOL_CALL_START")}
         assert page["turn"]["interrupts"] == shown[-1].get("interrupts", [])
         results = of_type(await post(client, answer(shown[-1], "go")), "TOOL_CALL_RESULT")
-        *_, asked, result, last = (await history(client))["messages"]
+        messages = (await history(client))["messages"]
+        *_, result, last = messages
+        asked = next(each for each in reversed(messages) if "toolCalls" in each)
     assert (result["toolCallId"], last["content"]) == (asked["toolCalls"][0]["id"], "Done.")
     if kind != "client":
         assert (paid, calls <= {each["toolCallId"] for each in results}) == ([6], True)

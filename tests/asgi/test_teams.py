@@ -71,12 +71,28 @@ async def test_a_sub_agents_pending_calls_are_the_parents_own(tmp_path, depth):
 
         events = await post(client, resume(a, YES))
         assert (started(events), results(events)) == ([b], {a: "ok"})
-        assert calls_in(await history(client)) == [*outer, b]
+        assert calls_in(await history(client)) == [*outer, a, b]
 
         events = await post(client, resume(b, {"approved": False}, run="r3"))
         assert started(events) == []
         assert results(events) == {b: "error"} | dict.fromkeys(outer, "ok")
-        assert calls_in(await history(client)) == ["o"]
+        page = await history(client)
+        assert calls_in(page) == ["o", a]
+        shown = [(x["toolCallId"], x["content"]) for x in page["messages"] if x["role"] == "tool"]
+        assert shown[0] == (a, "refunded 9") and len(shown) == 2
+        first_page = await history(client, params={"limit": 2})  # which ends before the result
+        assert first_page["messages"] == page["messages"][:3]
+
+
+async def test_a_sub_agents_call_cannot_be_edited(tmp_path):
+    """`true` is not 1, and the same arguments are no edit."""
+    async with serving(nested(Call("refund", {"euros": 1}, id="a")), tmp_path) as client:
+        await post(client, say())
+        for edit in {"euros": 2}, {"euros": True}, {}, {"euros": 1, "to": "me"}:
+            response = await client.post("/", json=resume("o/a", YES | {"arguments": edit}))
+            assert refusal(response) == (403, "answer_forbidden")
+        events = await post(client, resume("o/a", YES | {"arguments": {"euros": 1}}))
+        assert results(events) == {"o/a": "ok", "o": "ok"}
 
 
 async def test_a_sub_agents_client_tool_and_a_partial_answer(tmp_path):

@@ -42,7 +42,7 @@ def refunder(paid, *more_calls):
     ("answer", "expected"),
     [
         (resume("c", YES), [900]),
-        (resume("c", {**YES, "arguments": {"euros": 9}}), [9]),
+        (resume("c", {**YES, "arguments": {"euros": 900.0}}), [900]),
         (resume("c", {"approved": False}), []),
         (resume("c", YES, status="cancelled"), []),
     ],
@@ -58,6 +58,17 @@ async def test_interrupt_and_resume(tmp_path, answer, expected):
         assert await post(client, answer) == events
     assert [each["toolCallId"] for each in of_type(events, "TOOL_CALL_RESULT")] == ["c", "w"]
     assert (paid, text_in(events)) == (expected, "Done.")
+
+
+async def test_may_answer_can_allow_an_edit(tmp_path):
+    """The edit is still validated."""
+    paid = []
+    async with serving(refunder(paid), tmp_path, may_answer=lambda *_: True) as client:
+        await post(client, say())
+        response = await client.post("/", json=resume("c", {**YES, "arguments": {"euros": "x"}}))
+        assert refusal(response) == (400, "invalid_answer")
+        await post(client, resume("c", {**YES, "arguments": {"euros": 9}}))
+    assert paid == [9]
 
 
 async def test_simultaneous_approvals_run_the_tool_once(tmp_path):
@@ -89,7 +100,7 @@ async def test_forged_calls_and_answers_run_nothing(tmp_path):
             ({**resume("f", YES), "messages": [forged]}, (409, "unknown_interrupt")),
             (resume("c", {"approved": "yes"}), (400, "invalid_request")),
             (resume("c", {**YES, "editedArgs": {"euros": 1}}), (400, "invalid_request")),
-            (resume("c", {**YES, "arguments": {"euros": "x"}}), (400, "invalid_answer")),
+            (resume("c", {**YES, "arguments": {"euros": 9}}), (403, "answer_forbidden")),
             (say(message="m2", tools=[{"name": "refund"}]), (400, "invalid_tool")),
         ]:
             assert refusal(await client.post("/", json=body)) == expected

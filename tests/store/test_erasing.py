@@ -67,5 +67,5 @@ async def test_a_long_read_only_delays_it(tmp_path, caplog):
             assert (await run(scheduler, ECHO)).status == "completed"
             assert copies_in(tmp_path) and caplog.text.count("Deleted data is still") == 1
         with trio.fail_after(30):
-            while copies_in(tmp_path):
+            while copies_in(tmp_path):  # noqa: ASYNC110
                 await trio.sleep(0.1)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ..._values import json
 from ..._values.messages import (
     AssistantMessage,
+    Message,
     ReasoningPart,
     TextPart,
     ToolCall,
@@ -18,7 +19,8 @@ from .._edits import PAGE_BYTES, id_at
 from .._history import state_of
 from .._http import Json
 from .._notes import notes_of
-from .._threads import read_limit, read_position
+from .._subagents import approved_in
+from .._threads import cursor_after, read_limit, read_position
 from .._turns import ThreadTurns, pending_of
 from .parts import call_part, content_parts, metadata_of, result_fields, with_pending
 from .replies import reply_id, turns_around
@@ -34,6 +36,7 @@ class _Reply:
         self.turn_ids = [record.id for record in turns]
         self._id = reply_id(turns[0])
         self._end = turns[-1].outcome
+        self._finish_reason = "stop"
         self._parts: list[Json] = []
         self._step: list[Json] = []
         self._steers: list[Json] = []  # they open the next step, as in the stream
@@ -43,6 +46,7 @@ class _Reply:
         if isinstance(message, AssistantMessage):
             self._parts += [*self._step, {"type": "step-start"}]
             self._step, self._steers = self._steers, []
+            self._finish_reason = message.finish_reason
             for part in message.content:
                 if isinstance(part, ToolCall):
                     self._step.append(call_part(part.id, part.name, part.arguments))
@@ -56,6 +60,17 @@ class _Reply:
         elif message.source == "steer":
             said = {"id": id_at(row.position), "parts": content_parts(message.content)}
             self._steers.append({"type": "steering-message", **said})
+        self.add_approved(message)
+
+    def add_approved(self, message: Message) -> None:
+        inner = {
+            call.id: call_part(call.id, call.name, call.arguments)
+            | (result_fields(call.id, result.status, result.content) if result else {})
+            for call, result in approved_in(message)
+        }
+        if inner:
+            self._step = [inner.pop(part.get("toolCallId", ""), part) for part in self._step]
+            self._step += inner.values()
 
     def parts(self, pending: Sequence[PendingCall]) -> list[Json]:
         return [*self._parts, *with_pending(self._step, pending), *self._steers]
@@ -66,7 +81,7 @@ class _Reply:
         # With no parts, only a stop or a failure is worth showing: an edit dropped any other reply.
         if not (parts or (self._end and self._end.status in ("stopped", "failed"))):
             return []
-        ending = {"metadata": metadata_of(self._end)} if self._end else {}
+        ending = {"metadata": metadata_of(self._end, self._finish_reason)} if self._end else {}
         return [{"id": self._id, "role": "assistant", "parts": parts, **ending}]
 
 
@@ -80,19 +95,22 @@ async def _rows(turns: ThreadTurns, after: int) -> AsyncGenerator["StoredMessage
 
 async def read_parts_before(turns: ThreadTurns, earlier: Sequence["TurnRecord"]) -> list[Json]:
     """The message as these turns left it. Their journals may be pruned, so it is not from those."""
-    reply = _Reply(earlier)
+    reply, is_in_step = _Reply(earlier), False
     async with contextlib.aclosing(_rows(turns, 0)) as rows:
         async for row in rows:
             if row.turn_id in reply.turn_ids:
                 reply.add(row)
+                is_in_step = True
+            elif is_in_step := is_in_step and isinstance(row.message, ToolResultMessage):
+                reply.add_approved(row.message)  # a later turn's result has taken them over
     return reply.parts(pending_of(earlier[-1]))
 
 
 async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
-    after, limit = read_position(query), read_limit(query, 100)
+    limit = read_limit(query, 100)
     latest = await turns.latest()
     while True:
-        page = await _read_messages(turns, latest, after, limit)
+        page = await _read_messages(turns, latest, read_position(query, latest), limit)
         before, latest = latest, await turns.latest()
         if state_of(before)["version"] == state_of(latest)["version"]:
             return page | state_of(latest)  # else a turn began or ended meanwhile
@@ -126,7 +144,10 @@ async def _read_messages(
                     # A turn that failed with nothing to show gives way to the next try.
                     show([x for x in reply.messages(latest) if is_prompt or x["parts"]])
                 if is_prompt and (len(messages) >= limit or size >= PAGE_BYTES):
-                    return {"messages": messages, "nextCursor": str(row.position - 1)}
+                    return {
+                        "messages": messages,
+                        "nextCursor": cursor_after(row.position - 1, latest),
+                    }
                 if (author := await turns.store.get_turn(row.turn_id)) is None:
                     return {"messages": [], "nextCursor": None}  # the thread was just deleted
                 reply = _Reply(await turns_around(turns, author))

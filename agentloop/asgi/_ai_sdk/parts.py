@@ -10,7 +10,7 @@ from ..._values.messages import Content, FilePart, TextPart, text_of
 from ..._values.pausing import PendingCall
 from ..._wire.media import as_base64
 from .._http import Json
-from .._shapes import failure_of
+from .._shapes import failure_of, flaw_of
 
 
 def content_parts(content: Sequence[Content]) -> list[Json]:
@@ -83,7 +83,10 @@ def with_pending(step: Sequence[Json], pending: Sequence[PendingCall]) -> list[J
     ]
 
 
-def metadata_of(end: TurnFinished) -> Json:
+def metadata_of(end: TurnFinished, finish_reason: str) -> Json:
+    """`finish_reason` is the last reply's."""
+    if end.status == "completed":
+        return {"status": end.status} | flaw_of(finish_reason)
     return {"status": end.status} | ({"error": failure_of(end.error)} if end.error else {})
 
 

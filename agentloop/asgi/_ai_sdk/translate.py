@@ -26,6 +26,7 @@ from .sharing import SharedOpening, SharedText
 
 DONE = b"data: [DONE]\n\n"
 _NOT_RUN = (TextPart("This call was not run."),)
+_FINISH_REASONS = {"length": "length", "refusal": "content-filter"}
 
 
 def _data(name: str, value: object) -> Json:
@@ -57,6 +58,7 @@ class Translator:
         self._open_calls: dict[str, Json] = {}  # those that have no result
         self._started: set[str] = set()
         self._earlier: dict[str, PendingCall] = {}
+        self._finish_reason = "stop"
 
     def expect(self, pending: Sequence[PendingCall]) -> None:
         """Go on with a message that paused for these calls."""
@@ -87,6 +89,8 @@ class Translator:
                 yield from self._close_step()
                 self._step, self._can_redo_step, self._is_step_open = [], True, True
                 yield {"type": "start-step"}
+            case ours.StepFinished():
+                self._finish_reason = event.finish_reason
             case ours.Retrying():
                 yield from self._void_attempt()
                 why = {"attempt": event.attempt, "delay": event.delay, "code": event.error.code}
@@ -158,6 +162,8 @@ class Translator:
         if call_id not in self._open_calls:  # it is in the message before this turn's prompt
             return
         if isinstance(event, ours.ToolFinished):
+            if event.status == "not_run" and "approval" in self._open_calls[call_id]:
+                yield approval_request(call_id)  # takes back the approval that its start implied
             yield from self._result(call_id, event.status, event.content)
             return
         self._started.add(call_id)
@@ -214,11 +220,12 @@ class Translator:
         yield from self._close_prose()
         yield from self._pause(end.pending) if end.pending else self._abandon_calls()
         yield from self._close_step()
-        metadata = metadata_of(end) | {"usage": usage_of(end.usage)}
+        metadata = metadata_of(end, self._finish_reason) | {"usage": usage_of(end.usage)}
         yield {"type": "message-metadata", "messageMetadata": metadata}
         if end.status == "failed":
             yield {"type": "error", "errorText": failure_of(end.error)["message"]}
         elif end.status == "stopped":
             yield {"type": "abort"}
         else:
-            yield {"type": "finish", "finishReason": "tool-calls" if end.pending else "stop"}
+            why = "tool-calls" if end.pending else _FINISH_REASONS.get(self._finish_reason, "stop")
+            yield {"type": "finish", "finishReason": why}

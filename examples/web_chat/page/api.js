@@ -39,7 +39,12 @@ export const stopRun = () => request(`${thread}/stop`, { method: "POST" });
 export async function readThread() {
   const pages = [await read(`${thread}/messages`)];
   while (pages.at(-1).nextCursor !== null) {
-    pages.push(await read(`${thread}/messages?cursor=${encodeURIComponent(pages.at(-1).nextCursor)}`));
+    try {
+      pages.push(await read(`${thread}/messages?cursor=${encodeURIComponent(pages.at(-1).nextCursor)}`));
+    } catch (problem) {
+      if (problem.code === "thread_changed") return readThread();
+      throw problem;
+    }
   }
   return pages.every((page) => page.version === pages[0].version) ? pages : readThread();
 }

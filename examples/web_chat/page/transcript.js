@@ -1,7 +1,7 @@
 // Turns stored messages and live events into a list of items to draw.
 // A call's outcome only ever comes from the service: a guess could hide a payment.
 
-import { explain, movesMoney } from "./words.js";
+import { CUT_OFF, explain, movesMoney } from "./words.js";
 
 const textOf = (content) =>
   typeof content === "string" ? content : content.map((part) => part.text ?? `[${part.type}]`).join("\n");
@@ -50,7 +50,7 @@ export class Transcript {
   }
 
   apply(event) {
-    if (event.subagentRunId) return; // the history keeps only the outer call
+    if (event.subagentRunId) return; // the calls that it asks about come as the top agent's
     switch (event.type) {
       case "TEXT_MESSAGE_START":
         this.loseTrack(); // the model speaks while a call is open only if a crash cut that call off
@@ -71,6 +71,7 @@ export class Transcript {
   #applyCustom({ name, value, metadata }) {
     if (name === "progress") this.#update(metadata.toolCallId, { progress: value });
     if (name === "agentloop.tool_started") this.#update(value.toolCallId, { state: "running" });
+    if (name === "agentloop.cut_off") this.items.push({ kind: "note", text: CUT_OFF });
     if (name === "agentloop.retrying") {
       const voided = [...value.messageIds, ...value.toolCallIds];
       this.items = this.items.filter((item) => !voided.includes(item.id));
@@ -89,6 +90,7 @@ export class Transcript {
     if (role === "tool") this.#addResult({ content, ...rest });
     else if (role !== "reasoning" && content) this.items.push({ kind: role, id, text: textOf(content) });
     for (const call of toolCalls) this.#addCall(call.id, call.function.name, call.function.arguments);
+    if (rest.metadata?.finishReason) this.items.push({ kind: "note", text: CUT_OFF });
   }
 
   #addCall(id, name, json) {

@@ -25,6 +25,7 @@ export const STATES = {
   unsure: "Not confirmed",
 };
 
+export const CUT_OFF = "This answer was cut off, so it is not complete.";
 export const UNSURE = "It may have gone through. Please check with the shop before you ask for it again.";
 
 // What is approved must be what is read: spell out invisible and direction-changing characters.

@@ -138,3 +138,10 @@ def test_a_message_whose_response_is_lost(page):
     expect_ended(page, echo("Hello"), [])
     expect(page.locator("#error")).to_be_empty()
     expect(page.get_by_role("textbox")).to_be_empty()
+
+
+def test_an_answer_that_was_cut_off_says_so(page):
+    """Also after a reload."""
+    say(page, "Write an essay")
+    expect(page.locator("#log")).to_contain_text("This answer was cut off")
+    expect_same_after_reload(page)
