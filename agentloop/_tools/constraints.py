@@ -1,5 +1,7 @@
 """What `Annotated` says about a value: msgspec.Meta, annotated_types, pydantic's Field, text."""
 
+import copy
+import functools
 import math
 import operator
 import re
@@ -15,7 +17,7 @@ from .._values.errors import ToolDefinitionError
 from .shapes import MismatchError, Schema, Shape
 
 
-def _is_multiple(value: Any, step: Any) -> bool:
+def is_multiple(value: Any, step: Any) -> bool:
     if isinstance(value, Decimal) and abs(value.adjusted()) > 1000:  # too slow to expand
         return False
     from fractions import Fraction  # slow to import
@@ -23,18 +25,29 @@ def _is_multiple(value: Any, step: Any) -> bool:
     return Fraction(str(value)) % Fraction(str(step)) == 0
 
 
+@functools.lru_cache(maxsize=512)
+def compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+    """With `$` as in JSON Schema. Python's also matches before a last line break."""
+    given = re.compile(pattern)
+    if given.flags & re.MULTILINE:
+        return given
+    token = r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$"  # an escape, a class, or the anchor
+    strict = re.sub(token, lambda found: r"\Z" if found[0] == "$" else found[0], given.pattern)
+    return re.compile(strict, given.flags)
+
+
 _BOUNDS: dict[str, tuple[str, str, Callable[[Any, Any], Any]]] = {
     "gt": ("exclusiveMinimum", "above", operator.gt),
     "ge": ("minimum", "at least", operator.ge),
     "lt": ("exclusiveMaximum", "below", operator.lt),
     "le": ("maximum", "at most", operator.le),
-    "multiple_of": ("multipleOf", "a multiple of", _is_multiple),
+    "multiple_of": ("multipleOf", "a multiple of", is_multiple),
 }
 _RULES = {
     **_BOUNDS,
     "min_length": ("min", "of length at least", lambda value, size: len(value) >= size),
     "max_length": ("max", "of length at most", lambda value, size: len(value) <= size),
-    "pattern": ("pattern", "matching", lambda value, pattern: re.search(pattern, str(value))),
+    "pattern": ("pattern", "matching", lambda value, pattern: pattern.search(str(value))),
     "tz": ("", "with a time zone:", lambda value, wanted: (value.tzinfo is not None) == wanted),
     "func": ("", "passing", lambda value, predicate: predicate(value)),
 }
@@ -76,15 +89,47 @@ def needs_pydantic(metadata: Iterable[Any]) -> bool:
     )
 
 
+def is_discriminated(metadata: Iterable[Any]) -> bool:
+    return any(is_pydantic_field(item) and item.discriminator for item in metadata)
+
+
+def for_pydantic(metadata: Iterable[Any]) -> Iterator[Any]:
+    """Without a `Field`'s alias, default and notes, which the compiler applies itself."""
+    for item in metadata:
+        if not is_pydantic_field(item):
+            yield item
+            continue
+        if item.discriminator:
+            yield sys.modules["pydantic.fields"].Field(discriminator=item.discriminator)
+        yield from item.metadata
+
+
+def aliases_in(metadata: Iterable[Any]) -> tuple[str, ...]:
+    """The keys that a `Field` wants its value under, in place of its name."""
+    aliases: tuple[str, ...] = ()
+    for item in metadata:
+        if is_pydantic_field(item) and (alias := item.validation_alias or item.alias):
+            aliases = tuple(getattr(alias, "choices", [alias]))
+    if not all(isinstance(each, str) for each in aliases):
+        raise ToolDefinitionError(
+            "an AliasPath has no JSON Schema.", next_action="Use a string as the alias."
+        )
+    return aliases
+
+
 def described(shape: Shape, metadata: Iterable[Any]) -> Shape:
-    notes: Schema = {}
+    schema: Schema = dict(shape.schema)
     for item in _flatten(metadata):
         if isinstance(item, msgspec.Meta) or is_pydantic_field(item):
-            notes |= {key: v for key in ("description", "examples") if (v := getattr(item, key))}
-            notes |= getattr(item, "extra_json_schema", None) or {}
+            schema |= {key: v for key in ("description", "examples") if (v := getattr(item, key))}
+            extra = item.json_schema_extra if is_pydantic_field(item) else item.extra_json_schema
+            if callable(extra):
+                extra(schema := copy.deepcopy(schema))
+            else:
+                schema |= extra or {}
         elif isinstance(text := getattr(item, "documentation", item), str) and text:
-            notes["description"] = text
-    return attrs.evolve(shape, schema=shape.schema | notes) if notes else shape
+            schema["description"] = text
+    return shape if schema == shape.schema else attrs.evolve(shape, schema=schema)
 
 
 def constrained(shape: Shape, metadata: Iterable[Any]) -> Shape:
@@ -106,6 +151,8 @@ def _with_rule(shape: Shape, name: str, bound: Any) -> Shape:
         fits = kind in ("integer", "number") or is_formatted
         keyword = "" if is_formatted else keyword  # JSON Schema cannot bound a date
         stated = float(stated) if isinstance(stated, Decimal) else stated
+        if isinstance(bound, float | Decimal):  # or Decimal("0.1") would be below 0.1
+            bound = float(bound) if kind == "number" else Decimal(str(bound))
     elif name.endswith("_length"):
         fits = kind in _SIZED and not is_formatted
         keyword += _SIZED.get(str(kind), "")
@@ -118,7 +165,7 @@ def _with_rule(shape: Shape, name: str, bound: Any) -> Shape:
         )
     if name == "pattern":
         try:
-            re.compile(bound)
+            bound = compile_pattern(bound)
         except re.error as error:
             raise ToolDefinitionError(
                 f"its pattern is not valid ({error}).", next_action="Correct the pattern."

@@ -18,7 +18,7 @@ from .._values.errors import ConfigError, ToolDefinitionError, ToolError
 from .._wire.request import ToolSpec
 from .schema import located
 from .signature import layers_of, read_function
-from .tools import ApprovalRule, Tool, binder_of, lacks_instance
+from .tools import ApprovalRule, Tool, binder_of, lacks_instance, spec_of
 
 Q = ParamSpec("Q")
 T = TypeVar("T")
@@ -54,7 +54,7 @@ def tool(fn: Any = None, **options: Any) -> Any:
         fn: An async or sync function, method, partial or callable object.
         name: What the model calls it. By default the function's name.
         description: What the model is told. By default the docstring.
-        schema: A raw JSON Schema. The call is then `fn(**arguments)`, with values unchecked.
+        schema: A raw JSON Schema. The call is then `fn(**arguments)`, if the arguments fit it.
         timeout: Seconds of running. It cannot interrupt a thread.
         limiter: A `trio.CapacityLimiter` to share between turns.
         sequential: Earlier calls finish before it starts, and later ones wait for it.
@@ -97,7 +97,26 @@ def tool(fn: Any = None, **options: Any) -> Any:
         description=base.description if description is None else description,
         schema=base.schema if schema is None else _checked_schema(schema, base.name),
     )
-    return attrs.evolve(base, spec=spec, **options)
+    made = attrs.evolve(base, spec=spec, **options)
+    return made if schema is None else _checking(made, is_trusted=True)
+
+
+def with_unchecked_schema(made: Tool, schema: Mapping[str, Any]) -> Tool:
+    """A copy that shows the model `schema`, for a tool whose server checks its own calls."""
+    spec = attrs.evolve(spec_of(made), schema=_checked_schema(schema, made.name))
+    return attrs.evolve(made, spec=spec)
+
+
+def _checking(made: Tool, *, is_trusted: bool) -> Tool:
+    if made.schema in ({"type": "object"}, {"type": "object", "properties": {}}):
+        return made
+    from .raw_schemas import checker_of  # slow to import
+
+    try:
+        check = checker_of(made.schema, is_trusted=is_trusted)
+    except ToolDefinitionError as error:
+        raise located(f"Tool {made.name!r}", error) from None
+    return attrs.evolve(made, binder=attrs.evolve(binder_of(made), check=check))
 
 
 def client_tool(
@@ -108,11 +127,21 @@ def client_tool(
     Args:
         name: What the model calls it.
         description: What the model is told.
-        schema: The JSON Schema of its arguments, which are passed on unchecked. By default, none.
+        schema: The JSON Schema of its arguments, which a call must fit. By default, none.
     """
     schema = {"type": "object", "properties": {}} if schema is None else schema
     made = tool(_run_by_client, name=name, description=description, schema=schema)
     return attrs.evolve(made, runs_on_client=True)
+
+
+def untrusted_client_tool(
+    name: str, *, description: str = "", schema: Mapping[str, Any] | None = None
+) -> Tool:
+    """A `client_tool` that a web client declared, whose schema must not hold up the server."""
+    made = client_tool(name, description=description)
+    if schema is None:
+        return made
+    return _checking(with_unchecked_schema(made, schema), is_trusted=False)
 
 
 async def _run_by_client(**arguments: Any) -> None:

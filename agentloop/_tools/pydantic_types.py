@@ -3,10 +3,9 @@
 import inspect
 from typing import Any
 
-from .._values import json
 from .._values.aliases import nodes_of
 from .._values.errors import ToolDefinitionError
-from .shapes import MismatchError, Schema, Shape, reread
+from .shapes import MismatchError, Schema, Shape, encoded, reread
 
 _SCHEMA_MAPS = ("properties", "patternProperties")
 _DATA = ("default", "enum", "const", "examples", "required")
@@ -18,7 +17,7 @@ def pydantic_shape(
     """Adds to `definitions` those that are recursive, and inlines the others."""
     import pydantic
 
-    from .pydantic_unions import tagged
+    from .pydantic_unions import problems_in, tagged
 
     try:
         adapter = pydantic.TypeAdapter(annotation)
@@ -28,6 +27,7 @@ def pydantic_shape(
             f"pydantic cannot describe it: {str(error).splitlines()[0]}",
             next_action="Give each of the model's fields a type that has a JSON form.",
         ) from error
+    is_discriminated = "discriminator" in source
     schema = _inline(source, definitions)
     expects = "an object" if schema.get("type", "object") == "object" else f"a {schema['type']}"
     # A result can hold a field under its own name, which pydantic would ignore for an aliased one.
@@ -35,13 +35,13 @@ def pydantic_shape(
     options = {"by_name": True} if can_read_names and _names_are_free(adapter.core_schema) else {}
 
     def convert(value: Any, coerce: bool) -> Any:
-        if coerce and schema.get("type") in ("object", "array"):
+        if coerce and (is_discriminated or schema.get("type") in ("object", "array")):
             value = reread(value)
         try:
             # As JSON, so that a strict model still takes dates and tuples.
-            return validator.validate_json(json.dumps(value), **options)
+            return validator.validate_json(encoded(value), **options)
         except pydantic.ValidationError as error:
-            raise MismatchError([(each["loc"], each["msg"]) for each in error.errors()]) from None
+            raise MismatchError(problems_in(error)) from None
 
     return Shape(schema, convert, expects)
 
@@ -81,6 +81,8 @@ def _inline(source: Schema, definitions: dict[str, Schema]) -> Schema:
         for key, value in node.items():
             if key in _SCHEMA_MAPS:
                 result[key] = {name: visit(each, open_names) for name, each in value.items()}
+            elif key == "oneOf" and "discriminator" in node:  # the same, and providers take it
+                result["anyOf"] = visit(value, open_names)
             elif key not in ("title", "$ref", "discriminator"):
                 result[key] = value if key in _DATA else visit(value, open_names)
         if "$ref" not in node:

@@ -7,10 +7,19 @@ from pydantic_core import SchemaValidator, core_schema
 
 from .._values import json
 from .._values.aliases import nodes_of
-from .shapes import Schema
-from .unions import choose_tags, name_of, with_tag, without
+from .shapes import Path, Schema
+from .unions import choose_tags, lost_keys, name_of, with_tag, without
 
 _UNTAGGED = ""
+_OTHER_MEMBER = "other_member"
+# By a union's id: the key of its tags, the position of each tag, and its members' schemas.
+_Found = dict[int, tuple[str, dict[str, int], list[Schema]]]
+
+
+def problems_in(error: Any) -> list[tuple[Path, str]]:
+    """What the model is told. Members that it did not mean come last."""
+    found = sorted(error.errors(), key=lambda each: each["type"] == _OTHER_MEMBER)
+    return [(tuple(at for at in each["loc"] if at != _UNTAGGED), each["msg"]) for each in found]
 
 
 def _choices(union: Any) -> list[Any]:
@@ -38,7 +47,7 @@ def tagged(adapter: Any, tags_by_class: dict[Any, dict[str, str]]) -> tuple[Sche
         for node in nodes_of(adapter.core_schema)
         if isinstance(node.get("cls"), type)
     }
-    found: dict[int, tuple[str, dict[str, int]]] = {}
+    found: _Found = {}
     for node in list(nodes_of(source)):
         members = node.get("anyOf")
         if not isinstance(members, list) or not all(isinstance(m, dict) for m in members):
@@ -56,9 +65,9 @@ def tagged(adapter: Any, tags_by_class: dict[Any, dict[str, str]]) -> tuple[Sche
             c.get("cls") or classes.get(c.get("schema_ref") or c.get("ref")) for c in choices
         ]
         key, tags = choose_tags(schemas, [name_of(each) for each in sources])
-        if not tags or not _CAN_REBUILD:
+        if not _CAN_REBUILD:
             continue
-        found[id(union)] = key, tags
+        found[id(union)] = key, tags, schemas
         for tag, at in tags.items():
             name = f"{targets[at]}.{key}.{at}"
             definitions[name] = with_tag(schemas[at], key, tag)
@@ -80,7 +89,20 @@ except TypeError:  # an older pydantic
     _CAN_REBUILD = False
 
 
-def _rewritten(node: Any, found: dict[int, tuple[str, dict[str, int]]]) -> Any:
+def _only_if_meant(member: Any, schema: Schema, records: list[Schema]) -> Any:
+    def tag_of(value: Any) -> str | None:
+        return None if isinstance(value, dict) and lost_keys(schema, records, value) else _UNTAGGED
+
+    # A validator function would hand the member Python's values, which a strict model refuses.
+    return core_schema.tagged_union_schema(
+        {_UNTAGGED: member},
+        tag_of,
+        custom_error_type=_OTHER_MEMBER,
+        custom_error_message="Has keys that do not belong to this member",
+    )
+
+
+def _rewritten(node: Any, found: _Found) -> Any:
     if type(node) in (list, tuple):
         return type(node)(_rewritten(each, found) for each in node)
     if type(node) is not dict:
@@ -88,7 +110,17 @@ def _rewritten(node: Any, found: dict[int, tuple[str, dict[str, int]]]) -> Any:
     copy: Any = {name: _rewritten(each, found) for name, each in node.items()}
     if id(node) not in found:
         return copy
-    key, tags = found[id(node)]
+    key, tags, schemas = found[id(node)]
+    members = _choices(copy)
+    records = [each for each in schemas if "properties" in each]
+    copy["choices"] = [
+        (_only_if_meant(member, schema, records), schema.get("title", "object"))
+        if "properties" in schema
+        else choice
+        for choice, member, schema in zip(copy["choices"], members, schemas, strict=True)
+    ]
+    if not tags:
+        return copy
     reference = copy.pop("ref", None)
 
     def strip(value: Any) -> bytes:
@@ -96,7 +128,7 @@ def _rewritten(node: Any, found: dict[int, tuple[str, dict[str, int]]]) -> Any:
 
     choices = {
         tag: core_schema.no_info_before_validator_function(
-            strip, core_schema.json_schema(_choices(copy)[at])
+            strip, core_schema.json_schema(members[at])
         )
         for tag, at in tags.items()
     }

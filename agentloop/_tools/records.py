@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, NotRequired, Required, get_origin
 
 import attrs
@@ -11,7 +11,7 @@ import msgspec
 from typing_extensions import is_typeddict
 
 from .hints import names_seen_by, resolve_annotation
-from .shapes import Shape
+from .shapes import Field, Shape
 
 NO_DEFAULT: Any = inspect.Parameter.empty
 
@@ -36,11 +36,12 @@ def is_record(cls: type) -> bool:
     )
 
 
-def taking_own_json(cls: Any, shape: Shape) -> Shape:
-    """Also takes what msgspec writes in a result: named tuples as arrays, and no attrs aliases."""
+def taking_own_json(cls: Any, shape: Shape, members: Mapping[str, Field]) -> Shape:
+    """Also takes what msgspec writes in a result: named tuples as arrays, and no aliases."""
     keys = list(shape.schema["properties"])
     fields = attrs.fields(cls) if attrs.has(cls) else ()
     aliases = {f.name: f.alias for f in fields if f.name not in keys and f.alias in keys}
+    aliases |= {name: f.aliases[0] for name, f in members.items() if name not in keys}
     is_tuple = issubclass(cls, tuple)
 
     def convert(value: Any, coerce: bool) -> Any:

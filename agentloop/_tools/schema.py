@@ -15,12 +15,21 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import attrs
+import msgspec
 import typing_extensions
 
 from .._values import json
 from .._values.errors import ToolDefinitionError
 from . import shapes
-from .constraints import constrained, described, is_pydantic_field, needs_pydantic
+from .constraints import (
+    aliases_in,
+    constrained,
+    described,
+    for_pydantic,
+    is_discriminated,
+    is_pydantic_field,
+    needs_pydantic,
+)
 from .hints import is_alias, names_seen_by, resolve_annotation
 from .pydantic_types import free_name, pydantic_shape
 from .records import NO_DEFAULT, is_record, members_of, taking_own_json
@@ -105,22 +114,22 @@ class Compiler:
     def field(self, annotation: Any, required: bool, default: Any, description: str = "") -> Field:
         """A parameter or member. A description in the annotation wins over `description`."""
         metadata, fill = [description], None
-        if get_origin(annotation) is Annotated:
+        while get_origin(annotation) in (Annotated, *_QUALIFIERS):
             annotation, *inner = get_args(annotation)
-            metadata += inner
+            metadata[1:1] = inner
         if is_pydantic_field(default):
             metadata.append(default)
             required, default = True, NO_DEFAULT
         for info in metadata:
             if required and is_pydantic_field(info):
                 required, default, fill = _pydantic_default(info)
-        shape = self.shape(annotation, tuple(metadata))
+        shape = self._constrained(annotation, tuple(metadata))
         if default is not NO_DEFAULT and default is not None:
             with suppress(TypeError):  # a sentinel is not the model's business
                 plain = json.plain_copy(default)
                 if isinstance(plain, str | int | float | list):
                     shape = attrs.evolve(shape, schema=shape.schema | {"default": plain})
-        return Field(shape, required, fill)
+        return Field(described(shape, metadata), required, fill, aliases_in(metadata))
 
     def shape(self, annotation: Any, metadata: tuple[Any, ...] = ()) -> Shape:
         return described(self._constrained(annotation, metadata), metadata)
@@ -136,8 +145,11 @@ class Compiler:
             return self._constrained(arguments[0], metadata)
         if isinstance(annotation, typing.NewType):
             return self._constrained(annotation.__supertype__, metadata)
-        if needs_pydantic(metadata):
-            return pydantic_shape(Annotated[annotation, *metadata], self._definitions, self.tags)
+        if needs_pydantic(metadata) or (
+            is_discriminated(metadata) and not any(map(_is_foreign_to_pydantic, arguments))
+        ):
+            annotation = Annotated[annotation, *for_pydantic(metadata)]
+            return pydantic_shape(annotation, self._definitions, self.tags)
         if origin in (typing.Union, types.UnionType):
             self._unions.append(union := Union([self._member(a, metadata) for a in arguments]))
             return union.shape
@@ -219,13 +231,17 @@ class Compiler:
         def build(members: dict[str, Any]) -> Any:
             return cls(**{name: v for key, v in members.items() if (name := keywords[key])})
 
-        shape = taking_own_json(cls, shapes.record(fields, build))
+        shape = taking_own_json(cls, shapes.record(fields, build), fields)
         doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
         is_generated = doc.startswith(f"{cls.__name__}(") or doc == cls.__name__
         return shape if is_generated else described(shape, [doc])
 
 
 _TRIO_PATH = ("trio", "Path")
+
+
+def _is_foreign_to_pydantic(cls: Any) -> bool:
+    return isinstance(cls, type) and (attrs.has(cls) or issubclass(cls, msgspec.Struct))
 
 
 def _pydantic_default(info: Any) -> tuple[bool, Any, Callable[[], Any] | None]:

@@ -4,21 +4,27 @@ A converter takes decoded JSON and `coerce`. Without `coerce` it accepts what th
 with it, also a value of another JSON type that has one reading, such as "3" for an integer.
 """
 
+import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, time
+from decimal import Decimal
 from typing import Any, Self, TypeAlias
 
 import attrs
 import msgspec
 
 from .._values import json
+from .._values.errors import ToolDefinitionError
 
 Schema: TypeAlias = dict[str, Any]
 Path: TypeAlias = tuple[str | int, ...]
 
 MAX_PROBLEMS = 8
+_INTEGER = re.compile(r"\s*(-?\d+)(?:\.0+)?\s*")
+_MINUTES = re.compile(r"(?:^|[Tt ])\d\d:\d\d(?!:)")
 
 
 def clip(text: str, length: int) -> str:
@@ -91,6 +97,14 @@ def reread(value: object) -> Any:
     return value
 
 
+def encoded(value: object) -> bytes:
+    """Decoded JSON as text again. A number such as 1e999 is refused, as it would become null."""
+    data = json.dumps(value)
+    if b"null" in data and json.loads(data) != value:
+        raise MismatchError.saying("holds a number that is too large")
+    return data
+
+
 def _require(kind: type, expects: str, value: Any, coerce: bool) -> Any:
     if isinstance(value, kind):
         return value
@@ -111,17 +125,26 @@ def scalar(kind: type, schema: Schema, expects: str) -> Shape:
         candidate = value
         if coerce and kind is str and type(value) is int:  # not floats: 1.10 has lost its zero
             return str(value)
-        if coerce and kind in (int, float, bool, type(None)):
+        if coerce and kind is int and isinstance(value, str):
+            whole = _INTEGER.fullmatch(value)  # by way of a float, a long one would lose digits
+            candidate = reread(whole[1]) if whole else value
+        elif coerce and kind in (float, bool, type(None)):
             candidate = reread(value.lower()) if isinstance(value, str) else value
         try:
             return msgspec.convert(_whole(candidate) if kind is int else candidate, kind)
         except (ValueError, OverflowError, msgspec.ValidationError):
-            if coerce and kind in (time, datetime) and isinstance(value, str) and ":" in value:
-                with suppress(ValueError):  # msgspec wants the seconds, which models leave out
-                    return (time if kind is time else datetime).fromisoformat(value)
+            if coerce and kind in (time, datetime) and isinstance(value, str):
+                with suppress(ValueError, msgspec.ValidationError):  # models leave out the seconds
+                    return msgspec.convert(_MINUTES.sub(r"\g<0>:00", value, count=1), kind)
             raise MismatchError.expected(expects, value) from None
 
-    return Shape(schema, convert, expects)
+    def convert_finite(value: Any, coerce: bool) -> Any:
+        number = convert(value, coerce)
+        if number.is_finite() if kind is Decimal else math.isfinite(number):
+            return number
+        raise MismatchError.saying(f"expected {expects}, which must be finite")
+
+    return Shape(schema, convert_finite if kind in (float, Decimal) else convert, expects)
 
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
@@ -231,11 +254,17 @@ def mapping(key: Shape, item: Shape, build: Callable[[dict[Any, Any]], Any]) -> 
 
 @attrs.frozen
 class Field:
-    """A member of a record. `fill` makes its default, when the record's owner would not."""
+    """A member of a record.
+
+    Attributes:
+        fill: Makes its default, when the record's owner would not.
+        aliases: Its keys in JSON, if not its name. The schema shows the first.
+    """
 
     shape: Shape
     required: bool
     fill: Callable[[], Any] | None = None
+    aliases: tuple[str, ...] = ()
 
 
 def record(
@@ -245,29 +274,38 @@ def record(
     extra: Shape | None = None,
 ) -> Shape:
     """An object with named members. Other names are refused, unless `extra` gives their shape."""
+    shown = {(field.aliases or [name])[0]: field for name, field in fields.items()}
+    if len(shown) < len(fields):
+        raise ToolDefinitionError(
+            "two fields have the same alias or name.", next_action="Give each a key of its own."
+        )
+    keys = {key for name, field in fields.items() for key in field.aliases or [name]}
 
     def convert(value: Any, coerce: bool) -> Any:
         given = _require(dict, "an object", value, coerce)
         members: dict[str, Any] = {}
         problems: list[tuple[Path, str]] = []
         for name, field in fields.items():
-            if name in given:
+            key = name
+            if field.aliases:
+                key = next((each for each in field.aliases if each in given), field.aliases[0])
+            if key in given:
                 try:
-                    members[name] = field.shape.convert(given[name], coerce)
+                    members[name] = field.shape.convert(given[key], coerce)
                     continue
                 except MismatchError as error:
                     # Models often send null to mean "left out".
-                    if field.required or not coerce or given[name] is not None:
-                        problems += error.under(name)
+                    if field.required or not coerce or given[key] is not None:
+                        problems += error.under(key)
             elif field.required:
-                problems.append(((name,), f"missing; send {field.shape.expects}"))
+                problems.append(((key,), f"missing; send {field.shape.expects}"))
             if field.fill:
                 members[name] = field.fill()
         for name in given:
-            if name in fields or len(problems) >= MAX_PROBLEMS:
+            if name in keys or len(problems) >= MAX_PROBLEMS:
                 continue
-            if extra is None:
-                known = f"the names are {', '.join(fields)}" if fields else "none is taken"
+            if extra is None or name in fields:
+                known = f"the names are {', '.join(shown)}" if fields else "none is taken"
                 problems.append(((name,), f"unknown, so leave it out; {known}"))
                 continue
             try:
@@ -283,9 +321,9 @@ def record(
 
     schema: Schema = {
         "type": "object",
-        "properties": {name: field.shape.schema for name, field in fields.items()},
+        "properties": {name: field.shape.schema for name, field in shown.items()},
     }
-    if required := [name for name, field in fields.items() if field.required]:
+    if required := [name for name, field in shown.items() if field.required]:
         schema["required"] = required
     schema["additionalProperties"] = False if extra is None else extra.schema or True
     return Shape(schema, convert, "an object")

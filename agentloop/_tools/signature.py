@@ -66,6 +66,7 @@ class Binder:
         context: The parameter that takes the `ToolContext`, if any.
         positional: The positional-only parameters that the model fills.
         reserved: Names that already have a value, which the model must not replace.
+        check: Enforces a raw schema.
     """
 
     arguments: TypeSchema
@@ -73,10 +74,13 @@ class Binder:
     positional: tuple[Parameter, ...]
     reserved: frozenset[str]
     validates: bool
+    check: Callable[[dict[str, Any]], None] | None = None
     defaults: Mapping[str, Any]
 
     def read(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Raises `MismatchError`."""
+        if self.check:
+            self.check(arguments)
         keywords: dict[str, Any] = self.arguments.convert(arguments)
         if taken := self.reserved.intersection(keywords):
             raise MismatchError([((name,), "unknown, so leave it out") for name in sorted(taken)])
@@ -130,6 +134,8 @@ def read_function(function: Any, *, validate: bool) -> tuple[str, Binder]:
         except ToolDefinitionError as error:
             raise located(f"parameter {name!r}", error) from error.__cause__
 
+    if not validate:  # the raw schema names the keys
+        fields = {name: attrs.evolve(field, aliases=()) for name, field in fields.items()}
     # `self`, the context and what a partial binds by position would collide with **kwargs.
     written = _parameters(layers[-1], False) if extra else []
     named = {each.name for each in written if each.kind is Parameter.POSITIONAL_OR_KEYWORD}

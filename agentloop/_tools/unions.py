@@ -1,13 +1,16 @@
 """Unions: which member a value means, and a tag for members that JSON could not tell apart."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import combinations, count
 from typing import Any
 
 from .shapes import MismatchError, Schema, Shape, reread, show
 
 
-def _values(schema: Schema) -> list[Any] | None:
+def _values(schema: Schema | bool) -> list[Any] | None:
+    if not isinstance(schema, dict):  # `true`, in a custom schema
+        return None
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
@@ -59,12 +62,34 @@ def without(key: str, value: dict[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in value.items() if name != key}
 
 
-def _could_be(schema: Schema, value: dict[str, Any]) -> bool:
-    return all(name in value for name in schema.get("required", ())) and all(
-        value[name] in options
+def _is_ruled_out(schema: Schema, others: Sequence[Schema], value: dict[str, Any]) -> bool:
+    """Whether the value names another record, by a field such as `kind` that both have."""
+    return any(
+        value[name] in (_values(other["properties"].get(name, {})) or ())
         for name, each in schema["properties"].items()
-        if name in value and (options := _values(each))
+        if name in value and (options := _values(each)) and value[name] not in options
+        for other in others
     )
+
+
+def lost_keys(schema: Schema, records: Sequence[Schema], value: dict[str, Any]) -> list[str]:
+    """The keys which show that the value is not meant as this one of a union's records.
+
+    Pydantic's models ignore unknown keys, so one that requires little would take any object,
+    even another member with a mistake in it.
+    """
+    unknown = [key for key in value if key not in schema["properties"]]
+    if not unknown or (len(unknown) == len(value) and not schema.get("additionalProperties")):
+        return unknown
+    rivals = [each for each in records if not _is_ruled_out(each, [schema], value)]
+    return [key for key in unknown if any(key in each["properties"] for each in rivals)]
+
+
+def _refusing(keys: Sequence[str]) -> Shape:
+    def convert(value: Any, coerce: bool) -> Any:
+        raise MismatchError([((key,), "does not belong here, so leave it out") for key in keys])
+
+    return Shape({}, convert, "")
 
 
 class Union:
@@ -142,12 +167,20 @@ class Union:
         bare = {at: without(key, each) if at in tags else each for at, each in items.items()}
         return members[first], list(bare.values()) if isinstance(value, list) else bare
 
-    def _candidates(self, value: dict[str, Any]) -> list[Shape]:
-        """Without records that would ignore a key which another knows, as pydantic's models do."""
-        known = [(a, value.keys() & b["properties"].keys(), b) for a, b in self._records]
-        fitting = [keys for _, keys, schema in known if _could_be(schema, value)]
-        worse = [member for member, keys, _ in known if any(keys < other for other in fitting)]
-        return [member for member in self._ordered if not any(member is each for each in worse)]
+    def _candidates(self, value: dict[str, Any]) -> tuple[list[Shape], list[Shape]]:
+        """The members to try, and those of them that the value was most likely meant as."""
+        schemas = [schema for _, schema in self._records]
+        tried = {id(member): member for member in self._ordered}
+        likeness = {}
+        for member, schema in self._records:
+            is_strict = schema.get("additionalProperties") is False  # it will say more itself
+            if not is_strict and (keys := lost_keys(schema, schemas, value)):
+                tried[id(member)] = _refusing(keys)
+            known = len(value.keys() & schema["properties"].keys())
+            likeness[id(member)] = not _is_ruled_out(schema, schemas, value), known
+        best = max(likeness.values())
+        likely = [tried[at] for at, each in likeness.items() if each == best]
+        return list(tried.values()), likely if best[1] else []
 
     def _convert(self, value: Any, coerce: bool) -> Any:
         if self._holders:
@@ -155,11 +188,16 @@ class Union:
             if type(container) in self._holders and (named := self._named_holder(container)):
                 return named[0].convert(named[1], coerce)
         ordered = self._ordered
-        if len(self._records) > 1:
-            if coerce and not any(
-                each.schema.get("type", "string") == "string" for each in ordered
-            ):
-                value = reread(value)
+        likely: list[Shape] = []
+        if self._records:
+            if coerce and isinstance(value, str) and isinstance(decoded := reread(value), dict):
+                for member in ordered:  # a member may take it as the text that it is
+                    with suppress(MismatchError):
+                        if member.schema.get("type") not in ("object", "array") and not any(
+                            member is record for record, _ in self._records
+                        ):
+                            return member.convert(value, False)
+                value = decoded
             if isinstance(value, dict):
                 if self._tagged and (tag := value.get(self._key)) is not None:
                     if isinstance(tag, str) and tag in self._tagged:
@@ -167,7 +205,7 @@ class Union:
                     if not self._takes_any_keys:
                         problem = f"expected one of {show(list(self._tagged), 300)}"
                         raise MismatchError([((self._key,), f"{problem}, got {show(tag)}")])
-                ordered = self._candidates(value)
+                ordered, likely = self._candidates(value)
         readings, errors = [], []
         for member in ordered:
             try:
@@ -184,8 +222,16 @@ class Union:
             if readings and all(reading == readings[0] for reading in readings[1:]):
                 return readings[0]
         # A member of the right JSON type has more to say than the list of members does.
-        near = [error for error in errors if error.problems[0][0]]
-        if near and not readings:
+        near = (
+            []
+            if readings
+            else [
+                error
+                for member, error in zip(ordered, errors, strict=True)
+                if (any(member is each for each in likely) if likely else error.problems[0][0])
+            ]
+        )
+        if near:
             raise MismatchError(min([error.problems for error in near], key=len))
         if self._is_optional and not readings:
             raise MismatchError(errors[0].problems)

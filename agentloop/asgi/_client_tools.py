@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from .._tools.definition import client_tool
+from .._tools.definition import untrusted_client_tool
 from .._turn.agent import Agent, team_of
 from .._values.errors import ConfigError
 from ._http import Refusal
@@ -15,14 +15,34 @@ from ._notes import notes_of
 if TYPE_CHECKING:
     from ..store import TurnRecord
 
+# Reading a schema holds up the event loop, for up to a third of a millisecond a value.
+_MAX_SCHEMA_VALUES = 5000
+
 
 def tools_of(record: "TurnRecord") -> list[ClientTool]:
     return msgspec.convert(notes_of(record)["tools"], list[ClientTool])
 
 
+def _count_values(values: list[Any]) -> float:
+    count = 0.0
+    while values:
+        value = values.pop()
+        count += 1 if isinstance(value, dict | list | bool) else 0.02  # text is quick to read
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+    return count
+
+
 def with_client_tools(agent: Agent[Any, Any], tools: Sequence[ClientTool]) -> Agent[Any, Any]:
     if not tools:
         return agent
+    if _count_values([each.parameters for each in tools]) > _MAX_SCHEMA_VALUES:
+        raise Refusal(
+            400,
+            "invalid_tool",
+            f"The schemas of the client's tools hold over {_MAX_SCHEMA_VALUES:,} parts.",
+            "Send fewer tools, or simpler schemas.",
+        )
     made = {tool.name: tool for tool in agent.tools}
     # With those that the library adds, and those of each agent that a handoff can reach.
     taken = {name for plan in team_of(agent).plans for name in plan.tools}
@@ -30,11 +50,11 @@ def with_client_tools(agent: Agent[Any, Any], tools: Sequence[ClientTool]) -> Ag
         is_taken = each.name in made or each.name in taken
         problem = "has the name of another tool" if is_taken else ""
         try:
-            made[each.name] = client_tool(
+            made[each.name] = untrusted_client_tool(
                 each.name, description=each.description or "", schema=each.parameters or None
             )
-        except ConfigError:
-            problem = "has an invalid name or schema"
+        except ConfigError as error:
+            problem = f"has an invalid name or schema ({error.message[:400].removesuffix('.')})"
         if problem:
             raise Refusal(
                 400,

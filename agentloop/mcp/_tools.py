@@ -9,7 +9,7 @@ import attrs
 from mcp import types
 
 from .._tools.context import ToolContext
-from .._tools.definition import tool
+from .._tools.definition import tool, with_unchecked_schema
 from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.limits import require_seconds
@@ -61,16 +61,19 @@ class ToolOptions:
                 )
         names = _mended_names(listed, self.prefix)
         return tuple(
-            tool(
-                _caller(session, each),
-                name=names[each.name],
-                description=each.description or each.title or "",
-                schema={"properties": {}, **each.input_schema},
-                timeout=self.call_timeout,
-                needs_approval=self._chooses("needs_approval", each),
-                idempotent=self._chooses("idempotent", each),
-                deferred=self._chooses("deferred", each),
-            )
+            with_unchecked_schema(
+                tool(
+                    _caller(session, each),
+                    name=names[each.name],
+                    description=each.description or each.title or "",
+                    schema={},
+                    timeout=self.call_timeout,
+                    needs_approval=self._chooses("needs_approval", each),
+                    idempotent=self._chooses("idempotent", each),
+                    deferred=self._chooses("deferred", each),
+                ),
+                {"properties": {}, **each.input_schema},
+            )  # the server checks its own calls
             for each in listed.values()
             if self._chooses("include", each)
         )
