@@ -12,7 +12,7 @@ from trio_util import move_on_when
 from .._hosts.crossings import resolve
 from .._scheduler.handle import TurnHandle
 from .._scheduler.scheduler import Scheduler, hand_over, resume
-from .._tools.definition import client_tool
+from .._tools.definition import untrusted_client_tool
 from .._turn.agent import Agent
 from .._values import json
 from .._values.errors import (
@@ -144,7 +144,11 @@ class Jobs:
                 next_action="Have it return an Agent.",
             )
         own = {tool.name for tool in agent.tools}
-        added = [client_tool(**x) for x in json.loads(found.client_tools) if x["name"] not in own]
+        added = [
+            untrusted_client_tool(**x)
+            for x in json.loads(found.client_tools)
+            if x["name"] not in own
+        ]
         return agent.replace(tools=[*agent.tools, *added]) if added else agent
 
 
