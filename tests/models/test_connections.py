@@ -92,6 +92,15 @@ async def test_dropped_new_connection_is_an_error():
     assert len(server.requests) == 3
 
 
+async def test_only_a_request_that_arrived_is_counted(refusing_address):
+    """A server that hangs up may have read the prompt, and one that was never reached has not."""
+    async with serving(None) as server:
+        for url, is_counted in (server.url, True), (f"http://{refusing_address}", False):
+            with pytest.raises(ModelError) as caught:
+                await agent_at(url).run("go")
+            assert bool(caught.value.result.usage.input_tokens) == is_counted
+
+
 @pytest.mark.parametrize("own_client", [False, True])
 @pytest.mark.parametrize("deltas", [1, 3000])
 async def test_stop_in_mid_reply_closes_the_socket(deltas, own_client):

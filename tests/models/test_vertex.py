@@ -345,12 +345,13 @@ async def test_what_is_missing_is_named(cloud, monkeypatch):
 async def test_its_models_have_listed_prices(name):
     """A million tokens of Gemini 2.5 Flash's input cost 30 cents."""
     candidate = {"content": {"parts": [{"text": "Done."}]}, "finishReason": "STOP"}
-    body = sse({"candidates": [candidate], "usageMetadata": {"promptTokenCount": 10**6}})
+    usage = {"promptTokenCount": 10**6, "candidatesTokenCount": 2}
+    body = sse({"candidates": [candidate], "usageMetadata": usage})
     transport = httpx.MockTransport(lambda _: httpx.Response(200, headers=SSE, content=body))
     async with httpx.AsyncClient(transport=transport) as client:
         model = Vertex(name, project="p", api_key="t", client=client)
         result = await Agent(model, limits=Limits(max_cost=1)).run("Hi")
-    assert result.usage.cost == pytest.approx(0.3)
+    assert result.usage.cost == pytest.approx(0.3, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", [GEMINI, CLAUDE])
