@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import pytest
 import trio
 
@@ -15,7 +16,7 @@ from agentloop import (
     dump_event,
     load_event,
 )
-from agentloop.models import Price, Retry
+from agentloop.models import OpenAIChat, Price, Retry
 from agentloop.testing import Cassette, Finish, ScriptedModel, Wait, open_model_server
 from tests.wire.harness import FORMATS, play
 
@@ -95,6 +96,22 @@ async def test_a_refused_request_is_free(format):
 async def test_a_stream_that_fails(events, expected):
     result = (await play(sse(*events), prompt=PROMPT)).result
     assert (result.status, counts(result.usage)) == ("failed", expected)
+
+
+@pytest.mark.parametrize(
+    ("error", "tokens"), [(httpx.ConnectError("refused"), 0), (httpx.ReadError("reset"), 1004)]
+)
+async def test_an_unanswered_request_counts_only_if_it_was_sent(error, tokens):
+    def fail(request):
+        raise error
+
+    async with httpx.AsyncClient(transport=httpx.MockTransport(fail)) as client:
+        model = OpenAIChat(
+            "m", base_url="http://127.0.0.1:1", client=client, retry=Retry(attempts=1)
+        )
+        with pytest.raises(ModelError) as caught:
+            await Agent(model).run(PROMPT)
+    assert counts(caught.value.result.usage) == (tokens, 0, bool(tokens))
 
 
 async def test_a_stop_before_the_first_word_counts_the_input(autojump_clock):
