@@ -1,8 +1,11 @@
 """OpenTelemetry spans for turns, model calls and tools, under the GenAI conventions."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import attrs
 
 from ._tools.context import ToolContext
 from ._turn.family import current_parent
@@ -45,6 +48,16 @@ _PROVIDERS = {
     "xai": "x_ai",
 }
 _FINISH_REASONS = {"tool_calls": "tool_call", "refusal": "content_filter"}
+
+
+@attrs.define
+class _Held:
+    """A `chat` span that stays open, without its messages, until a guard has passed the prompt."""
+
+    span: trace.Span
+    history_length: int
+    messages: dict[str, str]
+    end_time: int | None = None
 
 
 class Tracing:
@@ -92,6 +105,7 @@ class Tracing:
         token = context.attach(trace.set_span_in_context(span))
 
         def end(result: TurnResult[Any]) -> None:
+            self._end_held(ctx, is_last=True)
             span.set_attribute("agentloop.turn.status", result.status)
             if result.agent is not None:
                 span.set_attribute("agentloop.turn.agent", result.agent)
@@ -124,9 +138,10 @@ class Tracing:
         span = self._start("chat", ctx.model.name, trace.SpanKind.CLIENT, attributes)
         before = ctx.usage  # an outer hook may ask more than once in an attempt
         ctx.response_id = ctx.response_model = None
-        with self._current(span, ctx):
-            if records := self._content and span.is_recording():
-                span.set_attribute("gen_ai.input.messages", _messages_json(request.messages))
+        records = self._content and span.is_recording()
+        with self._recording(span, ctx, records) as record:
+            if records:
+                record("gen_ai.input.messages", _messages_json(request.messages))
                 if request.instructions:
                     parts = [_part(TextPart(request.instructions))]
                     span.set_attribute("gen_ai.system_instructions", json.dumps(parts).decode())
@@ -141,7 +156,7 @@ class Tracing:
             span.set_attribute("gen_ai.response.finish_reasons", [reply.finish_reason])
             # A guard sees the reply only after all hooks, and may yet refuse or replace it.
             if records and not active_agent(ctx).checks_replies:
-                span.set_attribute("gen_ai.output.messages", _messages_json([reply], output=True))
+                record("gen_ai.output.messages", _messages_json([reply], output=True))
             return reply
 
     async def around_tool(
@@ -182,10 +197,41 @@ class Tracing:
         )
 
     @contextlib.contextmanager
-    def _current(self, span: trace.Span, ctx: ModelContext | ToolContext) -> Iterator[None]:
+    def _recording(
+        self, span: trace.Span, ctx: ModelContext, has_content: bool
+    ) -> Iterator[Callable[[str, str], None]]:
+        """As `_current`, and gives the way to record messages."""
+        self._end_held(ctx, is_last=False)
+        if not (has_content and any(guard.prompt for guard in active_agent(ctx).guards)):
+            with self._current(span, ctx):
+                yield span.set_attribute
+            return
+        held = _Held(span, len(ctx.messages), {})
+        ctx.scratch.setdefault((self, "held"), []).append(held)
+        try:
+            with self._current(span, ctx, ends=False):
+                yield held.messages.__setitem__
+        finally:
+            held.end_time = time.time_ns()
+
+    def _end_held(self, ctx: ModelContext, *, is_last: bool) -> None:
+        if not (spans := ctx.scratch.get((self, "held"))):
+            return
+        # A reply enters the history only once the prompts before it have passed.
+        since = ctx.messages[spans[0].history_length :]
+        has_passed = any(isinstance(message, AssistantMessage) for message in since)
+        if has_passed or is_last:
+            for held in ctx.scratch.pop((self, "held")):
+                held.span.set_attributes(held.messages if has_passed else {})
+                held.span.end(held.end_time)
+
+    @contextlib.contextmanager
+    def _current(
+        self, span: trace.Span, ctx: ModelContext | ToolContext, *, ends: bool = True
+    ) -> Iterator[None]:
         # OpenTelemetry's own handling would record an exception's text and traceback.
         with trace.use_span(
-            span, end_on_exit=True, record_exception=False, set_status_on_exception=False
+            span, end_on_exit=ends, record_exception=False, set_status_on_exception=False
         ):
             try:
                 yield

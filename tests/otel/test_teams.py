@@ -1,6 +1,7 @@
 """Spans of handoffs, paused sub-agents and guarded replies."""
 
 import pytest
+import trio
 
 from agentloop import Agent, AssistantMessage, GuardError, tool
 from agentloop.hooks import Guard
@@ -62,3 +63,23 @@ async def test_content_holds_no_reply_that_a_guard_replaced_or_refused(provider)
     recorded = "".join(span.to_json() for span in provider.spans())
     assert "[redacted]" in recorded
     assert "secret" not in recorded
+
+
+@pytest.mark.parametrize("seconds", [0, 5])
+async def test_content_holds_no_prompt_that_a_guard_refused(provider, autojump_clock, seconds):
+    """Nor its answer, even if the model was the faster. One that passed is there."""
+
+    async def check(ctx, message):
+        await trio.sleep(seconds)
+        if "secret" in message.text:
+            raise GuardError("No.")
+
+    hooks = [Tracing(tracer_provider=provider, content=True), Guard(prompt=check)]
+    agent = Agent(ScriptedModel(lambda request: f"Re: {request.messages[-1].text}"), hooks=hooks)
+    await agent.run("Hi")
+    chat, _ = provider.spans()
+    assert "Hi" in chat.attributes["gen_ai.input.messages"]
+    assert "Re: Hi" in chat.attributes["gen_ai.output.messages"]
+    with pytest.raises(GuardError):
+        await agent.run("A secret")
+    assert "secret" not in "".join(span.to_json() for span in provider.spans())
