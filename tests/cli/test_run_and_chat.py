@@ -8,8 +8,9 @@ import sys
 import pytest
 import trio
 
-from agentloop import ModelError, load_event
+from agentloop import ModelError, ToolFinished, load_event
 from agentloop.cli import main
+from agentloop.cli._narration import Narrator
 from agentloop.testing import Call, Wait, open_model_server
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and a pty")
@@ -183,3 +184,9 @@ def test_an_estimated_cost_says_so(capsys):
     """It must not pass for the provider's own count."""
     assert main(["run", "app:guessed", "Go"]) == 0
     assert "Cost: $2.00 (estimated)" in capsys.readouterr().err
+
+
+def test_a_call_that_was_set_aside_is_not_shown_as_failed(capsys):
+    """Only a steer gives this event, and no command can type one."""
+    Narrator(None).show(ToolFinished(call_id="c", name="pay", status="not_run", text="Not run."))
+    assert capsys.readouterr().err == "  pay: Not run.\n"
