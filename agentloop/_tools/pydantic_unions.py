@@ -1,5 +1,7 @@
 """Tags for the look-alike members of unions inside pydantic's types. Imports pydantic."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
@@ -12,8 +14,9 @@ from .unions import choose_tags, lost_keys, name_of, with_tag, without
 
 _UNTAGGED = ""
 _OTHER_MEMBER = "other_member"
-# By a union's id: the key of its tags, the position of each tag, and its members' schemas.
-_Found = dict[int, tuple[str, dict[str, int], list[Schema]]]
+# By a union's id: the key of its tags, the position of each tag, and each member's name
+# with what finds the keys that it would lose.
+_Found = dict[int, tuple[str, dict[str, int], list[tuple[str, Callable[[Any], Any]]]]]
 
 
 def problems_in(error: Any) -> list[tuple[Path, str]]:
@@ -34,7 +37,10 @@ def tagged(adapter: Any, tags_by_class: dict[Any, dict[str, str]]) -> tuple[Sche
         def union_schema(self, schema: Any) -> Any:
             result = super().union_schema(schema)
             members = result.get("anyOf", ())
-            if len(members) == len(schema["choices"]) and sum("$ref" in m for m in members) > 1:
+            if (
+                len(members) == len(schema["choices"])
+                and sum("$ref" in str(m) for m in members) > 1
+            ):
                 # A mark, to find this union again once its members are all defined.
                 result["anyOf"][0] = result["anyOf"][0] | {"x-union": len(unions)}
                 unions.append(schema)
@@ -67,7 +73,18 @@ def tagged(adapter: Any, tags_by_class: dict[Any, dict[str, str]]) -> tuple[Sche
         key, tags = choose_tags(schemas, [name_of(each) for each in sources])
         if not _CAN_REBUILD:
             continue
-        found[id(union)] = key, tags, schemas
+        own = members[first:][: len(choices)]
+        found[id(union)] = (
+            key,
+            tags,
+            [
+                (
+                    schema.get("title") or str(each.get("type", "value")),
+                    partial(lost_keys, each, own, definitions=definitions),
+                )
+                for each, schema in zip(own, schemas, strict=True)
+            ],
+        )
         for tag, at in tags.items():
             name = f"{targets[at]}.{key}.{at}"
             definitions[name] = with_tag(schemas[at], key, tag)
@@ -89,9 +106,9 @@ except TypeError:  # an older pydantic
     _CAN_REBUILD = False
 
 
-def _only_if_meant(member: Any, schema: Schema, records: list[Schema]) -> Any:
+def _only_if_meant(member: Any, is_lost: Callable[[Any], Any]) -> Any:
     def tag_of(value: Any) -> str | None:
-        return None if isinstance(value, dict) and lost_keys(schema, records, value) else _UNTAGGED
+        return None if is_lost(value) else _UNTAGGED
 
     # A validator function would hand the member Python's values, which a strict model refuses.
     return core_schema.tagged_union_schema(
@@ -110,14 +127,11 @@ def _rewritten(node: Any, found: _Found) -> Any:
     copy: Any = {name: _rewritten(each, found) for name, each in node.items()}
     if id(node) not in found:
         return copy
-    key, tags, schemas = found[id(node)]
+    key, tags, checks = found[id(node)]
     members = _choices(copy)
-    records = [each for each in schemas if "properties" in each]
     copy["choices"] = [
-        (_only_if_meant(member, schema, records), schema.get("title", "object"))
-        if "properties" in schema
-        else choice
-        for choice, member, schema in zip(copy["choices"], members, schemas, strict=True)
+        (_only_if_meant(member, is_lost), label)
+        for member, (label, is_lost) in zip(members, checks, strict=True)
     ]
     if not tags:
         return copy

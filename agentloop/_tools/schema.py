@@ -15,7 +15,6 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import attrs
-import msgspec
 import typing_extensions
 
 from .._values import json
@@ -145,11 +144,13 @@ class Compiler:
             return self._constrained(arguments[0], metadata)
         if isinstance(annotation, typing.NewType):
             return self._constrained(annotation.__supertype__, metadata)
-        if needs_pydantic(metadata) or (
-            is_discriminated(metadata) and not any(map(_is_foreign_to_pydantic, arguments))
-        ):
-            annotation = Annotated[annotation, *for_pydantic(metadata)]
-            return pydantic_shape(annotation, self._definitions, self.tags)
+        if (is_needed := needs_pydantic(metadata)) or is_discriminated(metadata):
+            whole: Any = Annotated[annotation, *for_pydantic(metadata)]
+            try:
+                return pydantic_shape(whole, self._definitions, self.tags)
+            except ToolDefinitionError:
+                if is_needed:  # or else it is a union of records that only we can read
+                    raise
         if origin in (typing.Union, types.UnionType):
             self._unions.append(union := Union([self._member(a, metadata) for a in arguments]))
             return union.shape
@@ -238,10 +239,6 @@ class Compiler:
 
 
 _TRIO_PATH = ("trio", "Path")
-
-
-def _is_foreign_to_pydantic(cls: Any) -> bool:
-    return isinstance(cls, type) and (attrs.has(cls) or issubclass(cls, msgspec.Struct))
 
 
 def _pydantic_default(info: Any) -> tuple[bool, Any, Callable[[], Any] | None]:

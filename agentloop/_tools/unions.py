@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import combinations, count
 from typing import Any
 
-from .shapes import MismatchError, Schema, Shape, reread, show
+from .shapes import MismatchError, Path, Schema, Shape, reread, show
 
 
 def _values(schema: Schema | bool) -> list[Any] | None:
@@ -72,22 +72,38 @@ def _is_ruled_out(schema: Schema, others: Sequence[Schema], value: dict[str, Any
     )
 
 
-def lost_keys(schema: Schema, records: Sequence[Schema], value: dict[str, Any]) -> list[str]:
-    """The keys which show that the value is not meant as this one of a union's records.
+def lost_keys(
+    schema: Schema, members: Sequence[Schema], value: Any, definitions: dict[str, Schema]
+) -> list[Path]:
+    """The keys which show that the value is not meant as this one of a union's members.
 
     Pydantic's models ignore unknown keys, so one that requires little would take any object,
     even another member with a mistake in it.
     """
+    schema, members = _defined(schema, definitions), [_defined(m, definitions) for m in members]
+    if "properties" not in schema:  # as in `list[A] | list[B]`
+        keyword = "items" if isinstance(value, list) else "additionalProperties"
+        held = [each[keyword] for each in members if isinstance(each.get(keyword), dict)]
+        if len(held) < 2 or schema.get(keyword) not in held or not isinstance(value, list | dict):
+            return []
+        return [
+            (at, *path)
+            for at, item in (enumerate(value) if isinstance(value, list) else value.items())
+            for path in lost_keys(schema[keyword], held, item, definitions)
+        ]
+    if not isinstance(value, dict) or schema.get("additionalProperties") is False:
+        return []  # it will refuse them itself
     unknown = [key for key in value if key not in schema["properties"]]
-    if not unknown or (len(unknown) == len(value) and not schema.get("additionalProperties")):
-        return unknown
-    rivals = [each for each in records if not _is_ruled_out(each, [schema], value)]
-    return [key for key in unknown if any(key in each["properties"] for each in rivals)]
+    if unknown and (len(unknown) < len(value) or schema.get("additionalProperties")):
+        rivals = [m for m in members if "properties" in m and not _is_ruled_out(m, [schema], value)]
+        unknown = [key for key in unknown if any(key in each["properties"] for each in rivals)]
+    return [(key,) for key in unknown]
 
 
-def _refusing(keys: Sequence[str]) -> Shape:
+def _refusing(member: Shape, paths: Sequence[Path]) -> Shape:
     def convert(value: Any, coerce: bool) -> Any:
-        raise MismatchError([((key,), "does not belong here, so leave it out") for key in keys])
+        member.convert(value, coerce)  # its own complaint says more
+        raise MismatchError([(path, "does not belong here, so leave it out") for path in paths])
 
     return Shape({}, convert, "")
 
@@ -111,6 +127,7 @@ class Union:
         self._schemas = [member.schema for member in members]
         self._records: list[tuple[Shape, Schema]] = []
         self._takes_any_keys = False
+        self._definitions: dict[str, Schema] = {}
         self._key = ""
         self._tagged: dict[str, Shape] = {}
         self._holders: dict[type, tuple[str, dict[str, Shape]]] = {}
@@ -121,6 +138,7 @@ class Union:
     def add_tags(self, definitions: dict[str, Schema]) -> dict[Any, dict[str, str]]:
         """Call once, when recursive members are defined. Returns the tag of each tagged type."""
         schemas = [_defined(each, definitions) for each in self._schemas]
+        self._definitions = definitions
         both = list(zip(self._members, schemas, strict=True))
         self._records = [pair for pair in both if "properties" in pair[1]]
         self._takes_any_keys = any(each.get("additionalProperties") or not each for each in schemas)
@@ -167,20 +185,21 @@ class Union:
         bare = {at: without(key, each) if at in tags else each for at, each in items.items()}
         return members[first], list(bare.values()) if isinstance(value, list) else bare
 
-    def _candidates(self, value: dict[str, Any]) -> tuple[list[Shape], list[Shape]]:
-        """The members to try, and those of them that the value was most likely meant as."""
-        schemas = [schema for _, schema in self._records]
-        tried = {id(member): member for member in self._ordered}
-        likeness = {}
-        for member, schema in self._records:
-            is_strict = schema.get("additionalProperties") is False  # it will say more itself
-            if not is_strict and (keys := lost_keys(schema, schemas, value)):
-                tried[id(member)] = _refusing(keys)
-            known = len(value.keys() & schema["properties"].keys())
-            likeness[id(member)] = not _is_ruled_out(schema, schemas, value), known
-        best = max(likeness.values())
-        likely = [tried[at] for at, each in likeness.items() if each == best]
-        return list(tried.values()), likely if best[1] else []
+    def _candidates(self, value: Any) -> tuple[list[Shape], list[Shape]]:
+        """The members to try, and the records that the value was most likely meant as."""
+        schemas = [member.schema for member in self._ordered]
+        tried = {}
+        for member in self._ordered:
+            lost = lost_keys(member.schema, schemas, value, self._definitions)
+            tried[id(member)] = _refusing(member, lost) if lost else member
+        records = [schema for _, schema in self._records]
+        likeness = {
+            id(member): (not _is_ruled_out(schema, records, value), len(known))
+            for member, schema in self._records
+            if isinstance(value, dict) and (known := value.keys() & schema["properties"].keys())
+        }
+        best = max(likeness.values(), default=None)
+        return list(tried.values()), [tried[at] for at, each in likeness.items() if each == best]
 
     def _convert(self, value: Any, coerce: bool) -> Any:
         if self._holders:
@@ -198,14 +217,15 @@ class Union:
                         ):
                             return member.convert(value, False)
                 value = decoded
-            if isinstance(value, dict):
-                if self._tagged and (tag := value.get(self._key)) is not None:
-                    if isinstance(tag, str) and tag in self._tagged:
-                        return self._tagged[tag].convert(without(self._key, value), coerce)
-                    if not self._takes_any_keys:
-                        problem = f"expected one of {show(list(self._tagged), 300)}"
-                        raise MismatchError([((self._key,), f"{problem}, got {show(tag)}")])
-                ordered, likely = self._candidates(value)
+            tag = value.get(self._key) if self._tagged and isinstance(value, dict) else None
+            if tag is not None:
+                if isinstance(tag, str) and tag in self._tagged:
+                    return self._tagged[tag].convert(without(self._key, value), coerce)
+                if not self._takes_any_keys:
+                    problem = f"expected one of {show(list(self._tagged), 300)}"
+                    raise MismatchError([((self._key,), f"{problem}, got {show(tag)}")])
+        if isinstance(value, dict | list):
+            ordered, likely = self._candidates(value)
         readings, errors = [], []
         for member in ordered:
             try:

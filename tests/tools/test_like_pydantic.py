@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Literal, NotRequired
 
+import attrs
 import pytest
 from pydantic import AfterValidator, AliasChoices, BaseModel, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
@@ -40,6 +41,7 @@ class NothingFree(BaseModel):
 
 class Search(BaseModel):
     found: Room | NothingFree
+    more: list[Room] | list[NothingFree] | dict[str, Room] | NothingFree = []
 
 
 @dataclass
@@ -152,6 +154,9 @@ async def test_an_invalid_record_is_not_read_as_a_member_that_needs_nothing(wron
     assert told in complaint(taking(Room | NothingFree), value=wrong)
     assert told in complaint(taking(Room | NothingFree | None), value=json.dumps(wrong))
     assert told in complaint(taking(Search), value={"found": wrong})
+    assert "- value[0]" in complaint(taking(list[Room] | list[NothingFree]), value=[wrong])
+    for more in [wrong], {"a": wrong}:
+        assert "- value.more" in complaint(taking(Search), value={"found": {}, "more": more})
     assert call(taking(Search), value={"found": {}}).found == NothingFree()
     model = ScriptedModel(json.dumps({"value": wrong}), '{"value": {"note": "full"}}')
     assert (await Agent(model, output=Room | NothingFree).run("go")).output.note == "full"
@@ -200,3 +205,14 @@ def test_extra_schema_reaches_the_model():
         "colour": {"type": "string", "enum": ["red"]},
         "coats": {"type": "integer"},
     }
+
+
+def test_a_discriminator_may_have_members_that_pydantic_cannot_read():
+    """Such as attrs classes."""
+
+    @attrs.frozen
+    class Cash:
+        method: Literal["cash"]
+
+    made = taking(Annotated[Card | Cash, Field(discriminator="method")])
+    assert call(made, value={"method": "cash"}) == Cash("cash")

@@ -9,6 +9,7 @@ import pytest
 from agentloop import Agent, ToolDefinitionError, client_tool, tool
 from agentloop._tools.definition import untrusted_client_tool
 from agentloop.testing import Call, ScriptedModel
+from tests.asgi.support import history, post, refusal, say, serving
 from tests.tools.support import call, complaint
 
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
@@ -131,3 +132,18 @@ async def test_arguments_that_are_encoded_twice_run():
     result = await Agent(ScriptedModel(calls, "done"), tools=[made]).run("go")
     assert result.messages[2].text == '{"v":50}'
     assert "maximum" in result.messages[3].text
+
+
+async def test_the_web_app_checks_calls_to_a_client_s_tool(tmp_path):
+    """It runs no pattern, and refuses a schema that is invalid or vast."""
+    model = ScriptedModel(Call("echo", {"v": "ABC"}), Call("echo", {"v": "A"}))
+
+    def offering(schema):
+        return say(tools=[{"name": "echo", "parameters": holding(schema)}])
+
+    async with serving(Agent(model), tmp_path) as client:
+        for schema in {"type": "text"}, {"allOf": [{}] * 6000}:
+            assert refusal(await client.post("/", json=offering(schema))) == (400, "invalid_tool")
+        await post(client, offering({"maxLength": 2, **LOWER}))
+        assert (await history(client))["turn"]["status"] == "paused"
+    assert "too long" in model.requests[1].messages[-1].text
