@@ -8,7 +8,7 @@ import sys
 import pytest
 import trio
 
-from agentloop import ModelError, ToolFinished, load_event
+from agentloop import ModelError, TextPart, ToolFinished, load_event
 from agentloop.cli import main
 from agentloop.cli._narration import Narrator
 from agentloop.testing import Call, Wait, open_model_server
@@ -188,5 +188,6 @@ def test_an_estimated_cost_says_so(capsys):
 
 def test_a_call_that_was_set_aside_is_not_shown_as_failed(capsys):
     """Only a steer gives this event, and no command can type one."""
-    Narrator(None).show(ToolFinished(call_id="c", name="pay", status="not_run", text="Not run."))
+    content = (TextPart("Not run."),)
+    Narrator(None).show(ToolFinished(call_id="c", name="pay", status="not_run", content=content))
     assert capsys.readouterr().err == "  pay: Not run.\n"
