@@ -48,7 +48,8 @@ async def drive(node, node_modules, folder, script, *replies):
     """The client's events and messages, and the server's messages."""
     child = Agent(ScriptedModel(Call("search", {"query": "b"}), "Inner."), tools=[search])
     tools = [search, refund, child.as_tool(name="ask", description="Ask.")]
-    async with serving(Agent(ScriptedModel(*replies), tools=tools), folder) as client:
+    agent = Agent(ScriptedModel(*replies), tools=tools)
+    async with serving(agent, folder, may_answer=lambda *_: True) as client:
         with trio.fail_after(60):
             done = await trio.run_process(
                 [node, "--input-type=module", "--eval", script, str(client.base_url)],

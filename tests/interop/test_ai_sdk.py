@@ -262,5 +262,5 @@ async def test_a_sub_agents_pauses(drive, depth):
     helped = [("helper", "output-available", text) for text in ["Done.", "Inner."][-depth:]]
     assert shown[:2] == [[*waiting, ASKED], [*waiting, PAID, ASKED]]
     assert shown[2] == ["Asking.", *helped, PAID, PAID, "Done."]
-    assert stored == [[*waiting, ASKED], [*waiting, ASKED], ["Asking.", helped[0], "Done."]]
+    assert stored == [*shown[:2], ["Asking.", helped[0], PAID, PAID, "Done."]]
     assert (seen["errors"], seen["toolCalls"]) == ([], [])

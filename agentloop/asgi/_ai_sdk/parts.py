@@ -7,7 +7,7 @@ from ..._values import json
 from ..._values.events import TurnFinished
 from ..._values.history import was_denied
 from ..._values.messages import Content, FilePart, TextPart, text_of
-from ..._values.pausing import PendingCall
+from ..._values.pausing import PendingCall, is_nested
 from ..._wire.media import as_base64
 from .._http import Json
 from .._shapes import failure_of, flaw_of
@@ -72,7 +72,11 @@ def with_pending(step: Sequence[Json], pending: Sequence[PendingCall]) -> list[J
     """
     open_parts = {call.id: pending_part(call) for call in pending}
     parts = [open_parts.pop(part.get("toolCallId", ""), part) for part in step]
-    parts += open_parts.values()
+    shown = [part.get("toolCallId", "") for part in parts]
+    for call_id, part in open_parts.items():  # each before those that were approved inside it
+        index = next((i for i, x in enumerate(shown) if is_nested(x, call_id)), len(shown))
+        parts.insert(index, part)
+        shown.insert(index, call_id)
     asking = {call.id for call in pending if call.kind != "waiting"}
     if len(asking) in (0, len(pending)):
         return parts
