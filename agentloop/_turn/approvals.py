@@ -8,11 +8,11 @@ import trio
 
 from .._hosts.crossings import resolve
 from .._tools.context import ToolContext, forbid_events
+from .._tools.final import FinalResult
 from .._tools.results import to_content
 from .._tools.tools import Tool, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ConfigError, ToolError
 from .._values.history import DENIED, find_open_calls
-from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
 from .._values.pausing import Answer, Approve, Deny, PendingKind, Provide, nested_id
@@ -88,7 +88,7 @@ def apply_answers(
         if call.had_deps and not has_deps and isinstance(answers.get(call.id), Approve):
             _require_no_need_of_deps(call, tool, plan)
         if call.id in answers:
-            _apply(transcript, index, answers[call.id], tool, plan.limits)
+            _apply(transcript, index, answers[call.id], tool, plan)
         elif transcript.prompts and not inner:
             transcript.set_aside(index)
 
@@ -123,7 +123,7 @@ def _with_inner_answers(
 
 
 def _apply(
-    transcript: Transcript, index: int, answer: Answer, tool: Tool | None, limits: Limits
+    transcript: Transcript, index: int, answer: Answer, tool: Tool | None, plan: Plan
 ) -> None:
     call = transcript.calls[index]
     on_client = tool is not None and tool.runs_on_client
@@ -151,7 +151,11 @@ def _apply(
         )
     failed = isinstance(value, ToolError)
     try:
-        content = to_content(str(value) if failed else value, limits)
+        if tool is not None and tool.final and not failed:
+            final = FinalResult.of_value(call, value, plan.output, plan.limits)
+            transcript.answer_for_caller(index, final.for_history(plan.limits), final)
+            return
+        content = to_content(str(value) if failed else value, plan.limits)
     except ToolError as error:
         raise _refuse(
             f"The value for call {call.id!r} is too large, or has no JSON form.",

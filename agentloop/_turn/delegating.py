@@ -64,7 +64,8 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         if isinstance(last := result.messages[-1], AssistantMessage) and not last.text.strip():
             raise ToolError("The sub-agent gave no answer. Its calls may have had effects.")
         reader = get_team().root.output
-        return reader.with_tags(result.output) if reader else result.output
+        # `Execution` tags the answer of a sub-agent that it knows of, unless it keeps the value.
+        return reader.with_tags(result.output) if reader and not delegation else result.output
 
     return attrs.evolve(tool(delegate, name=name, description=description), subagent=get_team)
 

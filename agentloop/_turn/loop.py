@@ -31,6 +31,8 @@ class Loop:
     def __init__(self, team: Team, state: TurnState) -> None:
         plan = team.author_of_last_reply(state.transcript.messages)
         self.step = Step(state.budget.steps, plan, is_asking=False)
+        for final in state.transcript.provided:
+            self.step.note_final(final)
         self.answering = Answering(state)
         self.is_paused = False
         self._ended: trio.Event | None = None  # only a stopped turn is waited for

@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 
 import attrs
 
+from .._tools.final import FinalResult
 from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.history import (
@@ -70,6 +71,7 @@ class Transcript:
         prompts: User messages that wait for the open calls to be answered.
         steers: The same, from `steer`.
         answered_by_caller: The indexes of the calls whose results came as `answers=`.
+        provided: What the caller gave for final tools, which a history may be unable to hold.
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
         dropped_at: The index of the first message that a guard refused, if there is one.
         last_reply: The newest reply that this turn got.
@@ -83,6 +85,7 @@ class Transcript:
         self.prompts = prompts
         self.steers: list[UserMessage] = []
         self.answered_by_caller: list[int] = []
+        self.provided: list[FinalResult] = []
         self.calls: tuple[ToolCall, ...] = ()
         self.results: list[ToolResultMessage | None] = []
         self.unreported: list[ToolResultMessage] = []
@@ -104,8 +107,12 @@ class Transcript:
                     # The caller may have added a result by hand. No model may be sent this.
                     if call.subagent_history is not None and index < self.settled:
                         self.messages[index] = without_subagents(message)
-            elif isinstance(message, ToolResultMessage) and message.subagent_calls:
-                self._sent_as[index] = attrs.evolve(message, subagent_calls=None)
+            elif isinstance(message, ToolResultMessage):
+                self._hide_records(index, message)
+
+    def _hide_records(self, index: int, result: ToolResultMessage) -> None:
+        if result.subagent_calls or result.answer is not None:
+            self._sent_as[index] = attrs.evolve(result, subagent_calls=None, answer=None)
 
     @classmethod
     def resumed(
@@ -272,7 +279,10 @@ class Transcript:
             self.answer(index, ToolResultMessage(call.id, call.name, why, status="error"))
         return not has_begun
 
-    def answer_for_caller(self, index: int, result: ToolResultMessage) -> None:
+    def answer_for_caller(
+        self, index: int, result: ToolResultMessage, final: FinalResult | None = None
+    ) -> None:
+        self.provided += [final] if final else []
         self.answer(index, result)
         self.answered_by_caller.append(index)
 
@@ -320,8 +330,7 @@ class Transcript:
             self.answer(index, result)
         results = list(filter(None, self.results))
         for index, result in enumerate(results, len(self.messages)):
-            if result.subagent_calls:
-                self._sent_as[index] = attrs.evolve(result, subagent_calls=None)
+            self._hide_records(index, result)
         self.messages += results
         self._subagent_calls.clear()
         self.calls, self.results, self._begun = (), [], {}

@@ -10,7 +10,17 @@ import trio
 from pydantic import BaseModel, Field, SecretStr, field_validator
 from typing_extensions import TypedDict
 
-from agentloop import Agent, Approve, Limits, OutputError, dump_messages, load_messages, tool
+from agentloop import (
+    Agent,
+    Approve,
+    Limits,
+    OutputError,
+    Provide,
+    client_tool,
+    dump_messages,
+    load_messages,
+    tool,
+)
 from agentloop.testing import Call, ScriptedModel
 
 
@@ -106,6 +116,30 @@ async def test_the_answer_is_the_value(output, value, hooks):
     result = await giving(output, value, hooks=hooks).run("Go.")
     assert (type(result.output), result.output) == (type(value), value)
     assert len(result.messages[-1].text) <= 500
+
+
+@pytest.mark.parametrize(("output", "value"), REBUILT + LOST)
+async def test_a_provided_value_is_the_answer(output, value):
+    """A client tool may be final too."""
+    ask = tool(client_tool("ask"), final=True)
+    limits = Limits(max_tool_result_bytes=500)
+    agent = Agent(ScriptedModel(Call("ask")), tools=[ask], output=output, limits=limits)
+    paused = await agent.run("Go.")
+    answers = {paused.pending[0].id: Provide(value)}
+    result = await agent.run(None, history=paused.messages, answers=answers)
+    assert (type(result.output), result.output) == (type(value), value)
+
+
+@pytest.mark.parametrize(
+    ("output", "value"),
+    [*REBUILT, *LOST, (list[Granted | Declined | Login], [Declined("No."), LOGIN])],
+)
+async def test_a_final_sub_agent_passes_its_value_on(output, value):
+    """It does not go through text on the way."""
+    clerk = tool(giving(output, value, name="clerk").as_tool(), final=True)
+    lead = Agent(ScriptedModel(Call("clerk", {"prompt": "Go."})), tools=[clerk], output=output)
+    result = await lead.run("Go.")
+    assert (type(result.output), result.output) == (type(value), value)
 
 
 @pytest.mark.parametrize(("output", "value"), REBUILT)

@@ -279,7 +279,7 @@ async def test_the_calls_of_a_replaced_reply_are_the_ones_that_run():
 
 
 async def test_the_roots_guard_holds_after_a_handoff(autojump_clock):
-    """A specialist's replies and prompts are checked, and its sub-agent's replies are not."""
+    """A specialist's replies and prompts are checked, and so are its sub-agent's replies."""
     seen = []
 
     async def note(ctx, message):
