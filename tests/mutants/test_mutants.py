@@ -118,6 +118,34 @@ MUTANTS = [
         "with bare_errors():",
         "if True:",
     ),
+    Mutant(
+        "true",
+        "usage that is not reported counts as none",
+        "_turn/model_call.py",
+        "state.budget.usage_of(request, reply, None)",
+        "reply.usage",
+    ),
+    Mutant(
+        "true",
+        "a call that is cut off is said not to have run",
+        "_values/history.py",
+        'status="interrupted"',
+        'status="not_run"',
+    ),
+    Mutant(
+        "true",
+        "a final tool's answer is the history's cut text",
+        "_turn/answering.py",
+        "else final.answer()",
+        "else source.text",
+    ),
+    Mutant(
+        "true",
+        "a sub-agent's approved call is forgotten",
+        "_turn/transcript.py",
+        "result = attrs.evolve(result, subagent_calls=record)",
+        "result = attrs.evolve(result, subagent_calls=None)",
+    ),
 ]
 
 

@@ -34,7 +34,7 @@ from tests.support import live_tasks, read_all
 
 RESULT_CAP = 400
 REPLY_CAP = 20_000
-ONE_TOKEN = Usage(input_tokens=1)
+ONE_TOKEN = Usage(input_tokens=1, output_tokens=1)
 A_DOLLAR_EACH = Price(input=1e6, output=0)
 
 
@@ -49,8 +49,8 @@ class Deps:
 class SlowHook:
     """Waits on both sides of everything, so that a stop can land inside a hook."""
 
-    def __init__(self, sleep):
-        self.sleep = sleep
+    def __init__(self, sleep, passed):
+        self.sleep, self.passed = sleep, passed
 
     async def around_model(self, ctx, request, call_next):
         await self.sleep(0.5)
@@ -62,7 +62,29 @@ class SlowHook:
         await self.sleep(0.5)
         result = await call_next(call)
         await self.sleep(0.5)
+        self.passed.append(call.id)
         return result
+
+
+class SilentModel:
+    """Plays replies as a `ScriptedModel` does, but reports no usage."""
+
+    name = "silent"
+
+    def __init__(self, script, sleep, price, retry):
+        self.script, self.sleep, self.price, self.retry = script, sleep, price, retry
+
+    async def respond(self, request, reply):
+        for item in self.script(request):
+            if isinstance(item, ModelError):
+                raise item
+            if isinstance(item, Wait):
+                await self.sleep(1)
+            elif isinstance(item, Call):
+                reply.add_call(item.name, item.arguments_json, id=item.id)
+            else:
+                reply.add_text(item)
+            await reply.flush()
 
 
 class Play(trio.abc.Instrument):
@@ -83,6 +105,7 @@ class Play(trio.abc.Instrument):
         self.attempts = collections.Counter()
         self.emitted = collections.defaultdict(list)
         self.begun, self.cleaned, self.returned = [], [], []
+        self.cut_off, self.passed_hook = [], []
         self.approved, self.denied, self.steered = [], [], []
         self.begun_after_stop, self.reasons_seen = [], set()
         self.interrupted_at = None
@@ -98,29 +121,27 @@ class Play(trio.abc.Instrument):
             max_tool_workers=scenario.workers,
             max_tool_result_bytes=RESULT_CAP,
             max_response_bytes=REPLY_CAP,
-            max_cost=1000,
+            max_cost=10**9,
         )
         tools = [self.make_tool(kind, **options) for kind, options in TOOL_KINDS.items()]
-        options = {"price": A_DOLLAR_EACH, "record": False}
         children = [
             Agent(
-                ScriptedModel(functools.partial(self.child_reply, kind), **options),
+                self.make_model(functools.partial(self.child_reply, kind)),
                 name=name,
                 tools=tools,
                 limits=limits,
             )
             for name, kind in SUBAGENTS.items()
         ]
-        retry = Retry(attempts=2, initial_delay=self.second)
         other = Agent(
-            ScriptedModel(self.reply, retry=retry, **options),
+            self.make_model(self.reply),
             name="other",
             tools=[*tools, *(child.as_tool() for child in children)],
             handoffs=lambda: [other],
         )
         guarded = scenario.guarded | ({"reply"} if scenario.ending == "refused" else set())
         guards = [Guard(**{kind: getattr(self, f"check_{kind}")}) for kind in sorted(guarded)]
-        hooks = [SlowHook(self.sleep)] * scenario.hooked + guards
+        hooks = [SlowHook(self.sleep, self.passed_hook)] * scenario.hooked + guards
         self.agent = other.replace(name="root", limits=limits, hooks=hooks)
         self.run()
 
@@ -141,31 +162,37 @@ class Play(trio.abc.Instrument):
         if message.text == "forbidden":
             raise GuardError("no")
 
+    def make_model(self, script):
+        options = {"price": A_DOLLAR_EACH, "retry": Retry(attempts=2, initial_delay=self.second)}
+        if self.scenario.reports_usage:
+            return ScriptedModel(lambda each: [ONE_TOKEN, *script(each)], record=False, **options)
+        return SilentModel(script, self.sleep, **options)
+
     def reply(self, request):
         index = sum(isinstance(message, AssistantMessage) for message in request.messages)
         self.attempts[index] += 1
         if index >= len(self.scenario.steps):
             return {
-                "answer": [ONE_TOKEN, "all ", Wait(self.second), "done"],
-                "refused": [ONE_TOKEN, "forbidden"],
-                "model_error": [ONE_TOKEN, "all ", ModelError("refused", kind="bad_request")],
-                "oversized": [ONE_TOKEN, "x" * REPLY_CAP, "x"],
+                "answer": ["all ", Wait(self.second), "done"],
+                "refused": ["forbidden"],
+                "model_error": ["all ", ModelError("refused", kind="bad_request")],
+                "oversized": ["x" * REPLY_CAP, "x"],
             }[self.scenario.ending]
         step = self.scenario.steps[index]
         if self.attempts[index] <= step.failed_attempts:
-            return [ONE_TOKEN, "void", ModelError("cut", kind="network")]
+            return ["void", ModelError("cut", kind="network")]
         calls = []
         for place, call in enumerate(step.calls):
             name = f"{index}.{place}"
             calls.append(Call(call.kind, {"prompt": name}, id=name))
-        return [ONE_TOKEN, *["word "] * step.deltas, Wait(self.second), *calls]
+        return [*["word "] * step.deltas, Wait(self.second), *calls]
 
     def child_reply(self, kind, request):
         self.attempts["child"] += 1
         name = request.messages[0].text
         if len(request.messages) > 1:
-            return [ONE_TOKEN, "child ", Wait(self.second), "done"]
-        return [ONE_TOKEN, Call(kind, {"prompt": name}, id=f"{name}.child")]
+            return ["child ", Wait(self.second), "done"]
+        return [Call(kind, {"prompt": name}, id=f"{name}.child")]
 
     def plan_of(self, call_id):
         step, place = map(int, call_id.split(".")[:2])
@@ -185,6 +212,7 @@ class Play(trio.abc.Instrument):
         except self.cancelled:
             if "timeout" not in TOOL_KINDS.get(plan.kind, {}):
                 self.reasons_seen.add(ctx.stop_reason)
+                self.cut_off += [ctx.call_id] * (plan.outcome != "swallow")
             if plan.outcome == "crash_in_cleanup":
                 raise OSError from None
             if plan.outcome != "swallow":

@@ -41,6 +41,7 @@ class Scenario:
     workers: int
     reader_delay: float
     hooked: bool
+    reports_usage: bool
     guarded: frozenset[str]
     steer_at: list[int]
     interruption: str
@@ -69,6 +70,7 @@ scenarios = st.builds(
     workers=st.sampled_from([1, 2, 16]),
     reader_delay=st.sampled_from([0, 0.25, 100]),
     hooked=st.booleans(),
+    reports_usage=st.booleans(),
     guarded=st.frozensets(st.sampled_from(["prompt", "reply"])),
     steer_at=st.lists(st.integers(1, 120), max_size=2),
     interruption=st.sampled_from(["stop", "after_step", "cancel", "break", "raise"]),

@@ -1,4 +1,4 @@
-"""The eight promises hold for any script, any reader and any moment of interruption."""
+"""The nine promises hold for any script, any reader and any moment of interruption."""
 
 import gc
 import itertools
@@ -16,9 +16,11 @@ from agentloop import (
     SubagentEvent,
     TextDelta,
     ToolFinished,
+    ToolResultMessage,
     ToolStarted,
     TurnFinished,
     TurnStarted,
+    Usage,
     UserMessage,
     dump_messages,
     load_messages,
@@ -64,7 +66,7 @@ def assert_call_order(events, call_id, status):
         *[ToolStarted] * (status != "not_run"),
         *[CustomEvent] * len(values),
         *[SubagentEvent] * len(of_type(own, SubagentEvent)),
-        *[ToolFinished] * (status in ("ok", "error")),
+        *[ToolFinished] * (status in ("ok", "error", "set aside")),
     ]
     if inner := [event.event for event in of_type(own, SubagentEvent)]:
         assert of_type(inner, TurnFinished) == [inner[-1]]
@@ -80,6 +82,17 @@ def assert_order_across_pauses(play, call_id, status):
         assert_call_order(events, call_id, status if start is starts[-1] else "interrupted")
 
 
+def set_aside(play):
+    """The pending calls that a steer overtook."""
+    told = {each.call_id for each in tool_results(play.turn.result) if "new message" in each.text}
+    ends = of_type(play.events, ToolFinished)
+    return told | {
+        each.call_id
+        for each in ends
+        if each.name == "gated_subagent" and each.status == "interrupted"
+    }
+
+
 def ordered(play):
     for turn in play.turns:
         events = [event for event in play.events if event.turn_id == turn.id]
@@ -87,10 +100,12 @@ def ordered(play):
         assert of_type(events, TurnStarted, TurnFinished) == [events[0], events[-1]]
     results = tool_results(play.turn.result)
     for result in results:
+        status = "set aside" if result.call_id in set_aside(play) else result.status
         if result.name == "gated_subagent":
-            assert_order_across_pauses(play, result.call_id, result.status)
+            assert_order_across_pauses(play, result.call_id, status)
         else:
-            assert_call_order(play.events, result.call_id, result.status)
+            assert_call_order(play.events, result.call_id, status)
+    assert play.steered or not set_aside(play)
     handoffs = [each.call_id for each in results if (each.name, each.status) == (HANDOFF, "ok")]
     before_each = [a for a, b in itertools.pairwise(play.events) if isinstance(b, HandedOff)]
     assert [event.call_id for event in of_type(before_each, ToolFinished)] == handoffs
@@ -108,7 +123,7 @@ def flat(play):
     # So may both events of a call that is refused, and a handoff's last.
     kinds = [call.kind for step in play.scenario.steps for call in step.calls]
     tail = len(of_type(inner, TurnFinished)) + 2 * bool(play.denied)
-    tail += 2 * (kinds.count("disabled") + kinds.count(HANDOFF))
+    tail += 2 * (kinds.count("disabled") + kinds.count(HANDOFF) + len(set_aside(play)))
     assert play.most_buffered <= play.scenario.event_buffer + tail
 
 
@@ -125,7 +140,8 @@ def resumable(play):
     for call_id, status in answers.items():
         kind = play.plan_of(call_id).kind
         if kind in TOOL_KINDS:
-            assert (status == "ok") == (call_id in play.returned)
+            has_passed = call_id in play.passed_hook or not play.scenario.hooked
+            assert (status == "ok") == (call_id in play.returned and has_passed)
             assert status != "not_run" or call_id not in play.begun
         if kind in SUBAGENTS:
             assert status != "not_run" or f"{call_id}.child" not in play.begun
@@ -136,10 +152,6 @@ def resumable(play):
     assert len(play.begun) == len(set(play.begun))
     prompts = [message.text for message in result.messages if isinstance(message, UserMessage)]
     assert prompts == ["go", *play.steered]
-    # An attempt may have been cut before it reported anything.
-    unreported = play.attempts.total() - sum(turn.result.usage.input_tokens for turn in play.turns)
-    assert unreported == 0 or (unreported > 0 and result.status == "stopped")
-    assert (result.usage.cost or 0) == result.usage.input_tokens
     texts = [each.text for each in (*result.messages, *of_type(play.events, TextDelta))]
     assert "forbidden" not in texts
 
@@ -177,6 +189,32 @@ def loud(play):
         assert play.raised is result.error
 
 
+def true(play):
+    result, answers = play.turn.result, tool_results(play.turn.result)
+    if result.status == "completed":
+        given = {"huge": "x" * 10 * RESULT_CAP}
+        finals = [each for each in answers if (each.name, each.status) == ("final", "ok")]
+        values = [given.get(play.plan_of(each.call_id).outcome, "fine") for each in finals]
+        assert result.output in ["all done", *values]
+    for answer in answers:
+        if answer.name in TOOL_KINDS and answer.status == "ok":
+            is_whole = play.plan_of(answer.call_id).outcome != "huge"
+            assert answer.text == "fine" if is_whole else answer.text.strip("x")
+        assert answer.call_id not in play.cut_off or answer.status == "interrupted"
+    statuses = {answer.call_id: answer.status for answer in answers}
+    assert all(statuses[each.call_id] == each.status for each in of_type(play.events, ToolFinished))
+    inner = [each for answer in answers for each in answer.subagent_calls or ()]
+    kept = {each.call_id.rpartition("/")[2] for each in of_type(inner, ToolResultMessage)}
+    assert result.status == "paused" or kept == {x for x in play.approved if x.endswith(".child")}
+    usage = sum((turn.result.usage for turn in play.turns), Usage())
+    assert (usage.cost or 0) == usage.input_tokens
+    if not play.scenario.reports_usage:
+        assert not of_type(play.events, TextDelta) or (usage.is_estimate and usage.output_tokens)
+    elif not usage.is_estimate:
+        assert usage.input_tokens == play.attempts.total()
+    assert usage.input_tokens >= play.attempts.total()
+
+
 def forgotten(play):
     """The agent and its model live on; the caller drops the turn."""
     play.turn = play.turns = play.raised = play.events = None
@@ -210,14 +248,14 @@ def check(promises, player=Play, examples=200, **options):
     check_scenario()
 
 
-ALL = [reaped, alone, ordered, flat, resumable, bounded, loud, forgotten]
+ALL = [reaped, alone, ordered, flat, resumable, bounded, loud, true, forgotten]
 
 
 def test_the_promises_hold(no_logs):
-    """All eight, on every scenario."""
+    """All nine, on every scenario."""
     check(ALL)
 
 
 def test_the_promises_hold_for_an_asyncio_host(no_logs):
-    """All eight, with asyncio tools and hooks, and `task.cancel()` for the host's cancellation."""
+    """All nine, with asyncio tools and hooks, and `task.cancel()` for the host's cancellation."""
     check(ALL, AsyncioPlay, examples=40, phases=[Phase.generate])
