@@ -1,9 +1,12 @@
 """What a crossing needs to know of the code that led to it. Each crossing copies the context."""
 
 import contextvars
+import math
 from collections.abc import Awaitable, Callable
 
 import trio
+
+from .._values.errors import AgentloopError
 
 # The Trio run in which the caller counts as being on asyncio. It names the run because a thread
 # inherits this variable, and may start a Trio run of its own.
@@ -38,4 +41,13 @@ class LoopKeeper:
             await release()
 
 
+# `None` outside any turn, and in a task that serves a sync caller, which no stop would reach.
 loop_keeper = contextvars.ContextVar[LoopKeeper | None]("agentloop.loop_keeper", default=None)
+
+UNBOUNDED = (math.inf, False)
+# The deadline of the tool call that this code is in, and whether a stop leaves that call alone.
+call_bounds = contextvars.ContextVar("agentloop.call_bounds", default=UNBOUNDED)
+
+
+class CallEndedError(AgentloopError):
+    """Stands for the call's cancellation, which cannot be raised on another thread's loop."""

@@ -179,8 +179,10 @@ class TrioThread:
         def run() -> None:
             try:
                 trio.run(serve)
-            except OSError as error:  # such as no file descriptor for its selector
+            except BaseException as error:  # such as no file descriptor for its selector
                 started.put(outcome.Error(error))
+                if hasattr(self, "token"):  # it had started, so nobody reads that
+                    raise
             finally:
                 on_end()
 

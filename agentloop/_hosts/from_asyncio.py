@@ -13,6 +13,7 @@ import trio
 
 from .context import asyncio_caller
 from .errands import Errand, HeldBlock, TrioThread, ask_trio, is_here, tell_trio
+from .executors import pass_variables_to_threads
 from .to_asyncio import Link, adopt_variables, current_visit, link_of_loop, link_of_run
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class _Guest(Link):
             self.token = trio.lowlevel.current_trio_token()
         ask_trio(self.token, link_of_run.set, self)
         link_of_loop[loop] = self
+        self._restore_loop = pass_variables_to_threads(loop)
 
     async def _serve(self) -> None:
         while not self._is_ending:
@@ -82,6 +84,7 @@ class _Guest(Link):
 
     def _note_end(self, ending: Any = None) -> None:
         del link_of_loop[self.loop]
+        self._restore_loop()
         self.has_ended.set()
         if ending is not None:
             ending.unwrap()  # a late Ctrl-C, or a bug, goes to the host

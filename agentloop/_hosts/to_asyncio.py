@@ -16,6 +16,7 @@ from .._values.groups import bare_errors
 from .context import asyncio_caller, loop_keeper
 from .cut_off import CutOffError, stop_turns_around
 from .errands import ask_trio, is_here, tell_trio
+from .executors import pass_variables_to_threads
 from .threads import in_own_thread
 
 T = TypeVar("T")
@@ -74,6 +75,7 @@ class _SideLoop(Link):
 
     def _serve(self) -> None:
         link_of_loop[self.loop] = self
+        restore = pass_variables_to_threads(self.loop)
         try:
             with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
                 while not self._is_ending:
@@ -82,6 +84,7 @@ class _SideLoop(Link):
                         runner.get_loop().run_forever()
         finally:
             del link_of_loop[self.loop]
+            restore()
 
     def _end(self) -> None:
         self._is_ending = True

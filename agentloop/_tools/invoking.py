@@ -1,28 +1,38 @@
 """Calling a tool's function: in a task or a thread, within its timeout."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import trio
 
+from .._hosts.context import CallEndedError, call_bounds
 from .._hosts.crossings import on_its_loop, resolve
 from .._hosts.threads import in_own_thread
 from .._values.errors import ToolError
 from .tools import Tool, is_async
 
+_NO_SCOPE = contextlib.nullcontext()
+
 
 @trio.lowlevel.disable_ki_protection
 async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
-    if tool.timeout is None:
-        return await (
-            on_its_loop(bound(), tool.runs_on) if is_async(tool) else _run_sync(tool, bound)
-        )
     # The shield is bounded: a tool that is not interruptible always has a timeout.
-    with trio.CancelScope(relative_deadline=tool.timeout, shield=not tool.interruptible):
-        return await (
-            on_its_loop(bound(), tool.runs_on) if is_async(tool) else _run_sync(tool, bound)
-        )
+    with (
+        _NO_SCOPE
+        if tool.timeout is None
+        else trio.CancelScope(relative_deadline=tool.timeout, shield=not tool.interruptible)
+    ) as scope:
+        if scope is not None:
+            call_bounds.set((scope.deadline, scope.shield))
+        try:
+            return await (
+                on_its_loop(bound(), tool.runs_on) if is_async(tool) else _run_sync(tool, bound)
+            )
+        except CallEndedError:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            raise
     raise ToolError(
         f"The call timed out after {tool.timeout:g} s and may have had effects. "
         "Ask for less at a time, or go on without it."

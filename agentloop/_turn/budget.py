@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import threading
 from collections.abc import Callable, Iterable
 
 import attrs
@@ -22,6 +23,8 @@ from .._wire.tokens import InputEstimator
 from ..models._http_model import HTTPModel, provider_of
 from ..models._prices import listed_pricing, own_pricing
 from ..models._protocol import Model
+
+_adding = threading.Lock()  # a child may be on another thread than its ancestors
 
 
 class Budget:
@@ -70,8 +73,9 @@ class Budget:
         for budget in lineage:
             if budget.calls_made + count > budget.limits.max_tool_calls:
                 raise self._exceeded(budget, "max_tool_calls", budget.limits.max_tool_calls)
-        for budget in lineage:
-            budget.calls_made += count
+        with _adding:
+            for budget in lineage:
+                budget.calls_made += count
 
     def claim_output_retry(self, problem: str) -> None:
         self.invalid_outputs += 1
@@ -112,8 +116,9 @@ class Budget:
         return InputEstimator()
 
     def spend(self, usage: Usage) -> None:
-        for budget in self._lineage():
-            budget.usage += usage
+        with _adding:
+            for budget in self._lineage():
+                budget.usage += usage
 
     def check_depth(self, *, extra: int) -> None:
         for depth, budget in enumerate(self._lineage()):

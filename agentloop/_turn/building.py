@@ -1,16 +1,19 @@
 """The one way to make a turn, whether it is new or goes on from a store."""
 
+import functools
 import os
 from typing import Any
 
 import attrs
+import trio
 
+from .._hosts.errands import tell_trio
 from .._values.errors import ConfigError
 from .._values.progress import TurnStart
 from .approvals import apply_answers
 from .budget import Budget
 from .driver import Driver
-from .family import ParentLink
+from .family import Escort, ParentLink
 from .handoffs import Team
 from .lifecycle import Lifecycle
 from .outbox import Outbox
@@ -57,13 +60,19 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
 
     ancestors = ().__iter__ if parent is None else parent.lineage
     is_in_tool = parent is not None and parent.call_id is not None
-    borrowed = Borrowed(deps, next((each.borrowed.pool for each in ancestors()), None))
+    token, escort = trio.lowlevel.current_trio_token(), Escort.if_needed(parent)
+    lenders = ancestors() if parent is not None and parent.token is token else ()  # of one run
+    borrowed = Borrowed(deps, next((each.borrowed.pool for each in lenders), None))
     outbox = Outbox(turn_id, plan.limits.event_buffer, progress.step, start.last_seq)
-    outbox.set_tap(parent if is_in_tool else None)
+    outbox.set_tap(escort or (parent if is_in_tool else None))
     lifecycles = tuple if parent is None else lambda: [each.lifecycle for each in ancestors()]
     budgets = tuple if parent is None else lambda: [each.budget for each in ancestors()]
     lifecycle = Lifecycle(turn_id, outbox, lifecycles, borrowed.note_change)
-    budget = Budget(plan.limits, progress, budgets, lifecycle.fail)
+
+    def fail(error: Exception) -> None:  # a child on another thread may reach this turn's limit
+        tell_trio(token, functools.partial(lifecycle.fail, error))
+
+    budget = Budget(plan.limits, progress, budgets, fail)
     # A model hook's own turn, such as a summary, may go one deeper than a sub-agent.
     budget.check_depth(extra=parent is not None and not is_in_tool)
     state = TurnState(
@@ -79,4 +88,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         outbox=outbox,
         transcript=transcript,
     )
-    return Driver(team, state, was_asking=progress.is_asking)
+    driver = Driver(team, state, was_asking=progress.is_asking)
+    if escort is not None:
+        escort.start(lifecycle)
+    return driver

@@ -57,8 +57,8 @@ class Execution:
             self._pausing = trio.CancelScope()
 
     async def run(self) -> None:
-        try:
-            with ParentLink(self._state, self._call.id, self.delegation):
+        with ParentLink(self._state, self._call.id, self.delegation) as link:
+            try:
                 if not self._step.plan.tool_hooks:
                     self.result = await self._run_tool(self._call)
                     if self._finals:
@@ -68,8 +68,10 @@ class Execution:
                 else:
                     with self._pausing:
                         await self._run_hooks()
-        finally:
-            forbid_events(self._context)
+            finally:
+                forbid_events(self._context)
+                if link.escorts:
+                    await link.reap()
 
     async def _run_hooks(self) -> None:
         call = self._call

@@ -40,6 +40,7 @@ class Lifecycle:
     Attributes:
         scope: Holds all the turn's work, and never the caller's block.
         reason: The first that was given for leaving `RUNNING`.
+        is_orphaned: It was stopped for a call on another thread, so its block has to raise.
         work_ended: The loop is over, so only the store's last write can change the outcome.
     """
 
@@ -54,7 +55,7 @@ class Lifecycle:
         self.scope = trio.CancelScope()
         self.reason: str | None = None
         self.error: Exception | None = None
-        self.work_ended = False
+        self.work_ended = self.is_orphaned = False
         self._turn_id = turn_id
         self._outbox = outbox
         self._ancestors = ancestors
@@ -76,6 +77,9 @@ class Lifecycle:
 
     def hand_over(self) -> None:
         self._apply("hand_over", "handover")
+
+    def orphan(self, reason: str) -> None:
+        self.is_orphaned = self._apply("stop", reason)
 
     def fail(self, error: Exception) -> None:
         if self._apply("fail", "failed"):

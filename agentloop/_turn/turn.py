@@ -10,6 +10,7 @@ import trio
 from trio.lowlevel import in_trio_task
 
 from .._hosts.blocks import opens_block
+from .._hosts.context import CallEndedError
 from .._hosts.crossings import either_loop, take_from_trio
 from .._hosts.errands import ask_trio
 from .._values.errors import AgentloopError
@@ -163,6 +164,13 @@ async def open_turn(prepare: Callable[[], Awaitable[Driver]]) -> AsyncIterator[T
         if (error := driver.error) is not None:
             await trio.lowlevel.checkpoint_if_cancelled()  # the host's cancellation wins
             raise error
+        if driver.lifecycle.is_orphaned:  # or its tool would take half an answer for a whole one
+            await trio.lowlevel.checkpoint_if_cancelled()
+            raise CallEndedError(
+                "The turn was stopped, since the call that opened it was stopped or has ended.",
+                code="call_ended",
+                next_action="For a turn that outlives its call, use scheduler.start_turn.",
+            )
     except BaseException as winner:
         if driver.error is not None and winner is not driver.error:
             logger.error("Turn %s failed, but its block did too", driver.id, exc_info=driver.error)

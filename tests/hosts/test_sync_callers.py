@@ -1,9 +1,13 @@
 """Code with no event loop can run and stream turns."""
 
 import asyncio
+import atexit
 import contextvars
+import gc
+import itertools
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -232,3 +236,92 @@ def fork_workers():
 def test_after_a_fork():
     """A worker that is forked during a call, or by a tool, makes calls of its own."""
     in_fresh_process(fork_workers)
+
+
+def suspended_stream(cleaned):
+    """A generator that is inside `open_turn_sync`, with a tool at work."""
+
+    async def hang(ctx: ToolContext) -> None:
+        try:
+            await ctx.emit("started")
+            await asyncio.sleep(30)
+        finally:
+            await asyncio.sleep(0.01)
+            cleaned()
+
+    def stream():
+        with calling(hang).open_turn_sync("go") as turn:
+            yield from (event for event in turn if isinstance(event, CustomEvent))
+
+    next(body := stream())
+    return body
+
+
+def drop_streams():
+    gc.disable()
+    before, lock, kept = threads(), threading.Lock(), []
+
+    def drop(*_) -> str:
+        with lock:  # which the turn's clean-up needs
+            kept.clear()
+            gc.collect()
+        return "dropped"
+
+    async def drop_on_a_loop() -> str:
+        return drop()
+
+    def clean_up():
+        with lock:
+            cleaned.set()
+
+    agents = [
+        Agent(ScriptedModel(lambda _: "Hello."), instructions=drop),
+        calling(drop_on_a_loop),
+        calling(tool(lambda: drop(), name="drop")),
+    ]
+    for agent, in_cycle in [(None, True), *itertools.product(agents, [True, False])]:
+        cleaned = threading.Event()
+        kept.append(holder := [suspended_stream(clean_up)])
+        holder.append(holder if in_cycle else None)
+        del holder
+        drop() if agent is None else agent.run_sync("go")
+        assert cleaned.wait(10)
+        assert Agent(ScriptedModel("Again.")).run_sync("go").text == "Again."
+    for thread in threads() - before:
+        thread.join(10)
+    assert threads() <= before
+
+
+def test_a_dropped_stream_is_reaped():
+    """Wherever its generator dies, other calls go on, its tool cleans up and no thread stays."""
+    in_fresh_process(drop_streams)
+
+
+def test_a_closed_stream_is_reaped_at_once():
+    """`close()`, as a web server calls it, returns only after the clean-up."""
+    cleaned = threading.Event()
+    suspended_stream(cleaned.set).close()
+    assert cleaned.is_set()
+
+
+def exit_with_a_stream():
+    cleaned = threading.Event()
+    sys.kept = suspended_stream(cleaned.set)
+    atexit._run_exitfuncs()
+    assert cleaned.is_set()
+
+
+def test_a_stream_that_is_open_at_exit():
+    """Its tool cleans up, and the process ends."""
+    in_fresh_process(exit_with_a_stream)
+
+
+def test_a_loop_that_cannot_start(monkeypatch):
+    """The caller gets the error, and a later call works."""
+    agent = Agent(ScriptedModel("Hello."))
+    with monkeypatch.context() as patch:
+        patch.setattr(trio, "run", lambda _: {}["no selector"])
+        for call in (agent.run_sync, lambda _: wait_for_the_end(agent)):
+            with pytest.raises(KeyError, match="no selector"):
+                call("go")
+    assert agent.run_sync("go").text == "Hello."

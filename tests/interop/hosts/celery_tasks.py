@@ -19,7 +19,9 @@ app.conf.broker_transport_options = {
     "control_folder": f"{FOLDER}/control",
     "polling_interval": 0.05,
 }
-service.agent.run_sync("nap")  # so that workers are forked from a process that has run a turn
+if "HOST_IS_PATCHED" not in os.environ:
+    service.agent.run_sync("nap")  # so that workers are forked from a process that has run a turn
+app.task(name="refusals")(service.refusals)
 
 
 @app.task(name="ask")

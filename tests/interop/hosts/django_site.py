@@ -40,11 +40,15 @@ def stop(request):
     return JsonResponse({})
 
 
+def refusals(request):
+    return JsonResponse(service.refusals(), safe=False)
+
+
 def state(request):
     return JsonResponse({"cleaned": service.cleaned, "left": service.left_behind()})
 
 
-urlpatterns = [path(view.__name__, view) for view in (ask, chatter, stop, state)]
+urlpatterns = [path(view.__name__, view) for view in (ask, chatter, stop, refusals, state)]
 urlpatterns.append(path("stream/<prompt>", stream))
 settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["127.0.0.1"], SECRET_KEY="test")
 application = get_wsgi_application()

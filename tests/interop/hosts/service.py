@@ -12,7 +12,14 @@ from types import SimpleNamespace
 import httpx
 import trio
 
-from agentloop import Agent, CustomEvent, ToolContext, ToolResultMessage, open_scheduler
+from agentloop import (
+    Agent,
+    ConfigError,
+    CustomEvent,
+    ToolContext,
+    ToolResultMessage,
+    open_scheduler,
+)
 from agentloop.asgi import create_app
 from agentloop.mcp import open_mcp
 from agentloop.store import open_store
@@ -106,6 +113,17 @@ async def use_everything(service, name):
 
     async with httpx.AsyncClient(transport=httpx.ASGITransport(service.app)) as client:
         assert await post_run(client, "http://localhost/", name, "ping") == ["pong"]
+
+
+def refusals():
+    """What each kind of sync call says when it cannot run."""
+    said = []
+    for call in (agent.run_sync, lambda prompt: agent.open_turn_sync(prompt).__enter__()):
+        try:
+            call("nap")
+        except ConfigError as error:
+            said.append(str(error))
+    return said
 
 
 def left_behind():

@@ -43,3 +43,25 @@ def test_celery(pool, start):
     worker.terminate()
     assert worker.wait(60) == 0
     assert "Traceback" not in worker.log.read_text()
+
+
+@pytest.mark.parametrize("loading", [[], ["--preload"]], ids=["after_patching", "before_patching"])
+def test_gunicorn_with_gevent(loading, serve):
+    """Each sync call says at once what to do, and the worker goes on serving."""
+    server = ("gunicorn", "django_site", "--bind=fd://{fd}", "--no-control-socket")
+    _, client = serve("-m", *server, "--worker-class=gevent", *loading)
+    for _ in range(2):
+        assert ["--worker-class gthread" in each for each in client.get("/refusals").json()] == [
+            True,
+            True,
+        ]
+
+
+def test_celery_with_gevent(start, monkeypatch):
+    """The same goes for a task."""
+    monkeypatch.setenv("HOST_IS_PATCHED", "1")
+    options = ("--concurrency=2", "--without-mingle", "--without-gossip", "--without-heartbeat")
+    start("-m", "celery", "-A", "celery_tasks", "worker", "--pool=gevent", *options)
+    client = [sys.executable, "celery_tasks.py", "refusals", "refusals"]
+    answers = json.loads(subprocess.check_output(client))
+    assert ["--pool threads" in each for answer in answers for each in answer] == [True] * 4
