@@ -124,14 +124,14 @@ async def test_a_child_takes_no_slot(autojump_clock):
     assert tool_results(await handle.wait())[0].text == "completed"
 
 
-async def test_a_turn_in_a_threads_own_trio_run_is_no_child():
+async def test_a_turn_in_a_threads_own_trio_run_is_a_child():
     """It shares nothing with ours."""
 
     def detached():
         return trio.run(Agent(ScriptedModel("hi")).run, "go").output
 
     result = await agent_calling(detached).run("go")
-    assert (tool_results(result)[0].text, result.usage.requests) == ("hi", 2)
+    assert (tool_results(result)[0].text, result.usage.requests) == ("hi", 3)
 
 
 async def test_a_child_that_pauses_pauses_its_parent():
