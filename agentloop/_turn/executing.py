@@ -6,6 +6,7 @@ import attrs
 import trio
 
 from .._hosts.crossings import loop_needed_by
+from .._hosts.cut_off import CutOffError
 from .._tools.context import ToolContext, forbid_events
 from .._tools.final import FinalResult
 from .._tools.invoking import invoke
@@ -112,7 +113,8 @@ class Execution:
                 read_arguments(tool, _arguments_of(own))
             value = await invoke(tool, bind(tool, self._context, _arguments_of(call)))
             child, reader = self.delegation, self._step.plan.output
-            if child and not (tool.final and reader) and (tagger := child.subagent().root.output):
+            tagger = subagent_of(tool)().root.output if child else None
+            if tagger and not (tool.final and reader):
                 value = tagger.with_tags(value)  # as it will be read only as text
             if not tool.final or (child and child.pending):
                 return ToolResultMessage(own.id, own.name, to_content(value, state.limits))
@@ -123,7 +125,8 @@ class Execution:
             error = without_cancelled(raised)
             if not isinstance(error, Exception):
                 raise
-            if state.lifecycle.is_stopping and (tool is None or tool.interruptible):
+            is_stopped = state.lifecycle.is_stopping and (tool is None or tool.interruptible)
+            if is_stopped or isinstance(error, CutOffError):
                 logger.error(
                     "Tool %r raised while being stopped, in turn %r",
                     own.name,
