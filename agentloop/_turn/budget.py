@@ -101,8 +101,6 @@ class Budget:
         """What an attempt used: as reported, with an estimate for what was not."""
         if reply.is_usage_given or not (ending is None or _has_worked(reply, ending)):
             return reply.usage
-        if ending is None and reply.usage.cost is not None:
-            return reply.usage
         is_behind = reply.has_outrun_usage and ending is not None
         if is_behind or (reply.progress and not reply.usage.output_tokens):
             reply.estimate_output()

@@ -133,6 +133,16 @@ async def test_limits_count_estimates(limits):
     assert (usage.requests, usage.input_tokens // 1000, usage.is_estimate) == (3, 6, True)
 
 
+async def test_a_model_s_own_cost_stands_beside_estimated_tokens():
+    class Billed(Silent):
+        async def respond(self, request, reply):
+            reply.add_text(TEXT)
+            reply.usage = Usage(cost=0.25)
+
+    usage = (await Agent(Billed()).run(PROMPT)).usage
+    assert (usage.cost, *counts(usage)) == (0.25, 1004, 200, True)
+
+
 async def test_retries_end_when_cut_replies_have_spent_the_budget(autojump_clock):
     class Cut(Silent):
         retry = Retry(attempts=9)
