@@ -125,7 +125,7 @@ async def test_a_child_takes_no_slot(autojump_clock):
 
 
 async def test_a_turn_in_a_threads_own_trio_run_is_a_child():
-    """It shares nothing with ours."""
+    """Its requests count toward ours."""
 
     def detached():
         return trio.run(Agent(ScriptedModel("hi")).run, "go").output
