@@ -214,3 +214,19 @@ def test_a_stop_reaches_a_tool_that_took_back_another_cancellation(run):
 
     run(main)
     assert bookings.cleaned == 2
+
+
+def test_an_uninterruptible_tool_whose_own_task_is_cut_has_not_failed(run):
+    bookings, turns = Bookings(), []
+
+    @tool(interruptible=False, timeout=20)
+    async def pay() -> None:
+        await asyncio.gather(bookings.book())
+
+    async def serve():
+        async with calling(pay).open_turn("go") as turn:
+            turns.append(turn)
+            await turn.wait()
+
+    run(lambda: bookings.leave_running(serve()))
+    assert [status for status, _ in results(turns[0].result)] == ["interrupted"]
