@@ -16,7 +16,7 @@ from .._values.errors import (
 )
 from .._values.limits import Limits
 from .._values.progress import Progress
-from .._values.usage import Usage
+from .._values.usage import Usage, as_one_request
 from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.tokens import InputEstimator
@@ -40,7 +40,8 @@ class Budget:
         self.limits = limits
         self.fail = fail
         self.usage = progress.usage
-        if progress.is_asking:  # nobody knows what the reply that a crash cut has used
+        self._has_lost_request = progress.is_asking and not progress.is_counted
+        if self._has_lost_request:
             self.usage = attrs.evolve(self.usage, is_estimate=True)
         self.steps = progress.step
         self.cut_steps = progress.cut_steps + progress.is_asking
@@ -108,6 +109,13 @@ class Budget:
             return reply.usage
         tokens = self._estimator.estimate(request)
         return attrs.evolve(reply.usage, input_tokens=tokens, is_estimate=True)
+
+    def count_lost_request(self, request: Request, model: Model) -> None:
+        """A crash left no usage for the request that it cut, which was much like this one."""
+        if self._has_lost_request:
+            self._has_lost_request, pricing = False, self.pricing_for(model)
+            usage = Usage(input_tokens=self._estimator.estimate(request), is_estimate=True)
+            self.spend(as_one_request(usage, model.name, pricing(usage) if pricing else None))
 
     @functools.cached_property
     def _estimator(self) -> InputEstimator:

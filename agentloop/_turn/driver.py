@@ -96,6 +96,7 @@ class Driver:
             progress=Progress(
                 step=budget.steps,
                 is_asking=self._loop.step.is_asking,
+                is_counted=self.lifecycle.work_ended,
                 cut_steps=budget.cut_steps,
                 calls_made=budget.calls_made,
                 invalid_outputs=budget.invalid_outputs,

@@ -150,6 +150,7 @@ class ModelCall:
         state = self._state
         if self._retries:  # the attempts before this one may have spent the rest
             state.budget.check_spending()
+        state.budget.count_lost_request(request, model)
         pricing = state.budget.pricing_for(model)
         reply = self._new_reply(model)
         usage = reply.usage

@@ -27,6 +27,7 @@ class Progress:
 
     Attributes:
         is_asking: A step has begun, and its reply is not in the history yet.
+        is_counted: That step's request is in `usage`, since it was ended by a hand-over.
         cut_steps: Steps whose reply was lost with an earlier owner. They count toward no limit.
         length: How many places its conversation has so far, the gaps of open calls included.
         has_replied: Whether the last reply among those is this turn's.
@@ -36,6 +37,7 @@ class Progress:
 
     step: int = 0
     is_asking: bool = False
+    is_counted: bool = False
     cut_steps: int = 0
     calls_made: int = 0
     invalid_outputs: int = 0

@@ -48,7 +48,7 @@ TOPICS = {
         "models _wire",
     ),
     "Ready-made hooks": ("long-histories guards", "hooks _turn.guards"),
-    "Toolkit": ("toolkit", "toolkit"),
+    "Toolkit": ("toolkit", "toolkit _values.text"),
     "Testing": (
         "testing checking-cancellation",
         "testing._model testing._script testing._server testing",

@@ -76,7 +76,7 @@ async def test_the_desk_resumes_from_every_commit(url, database):
                 assert of_type(events, TurnFinished) == [events[-1]]
                 assert len(of_type(events, HandedOff)) == (record.number == 1)
                 assert desk.CARD not in "".join(map(dump_event, events))
-                assert result.usage.cost == result.usage.requests
+                assert int(result.usage.cost) == result.usage.requests - result.usage.is_estimate
 
                 result = await approve_to_the_end(scheduler, agent, result)
                 assert (result.output, result.agent) == ({"euros": 9}, "billing")

@@ -25,6 +25,7 @@ from agentloop import (
     ToolFinished,
     ToolStarted,
     TurnFinished,
+    Usage,
     open_scheduler,
     tool,
 )
@@ -302,3 +303,19 @@ async def test_invalid_answers_are_counted_across_a_crash(url, database):
         agent = agent.replace(model=ScriptedModel("still not", '{"n": 1}'))
         result = await (await scheduler.resume_turn(agent, "t")).wait()
     assert result.error.code == "invalid_output"
+
+
+async def test_a_request_that_a_crash_cut_is_not_free(url, database):
+    """Nothing of its usage was stored, so its input is estimated."""
+    async with serving(url) as scheduler:
+        cut = Agent(ScriptedModel(["Once", Wait(math.inf)]))
+        await scheduler.start_turn(cut, "word " * 3000, turn_id="t")
+        async with scheduler.follow("t") as events:
+            await read_until(events, TextDelta)
+        left = database.crash(url)
+    async with serving(left) as scheduler:
+        agent = Agent(ScriptedModel(["Done.", Usage(input_tokens=1, output_tokens=1)]))
+        usage = (await (await scheduler.resume_turn(agent, "t")).wait()).usage
+        assert (await scheduler.store.get_turn("t")).outcome.usage.is_estimate
+    assert (usage.requests, usage.is_estimate) == (2, True)
+    assert usage.input_tokens > 3000
