@@ -10,32 +10,30 @@ from typing import Any
 import attrs
 import jsonschema
 import referencing.jsonschema
-from jsonschema.exceptions import SchemaError, ValidationError, best_match
+from jsonschema.exceptions import ValidationError, best_match
 from referencing.exceptions import Unresolvable
 
 from .._values import json
 from .._values.errors import ToolDefinitionError
+from .._wire.schemas import respell
 from .constraints import compile_pattern, is_multiple
 from .shapes import MAX_PROBLEMS, MismatchError, Path, clip, encoded, show
 
 _NOTHING_REMOTE: Any = referencing.Registry()  # jsonschema's default fetches a `$ref`
-# For a schema that names none. Older drafts write tuples and exclusive bounds in other ways.
-_DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
+_DIALECT = referencing.jsonschema.DRAFT202012
 
 
 def checker_of(schema: Mapping[str, Any], *, is_trusted: bool) -> Callable[[dict[str, Any]], None]:
     """A function that raises `MismatchError` for arguments that do not fit.
 
+    The schema is mended as it is for a provider, so its slips refuse nothing.
     An untrusted schema's patterns are never run, and a check against it has a bounded cost.
     """
     try:
-        draft = _draft_of(schema)
-        _check_parts(draft, schema, is_trusted)
-    except SchemaError as error:
-        raise _invalid(f"at {clip(error.json_path, 150)}, {clip(error.message, 200)}") from None
+        schema = _mended(json.plain_copy(schema), is_trusted)
     except RecursionError:
         raise _invalid("it is nested too deeply") from None
-    validator = _extended(draft, is_trusted)(schema, registry=_NOTHING_REMOTE)
+    validator = _extended(is_trusted)(schema, registry=_NOTHING_REMOTE)
     has_key_patterns = b'"patternProperties"' in json.dumps(schema)
 
     def check(arguments: dict[str, Any]) -> None:
@@ -62,55 +60,75 @@ def _invalid(problem: str, remedy: str = "Correct the schema.") -> ToolDefinitio
     return ToolDefinitionError(f"its JSON Schema cannot work: {problem}.", next_action=remedy)
 
 
-def _draft_of(schema: Mapping[str, Any]) -> Any:
-    named = {"$schema": str(schema.get("$schema"))}
-    errors = []
-    for default in _DRAFTS:
-        draft = jsonschema.validators.validator_for(named, default=default)
+def _mend(part: Any, is_trusted: bool, done: dict[int, Any]) -> None:
+    """Respell it and all inside it as draft 2020-12, in place."""
+    if not isinstance(part, dict) or id(part) in done:
+        return
+    done[id(part)] = part
+    part.pop("$schema", None)
+    for key in ("id", "$id"):
+        if str(part.get(key)).startswith("#"):
+            part.setdefault("$anchor", part.pop(key)[1:])
+    respell(part)
+    if part.get("nullable") is True and (kind := part.get("type")):  # OpenAPI's spelling
+        part["type"] = [*kind, "null"] if isinstance(kind, list) else [kind, "null"]
+    for name in ("dependencies", "dependentRequired"):
+        if isinstance(rules := part.pop(name, None), dict):
+            part.setdefault("allOf", []).extend(
+                {"dependentSchemas": {key: {"required": rule} if isinstance(rule, list) else rule}}
+                for key, rule in rules.items()
+            )
+    for pattern in [part.get("pattern", ""), *part.get("patternProperties", ())]:
         try:
-            draft.check_schema(schema, format_checker=None)
-        except SchemaError as error:
-            errors.append(error)
-        else:
-            return draft
-    raise errors[0]
+            compile_pattern(pattern if is_trusted else "")
+        except re.error as error:
+            problem = f"Python cannot read the pattern {show(pattern)} ({error})"
+            raise _invalid(problem, "Write it as the re module would take it.") from None
+    for each in _DIALECT.subresources_of(part):
+        _mend(each, is_trusted, done)
 
 
-def _check_parts(draft: Any, schema: Mapping[str, Any], is_trusted: bool) -> None:
-    """Find now the references and patterns that would otherwise fail in the middle of a call."""
-    dialect = referencing.jsonschema.specification_with(draft.ID_OF(draft.META_SCHEMA))
-    root = dialect.create_resource(schema)
+def _mended(schema: dict[str, Any], is_trusted: bool) -> dict[str, Any]:
+    """Mend it in place, and find the references that would fail in the middle of a call."""
+    done: dict[int, Any] = {}
     seen: set[int] = set()
-    references: list[tuple[Any, Any]] = []
+    references: list[tuple[dict[str, Any], str, Any]] = []
 
     def visit(part: Any, resolver: Any) -> None:
         if not isinstance(part, dict) or id(part) in seen:
             return
         seen.add(id(part))
-        resolver = resolver.in_subresource(dialect.create_resource(part))
-        references.extend((part[key], resolver) for key in ("$ref", "$dynamicRef") if key in part)
-        for pattern in [part.get("pattern", ""), *part.get("patternProperties", ())]:
-            try:
-                compile_pattern(pattern if is_trusted else "")
-            except re.error as error:
-                problem = f"Python cannot read the pattern {show(pattern)} ({error})"
-                raise _invalid(problem, "Write it as the re module would take it.") from None
-        for each in dialect.subresources_of(part):
+        resolver = resolver.in_subresource(_DIALECT.create_resource(part))
+        references.extend((part, key, resolver) for key in ("$ref", "$dynamicRef") if key in part)
+        for each in _DIALECT.subresources_of(part):
             visit(each, resolver)
 
+    def follow(part: dict[str, Any], key: str, resolver: Any) -> None:
+        try:
+            target = resolver.lookup(part[key])
+        except (Unresolvable, ValueError, TypeError):
+            if not part[key].startswith("#/"):
+                raise
+            target = None
+        if target is None or not isinstance(target.contents, dict | bool):
+            del part[key]
+        elif isinstance(target.contents, dict) and id(target.contents) not in seen:
+            _mend(target.contents, is_trusted, done)  # it is not in a place for schemas
+            visit(target.contents, target.resolver)
+
     try:
+        _mend(schema, is_trusted, done)
+        root = _DIALECT.create_resource(schema)
         base = root.id() or ""
         visit(schema, _NOTHING_REMOTE.with_resource(base, root).crawl().resolver(base))
-        for reference, resolver in references:  # which grows meanwhile
-            target = resolver.lookup(reference)
-            if id(target.contents) not in seen:  # not in a place for schemas, so yet unchecked
-                draft.check_schema(target.contents, format_checker=None)
-                visit(target.contents, target.resolver)
+        for reference in references:  # which grows meanwhile
+            follow(*reference)
     except (Unresolvable, ValueError, TypeError, AttributeError) as error:
         raise _invalid(
             f"a $ref leads to no part of it ({clip(str(getattr(error, 'ref', error)), 100)})",
             'Nothing is fetched: put the target in "$defs", and refer to it as "#/$defs/NAME".',
         ) from None
+    return schema
 
 
 @attrs.define
@@ -126,13 +144,14 @@ _run: ContextVar[_Run] = ContextVar("agentloop.schema_check")
 
 
 @functools.cache
-def _extended(draft: Any, is_trusted: bool) -> Any:
+def _extended(is_trusted: bool) -> Any:
+    draft = jsonschema.Draft202012Validator
     keywords = {"multipleOf": _multiple_of, "uniqueItems": _unique_items, "pattern": _pattern}
     keywords |= (_with_strict_keys if is_trusted else _without_patterns)(draft.VALIDATORS)
     cls = jsonschema.validators.extend(draft, keywords)
 
     def evolve(self: Any, **changes: Any) -> Any:
-        # Called for each subschema. The original drops our keywords where it meets a `$schema`.
+        # Called for each subschema.
         run = _run.get()
         run.steps_left -= 1
         if run.steps_left < 0 and not is_trusted:  # a few `$ref`s can ask for 2**100 steps
@@ -204,4 +223,4 @@ def _without_patterns(usual: Mapping[str, Any]) -> dict[str, Any]:
 
     names = {"pattern", "patternProperties", "additionalProperties", "unevaluatedProperties"}
     names |= {"not", "oneOf", "if", "contains"}
-    return {name: functools.partial(apply, name) for name in names & usual.keys()}
+    return {name: functools.partial(apply, name) for name in names}

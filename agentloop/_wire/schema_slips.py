@@ -8,13 +8,14 @@ _SCHEMA = (Mapping, bool)
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _KEYWORDS: dict[Any, str] = {
-    str: "description title format pattern $ref $schema $id $comment",
+    str: "description title format pattern $ref $schema $id $comment $anchor $dynamicRef",
     bool: "uniqueItems deprecated readOnly writeOnly",
     int | float: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf "
-    "minLength maxLength minItems maxItems minProperties maxProperties",
+    "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
     _LIST: " ".join(["required", "enum", "examples", *_LISTS_OF_SCHEMAS]),
-    Mapping: " ".join(_SCHEMAS_BY_NAME),
-    _SCHEMA: "items additionalProperties propertyNames contains not if then else",
+    Mapping: " ".join(["dependentRequired", *_SCHEMAS_BY_NAME]),
+    _SCHEMA: "items additionalProperties propertyNames contains not if then else "
+    "unevaluatedItems unevaluatedProperties",
 }
 _KINDS = {name: kind for kind, names in _KEYWORDS.items() for name in names.split()}
 _TYPE_NAMES = {
@@ -40,6 +41,8 @@ def mend_slips(node: dict[str, Any]) -> None:
             node[name] = [_as_schema(inner) for inner in value]
         elif name in _SCHEMAS_BY_NAME:
             node[name] = {key: _as_schema(inner) for key, inner in value.items()}
+    if node.get("multipleOf", 1) <= 0:
+        del node["multipleOf"]
     keys = list(dict.fromkeys(key for key in node.get("required", ()) if isinstance(key, str)))
     if len(keys) < len(node.get("required", ())):
         node["required"] = keys

@@ -56,7 +56,7 @@ def fit_schema(
 ) -> tuple[Mapping[str, Any], dict[str, str]]:
     """The schema to send (itself, if it will do), and the new name of each renamed key."""
     try:
-        respelled = _map_schemas(schema, _respell)
+        respelled = _map_schemas(schema, respell)
         repaired = _map_schemas(respelled, lambda node: _repair(node, respelled, rules))
         fitted = _flatten(repaired, rules.refused_at_root)
         if new_keys := _new_keys(fitted.get("properties", {}), rules.refused_in_keys):
@@ -85,7 +85,7 @@ def _map_schemas(schema: Any, change: Callable[[_Json], _Json]) -> Any:
     return change(node)
 
 
-def _respell(node: _Json) -> _Json:
+def respell(node: _Json) -> _Json:
     """Respell what older drafts allowed, and drop slips such as `"required": null`."""
     for exclusive, inclusive in _EXCLUSIVE.items():
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
@@ -93,6 +93,8 @@ def _respell(node: _Json) -> _Json:
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", {})
     mend_slips(node)
+    if "$ref" in node:
+        node["$ref"] = re.sub(r"/items(?=/\d)", "/prefixItems", node["$ref"])
     return node
 
 
@@ -162,11 +164,12 @@ def resolve_reference(reference: object, root: _Json) -> Any:
         return None
     found: Any = root
     for step in unquote(reference).split("/")[1:]:
-        if isinstance(found, list):
-            found = {str(index): inner for index, inner in enumerate(found)}
-        if not isinstance(found, dict):
+        if isinstance(found, dict):
+            found = found.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(found, list) and re.fullmatch("[0-9]{1,9}", step):
+            found = found[int(step)] if int(step) < len(found) else None
+        else:
             return None
-        found = found.get(step.replace("~1", "/").replace("~0", "~"))
     return found
 
 

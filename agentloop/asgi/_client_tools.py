@@ -15,7 +15,7 @@ from ._notes import notes_of
 if TYPE_CHECKING:
     from ..store import TurnRecord
 
-# Reading a schema holds up the event loop, for up to a third of a millisecond a value.
+# Reading a schema holds up the event loop, for some microseconds a value.
 _MAX_SCHEMA_VALUES = 5000
 
 

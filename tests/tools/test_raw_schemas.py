@@ -43,6 +43,15 @@ async def echo(**arguments):
         (holding({"$schema": DRAFT_7, **LOWER}), "a", "a\n"),
         (holding({"items": [{"type": "string"}]}), ["a", 1], [1]),
         (holding({"minimum": 0, "exclusiveMinimum": True}), 1, 0),
+        (holding({"type": "int", "required": True, "minimum": "9", "multipleOf": 0}), 1, "1"),
+        (holding({"type": "text", "$ref": "#/$defs/gone", "maximum": 1}), "a", 2),
+        (holding({"$ref": "#/required/x", "maximum": 1}, required=["v"]), 1, 2),
+        (holding({"$ref": "#/components/a"}, components={"a": {"type": "STRING"}}), "a", 1),
+        (holding({"$ref": "#/$defs/a/items/0"}, **{"$defs": {"a": {"items": ["int"]}}}), 1, "1"),
+        (holding({"$ref": "#a"}, definitions={"a": {"$id": "#a", "maximum": 1}}), 1, 2),
+        (holding({"type": "string", "nullable": True}), None, 1),
+        (holding({"dependencies": {"a": ["b"]}}), {"a": 1, "b": 1}, {"a": 1}),
+        (holding({"dependencies": {"a": {"maxProperties": 1}}}), {"a": 1}, {"a": 1, "b": 1}),
         (
             holding({"patternProperties": {"^a$": {}}, "additionalProperties": False}),
             {"a": 1},
@@ -70,11 +79,8 @@ async def test_an_invalid_call_pauses_nothing():
 @pytest.mark.parametrize(
     ("schema", "told"),
     [
-        (holding({"type": "text"}), r"properties\.v\.type"),
         (holding({"pattern": "("}), "cannot read the pattern"),
-        (holding({"$ref": "#/$defs/missing"}), "leads to no part"),
-        (holding({"$ref": "#/required/x"}, required=["v"]), "leads to no part"),
-        (holding({"$ref": "#/default"}, default={"type": 1}), "cannot work"),
+        (holding({"$ref": "#missing"}), "leads to no part"),
     ],
 )
 def test_an_invalid_schema_is_refused_at_once(schema, told):
@@ -142,7 +148,7 @@ async def test_the_web_app_checks_calls_to_a_client_s_tool(tmp_path):
         return say(tools=[{"name": "echo", "parameters": holding(schema)}])
 
     async with serving(Agent(model), tmp_path) as client:
-        for schema in {"type": "text"}, {"allOf": [{}] * 6000}:
+        for schema in {"$ref": "other.json"}, {"allOf": [{}] * 6000}:
             assert refusal(await client.post("/", json=offering(schema))) == (400, "invalid_tool")
         await post(client, offering({"maxLength": 2, **LOWER}))
         assert (await history(client))["turn"]["status"] == "paused"
