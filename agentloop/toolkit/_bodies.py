@@ -32,12 +32,11 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
 
     Raises:
         PayloadTooLargeError: Content-Length, or the decompressed body, passes `max_bytes`.
-        UnreadableBodyError: The body is not JSON, or is nested more than 128 levels deep.
+        UnreadableBodyError: The body is not JSON, has a bad byte, or is nested over 128 deep.
     """
     data = await _read("read_json", response, max_bytes)
-    charset = response.charset_encoding
-    try:  # JSON is Unicode unless its server says otherwise
-        value = json.loads(decode_text(data, charset, guess=charset not in (None, "utf-8")).text)
+    try:
+        value = json.loads(_json_text(data, response.charset_encoding))
     except ValueError as error:
         problem = str(error) if data else "it is empty"
     else:
@@ -56,6 +55,15 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
         },
         next_action="Check the URL and the status, or use read_bytes(...) for other content.",
     )
+
+
+def _json_text(data: bytes, charset: str | None) -> str:
+    """JSON is Unicode unless its server says otherwise. No guess, which could change a value."""
+    # Seven-bit bytes are no sign of UTF-8: they may be ISO-2022 or UTF-16.
+    for encoding in (charset, None) if data.isascii() else (None, charset):
+        if (read := decode_text(data, encoding, guess=False)).encoding:
+            return read.text
+    raise ValueError("its bytes are neither Unicode nor in a charset that it declares")
 
 
 async def _read(function: str, response: httpx.Response, max_bytes: int) -> bytes:

@@ -73,12 +73,12 @@ async def test_encodings_exactly_at_the_cap(encoding):
     assert await fetch(answer, read_json, max_bytes=len(body)) == {"a": "é"}
 
 
-@pytest.mark.parametrize("label", [b"", b"; charset=utf-8"])
+@pytest.mark.parametrize("label", [b"", b"; charset=UTF8", b"; charset=euc-jp", b"; charset=x"])
 @pytest.mark.parametrize("word", ["café", "Ёж сыт"])
-async def test_a_bad_byte_spoils_only_itself(label, word, caplog):
-    """The rest is still read as UTF-8, and nothing is logged."""
+async def test_a_bad_byte_is_refused(label, word, caplog):
+    """It is not replaced, no other charset is guessed, and nothing is logged."""
     answer = reply(b'"%b\xff"' % word.encode(), b"content-type: application/json%b\r\n" % label)
-    assert (await fetch(answer, read_json), caplog.text) == (f"{word}\ufffd", "")
+    assert ((await fetch(answer, read_json)).code, caplog.text) == ("invalid_json", "")
 
 
 @pytest.mark.parametrize("body", [b"", b"<html>", b"[" * 10**6, b"[" * 129 + b"]" * 129], ids=len)
