@@ -29,7 +29,9 @@ def to_parts(result: types.CallToolResult) -> list[Content]:
     if structured is not None and not _is_repeated(structured, _texts(parts)):
         parts.append(TextPart(json.dumps(structured).decode()))
     if result.is_error:
-        raise ToolError("\n".join(_texts(parts)) or "The tool failed, and did not say why.")
+        raise ToolError(
+            "\n".join(map(_in_an_error, parts)) or "The tool failed, and did not say why."
+        )
     return parts
 
 
@@ -53,6 +55,12 @@ def prompt_messages(result: types.GetPromptResult) -> list[Message]:
             said = [each if isinstance(each, TextPart) else _NOT_IN_A_REPLY for each in parts]
             messages.append(AssistantMessage(said))
     return messages
+
+
+def _in_an_error(part: Content) -> str:
+    if isinstance(part, TextPart):
+        return part.text
+    return f"[An attachment ({part.media_type}) is left out: an error can hold only text.]"
 
 
 def _texts(parts: list[Content]) -> list[str]:

@@ -41,6 +41,7 @@ async def check_content(tools):
     assert structured.text == '{"n":1}'
     failed = await call(tools, "mixed", error=True)
     assert (failed.status, failed.content[0].text[:2]) == ("error", "hi")
+    assert "(image/png) is left out" in failed.text and "inside" in failed.text
 
 
 async def check_cap(tools):
