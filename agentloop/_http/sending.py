@@ -26,6 +26,7 @@ async def post(
     *,
     via: Connections | httpx.AsyncClient,
     connect_timeout: float,
+    on_resend: Callable[[], None] = lambda: None,
 ) -> httpx.Response:
     """Give the response with its body unread, following no redirect. Read it with `Body`.
 
@@ -40,7 +41,7 @@ async def post(
     framing = {"host": url.netloc.decode(), "content-length": str(len(body))}
     try:
         request = httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
-        return await _send(via, route_of(via, url), request, connect_timeout)
+        return await _send(via, route_of(via, url), request, connect_timeout, on_resend)
     finally:
         # httpx holds the request for as long as the response streams.
         upload.data = b""
@@ -55,7 +56,11 @@ def route_of(connections: Connections, url: httpx.URL) -> Route:
 
 
 async def _send(
-    connections: Connections, route: Route, request: httpx.Request, connect_timeout: float
+    connections: Connections,
+    route: Route,
+    request: httpx.Request,
+    connect_timeout: float,
+    on_resend: Callable[[], None],
 ) -> httpx.Response:
     kept = connections.take(route)
     if isinstance(kept, DirectTransport) and is_httpx_patched():
@@ -77,6 +82,7 @@ async def _send(
                 raise
             # Only once, on a new connection: the request itself may be what the server drops.
             kept = None
+            on_resend()  # nothing tells us whether the server read it
         else:
             assert isinstance(response.stream, httpx.AsyncByteStream)
             response.stream = _ReturningStream(response.stream, connections, route, transport)

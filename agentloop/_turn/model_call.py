@@ -30,6 +30,7 @@ from .state import TurnState
 from .step import Step
 
 _ASKED_AGAIN = ErrorInfo(code="asked_again", message="A hook set the reply aside.")
+_RESENT = ErrorInfo(code="model_network", message="A kept connection closed with no answer.")
 
 
 class ModelCall:
@@ -172,7 +173,7 @@ class ModelCall:
         finally:
             if (cost := usage.cost) is None and pricing is not None:
                 cost = pricing(usage)
-            spent = as_one_request(usage, model.name, cost)
+            spent = as_one_request(usage, model.name, cost, resends=reply.resends)
             self.usage = self.usage + spent if self.usage.requests else spent
             state.budget.spend(spent)
         await reply.send_unsent()
@@ -224,6 +225,7 @@ class ModelCall:
             taken_ids=state.transcript.call_ids,
             connections=self._connections,
             history_cache=self._cache,
+            resend_event=self._next_retry,
         )
         self._shown = reply, model.name
         return reply
@@ -232,9 +234,12 @@ class ModelCall:
         self._corrected = with_correction(self._request, error) or self._corrected
         await self._discard_shown_reply(delay, describe_error(error))
 
-    async def _discard_shown_reply(self, delay: float, error: ErrorInfo) -> None:
+    def _next_retry(self, delay: float = 0, error: ErrorInfo = _RESENT) -> Retrying:
         self._retries += 1
-        event = Retrying(attempt=self._retries, delay=delay, error=error)
+        return Retrying(attempt=self._retries, delay=delay, error=error)
+
+    async def _discard_shown_reply(self, delay: float, error: ErrorInfo) -> None:
+        event = self._next_retry(delay, error)
         while not self._sink.offer(event):
             await self._sink.wait_for_room()
         self._shown = None

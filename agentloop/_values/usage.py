@@ -58,8 +58,8 @@ def _total_cost(first: Usage, second: Usage) -> float | None:
     return None if other.requests or other.total_tokens else priced.cost
 
 
-def as_one_request(usage: Usage, model: str, cost: float | None) -> Usage:
-    """`usage`, counted as one request to `model`."""
+def as_one_request(usage: Usage, model: str, cost: float | None, *, resends: int = 0) -> Usage:
+    """`usage`, counted as one request to `model`, and one more for each time it was resent."""
 
     def counted(by_model: dict[str, Usage]) -> Usage:
         return Usage(
@@ -68,7 +68,7 @@ def as_one_request(usage: Usage, model: str, cost: float | None) -> Usage:
             cache_read_tokens=usage.cache_read_tokens,
             cache_write_tokens=usage.cache_write_tokens,
             reasoning_tokens=usage.reasoning_tokens,
-            requests=1,
+            requests=1 + resends,
             cost=cost,
             is_estimate=usage.is_estimate,
             by_model=by_model,

@@ -139,6 +139,7 @@ class Exchange:
                 self._body,
                 via=self._via,
                 connect_timeout=self._connect_timeout,
+                on_resend=self._reply.note_resend,
             )
         except _NOT_WORKED_ON:
             self._reply.is_sent = False

@@ -1,6 +1,6 @@
 """The `Reply` that a turn hands to its model: a buffer whose deltas go to the consumer."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Protocol
 
 import trio
@@ -29,9 +29,11 @@ class StreamedReply(ReplyBuffer):
     Attributes:
         connections, history_cache: What the turn keeps for its model from step to step.
         credentials: If someone sets it, a shipped model adds those that it sends.
+        resends: How often the request went again because a kept connection closed.
     """
 
     credentials: set[str] | None = None
+    resends = 0
 
     def __init__(
         self,
@@ -41,12 +43,21 @@ class StreamedReply(ReplyBuffer):
         taken_ids: Container[str] = (),
         connections: Connections | None = None,
         history_cache: HistoryCache | None = None,
+        resend_event: Callable[[], Event] | None = None,
     ) -> None:
         super().__init__(max_bytes=max_bytes, taken_ids=taken_ids)
         self.connections = connections
         self.history_cache = history_cache
         self._sink = sink
         self._next = 0  # in `unsent`, which is emptied only once all of it has been sent
+        self._resend_event = resend_event
+
+    def note_resend(self) -> None:
+        self.resends += 1
+        # The event means "discard the deltas", so not after those of a model that wraps ours.
+        if self._resend_event is not None and not self.size:
+            self.unsent.append(self._resend_event())
+            self.flush_nowait()
 
     @either_loop
     async def flush(self) -> None:

@@ -146,6 +146,7 @@ class Cassette:
             connections=reply.connections,
             history_cache=reply.history_cache,
         )
+        own.note_resend = reply.note_resend  # type: ignore[method-assign]
         own.credentials = sent = self._tape.credentials
 
         def finish(message: AssistantMessage | None, error: BaseException | None = None) -> None:

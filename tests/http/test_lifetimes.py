@@ -8,9 +8,10 @@ import pytest
 import trio
 import trio.testing
 
-from agentloop import Agent, ModelError, open_scheduler
+from agentloop import Agent, ModelError, Retrying, open_scheduler
 from agentloop._http.sockets import Socket
 from agentloop.models import OpenAIChat, Retry
+from agentloop.testing import Cassette
 from tests.http.peers import CHUNKED, GOOD, OK, linked, on_httpcore, says
 
 
@@ -66,6 +67,22 @@ async def test_dropped_request_spares_the_other_idle_connections(either_transpor
             assert (await turn.wait()).status == "completed"
         assert (await (await scheduler.start_turn(agent, "Hi")).wait()).status == "failed"
         assert (len(link.answers), len(link.peers)) == (2, 4)
+
+
+@pytest.mark.parametrize("is_taped", [False, True])
+async def test_a_resend_is_shown_and_counted(either_transport, is_taped, tmp_path):
+    """The server may have read the request, so it is no secret even with one attempt."""
+    reply = b'{"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}'
+    good = says(OK + b"Content-Length: %d\r\n\r\n%s" % (len(reply), reply))
+    async with linked(good, says(then="close"), good) as link, open_scheduler() as scheduler:
+        model = OpenAIChat("m", base_url=str(link.url), retry=Retry(attempts=1))
+        agent = Agent(Cassette(tmp_path / "tape.json", model) if is_taped else model)
+        for resends in (0, 1):
+            async with scheduler.open_turn(agent, "Hi") as turn:
+                seen = [(x.attempt, x.error.code) async for x in turn if isinstance(x, Retrying)]
+            result = turn.result
+            assert seen == [(1, "model_network")] * resends
+            assert (result.text, result.usage.requests) == ("Hi", 1 + resends)
 
 
 async def test_mocked_network_error_is_not_taken_for_a_stale_connection(monkeypatch):
