@@ -98,7 +98,9 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
 
 def is_same(one: Any, other: Any) -> bool:
     """Equal, and of the same classes throughout."""
-    are_alike = type(one) is type(other) or {type(one), type(other)} == {int, float}
+    # To pydantic, `Page[int]` is another class than the `Page` that a tool is apt to build.
+    origin = getattr(type(other), "__pydantic_generic_metadata__", {}).get("origin")
+    are_alike = type(one) in (type(other), origin) or {type(one), type(other)} == {int, float}
     if not are_alike and not (isinstance(one, dict) and isinstance(other, dict)):
         return False
     ours, theirs = _parts(one), _parts(other)

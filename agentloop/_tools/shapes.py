@@ -114,8 +114,9 @@ def _require(kind: type, expects: str, value: Any, coerce: bool) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    # JSON Schema counts 3.0 as an integer.
-    return int(value) if type(value) is float and value.is_integer() else value
+    # JSON Schema counts 3.0 as an integer. A larger float may have lost digits.
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 def scalar(kind: type, schema: Schema, expects: str) -> Shape:

@@ -17,19 +17,26 @@ if TYPE_CHECKING:
 
 # Reading a schema holds up the event loop, for some microseconds a value.
 _MAX_SCHEMA_VALUES = 5000
+# In these, mending makes a schema even of a bare "int".
+_HOLDERS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+_HOLDERS |= {"dependencies", "dependentRequired", "allOf", "anyOf", "oneOf", "items", "prefixItems"}
 
 
 def tools_of(record: "TurnRecord") -> list[ClientTool]:
     return msgspec.convert(notes_of(record)["tools"], list[ClientTool])
 
 
-def _count_values(values: list[Any]) -> float:
+def _count_values(schemas: list[Any]) -> float:
     count = 0.0
-    while values:
-        value = values.pop()
-        count += 1 if isinstance(value, dict | list | bool) else 0.02  # text is quick to read
-        if isinstance(value, dict | list):
-            values += value.values() if isinstance(value, dict) else value
+    values = [(each, False, False) for each in schemas]
+    while values and count <= _MAX_SCHEMA_VALUES:
+        value, is_schema, holds = values.pop()
+        # Other text is quick to read.
+        count += 1 if is_schema or isinstance(value, dict | list | bool) else 0.02
+        if isinstance(value, dict):
+            values += [(each, holds, key in _HOLDERS) for key, each in value.items()]
+        elif isinstance(value, list):
+            values += [(each, holds, False) for each in value]
     return count
 
 

@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Generic, Literal, TypeVar
 
 import attrs
 import pytest
@@ -235,3 +235,22 @@ async def test_a_stop_during_a_hook_withholds_the_result(final):
         result = await turn.wait()
     assert result.messages[-1].status == "interrupted"
     assert "4111-1111" not in dump_messages(result.messages)
+
+
+T = TypeVar("T")
+
+
+class Page(BaseModel, Generic[T]):
+    rows: list[T]
+
+
+async def test_a_generic_model_may_be_built_without_its_parameter():
+    """As pydantic allows, and its fields must still fit."""
+    page = Page(rows=[Declined("No.")])
+    for result in (
+        await giving(Page[Declined], page).run("Go."),
+        await across_a_pause(Page[Declined], page),
+    ):
+        assert result.output.rows == [Declined("No.")]
+    with pytest.raises(OutputError):
+        await giving(Page[Granted], page).run("Go.")

@@ -216,3 +216,10 @@ def test_a_discriminator_may_have_members_that_pydantic_cannot_read():
 
     made = taking(Annotated[Card | Cash, Field(discriminator="method")])
     assert call(made, value={"method": "cash"}) == Cash("cash")
+
+
+@pytest.mark.parametrize("value", [1e30, 9007199254740993.0, -(2.0**53)])
+def test_a_float_that_may_have_lost_digits_is_no_integer(value):
+    """It would reach the tool as a number that the model never wrote."""
+    assert "expected an integer" in complaint(taking(int), value=value)
+    assert call(taking(int), value=1e15) == 10**15

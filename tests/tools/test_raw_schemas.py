@@ -148,7 +148,7 @@ async def test_the_web_app_checks_calls_to_a_client_s_tool(tmp_path):
         return say(tools=[{"name": "echo", "parameters": holding(schema)}])
 
     async with serving(Agent(model), tmp_path) as client:
-        for schema in {"$ref": "other.json"}, {"allOf": [{}] * 6000}:
+        for schema in {"$ref": "other.json"}, {"allOf": [{}] * 6000}, {"allOf": ["int"] * 6000}:
             assert refusal(await client.post("/", json=offering(schema))) == (400, "invalid_tool")
         await post(client, offering({"maxLength": 2, **LOWER}))
         assert (await history(client))["turn"]["status"] == "paused"
