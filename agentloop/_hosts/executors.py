@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 from .context import loop_keeper
@@ -14,10 +14,11 @@ def pass_variables_to_threads(loop: asyncio.AbstractEventLoop) -> Callable[[], N
     own, plain = getattr(loop, "__dict__", {}), loop.run_in_executor
     before = own.get("run_in_executor")
 
-    def run_in_executor(executor: Executor | None, func: Any, *args: Any) -> Any:
-        # A subclass, like any other executor, may pickle its work.
-        is_thread = executor is None or type(executor) is ThreadPoolExecutor
-        if is_thread and loop_keeper.get() is not None:
+    def run_in_executor(executor: futures.Executor | None, func: Any, *args: Any) -> Any:
+        # Any other executor may pickle its work, as 3.14's pool of interpreters does.
+        pickles = getattr(futures, "InterpreterPoolExecutor", ())
+        is_thread = isinstance(executor, futures.ThreadPoolExecutor | None)
+        if is_thread and not isinstance(executor, pickles) and loop_keeper.get() is not None:
             return plain(executor, contextvars.copy_context().run, func, *args)
         return plain(executor, func, *args)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from .._hosts.context import CallEndedError, call_bounds
+from .._hosts.context import UNBOUNDED, CallEndedError, call_bounds
 from .._hosts.crossings import on_its_loop, resolve
 from .._hosts.threads import in_own_thread
 from .._values.errors import ToolError
@@ -33,6 +33,9 @@ async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
         except CallEndedError:
             await trio.lowlevel.checkpoint_if_cancelled()
             raise
+        finally:
+            if scope is not None:  # a hook may go on to open turns of its own
+                call_bounds.set(UNBOUNDED)
     raise ToolError(
         f"The call timed out after {tool.timeout:g} s and may have had effects. "
         "Ask for less at a time, or go on without it."

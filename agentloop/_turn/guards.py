@@ -1,5 +1,6 @@
 """Guards: checks on prompts and replies, and holding a reply back until they have passed."""
 
+import functools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
@@ -54,11 +55,11 @@ def reply_checks(state: TurnState) -> list[tuple[Callable[..., Any], TurnState]]
             break
         turns.append(parent)
     # As with other hooks, the first is outermost, and so has the last word on a reply.
-    checks: dict[Guard, TurnState] = {}
+    checks: dict[tuple[Guard, int], TurnState] = {}
     for turn in reversed(turns):
         for guard in turn.active.guards:
-            checks.setdefault(guard, turn)
-    return [(guard.reply, turn) for guard, turn in reversed(checks.items()) if guard.reply]
+            checks.setdefault((guard, id(turn.deps)), turn)  # other deps may give another verdict
+    return [(guard.reply, turn) for (guard, _), turn in reversed(checks.items()) if guard.reply]
 
 
 class Gate:
@@ -148,10 +149,12 @@ class Gate:
 
     async def check_reply(self, message: AssistantMessage) -> AssistantMessage:
         for check, owner in self._reply_checks:
-            context = ModelContext[Any](owner, self._context.model)  # with the deps that it expects
-            verdict = await _call(
-                check, self._context if owner is self._state else context, message
-            )
+            if owner is self._state:
+                verdict = await _call(check, self._context, message)
+            else:  # with the deps, and on the loop, that it expects
+                context = ModelContext[Any](owner, self._context.model)
+                call = functools.partial(_call, check, context, message)
+                verdict = await owner.borrowed.home.run(call)
             if not isinstance(verdict, AssistantMessage | None):
                 raise _bad_verdict("reply", "None or an AssistantMessage")
             message = verdict or message

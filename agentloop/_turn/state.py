@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from .._hosts.home import Home
 from .._http.pool import Pool
 from .._values.events import TurnFinished
 from .._values.limits import Limits
@@ -36,11 +37,13 @@ class Borrowed:
 
     Attributes:
         pool: Where connections come from and go back to, if a scheduler keeps any.
+        home: The loop that the caller's callbacks and deps belong to.
     """
 
     def __init__(self, deps: Any, pool: Pool | None) -> None:
         self.get_deps: Callable[[], Any] = lambda: deps
         self.pool = pool
+        self.home = Home()
         self.journal: Journal | None = None
 
     def note_change(self) -> None:

@@ -2,12 +2,15 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sniffio
 import trio
 
 from agentloop import (
     Agent,
+    AssistantMessage,
     ConfigError,
     CustomEvent,
     LimitExceededError,
@@ -19,6 +22,7 @@ from agentloop import (
     Usage,
     tool,
 )
+from agentloop.hooks import Guard
 from agentloop.testing import ScriptedModel
 from tests.hosts.support import calling, results, threads
 from tests.support import statuses
@@ -220,3 +224,93 @@ def test_the_hosts_loop_is_left_as_it_was():
     before = threads()
     asyncio.run(main())
     assert threads() <= before
+
+
+def this_loop():
+    is_trio = sniffio.current_async_library() == "trio"
+    return trio.lowlevel.current_trio_token() if is_trio else asyncio.get_running_loop()
+
+
+def redacted_on_one_loop(host, consult):
+    loops, events = [], []
+
+    async def redact(ctx, message):
+        loops.append(this_loop())
+        return AssistantMessage("clean") if "secret" in message.text else None
+
+    agent = calling(consult, hooks=[Guard(reply=redact)])
+    assert results(host(agent, lambda _, event: events.append(event))) == [("ok", "clean")]
+    assert "secret" not in repr(events)
+    assert loops == [loops[0]] * 3
+
+
+@each_way
+def test_the_parents_guard_stays_on_its_own_loop(host, consulting):
+    """Its clients and locks belong to that loop, whichever the child is on."""
+    redacted_on_one_loop(host, consulting(Agent(ScriptedModel("secret"))))
+
+
+@pytest.mark.parametrize("runs_on", ["asyncio", "trio"])
+def test_the_parents_guard_ignores_the_tools_loop(host, runs_on):
+    async def consult() -> str:
+        return (await Agent(ScriptedModel("secret")).run("go")).text
+
+    redacted_on_one_loop(host, tool(consult, runs_on=runs_on))
+
+
+def test_a_stop_reaps_the_guard_of_a_childs_reply(opener):
+    turns, cleaned = [], []
+
+    async def check(ctx, message):
+        if message.text == "secret":
+            try:
+                turns[0].stop()
+                await trio.sleep_forever()
+            finally:
+                cleaned.append(True)
+
+    async def main():
+        consult = in_sync_tool(lambda: opener(Agent(ScriptedModel("secret"))))
+        async with calling(consult, hooks=[Guard(reply=check)]).open_turn("go") as turn:
+            turns.append(turn)
+            return await turn.wait()
+
+    assert statuses(trio.run(main)) == ["interrupted"] and cleaned
+
+
+def test_a_shared_guard_sees_the_childs_own_deps():
+    async def redact(ctx, message):
+        return AssistantMessage("clean") if ctx.deps in message.text else None
+
+    hooks = [Guard(reply=redact)]
+    child = Agent(ScriptedModel("inner key"), hooks=hooks)
+    consult = in_sync_tool(lambda: child.run_sync("go", deps="inner key"))
+    result = calling(consult, hooks=hooks).run_sync("go", deps="outer key")
+    assert results(result) == [("ok", "clean")]
+
+
+def test_a_tools_timeout_does_not_bind_its_hooks_later_turn():
+    async def slow() -> None:
+        await asyncio.Event().wait()
+
+    class FallBack:
+        async def around_tool(self, ctx, call, call_next):
+            result = await call_next(call)
+            other = await asyncio.to_thread(Agent(ScriptedModel("Yes.")).run_sync, "go")
+            assert other.text == "Yes."
+            return result
+
+    agent = calling(tool(slow, timeout=0.01), hooks=[FallBack()])
+    assert agent.run_sync("go").status == "completed"
+
+
+def test_a_subclass_of_the_thread_pool(host):
+    class Pool(ThreadPoolExecutor):
+        pass
+
+    async def consult() -> None:
+        child = Agent(ScriptedModel(["Yes.", Usage(input_tokens=5000)]))
+        with Pool() as pool:
+            await asyncio.get_running_loop().run_in_executor(pool, child.run_sync, "go")
+
+    assert host(calling(tool(consult, runs_on="asyncio"))).usage.input_tokens >= 5000
