@@ -16,7 +16,7 @@ from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.json import mend_surrogates
 from .._values.limits import require_count, require_seconds
-from ._launch import CREDENTIAL_VARIABLE, StrPath, launch
+from ._launch import StrPath, is_credential, launch
 from ._output import HeadAndTail, Lines
 from ._process_group import Process, end_group, wait_for_leader
 
@@ -90,7 +90,7 @@ async def run_command(
             f"ctx cannot be a {type(ctx).__name__}.", next_action="Pass the tool's ToolContext."
         )
     if env is None:
-        env = {k: v for k, v in os.environ.items() if not CREDENTIAL_VARIABLE.search(k)}
+        env = {k: v for k, v in os.environ.items() if not is_credential(k, v)}
     data = _encode_input(stdin)
     deadline = trio.current_time() + (timeout or math.inf)
     process = await in_own_thread(lambda: launch(argv, cwd, env, feed=bool(data), setting="argv"))

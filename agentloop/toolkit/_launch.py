@@ -15,6 +15,13 @@ CREDENTIAL_VARIABLE = re.compile(
     r"|^AWS_(ACCESS_KEY_ID$|BEARER_TOKEN_)",
     re.IGNORECASE,
 )
+_URL_WITH_PASSWORD = re.compile(r"[\w+.-]+://[^/:]*:[^/]+@")
+
+
+def is_credential(name: str, value: str) -> bool:
+    # Without its proxy, a program would go round it or reach nothing.
+    has_password = _URL_WITH_PASSWORD.match(value) and not name.upper().endswith("_PROXY")
+    return bool(has_password or CREDENTIAL_VARIABLE.search(name))
 
 
 def launch(
