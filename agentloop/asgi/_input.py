@@ -1,6 +1,7 @@
 """The little that is taken from a client's RunAgentInput. The rest of it is never believed."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -146,4 +147,7 @@ def _is_same(given: object, asked: object) -> bool:
         return given.keys() == asked.keys() and all(_is_same(given[x], asked[x]) for x in asked)
     if isinstance(given, list) and isinstance(asked, list):
         return len(given) == len(asked) and all(map(_is_same, given, asked))
+    if type(asked) is int and type(given) in (int, float) and given != asked:
+        # JavaScript rounds a long id to a double, and writes that in its shortest form.
+        return Decimal(repr(given)) == Decimal(repr(float(Decimal(asked))))
     return given == asked and isinstance(given, bool) == isinstance(asked, bool)

@@ -19,14 +19,15 @@ def chat(*messages, **more):
     return {"id": "t", "messages": messages, "trigger": "submit-message", **more}
 
 
-def approving(reply_id):
+def approving(reply_id, euros=None, approved=True):
     part = {
         "type": "tool-refund",
         "toolCallId": "r",
         "state": "approval-responded",
-        "input": {"euros": 900},
-        "approval": {"id": "r", "approved": True},
+        "approval": {"id": "r", "approved": approved},
     }
+    if euros is not None:
+        part["input"] = {"euros": euros}
     return chat(user(), {"id": reply_id, "role": "assistant", "parts": [part]})
 
 
@@ -42,13 +43,13 @@ async def post(client, body):
     return [json.loads(block.removeprefix("data: ")) for block in blocks]
 
 
-def refunder(paid):
+def refunder(paid, euros=9):
     @tool(needs_approval=True)
     async def refund(euros: int) -> str:
         paid.append(euros)
         return "paid"
 
-    return Agent(ScriptedModel(Call("refund", {"euros": 9}, id="r"), "Done."), tools=[refund])
+    return Agent(ScriptedModel(Call("refund", {"euros": euros}, id="r"), "Done."), tools=[refund])
 
 
 def test_an_unknown_protocol_is_refused():
@@ -70,7 +71,7 @@ async def test_the_clients_history_is_not_believed(tmp_path):
 
 
 async def test_an_approval_runs_the_stored_call_once(tmp_path):
-    """The client's copy of the input is ignored, and so is an answer in another message."""
+    """An answer in another message is not for it."""
     paid = []
     async with served(refunder(paid), tmp_path) as client:
         answer = approving((await post(client, chat(user())))[0]["messageId"])
@@ -78,6 +79,49 @@ async def test_an_approval_runs_the_stored_call_once(tmp_path):
         assert (refusal(stale), paid) == ((409, "unknown_interrupt"), [])
         assert await post(client, answer) == await post(client, answer)
     assert paid == [9]
+
+
+@pytest.mark.parametrize(
+    ("asked", "changed", "echoed"),
+    [
+        (9, 900, 9.0),
+        (1234567890123456789, 1234567890123456790, 1234567890123456800),
+        (10**22 + 1, 10**22 + 2, 1e22),
+    ],
+)
+async def test_an_approval_of_another_input_is_refused(tmp_path, asked, changed, echoed):
+    """The call stays pending. What JavaScript makes of a number is no change."""
+    paid = []
+    async with served(refunder(paid, asked), tmp_path) as client:
+        reply_id = (await post(client, chat(user())))[0]["messageId"]
+        response = await client.post("/", json=approving(reply_id, changed))
+        assert (refusal(response), paid) == ((403, "answer_forbidden"), [])
+        await post(client, approving(reply_id, echoed))
+    assert paid == [asked]
+
+
+async def test_a_denial_may_hold_any_input(tmp_path):
+    """Nothing runs, so there is nothing to refuse."""
+    paid = []
+    async with served(refunder(paid), tmp_path) as client:
+        reply_id = (await post(client, chat(user())))[0]["messageId"]
+        await post(client, approving(reply_id, 900, approved=False))
+        assert (await history(client))["messages"][1]["parts"][1]["state"] == "output-denied"
+    assert paid == []
+
+
+async def test_may_answer_can_allow_another_input(tmp_path):
+    """It sees the edit, and the edit is what runs."""
+
+    async def only_less(caller, call, answer):
+        return answer.arguments["euros"] < call.arguments["euros"]
+
+    paid = []
+    async with served(refunder(paid), tmp_path, may_answer=only_less) as client:
+        reply_id = (await post(client, chat(user())))[0]["messageId"]
+        assert (await client.post("/", json=approving(reply_id, 900))).status_code == 403
+        await post(client, approving(reply_id, 5))
+    assert paid == [5]
 
 
 async def test_may_answer_is_asked(tmp_path):

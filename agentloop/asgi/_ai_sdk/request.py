@@ -43,6 +43,7 @@ class _Part(msgspec.Struct, rename="camel"):
     filename: str | None = None
     tool_call_id: str = ""
     state: str = ""
+    input: Any = None
     output: Any = None
     error_text: str | None = None
     approval: _Approval | None = None
@@ -124,7 +125,9 @@ def _output(part: _Part) -> ClientMessage:
 
 def _approval(part: _Part) -> Resume:
     given = part.approval or _Approval()
-    payload = {"approved": given.approved, "reason": given.reason or ""}
+    payload: Json = {"approved": given.approved, "reason": given.reason or ""}
+    if given.approved:  # The user said yes to what the page holds, so another input is an edit.
+        payload["arguments"] = part.input
     return Resume(part.tool_call_id, "resolved", payload)
 
 
