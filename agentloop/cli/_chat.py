@@ -23,7 +23,17 @@ from .. import (
     TurnResult,
 )
 from ._hosting import FAILED, PAUSED, choose_agent, choose_servers, host, reserve_stdout, run_main
-from ._narration import DIM, Narrator, as_json, note, note_cost, note_failure, note_flaw, path_of
+from ._narration import (
+    DIM,
+    Narrator,
+    answer_as_json,
+    as_json,
+    note,
+    note_cost,
+    note_failure,
+    note_flaw,
+    path_of,
+)
 from ._prompting import InterruptedLineError, Prompter
 
 
@@ -135,8 +145,8 @@ class _Chat:
         result = turn.result
         self._history = result.messages
         if result.status == "completed" and isinstance(result.messages[-1], ToolResultMessage):
-            answer = result.output
-            self._narrator.show_answer(answer if agent.output is str else as_json(answer))
+            answer, output = result.output, agent.output
+            self._narrator.show_answer(answer if output is str else answer_as_json(answer, output))
         note_cost(result)
         return result
 

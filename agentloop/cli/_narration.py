@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from .._hosts.crossings import loop_needed_by
+from .._tools.output import OutputReader
 from .._values import json
 from .._values.errors import AgentloopError, GuardError
 from .._values.events import (
@@ -20,6 +21,7 @@ from .._values.events import (
     ToolFinished,
     ToolStarted,
 )
+from .._values.foreign import masked
 from .._values.pausing import PendingCall, is_nested
 from .._values.results import TurnResult
 from .._values.usage import Usage
@@ -91,6 +93,11 @@ def innermost(pending: Sequence[PendingCall]) -> list[PendingCall]:
 
 def as_json(value: object) -> str:
     return printable_json(json.dumps(value).decode())
+
+
+def answer_as_json(answer: object, output: object) -> str:
+    """With tags, or similar members of a union would print alike. A secret becomes stars."""
+    return printable_json(json.dumps(OutputReader(output).with_tags(answer), masked).decode())
 
 
 def _excerpt(text: str) -> str:

@@ -25,6 +25,7 @@ from ._input import decode_argument, read_prompt
 from ._loading import looks_like_target
 from ._narration import (
     Narrator,
+    answer_as_json,
     as_json,
     innermost,
     note,
@@ -96,9 +97,9 @@ class _Job:
             narrator.release_held()
         if not self._prints_events:
             note_cost(turn.result)
-        return self._conclude(turn.result, is_typed=agent.output is not str)
+        return self._conclude(turn.result, agent.output)
 
-    def _conclude(self, result: TurnResult[Any], *, is_typed: bool) -> int:
+    def _conclude(self, result: TurnResult[Any], output: object) -> int:
         if result.error is not None:
             note_failure(result.error)
             return FAILED
@@ -111,8 +112,13 @@ class _Job:
                 note(f"Not run ({call.kind}): {name} {as_json(call.arguments)}")
             note("The turn paused. Use `agentloop chat` to answer such calls.")
             return PAUSED
-        if is_typed and not self._prints_events:
-            self._print_json(as_json(result.output))
+        if output is not str and not self._prints_events:
+            try:
+                as_json(result.output)  # A program would take a secret's stars for its value.
+            except TypeError as error:
+                note(f"The answer cannot be printed: {error}.")
+                return FAILED
+            self._print_json(answer_as_json(result.output, output))
         elif not self._prints_events:
             print(printable_lines(result.output).removesuffix("\n"), file=self._out, flush=True)
         return INCOMPLETE if note_flaw(result) else 0

@@ -18,6 +18,7 @@ COMMAND = [sys.executable, "-W", "error", "-m", "agentloop"]
 HOSTILE = "a\x1b[2J\x9b\x7f\rb"
 APP = """
 import dataclasses
+from pydantic import SecretStr
 from agentloop import Agent, ImagePart, Usage, tool
 from agentloop.testing import Call, Finish, ScriptedModel
 
@@ -36,6 +37,22 @@ def scan():
 class City:
     name: str
 
+@dataclasses.dataclass
+class Town:
+    name: str
+
+@dataclasses.dataclass
+class Login:
+    key: SecretStr
+
+@tool(final=True)
+def find() -> City | Town:
+    return Town("Voss")
+
+@tool(final=True)
+def log_in() -> Login:
+    return Login(SecretStr("hush"))
+
 agent = Agent(ScriptedModel(lambda request: ascii(request.messages[-1].text)), tools=[shout, pay])
 typed = Agent(ScriptedModel('{ "name": "Oslo" }'), output=City)
 pausing = agent.replace(model=ScriptedModel(Call("pay", {"euros": 9})))
@@ -44,6 +61,8 @@ guessed = Agent(ScriptedModel(["Hi", Usage(output_tokens=1, cost=2, is_estimate=
 failing = Agent(ScriptedModel())
 scanning = agent.replace(tools=[scan])
 needy = agent.replace(deps_type=City)
+either = Agent(ScriptedModel(Call("find")), tools=[find], output=City | Town)
+secret = Agent(ScriptedModel(Call("log_in")), tools=[log_in], output=Login)
 """
 
 
@@ -82,6 +101,8 @@ async def read_until(stream, wanted):
     ("arguments", "code", "out", "err"),
     [
         (["app.py:typed", "go"], 0, '{"name":"Oslo"}\n', ""),
+        (["app:either", "go"], 0, '{"type":"Town","name":"Voss"}\n', ""),
+        (["app:secret", "go"], 1, "", "cannot be printed: SecretStr"),
         (["app:agent", "--instructions", "x", "--", "-go"], 0, "'-go'\n", ""),
         (["app:pausing", "go"], 3, "", 'pay {"euros":9}'),
         (["app:cut", "go"], 4, "half\n", "cut off"),
@@ -167,6 +188,16 @@ async def test_piped_chat_survives_a_failure_and_denies_at_the_end():
     assert "denied" in texts[-1]
     assert b"no command /nope" in done.stderr
     assert b"paused again" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [("either", b'{"type":"Town","name":"Voss"}\n'), ("secret", b'{"key":"**********"}\n')],
+)
+async def test_chat_shows_a_final_tools_answer(name, shown):
+    """It says which member of a union it is, and hides a secret."""
+    done = await finish([*COMMAND, "chat", f"app:{name}"], b"go")
+    assert (done.returncode, done.stdout) == (0, shown)
 
 
 async def test_an_image_that_is_left_out_is_told_once():
