@@ -7,9 +7,10 @@ from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
 from ._tools.definition import client_tool, tool
 from ._tools.tools import ApprovalRule, Tool
+from ._tools.toolsets import Toolset
 from ._turn.agent import Agent
-from ._turn.hook_lists import Hook
-from ._turn.hooks import ModelContext, ModelHook, NextModel, NextTool, ToolHook
+from ._turn.hooks import Hook, ModelHook, NextModel, NextTool, NextTurn, ToolHook, TurnHook
+from ._turn.state import ModelContext
 from ._turn.sync_turn import SyncTurn
 from ._turn.turn import Turn, TurnStatistics
 from ._values.errors import (
@@ -109,6 +110,7 @@ __all__ = [
     "ModelHook",
     "NextModel",
     "NextTool",
+    "NextTurn",
     "OutputError",
     "PaginationError",
     "PayloadTooLargeError",
@@ -145,9 +147,11 @@ __all__ = [
     "ToolHook",
     "ToolResultMessage",
     "ToolStarted",
+    "Toolset",
     "Turn",
     "TurnFinished",
     "TurnHandle",
+    "TurnHook",
     "TurnResult",
     "TurnStarted",
     "TurnStatistics",

@@ -9,7 +9,8 @@ import attrs
 
 from ._tools.context import ToolContext
 from ._turn.family import current_parent
-from ._turn.hooks import ModelContext, NextModel, NextTool, active_agent
+from ._turn.hooks import NextModel, NextTool
+from ._turn.state import ModelContext, active_agent
 from ._values import json
 from ._values.errors import AgentloopError, ConfigError
 from ._values.extras import needs_extra

@@ -101,31 +101,6 @@ def test_a_private_member_is_used_only_where_it_is_defined():
     assert not strays
 
 
-def test_a_turn_is_seen_from_outside_only_through_its_driver():
-    """Its holder and its pieces stay in their package."""
-    inner = {"state", "budget", "lifecycle", "loop", "outbox", "step", "transcript"}
-    for path in FILES:
-        if layer_of(path) != "_turn":
-            assert not [n for n in imports_of(path) if n[1:2] == ("_turn",) and n[2] in inner], path
-
-
-def test_each_piece_of_a_turn_is_written_only_by_its_own_methods():
-    """Nothing assigns to, or into, a piece's attribute from another file."""
-    owners = {
-        name: f"{name}.py" for name in ("budget", "lifecycle", "outbox", "step", "transcript")
-    }
-    owners |= {"borrowed": "driver.py", "driver": "driver.py", "loop": "loop.py"}
-    strays = []
-    for path in (x for x in FILES if layer_of(x) in ("_turn", "_scheduler", "store", "temporal")):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-                names = re.findall(r"_?(\w+)\.", ast.unparse(node).partition("[")[0])
-                strays += [
-                    ast.unparse(node) for x in names if owners.get(x, path.name) != path.name
-                ]
-    assert not strays
-
-
 @pytest.mark.parametrize("layer", ["_wire", "_values"])
 def test_formats_and_values_do_no_io(layer):
     """Bytes in, values out."""

@@ -9,8 +9,8 @@ from .._turn.agent import Agent, TurnOptions, team_of
 from .._turn.building import build_turn, new_turn_id
 from .._turn.driver import Driver
 from .._turn.family import current_parent
+from .._values.checks import require_count
 from .._values.errors import ConfigError
-from .._values.limits import require_count
 from .._values.progress import TurnStart
 
 if TYPE_CHECKING:

@@ -21,10 +21,10 @@ from .._turn.agent import Agent, DepsT, team_of
 from .._turn.building import build_turn
 from .._turn.driver import Driver
 from .._turn.turn import Turn, open_turn
+from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError, SchedulerClosedError
 from .._values.events import Event
 from .._values.groups import bare_errors
-from .._values.limits import require_count, require_seconds
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
 from .._values.progress import TurnStart

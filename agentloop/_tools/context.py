@@ -40,6 +40,8 @@ class RunningTurn(Protocol):
     @property
     def outbox(self) -> EventSink: ...
 
+    def context(self) -> Any: ...
+
 
 class ToolContext(Generic[DepsT_co]):
     """A tool's access to its turn: deps, ids and `emit`. Annotate its first parameter with it."""
@@ -160,3 +162,8 @@ class ToolContext(Generic[DepsT_co]):
 def forbid_events(context: ToolContext) -> None:
     """Make `emit` raise from now on, since the call is not running."""
     context._returned = True  # noqa: SLF001
+
+
+def model_context(context: ToolContext) -> Any:
+    """The call's turn as a `ModelContext`, for the toolsets that ship."""
+    return context._turn.context()  # noqa: SLF001

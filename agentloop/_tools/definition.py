@@ -4,21 +4,20 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
 import attrs
 import trio
 from typing_extensions import ParamSpec, TypeVar
 
-from .._hosts.blocks import Block
 from .._hosts.crossings import LoopName
 from .._values import json
 from .._values.errors import ConfigError, ToolDefinitionError, ToolError
 from .._wire.request import ToolSpec
 from .schema import located
 from .signature import layers_of, read_function
-from .tools import ApprovalRule, Tool, binder_of, lacks_instance, spec_of
+from .tools import ApprovalRule, Tool, binder_of, spec_of
 
 Q = ParamSpec("Q")
 T = TypeVar("T")
@@ -238,36 +237,3 @@ def _checked_schema(schema: object, name: str) -> dict[str, Any]:
             next_action='Set schema to a dict such as {"type": "object", "properties": {...}}.',
         )
     return copy
-
-
-def as_tools(items: Sequence[Tool | Callable[..., Any]]) -> tuple[Tool, ...]:
-    """The tools of an agent, with plain functions wrapped and no name used twice."""
-    if isinstance(items, Block):
-        raise ConfigError(
-            f"tools= got a block of {items.name} that has not been entered.",
-            next_action=f"Build the agent inside `async with {items.name}(...) as tools:`.",
-        )
-    if not isinstance(items, Sequence) or isinstance(items, str | bytes):
-        raise ConfigError(
-            f"tools= needs a list, not a value of type {type(items).__name__}.",
-            next_action="Pass tools=[first, second].",
-        )
-    tools: dict[str, Tool] = {}
-    for item in items:
-        if item is None:  # which `tool` would take for its decorator form
-            raise ToolDefinitionError(
-                "None cannot be a tool.", next_action="Remove it from tools=."
-            )
-        each = item if isinstance(item, Tool) else tool(item)
-        if lacks_instance(each):
-            raise ToolDefinitionError(
-                f"Tool {each.name!r} is a method without its object.",
-                next_action=f"Take it from an instance: tools=[instance.{each.name}].",
-            )
-        if each.name in tools:
-            raise ConfigError(
-                f"Two tools are named {each.name!r}.",
-                next_action="Rename one with tool(fn, name=...).",
-            )
-        tools[each.name] = each
-    return tuple(tools.values())

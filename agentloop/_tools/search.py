@@ -1,19 +1,74 @@
-"""Finding tools by what they do, with SQLite's full-text search."""
+"""The toolset that hides deferred tools until they are found, by SQLite's full-text search."""
 
+import functools
+import itertools
 import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from .tools import Tool
+import attrs
 
+from .._values.messages import ToolResultMessage
+from .context import ToolContext, model_context
+from .definition import tool
+from .tools import Tool, is_enabled
+
+SEARCH = "search_tools"
 _MAX_QUERY_WORDS = 32
-
-
+_MAX_MATCHES = 8
+_MAX_SUMMARY = 200
+# A search's result is the only record of what it found, so this is a stored format.
+_FOUND = re.compile(r"^- ([\w-]+):", re.MULTILINE)
 # A match on one of these alone would put a useless tool on offer for the whole conversation.
 _FILLER = {"a", "an", "the", "to", "of", "at", "for", "from", "with", "and", "or", "is", "are"}
 _FILLER |= {"it", "this", "that", "my", "i", "me", "what", "which", "how"}
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+
+
+class ToolSearch:
+    """The deferred tools, each enabled only once it is found, and the tool that finds them."""
+
+    def __init__(self, deferred: Sequence[Tool]) -> None:
+        self._deferred = deferred
+        self._index = functools.cache(lambda: _Index(deferred))
+
+    @property
+    def tools(self) -> list[Tool]:
+        hidden = [attrs.evolve(x, enabled=functools.partial(_is_found, x)) for x in self._deferred]
+        return [*hidden, tool(self.search, name=SEARCH, idempotent=True)]
+
+    async def search(self, ctx: ToolContext, query: str) -> str:
+        """Find more tools. Many are hidden until found: search before you say that you cannot.
+
+        Args:
+            query: Keywords for what the tool does, such as "create calendar event". Spell out
+                abbreviations. If no result fits, search again with synonyms.
+        """
+        context = model_context(ctx)
+        enabled = (each for each in self._index().search(query) if is_enabled(each, context))
+        lines = [
+            f"- {each.name}: {' '.join(each.description.split())[:_MAX_SUMMARY]}"
+            for each in itertools.islice(enabled, _MAX_MATCHES)
+        ]
+        if not lines:
+            return "No tool matches. Try other words."
+        return "\n".join(["You can now call these tools:", *lines])
+
+
+def _is_found(each: Tool, ctx: Any) -> bool:
+    step, found = ctx.scratch.get(ToolSearch, (None, ()))
+    if step != ctx.step:  # once for each step, and not for each of hundreds of tools
+        found = {
+            name
+            for message in ctx.messages
+            if isinstance(message, ToolResultMessage)
+            if (message.name, message.status) == (SEARCH, "ok")
+            for name in _FOUND.findall(message.text)
+        }
+        ctx.scratch[ToolSearch] = ctx.step, found
+    return each.name in found and is_enabled(each, ctx)
 
 
 def _words(text: str) -> list[str]:
@@ -25,16 +80,16 @@ def _words(text: str) -> list[str]:
     return [word for word in words if word.lower() not in _FILLER]
 
 
-def _parameters(tool: Tool) -> Iterator[str]:
+def _parameters(each: Tool) -> Iterator[str]:
     """Their names, descriptions and choices, which often say what a terse description does not."""
-    properties = tool.schema.get("properties")
+    properties = each.schema.get("properties")
     for name, schema in properties.items() if isinstance(properties, Mapping) else ():
         yield name
         if isinstance(schema, Mapping):
             yield f"{schema.get('description', '')} {schema.get('enum', '')}"
 
 
-class ToolIndex:
+class _Index:
     def __init__(self, tools: Sequence[Tool]) -> None:
         import sqlite3
 
@@ -44,7 +99,7 @@ class ToolIndex:
         self._db.execute(
             "CREATE VIRTUAL TABLE tools USING fts5(name, about, parameters, tokenize=porter)"
         )
-        rows = ((tool.name, tool.description, " ".join(_parameters(tool))) for tool in tools)
+        rows = ((each.name, each.description, " ".join(_parameters(each))) for each in tools)
         self._db.executemany(
             "INSERT INTO tools VALUES (?, ?, ?)",
             ([" ".join(_words(text)) for text in row] for row in rows),

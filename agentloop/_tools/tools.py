@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001
 
+import inspect
 import math
 import types
 from collections.abc import Awaitable, Callable, Mapping
@@ -12,8 +13,8 @@ import trio
 from typing_extensions import ParamSpec, TypeVar
 
 from .._hosts.crossings import LoopName
+from .._values.checks import require_seconds
 from .._values.errors import ConfigError, ToolError
-from .._values.limits import require_seconds
 from .._wire.request import ToolSpec
 from .context import ToolContext
 from .shapes import MismatchError
@@ -154,6 +155,17 @@ def is_async(tool: Tool) -> bool:
 def lacks_instance(tool: Tool) -> bool:
     """Whether it is a method that was taken from its class, and so has no `self`."""
     return tool._needs_instance
+
+
+def is_enabled(tool: Tool, context: object) -> bool:
+    verdict: object = tool.enabled is None or tool.enabled(context)
+    if inspect.iscoroutine(verdict):  # which would always count as true
+        verdict.close()
+        raise ConfigError(
+            f"The enabled= of tool {tool.name!r} is async.",
+            next_action="Make it a plain function, and put what it needs to know in the deps.",
+        )
+    return bool(verdict)
 
 
 def can_pause(tool: Tool) -> bool:

@@ -11,9 +11,10 @@ from typing_extensions import TypeVar
 
 from .._hosts.crossings import either_loop
 from .._hosts.sync import run_sync
-from .._tools.definition import as_tools
 from .._tools.output import OutputReader
 from .._tools.tools import Tool
+from .._tools.toolsets import Catalog, Tools, Toolset
+from .._values.checks import require, takes_arguments
 from .._values.errors import ConfigError
 from .._values.limits import Limits
 from .._values.messages import Message, Prompt
@@ -27,10 +28,9 @@ from .delegating import delegating_tool
 from .driver import Driver
 from .family import current_parent
 from .handoffs import LazyTeam, Team, require_name
-from .hook_lists import Hook, as_hooks
-from .hooks import ModelContext, takes_arguments
-from .offers import with_search
+from .hooks import Hook, check_hooks
 from .plan import Plan
+from .state import ModelContext
 from .sync_turn import SyncTurn, open_turn_sync
 from .turn import Turn, open_turn
 
@@ -51,7 +51,7 @@ class TurnOptions(TypedDict, total=False):
 
 class _Changes(TypedDict, Generic[T], total=False):
     model: Model | str
-    tools: Sequence[Tool | Callable[..., Any]]
+    tools: Tools
     instructions: str | Callable[[T], str | Awaitable[str]]
     limits: Limits
     hooks: Sequence[Hook]
@@ -68,13 +68,13 @@ class Agent(Generic[DepsT, OutputT]):
 
     Args:
         model: A `Model`, or `"provider:name"`.
-        tools: Plain functions, or what `tool` makes of them.
+        tools: Plain functions, what `tool` makes of them, and toolsets.
         instructions: The system prompt, or a function of the deps that gives it, called once for
             each turn. Never stored in history.
         deps_type: The type of the `deps=` that each turn must be given.
         output: The type of the answer. Any but `str` is read as JSON from the final reply.
         limits: The caps on each turn.
-        hooks: Guards, and objects with `around_model` or `around_tool`. The first is outermost.
+        hooks: Guards, and objects with `around_` methods. The first is outermost.
         name: What handoffs, `as_tool` and `result.agent` call it.
         description: Tells another agent's model when to hand off to it, or to call it.
         handoffs: Named agents that it may hand the conversation to, or, for cycles, a function
@@ -85,7 +85,7 @@ class Agent(Generic[DepsT, OutputT]):
     """
 
     model: Model
-    tools: tuple[Tool, ...]
+    tools: tuple[Tool | Toolset, ...]
     instructions: str | Callable[[DepsT], str | Awaitable[str]]
     deps_type: type[DepsT]
     output: "TypeForm[OutputT]"
@@ -105,7 +105,7 @@ class Agent(Generic[DepsT, OutputT]):
         self,
         model: Model | str,
         *,
-        tools: Sequence[Tool | Callable[..., Any]] = (),
+        tools: Tools = (),
         instructions: str | Callable[[DepsT], str | Awaitable[str]] = "",
         deps_type: type[DepsT] = NoneType,  # type: ignore[assignment]
         output: "TypeForm[OutputT]" = str,  # type: ignore[assignment]
@@ -117,30 +117,29 @@ class Agent(Generic[DepsT, OutputT]):
         validate: Callable[[ModelContext[DepsT], OutputT], object] | None = None,
         on_tool_error: Literal["tell", "raise"] = "tell",
     ) -> None:
-        if not (isinstance(instructions, str) or takes_arguments(instructions, 1)):
-            raise _wrong_type(
-                "instructions", instructions, "a str, or a function that takes the deps"
-            )
-        if not isinstance(limits, Limits):
-            raise _wrong_type("limits", limits, "Limits(...)")
+        is_usable = isinstance(instructions, str) or takes_arguments(instructions, 1)
+        require(is_usable, "instructions", instructions, "a str, or a function that takes the deps")
+        require(isinstance(limits, Limits), "limits", limits, "Limits(...)")
         require_name(name)
-        if not isinstance(description, str):
-            raise _wrong_type("description", description, "a str")
+        require(isinstance(description, str), "description", description, "a str")
         if not callable(handoffs):
             _plans_of(handoffs)
-        if not (validate is None or takes_arguments(validate, 2)):
-            raise _wrong_type("validate", validate, "a function of (ctx, output)")
-        if on_tool_error not in ("tell", "raise"):
-            raise _wrong_type("on_tool_error", on_tool_error, '"tell" or "raise"')
+        is_usable = validate is None or takes_arguments(validate, 2)
+        require(is_usable, "validate", validate, "a function of (ctx, output)")
+        require(
+            on_tool_error in ("tell", "raise"), "on_tool_error", on_tool_error, '"tell" or "raise"'
+        )
+        catalog = tools if isinstance(tools, Catalog) else Catalog(tools)  # from `replace`
+        check_hooks(hooks, catalog.toolsets)
         reader = _reader_for(output)
         self.__attrs_init__(
             resolve_model(model),
-            as_tools(tools),
+            catalog.entries,
             instructions,
             deps_type,
             reader.annotation if reader else output,
             limits,
-            as_hooks(hooks),
+            tuple(hooks),
             name,
             description,
             handoffs if callable(handoffs) else tuple(handoffs),
@@ -155,7 +154,8 @@ class Agent(Generic[DepsT, OutputT]):
             limits=limits,
             required_deps=deps_type if needs_deps else None,
             instructions=instructions,
-            tools=with_search({each.name: each for each in self.tools}, self.model),
+            catalog=catalog,
+            listing=catalog.read(),
             output=reader,
             validate=validate,
             raises_tool_errors=on_tool_error == "raise",
@@ -187,6 +187,7 @@ class Agent(Generic[DepsT, OutputT]):
         names = [*_Changes.__annotations__, "deps_type", "output"]
         if unknown := changes.keys() - names:
             raise TypeError(f"An Agent has no {min(unknown)!r}. Use one of {', '.join(names)}.")
+        changes["tools"] = Catalog(changes.get("tools", self.tools), self._plan.catalog)
         return attrs.evolve(self, **{"output": self._plan.output or str, **changes})
 
     def as_tool(self, *, name: str | None = None, description: str | None = None) -> Tool:
@@ -327,10 +328,10 @@ def team_of(agent: Agent[Any, Any]) -> Team:
     return agent._get_team()  # noqa: SLF001
 
 
-def _plans_of(handoffs: object) -> list[Plan]:
+def _plans_of(handoffs: Any) -> list[Plan]:
     agents = handoffs() if callable(handoffs) else handoffs
-    if not isinstance(agents, Sequence) or isinstance(agents, str):
-        raise _wrong_type("handoffs", agents, "a list of Agents, or a function that gives one,")
+    is_list = isinstance(agents, Sequence) and not isinstance(agents, str)
+    require(is_list, "handoffs", agents, "a list of Agents, or a function that gives one")
     for each in agents:
         if not isinstance(each, Agent):
             raise ConfigError(
@@ -347,10 +348,3 @@ def _reader_for(output: Any) -> OutputReader | None:
     if output is None or output is NoneType:
         raise ConfigError("output=None names no answer.", next_action="Leave output= out for text.")
     return output if isinstance(output, OutputReader) else OutputReader(output)  # from `replace`
-
-
-def _wrong_type(setting: str, value: object, wanted: str) -> ConfigError:
-    return ConfigError(
-        f"{setting}= cannot be this {type(value).__name__}.",
-        next_action=f"Pass {wanted} as {setting}=.",
-    )

@@ -11,9 +11,8 @@ from .._values.errors import ConfigError, OutputError, unfinished_output
 from .._values.groups import lone_errors
 from .._values.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
 from .._wire.think_tags import json_after_reasoning
-from .hooks import ModelContext
 from .plan import Plan
-from .state import TurnState
+from .state import ModelContext, TurnState
 from .step import Step
 
 

@@ -74,7 +74,7 @@ def apply_answers(
                 else "No call is pending. Unless it has been answered already, pass the paused "
                 "turn's result.messages as history=, or with a store its conversation_id=.",
             )
-    plan = team.author_of_last_reply(transcript.messages)
+    plan = team.author_of_last_reply(transcript.messages).current()
     for index in transcript.open_indexes():
         call = transcript.calls[index]
         tool = plan.tools.get(call.name)

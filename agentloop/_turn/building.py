@@ -17,7 +17,7 @@ from .family import Escort, ParentLink
 from .handoffs import Team
 from .lifecycle import Lifecycle
 from .outbox import Outbox
-from .state import Borrowed, TurnState
+from .state import ActiveAgent, TurnResources, TurnState
 from .transcript import Transcript, first_messages
 
 
@@ -44,7 +44,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         transcript = Transcript.resumed(
             start.history,
             progress,
-            lambda messages: team.author_of_last_reply(messages).tools,
+            lambda messages: team.author_of_last_reply(messages).current().tools,
             key_prefix,
         )
         # The last owner counted the open calls, and the loop will count them again as it runs them.
@@ -62,12 +62,12 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
     is_in_tool = parent is not None and parent.call_id is not None
     token, escort = trio.lowlevel.current_trio_token(), Escort.if_needed(parent)
     lenders = ancestors() if parent is not None and parent.token is token else ()  # of one run
-    borrowed = Borrowed(deps, next((each.borrowed.pool for each in lenders), None))
+    resources = TurnResources(deps, next((each.resources.pool for each in lenders), None))
     outbox = Outbox(turn_id, plan.limits.event_buffer, progress.step, start.last_seq)
-    outbox.set_tap(escort or (parent if is_in_tool else None))
+    outbox.set_listener(escort or (parent if is_in_tool else None))
     lifecycles = tuple if parent is None else lambda: [each.lifecycle for each in ancestors()]
     budgets = tuple if parent is None else lambda: [each.budget for each in ancestors()]
-    lifecycle = Lifecycle(turn_id, outbox, lifecycles, borrowed.note_change)
+    lifecycle = Lifecycle(turn_id, outbox, lifecycles, resources.note_change)
 
     def fail(error: Exception) -> None:  # a child on another thread may reach this turn's limit
         tell_trio(token, functools.partial(lifecycle.fail, error))
@@ -82,7 +82,8 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         limits=plan.limits,
         ancestors=ancestors,
         is_in_tool=is_in_tool,
-        borrowed=borrowed,
+        active=ActiveAgent(plan.model),
+        resources=resources,
         budget=budget,
         lifecycle=lifecycle,
         outbox=outbox,

@@ -8,7 +8,7 @@ import trio
 
 from .._tools.results import to_content
 from .._values.events import HandedOff, ToolFinished, ToolStarted
-from .._values.groups import bare_errors
+from .._values.groups import bare_errors, without_cancelled
 from .._values.messages import ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall, PendingKind, nested_id
 from .approvals import pause_kind
@@ -42,7 +42,7 @@ class CallRunner:
                 call = state.transcript.calls[index]
                 hold = await pause_kind(state, call, step.tools.get(call.name))
                 if hold == "approval":
-                    had_deps = state.deps is not None or call.had_deps
+                    had_deps = state.resources.has_deps or call.had_deps
                     asked = attrs.evolve(call, approval="asked", had_deps=had_deps)
                     state.transcript.replace_call(index, asked)
                 if kind := hold or ("waiting" if is_held_up else None):
@@ -88,8 +88,9 @@ class CallRunner:
                 await self._report(state.transcript.results[index])
         except Exception as error:
             state.lifecycle.fail(error)
-        except BaseException:
-            state.lifecycle.stop("cancelled")  # a KeyboardInterrupt has not stopped the turn yet
+        except BaseException as raised:
+            if without_cancelled(raised) is not None:  # Ctrl-C has not stopped the turn yet
+                state.lifecycle.stop("cancelled")
             raise
         finally:
             if slots is not None:
@@ -113,9 +114,9 @@ class CallRunner:
         state.outbox.put(_started(call))
         execution = Execution(self._step, state, call)
         state.transcript.answer(index, execution.result)
-        if state.borrowed.journal is not None:
+        if state.resources.journal is not None:
             try:
-                await state.borrowed.journal.commit()  # so that no crash can hide that it began
+                await state.resources.journal.commit()  # so that no crash can hide that it began
             finally:
                 if state.lifecycle.is_stopping:  # the tool will not begin after all
                     state.transcript.reopen(index, call)
@@ -130,7 +131,7 @@ class CallRunner:
                 self._note_paused_child(index, call, child)
             else:
                 state.transcript.answer(index, execution.result)
-            state.borrowed.note_change()
+            state.resources.note_change()
 
     def _note_paused_child(self, index: int, call: ToolCall, child: Delegation) -> None:
         self._state.transcript.reopen(index, attrs.evolve(call, subagent_history=child.history))

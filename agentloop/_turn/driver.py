@@ -18,7 +18,6 @@ from .._values.progress import Progress, Snapshot
 from .._values.results import ErrorInfo, TurnResult, TurnStatus, describe_error
 from .calls import report_result, report_settled
 from .handoffs import Team
-from .hooks import ModelContext
 from .lifecycle import Phase
 from .loop import Loop
 from .partial import PartialOutput
@@ -71,23 +70,23 @@ class Driver:
 
     def steer(self, prompt: Prompt) -> bool:
         state, message = self._state, user_message(prompt)
-        is_going_on = self.lifecycle.phase is Phase.RUNNING and not self.lifecycle.work_ended
+        is_going_on = self.lifecycle.phase is Phase.RUNNING and not self.lifecycle.steps_ended
         if is_going_on and state.budget.has_step_left() and state.transcript.add_steer(message):
-            state.borrowed.note_change()
+            state.resources.note_change()
             return True
         return False
 
     def attach_scheduler(self, pool: Pool, on_end: Callable[[TurnStatus], None]) -> None:
         """`on_end` is called as the turn ends, before anyone can see its result."""
-        self._state.borrowed.pool, self._on_end = pool, on_end
+        self._state.resources.pool, self._on_end = pool, on_end
 
     def watch(self, tell: Callable[[TurnResult[Any]], None]) -> None:
         """`tell` gets the result, however the turn ends."""
         self._watchers.append(tell)
 
     def attach_journal(self, journal: Journal | None) -> None:
-        self._state.borrowed.journal = journal
-        self.outbox.set_tap(journal)
+        self._state.resources.journal = journal
+        self.outbox.set_listener(journal)
 
     def snapshot(self, since: int) -> Snapshot:
         budget, transcript = self._state.budget, self._state.transcript
@@ -96,7 +95,7 @@ class Driver:
             progress=Progress(
                 step=budget.steps,
                 is_asking=self._loop.step.is_asking,
-                is_counted=self.lifecycle.work_ended,
+                is_counted=self.lifecycle.steps_ended,
                 cut_steps=budget.cut_steps,
                 calls_made=budget.calls_made,
                 invalid_outputs=budget.invalid_outputs,
@@ -128,7 +127,7 @@ class Driver:
 
     @trio.lowlevel.enable_ki_protection  # or Ctrl-C could skip the ending, which others wait for
     async def drive(self) -> None:
-        connections = Connections(self._state.borrowed.pool)
+        connections = Connections(self._state.resources.pool)
         loop_keeper.set(keeper := LoopKeeper())
         self._start_watchers()
         stop_of_driver[trio.lowlevel.current_task()] = self.lifecycle.stop
@@ -150,7 +149,7 @@ class Driver:
     def _start_watchers(self) -> None:
         try:
             for watch in self._team.watchers:
-                self.watch(watch(ModelContext(self._state, self._loop.step.plan.model)))
+                self.watch(watch(self._state.context()))
         except Exception as error:
             self.fail(error)
 
@@ -182,7 +181,7 @@ class Driver:
 
     async def _settle(self) -> TurnResult[Any]:
         """The result, once the store, if there is one, has it too."""
-        if (journal := self._state.borrowed.journal) is None:
+        if (journal := self._state.resources.journal) is None:
             return self._sum_up()
         self.attach_journal(None)
         if self.lifecycle.phase is Phase.HANDING_OVER:
@@ -205,7 +204,7 @@ class Driver:
         if result.error is not None:
             self.lifecycle.forget_error()
             # A caller's frame that holds the turn and catches its error is in a cycle with both.
-            self._state.borrowed.stop_keeping_deps()
+            self._state.resources.stop_keeping_deps()
 
     def _sum_up(self) -> TurnResult[Any]:
         state, lifecycle = self._state, self.lifecycle

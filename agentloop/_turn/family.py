@@ -123,7 +123,7 @@ class ParentLink:
 class Escort:
     """Joins a child to a call whose task it is not under: one on another thread, or another loop.
 
-    It is the child's tap. Its task, beside the call's, takes events up and a stop down.
+    It is the child's listener. Its task, beside the call's, takes events up and a stop down.
     """
 
     def __init__(self, link: ParentLink) -> None:

@@ -9,12 +9,12 @@ import attrs
 import trio
 
 from .._hosts.crossings import resolve
+from .._values.checks import takes_arguments
 from .._values.errors import ConfigError, GuardError
 from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
 from .._values.groups import bare_errors, lone_errors
 from .._values.messages import AssistantMessage, UserMessage
-from .hooks import ModelContext, takes_arguments
-from .state import TurnState
+from .state import ModelContext, TurnState
 
 _MAX_HELD_EVENTS = 4096
 
@@ -62,7 +62,7 @@ def reply_checks(state: TurnState) -> list[tuple[Callable[..., Any], TurnState]]
     return [(guard.reply, turn) for (guard, _), turn in reversed(checks.items()) if guard.reply]
 
 
-class Gate:
+class GuardBuffer:
     """Stands between one step's model call and the outbox.
 
     Attributes:

@@ -9,14 +9,16 @@ import attrs
 
 from .._tools.definition import tool
 from .._tools.tools import Tool, subagent_of
+from .._tools.toolsets import Catalog
 from .._values.errors import ConfigError
 from .._values.messages import AssistantMessage, Message, ToolResultMessage
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
-from .offers import with_search
-from .plan import Plan
+from .hooks import methods_of
+from .plan import Plan, with_others
 
 _PREFIX = "transfer_to_"
+_NOW_WITH = "The conversation is now with "
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,52}")  # with the prefix, a tool's name
 
 
@@ -34,11 +36,12 @@ class Team:
     def __init__(self, root: Plan) -> None:
         self.root = root
         self._by_transfer: dict[str, Plan] = {}
-        self._ordinary_tools: set[str] = set()
         if root.list_targets is not None:
             self._gather(root)
         self.plans = (self.root, *(x for x in self._by_transfer.values() if x is not self.root))
         self.required_deps = next(filter(None, (x.required_deps for x in self.plans)), None)
+        toolsets = [each for plan in self.plans for each in plan.catalog.toolsets]
+        self.turn_hooks = methods_of(with_others(root.hooks, toolsets), "around_turn")
         self.watchers = tuple(dict.fromkeys(each for x in self.plans for each in x.watchers))
 
     @functools.cached_property
@@ -58,7 +61,8 @@ class Team:
                     isinstance(message, ToolResultMessage)
                     and message.status == "ok"
                     and message.name.startswith(_PREFIX)
-                    and message.name not in self._ordinary_tools  # such as transfer_to_savings
+                    # Its agent may have left the team. Or it is no handoff: transfer_to_savings.
+                    and (message.name in self._by_transfer or message.text.startswith(_NOW_WITH))
                 ):
                     return self._by_transfer.get(message.name, self.root)
         return self.root
@@ -89,9 +93,8 @@ class Team:
                         next_action="Give each its own name=.",
                     )
                 targets.append(found[target.name])
-        self._ordinary_tools = {name for plan in queue for name in plan.tools}
         transfers = {_transfer_name(each) for targets in targets_of.values() for each in targets}
-        if clashes := transfers & self._ordinary_tools:
+        if clashes := transfers & {name for plan in queue for name in plan.tools}:
             raise ConfigError(
                 f"The tool {min(clashes)!r} has the name of a handoff.",
                 next_action="Rename the tool with tool(fn, name=...), or rename the agent.",
@@ -119,11 +122,10 @@ def _transfer_name(plan: Plan) -> str:
 
 
 def _under(root: Plan, plan: Plan, targets: Iterable[Plan]) -> Plan:
-    transfers = {_transfer_name(target): target for target in targets}
-    tools = {name: each for name, each in root.tools.items() if each.runs_on_client}
-    tools = dict(plan.tools) | {name: x for name, x in tools.items() if name not in plan.tools}
-    tools |= {name: _transfer_tool(name, target) for name, target in transfers.items()}
-    own_hooks = [hook for hook in plan.hooks if not any(hook is each for each in root.hooks)]
+    transfers = Transfers(targets)
+    shared = [x for x in root.catalog.entries if isinstance(x, Tool) and x.runs_on_client]
+    entries = [*plan.catalog.entries, *(x for x in shared if x.name not in plan.current().tools)]
+    catalog = Catalog([*entries, transfers], plan.catalog)
     return attrs.evolve(
         root,
         name=plan.name,
@@ -131,14 +133,24 @@ def _under(root: Plan, plan: Plan, targets: Iterable[Plan]) -> Plan:
         model=plan.model,
         instructions=plan.instructions,
         required_deps=plan.required_deps,
-        tools=with_search(tools, plan.model),
-        hooks=(*root.hooks, *own_hooks),
-        transfers={name: str(target.name) for name, target in transfers.items()},
+        catalog=catalog,
+        listing=catalog.read(),
+        hooks=with_others(root.hooks, plan.hooks),
+        transfers=transfers.agents,
     )
 
 
+class Transfers:
+    """The toolset with which an agent hands off. `agents` names each tool's target."""
+
+    def __init__(self, targets: Iterable[Plan]) -> None:
+        by_name = {_transfer_name(target): target for target in targets}
+        self.agents = {name: str(target.name) for name, target in by_name.items()}
+        self.tools = [_transfer_tool(name, target) for name, target in by_name.items()]
+
+
 def _transfer_tool(name: str, target: Plan) -> Tool:
-    answer = f"The conversation is now with {target.name}."
+    answer = f"{_NOW_WITH}{target.name}."
 
     async def transfer(**_: Any) -> str:  # models sometimes make up arguments
         return answer

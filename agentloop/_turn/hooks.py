@@ -1,21 +1,20 @@
-"""Hooks: the user's code around each model attempt and each tool call."""
+"""Hooks: the user's code around a turn, each model attempt and each tool call."""
 
 import functools
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import trio
 
 from .._hosts.crossings import call_back, resolve
-from .._tools.context import DepsT_co, ToolContext
+from .._tools.context import ToolContext
+from .._values.checks import require, takes_arguments
 from .._values.errors import ConfigError
 from .._values.groups import lone_errors
-from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
-from .._values.usage import Usage
+from .._values.messages import AssistantMessage, ToolCall, ToolResultMessage
 from .._wire.request import Request
-from ..models._protocol import Model
-from .state import ActiveAgent, TurnState
+from .guards import Guard
+from .state import ModelContext
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,59 +23,11 @@ NextModel: TypeAlias = Callable[[Request], Awaitable[AssistantMessage]]
 """The `call_next` of `around_model`: the inner hooks, and then the model."""
 NextTool: TypeAlias = Callable[[ToolCall], Awaitable[ToolResultMessage]]
 """The `call_next` of `around_tool`: the inner hooks, and then the tool."""
+TurnOutcome: TypeAlias = Literal["completed", "paused"]
+NextTurn: TypeAlias = Callable[[Any], Awaitable[TurnOutcome]]
+"""The `call_next` of `around_turn`: the inner hooks, and then all the steps, with these deps."""
 
-
-class ModelContext(Generic[DepsT_co]):
-    """The turn and its model call, as `around_model`, guards, `enabled=` and `validate=` see them.
-
-    Attributes:
-        model: The model that this attempt asks.
-        usage: What this attempt has used so far, also after a failure or a stop.
-        response_id: The server's id for the latest reply, if it gave one.
-        response_model: The model that the server says wrote it, such as the one behind an alias.
-    """
-
-    def __init__(self, state: TurnState, model: Model) -> None:
-        self.model = model
-        self.usage = Usage()
-        self.response_id: str | None = None
-        self.response_model: str | None = None
-        self._state = state
-
-    @property
-    def deps(self) -> DepsT_co:
-        """What the turn was given as `deps=`."""
-        return self._state.deps  # type: ignore[no-any-return]
-
-    @property
-    def turn_id(self) -> str:
-        """The id of the turn."""
-        return self._state.id
-
-    @property
-    def conversation_id(self) -> str | None:
-        """The stored conversation that the turn, or its parent, is in; `None` without a store."""
-        return self._state.conversation_id
-
-    @property
-    def step(self) -> int:
-        """Which of the turn's model calls this is, from 1."""
-        return self._state.budget.steps
-
-    @property
-    def messages(self) -> tuple[Message, ...]:
-        """The history so far."""
-        return self._state.transcript.so_far()
-
-    @property
-    def stop_reason(self) -> str | None:
-        """Why the turn is stopping; `None` if no stop has been asked for."""
-        return self._state.stop_reason
-
-    @property
-    def scratch(self) -> dict[Any, Any]:
-        """A dict that lasts as long as the turn. Turns share a hook, so it keeps state here."""
-        return self._state.scratch
+_METHODS = ("around_model", "around_tool", "around_turn")
 
 
 class ModelHook(Protocol):
@@ -97,18 +48,34 @@ class ToolHook(Protocol):
         """Return the result, usually `await call_next(call)`, or raise `ToolError`."""
 
 
-def active_agent(ctx: ModelContext[Any]) -> ActiveAgent:
-    return ctx._state.active  # noqa: SLF001
+class TurnHook(Protocol):
+    """A hook around all of a turn's steps."""
+
+    async def around_turn(
+        self, ctx: ModelContext[Any], deps: Any, call_next: NextTurn, /
+    ) -> TurnOutcome:
+        """Return `await call_next(deps)`, perhaps with other deps.
+
+        A failure passes through as its exception, and a stop as a cancellation. To raise here
+        fails the turn, and to swallow either changes nothing.
+        """
 
 
-def takes_arguments(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    except ValueError:  # a builtin, whose signature is unknown
-        pass
-    return True
+Hook: TypeAlias = ModelHook | ToolHook | TurnHook | Guard
+"""What `hooks=` takes: a `Guard`, or an object with `around_` methods."""
+
+
+def check_hooks(hooks: Sequence[object], toolsets: Sequence[object]) -> None:
+    require(isinstance(hooks, Sequence), "hooks", hooks, "a list, such as [first, second]")
+    for hook in (*hooks, *toolsets):
+        methods = [each for name in _METHODS for each in methods_of([hook], name)]
+        has_job = methods or isinstance(hook, Guard) or any(hook is each for each in toolsets)
+        if isinstance(hook, type) or not has_job or not all(takes_arguments(m, 3) for m in methods):
+            raise ConfigError(
+                f"A {type(hook).__name__} is not a hook.",
+                next_action="Pass in hooks= an instance with around_model, around_tool or "
+                "around_turn, each an `async def` of (self, ctx, value, call_next).",
+            )
 
 
 def methods_of(hooks: Sequence[object], name: str) -> tuple[Any, ...]:

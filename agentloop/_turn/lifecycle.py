@@ -7,6 +7,7 @@ from typing import Literal
 import trio
 
 from .._values.errors import LimitExceededError
+from .._values.groups import lone_leaf, without_cancelled
 from .._values.log import logger
 from .._values.progress import StopRequest
 from .outbox import Outbox
@@ -41,6 +42,7 @@ class Lifecycle:
         scope: Holds all the turn's work, and never the caller's block.
         reason: The first that was given for leaving `RUNNING`.
         is_orphaned: It was stopped for a call on another thread, so its block has to raise.
+        steps_ended: No step will follow, though an `around_turn` hook may still run.
         work_ended: The loop is over, so only the store's last write can change the outcome.
     """
 
@@ -55,7 +57,9 @@ class Lifecycle:
         self.scope = trio.CancelScope()
         self.reason: str | None = None
         self.error: Exception | None = None
-        self.work_ended = self.is_orphaned = False
+        self.steps_ended = self.work_ended = self.is_orphaned = False
+        self._steps_scope: trio.CancelScope | None = None
+        self._is_abandoned = False
         self._turn_id = turn_id
         self._outbox = outbox
         self._ancestors = ancestors
@@ -96,8 +100,38 @@ class Lifecycle:
         """Record a cancellation from outside. It wakes nobody, so it is safe inside `cancel()`."""
         self._move("stop", self.cancellation_reason())
 
+    def note_raised(self, raised: BaseException) -> bool:
+        """Record what ended the work. False for a cancellation or an exit, which must go on."""
+        error = without_cancelled(raised)
+        if not isinstance(error, Exception):
+            self.note_cancelled()
+            return False
+        lone = lone_leaf(error)
+        self.fail(lone if isinstance(lone, Exception) else error)
+        return True
+
+    def open_steps_scope(self) -> trio.CancelScope:
+        """From now on a failure cancels only this, so that `around_turn` hooks see the error."""
+        self._steps_scope = trio.CancelScope()
+        return self._steps_scope
+
+    def abandon_steps(self, error: Exception) -> None:
+        """Fail with this error, unless the hook that gave them up goes on to raise its own."""
+        self.fail(error)
+        self._is_abandoned = self.error is error
+
+    def fail_in_hook(self, error: Exception) -> None:
+        if self._is_abandoned:
+            self._is_abandoned, self.error = False, error
+        elif error is not self.error:
+            self._steps_scope = self._steps_scope or trio.CancelScope()  # spare the outer hooks
+            self.fail(error)
+
+    def end_steps(self) -> None:
+        self.steps_ended = True
+
     def end_work(self) -> None:
-        self.work_ended = True
+        self.steps_ended = self.work_ended = True
 
     def fail_last_write(self, error: Exception) -> None:
         """The outcome was not stored. That matters more to the caller than an earlier error."""
@@ -113,9 +147,9 @@ class Lifecycle:
     def _apply(self, cause: Cause, reason: str) -> bool:
         if has_moved := self._move(cause, reason):
             self._on_change()
-        if self.is_stopping and not self.work_ended:
+        if self.is_stopping and not self.work_ended and cause != "stop_after_step":
             # In this order, so that an unshielded sender gets Cancelled and not a quiet drop.
-            self.scope.cancel()
+            ((cause == "fail" and self._steps_scope) or self.scope).cancel()
             self._outbox.wake_senders()
         return has_moved
 

@@ -1,23 +1,27 @@
 """The agent loop: ask the model, answer its calls, and go on until it has nothing to call."""
 
+import functools
+
 import trio
 
 from .._hosts.crossings import resolve
 from .._http.connections import Connections
+from .._tools.toolsets import Catalog
 from .._values.errors import ConfigError
 from .._values.events import Steered, StepFinished, StepStarted
-from .._values.groups import lone_leaf, without_cancelled
 from .._wire.history_cache import HistoryCache
 from .answering import Answering
 from .calls import CallRunner, set_aside_pending
 from .family import ParentLink
 from .guards import reply_checks
 from .handoffs import Team
+from .hooks import TurnOutcome
 from .lifecycle import Phase
 from .model_call import ModelCall
 from .plan import Plan
 from .state import TurnState
 from .step import Step
+from .turn_hooks import TurnHooks
 
 
 class Loop:
@@ -37,13 +41,13 @@ class Loop:
         self.is_paused = False
         self._ended: trio.Event | None = None  # only a stopped turn is waited for
         self._team = team
-        self._instructions: dict[Plan, str] = {}
+        self._instructions: dict[Catalog, str] = {}
         self._state = state
         self._note_active()
 
     def _note_active(self) -> None:
         active, plan = self._state.active, self.step.plan
-        active.name, active.guards = plan.name, plan.guards
+        active.model, active.name, active.guards = plan.model, plan.name, plan.guards
         active.checks_replies = bool(reply_checks(self._state))
 
     @trio.lowlevel.enable_ki_protection
@@ -52,16 +56,15 @@ class Loop:
         lifecycle = self._state.lifecycle
         try:
             with ParentLink(self._state, None):
-                await self._take_steps(connections, HistoryCache())
+                steps = functools.partial(self._take_steps, connections, HistoryCache())
+                if hooks := self._team.turn_hooks:
+                    await TurnHooks(self._state, steps).run(hooks)
+                else:
+                    await steps()
         except BaseException as raised:
-            error = without_cancelled(raised)
-            if not isinstance(error, Exception):
-                lifecycle.note_cancelled()
+            if not lifecycle.note_raised(raised):
                 raise
-            lone = lone_leaf(error)
-            lifecycle.fail(lone if isinstance(lone, Exception) else error)
         finally:
-            error = lone = None  # type: ignore[assignment]  # or they form a cycle with this frame
             lifecycle.end_work()
             if self._ended is not None:
                 self._ended.set()
@@ -72,7 +75,7 @@ class Loop:
         self._ended = trio.Event()
         await self._ended.wait()
 
-    async def _take_steps(self, connections: Connections, cache: HistoryCache) -> None:
+    async def _take_steps(self, connections: Connections, cache: HistoryCache) -> TurnOutcome:
         """Run until the model answers, a call needs the caller, or a stop is due."""
         state, transcript = self._state, self._state.transcript
         await self._begin()
@@ -83,10 +86,10 @@ class Loop:
             await trio.lowlevel.checkpoint_if_cancelled()
             if state.lifecycle.phase is not Phase.RUNNING:
                 state.lifecycle.note_cancelled()
-                return
+                break
             if self.step.is_waiting and not transcript.has_waiting_messages:
                 self.is_paused = True
-                return
+                return "paused"
             await self._begin_step()
             call = ModelCall(self.step, state, connections, cache)
             reply = await call.ask(await self._instructions_of(self.step.plan))
@@ -94,6 +97,7 @@ class Loop:
             await state.outbox.send(
                 StepFinished(finish_reason=reply.finish_reason, usage=call.usage)
             )
+        return "completed"
 
     async def _begin(self) -> None:
         """Do what can fail for a mistake, before any tool runs or any model is paid."""
@@ -125,13 +129,15 @@ class Loop:
 
     @trio.lowlevel.disable_ki_protection
     async def _instructions_of(self, plan: Plan) -> str:
-        if isinstance(source := plan.instructions, str):
-            return source
-        if plan not in self._instructions:
-            if not isinstance(text := await resolve(source(self._state.deps)), str):
-                raise ConfigError(
-                    f"The instructions function returned a {type(text).__name__}.",
-                    next_action="Have instructions= return a str.",
-                )
-            self._instructions[plan] = text
-        return self._instructions[plan]
+        text = plan.instructions
+        if not isinstance(text, str):
+            if plan.catalog not in self._instructions:
+                if not isinstance(given := await resolve(text(self._state.deps)), str):
+                    raise ConfigError(
+                        f"The instructions function returned a {type(given).__name__}.",
+                        next_action="Have instructions= return a str.",
+                    )
+                self._instructions[plan.catalog] = given
+            text = self._instructions[plan.catalog]
+        more = plan.listing.instructions
+        return "\n\n".join(filter(None, (text, *more))) if more else text

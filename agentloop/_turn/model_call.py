@@ -23,10 +23,10 @@ from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from ..models._retry import with_retries
 from ..models._streamed import DeltaSink, StreamedReply
-from .guards import Gate
-from .hooks import ModelContext, chain
+from .guards import GuardBuffer
+from .hooks import chain
 from .lifecycle import Phase
-from .state import TurnState
+from .state import ModelContext, TurnState
 from .step import Step
 
 _ASKED_AGAIN = ErrorInfo(code="asked_again", message="A hook set the reply aside.")
@@ -45,10 +45,12 @@ class ModelCall:
         self._connections = connections
         self._cache = cache
         self._offered = step.specs
-        self._gate: Gate | None = None
+        self._buffer: GuardBuffer | None = None
         if step.plan.guards or state.active.checks_replies:
-            self._gate = Gate(step.plan.guards, state, ModelContext(state, step.plan.model))
-        self._sink: DeltaSink = self._gate or state.outbox
+            self._buffer = GuardBuffer(
+                step.plan.guards, state, ModelContext(state, step.plan.model)
+            )
+        self._sink: DeltaSink = self._buffer or state.outbox
         # Each call that a hook was given, with the tools of the request that it answered.
         self._calls_given: list[tuple[ToolCall, tuple[ToolSpec, ...]]] = []
         self._retries = 0
@@ -68,7 +70,9 @@ class ModelCall:
             limits=state.limits,
         )
         try:
-            message = await (self._ask_models() if self._gate is None else self._guard(self._gate))
+            message = await (
+                self._ask_models() if self._buffer is None else self._guard(self._buffer)
+            )
         except BaseException:
             self._keep_partial_reply()
             raise
@@ -82,17 +86,17 @@ class ModelCall:
         models = candidates_of(self._step.plan.model)
         return with_retries(models, self._attempt, self._prepare_retry)
 
-    async def _guard(self, gate: Gate) -> AssistantMessage:
-        message = await gate.beside_prompt_checks(self._ask_models)
-        if gate.holds_whole_reply:
+    async def _guard(self, buffer: GuardBuffer) -> AssistantMessage:
+        message = await buffer.beside_prompt_checks(self._ask_models)
+        if buffer.holds_whole_reply:
             model = self._step.plan.model
             self._shown = None
-            message = self._with_own_ids(await gate.check_reply(message))
+            message = self._with_own_ids(await buffer.check_reply(message))
             await self._stream(message, model, with_calls=True)
         return message
 
     def _keep_partial_reply(self) -> None:
-        is_unseen = self._gate is not None and self._gate.hides_reply
+        is_unseen = self._buffer is not None and self._buffer.hides_reply
         # After a hand-over the next owner asks afresh, so a partial reply would be a double.
         if self._shown and not is_unseen and self._state.lifecycle.phase is not Phase.HANDING_OVER:
             reply, model_name = self._shown

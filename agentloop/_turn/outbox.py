@@ -1,23 +1,20 @@
-"""A turn's events, on their way to its consumer.
+"""A turn's events, on their way to its consumer: a Trio memory channel, and what it lacks.
 
-Invariants:
-
-- An event gets its `seq` as it enters, never before, so a sender that is cancelled while it waits
-  leaves no gap.
-- An event stays here until a reader returns it, so a reader that is cancelled loses none.
-- At most `capacity` events are unread, plus those that `put` forced in: one for each call or
-  sub-agent that ended while stopping, and those of calls that were answered without running.
-- After `stop_waiting`, no sender waits here: an event that finds no room is dropped and counted.
+- **Numbers.** An event gets its `seq` as it enters, never before, so a sender that is cancelled
+  while it waits leaves no gap. Senders therefore wait for room here, and not in the channel.
+- **A tail.** At most `capacity` events are unread, plus those that `put` forced in: one for each
+  call or sub-agent that ended while stopping, and those of calls that were answered without
+  running. They wait behind the channel, so that no ending waits for a reader.
+- **Stops.** After `stop_waiting`, an event that finds no room is dropped and counted.
+- **A listener,** such as the store, which gets every event too.
 """
 
 import contextlib
-import functools
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import trio
-from trio.lowlevel import Abort, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._values.events import Event, TurnFinished
 
@@ -27,7 +24,7 @@ _set_turn_id, _set_step, _set_seq = (
 )
 
 
-class Tap(Protocol):
+class Listener(Protocol):
     """Gets every event too, even those that the consumer discards, and can hold senders up."""
 
     def blocker(self) -> trio.lowlevel.ParkingLot | None:
@@ -42,24 +39,25 @@ class Tap(Protocol):
 class Outbox:
     def __init__(self, turn_id: str, capacity: int, step: int, seq: int) -> None:
         self.seq = seq
-        self.dropped = 0
+        self.unread = self.dropped = 0
         self.step = step
+        self._listener: Listener | None = None
         self._stopping = False
-        self._tap: Tap | None = None
         self._turn_id = turn_id
         self._capacity = capacity
-        self._events: deque[Event] = deque()
-        self._last: TurnFinished | None = None
+        self._sender, self._receiver = trio.open_memory_channel[Event](capacity)
+        self._tail: list[Event] = []
         self._room = trio.lowlevel.ParkingLot()
         self._is_closed = False
-        self._readers: dict[Callable[[], object], None] = {}  # what wakes each, while it waits
-        self._is_read_off_trio = False
+        # What wakes each reader that is not a Trio task, and so cannot wait on the channel.
+        self._outsiders: dict[Callable[[], object], None] | None = None
         self._discarders = 0
         self._read_since_yield = 0
 
     @property
-    def unread(self) -> int:
-        return len(self._events)
+    def buffered(self) -> int:
+        """Unread events, but for `TurnFinished`, which needs no room."""
+        return max(0, self.unread - self._is_closed)
 
     @property
     def senders_waiting(self) -> int:
@@ -68,8 +66,8 @@ class Outbox:
     def begin_step(self, number: int) -> None:
         self.step = number
 
-    def set_tap(self, tap: Tap | None) -> None:
-        self._tap = tap
+    def set_listener(self, listener: Listener | None) -> None:
+        self._listener = listener
 
     def stop_waiting(self) -> None:
         """Those who wait already go on at the next `wake_senders`."""
@@ -84,8 +82,8 @@ class Outbox:
 
     def offer(self, event: Event) -> bool:
         """Send the event, or drop it if the turn is stopping. False if it has to wait."""
-        tap = self._tap
-        if len(self._events) < self._capacity and (tap is None or tap.blocker() is None):
+        listener = self._listener
+        if self.unread < self._capacity and (listener is None or listener.blocker() is None):
             self.put(event)
         elif self._stopping:
             self.dropped += 1
@@ -105,116 +103,122 @@ class Outbox:
         """Where a sender has to wait, if it has to."""
         if self._stopping:
             return None
-        if len(self._events) >= self._capacity:
+        if self.unread >= self._capacity:
             return self._room
-        return None if self._tap is None else self._tap.blocker()
+        return None if self._listener is None else self._listener.blocker()
 
     async def wait_for_room(self) -> None:
         """Not a checkpoint unless it waits."""
-        if self._is_read_off_trio and not self._room and not self.has_room():
+        if self._outsiders is not None and not self._room and not self.has_room():
             # An asyncio reader often makes room within one pass of its loop. Parking at once would
             # send a guest run to sleep on a thread, which costs far more than that pass.
-            await trio.lowlevel.checkpoint()
+            await checkpoint()
         while (lot := self.blocker()) is not None:
             await lot.park()
 
+    @trio.lowlevel.enable_ki_protection
     def put(self, event: Event) -> None:
         """Send the event whether or not there is room."""
-        self._stamp(event)
-        if self._discarders:
-            return
-        self._events.append(event)
-        if self._readers:
-            self._wake_readers()
-
-    def wake_senders(self) -> None:
-        self._room.unpark_all()
-        if self._tap is not None:
-            self._tap.wake()
-
-    def close(self, last: TurnFinished) -> None:
-        self._stamp(last)
-        self._last = last
-        self._is_closed = self._stopping = True
-        self._room.unpark_all()
-        self._wake_readers()
-
-    def _stamp(self, event: Event) -> None:
         # Nobody has seen the event yet, so it is still ours to complete.
         self.seq += 1
         _set_turn_id(event, self._turn_id)
         _set_step(event, self.step)
         _set_seq(event, self.seq)
-        if self._tap is not None:
-            self._tap.record(event)
+        if self._listener is not None:
+            self._listener.record(event)
+        if self._discarders and not self._is_closed:
+            return
+        self.unread += 1
+        if self._tail:
+            self._tail.append(event)
+        else:
+            try:
+                self._sender.send_nowait(event)
+            except trio.WouldBlock:
+                self._tail.append(event)
+        if self._outsiders:
+            # A copy, as a reader on another thread may call `forget_reader` meanwhile.
+            waiting, self._outsiders = list(self._outsiders), {}
+            for wake in waiting:
+                wake()
 
-    @trio.lowlevel.enable_ki_protection  # or Ctrl-C could leave a running task listed as waiting
+    def wake_senders(self) -> None:
+        self._room.unpark_all()
+        if self._listener is not None:
+            self._listener.wake()
+
+    def close(self, last: TurnFinished) -> None:
+        self._is_closed = self._stopping = True
+        self.put(last)
+        self._room.unpark_all()
+        if not self._tail:
+            self._sender.close()
+
+    @trio.lowlevel.enable_ki_protection
     async def receive(self) -> Event:
         """The next event; after the last one, raises `StopAsyncIteration`."""
-        if self._events or self._is_closed:
+        # Yielding for each event of a burst would cost more than all the rest of the turn.
+        if self.unread and self._read_since_yield < self._capacity:
             self._read_since_yield += 1
-            if not self._events or self._read_since_yield >= self._capacity:
-                self._read_since_yield = 0
-                await trio.lowlevel.checkpoint()
-            else:
-                await trio.lowlevel.checkpoint_if_cancelled()
-        while (event := self.pop()) is None:
-            if self._is_closed:
-                return self._take_last()
-            self._read_since_yield = 0
-            # Cheaper than a ParkingLot, and a slow stream's reader waits here for every delta.
-            wake = functools.partial(reschedule, current_task())
-            self._await_event(wake)
-            await wait_task_rescheduled(functools.partial(self._abort_wait, wake))
+            await checkpoint_if_cancelled()
+            if (event := self.pop()) is not None:
+                return event
+        self._read_since_yield = 0
+        if self._room and not self.unread:
+            self._room.unpark_all()  # the sender that we woke last may have left without sending
+        try:
+            event = await self._receiver.receive()
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+        self.unread -= 1
+        self._fill()
         return event
 
     def pop(self) -> Event | None:
-        """The next event, if one is `unread`."""
-        if not self._events:
+        """The next event, if there is one already."""
+        try:
+            event = self._receiver.receive_nowait()
+        except (trio.WouldBlock, trio.EndOfChannel):
             return None
-        if self._room:
+        self.unread -= 1
+        if self._tail or self._room:
+            self._fill()
+        return event
+
+    def _fill(self) -> None:
+        """Give the room that a reader has made to the tail, or else to a sender."""
+        if self._tail:
+            with contextlib.suppress(trio.WouldBlock):
+                self._sender.send_nowait(self._tail[0])
+                del self._tail[0]
+            if self._is_closed and not self._tail:
+                self._sender.close()
+        elif self._room:
             self._room.unpark()
-        return self._events.popleft()
 
     def take(self, wake: Callable[[], object]) -> Event | None:
         """`receive` for a reader that is not on Trio. After `None`, `wake` says to try again."""
-        self._is_read_off_trio = True
-        if self._events:
-            return self.pop()
+        if self._outsiders is None:
+            self._outsiders = {}
+        if self.unread and (event := self.pop()) is not None:
+            return event
         if self._is_closed:
-            return self._take_last()
-        self._await_event(wake)
+            raise StopAsyncIteration
+        if self._room:
+            self._room.unpark_all()
+        self._outsiders[wake] = None
         return None
 
-    def _await_event(self, wake: Callable[[], object]) -> None:
-        if self._room:
-            self._room.unpark_all()  # the sender that we woke last may have left without sending
-        self._readers[wake] = None
-
-    def _abort_wait(self, wake: Callable[[], object], _: object) -> Abort:
-        self.forget_reader(wake)
-        return Abort.SUCCEEDED
-
     def forget_reader(self, wake: Callable[[], object]) -> None:
-        self._readers.pop(wake, None)
-
-    @trio.lowlevel.enable_ki_protection
-    def _wake_readers(self) -> None:
-        # A copy, as a reader on another thread may call `forget_reader` meanwhile.
-        readers, self._readers = list(self._readers), {}
-        for wake in readers:
-            wake()
-
-    def _take_last(self) -> Event:
-        last, self._last = self._last, None
-        if last is None:
-            raise StopAsyncIteration from None
-        return last
+        if outsiders := self._outsiders:
+            outsiders.pop(wake, None)
 
     @contextlib.contextmanager
     def discarding(self) -> Iterator[None]:
         """Throw away every event but the last, so that no sender waits."""
-        self._events.clear()
+        waiting = self._receiver.statistics().current_buffer_used + len(self._tail)
+        for _ in range(waiting - self._is_closed):
+            self.pop()
         self._room.unpark_all()
         self._discarders += 1
         try:

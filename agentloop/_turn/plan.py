@@ -7,12 +7,14 @@ import attrs
 
 from .._tools.output import OutputReader
 from .._tools.tools import Tool, spec_of
+from .._tools.toolsets import Catalog, Listing
 from .._values.limits import Limits
 from .._values.results import TurnResult
 from .._wire.request import ToolSpec
 from ..models._protocol import Model
 from .guards import Guard
-from .hooks import ModelContext, methods_of
+from .hooks import methods_of
+from .state import ModelContext
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -21,7 +23,7 @@ class Plan:
 
     Attributes:
         required_deps: The type of the deps, if a turn cannot do without them.
-        tools: All that it could ever offer, with those that we add.
+        listing: What its `catalog` held when this was made. `current` reads that again.
         output: `None` for plain text.
         list_targets: Gives the plans that it may hand off to, if there are any.
         transfers: By the name of each handoff's tool, that of its agent.
@@ -35,7 +37,8 @@ class Plan:
     limits: Limits
     required_deps: type | None
     instructions: str | Callable[[Any], str | Awaitable[str]]
-    tools: Mapping[str, Tool]
+    catalog: Catalog
+    listing: Listing
     output: OutputReader | None
     validate: Callable[[ModelContext[Any], Any], object] | None
     raises_tool_errors: bool
@@ -43,6 +46,7 @@ class Plan:
     list_targets: Callable[[], Sequence["Plan"]] | None
     transfers: Mapping[str, str] = {}
 
+    tools: Mapping[str, Tool] = attrs.field(init=False)
     specs: tuple[ToolSpec, ...] = attrs.field(init=False)
     model_hooks: tuple[Any, ...] = attrs.field(init=False)
     tool_hooks: tuple[Any, ...] = attrs.field(init=False)
@@ -52,13 +56,16 @@ class Plan:
     )
     is_selective: bool = attrs.field(init=False)
     has_final_tools: bool = attrs.field(init=False)
+    _newer: list["Plan"] = attrs.field(init=False, factory=list)
 
     def __attrs_post_init__(self) -> None:
-        tools = self.tools.values()
+        tools = self.listing.tools.values()
+        hooks = with_others(self.hooks, self.catalog.toolsets)
         derived = {
+            "tools": self.listing.tools,
             "specs": tuple(map(spec_of, tools)),
-            "model_hooks": methods_of(self.hooks, "around_model"),
-            "tool_hooks": methods_of(self.hooks, "around_tool"),
+            "model_hooks": methods_of(hooks, "around_model"),
+            "tool_hooks": methods_of(hooks, "around_tool"),
             "guards": tuple(hook for hook in self.hooks if isinstance(hook, Guard)),
             "watchers": methods_of(self.hooks, "_turn_started"),
             "is_selective": any(tool.deferred or tool.enabled for tool in tools),
@@ -66,3 +73,16 @@ class Plan:
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
+
+    def current(self) -> "Plan":
+        """This plan, with what its toolsets hold now."""
+        if (listing := self.catalog.read()) is self.listing:
+            return self
+        if not self._newer or (newer := self._newer[0]).listing is not listing:
+            self._newer[:] = [newer := attrs.evolve(self, listing=listing)]
+        return newer
+
+
+def with_others(hooks: Sequence[object], others: Sequence[object]) -> tuple[object, ...]:
+    """The hooks, and then those of `others` that are not among them, each once."""
+    return *hooks, *{id(x): x for x in others if not any(x is each for each in hooks)}.values()

@@ -1,22 +1,27 @@
 """The pieces of one turn, in one holder. Each piece is changed only through its own methods."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 import attrs
 
 from .._hosts.home import Home
 from .._http.pool import Pool
+from .._tools.context import DepsT_co
 from .._values.events import TurnFinished
 from .._values.limits import Limits
+from .._values.messages import Message
+from .._values.usage import Usage
+from ..models._protocol import Model
 from .budget import Budget
 from .lifecycle import Lifecycle
-from .outbox import Outbox, Tap
+from .outbox import Listener, Outbox
 from .transcript import Transcript
 
 
-class Journal(Tap, Protocol):
+class Journal(Listener, Protocol):
     """Where a stored turn is recorded. The store bounds each of its waits."""
 
     def note(self) -> None:
@@ -32,16 +37,18 @@ class Journal(Tap, Protocol):
         """Write the rest, and leave the turn unfinished for another owner."""
 
 
-class Borrowed:
-    """What the caller and the scheduler lend a turn. Only its `Driver` changes this.
+class TurnResources:
+    """What the caller and the scheduler lend a turn.
 
     Attributes:
+        has_deps: The caller gave some, whatever `around_turn` hooks put in their place.
         pool: Where connections come from and go back to, if a scheduler keeps any.
         home: The loop that the caller's callbacks and deps belong to.
     """
 
     def __init__(self, deps: Any, pool: Pool | None) -> None:
         self.get_deps: Callable[[], Any] = lambda: deps
+        self.has_deps = deps is not None
         self.pool = pool
         self.home = Home()
         self.journal: Journal | None = None
@@ -49,6 +56,14 @@ class Borrowed:
     def note_change(self) -> None:
         if self.journal is not None:
             self.journal.note()
+
+    @contextlib.contextmanager
+    def lending(self, deps: Any) -> Iterator[None]:
+        before, self.get_deps = self.get_deps, lambda: deps
+        try:
+            yield
+        finally:
+            self.get_deps = before
 
     def stop_keeping_deps(self) -> None:
         try:
@@ -65,6 +80,7 @@ class ActiveAgent:
         checks_replies: One of its guards does, or an ancestor's.
     """
 
+    model: Model
     name: str | None = None
     guards: tuple[Any, ...] = ()
     checks_replies: bool = False
@@ -87,8 +103,8 @@ class TurnState:
     scratch: dict[Any, Any] = attrs.field(factory=dict)
     ancestors: Callable[[], Iterator["TurnState"]]
     is_in_tool: bool
-    active: ActiveAgent = attrs.field(factory=ActiveAgent)
-    borrowed: Borrowed
+    active: ActiveAgent
+    resources: TurnResources
     budget: Budget
     lifecycle: Lifecycle
     outbox: Outbox
@@ -96,8 +112,68 @@ class TurnState:
 
     @property
     def deps(self) -> Any:
-        return self.borrowed.get_deps()
+        return self.resources.get_deps()
 
     @property
     def stop_reason(self) -> str | None:
         return self.lifecycle.reason
+
+    def context(self) -> "ModelContext[Any]":
+        return ModelContext(self, self.active.model)
+
+
+class ModelContext(Generic[DepsT_co]):
+    """The turn and its model call, as hooks, guards, `enabled=` and `validate=` see them.
+
+    Attributes:
+        model: The model that this attempt asks.
+        usage: What this attempt has used so far, also after a failure or a stop.
+        response_id: The server's id for the latest reply, if it gave one.
+        response_model: The model that the server says wrote it, such as the one behind an alias.
+    """
+
+    def __init__(self, state: TurnState, model: Model) -> None:
+        self.model = model
+        self.usage = Usage()
+        self.response_id: str | None = None
+        self.response_model: str | None = None
+        self._state = state
+
+    @property
+    def deps(self) -> DepsT_co:
+        """What the turn was given as `deps=`."""
+        return self._state.deps  # type: ignore[no-any-return]
+
+    @property
+    def turn_id(self) -> str:
+        """The id of the turn."""
+        return self._state.id
+
+    @property
+    def conversation_id(self) -> str | None:
+        """The stored conversation that the turn, or its parent, is in; `None` without a store."""
+        return self._state.conversation_id
+
+    @property
+    def step(self) -> int:
+        """Which of the turn's model calls this is, from 1."""
+        return self._state.budget.steps
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        """The history so far."""
+        return self._state.transcript.so_far()
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the turn is stopping; `None` if no stop has been asked for."""
+        return self._state.stop_reason
+
+    @property
+    def scratch(self) -> dict[Any, Any]:
+        """A dict that lasts as long as the turn. Turns share a hook, so it keeps state here."""
+        return self._state.scratch
+
+
+def active_agent(ctx: ModelContext[Any]) -> ActiveAgent:
+    return ctx._state.active  # noqa: SLF001

@@ -3,12 +3,10 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from .._tools.final import FinalResult
-from .._tools.tools import Tool, spec_of, subagent_of
+from .._tools.tools import Tool, is_enabled, spec_of, subagent_of
 from .._values.messages import ToolCall
 from .._values.pausing import PendingCall
 from .._wire.request import ToolSpec
-from .hooks import ModelContext
-from .offers import offered_tools
 from .plan import Plan
 from .state import TurnState
 
@@ -44,10 +42,12 @@ class Step:
         return bool(self._pending)
 
     def choose_tools(self, state: TurnState) -> None:
-        if self.plan.is_selective:
-            self._offered = self.tools = offered_tools(
-                self.plan.tools, ModelContext(state, self.plan.model)
-            )
+        self.plan = plan = self.plan.current()
+        self.tools, self.specs = plan.tools, plan.specs
+        if plan.is_selective:
+            context = state.context()
+            self.tools = {name: x for name, x in plan.tools.items() if is_enabled(x, context)}
+            self._offered = self.tools
             self.specs = tuple(map(spec_of, self.tools.values()))
 
     def note_reply(self, specs: Sequence[ToolSpec]) -> None:

@@ -135,7 +135,7 @@ class Turn(Generic[OutputT]):
             step=outbox.step,
             tools_running=len(self._driver.tools_running),
             events_sent=outbox.seq,
-            events_buffered=outbox.unread,
+            events_buffered=outbox.buffered,
             events_dropped=outbox.dropped,
             senders_waiting=outbox.senders_waiting,
         )

@@ -1,31 +1,11 @@
 """The caps on one turn."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import attrs
 
-from .errors import ConfigError, PayloadTooLargeError, too_large
-
-
-def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def require_count(setting: str, value: object, *, minimum: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-        raise ConfigError(
-            f"{setting}={value!r} cannot work.",
-            next_action=f"Set {setting} to a whole number of at least {minimum}.",
-        )
-
-
-def require_seconds(setting: str, value: object, *, allow_zero: bool = False) -> None:
-    if not (is_number(value) and (value > 0 or (allow_zero and value == 0))):
-        raise ConfigError(
-            f"{setting}={value!r} cannot work.",
-            next_action=f"Set {setting} to a number of seconds, "
-            f"{'zero or more' if allow_zero else 'above zero'}.",
-        )
+from .checks import is_number, require, require_count
+from .errors import PayloadTooLargeError, too_large
 
 
 def _at_least(minimum: int) -> Any:
@@ -36,11 +16,8 @@ def _at_least(minimum: int) -> Any:
 
 
 def _require_dollars(_: object, __: object, value: Any) -> None:
-    if value is not None and not (is_number(value) and value > 0):
-        raise ConfigError(
-            f"max_cost={value!r} cannot work.",
-            next_action="Set max_cost to US dollars, above zero.",
-        )
+    is_right = value is None or (is_number(value) and value > 0)
+    require(is_right, "max_cost", value, "US dollars, above zero")
 
 
 @attrs.frozen(kw_only=True)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from .._turn.agent import Agent
+from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError
-from .._values.limits import require_count, require_seconds
 from ._http import App
 from ._routes import AgUiApp, Authenticate
 from ._rules import MayAnswer, Rules

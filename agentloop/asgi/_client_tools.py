@@ -50,9 +50,9 @@ def with_client_tools(agent: Agent[Any, Any], tools: Sequence[ClientTool]) -> Ag
             f"The schemas of the client's tools hold over {_MAX_SCHEMA_VALUES:,} parts.",
             "Send fewer tools, or simpler schemas.",
         )
-    made = {tool.name: tool for tool in agent.tools}
+    made = {}
     # With those that the library adds, and those of each agent that a handoff can reach.
-    taken = {name for plan in team_of(agent).plans for name in plan.tools}
+    taken = {name for plan in team_of(agent).plans for name in plan.current().tools}
     for each in tools:
         is_taken = each.name in made or each.name in taken
         problem = "has the name of another tool" if is_taken else ""
@@ -70,4 +70,4 @@ def with_client_tools(agent: Agent[Any, Any], tools: Sequence[ClientTool]) -> Ag
                 "Give it a name of its own (up to 64 letters, digits, _ or -), and an "
                 "object's JSON Schema as parameters.",
             )
-    return agent.replace(tools=list(made.values()))
+    return agent.replace(tools=[*agent.tools, *made.values()])

@@ -42,7 +42,7 @@ def prompts_for_answers(
 ) -> tuple[Prompts | None, Json]:
     """The context, if it has changed since the thread paused, and what to note of it."""
     held = notes_of(latest).get("context") if latest else None
-    tools = [plan.tools.get(call.name) for plan in team_of(agent).plans for call in pending]
+    tools = [x.current().tools.get(call.name) for x in team_of(agent).plans for call in pending]
     # A message would abandon a call that is still open, and take a turn past a final tool.
     is_in_the_way = any(call.id not in answers for call in pending) or any(
         tool and (tool.final or subagent_of(tool)) for tool in tools

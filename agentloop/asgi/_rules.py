@@ -10,8 +10,8 @@ import trio
 
 from .._hosts.crossings import resolve
 from .._scheduler.scheduler import Scheduler
+from .._values.checks import require_count
 from .._values.errors import ConfigError
-from .._values.limits import require_count
 from .._values.pausing import Answer, Approve, PendingCall
 from ._callers import ANONYMOUS, Caller, prefix_of
 from ._http import Refusal

@@ -13,7 +13,7 @@ import trio
 from .._hosts.context import asyncio_caller
 from .._hosts.crossings import LoopName
 from .._hosts.shared_loop import open_asyncio
-from .._turn.agent import Agent
+from .._turn.agent import Agent, team_of
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.log import logger
@@ -121,7 +121,8 @@ async def host(
         async with trio.open_nursery() as nursery:
             with trio.CancelScope() as scope:
                 nursery.start_soon(watch, signals, scope)
-                async with open_servers(servers, agent.tools) as tools:
+                own = list(team_of(agent).root.tools.values())
+                async with open_servers(servers, own) as tools:
                     exit_code = await work(agent.replace(tools=[*agent.tools, *tools]))
             nursery.cancel_scope.cancel()
     return exit_code

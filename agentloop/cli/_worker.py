@@ -8,7 +8,7 @@ from typing import Any, TextIO
 import trio
 
 from .._turn.agent import Agent
-from .._turn.hooks import takes_arguments
+from .._values.checks import takes_arguments
 from .._values.errors import ConfigError
 from ..store import open_store
 from ._draining import drain_on_signal

@@ -4,10 +4,11 @@ import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from .._turn.hooks import ModelContext, NextModel
+from .._turn.hooks import NextModel
+from .._turn.state import ModelContext
 from .._values import json
+from .._values.checks import require_count
 from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
-from .._values.limits import require_count
 from .._values.messages import AssistantMessage, Content, Message, ReplyPart
 from .._wire.request import Request
 from .._wire.tokens import FRAME_TOKENS, as_read, fixed_tokens, media_tokens

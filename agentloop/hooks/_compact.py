@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import attrs
 
 from .._turn.agent import Agent
-from .._turn.hook_lists import Hook
-from .._turn.hooks import ModelContext, NextModel
-from .._values.limits import require_count
+from .._turn.hooks import Hook, NextModel
+from .._turn.state import ModelContext
+from .._values.checks import require_count
 from .._values.log import logger
 from .._values.messages import AssistantMessage, Message, UserMessage
 from .._values.results import describe_error

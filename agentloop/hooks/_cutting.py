@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import attrs
 
 from .._tools.results import to_content
-from .._turn.hooks import ModelContext
+from .._turn.state import ModelContext
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import Content, Message, TextPart, ToolResultMessage, UserMessage

@@ -1,6 +1,7 @@
 """Leaving old messages out of the request."""
 
-from .._turn.hooks import ModelContext, NextModel
+from .._turn.hooks import NextModel
+from .._turn.state import ModelContext
 from .._values.messages import AssistantMessage, Message
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens

@@ -7,8 +7,8 @@ import attrs
 from mcp import Client, MCPError, types
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+from .._values.checks import require_count
 from .._values.errors import PaginationError
-from .._values.limits import require_count
 from ..toolkit import collect_items
 
 Listed: TypeAlias = Literal["tools", "resources", "resource_templates", "prompts"]

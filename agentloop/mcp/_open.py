@@ -7,9 +7,9 @@ import httpx2
 import trio
 
 from .._hosts.blocks import opens_block
+from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
-from .._values.limits import require_count, require_seconds
 from ..toolkit._launch import StrPath
 from ._elicitation import Elicitation, Questions
 from ._http import HttpServer

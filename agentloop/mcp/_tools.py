@@ -11,8 +11,8 @@ from mcp import types
 from .._tools.context import ToolContext
 from .._tools.definition import tool, with_unchecked_schema
 from .._tools.tools import Tool
+from .._values.checks import require_seconds
 from .._values.errors import ConfigError
-from .._values.limits import require_seconds
 from ._calls import call_tool
 from ._nulls import without_refused_nulls
 from ._session import Session

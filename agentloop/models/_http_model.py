@@ -11,13 +11,13 @@ from .._hosts.crossings import either_loop
 from .._http.connections import Connections
 from .._http.loading import load_httpx
 from .._values import json
+from .._values.checks import require_count, require_seconds
 from .._values.errors import (
     AgentloopError,
     ConfigError,
     ModelError,
     too_large,
 )
-from .._values.limits import require_count, require_seconds
 from .._values.messages import UserMessage
 from .._wire.fitting import fit_request
 from .._wire.format import Decoder, Settings

@@ -7,8 +7,8 @@ from typing import Any
 
 import attrs
 
+from .._values.checks import is_number
 from .._values.errors import ConfigError
-from .._values.limits import is_number
 from .._values.usage import Usage
 
 # genai-prices' names for the providers that we call otherwise.

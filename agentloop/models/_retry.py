@@ -8,8 +8,8 @@ from typing import TypeVar
 import attrs
 import trio
 
+from .._values.checks import require_count, require_seconds
 from .._values.errors import ModelError
-from .._values.limits import require_count, require_seconds
 from ._line import NotesOwnRequests, Place, current_place, is_overload
 from ._protocol import Model
 

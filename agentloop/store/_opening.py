@@ -7,10 +7,10 @@ from pathlib import Path
 import trio
 
 from .._hosts.blocks import opens_block
+from .._values.checks import require_seconds
 from .._values.errors import ConfigError
 from .._values.extras import needs_extra
 from .._values.groups import bare_errors
-from .._values.limits import require_seconds
 from ._database import Backend, Database, in_thread
 from ._recorder import Recorder
 from ._sqlite import SQLite

@@ -8,9 +8,9 @@ import trio
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
+from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError, StoreError
 from .._values.events import Event
-from .._values.limits import require_count, require_seconds
 from .._values.messages import Message
 from .._values.progress import StopRequest
 from . import _listing, _ownership, _reads, _tidying

@@ -14,13 +14,13 @@ from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop, run_on_trio
 from .._hosts.errands import ask_trio
 from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
-from .._tools.tools import spec_of
+from .._tools.tools import Tool, spec_of
 from .._turn.agent import Agent, DepsT, team_of
 from .._values import json
+from .._values.checks import require_count, require_seconds
 from .._values.errors import SchedulerClosedError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors
-from .._values.limits import require_count, require_seconds
 from .._values.log import logger
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
@@ -93,7 +93,9 @@ class Client:
         driver.attach_journal(journal := found.open_journal(recorder_of(self.store), driver))
         driver.announce()
         driver.attach_journal(None)  # a worker runs the turn; this driver only checked it
-        client_tools = json.dumps([spec_of(tool) for tool in agent.tools if tool.runs_on_client])
+        client_tools = json.dumps(
+            [spec_of(x) for x in agent.tools if isinstance(x, Tool) and x.runs_on_client]
+        )
         await _queueing.submit(self.store, found, journal, client_tools.decode())
         if problem := await self._enqueue(turn_id):
             error = unavailable(problem, "Check Temporal, and start the turn again.")

@@ -13,7 +13,7 @@ from .._hosts.crossings import resolve
 from .._scheduler.handle import TurnHandle
 from .._scheduler.scheduler import Scheduler, hand_over, resume
 from .._tools.definition import untrusted_client_tool
-from .._turn.agent import Agent
+from .._turn.agent import Agent, team_of
 from .._values import json
 from .._values.errors import (
     AgentloopError,
@@ -143,7 +143,7 @@ class Jobs:
                 f"The worker's agent function returned a {type(agent).__name__}.",
                 next_action="Have it return an Agent.",
             )
-        own = {tool.name for tool in agent.tools}
+        own = team_of(agent).root.current().tools
         added = [
             untrusted_client_tool(**x)
             for x in json.loads(found.client_tools)

@@ -16,10 +16,9 @@ from .._hosts.cut_off import at_loop_end
 from .._hosts.to_asyncio import run_on_asyncio
 from .._scheduler.scheduler import SchedulerStatistics, begin_hand_over, open_scheduler
 from .._turn.agent import Agent, team_of
-from .._turn.hooks import takes_arguments
+from .._values.checks import require_count, require_seconds, takes_arguments
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
-from .._values.limits import require_count, require_seconds
 from ..store import Store
 from ._activities import Activities
 from ._connecting import RPC_SECONDS, open_connection, unavailable

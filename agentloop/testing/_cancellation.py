@@ -9,8 +9,8 @@ from typing import Any
 from .._hosts.crossings import LoopName
 from .._tools.tools import is_async
 from .._turn.agent import Agent
+from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError
-from .._values.limits import require_count, require_seconds
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
 from .._values.results import TurnResult

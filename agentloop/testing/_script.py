@@ -8,8 +8,8 @@ import attrs
 
 from .._hosts.crossings import resolve
 from .._values import json
+from .._values.checks import require_seconds
 from .._values.errors import AgentloopError, ConfigError, HistoryError, ModelError
-from .._values.limits import require_seconds
 from .._values.messages import FinishReason, ReasoningPart, TextPart, ToolCall
 from .._values.usage import Usage
 from .._wire.request import Request

@@ -11,9 +11,10 @@ from trio_util import AsyncValue
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
 from .._values import json
+from .._values.checks import require_count
 from .._values.errors import ModelError
 from .._values.groups import bare_errors
-from .._values.limits import Limits, require_count
+from .._values.limits import Limits
 from .._wire.request import Request
 from ._connection import Connection
 from ._formats import CHAT, choose_format, read_request

@@ -3,11 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._tools.definition import tool
 from .._tools.tools import Tool
+from .._tools.toolsets import Toolset
 from .._turn.agent import Agent
 from ..models._fallback import Fallback
 from ..models._protocol import Model
 from . import _cassette, _model
+
+
+class _Changed:
+    """A toolset whose tools go through `change`, whenever they come."""
+
+    def __init__(self, toolset: Toolset, change: Callable[[Tool], Tool]) -> None:
+        self._toolset, self._change = toolset, change
+
+    @property
+    def tools(self) -> list[Tool]:
+        return [self._change(x if isinstance(x, Tool) else tool(x)) for x in self._toolset.tools]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._toolset, name)
 
 
 def copy_team(root: Agent[Any, Any], change: Callable[[Tool], Tool]) -> Agent[Any, Any]:
@@ -33,7 +49,9 @@ def copy_team(root: Agent[Any, Any], change: Callable[[Tool], Tool]) -> Agent[An
         if agent not in copies:
             copies[agent] = agent.replace(
                 model=rewound(agent.model),
-                tools=[change(tool) for tool in agent.tools],
+                tools=[
+                    change(x) if isinstance(x, Tool) else _Changed(x, change) for x in agent.tools
+                ],
                 handoffs=copy_targets if agent.handoffs else (),
             )
         return copies[agent]

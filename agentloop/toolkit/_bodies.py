@@ -8,8 +8,8 @@ import httpx
 
 from .._http.reads import read_start, read_whole
 from .._values import json
+from .._values.checks import require_count
 from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError, too_large
-from .._values.limits import require_count
 from .._values.text import decode_text
 
 _MAX_BYTES = 16 * 2**20

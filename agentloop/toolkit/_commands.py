@@ -12,10 +12,10 @@ import trio
 from .._hosts.crossings import either_loop
 from .._hosts.threads import in_own_thread
 from .._tools.context import ToolContext
+from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.json import mend_surrogates
-from .._values.limits import require_count, require_seconds
 from ._launch import StrPath, is_credential, launch
 from ._output import HeadAndTail, Lines
 from ._process_group import Process, end_group, wait_for_leader

@@ -12,8 +12,8 @@ import trio
 
 from .._http.waiting import checkpoint, new_lock
 from .._values import json
+from .._values.checks import require_count
 from .._values.errors import ConfigError, PaginationError
-from .._values.limits import require_count
 
 T = TypeVar("T")
 FetchPage = Callable[[Any], Awaitable[tuple[Iterable[T], Any]]]

@@ -57,7 +57,7 @@ async def test_an_enabled_that_gives_a_coroutine_is_not_taken_for_true():
 
 def test_a_tool_cannot_take_the_name_of_the_search():
     tools = [tool(look, deferred=True), tool(look, name="search_tools")]
-    with pytest.raises(ConfigError, match="has one already"):
+    with pytest.raises(ConfigError, match="needs the name"):
         Agent(ScriptedModel(), tools=tools)
 
 

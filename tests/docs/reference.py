@@ -37,7 +37,7 @@ TOPICS = {
     "Tools": ("tools", "_tools.definition _tools"),
     "asyncio and plain code": ("hosts", "_turn.sync_turn _hosts"),
     "Pausing": ("pausing", "_values.pausing"),
-    "Hooks": ("hooks", "_turn.hooks _turn.hook_lists"),
+    "Hooks": ("hooks", "_turn.hooks _turn.state"),
     "Scheduler": ("scheduler", "_scheduler.scheduler _scheduler"),
     "Messages": ("turns", "_values.messages _values.serial"),
     "Events": ("turns", "_values.events"),

@@ -122,5 +122,5 @@ async def test_a_hooks_mistakes_are_named():
         await agent_calling(echo, hooks=model_hook(forgetful)).run("go")
     with pytest.raises(HistoryError, match="has no result"):
         await agent_calling(echo, hooks=model_hook(clumsy)).run("go")
-    with pytest.raises(ConfigError, match="around_model or around_tool"):
+    with pytest.raises(ConfigError, match="around_model, around_tool"):
         Agent(ScriptedModel(), hooks=[forgetful])

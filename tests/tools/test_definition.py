@@ -224,7 +224,7 @@ def late(a: int, ctx: ToolContext): ...
         (["add"], "cannot be a tool"),
         ([None], "cannot be a tool"),
         ([add, made_async], "Two tools are named 'add'"),
-        (add, "needs a list"),
+        (add, "to a list"),
     ],
 )
 def test_bad_tools_fail_when_the_agent_is_built(tools, message):
