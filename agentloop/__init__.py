@@ -2,7 +2,7 @@
 
 from ._hosts.crossings import LoopName
 from ._hosts.shared_loop import AsyncioLoop, open_asyncio
-from ._scheduler.handle import TurnHandle
+from ._scheduler.background import TurnHandle
 from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
 from ._tools.context import ToolContext
 from ._tools.definition import client_tool, tool
@@ -11,8 +11,7 @@ from ._tools.toolsets import Toolset
 from ._turn.agent import Agent
 from ._turn.hooks import Hook, ModelHook, NextModel, NextTool, NextTurn, ToolHook, TurnHook
 from ._turn.state import ModelContext
-from ._turn.sync_turn import SyncTurn
-from ._turn.turn import Turn, TurnStatistics
+from ._turn.turn import SyncTurn, Turn, TurnStatistics
 from ._values.errors import (
     AgentloopError,
     ConfigError,

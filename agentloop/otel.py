@@ -12,8 +12,8 @@ from ._turn.family import current_parent
 from ._turn.hooks import NextModel, NextTool
 from ._turn.state import ModelContext, active_agent
 from ._values import json
+from ._values.checks import needs_extra
 from ._values.errors import AgentloopError, ConfigError
-from ._values.extras import needs_extra
 from ._values.messages import (
     AssistantMessage,
     FilePart,

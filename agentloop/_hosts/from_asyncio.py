@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import trio
 
 from .context import asyncio_caller
-from .errands import Errand, HeldBlock, TrioThread, ask_trio, is_here, tell_trio
 from .executors import pass_variables_to_threads
-from .to_asyncio import Link, adopt_variables, current_visit, link_of_loop, link_of_run
+from .to_asyncio import Link, adopt_variables, current_call, link_of_loop, link_of_run
+from .trio_calls import HeldBlock, TrioCall, TrioThread, ask_trio, is_here, tell_trio
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ async def _acquire() -> Link:
     return link
 
 
-class _Call(Errand):
+class _Call(TrioCall):
     def __init__(self, link: Link, function: Callable[[], Awaitable[Any]]) -> None:
         self.ended = ended = asyncio.Event()
         self._variables = variables = list[contextvars.Context]()
@@ -185,21 +185,21 @@ async def run_on_trio(
 
 async def call_back(function: Callable[[], Awaitable[T]]) -> T:
     """`run_on_trio`, inside the Trio task that awaits this code, so that its stop applies."""
-    visit = current_visit.get()
-    if visit is None or (nursery := visit.nursery) is None:
+    callback = current_call.get()
+    if callback is None or (nursery := callback.nursery) is None:
         raise RuntimeError("call_next works only inside its hook, and before that has returned.")
-    call = _Call(visit.link, function)
-    visit.begin_call_back()
+    call = _Call(callback.link, function)
+    callback.begin_call_back()
     try:
         call.start(contextvars.copy_context(), nursery)
         await call.join()
         if call.was_cancelled:
-            visit.cancel(now=True)
+            callback.cancel(now=True)
             await asyncio.sleep(0)  # where that lands, unless it has already
         return call.result()  # type: ignore[no-any-return]
     finally:
         call.pass_variables_back()
-        visit.end_call_back()
+        callback.end_call_back()
 
 
 class AsyncioBlock:

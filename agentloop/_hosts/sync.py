@@ -17,7 +17,7 @@ import trio
 from .._values.errors import ConfigError
 from .._values.log import logger
 from .context import asyncio_caller, loop_keeper
-from .errands import Errand, HeldBlock, TrioThread, is_here
+from .trio_calls import HeldBlock, TrioCall, TrioThread, is_here
 
 T = TypeVar("T")
 
@@ -124,7 +124,7 @@ def refuse_deadlock(token: trio.lowlevel.TrioToken) -> None:
         )
 
 
-class _Call(Errand):
+class _Call(TrioCall):
     def __init__(
         self, token: trio.lowlevel.TrioToken, function: Callable[[], Awaitable[Any]]
     ) -> None:

@@ -13,11 +13,10 @@ import sniffio
 import trio
 
 from .._values.groups import bare_errors
-from .context import asyncio_caller, loop_keeper
-from .cut_off import CutOffError, stop_turns_around
-from .errands import ask_trio, is_here, tell_trio
+from .context import CutOffError, asyncio_caller, loop_keeper, stop_turns_around
 from .executors import pass_variables_to_threads
 from .threads import in_own_thread
+from .trio_calls import ask_trio, is_here, tell_trio
 
 T = TypeVar("T")
 
@@ -116,7 +115,7 @@ async def using_asyncio() -> AsyncIterator[Link]:
         await link.release()
 
 
-class Visit:
+class AsyncioCall:
     """An asyncio task that runs for a Trio task, and is cancelled at most once on its behalf.
 
     Attributes:
@@ -169,7 +168,7 @@ class Visit:
         if self._is_cancel_due:
             self._end(None)
             return
-        context.run(current_visit.set, self)
+        context.run(current_call.set, self)
         # anyio.run names its backend here, which would send httpx and the like to Trio.
         context.run(sniffio.current_async_library_cvar.set, None)
         self._task = self.link.loop.create_task(self._run(), context=context)
@@ -221,7 +220,7 @@ class Visit:
             if self._is_cancel_due:
                 self.cancel()
             return True
-        if current_visit.get() is not self:  # its own timeouts and task groups have its variables
+        if current_call.get() is not self:  # its own timeouts and task groups have its variables
             self._is_cancelled_by_stranger = True
         return type(self._task).cancel(self._task, msg)
 
@@ -246,8 +245,8 @@ class Visit:
             self.link.loop.call_soon(self.cancel)
 
 
-current_visit = contextvars.ContextVar[Visit | None]("agentloop.visit", default=None)
-_OF_ONE_SIDE = (current_visit, asyncio_caller, sniffio.current_async_library_cvar)
+current_call = contextvars.ContextVar[AsyncioCall | None]("agentloop.asyncio_call", default=None)
+_OF_ONE_SIDE = (current_call, asyncio_caller, sniffio.current_async_library_cvar)
 
 
 def adopt_variables(variables: contextvars.Context) -> None:
@@ -264,18 +263,18 @@ async def run_on_asyncio(awaitable: Awaitable[T], may_call_back: bool = True) ->
     Code that will not call back into this task, such as a tool's, is spared a nursery.
     """
     async with using_asyncio() as link:
-        visit = Visit(link, awaitable)
-        await (visit.make_with_nursery() if may_call_back else visit.make())
-    adopt_variables(visit.variables)
-    visit.variables = contextvars.Context()  # they name the visit, which would be a cycle
-    if visit.values:
-        return visit.values.pop()  # type: ignore[return-value]
-    if visit.errors and not isinstance(visit.errors[0], asyncio.CancelledError):
-        raise visit.errors.pop()
+        call = AsyncioCall(link, awaitable)
+        await (call.make_with_nursery() if may_call_back else call.make())
+    adopt_variables(call.variables)
+    call.variables = contextvars.Context()  # they name the call, which would be a cycle
+    if call.values:
+        return call.values.pop()  # type: ignore[return-value]
+    if call.errors and not isinstance(call.errors[0], asyncio.CancelledError):
+        raise call.errors.pop()
     try:
         await trio.lowlevel.checkpoint_if_cancelled()
-        cause = visit.errors.pop() if visit.errors else None
-        kind = CutOffError if visit.is_cut_off else RuntimeError
+        cause = call.errors.pop() if call.errors else None
+        kind = CutOffError if call.is_cut_off else RuntimeError
         raise kind("Its asyncio task was cancelled, and not by its caller.") from cause
     finally:
-        visit.errors.clear()
+        call.errors.clear()

@@ -1,17 +1,85 @@
-"""The connections of one turn.
+"""The connections of one turn, and the idle ones that are kept warm between turns.
 
-A transport is either idle here or owned by exactly one request, so a request that fails
-or is cancelled closes its own without touching another's.
+Each is a transport of its own: one big httpx pool costs the square of its size.
 """
 
+from collections import OrderedDict, deque
 from typing import TYPE_CHECKING
 
-from .closing import close_quietly
+import trio
+
+from .waiting import close_quietly
 
 if TYPE_CHECKING:
     import httpx
 
-    from .pool import Pool
+    from .routes import Route
+
+IDLE_SECONDS = 60
+
+
+class Pool:
+    """Holds at most `capacity` connections, each for `IDLE_SECONDS`, while `run` runs."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        # Both oldest first. The newest is lent first, so that a surplus grows old and is closed.
+        self._by_age: OrderedDict[httpx.AsyncBaseTransport, tuple[Route, float]] = OrderedDict()
+        self._by_route: dict[Route, deque[httpx.AsyncBaseTransport]] = {}
+        self._not_empty = trio.lowlevel.ParkingLot()
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._by_age)
+
+    def take(self, route: "Route") -> "httpx.AsyncBaseTransport | None":
+        if (idle := self._by_route.get(route)) is None:
+            return None
+        transport = idle.pop()
+        del self._by_age[transport]
+        if not idle:
+            del self._by_route[route]
+        return transport
+
+    async def give_back(self, route: "Route", transport: "httpx.AsyncBaseTransport") -> None:
+        if self._closed:
+            await close_quietly(transport)
+            return
+        self._by_age[transport] = route, trio.current_time() + IDLE_SECONDS
+        self._by_route.setdefault(route, deque()).append(transport)
+        self._not_empty.unpark()
+        if len(self._by_age) > self._capacity:
+            await self._close_oldest()
+
+    async def run(self) -> None:
+        """Close connections as they expire, and all of them when cancelled."""
+        try:
+            while True:
+                if not self._by_age:
+                    await self._not_empty.park()
+                elif (expiry := next(iter(self._by_age.values()))[1]) > trio.current_time():
+                    await trio.sleep_until(expiry)
+                else:
+                    await self._close_oldest()
+        finally:
+            await self.aclose()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        while self._by_age:
+            await self._close_oldest()
+
+    async def _close_oldest(self) -> None:
+        transport, (route, _) = self._by_age.popitem(last=False)
+        self._by_route[route].popleft()
+        if not self._by_route[route]:
+            del self._by_route[route]
+        await close_quietly(transport)
+
+
+if TYPE_CHECKING:
+    import httpx
+
     from .routes import Route
 
 

@@ -10,9 +10,8 @@ import httpx
 import trio
 
 from .._values.errors import PayloadTooLargeError, UnreadableBodyError
-from .closing import CLOSE_SECONDS, close_quietly
 from .inflate import Inflater
-from .waiting import checkpoint, move_on_after, shielded
+from .waiting import CLOSE_SECONDS, checkpoint, close_quietly, move_on_after, shielded
 
 # Makes the error from the cap and the size that passed it.
 TooLarge = Callable[[int, int], PayloadTooLargeError]

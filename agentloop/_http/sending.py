@@ -8,10 +8,10 @@ from typing import Any, Self
 import httpx
 import trio
 
-from .closing import Closable, close_quietly
 from .connections import Connections
 from .direct import DirectTransport, is_httpx_patched
 from .routes import Route
+from .waiting import Closable, close_quietly
 
 _PIECE_BYTES = 256 * 2**10
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)

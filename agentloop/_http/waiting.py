@@ -7,9 +7,12 @@ imported only where it is running already.
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
 import trio
 from trio.lowlevel import in_trio_task
+
+from .._values.log import logger
 
 
 async def checkpoint() -> None:
@@ -60,3 +63,24 @@ async def shielded(function: Callable[[], Awaitable[None]], seconds: float) -> N
     ended, task = asyncio.Event(), asyncio.create_task(run())
     task.add_done_callback(lambda _: ended.set())
     await outlast(ended)
+
+
+# Closing a socket waits for no peer, so only a caller's own transport could take this long.
+CLOSE_SECONDS = 1.0
+
+
+class Closable(Protocol):
+    async def aclose(self) -> None: ...
+
+
+async def close_quietly(resource: Closable) -> None:
+    """Close under a bounded shield. A failure is logged, so that it hides no other error."""
+
+    async def close() -> None:
+        try:
+            await resource.aclose()
+        except Exception as error:
+            # Only the class: the text may hold a URL or a header.
+            logger.warning("Closing a connection raised %s.", type(error).__name__)
+
+    await shielded(close, CLOSE_SECONDS)

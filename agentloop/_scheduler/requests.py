@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import attrs
 
 from .._turn.agent import Agent, TurnOptions, team_of
-from .._turn.building import build_turn, new_turn_id
-from .._turn.driver import Driver
+from .._turn.driver import Driver, build_turn, new_turn_id
 from .._turn.family import current_parent
 from .._values.checks import require_count
 from .._values.errors import ConfigError
@@ -15,9 +14,8 @@ from .._values.progress import TurnStart
 
 if TYPE_CHECKING:
     from ..store import Store
-    from ..store._claims import NewTurn
+    from ..store._claims import InterruptedTurn, NewTurn
     from ..store._recorder import Recorder
-    from ..store._resuming import InterruptedTurn
 
 Claim: TypeAlias = "NewTurn | InterruptedTurn"
 

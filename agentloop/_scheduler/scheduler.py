@@ -15,11 +15,10 @@ import trio
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop, run_on_trio
-from .._hosts.errands import ask_trio
-from .._http.pool import Pool
+from .._hosts.trio_calls import ask_trio
+from .._http.connections import Pool
 from .._turn.agent import Agent, DepsT, team_of
-from .._turn.building import build_turn
-from .._turn.driver import Driver
+from .._turn.driver import Driver, build_turn
 from .._turn.turn import Turn, open_turn
 from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError, SchedulerClosedError
@@ -30,8 +29,7 @@ from .._values.pausing import Answer
 from .._values.progress import TurnStart
 from .._values.results import OutputT, TurnStatus
 from .admission import Admission, Seat
-from .background import run_in_background
-from .handle import TurnHandle
+from .background import TurnHandle, run_in_background
 from .requests import (
     Claim,
     ScheduledOptions,
@@ -44,7 +42,7 @@ from .requests import (
 
 if TYPE_CHECKING:
     from ..store import Store
-    from ..store._resuming import InterruptedTurn
+    from ..store._claims import InterruptedTurn
 
 _CANCELLED_REAP_SECONDS = 30
 
@@ -214,7 +212,7 @@ class Scheduler:
             ConversationBusyError: The turn's owner is alive, or another has just taken it over.
             StoreError: There is no such turn, or it has ended.
         """
-        from ..store._resuming import InterruptedTurn
+        from ..store._claims import InterruptedTurn
 
         require_agent(agent)
         recorder = recorder_of(require_store(self.store, "resume_turn"))

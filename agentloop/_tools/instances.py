@@ -13,8 +13,7 @@ import attrs
 import msgspec
 import typing_extensions
 
-from .hints import is_alias, names_seen_by, resolve_annotation
-from .records import is_record, members_of
+from .records import is_alias, is_record, members_of, names_seen_by, resolve_annotation
 
 _WRAPPERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
 

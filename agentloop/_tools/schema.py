@@ -29,9 +29,16 @@ from .constraints import (
     is_pydantic_field,
     needs_pydantic,
 )
-from .hints import is_alias, names_seen_by, resolve_annotation
 from .pydantic_types import free_name, pydantic_shape
-from .records import NO_DEFAULT, is_record, members_of, taking_own_json
+from .records import (
+    NO_DEFAULT,
+    is_alias,
+    is_record,
+    members_of,
+    names_seen_by,
+    resolve_annotation,
+    taking_own_json,
+)
 from .shapes import Field, MismatchError, Schema, Shape
 from .unions import Union
 

@@ -1,7 +1,7 @@
 """What `tools=` takes: tools, and toolsets whose tools may change from step to step."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from .._hosts.blocks import Block
 from .._values.checks import require
@@ -21,9 +21,6 @@ class Toolset(Protocol):
     @property
     def tools(self) -> Sequence[Tool | Callable[..., Any]]:
         """Read before each step, and before a paused or recovered call runs. It must do no I/O."""
-
-
-Tools: TypeAlias = Sequence[Tool | Callable[..., Any] | Toolset] | Toolset
 
 
 def is_toolset(item: object) -> bool:

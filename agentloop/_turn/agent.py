@@ -13,7 +13,7 @@ from .._hosts.crossings import either_loop
 from .._hosts.sync import run_sync
 from .._tools.output import OutputReader
 from .._tools.tools import Tool
-from .._tools.toolsets import Catalog, Tools, Toolset
+from .._tools.toolsets import Catalog, Toolset
 from .._values.checks import require, takes_arguments
 from .._values.errors import ConfigError
 from .._values.limits import Limits
@@ -23,16 +23,14 @@ from .._values.progress import TurnStart
 from .._values.results import OutputT, TurnResult
 from ..models._protocol import Model
 from ..models._providers import resolve_model
-from .building import build_turn
 from .delegating import delegating_tool
-from .driver import Driver
+from .driver import Driver, build_turn
 from .family import current_parent
 from .handoffs import LazyTeam, Team, require_name
 from .hooks import Hook, check_hooks
 from .plan import Plan
 from .state import ModelContext
-from .sync_turn import SyncTurn, open_turn_sync
-from .turn import Turn, open_turn
+from .turn import SyncTurn, Turn, open_turn, open_turn_sync
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -51,7 +49,7 @@ class TurnOptions(TypedDict, total=False):
 
 class _Changes(TypedDict, Generic[T], total=False):
     model: Model | str
-    tools: Tools
+    tools: Sequence[Tool | Callable[..., Any] | Toolset] | Toolset
     instructions: str | Callable[[T], str | Awaitable[str]]
     limits: Limits
     hooks: Sequence[Hook]
@@ -105,7 +103,7 @@ class Agent(Generic[DepsT, OutputT]):
         self,
         model: Model | str,
         *,
-        tools: Tools = (),
+        tools: Sequence[Tool | Callable[..., Any] | Toolset] | Toolset = (),
         instructions: str | Callable[[DepsT], str | Awaitable[str]] = "",
         deps_type: type[DepsT] = NoneType,  # type: ignore[assignment]
         output: "TypeForm[OutputT]" = str,  # type: ignore[assignment]

@@ -15,8 +15,7 @@ from .._values.log import logger
 from .._values.messages import AssistantMessage
 from .._values.progress import TurnStart
 from .._values.results import TurnResult
-from .building import build_turn
-from .driver import Driver
+from .driver import Driver, build_turn
 from .family import current_parent
 from .handoffs import Team
 from .turn import open_turn

@@ -1,28 +1,34 @@
-"""The task that owns a turn's work: it starts the loop, sees any stop first, and ends the turn."""
+"""Building a turn, and the task that owns its work: it starts the loop and ends the turn."""
 
+import functools
+import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import attrs
 import trio
 
-from .._hosts.context import LoopKeeper, loop_keeper
-from .._hosts.cut_off import stop_of_driver
-from .._http.connections import Connections
-from .._http.pool import Pool
-from .._values.errors import AgentloopError
+from .._hosts.context import LoopKeeper, loop_keeper, stop_of_driver
+from .._hosts.trio_calls import tell_trio
+from .._http.connections import Connections, Pool
+from .._tools.output import PartialOutput
+from .._values.errors import AgentloopError, ConfigError
 from .._values.events import Retrying, TurnFinished, TurnStarted
 from .._values.groups import bare_errors
 from .._values.log import logger
 from .._values.messages import Prompt
-from .._values.progress import Progress, Snapshot
+from .._values.progress import Progress, Snapshot, TurnStart
 from .._values.results import ErrorInfo, TurnResult, TurnStatus, describe_error
+from .approvals import apply_answers
+from .budget import Budget
 from .calls import report_result, report_settled
+from .family import Escort, ParentLink
 from .handoffs import Team
-from .lifecycle import Phase
+from .lifecycle import Lifecycle, Phase
 from .loop import Loop
-from .partial import PartialOutput
-from .state import Journal, TurnState
-from .transcript import user_message
+from .outbox import Outbox
+from .state import ActiveAgent, Journal, TurnResources, TurnState
+from .transcript import Transcript, first_messages, user_message
 
 SLOW_REAP_SECONDS = 5
 _OWNER_LOST = ErrorInfo(code="turn_resumed", message="The turn moved to another process.")
@@ -236,3 +242,77 @@ def _last_event(result: TurnResult[Any]) -> TurnFinished:
         pending=result.pending,
         error=None if result.error is None else describe_error(result.error),
     )
+
+
+def new_turn_id() -> str:
+    return f"turn_{os.urandom(12).hex()}"
+
+
+def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | None) -> Driver:
+    """Check a turn's arguments and put its pieces together. Nothing starts."""
+    plan = team.root
+    if deps is None and team.required_deps is not None:
+        raise ConfigError(
+            f"This agent has deps_type={team.required_deps.__name__}, but the turn has no deps.",
+            next_action="Pass deps=... to open_turn or run.",
+        )
+    if start.id is not None and not (isinstance(start.id, str) and start.id):
+        raise ConfigError(
+            f"turn_id= cannot be this {type(start.id).__name__}.",
+            next_action="Pass a str that is not empty as turn_id=.",
+        )
+    turn_id, key_prefix = start.id or new_turn_id(), os.urandom(12).hex()
+    progress = start.progress
+    if start.last_seq:
+        transcript = Transcript.resumed(
+            start.history,
+            progress,
+            lambda messages: team.author_of_last_reply(messages).current().tools,
+            key_prefix,
+        )
+        # The last owner counted the open calls, and the loop will count them again as it runs them.
+        counted = max(0, progress.calls_made - len(transcript.open_indexes()))
+        progress = attrs.evolve(progress, calls_made=counted)
+    elif start.has_unreported_answers:
+        transcript = Transcript.of_subagent(start.history, key_prefix)
+        transcript.take_unreported_answers()
+    else:
+        transcript = Transcript(start.history, first_messages(start.prompt), key_prefix)
+        apply_answers(transcript, start.answers, team, has_deps=deps is not None)
+        transcript.require_question()
+
+    ancestors = ().__iter__ if parent is None else parent.lineage
+    is_in_tool = parent is not None and parent.call_id is not None
+    token, escort = trio.lowlevel.current_trio_token(), Escort.if_needed(parent)
+    lenders = ancestors() if parent is not None and parent.token is token else ()  # of one run
+    resources = TurnResources(deps, next((each.resources.pool for each in lenders), None))
+    outbox = Outbox(turn_id, plan.limits.event_buffer, progress.step, start.last_seq)
+    outbox.set_listener(escort or (parent if is_in_tool else None))
+    lifecycles = tuple if parent is None else lambda: [each.lifecycle for each in ancestors()]
+    budgets = tuple if parent is None else lambda: [each.budget for each in ancestors()]
+    lifecycle = Lifecycle(turn_id, outbox, lifecycles, resources.note_change)
+
+    def fail(error: Exception) -> None:  # a child on another thread may reach this turn's limit
+        tell_trio(token, functools.partial(lifecycle.fail, error))
+
+    budget = Budget(plan.limits, progress, budgets, fail)
+    # A model hook's own turn, such as a summary, may go one deeper than a sub-agent.
+    budget.check_depth(extra=parent is not None and not is_in_tool)
+    state = TurnState(
+        id=turn_id,
+        conversation_id=next((each.conversation_id for each in ancestors()), start.conversation_id),
+        key_prefix=key_prefix,
+        limits=plan.limits,
+        ancestors=ancestors,
+        is_in_tool=is_in_tool,
+        active=ActiveAgent(plan.model),
+        resources=resources,
+        budget=budget,
+        lifecycle=lifecycle,
+        outbox=outbox,
+        transcript=transcript,
+    )
+    driver = Driver(team, state, was_asking=progress.is_asking)
+    if escort is not None:
+        escort.start(lifecycle)
+    return driver

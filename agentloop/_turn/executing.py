@@ -5,8 +5,8 @@ from typing import Any
 import attrs
 import trio
 
+from .._hosts.context import CutOffError
 from .._hosts.crossings import loop_needed_by
-from .._hosts.cut_off import CutOffError
 from .._tools.context import ToolContext, forbid_events
 from .._tools.final import FinalResult
 from .._tools.invoking import invoke

@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from .._hosts.context import UNBOUNDED, call_bounds, loop_keeper
-from .._hosts.errands import tell_trio
+from .._hosts.trio_calls import tell_trio
 from .._values.events import (
     Event,
     SubagentEvent,

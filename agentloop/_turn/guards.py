@@ -154,7 +154,7 @@ class GuardBuffer:
             else:  # with the deps, and on the loop, that it expects
                 context = ModelContext[Any](owner, self._context.model)
                 call = functools.partial(_call, check, context, message)
-                verdict = await owner.borrowed.home.run(call)
+                verdict = await owner.resources.own_loop.run(call)
             if not isinstance(verdict, AssistantMessage | None):
                 raise _bad_verdict("reply", "None or an AssistantMessage")
             message = verdict or message

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import trio
 
@@ -12,6 +12,7 @@ from .._values.checks import require, takes_arguments
 from .._values.errors import ConfigError
 from .._values.groups import lone_errors
 from .._values.messages import AssistantMessage, ToolCall, ToolResultMessage
+from .._values.results import TurnStatus
 from .._wire.request import Request
 from .guards import Guard
 from .state import ModelContext
@@ -23,8 +24,7 @@ NextModel: TypeAlias = Callable[[Request], Awaitable[AssistantMessage]]
 """The `call_next` of `around_model`: the inner hooks, and then the model."""
 NextTool: TypeAlias = Callable[[ToolCall], Awaitable[ToolResultMessage]]
 """The `call_next` of `around_tool`: the inner hooks, and then the tool."""
-TurnOutcome: TypeAlias = Literal["completed", "paused"]
-NextTurn: TypeAlias = Callable[[Any], Awaitable[TurnOutcome]]
+NextTurn: TypeAlias = Callable[[Any], Awaitable[TurnStatus]]
 """The `call_next` of `around_turn`: the inner hooks, and then all the steps, with these deps."""
 
 _METHODS = ("around_model", "around_tool", "around_turn")
@@ -53,7 +53,7 @@ class TurnHook(Protocol):
 
     async def around_turn(
         self, ctx: ModelContext[Any], deps: Any, call_next: NextTurn, /
-    ) -> TurnOutcome:
+    ) -> TurnStatus:
         """Return `await call_next(deps)`, perhaps with other deps.
 
         A failure passes through as its exception, and a stop as a cancellation. To raise here

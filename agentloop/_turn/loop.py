@@ -9,13 +9,13 @@ from .._http.connections import Connections
 from .._tools.toolsets import Catalog
 from .._values.errors import ConfigError
 from .._values.events import Steered, StepFinished, StepStarted
+from .._values.results import TurnStatus
 from .._wire.history_cache import HistoryCache
 from .answering import Answering
 from .calls import CallRunner, set_aside_pending
 from .family import ParentLink
 from .guards import reply_checks
 from .handoffs import Team
-from .hooks import TurnOutcome
 from .lifecycle import Phase
 from .model_call import ModelCall
 from .plan import Plan
@@ -75,7 +75,7 @@ class Loop:
         self._ended = trio.Event()
         await self._ended.wait()
 
-    async def _take_steps(self, connections: Connections, cache: HistoryCache) -> TurnOutcome:
+    async def _take_steps(self, connections: Connections, cache: HistoryCache) -> TurnStatus:
         """Run until the model answers, a call needs the caller, or a stop is due."""
         state, transcript = self._state, self._state.transcript
         await self._begin()

@@ -7,8 +7,8 @@ from typing import Any, Generic, Protocol
 
 import attrs
 
-from .._hosts.home import Home
-from .._http.pool import Pool
+from .._hosts.own_loop import OwnLoop
+from .._http.connections import Pool
 from .._tools.context import DepsT_co
 from .._values.events import TurnFinished
 from .._values.limits import Limits
@@ -50,7 +50,7 @@ class TurnResources:
         self.get_deps: Callable[[], Any] = lambda: deps
         self.has_deps = deps is not None
         self.pool = pool
-        self.home = Home()
+        self.own_loop = OwnLoop()
         self.journal: Journal | None = None
 
     def note_change(self) -> None:

@@ -1,8 +1,10 @@
-"""A turn as its caller sees it."""
+"""A turn as its caller sees it, with an event loop or without."""
 
+import contextlib
 import math
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self
 
 import attrs
@@ -12,7 +14,9 @@ from trio.lowlevel import in_trio_task
 from .._hosts.blocks import opens_block
 from .._hosts.context import CallEndedError
 from .._hosts.crossings import either_loop, take_from_trio
-from .._hosts.errands import ask_trio
+from .._hosts.sync import enter_sync, refuse_deadlock, run_of_this_tool, wait_in
+from .._hosts.trio_calls import ask_trio
+from .._tools.output import PartialOutput
 from .._values.errors import AgentloopError
 from .._values.events import Event
 from .._values.groups import bare_errors
@@ -20,7 +24,6 @@ from .._values.log import logger
 from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
 from .driver import Driver
-from .partial import PartialOutput
 
 
 @attrs.frozen(kw_only=True)
@@ -178,3 +181,75 @@ async def open_turn(prepare: Callable[[], Awaitable[Driver]]) -> AsyncIterator[T
     finally:
         # The error's traceback keeps this frame, which must not keep the error or the deps.
         driver = error = prepare = None  # type: ignore[assignment]
+
+
+class SyncTurn(Generic[OutputT]):
+    """A `Turn` for plain `for` and `wait()` on any thread, from `Agent.open_turn_sync`."""
+
+    def __init__(self, turn: Turn[OutputT]) -> None:
+        self._turn = turn
+
+    def __repr__(self) -> str:
+        return repr(self._turn)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        driver, woken = driver_of(self._turn), threading.Event()
+        refuse_deadlock(driver.token)
+        try:
+            if run_of_this_tool() is driver.token:
+                return wait_in(driver.token, driver.outbox.receive)
+            while (event := ask_trio(driver.token, driver.outbox.take, woken.set)) is None:
+                woken.wait()
+                woken.clear()
+        except StopAsyncIteration:
+            raise StopIteration from None
+        finally:
+            driver.outbox.forget_reader(woken.set)
+        return driver.partial_output.note(event) if driver.partial_output else event
+
+    @property
+    def id(self) -> str:
+        """The turn's id. See `Turn.id`."""
+        return self._turn.id
+
+    @property
+    def result(self) -> TurnResult[OutputT]:
+        """How the turn ended. See `Turn.result`."""
+        return self._turn.result
+
+    def partial_output(self) -> Any:
+        """The typed answer as far as you have read it. See `Turn.partial_output`."""
+        return self._turn.partial_output()
+
+    def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
+        """Cancel the turn's work. See `Turn.stop`."""
+        self._turn.stop(reason, after_step=after_step)
+
+    def steer(self, prompt: Prompt) -> bool:
+        """Add a user message before the next model call. See `Turn.steer`."""
+        return self._turn.steer(prompt)
+
+    def wait(self) -> TurnResult[OutputT]:
+        """Block until the turn has ended. See `Turn.wait`."""
+        driver = driver_of(self._turn)
+        with contextlib.suppress(trio.RunFinishedError):  # then so has the turn
+            wait_in(driver.token, self._turn.wait)
+        return self.result
+
+    def statistics(self) -> TurnStatistics:
+        """What the turn is doing now. See `Turn.statistics`."""
+        return self._turn.statistics()
+
+
+@contextlib.contextmanager
+def open_turn_sync(
+    block: AbstractAsyncContextManager[Turn[OutputT]],
+) -> Iterator[SyncTurn[OutputT]]:
+    with enter_sync(block) as turn:
+        try:
+            yield SyncTurn(turn)
+        finally:
+            del turn  # or this frame, the turn and its error form a cycle

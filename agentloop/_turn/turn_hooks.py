@@ -8,17 +8,18 @@ import trio
 
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
-from .hooks import TurnOutcome, chain
+from .._values.results import TurnStatus
+from .hooks import chain
 from .state import TurnState
 
 
 class TurnHooks:
     """The steps get a task of their own, so that they are reaped whatever a hook does."""
 
-    def __init__(self, state: TurnState, take_steps: Callable[[], Awaitable[TurnOutcome]]) -> None:
+    def __init__(self, state: TurnState, take_steps: Callable[[], Awaitable[TurnStatus]]) -> None:
         self._state = state
         self._take_steps = take_steps
-        self._outcome: TurnOutcome | None = None
+        self._outcome: TurnStatus | None = None
         self._has_begun = False
         self._ended = trio.Event()
 
@@ -30,7 +31,7 @@ class TurnHooks:
                 except Exception:
                     return  # the lifecycle has it
 
-    async def _through(self, methods: Sequence[Any], deps: object) -> TurnOutcome:
+    async def _through(self, methods: Sequence[Any], deps: object) -> TurnStatus:
         """Each hook is told how the turn really went, even if an inner one swallowed that."""
         state, lifecycle = self._state, self._state.lifecycle
         call_next = functools.partial(self._through, methods[1:])

@@ -1,6 +1,8 @@
-"""Checks of a caller's arguments, which all word their errors alike."""
+"""Checks of a caller's arguments and installed extras, which all word their errors alike."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeGuard
 
 from .errors import ConfigError
@@ -45,3 +47,17 @@ def takes_arguments(function: Any, count: int) -> bool:
     except ValueError:  # a builtin, whose signature is unknown
         pass
     return True
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap imports, so that a missing package names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        # A plain ImportError comes from a version that lacks a name; the remedy is the same.
+        raise type(error)(
+            f"This needs agentloop's {extra!r} extra ({error}). "
+            f"Install it with: pip install 'path/to/agentloop[{extra}]'",
+            name=error.name,
+        ) from error

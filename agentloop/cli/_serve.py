@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import trio
 
 from .. import Agent, ConfigError, Scheduler, open_scheduler
-from .._values.extras import needs_extra
+from .._values.checks import needs_extra
 from ..asgi import create_app
 from ..asgi._http import App, Receive, Scope, Send
 from ..asgi._routes import Authenticate

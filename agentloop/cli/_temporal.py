@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from .._values.checks import needs_extra
 from .._values.errors import AgentloopError, ConfigError
-from .._values.extras import needs_extra
 from ._extras import importing_for
 
 _FLAGS = {

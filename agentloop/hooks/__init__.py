@@ -3,6 +3,6 @@
 from .._turn.guards import Guard
 from ._allowance import CountTokens
 from ._compact import CompactHistory
-from ._trim import TrimHistory
+from ._cutting import TrimHistory
 
 __all__ = ["CompactHistory", "CountTokens", "Guard", "TrimHistory"]

@@ -1,4 +1,4 @@
-"""Where a history may be cut, and what is sent after a cut.
+"""Leaving old messages out of a request: where a history may be cut, and what is sent then.
 
 A cut is the index of a user message or a reply, never of a result, so calls keep their results.
 """
@@ -10,11 +10,21 @@ from collections.abc import Sequence
 import attrs
 
 from .._tools.results import to_content
+from .._turn.hooks import NextModel
 from .._turn.state import ModelContext
 from .._values.limits import Limits
 from .._values.log import logger
-from .._values.messages import Content, Message, TextPart, ToolResultMessage, UserMessage
-from ._allowance import Allowance
+from .._values.messages import (
+    AssistantMessage,
+    Content,
+    Message,
+    TextPart,
+    ToolResultMessage,
+    UserMessage,
+)
+from .._wire.request import Request
+from .._wire.tokens import estimate_tokens
+from ._allowance import Allowance, CountTokens, allowance_for, ask_within, check_options
 
 _OPENING = UserMessage("[The start of this conversation is left out.]")
 _LEAST_BYTES = 120  # a shortened result keeps the note that says so, and a few words
@@ -133,3 +143,31 @@ def shorten(parts: Sequence[Content], max_bytes: int) -> tuple[Content, ...]:
             kept.append(TextPart(f"[{part.media_type} left out: no room]"))
     limits = Limits(max_tool_result_bytes=max_bytes, max_tool_binary_bytes=max_bytes)
     return to_content(kept, limits) if kept else ()
+
+
+class TrimHistory:
+    """A hook that leaves the oldest messages out of each request. `result.messages` stays whole.
+
+    Args:
+        max_tokens: The budget of a request, instructions and tools included.
+        count_tokens: Counts the tokens of a string. By default, one for three bytes.
+    """
+
+    def __init__(self, *, max_tokens: int, count_tokens: CountTokens = estimate_tokens) -> None:
+        check_options(max_tokens, count_tokens)
+        self._max_tokens = max_tokens
+        self._count_tokens = count_tokens
+
+    def __repr__(self) -> str:
+        return f"TrimHistory(max_tokens={self._max_tokens})"
+
+    async def around_model(
+        self, ctx: ModelContext, request: Request, call_next: NextModel
+    ) -> AssistantMessage:
+        """Ask with what fits, and with less if the model finds that too long."""
+        allowance = allowance_for(ctx, self, self._max_tokens, self._count_tokens)
+
+        async def fit() -> list[Message]:
+            return Cuts(ctx, self, request.messages, allowance).trimmed(allowance.room)
+
+        return await ask_within(allowance, request, fit, call_next)

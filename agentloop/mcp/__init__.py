@@ -1,6 +1,6 @@
 """Tools, resources and prompts from Model Context Protocol servers. Needs the `mcp` extra."""
 
-from .._values.extras import needs_extra
+from .._values.checks import needs_extra
 
 with needs_extra("mcp"):
     from mcp import Client as _Client  # noqa: F401 (missing from the SDK before version 2)

@@ -13,7 +13,7 @@ from mcp.client.oauth import OAuthError
 
 from .._hosts.context import asyncio_caller
 from .._hosts.crossings import on_its_loop, run_on_trio
-from .._http.closing import close_quietly
+from .._http.waiting import close_quietly
 from .._values.errors import ConfigError
 from .._wire.failures import printable
 from ._callers import current_caller, run_for, run_with

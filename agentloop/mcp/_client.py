@@ -8,8 +8,8 @@ from typing import Any
 import httpx2
 from mcp import types
 
-from .._http.closing import close_quietly
 from .._http.reads import unwind
+from .._http.waiting import close_quietly
 from .._wire.failures import printable
 from ._auth import Signer
 from ._messages import RefusedError, method_of, too_large

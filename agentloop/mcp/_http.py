@@ -12,8 +12,8 @@ from mcp import SessionNotFoundError
 from mcp.client.streamable_http import streamable_http_client
 
 from .._hosts.threads import in_own_thread
-from .._http.closing import close_quietly
 from .._http.routes import Route
+from .._http.waiting import close_quietly
 from .._values import json
 from .._values.errors import ConfigError
 from ..models._endpoint import HEADER_NAME, HEADER_VALUE

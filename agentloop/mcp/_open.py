@@ -10,7 +10,7 @@ from .._hosts.blocks import opens_block
 from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
-from ..toolkit._launch import StrPath
+from ..toolkit._process_group import StrPath
 from ._elicitation import Elicitation, Questions
 from ._http import HttpServer
 from ._listing import ListingCaps

@@ -18,9 +18,8 @@ from .._values import json
 from .._values.errors import ConfigError
 from .._values.log import logger
 from ..models._secrets import hide
-from ..toolkit._launch import StrPath, launch
 from ..toolkit._output import Lines
-from ..toolkit._process_group import Process, end_group, wait_for_leader
+from ..toolkit._process_group import Process, StrPath, end_group, launch, wait_for_leader
 from ._messages import Streams, too_large
 
 _GRACE_SECONDS = 1

@@ -1,8 +1,7 @@
 """Durable conversations: their messages, a journal of each turn's events, and recovery."""
 
-from ._opening import open_store
-from ._records import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
-from ._store import Store
+from ._reads import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
+from ._store import Store, open_store
 
 __all__ = [
     "ConversationRecord",

@@ -1,8 +1,4 @@
-"""A new turn's way into the store: read what it goes on from, then claim the right to write.
-
-Nothing is written between the two, so a turn that turns out to be invalid, or is refused a slot,
-leaves no trace. The claim fails if anyone else has moved in the meantime.
-"""
+"""A turn's way into the store, new or taken over: read what it goes on from, then claim it."""
 
 import contextlib
 import inspect
@@ -15,14 +11,14 @@ from .._values import json
 from .._values.errors import ConfigError, HistoryError, StoreError, conversation_busy
 from .._values.history import find_open_calls
 from .._values.messages import Message
+from .._values.progress import TurnStart
 from .._values.results import describe_error
 from ._database import Connection, is_outage
 from ._journal import Journal, RunningTurn
 from ._listing import title_among
-from ._ownership import begin, missing_results
-from ._reads import TurnRow, latest_turn, messages_after, revision_of
+from ._ownership import begin, missing_results, take_over
+from ._reads import StoredMessage, TurnRow, latest_turn, messages_after, require_turn, revision_of
 from ._recorder import Recorder
-from ._records import StoredMessage
 from ._writes import Entry
 
 _MAX_METADATA_BYTES = 64 * 2**10
@@ -156,3 +152,63 @@ class NewTurn:
             raise
         if ended[-1] is not None:
             recorder.signals.fire(ended[-1])
+
+
+def require_ownerless(db: Connection, turn_id: str, *, may_be_queued: bool) -> TurnRow:
+    turn = require_turn(db, turn_id)
+    record = turn.record
+    if record.outcome is not None:
+        raise StoreError(
+            f"Turn {turn_id!r} has already ended, as {record.status}.",
+            code="turn_ended",
+            next_action="Start a new turn in its conversation; answer a pause with answers=.",
+        )
+    if record.status == "running" or (record.status == "queued" and not may_be_queued):
+        raise conversation_busy(record.conversation_id, turn_id)
+    return turn
+
+
+@attrs.frozen(kw_only=True)
+class InterruptedTurn:
+    """A turn that has lost its owner, as its next owner found it.
+
+    Attributes:
+        is_queued: A task queue chose that owner, and will choose the next if this one is lost.
+    """
+
+    turn: TurnRow
+    stored: Sequence[StoredMessage]
+    is_queued: bool
+
+    @staticmethod
+    async def find(recorder: Recorder, turn_id: str) -> "InterruptedTurn":
+        def read(db: Connection) -> InterruptedTurn:
+            turn = require_ownerless(db, turn_id, may_be_queued=False)
+            return InterruptedTurn.of(db, turn, is_queued=False)
+
+        require_id("turn_id", turn_id)
+        return await recorder.database.read(read)
+
+    @staticmethod
+    def of(db: Connection, turn: TurnRow, *, is_queued: bool) -> "InterruptedTurn":
+        stored = messages_after(db, turn.record.conversation_id, 0)
+        return InterruptedTurn(turn=turn, stored=stored, is_queued=is_queued)
+
+    @property
+    def start(self) -> TurnStart:
+        return TurnStart(
+            id=self.turn.record.id,
+            conversation_id=self.turn.record.conversation_id,
+            history=[row.message for row in self.stored],
+            last_seq=self.turn.record.last_seq,
+            progress=self.turn.progress,
+        )
+
+    def open_journal(self, recorder: Recorder, turn: RunningTurn) -> Journal:
+        record, progress = self.turn.record, self.turn.progress
+        return Journal(recorder, turn, record.conversation_id, self.stored, progress.unreported)
+
+    async def claim(self, recorder: Recorder, journal: Journal) -> None:
+        await recorder.claim(
+            journal, lambda db, entry: take_over(db, entry, self.turn, self.is_queued)
+        )

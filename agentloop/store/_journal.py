@@ -20,8 +20,8 @@ from .._values.progress import Snapshot, StopRequest
 from .._values.results import describe_error
 from .._values.serial import dump_event
 from ._database import is_outage
+from ._reads import StoredMessage
 from ._recorder import RETRY_SECONDS, Recorder
-from ._records import StoredMessage
 from ._writes import Entry, event_line
 
 _MAX_UNWRITTEN_CHARACTERS = 2**20

@@ -13,8 +13,7 @@ from .._values import json
 from .._values.errors import ConfigError
 from .._values.messages import Message, UserMessage
 from ._database import Connection
-from ._reads import latest_turn, messages_within
-from ._records import ConversationRecord
+from ._reads import ConversationRecord, latest_turn, messages_within
 
 _TITLE_CHARACTERS = 100
 _SEARCH_BYTES = 64 * 2**10

@@ -14,8 +14,15 @@ from .._values.results import ErrorInfo, TurnStatus
 from .._values.serial import dump_event
 from ._database import Connection
 from ._listing import set_title
-from ._reads import TurnRow, find_turn, latest_turn, messages_after, require_turn, revision_of
-from ._records import StoredMessage
+from ._reads import (
+    StoredMessage,
+    TurnRow,
+    find_turn,
+    latest_turn,
+    messages_after,
+    require_turn,
+    revision_of,
+)
 from ._writes import Entry, event_line, storable, write
 
 FOR_GOOD = 1e18

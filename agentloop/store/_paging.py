@@ -10,8 +10,7 @@ from .._hosts.crossings import either_loop
 from .._values.errors import StoreError
 from .._values.messages import Message, ToolResultMessage
 from ._database import Connection, Database
-from ._reads import messages_after, messages_within
-from ._records import StoredMessage
+from ._reads import StoredMessage, messages_after, messages_within
 
 _PAGE_BYTES = 2**20
 

@@ -14,13 +14,12 @@ from .._values.events import TurnFinished
 from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from .._values.pausing import PendingCall
 from .._values.results import ErrorInfo
-from ._claims import NewTurn
+from ._claims import InterruptedTurn, NewTurn, require_ownerless
 from ._database import Connection
 from ._following import wait_for_news
 from ._journal import Journal
 from ._ownership import FOR_GOOD, abandon, queue_until
 from ._reads import TurnRow, find_turn, messages_after, require_turn
-from ._resuming import InterruptedTurn, require_ownerless
 from ._store import Store, recorder_of
 
 T = TypeVar("T")

@@ -2,23 +2,28 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 import trio
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
-from .._values.checks import require_count, require_seconds
+from .._values.checks import needs_extra, require_count, require_seconds
 from .._values.errors import ConfigError, StoreError
 from .._values.events import Event
+from .._values.groups import bare_errors
 from .._values.messages import Message
 from .._values.progress import StopRequest
 from . import _listing, _ownership, _reads, _tidying
 from ._claims import require_id
+from ._database import Backend, Database, in_thread
 from ._following import Follower
 from ._paging import Messages, Pages
+from ._reads import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
 from ._recorder import Recorder
-from ._records import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
+from ._sqlite import SQLite
 
 _PRUNE_BATCH = 100
 _EVENT_PAGE_BYTES = 4 * 2**20
@@ -228,3 +233,48 @@ def _check_page(setting: str, id: str, after: int, limit: int = 1) -> None:
     require_count("limit", limit)
     if max(after, limit) >= 2**63:
         raise ConfigError("after= or limit= is too large.", next_action="Keep both under 2**63.")
+
+
+@opens_block
+async def open_store(
+    url: str | os.PathLike[str], *, create: bool = True, lease: float = 10
+) -> AsyncIterator[Store]:
+    """Open a store for the length of the block, migrating an older one.
+
+    Args:
+        url: `sqlite:///relative.db`, `sqlite:////absolute.db`, a file's path, or, with the
+            `postgres` extra, `postgresql://user:password@host/database`.
+        create: Whether to make the store if there is none. A PostgreSQL database must exist.
+        lease: Seconds of silence after which this process's turns count as interrupted.
+
+    Raises:
+        StoreError: It cannot be opened, or is a newer release's or another program's.
+    """
+    require_seconds("lease", lease)
+    recorder = Recorder(Database(await in_thread(lambda: _connect(url, create))), lease)
+    try:
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                recorder.start(nursery)
+                yield Store(recorder)
+                nursery.cancel_scope.cancel()
+    finally:
+        await recorder.aclose()
+
+
+def _connect(url: str | os.PathLike[str], create: bool) -> Backend:
+    text = os.fspath(url) if isinstance(url, str | os.PathLike) else ""
+    if text.startswith(("postgresql://", "postgres://")):
+        with needs_extra("postgres"):
+            from ._postgres import Postgres
+        return Postgres(text, create=create)
+    path = text.removeprefix("sqlite:///")
+    lacks_slashes = text.startswith(("sqlite:", "postgresql:", "postgres:")) and path == text
+    if "://" in path or path in ("", ":memory:") or lacks_slashes:
+        raise ConfigError(
+            "The store's URL has no known form.",  # unquoted: it may hold a password
+            next_action="Use sqlite:///relative.db, sqlite:////absolute.db "
+            "or postgresql://user:password@host/database, with no +driver. "
+            "In place of :memory:, use a temporary file.",
+        )
+    return SQLite(Path(path), create=create)

@@ -1,6 +1,6 @@
 """Turns on Temporal workers. Only ids cross Temporal; all else is in a store that both share."""
 
-from .._values.extras import needs_extra
+from .._values.checks import needs_extra
 
 with needs_extra("temporal"):
     import temporalio  # noqa: F401

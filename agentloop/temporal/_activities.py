@@ -17,8 +17,8 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from trio_util import periodic
 
-from .._hosts.errands import tell_trio
 from .._hosts.to_asyncio import Link
+from .._hosts.trio_calls import tell_trio
 from .._values.errors import AgentloopError
 from .._values.groups import bare_errors
 from .._values.log import logger

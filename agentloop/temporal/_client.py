@@ -2,17 +2,22 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+import attrs
+import temporalio.client
 import trio
+from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import TemporalError
 from trio_util import AsyncValue
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop, run_on_trio
-from .._hosts.errands import ask_trio
+from .._hosts.to_asyncio import run_on_asyncio
+from .._hosts.trio_calls import ask_trio
 from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
 from .._tools.tools import Tool, spec_of
 from .._turn.agent import Agent, DepsT, team_of
@@ -30,7 +35,54 @@ from ..store import Store, _queueing
 from ..store._claims import require_id
 from ._connecting import RPC_SECONDS, open_connection, unavailable
 from ._handle import RemoteTurnHandle
-from ._queue import TaskQueue
+from ._workflow import UNKNOWN_TURN, WORKFLOW, Order
+
+# The server's default is 1,000, but Temporal's own settings for SQL databases lower it to this.
+_MAX_ID_BYTES = 255
+
+
+@attrs.frozen(kw_only=True)
+class TaskQueue:
+    name: str
+    temporal: temporalio.client.Client
+    heartbeat_timeout: float
+    max_attempts: int
+
+    async def add(self, turn_id: str) -> None:
+        """Start the turn's workflow, unless it is running."""
+        starting = self.temporal.start_workflow(
+            WORKFLOW,
+            Order(turn_id, self.heartbeat_timeout, self.max_attempts),
+            id=self._workflow_id(turn_id),
+            task_queue=self.name,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+        )
+        await run_on_asyncio(starting)
+
+    async def explain_wait(self, turn_id: str) -> str | None:
+        """What keeps a queued turn from running; `None` if it only waits for room."""
+        workflow = self.temporal.get_workflow_handle(self._workflow_id(turn_id))
+        described = await run_on_asyncio(workflow.describe())
+        # Even a full worker takes a workflow's first task, which is its second event.
+        if described.history_length <= 2:
+            return (
+                f"No worker answers on task queue {self.name!r} of namespace "
+                f"{self.temporal.namespace!r}. Start one, or give both sides the same task_queue=."
+            )
+        for activity in described.raw_description.pending_activities:
+            cause = activity.last_failure.application_failure_info.type
+            if cause == UNKNOWN_TURN:
+                return "A worker's store does not have it. Give both sides the same store."
+            if cause:
+                return f"A worker failed on it with {cause}. See the workers' logs."
+        return None
+
+    def _workflow_id(self, turn_id: str) -> str:
+        # A queue's name has no slash, so no two turns share an id.
+        if len((plain := f"{self.name}/{turn_id}").encode()) <= _MAX_ID_BYTES:
+            return plain
+        return f"{self.name}:{hashlib.sha256(turn_id.encode()).hexdigest()}"
+
 
 _WORKERS_DEPS = object()
 _PATIENCE_SECONDS = 5

@@ -10,7 +10,7 @@ import trio
 from trio_util import move_on_when
 
 from .._hosts.crossings import resolve
-from .._scheduler.handle import TurnHandle
+from .._scheduler.background import TurnHandle
 from .._scheduler.scheduler import Scheduler, hand_over, resume
 from .._tools.definition import untrusted_client_tool
 from .._turn.agent import Agent, team_of

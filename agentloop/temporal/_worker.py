@@ -1,7 +1,6 @@
 """A process's share of the turns: polling for them, draining, and handing over the rest."""
 
-# ruff: noqa: SLF001
-
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -11,8 +10,8 @@ import temporalio.worker
 import trio
 
 from .._hosts.blocks import opens_block
+from .._hosts.context import at_loop_end
 from .._hosts.crossings import either_loop
-from .._hosts.cut_off import at_loop_end
 from .._hosts.to_asyncio import run_on_asyncio
 from .._scheduler.scheduler import SchedulerStatistics, begin_hand_over, open_scheduler
 from .._turn.agent import Agent, team_of
@@ -23,8 +22,9 @@ from ..store import Store
 from ._activities import Activities
 from ._connecting import RPC_SECONDS, open_connection, unavailable
 from ._jobs import FromMetadata, Jobs
-from ._polling import run_poller
 from ._workflow import GIVE_UP, RUN, STOP, TurnWorkflow
+
+# ruff: noqa: SLF001
 
 
 class Worker:
@@ -188,3 +188,33 @@ async def open_worker(
                     yield worker
                 finally:
                     worker._close(0)
+
+
+_CANCEL_SECONDS = 0.5
+
+
+async def run_poller(poller: temporalio.worker.Worker) -> None:
+    """As `poller.run`, which once cancelled would still wait for a server that may be gone."""
+    running = asyncio.create_task(poller.run())
+    try:
+        await asyncio.shield(running)
+    except asyncio.CancelledError:
+        for _ in range(2):  # the first cancellation may only begin the SDK's shutdown
+            if left := [task for task in {running, *_tasks_of(poller)} if task.cancel()]:
+                await asyncio.wait(left, timeout=_CANCEL_SECONDS)
+        raise
+
+
+def _tasks_of(poller: temporalio.worker.Worker) -> list[asyncio.Task[object]]:
+    """The tasks that run a method of the poller or of its parts, on a loop that others share.
+
+    The SDK does not list them, and Python 3.11 cannot show which context a task has.
+    """
+    parts = {id(part) for part in (poller, *vars(poller).values()) if part is not None}
+    return [
+        task
+        for task in asyncio.all_tasks()
+        if (frame := getattr(task.get_coro(), "cr_frame", None))
+        and frame.f_globals.get("__name__", "").startswith("temporalio.")
+        and id(frame.f_locals.get("self")) in parts
+    ]

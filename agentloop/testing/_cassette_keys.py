@@ -11,7 +11,7 @@ import msgspec
 from ..models._http_model import HTTPModel
 from ..models._protocol import Model
 from ..models._secrets import hide
-from ..toolkit._launch import CREDENTIAL_VARIABLE
+from ..toolkit._process_group import CREDENTIAL_VARIABLE
 from ._cassette_file import Exchange
 from ._cassette_replies import whole_deltas
 from ._cassette_requests import digest_of

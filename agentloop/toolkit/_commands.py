@@ -16,9 +16,8 @@ from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.json import mend_surrogates
-from ._launch import StrPath, is_credential, launch
 from ._output import HeadAndTail, Lines
-from ._process_group import Process, end_group, wait_for_leader
+from ._process_group import Process, StrPath, end_group, is_credential, launch, wait_for_leader
 
 _READ_BYTES = 64 * 2**10
 _FULL_PIPE_BYTES = 2**20  # the most that Linux lets an ordinary process make a pipe hold

@@ -35,7 +35,7 @@ TOPICS = {
         "_turn.agent _turn.turn _values.results _values.usage _values.limits",
     ),
     "Tools": ("tools", "_tools.definition _tools"),
-    "asyncio and plain code": ("hosts", "_turn.sync_turn _hosts"),
+    "asyncio and plain code": ("hosts", "_hosts"),
     "Pausing": ("pausing", "_values.pausing"),
     "Hooks": ("hooks", "_turn.hooks _turn.state"),
     "Scheduler": ("scheduler", "_scheduler.scheduler _scheduler"),

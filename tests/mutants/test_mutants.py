@@ -37,8 +37,8 @@ MUTANTS = [
         "reaped",
         "a stop cancels nothing",
         "_turn/lifecycle.py",
-        "self.scope.cancel()",
-        "pass",
+        "or self.scope).cancel()",
+        "or self.scope)",
     ),
     Mutant(
         "reaped",
@@ -79,7 +79,7 @@ MUTANTS = [
     Mutant(
         "forgotten",
         "the agent's model keeps the deps",
-        "_turn/building.py",
+        "_turn/driver.py",
         "    progress = start.progress\n",
         "    progress = start.progress; plan.model.kept = deps\n",
     ),

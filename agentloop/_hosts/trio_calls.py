@@ -45,7 +45,7 @@ def ask_trio(token: TrioToken, function: Callable[..., T], *args: object) -> T:
     return function(*args)
 
 
-class Errand:
+class TrioCall:
     """A Trio function that runs for a caller who is not on Trio.
 
     Attributes:
@@ -140,7 +140,7 @@ class HeldBlock:
         self._errors: list[BaseException] = []
 
     def leave(self, token: TrioToken, error: BaseException | None) -> None:
-        """End the body, with `error` if it raised one. For a cancellation, cancel the errand."""
+        """End the body, with `error` if it raised one. For a cancellation, cancel the call."""
         if error is not None:
             self._errors.append(error)
         tell_trio(token, self._is_left.set)
@@ -166,7 +166,7 @@ class HeldBlock:
 
 
 class TrioThread:
-    """A Trio run that only serves errands, on a thread of its own."""
+    """A Trio run that only serves calls from elsewhere, on a thread of its own."""
 
     def __init__(self, on_end: Callable[[], object] = lambda: None) -> None:
         started = queue.SimpleQueue[outcome.Outcome[TrioToken]]()

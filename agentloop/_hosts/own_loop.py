@@ -8,12 +8,13 @@ import trio
 
 from .._values.errors import AgentloopError
 from .context import asyncio_caller
-from .errands import Errand, is_here, tell_trio
+from .sync import refuse_deadlock
+from .trio_calls import TrioCall, is_here, tell_trio
 
 T = TypeVar("T")
 
 
-class Home:
+class OwnLoop:
     """The Trio run that it is made in, and whether the caller there counts as being on asyncio."""
 
     __slots__ = ("_caller", "_token")
@@ -31,20 +32,18 @@ class Home:
             asyncio_caller.reset(before)
 
     async def _send(self, function: Callable[[], Awaitable[T]]) -> T:
-        from .sync import refuse_deadlock
-
         refuse_deadlock(self._token)
         here, ended = trio.lowlevel.current_trio_token(), trio.Event()
-        errand = Errand(self._token, function, lambda: tell_trio(here, ended.set))
-        errand.start(contextvars.copy_context())
+        call = TrioCall(self._token, function, lambda: tell_trio(here, ended.set))
+        call.start(contextvars.copy_context())
         try:
             await ended.wait()
         except BaseException:
-            errand.cancel()
+            call.cancel()
             with trio.CancelScope(shield=True):  # as long as it would take in this task
                 await ended.wait()
-            errand.log_unclaimed_error()
+            call.log_unclaimed_error()
             raise
-        if errand.was_cancelled:
+        if call.was_cancelled:
             raise AgentloopError("The loop of this turn's parent has ended.", code="call_ended")
-        return errand.take()  # type: ignore[no-any-return]
+        return call.take()  # type: ignore[no-any-return]
