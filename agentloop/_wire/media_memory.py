@@ -6,9 +6,8 @@ from .._values.messages import AssistantMessage, Message, TextPart, UserMessage
 from .media import is_text_file
 
 if TYPE_CHECKING:
-    from .media_filter import Attachments, Place
+    from .media_filter import Attachments, Place, Sniffed
     from .media_rules import MediaRules
-    from .media_sniffing import Sniffed
 
 
 class MediaMemory:
@@ -32,7 +31,7 @@ class MediaMemory:
             if not isinstance(message := messages[index], AssistantMessage):
                 for position, part in enumerate(message.content):
                     if not (isinstance(part, TextPart) or is_text_file(part)):
-                        from .media_sniffing import sniff
+                        from .media_filter import sniff
 
                         self._found[index, position] = sniff(part)
         self._seen = messages

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -10,9 +10,10 @@ from .._values.errors import ModelError
 from .._values.limits import reply_too_large
 from . import failures
 from .density import check_density
+from .failures import printable
 from .format import Decoder, FrameDecoder
 from .frames import FrameParser
-from .naming import read_names
+from .reply import ReplyBuffer
 from .sse import EventData, SSEParser
 
 # What reading JSON of the wrong shape raises, so that decoders need not check each field.
@@ -157,3 +158,36 @@ def _fail(data: EventData) -> NoReturn:
 def _malformed(error: Exception) -> ModelError:
     problem = failures.printable(f"{type(error).__name__}: {error}", limit=200)
     return ModelError(f"The reply is not in the expected format ({problem}).", kind="protocol")
+
+
+_MAX_NAME = 256
+
+
+class _Names(msgspec.Struct, gc=False, rename="camel"):
+    id: Any = None
+    model: Any = None
+    response_id: Any = None  # Gemini's
+    model_version: Any = None
+    message: "_Names | str | None" = None  # Anthropic's first event
+    response: "_Names | str | None" = None  # that of Responses
+
+
+_decode = msgspec.json.Decoder(_Names | list[_Names]).decode
+
+
+def read_names(reply: ReplyBuffer, data: EventData) -> bool:
+    """Note the names in this event or body, and say whether both are now known."""
+    try:
+        found = _decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False  # whether that matters is for the format's decoder to say
+    for outer in found[:1] if isinstance(found, list) else [found]:
+        inner = outer.message or outer.response
+        names = inner if isinstance(inner, _Names) else outer
+        reply.response_id = _name(names.id or names.response_id) or reply.response_id
+        reply.response_model = _name(names.model or names.model_version) or reply.response_model
+    return bool(reply.response_id and reply.response_model)
+
+
+def _name(value: object) -> str | None:
+    return printable(value, limit=_MAX_NAME) if isinstance(value, str) else None

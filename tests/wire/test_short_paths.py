@@ -6,7 +6,7 @@ import attrs
 import pytest
 
 from agentloop import PayloadTooLargeError
-from agentloop._wire.chat import decode, shapes
+from agentloop._wire.chat import decode
 from agentloop._wire.sse import SSEParser
 from tests.wire.harness import DONE, cases, chunk, random_pieces, read, single_bytes, sse
 
@@ -93,7 +93,7 @@ def test_plain_text_takes_the_short_path(monkeypatch):
     """Of a plain reply, only the first and the last chunk are parsed in full."""
     parsed = []
     monkeypatch.setattr(
-        decode, "parse_chunk", lambda data: parsed.append(data) or shapes.parse_chunk(data)
+        decode, "parse_chunk", lambda data: parsed.append(data) or decode.parse_chunk(data)
     )
     reply, _ = read([OPENING + ENDING])
     assert (reply.to_message().text, len(parsed)) == ("abyz", 2)

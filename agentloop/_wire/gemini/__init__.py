@@ -1,7 +1,6 @@
 """Google's Gemini format: `streamGenerateContent`."""
 
 from .decode import GeminiDecoder
-from .encode import encode
-from .rules import TOOL_SCHEMAS
+from .encode import TOOL_SCHEMAS, encode
 
 __all__ = ["TOOL_SCHEMAS", "GeminiDecoder", "encode"]

@@ -1,7 +1,9 @@
 """A Responses stream, written into a `ReplyBuffer`."""
 
+from collections import defaultdict, deque
 from typing import Any
 
+import attrs
 import msgspec
 
 from ..._values import json
@@ -9,11 +11,176 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
-from ..draft import DraftKind
-from ..format import Decoder, token_count
+from ..draft import Draft, DraftKind
+from ..format import Decoder, arguments_text, token_count
 from ..reply import ReplyBuffer
 from ..sse import EventData
-from .items import Items
+
+_Json = dict[str, Any]
+_KINDS: dict[str, DraftKind] = {
+    "message": "text",
+    "reasoning": "reasoning",
+    "function_call": "call",
+}
+_KEPT_FIELDS = {
+    "text": ("id", "phase"),
+    "reasoning": ("id", "summary", "content"),
+    "call": ("id", "namespace", "caller"),
+}
+_KEY_OVERHEAD = 128
+
+
+@attrs.define(eq=False)
+class Item:
+    draft: Draft
+    index: object
+    is_done: bool = False
+    section: object = None  # which paragraph of reasoning is streaming
+    first_arguments: str = ""  # a placeholder, unless no others come
+
+
+class Items:
+    """Finds the item that each event is about, or starts one."""
+
+    def __init__(self, reply: ReplyBuffer) -> None:
+        self._reply = reply
+        self.has_incomplete = False
+        self._all: list[Item] = []
+        # By kind, id and index, where None stands for any: the latest such item.
+        self._by_key: dict[tuple[DraftKind, object, object], Item] = {}
+
+    def streaming(self, kind: DraftKind, item_id: object, index: object) -> Item:
+        """The item that a delta belongs to."""
+        item = self.find(kind, item_id, index)
+        return item if item and not item.is_done else self._start(kind, {"id": item_id}, index)
+
+    def find(self, kind: DraftKind, item_id: object, index: object) -> Item | None:
+        get = self._by_key.get
+        if item_id and (item := get((kind, item_id, index)) or get((kind, item_id, None))):
+            return item
+        item = get((kind, None, index)) or get((kind, None, None))
+        if item is None or item.is_done:
+            return None
+        return item if index is None or item.index in (None, index) else None
+
+    def add(self, data: _Json, index: object) -> None:
+        if item := self._announced(data, index):
+            self._reply.charge(len(json.dumps(data)))  # so that endless repeats reach the cap
+        else:
+            item = self._start(_kind_of(data), data, index)
+        if item.draft.kind == "call" and not item.first_arguments:
+            item.first_arguments = arguments_text(data.get("arguments"))
+            self._reply.charge(len(item.first_arguments))
+
+    def finish(self, data: _Json, index: object) -> None:
+        kind = _kind_of(data)
+        item = self.find(kind, _id_of(data), index)
+        if item is None or (item.is_done and self._is_another_call(data)):
+            item = self._start(kind, data, index)
+        self._fill(item, data)
+
+    def finish_all(self, output: list[_Json], *, is_cut: bool) -> None:
+        """Take from the final response whatever the stream left out."""
+        known = [self._known(data) for data in output]
+        matched = set(known)
+        others: defaultdict[str, deque[Item]] = defaultdict(deque)
+        for item in self._all:
+            if item not in matched:
+                others[item.draft.kind].append(item)
+        for data, found in zip(output, known, strict=True):
+            kind = _kind_of(data)
+            if found is None and others[kind]:
+                found = others[kind].popleft()
+            self._fill(found or self._start(kind, data, None), data, is_cut=is_cut)
+        if is_cut or self.has_incomplete:
+            return
+        for item in self._all:
+            if not len(item.draft):
+                item.draft.append(item.first_arguments)
+
+    def _announced(self, data: _Json, index: object) -> Item | None:
+        """The item that this announces over again. Distinct ones may share an id or an index."""
+        kind, item_id = _kind_of(data), data.get("call_id") or data.get("id")
+        item = self._by_key.get((kind, item_id, index))
+        if item is None or (not item_id and (index is None or item.is_done or len(item.draft))):
+            return None
+        if kind == "call":
+            return item if item.draft.name in ("", data.get("name") or item.draft.name) else None
+        return None if item.is_done else item
+
+    def _known(self, data: _Json) -> Item | None:
+        item_id = data.get("call_id") or data.get("id")
+        return self._by_key.get((_kind_of(data), item_id, None)) if item_id else None
+
+    def _is_another_call(self, data: _Json) -> bool:
+        return bool(data.get("call_id")) and self._known(data) is None
+
+    def _start(self, kind: DraftKind, data: _Json, index: object) -> Item:
+        if kind == "call":
+            call_id = str(data.get("call_id") or data.get("id") or "")
+            item = Item(self._reply.start_call(data.get("name") or "", id=call_id), index)
+        else:
+            item = Item(self._reply.start(kind), index)
+        self._all.append(item)
+        self._reply.charge(len(str(index)))
+        for item_id in (None, data.get("id"), data.get("call_id")):
+            if item_id:
+                self._reply.charge(_KEY_OVERHEAD + len(str(item_id)))
+            self._by_key[kind, item_id, index] = self._by_key[kind, item_id, None] = item
+        return item
+
+    def _fill(self, item: Item, data: _Json, *, is_cut: bool = False) -> None:
+        draft, status = item.draft, data.get("status")
+        if status == "incomplete" and draft.kind != "provider":
+            self.has_incomplete = is_cut = True
+        if draft.kind == "reasoning" and not draft.signature:
+            # Not from `add`, where it may be only the beginning.
+            signature = json.mend_surrogates(data.get("encrypted_content") or "")
+            self._reply.charge(len(signature))
+            draft.signature = signature or None
+        if item.is_done:
+            return
+        item.is_done = True
+        if draft.kind == "provider":
+            draft.keep(data)
+            return
+        if draft.kind == "text":
+            _append_rest(draft, self._message_text(data.get("content") or []))
+        elif draft.kind == "call":
+            if not draft.name:
+                draft.name = json.mend_surrogates(data.get("name") or "")
+                self._reply.charge(len(draft.name))
+            draft.is_finished = status == "completed"
+            arguments = arguments_text(data.get("arguments"))
+            if draft.is_finished or not is_cut or arguments.strip() != "{}":  # a placeholder
+                _append_rest(draft, arguments)
+        elif not len(draft):
+            blocks = data.get("summary") or data.get("content") or []
+            draft.append("\n\n".join([block.get("text") or "" for block in blocks]))
+        if kept := {name: data[name] for name in _KEPT_FIELDS[draft.kind] if data.get(name)}:
+            draft.keep(kept)
+
+    def _message_text(self, content: str | list[_Json]) -> str:
+        if isinstance(content, str):
+            return content
+        if any(block.get("refusal") for block in content):
+            self._reply.finish_reason = "refusal"
+        return "".join([block.get("text") or block.get("refusal") or "" for block in content])
+
+
+def _kind_of(data: _Json) -> DraftKind:
+    return _KINDS.get(data.get("type", "message"), "provider")
+
+
+def _id_of(data: _Json) -> object:
+    return data.get("id") or data.get("call_id")
+
+
+def _append_rest(draft: Draft, whole: str) -> None:
+    so_far = draft.text
+    if len(whole) > len(so_far) and whole.startswith(so_far):
+        draft.append(whole[len(so_far) :])
+
 
 _DELTAS: dict[str, DraftKind] = {
     "response.output_text.delta": "text",

@@ -1,7 +1,10 @@
 """A `Request` as a Responses body. Nothing is stored, so each item goes back whole."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+import attrs
 
 from ..._values import json
 from ..._values.messages import (
@@ -18,10 +21,65 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..openai_rules import fit_output, holds_for
+from ..openai_rules import (
+    ANY_MODEL,
+    FORMAT_BESIDE_TOOLS,
+    FOUR_EFFORTS,
+    THREE_EFFORTS,
+    fit_output,
+    holds_for,
+)
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
-from .rules import DIALECTS, NEVER_REASONS, UNKNOWN, VALID_ID, Dialect
-from .strict import is_strict
+
+VALID_ID = re.compile(r".{1,64}")
+NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
+
+# Strict mode. The bounds on depth and size are well inside the provider's.
+STRICT_KEYWORDS = {
+    *("type", "title", "description", "enum", "const", "anyOf", "$defs", "items"),
+    *("properties", "required", "additionalProperties"),
+}
+STRICT_REFUSED_IN_LITERALS = re.compile(r'["\\\x00-\x1f]')
+STRICT_MAX_DEPTH = 5
+STRICT_MAX_CHARACTERS = 5000
+STRICT_MAX_LITERALS = 1000
+
+
+@attrs.frozen(kw_only=True)
+class Dialect:
+    """One vendor's rules. The defaults suit a server that we know nothing of.
+
+    Attributes:
+        ties_reasoning: It ties reasoning to the next item by id, and refuses either one alone.
+        can_encrypt: It may be asked for encrypted reasoning.
+        streams_format: It can stream a reply that has an output format.
+        format_beside_tools: The models that can call tools while that is set.
+        efforts: The nearest effort to each that it lacks.
+        forces_while_thinking: If not, a forced call needs the effort `"none"`.
+        wants_calls_last: Nothing may come between calls and their results.
+    """
+
+    ties_reasoning: bool = False
+    can_encrypt: bool = True
+    streams_format: bool = True
+    format_beside_tools: re.Pattern[str] | None = FORMAT_BESIDE_TOOLS
+    efforts: Mapping[str, str] = {}
+    forces_while_thinking: bool = True
+    wants_calls_last: bool = False
+
+
+_OPENAI = Dialect(ties_reasoning=True, format_beside_tools=ANY_MODEL)
+
+UNKNOWN = Dialect()
+DIALECTS = {
+    "openai": _OPENAI,
+    "azure": _OPENAI,
+    "deepseek": Dialect(forces_while_thinking=False, wants_calls_last=True),
+    "groq": Dialect(can_encrypt=False, streams_format=False, efforts=THREE_EFFORTS),
+    "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
+    "xai": Dialect(format_beside_tools=ANY_MODEL, efforts=FOUR_EFFORTS),
+}
+
 
 _Json = dict[str, Any]
 
@@ -222,3 +280,51 @@ def _as_input(item: _Json) -> _Json:
         pages = [source for source in sources if isinstance(source, dict) and "url" in source]
         item["action"] = {**action, "sources": pages}
     return item
+
+
+def is_strict(schema: Mapping[str, Any]) -> bool:
+    """In doubt, false: the loop validates what comes back either way."""
+    literals: list[object] = []
+    return (
+        schema.get("type") == "object"
+        and "anyOf" not in schema
+        and _fits(schema, 0, schema.get("$defs", {}), literals)
+        and len(str(schema)) <= STRICT_MAX_CHARACTERS
+        and len(literals) <= STRICT_MAX_LITERALS
+        and all(map(_is_plain, literals))
+    )
+
+
+def _is_plain(literal: object) -> bool:
+    if isinstance(literal, str):
+        return not STRICT_REFUSED_IN_LITERALS.search(literal)
+    return isinstance(literal, int | float | None)
+
+
+def _fits(schema: Any, depth: int, definitions: Mapping[str, Any], literals: list[object]) -> bool:
+    """Adds to `literals` the keys and values that the model would have to write exactly."""
+    if not isinstance(schema, Mapping) or depth > STRICT_MAX_DEPTH:
+        return False
+    if schema.keys() == {"$ref"}:
+        home, _, name = str(schema["$ref"]).rpartition("/")
+        return home == "#/$defs" and name in definitions
+    if not (schema.keys() <= STRICT_KEYWORDS and schema.keys() & {"type", "anyOf"}):
+        return False
+    types = schema.get("type", ())
+    if not isinstance(types, str | list | tuple):
+        return False
+    literals += schema.get("enum", ())
+    if "const" in schema:
+        literals.append(schema["const"])
+    children = [*schema.get("anyOf", ()), *schema.get("$defs", {}).values()]
+    if "array" in types or "items" in schema:
+        children.append(schema.get("items"))
+    if "object" in types or "properties" in schema:
+        properties = schema.get("properties")
+        if properties is None or schema.get("additionalProperties") is not False:
+            return False
+        if sorted(map(str, schema.get("required", ()))) != sorted(properties):
+            return False
+        literals += properties
+        children += properties.values()
+    return all(_fits(child, depth + 1, definitions, literals) for child in children)
