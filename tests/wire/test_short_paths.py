@@ -92,8 +92,7 @@ def test_anything_amid_plain_text(intruder, max_bytes):
 def test_plain_text_takes_the_short_path(monkeypatch):
     """Of a plain reply, only the first and the last chunk are parsed in full."""
     parsed = []
-    monkeypatch.setattr(
-        decode, "parse_chunk", lambda data: parsed.append(data) or decode.parse_chunk(data)
-    )
+    parse = decode.parse_chunk
+    monkeypatch.setattr(decode, "parse_chunk", lambda data: parsed.append(data) or parse(data))
     reply, _ = read([OPENING + ENDING])
     assert (reply.to_message().text, len(parsed)) == ("abyz", 2)
