@@ -118,9 +118,8 @@ class _Report:
             for item in value[:5]:
                 self.read(item, depth + 1)
         elif isinstance(value, dict):
-            for key in ("error", "message", "msg", "detail", "details", "metadata", "raw"):
-                self.read(value.get(key), depth + 1)
-            for key in ("Message", "originalMessage"):  # AWS's
+            usual = ("error", "message", "msg", "detail", "details", "metadata", "raw")
+            for key in (*usual, "Message", "originalMessage"):  # the last two are AWS's
                 self.read(value.get(key), depth + 1)
             for key in ("code", "reason", "type", "status", "status_code"):
                 self._read_code(value.get(key))
@@ -158,6 +157,18 @@ def no_reply_in(document: bytes | bytearray) -> ModelError:
     """The error for a successful response whose JSON is neither a reply nor a failure."""
     said = printable(document[:1000].decode("utf-8", "replace"), limit=400)
     return ModelError(f"The server sent JSON with no reply in it: {said}", kind="protocol")
+
+
+def raise_if_error(event: dict[str, Any]) -> None:
+    """Raise if this object, which holds no reply, is an error in a shape that gateways use."""
+    if event.get("error") or event.get("detail") or {"code", "message"} <= event.keys():
+        raise from_event(event)
+
+
+def bad_ending(words: str, reason: object, *, is_passing: bool) -> ModelError:
+    """The error for a finish reason that leaves no reply. A passing one is worth a retry."""
+    message = f"The reply ended {words} {printable(str(reason), limit=100)!r}."
+    return ModelError(message, kind="server" if is_passing else "protocol")
 
 
 def rejected_reply(wrote: str) -> dict[str, str]:

@@ -37,15 +37,16 @@ class HistoryCache:
 
     Attributes:
         provider_data: That of every `ProviderPart` in the prepared history.
+        output_schema: The latest one, as given and as sent.
     """
 
     def __init__(self) -> None:
         self.media = MediaMemory()
+        self.output_schema: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
         self._begin("", ANY_ID)
 
     def _begin(self, origin: str, valid_id: re.Pattern[str]) -> None:
         self._rules = origin, valid_id
-        self._encoded: dict[object, dict[int, Any]] = {}
         self._ids = _CallIds(valid_id)
         self._seen: tuple[Message, ...] = ()
         self._prepared: list[Message] = []
@@ -99,10 +100,6 @@ class HistoryCache:
             self._settled += [json.encoded(item) for item in run]
             self._settled_end = end
         return self._settled + encode(self._prepared[end:], end == 0, *options)
-
-    def encoded(self, dialect: object) -> dict[int, Any]:
-        """Where a format may keep what it made of a value, under the value's `id`."""
-        return self._encoded.setdefault(dialect, {})
 
 
 def _prepare(message: Message, origin: str, ids: "_CallIds") -> Message | None:
@@ -186,11 +183,7 @@ def _call(call: ToolCall, is_own: bool, ids: _CallIds) -> ToolCall:
     call_id, name = ids.for_call(call.id), _legal_name(call.name)
     arguments = "{}" if parse_arguments(call.arguments_json) is None else call.arguments_json
     data = call.provider_data if is_own else None
-    if (call_id, name, arguments, data) == (
-        call.id,
-        call.name,
-        call.arguments_json,
-        call.provider_data,
-    ):
+    is_same = (call_id, name, arguments) == (call.id, call.name, call.arguments_json)
+    if is_same and data == call.provider_data:
         return call
     return ToolCall(call_id, name, arguments, provider_data=data)

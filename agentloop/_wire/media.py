@@ -4,7 +4,7 @@ import base64
 import mimetypes
 
 from .._values.log import logger
-from .._values.messages import Content, FilePart, ImagePart
+from .._values.messages import Content, FilePart, ImagePart, TextPart
 from .._values.text import decode_text
 
 # With Chat Completions' name for each.
@@ -28,6 +28,11 @@ def file_as_text(part: Content) -> str | None:
     if read.encoding == "cp1252" and "1252" not in (part.charset or ""):
         logger.warning("The file %r is not UTF-8, so it was read as Windows-1252. %s", name, remedy)
     return f"[File: {name}]\n{read.text}"
+
+
+def text_or_media(part: Content) -> str | ImagePart | FilePart:
+    """The text to send for a part, or the part itself if it cannot go as text."""
+    return part.text if isinstance(part, TextPart) else file_as_text(part) or part
 
 
 def is_image(part: ImagePart | FilePart) -> bool:

@@ -39,8 +39,6 @@ def tool_schemas(model: str) -> SchemaRules:
 
 def fit_output(schema: Mapping[str, Any], cache: HistoryCache) -> Mapping[str, Any]:
     """An output schema as OpenAI accepts it, worked out once in a turn."""
-    known = cache.encoded(_OUTPUT_SCHEMAS)
-    if id(schema) not in known:  # the entry holds the schema, so that its id is not used again
-        known[id(schema)] = schema, fit_schema(schema, _OUTPUT_SCHEMAS)[0]
-    fitted: Mapping[str, Any] = known[id(schema)][1]
-    return fitted
+    if cache.output_schema is None or cache.output_schema[0] is not schema:
+        cache.output_schema = schema, fit_schema(schema, _OUTPUT_SCHEMAS)[0]
+    return cache.output_schema[1]

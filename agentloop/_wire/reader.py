@@ -10,7 +10,6 @@ from .._values.errors import ModelError
 from .._values.limits import reply_too_large
 from . import failures
 from .density import check_density
-from .failures import printable
 from .format import Decoder, FrameDecoder
 from .frames import FrameParser
 from .reply import ReplyBuffer
@@ -86,15 +85,15 @@ class ResponseReader:
         elif data and isinstance(self._decoder, FrameDecoder):
             on_frame = functools.partial(_read_frame, self._decoder, self._max_bytes)
             self._events = FrameParser(on_frame, max_bytes=self._max_bytes)
-            self._events.feed(data)
         elif data:
             self._events = SSEParser(
                 self._decoder.read_event,
                 _fail,
                 max_bytes=self._max_bytes,
-                on_early=functools.partial(read_names, self._decoder.reply),
+                on_early=functools.partial(_read_names, self._decoder.reply),
                 on_large=functools.partial(_refuse_early, self._decoder, self._max_bytes),
             )
+        if self._events is not None:
             self._events.feed(data)
 
     def _extend_document(self, data: bytes) -> None:
@@ -119,7 +118,7 @@ class ResponseReader:
     def _finish_document(self) -> None:
         document, self._document = self._document, bytearray()
         check_density(document, self._max_bytes)
-        read_names(self._decoder.reply, document)
+        _read_names(self._decoder.reply, document)
         try:
             self._decoder.read_document(document)
         except _MALFORMED:
@@ -175,8 +174,8 @@ class _Names(msgspec.Struct, gc=False, rename="camel"):
 _decode = msgspec.json.Decoder(_Names | list[_Names]).decode
 
 
-def read_names(reply: ReplyBuffer, data: EventData) -> bool:
-    """Note the names in this event or body, and say whether both are now known."""
+def _read_names(reply: ReplyBuffer, data: EventData) -> bool:
+    """Note the response's id and model, in any format, and say whether both are now known."""
     try:
         found = _decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -190,4 +189,4 @@ def read_names(reply: ReplyBuffer, data: EventData) -> bool:
 
 
 def _name(value: object) -> str | None:
-    return printable(value, limit=_MAX_NAME) if isinstance(value, str) else None
+    return failures.printable(value, limit=_MAX_NAME) if isinstance(value, str) else None

@@ -5,17 +5,19 @@ failure is still there. Nothing here waits: the deltas queue in `unsent`.
 """
 
 import operator
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, Literal
 
 import attrs
 
 from .._values import json
 from .._values.errors import ConfigError, ModelError
-from .._values.events import ReasoningDelta
+from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
+from .._values.limits import reply_too_large
 from .._values.messages import (
     AssistantMessage,
     FinishReason,
+    ProviderData,
     ProviderPart,
     ReasoningPart,
     ReplyPart,
@@ -23,12 +25,171 @@ from .._values.messages import (
     ToolCall,
 )
 from .._values.usage import Usage
-from .density import count_values
-from .draft import Draft, DraftKind, Meter, unstamped_text
+from .density import ValueCounter, check_values, count_values
 from .failures import rejected_reply
 from .fitting import KeyRenamer, KeysByTool
 from .think_tags import TagSplitter
 from .tokens import tokens_in_bytes
+
+DraftKind = Literal["text", "reasoning", "call", "provider"]
+
+_SLICE = 64 * 2**10
+_new = object.__new__
+_set_text = vars(TextDelta)["text"].__set__  # the slot's own setter, as events are frozen
+
+
+def unstamped_text(text: str) -> TextDelta:
+    """The commonest event, without the three fields that its sink is about to set."""
+    event = _new(TextDelta)
+    _set_text(event, text)
+    return event
+
+
+def utf8_slices(text: str) -> Iterator[bytes]:
+    """The text, encoded a little at a time: a whole copy of a huge delta would double it."""
+    for start in range(0, len(text), _SLICE):
+        yield text[start : start + _SLICE].encode("utf-8", "surrogatepass")
+
+
+class Meter:
+    """What a reply and its drafts share. Apart from `ReplyBuffer`, so that they form no cycle."""
+
+    __slots__ = ("last_block", "max_bytes", "progress", "size", "tags", "unsent", "values")
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.size = self.progress = self.last_block = 0
+        self.values = 0
+        self.unsent: list[Event] = []  # an empty deque would cost each live turn 700 bytes
+        self.tags: TagSplitter | None = None
+
+    def charge(self, size: int) -> None:
+        self.size += size
+        if self.size > self.max_bytes:
+            raise reply_too_large(self.max_bytes, self.size)
+
+    def require_room(self, size: int) -> None:
+        if self.size + size > self.max_bytes:
+            self.charge(size)
+
+    def charge_values(self, count: int) -> None:
+        self.values += count
+        check_values(self.values, self.max_bytes)
+
+
+@attrs.define(eq=False, repr=False, weakref_slot=False)
+class Draft:
+    """One part of a reply, still growing.
+
+    Attributes:
+        is_finished: For a call, that it was seen to end, so the output limit did not cut it.
+        name: For a call, the tool's name.
+        signature: For reasoning, its signature.
+    """
+
+    kind: DraftKind
+    _meter: Meter
+    _counter: ValueCounter | None  # of a call's arguments, which are decoded later
+    call_id: str = ""
+    name: str = ""
+    is_finished: bool = False
+    signature: str | None = None
+    provider_data: ProviderData | None = None
+    renamer: KeyRenamer | None = None
+    _utf8: bytearray = attrs.Factory(bytearray)  # tiny strings would take many times their size
+    _half: str = ""
+    _is_answer: bool = False  # known to be visible text from here on
+    _data_size: int = 0
+    _data_values: int = 0
+
+    def __len__(self) -> int:
+        return len(self._utf8)
+
+    @property
+    def text(self) -> str:
+        """All that was appended."""
+        return self._utf8.decode("utf-8", "ignore")
+
+    @property
+    def is_blank(self) -> bool:
+        return not self._utf8 or self._utf8.isspace()
+
+    def head(self, size: int) -> str:
+        """The text in the first `size` bytes."""
+        return self._utf8[:size].decode("utf-8", "ignore")
+
+    def append(self, text: str) -> None:
+        """Add to the text, or to a call's JSON arguments, and queue the delta event."""
+        if self.renamer is not None:
+            text = self.renamer.feed(self.name, text)
+        if len(text) > _SLICE:
+            text = self._whole_characters(text)
+            self._meter.require_room(sum(map(len, utf8_slices(text))))
+            for data in utf8_slices(text):
+                self._store(data)
+        else:
+            try:
+                data = (self._half + text).encode()
+            except UnicodeEncodeError:
+                text = self._whole_characters(text)
+                data = text.encode()
+            if not data:
+                return
+            self._store(data)
+        if self._is_answer:
+            self._meter.unsent.append(unstamped_text(text))
+        else:
+            self._announce(text)
+
+    def _whole_characters(self, text: str) -> str:
+        """The halves of one character may come in two deltas: hold back a leading half."""
+        text, self._half = self._half + text, ""
+        if "\ud800" <= text[-1] <= "\udbff":
+            text, self._half = text[:-1], text[-1]
+        return json.mend_surrogates(text)
+
+    def _store(self, data: bytes) -> None:
+        meter, size = self._meter, len(data)
+        meter.size += size  # as `charge` does, without a call for each delta
+        if meter.size > meter.max_bytes:
+            raise reply_too_large(meter.max_bytes, meter.size)
+        if self._counter is not None:
+            meter.charge_values(self._counter.feed(data))
+        self._utf8 += data
+        meter.progress += size
+
+    def _announce(self, text: str) -> None:
+        unsent, tags = self._meter.unsent, self._meter.tags
+        if self.kind == "reasoning":
+            unsent.append(ReasoningDelta(text=text))
+        elif self.kind == "call":
+            unsent.append(ToolCallDelta(call_id=self.call_id, name=self.name, text=text))
+        elif self.kind == "text" and tags is not None and tags.answer_start is None:
+            tags.feed(text)
+        elif self.kind == "text":
+            self._is_answer = True
+            unsent.append(unstamped_text(text))
+
+    def keep(self, provider_data: ProviderData) -> None:
+        """Set what must go back to the provider with this part, counting it toward the cap."""
+        if json.is_deeper_than(provider_data, json.MAX_KEPT_DEPTH):
+            raise ModelError("The reply holds JSON that is nested too deeply.", kind="protocol")
+        encoded = json.dumps(provider_data)
+        self._meter.charge(len(encoded) - self._data_size)
+        values = count_values(encoded)
+        self._meter.charge_values(values - self._data_values)
+        self._data_size, self._data_values = len(encoded), values
+        self.provider_data = json.loads(encoded)
+        if self.kind == "provider" and provider_data and hash(encoded) != self._meter.last_block:
+            self._meter.last_block = hash(encoded)  # a server tool's work, unless merely repeated
+            self._meter.progress += len(encoded)
+
+    def close(self) -> None:
+        """Write out a half character that was held back."""
+        if self._half:
+            self._half = ""
+            self.append("\ufffd")
+
 
 # Charged for each part, so that a stream of endless empty parts also reaches the cap.
 _PART_OVERHEAD = 512
@@ -160,7 +321,7 @@ class ReplyBuffer:
     def start(self, kind: DraftKind) -> Draft:
         """Begin a new part, to stream into. One of kind `"provider"` sends no deltas."""
         self._meter.charge(_PART_OVERHEAD if len(self._drafts) >= _FREE_PARTS else 1)
-        self._drafts.append(Draft(kind, self._meter))
+        self._drafts.append(Draft(kind, self._meter, ValueCounter() if kind == "call" else None))
         return self._drafts[-1]
 
     def start_call(self, name: str, *, id: str = "") -> Draft:
@@ -254,30 +415,6 @@ class ReplyBuffer:
 
     def _split_at_tags(self, parts: list[ReplyPart]) -> list[ReplyPart]:
         return self._meter.tags.split(parts) if self._meter.tags else parts
-
-
-class Holder:
-    """A base for decoders' pieces that gather content before any draft has it.
-
-    That content counts toward the reply's cap while it is held. `uncharge` takes it off again,
-    just before a draft is given it and counts it anew.
-    """
-
-    def __init__(self, reply: ReplyBuffer) -> None:
-        self.reply = reply
-        self._size = self._values = 0
-
-    def charge(self, size: int, values: int = 0) -> None:
-        self._size += size
-        self._values += values
-        self.reply.charge(size, values=values)
-
-    def charge_json(self, value: object) -> None:
-        encoded = json.dumps(value)
-        self.charge(len(encoded), count_values(encoded))
-
-    def uncharge(self) -> None:
-        self.charge(-self._size, -self._values)
 
 
 def _as_part(draft: Draft) -> list[ReplyPart]:

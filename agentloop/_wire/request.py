@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 import attrs
 
 from .._values import json
+from .._values.errors import ConfigError
 from .._values.limits import Limits
 from .._values.messages import Message
 
@@ -86,3 +87,10 @@ def instructions_with_schema(request: Request) -> str:
     schema = json.dumps(request.output_schema).decode()
     wish = f"Give your final answer as JSON alone, fitting this JSON Schema:\n{schema}"
     return f"{request.instructions}\n\n{wish}".lstrip()
+
+
+def several_replies(field: str) -> ConfigError:
+    return ConfigError(
+        "A turn can follow only one reply at a time.",
+        next_action=f'Remove "{field}" from extra_body=, and run several turns instead.',
+    )

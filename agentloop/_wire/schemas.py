@@ -91,7 +91,7 @@ def respell(node: _Json) -> _Json:
             node[exclusive] = node.pop(inclusive)
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", {})
-    mend_slips(node)
+    _mend_keywords(node)
     if "$ref" in node:
         node["$ref"] = re.sub(r"/items(?=/\d)", "/prefixItems", node["$ref"])
     return node
@@ -236,32 +236,23 @@ def _rehome_references(fitted: _Json, original: _Json) -> _Json:
 _LIST = (list, tuple)
 _SCHEMA = (Mapping, bool)
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _KEYWORDS: dict[Any, str] = {
     str: "description title format pattern $ref $schema $id $comment $anchor $dynamicRef",
     bool: "uniqueItems deprecated readOnly writeOnly",
     int | float: "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf "
     "minLength maxLength minItems maxItems minProperties maxProperties minContains maxContains",
     _LIST: " ".join(["required", "enum", "examples", *_LISTS_OF_SCHEMAS]),
-    Mapping: " ".join(["dependentRequired", *_SCHEMAS_BY_NAME]),
+    Mapping: " ".join(["dependentRequired", *_HOLD_BY_NAME]),
     _SCHEMA: "items additionalProperties propertyNames contains not if then else "
     "unevaluatedItems unevaluatedProperties",
 }
 _KINDS = {name: kind for kind, names in _KEYWORDS.items() for name in names.split()}
-_TYPE_NAMES = {
-    **{
-        name: name for name in ("string", "integer", "number", "boolean", "array", "object", "null")
-    },
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
-}
+_JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
+_PYTHON_TYPES = ("str", "int", "float", "bool", "list", "dict", "null")
+_TYPE_NAMES = dict(zip(_JSON_TYPES + _PYTHON_TYPES, _JSON_TYPES * 2, strict=True))
 
 
-def mend_slips(node: dict[str, Any]) -> None:
+def _mend_keywords(node: dict[str, Any]) -> None:
     """Respell each keyword that has one reading, and drop the others, in this node only."""
     for name in node.keys() & _KINDS.keys():
         value = node[name]
@@ -269,7 +260,7 @@ def mend_slips(node: dict[str, Any]) -> None:
             del node[name]
         elif name in _LISTS_OF_SCHEMAS:
             node[name] = [_as_schema(inner) for inner in value]
-        elif name in _SCHEMAS_BY_NAME:
+        elif name in _HOLD_BY_NAME:
             node[name] = {key: _as_schema(inner) for key, inner in value.items()}
     if node.get("multipleOf", 1) <= 0:
         del node["multipleOf"]

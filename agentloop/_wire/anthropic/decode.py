@@ -5,14 +5,12 @@ from typing import Any
 import msgspec
 
 from ..._values import json
-from ..._values.errors import ModelError
 from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
-from ..density import ValueCounter
-from ..draft import Draft, utf8_slices
-from ..format import Decoder, token_count
-from ..reply import Holder, ReplyBuffer
+from ..blocks import STOP_REASONS, Block, BlockDecoder, began_again, not_open
+from ..format import token_count
+from ..reply import ReplyBuffer
 from ..sse import EventData
 
 
@@ -54,14 +52,9 @@ def parse_event(data: EventData) -> Event:
 
 
 _FINISH_REASONS: dict[str, FinishReason] = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "tool_use": "tool_calls",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
+    **STOP_REASONS,
     "pause_turn": "continue",
     "compaction": "continue",
-    "refusal": "refusal",
 }
 # The reply must be discarded, calls and all, but another attempt may succeed.
 _SERVER_FAULTS = ("schema_enforcement_failed", "server_timeout")
@@ -75,17 +68,15 @@ _COUNTS = (
 _FIELD_OVERHEAD = 256
 
 
-class AnthropicDecoder(Decoder):
+class AnthropicDecoder(BlockDecoder["_Block"]):
     """Reads a stream's events, or one whole message."""
 
     def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
-        self._open: dict[int, _Block] = {}
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._is_output_counted = False  # the count that a stream starts with is a placeholder
         self._container = ""
         self._has_begun = self._has_reason = False
-        self._stopped: Draft | None = None
 
     def read_event(self, data: EventData) -> None:
         event = parse_event(data)
@@ -93,7 +84,7 @@ class AnthropicDecoder(Decoder):
             self._read_other(event, data)
             return
         delta = event.delta
-        block = self._open.get(event.index) or self._start_unannounced(event)
+        block = self.open.get(event.index) or self._start_unannounced(event)
         if delta.type == "text_delta" and block.type == "text":
             block.draft.append(delta.text or "")
         else:
@@ -113,21 +104,20 @@ class AnthropicDecoder(Decoder):
             self.reply.estimate_output()
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1].close()
+        super().close()
         if self._container:
             self.reply.start("provider").keep({"container": self._container})
 
     def _read_other(self, event: Event, data: EventData) -> None:
         if event.type == "content_block_start":
-            if replaced := self._open.pop(event.index, None):
+            if replaced := self.open.pop(event.index, None):
                 replaced.close()
-            self._open[event.index] = self._start(event.content_block)
+            self.open[event.index] = self._start(event.content_block)
         elif event.type == "content_block_stop":
-            self._stop(event.index)
+            self.stop(self.open.pop(event.index, None))
         elif event.type == "message_start":
-            if self._has_begun and self.reply.size:  # a gateway's retry, spliced in
-                raise ModelError("The reply began again before it had ended.", kind="network")
+            if self._has_begun and self.reply.size:
+                raise began_again()
             self._read_message(event.message)
         elif event.type == "message_delta":
             self._read_usage(event.usage)
@@ -135,7 +125,7 @@ class AnthropicDecoder(Decoder):
                 self._is_output_counted = True
             self._read_ending(event.delta.stop_reason, event.delta.container)
         elif event.type == "message_stop":
-            self.complete |= self._has_reason and not self._open
+            self.complete |= self._has_reason and not self.open
             self.ended = True
         elif event.type == "error" or (event.error and not event.type):
             raise failures.from_event(json.loads(data))
@@ -143,31 +133,20 @@ class AnthropicDecoder(Decoder):
     def _start_unannounced(self, event: Event) -> "_Block":
         kind = event.delta.type.removesuffix("_delta")
         if kind not in ("text", "thinking"):
-            raise ModelError("The reply adds to a block that is not open.", kind="protocol")
-        block = self._open[event.index] = self._start({"type": kind})
+            raise not_open()
+        block = self.open[event.index] = self._start({"type": kind})
         return block
 
-    def _stop(self, index: int) -> None:
-        if block := self._open.pop(index, None):
-            self._close(block)
-
     def _start(self, start: dict[str, Any]) -> "_Block":
-        self.complete = False  # an earlier stop reason does not vouch for this block
-        if self._stopped is not None:
-            # A block that the limit cuts is stopped too: only a later one shows that it was whole.
-            self._stopped.is_finished = True
+        self.expect_block()
         return _Block(self.reply, start)
-
-    def _close(self, block: "_Block") -> None:
-        block.close()
-        self._stopped = block.draft
 
     def _read_message(self, message: dict[str, Any]) -> None:
         self._has_begun = True
         self._read_usage(message.get("usage"))
         self._is_output_counted = bool(message.get("stop_reason"))
         for start in message.get("content") or ():
-            self._close(self._start(start))
+            self.stop(self._start(start))
         self._read_ending(message.get("stop_reason"), message.get("container"))
 
     def _read_ending(self, reason: str | None, container: Any) -> None:
@@ -176,11 +155,8 @@ class AnthropicDecoder(Decoder):
         if not reason:
             return
         if reason not in _FINISH_REASONS:
-            said = failures.printable(str(reason), limit=100)
-            raise ModelError(
-                f"The reply ended with stop_reason {said!r}.",
-                kind="server" if reason in _SERVER_FAULTS else "protocol",
-            )
+            is_passing = reason in _SERVER_FAULTS
+            raise failures.bad_ending("with stop_reason", reason, is_passing=is_passing)
         self.reply.announce(_FINISH_REASONS[reason])
         self.complete = self._has_reason = True
 
@@ -202,9 +178,7 @@ class AnthropicDecoder(Decoder):
         )
 
 
-class _Block(Holder):
-    """One content block. What must go back with it reaches its draft only once it is closed."""
-
+class _Block(Block):
     def __init__(self, reply: ReplyBuffer, start: dict[str, Any]) -> None:
         self.type = start["type"]
         if not isinstance(self.type, str):
@@ -213,7 +187,6 @@ class _Block(Holder):
         self._start = start
         self._streamed: dict[str, bytearray] = {}
         self._citations: list[Any] = []
-        self._counter = ValueCounter()
         if self.type == "tool_use":
             self.draft = reply.start_call(start["name"], id=start.get("id") or "")
         elif self.type == "text":
@@ -281,7 +254,4 @@ class _Block(Holder):
         if name not in self._streamed:
             self.charge(len(name) + _FIELD_OVERHEAD)
             self._streamed[name] = bytearray()
-        for piece in utf8_slices(text):
-            self.charge(len(piece), self._counter.feed(piece) if name == "input" else 0)
-            self.reply.add_progress(len(piece))
-            self._streamed[name] += piece
+        self.reply.add_progress(self.gather(self._streamed[name], text, is_json=name == "input"))

@@ -1,7 +1,7 @@
 """A `Request` as a Messages body."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..._values import json
@@ -36,7 +36,7 @@ def encode(
     request: Request, settings: Settings, history: HistoryCache, *, cache_ttl: str | None = None
 ) -> bytes:
     """The JSON body of a streaming request."""
-    messages, container = encode_history(request, settings, history)
+    messages, container = _encode_history(request, settings, history)
     max_tokens = settings.max_tokens or MAX_TOKENS
     rules = rules_for(settings.model, settings.vendor)
     thinking, output_config = thinking_for(settings, rules, max_tokens)
@@ -135,14 +135,15 @@ _VALID_ID = re.compile(r"[A-Za-z0-9_-]+")
 _THINKING = ("thinking", "redacted_thinking")
 
 
-def encode_history(
+def _encode_history(
     request: Request, settings: Settings, cache: HistoryCache
 ) -> tuple[list[_Json], str | None]:
     """Messages whose roles alternate from a user's, and the container of any unfinished work."""
     history = cache.prepare(request.messages, settings.origin, _VALID_ID)
     # Without server tools, nothing that is sent for a reply depends on the messages after it.
     resumed = _resumed_reply(history, settings.origin) if cache.provider_data else []
-    unfinished = list(_provider_data(resumed))
+    parts = (part for reply in resumed for part in reply.content)
+    unfinished = [part.provider_data for part in parts if isinstance(part, ProviderPart)]
     uses, results = (_server_ids(cache.provider_data, field) for field in ("id", "tool_use_id"))
     live = (uses & results) | _server_ids(unfinished, "id")
     messages = cache.items(_messages, live, settings.vendor)
@@ -185,13 +186,6 @@ def _resumed_reply(history: Sequence[Message], origin: str) -> list[AssistantMes
                 break
             replies.append(message)
     return replies[::-1]
-
-
-def _provider_data(history: Iterable[Message]) -> Iterator[Mapping[str, Any]]:
-    for message in history:
-        for part in message.content:
-            if isinstance(part, ProviderPart):
-                yield part.provider_data
 
 
 def _server_ids(blocks: Iterable[Mapping[str, Any]], field: str) -> set[str]:
@@ -248,11 +242,9 @@ def _result(result: ToolResultMessage) -> _Json:
     return block if result.status == "ok" else {**block, "is_error": True}
 
 
-def _block(part: Content) -> _Json:
-    if isinstance(part, TextPart):
-        return _text(part.text)
-    if (text := media.file_as_text(part)) is not None:
-        return _text(text)
+def _block(content: Content) -> _Json:
+    if isinstance(part := media.text_or_media(content), str):
+        return _text(part)
     media_type = part.media_type
     source = {"type": "base64", "media_type": media_type, "data": media.as_base64(part)}
     if media_type.startswith("image/"):

@@ -83,7 +83,10 @@ class _InexpressibleError(Exception):
 
 
 def reduce_schema(schema: Mapping[str, Any]) -> dict[str, Any] | None:
-    """`None` if it is too complex, or would shut out good answers, such as ones with free keys."""
+    """An output schema as Anthropic accepts it. A dropped constraint moves to the description.
+
+    `None` if it is too complex, or would shut out good answers, such as ones with free keys.
+    """
     reducer = _Reducer(schema.get("$defs", {}))
     try:
         reduced = reducer.reduce(schema)

@@ -8,34 +8,23 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
-from ..density import ValueCounter
-from ..draft import Draft, utf8_slices
+from ..blocks import STOP_REASONS, Block, BlockDecoder, began_again, not_open
 from ..format import FrameDecoder, token_count
-from ..reply import Holder, ReplyBuffer
+from ..reply import ReplyBuffer
 from ..sse import EventData
 
 _Json = dict[str, Any]
 
 _FINISH_REASONS: dict[str, FinishReason] = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "tool_use": "tool_calls",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
+    **STOP_REASONS,
     "guardrail_intervened": "refusal",
     "content_filtered": "refusal",
-    "refusal": "refusal",  # Claude's own word
 }
 _REJECTIONS = ("malformed_model_output", "malformed_tool_use")
 
 
-class BedrockDecoder(FrameDecoder):
+class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
     """Reads a stream's frames, or one whole Converse response."""
-
-    def __init__(self, reply: ReplyBuffer) -> None:
-        super().__init__(reply)
-        self._open: dict[int, _Block] = {}
-        self._stopped: Draft | None = None
 
     def read_frame(self, headers: dict[str, str], payload: EventData) -> None:
         if headers.get(":message-type", "event") != "event":
@@ -50,9 +39,9 @@ class BedrockDecoder(FrameDecoder):
                 event = json.loads(payload)
                 self._start(event.get("contentBlockIndex", 0), event["start"])
             case "contentBlockStop":
-                self._stop(json.loads(payload).get("contentBlockIndex", 0))
-            case "messageStart" if self.reply.size:  # a gateway's retry, spliced in
-                raise ModelError("The reply began again before it had ended.", kind="network")
+                self.stop(self.open.pop(json.loads(payload).get("contentBlockIndex", 0), None))
+            case "messageStart" if self.reply.size:
+                raise began_again()
             case "messageStop":
                 self._read_ending(json.loads(payload)["stopReason"])
             case "metadata":
@@ -80,22 +69,18 @@ class BedrockDecoder(FrameDecoder):
             else:
                 for each in block.get("citationsContent", {}).get("content", [block]):
                     self._read_delta(0, each)
-            self._stop(0)
+            self.stop(self.open.pop(0, None))
         self._read_ending(response["stopReason"])
         self.ended = True
 
-    def close(self) -> None:
-        for index in list(self._open):
-            self._stop(index)
-
     def _read_delta(self, index: int, delta: _Json) -> None:
-        block = self._open.get(index)
+        block = self.open.get(index)
         for kind in ("text", "reasoningContent", "toolUse", "toolResult"):
             if not (value := delta.get(kind)):
                 continue
             if block is None or block.kind != kind:
                 if kind.startswith("tool"):
-                    raise ModelError("The reply adds to a block that is not open.", kind="protocol")
+                    raise not_open()
                 block = self._begin(index, kind, {})  # only the tools' blocks are announced
             block.read(value)
 
@@ -105,18 +90,11 @@ class BedrockDecoder(FrameDecoder):
                 self._begin(index, kind, start[kind])
 
     def _begin(self, index: int, kind: str, start: _Json) -> "_Block":
-        self._stop(index)
-        self.complete = self.ended = False  # an earlier stop reason does not vouch for this block
-        if self._stopped is not None:
-            # A block that the limit cuts is stopped too: only a later one shows that it was whole.
-            self._stopped.is_finished = True
-        block = self._open[index] = _Block(self.reply, kind, start)
+        self.stop(self.open.pop(index, None))
+        self.expect_block()
+        self.ended = False
+        block = self.open[index] = _Block(self.reply, kind, start)
         return block
-
-    def _stop(self, index: int) -> None:
-        if block := self._open.pop(index, None):
-            block.close()
-            self._stopped = block.draft
 
     def _read_ending(self, reason: str) -> None:
         if reason not in _FINISH_REASONS:
@@ -139,16 +117,13 @@ class BedrockDecoder(FrameDecoder):
             )
 
 
-class _Block(Holder):
-    """One content block. What must go back with it reaches its draft only once it is closed."""
-
+class _Block(Block):
     def __init__(self, reply: ReplyBuffer, kind: str, start: _Json) -> None:
         self.kind = kind
         super().__init__(reply)
         self._fields = start
         self._streamed = bytearray()  # a signature, or the input of a tool that Bedrock runs
         self._redacted = bytearray()
-        self._counter = ValueCounter()
         if kind == "toolUse" and start.get("type") != "server_tool_use":
             self.draft = reply.start_call(start["name"], id=start.get("toolUseId") or "")
         elif kind in ("toolUse", "toolResult"):
@@ -166,10 +141,10 @@ class _Block(Holder):
             self.charge_json(value)
             self._fields.setdefault("content", []).extend(value)
         elif self.kind == "toolUse":
-            self._extend(value.get("input") or "")
+            self.gather(self._streamed, value.get("input") or "", is_json=True)
         else:
             self.draft.append(value.get("text") or "")
-            self._extend(value.get("signature") or "")
+            self.gather(self._streamed, value.get("signature") or "", is_json=False)
             # Each piece is base64 by itself, so the pieces cannot be joined as text.
             redacted = base64.b64decode(value.get("redactedContent") or "", validate=True)
             self.charge(len(redacted))
@@ -189,11 +164,6 @@ class _Block(Holder):
             arguments = parse_arguments(streamed or "{}")
             if arguments is not None:  # otherwise it was cut off, and never ran
                 draft.keep({"toolUse": {**self._fields, "input": arguments}})
-
-    def _extend(self, text: str) -> None:
-        for piece in utf8_slices(text):
-            self.charge(len(piece), self._counter.feed(piece) if self.kind == "toolUse" else 0)
-            self._streamed += piece
 
     def charge(self, size: int, values: int = 0) -> None:
         super().charge(size, values)

@@ -29,6 +29,8 @@ from ..media_rules import BEDROCK_DOCUMENTS, WEB_IMAGES
 from ..request import Request, ToolSpec, instructions_with_schema
 from ..schemas import COMBINATORS, SchemaRules
 
+_Json = dict[str, Any]
+
 VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # Converse also takes "." and ":", but Claude not
 NOVA_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _PLAIN_SCHEMAS = SchemaRules(
@@ -92,8 +94,6 @@ def rules_for(model: str) -> ModelRules:
     )
 
 
-_Json = dict[str, Any]
-
 _MERGED_BY_FIELD = ("inferenceConfig", "outputConfig", "toolConfig", "additionalModelRequestFields")
 
 
@@ -128,7 +128,7 @@ def encode(
         if isinstance(given := extra.get(name, {}), dict):
             extra[name] = merge_body(body[name], given) or None  # an empty one is refused
     prepared = history.prepare(request.messages, settings.origin, VALID_ID)
-    body["messages"] = encode_history(prepared, rules, has_tools=bool(extra["toolConfig"]))
+    body["messages"] = _encode_history(prepared, rules, has_tools=bool(extra["toolConfig"]))
     if cache_ttl:
         _mark_end(body["messages"][-1]["content"], cache_ttl)
     return json.dumps(merge_body(body, extra))
@@ -178,7 +178,7 @@ def _reasoning(settings: Settings, max_tokens: int) -> tuple[_Json, _Json]:
 _FORMATS = {**BEDROCK_DOCUMENTS, **{each: each.removeprefix("image/") for each in WEB_IMAGES}}
 
 
-def encode_history(
+def _encode_history(
     history: Iterable[Message], rules: ModelRules, *, has_tools: bool
 ) -> list[_Json]:
     """Messages whose roles alternate, from a user's to a user's.
@@ -233,11 +233,9 @@ class _Writer:
             inside[0] = {"text": f"Error: {inside[0]['text']}"}
         self._results.append({"toolResult": sent})
 
-    def block(self, part: Content) -> _Json:
-        if isinstance(part, TextPart):
-            return {"text": part.text}
-        if (text := media.file_as_text(part)) is not None:
-            return {"text": text}
+    def block(self, content: Content) -> _Json:
+        if isinstance(part := media.text_or_media(content), str):
+            return {"text": part}
         name = next(name for each, name in _FORMATS.items() if part.media_type.startswith(each))
         fields = {"format": name, "source": {"bytes": media.as_base64(part)}}
         if part.media_type.startswith("image/"):

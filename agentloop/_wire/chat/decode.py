@@ -1,4 +1,4 @@
-"""A Chat Completions response, written into a `ReplyBuffer`."""
+"""A Chat Completions response, written into a `ReplyBuffer`. Any field may be missing or null."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason, parse_arguments
 from ..._values.usage import Usage
 from .. import failures
-from ..draft import Draft, utf8_slices
+from ..blocks import Holder
 from ..format import Decoder, arguments_text, token_count
-from ..reply import Holder, ReplyBuffer
+from ..reply import Draft, ReplyBuffer, utf8_slices
 from ..sse import EventData
 
 
@@ -92,7 +92,7 @@ class _Call:
 
 
 class CallAssembler:
-    """Finds the call that each fragment continues, or starts one."""
+    """Finds the call that each fragment continues, though servers are careless of index and id."""
 
     def __init__(self, reply: ReplyBuffer) -> None:
         self._reply = reply
@@ -167,9 +167,7 @@ class ChatDecoder(Decoder):
         self._calls = CallAssembler(reply)
         self._details = _ReasoningDetails(reply)
         self._extra_content: Any = None
-        self._has_reasoning = False
-        self._has_deltas = False
-        self._has_other_events = False
+        self._has_reasoning = self._has_deltas = self._has_other_events = False
         self._plain_text: Draft | None = None  # set while the next chunk is likely just more text
         self._misses_left = _MAX_MISSES
 
@@ -216,7 +214,10 @@ class ChatDecoder(Decoder):
             self._read_usage(chunk.x_groq.get("usage"))
             chunk.error = chunk.error or chunk.x_groq.get("error")
         if chunk.choices is None:
-            _raise_if_error(json.loads(data))
+            event = json.loads(data)  # usage, a ping or an error
+            if "error" in (event.get("object"), event.get("type")):
+                raise failures.from_event(event)
+            failures.raise_if_error(event)
             self._has_other_events |= not chunk.usage
             return
         for choice in chunk.choices:
@@ -235,11 +236,10 @@ class ChatDecoder(Decoder):
             self._add_reasoning(delta.reasoning_content, "reasoning_content")
         elif delta.reasoning and isinstance(delta.reasoning, str):
             self._add_reasoning(delta.reasoning, "reasoning")
-        if delta.reasoning_details:
-            for detail in delta.reasoning_details:
-                text = self._details.read(detail)
-                if not (delta.reasoning or delta.reasoning_content):
-                    self._add_reasoning(text, "reasoning")
+        for detail in delta.reasoning_details or ():
+            text = self._details.read(detail)
+            if not (delta.reasoning or delta.reasoning_content):
+                self._add_reasoning(text, "reasoning")
         if isinstance(delta.content, str):
             self.reply.add_text(delta.content)
         elif delta.content:
@@ -287,18 +287,14 @@ class ChatDecoder(Decoder):
                 details=failures.rejected_reply(""),
             )
         if given not in _FINISH_REASONS:
-            raise ModelError(
-                f"The reply ended with finish_reason {failures.printable(given, limit=100)!r}.",
-                kind="server" if given in _SERVER_FAULTS else "protocol",
-            )
+            is_passing = given in _SERVER_FAULTS
+            raise failures.bad_ending("with finish_reason", given, is_passing=is_passing)
         self.reply.announce(_FINISH_REASONS[given])
         self.complete = True
 
     def _read_usage(self, usage: Any) -> None:
-        prompt, completion = (
-            token_count(usage, "prompt_tokens"),
-            token_count(usage, "completion_tokens"),
-        )
+        prompt = token_count(usage, "prompt_tokens")
+        completion = token_count(usage, "completion_tokens")
         if not (prompt or completion):
             return
         prompt_details = usage.get("prompt_tokens_details")
@@ -371,10 +367,3 @@ def _text_in(value: Any) -> str:
     if isinstance(value, list):
         return "".join([_text_in(item) for item in value])
     return _text_in(value.get("text"))
-
-
-def _raise_if_error(event: dict[str, Any]) -> None:
-    """An object with no choices is usage, a ping, or an error in one of several shapes."""
-    is_error = "error" in (event.get("object"), event.get("type"))
-    if is_error or event.get("error") or event.get("detail") or {"code", "message"} <= event.keys():
-        raise failures.from_event(event)

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import attrs
 
 from ..._values import json
-from ..._values.errors import ConfigError
 from ..._values.messages import (
     AssistantMessage,
     Content,
@@ -30,12 +29,9 @@ from ..openai_rules import (
     fit_output,
     holds_for,
 )
-from ..request import (
-    Request,
-    ToolSpec,
-    encoded_tools,
-    instructions_with_schema,
-)
+from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema, several_replies
+
+_Json = dict[str, Any]
 
 
 @attrs.frozen(kw_only=True)
@@ -109,9 +105,6 @@ DIALECTS = {
 }
 
 
-_Json = dict[str, Any]
-
-
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
     dialect = DIALECTS.get(settings.vendor, UNKNOWN)
@@ -135,10 +128,7 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         own["stream_options"] = {"include_usage": True}
     body = merge_body(own, settings.extra_body)
     if body.get("n") not in (None, 1):
-        raise ConfigError(
-            "A turn can follow only one reply at a time.",
-            next_action='Remove "n" from extra_body=, and run several turns instead.',
-        )
+        raise several_replies("n")
     return json.dumps(body)
 
 
@@ -151,9 +141,9 @@ def _effort(request: Request, settings: Settings, dialect: Dialect) -> Mapping[s
         needs_none = request.tools and holds_for(dialect.tools_need_no_effort, settings.model)
         return {"reasoning_effort": "none" if needs_none else None}
     effort = dialect.efforts.get(effort, effort)
-    return (
-        {"reasoning": {"effort": effort}} if dialect.nests_effort else {"reasoning_effort": effort}
-    )
+    if dialect.nests_effort:
+        return {"reasoning": {"effort": effort}}
+    return {"reasoning_effort": effort}
 
 
 def _output_format(
@@ -194,23 +184,19 @@ def _messages(history: Iterable[Message], _is_start: bool, dialect: Dialect) -> 
         elif not isinstance(message, AssistantMessage):
             said += message.content
         elif reply := _reply(message, dialect):
-            if said:
-                _add_user(messages, said, dialect)
-                said = []
+            _add_user(messages, said, dialect)
             messages.append(reply)
-    if said:
-        _add_user(messages, said, dialect)
+            said = []
+    _add_user(messages, said, dialect)
     return messages
 
 
 def _result(result: ToolResultMessage, said: list[Content]) -> _Json:
     """A tool message, which holds only text. Images and files are added to `said`."""
     lines = []
-    for part in result.content:
-        if isinstance(part, TextPart):
-            lines.append(part.text)
-        elif (text := media.file_as_text(part)) is not None:
-            lines.append(text)
+    for part in map(media.text_or_media, result.content):
+        if isinstance(part, str):
+            lines.append(part)
         else:
             lines.append(f"[{part.media_type}: attached to the next user message]")
             said += (TextPart(f"From the result of {result.name} ({result.call_id}):"), part)
@@ -220,6 +206,8 @@ def _result(result: ToolResultMessage, said: list[Content]) -> _Json:
 
 
 def _add_user(messages: list[_Json], said: list[Content], dialect: Dialect) -> None:
+    if not said:
+        return
     if not dialect.takes_user_after_tool and messages and messages[-1]["role"] == "tool":
         messages.append({"role": "assistant", "content": "OK."})
     blocks = [_block(part, dialect) for part in said]
@@ -229,16 +217,12 @@ def _add_user(messages: list[_Json], said: list[Content], dialect: Dialect) -> N
     messages.append({"role": "user", "content": content})
 
 
-def _block(part: Content, dialect: Dialect) -> _Json:
-    if isinstance(part, TextPart):
-        return {"type": "text", "text": part.text}
-    if (text := media.file_as_text(part)) is not None:
-        return {"type": "text", "text": text}
+def _block(content: Content, dialect: Dialect) -> _Json:
+    if isinstance(part := media.text_or_media(content), str):
+        return {"type": "text", "text": part}
     if audio_format := media.CHAT_AUDIO.get(part.media_type):
-        return {
-            "type": "input_audio",
-            "input_audio": {"data": media.as_base64(part), "format": audio_format},
-        }
+        audio = {"data": media.as_base64(part), "format": audio_format}
+        return {"type": "input_audio", "input_audio": audio}
     url = media.data_url(part)
     if media.is_image(part):
         return {"type": "image_url", "image_url": {"url": url}}
@@ -256,7 +240,9 @@ def _reply(message: AssistantMessage, dialect: Dialect) -> _Json | None:
         if isinstance(part, TextPart):
             text += part.text
         elif isinstance(part, ToolCall):
-            calls.append(_call(part))
+            function = {"name": part.name, "arguments": part.arguments_json}
+            call = {"id": part.id, "type": "function", "function": function}
+            calls.append({**call, **(part.provider_data or {})})
         elif isinstance(part, ReasoningPart):
             reasoning += part.text
             reasoning_field = (part.provider_data or {}).get("field", reasoning_field)
@@ -286,8 +272,3 @@ def _add_reasoning(reply: _Json, reasoning: str, field: str) -> None:
     if reply["content"]:
         blocks.append({"type": "text", "text": reply["content"]})
     reply["content"] = blocks
-
-
-def _call(call: ToolCall) -> _Json:
-    function = {"name": call.name, "arguments": call.arguments_json}
-    return {"id": call.id, "type": "function", "function": function, **(call.provider_data or {})}

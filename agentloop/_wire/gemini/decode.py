@@ -12,9 +12,8 @@ from ..._values.errors import ModelError, ModelErrorKind
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
-from ..draft import Draft, DraftKind
 from ..format import Decoder, token_count
-from ..reply import ReplyBuffer
+from ..reply import Draft, DraftKind, ReplyBuffer
 from ..sse import EventData
 
 
@@ -38,14 +37,7 @@ class Chunk(msgspec.Struct, gc=False, rename="camel"):
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
-def parse_chunk(data: EventData) -> Chunk:
-    try:
-        return _decode_chunk(data)
-    except (msgspec.DecodeError, UnicodeError):
-        return as_chunk(json.loads(data))  # lone surrogates, or invalid UTF-8
-
-
-def as_chunk(event: dict[str, Any]) -> Chunk:
+def _as_chunk(event: dict[str, Any]) -> Chunk:
     usage = event.pop("usageMetadata", None)
     chunk = msgspec.convert(event, Chunk)
     if usage:
@@ -93,13 +85,17 @@ class GeminiDecoder(Decoder):
     def read_event(self, data: EventData) -> None:
         if len(data) < 16 and data.strip() in (b"[DONE]", b""):  # which some gateways add
             return
-        self._read_chunk(parse_chunk(data))
+        try:
+            chunk = _decode_chunk(data)
+        except (msgspec.DecodeError, UnicodeError):
+            chunk = _as_chunk(json.loads(data))  # lone surrogates, or invalid UTF-8
+        self._read_chunk(chunk)
 
     def read_document(self, data: EventData) -> None:
         document = json.loads(data)
         has_reply = False
         for event in document if isinstance(document, list) else [document]:
-            chunk = as_chunk(event)
+            chunk = _as_chunk(event)
             self._read_chunk(chunk)
             has_reply |= any(candidate.content for candidate in chunk.candidates or ())
         if not (has_reply or self.complete):

@@ -5,12 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._values import json
-from ..._values.errors import ConfigError
 from ..._values.messages import (
     AssistantMessage,
     Content,
-    FilePart,
-    ImagePart,
     Message,
     ReasoningPart,
     TextPart,
@@ -20,17 +17,16 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..request import Request, ToolSpec, encoded_tools
+from ..request import Request, ToolSpec, encoded_tools, several_replies
 from ..schemas import COMBINATORS, SchemaRules
+
+_Json = dict[str, Any]
 
 TOOL_SCHEMAS = SchemaRules(refused_at_root=COMBINATORS | {"$ref"}, needs_items=True)
 
 # An effort as a budget of tokens before Gemini 3, and as a level since. Others get the most.
 BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
 LEVELS = {"none": "MINIMAL", "minimal": "MINIMAL", "low": "LOW", "medium": "MEDIUM"}
-
-
-_Json = dict[str, Any]
 
 _VERSION = re.compile(r"gemini-(?:live-|robotics-er-)?(\d{1,2}(?:\.\d+)?)\b")
 _NEWEST = 99.0  # for an alias such as gemini-flash-latest
@@ -58,22 +54,18 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
             config["responseJsonSchema"] = request.output_schema
     cache.prepare(request.messages, settings.origin)
     declarations = encoded_tools(request.tools, _declaration)
+    system = [{"text": text} for text in instructions]
     body: _Json = {
-        "systemInstruction": {"parts": [{"text": text} for text in instructions]}
-        if instructions
-        else None,
+        "systemInstruction": {"parts": system} if system else None,
         "tools": [{"functionDeclarations": declarations}] if declarations else None,
-        "contents": cache.items(contents, settings.origin, version < 3),
+        "contents": cache.items(_contents, settings.origin, version < 3),
         "toolConfig": _tool_config(settings.tool_choice),
         "generationConfig": config,
     }
     body = _merge(body, settings.extra_body)
     config = body.get("generationConfig", {})
     if isinstance(config, dict) and config.get("candidateCount", 1) != 1:
-        raise ConfigError(
-            "A turn can follow only one reply at a time.",
-            next_action='Remove "candidateCount" from extra_body=, and run several turns instead.',
-        )
+        raise several_replies("candidateCount")
     return json.dumps(body)
 
 
@@ -129,10 +121,13 @@ _NOTHING_SAID = {"text": "Continue."}
 _CARRIED_IN_RESPONSE = ("image/png", "image/jpeg", "image/webp", "application/pdf")
 
 
-def contents(
+def _contents(
     history: Iterable[Message], is_start: bool, origin: str, is_legacy: bool
 ) -> list[_Json]:
-    """`history` is from `HistoryCache.items`. `is_legacy` is for models before Gemini 3."""
+    """Turns that begin and end with a user's. `is_legacy` is for models before Gemini 3.
+
+    The turn after a model's calls holds their responses, all of them and nothing else.
+    """
     turns: list[_Json] = []
     responses: list[_Json] = []
     said: list[_Json] = []
@@ -157,14 +152,9 @@ def _user_turns(responses: list[_Json], said: list[_Json]) -> list[_Json]:
     return [{"role": "user", "parts": parts} for parts in groups]
 
 
-def _part(part: Content) -> _Json:
-    if isinstance(part, TextPart):
-        return {"text": part.text}
-    text = media.file_as_text(part)
-    return _inline(part) if text is None else {"text": text}
-
-
-def _inline(part: ImagePart | FilePart) -> _Json:
+def _part(content: Content) -> _Json:
+    if isinstance(part := media.text_or_media(content), str):
+        return {"text": part}
     return {"inlineData": {"mimeType": part.media_type, "data": media.as_base64(part)}}
 
 

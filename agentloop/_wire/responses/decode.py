@@ -1,4 +1,8 @@
-"""A Responses stream, written into a `ReplyBuffer`."""
+"""A Responses stream, written into a `ReplyBuffer`.
+
+An output item is told up to three times: in deltas, when it is done, and in the final response.
+Servers leave out any of these, and leave out, repeat or change its id and its index.
+"""
 
 from collections import defaultdict, deque
 from typing import Any
@@ -11,9 +15,8 @@ from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
 from ..._values.usage import Usage
 from .. import failures
-from ..draft import Draft, DraftKind
 from ..format import Decoder, arguments_text, token_count
-from ..reply import ReplyBuffer
+from ..reply import Draft, DraftKind, ReplyBuffer
 from ..sse import EventData
 
 _Json = dict[str, Any]
@@ -74,7 +77,7 @@ class Items:
 
     def finish(self, data: _Json, index: object) -> None:
         kind = _kind_of(data)
-        item = self.find(kind, _id_of(data), index)
+        item = self.find(kind, data.get("id") or data.get("call_id"), index)
         if item is None or (item.is_done and self._is_another_call(data)):
             item = self._start(kind, data, index)
         self._fill(item, data)
@@ -170,10 +173,6 @@ class Items:
 
 def _kind_of(data: _Json) -> DraftKind:
     return _KINDS.get(data.get("type", "message"), "provider")
-
-
-def _id_of(data: _Json) -> object:
-    return data.get("id") or data.get("call_id")
 
 
 def _append_rest(draft: Draft, whole: str) -> None:
@@ -294,10 +293,7 @@ class ResponsesDecoder(Decoder):
         if is_cut or self._items.has_incomplete:
             reason = reason or (status if is_cut else "length")
             if reason not in _INCOMPLETE_REASONS:
-                raise ModelError(
-                    f"The reply ended as {failures.printable(str(reason), limit=100)!r}.",
-                    kind="server" if status == "cancelled" else "protocol",
-                )
+                raise failures.bad_ending("as", reason, is_passing=status == "cancelled")
             if self.reply.finish_reason != "refusal":
                 self.reply.finish_reason = _INCOMPLETE_REASONS[reason]
         self.complete = self.ended = True
@@ -318,8 +314,7 @@ class ResponsesDecoder(Decoder):
 
 def _raise_if_error(value: dict[str, Any]) -> None:
     """An object with no type is a ping, a gateway's error, or another format."""
-    if value.get("error") or value.get("detail") or {"code", "message"} <= value.keys():
-        raise failures.from_event(value)
+    failures.raise_if_error(value)
     if "choices" in value:
         raise ModelError(
             "The server answered in the Chat Completions format.",

@@ -31,6 +31,8 @@ from ..openai_rules import (
 )
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
 
+_Json = dict[str, Any]
+
 VALID_ID = re.compile(r".{1,64}")
 NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
 
@@ -79,9 +81,6 @@ DIALECTS = {
     "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
     "xai": Dialect(format_beside_tools=ANY_MODEL, efforts=FOUR_EFFORTS),
 }
-
-
-_Json = dict[str, Any]
 
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
@@ -175,11 +174,9 @@ def _content(parts: tuple[Content, ...], separator: str = "\n\n") -> str | list[
     return separator.join(texts) if len(texts) == len(blocks) else blocks
 
 
-def _block(part: Content) -> _Json:
-    if isinstance(part, TextPart):
-        return {"type": "input_text", "text": part.text}
-    if (text := media.file_as_text(part)) is not None:
-        return {"type": "input_text", "text": text}
+def _block(content: Content) -> _Json:
+    if isinstance(part := media.text_or_media(content), str):
+        return {"type": "input_text", "text": part}
     if media.is_image(part):
         return {"type": "input_image", "image_url": media.data_url(part), "detail": "auto"}
     name = media.file_name(part)
