@@ -12,8 +12,8 @@ from ._turn.family import current_parent
 from ._turn.hooks import NextModel, NextTool
 from ._turn.state import ModelContext, active_agent
 from ._values import json
-from ._values.checks import needs_extra
-from ._values.errors import AgentloopError, ConfigError
+from ._values.checks import needs_extra, require
+from ._values.errors import AgentloopError
 from ._values.messages import (
     AssistantMessage,
     FilePart,
@@ -77,16 +77,10 @@ class Tracing:
         content: bool = False,
         agent_name: str | None = None,
     ) -> None:
-        if not isinstance(tracer_provider, trace.TracerProvider | None):
-            raise ConfigError(
-                f"tracer_provider= cannot be a {type(tracer_provider).__name__}.",
-                next_action="Pass a TracerProvider as tracer_provider=, or leave it out.",
-            )
-        if not isinstance(content, bool):  # "false", from a variable, must not turn it on
-            raise ConfigError(
-                f"content= cannot be a {type(content).__name__}.",
-                next_action="Pass content=True or content=False.",
-            )
+        is_provider = isinstance(tracer_provider, trace.TracerProvider | None)
+        require(is_provider, "tracer_provider", tracer_provider, "a TracerProvider")
+        # "false", from a variable, must not turn it on.
+        require(isinstance(content, bool), "content", content, "True or False")
         self._tracer = trace.get_tracer("agentloop", tracer_provider=tracer_provider)
         self._content = content
         self._agent_name = agent_name
@@ -122,10 +116,7 @@ class Tracing:
         return end
 
     async def around_model(
-        self,
-        ctx: ModelContext,
-        request: Request,
-        call_next: NextModel,
+        self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:
         """Make a `chat` span."""
         attributes = {
@@ -161,10 +152,7 @@ class Tracing:
             return reply
 
     async def around_tool(
-        self,
-        ctx: ToolContext,
-        call: ToolCall,
-        call_next: NextTool,
+        self, ctx: ToolContext, call: ToolCall, call_next: NextTool
     ) -> ToolResultMessage:
         """Make an `execute_tool` span."""
         name, link = call.name[:_MAX_LABEL], current_parent()

@@ -2,14 +2,16 @@
 
 import pytest
 
-from agentloop import UserMessage, dump_messages, load_messages
+from agentloop import HistoryError, UserMessage, dump_messages, load_messages
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-def test_damage_spoils_only_its_own_character(encoding):
-    """The rest is still read in the dump's own encoding."""
-    dump = dump_messages([UserMessage("café ~")])
-    data = dump.replace("~", "\udcff").encode(
-        encoding, "surrogateescape" if "8" in encoding else "surrogatepass"
-    )
-    assert load_messages(data)[0].text == "café \ufffd"
+def test_a_dump_opens_in_any_unicode_encoding(encoding):
+    dump = dump_messages([UserMessage("café 🙂")])
+    assert load_messages(dump.encode(encoding))[0].text == "café 🙂"
+
+
+def test_damaged_bytes_do_not_pass_as_a_whole_dump():
+    data = dump_messages([UserMessage("café ~")]).encode().replace(b"~", b"\xff")
+    with pytest.raises(HistoryError, match="0xff"):
+        load_messages(data)

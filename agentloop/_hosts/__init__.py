@@ -1,4 +1,4 @@
 """Callers that are not on Trio, and users' code that is not: the crossings between the loops.
 
-Only `from_asyncio`, `to_asyncio` and `entered` import asyncio, and they are loaded on first use.
+Only `from_asyncio` and `to_asyncio` import asyncio, and they are loaded on first use.
 """

@@ -28,16 +28,20 @@ class Block:
         if self._is_used:
             raise RuntimeError(f"This block has been entered before. Call {self.name}(...) again.")
         if not trio.lowlevel.in_trio_task():
-            self._inner = block_for_asyncio(self._inner)
+            self._inner = block_for_asyncio(Block(self._inner, self.name))
         self._is_used = True
         return await self._inner.__aenter__()
 
     @trio.lowlevel.enable_ki_protection
-    async def __aexit__(self, *raised: Any) -> Any:
+    async def __aexit__(self, kind: Any, error: BaseException | None, trace: Any) -> Any:
         try:
-            return await self._inner.__aexit__(*raised)
+            return await self._inner.__aexit__(kind, error, trace)
         finally:
-            del raised  # or this frame and the error's traceback form a cycle
+            # Each frame that holds the error must leave its traceback, or the two form a cycle.
+            # From Python 3.13 the generator's frame leads to contextlib's, which holds it.
+            if error is not None:
+                error.__traceback__ = trace
+            del error, trace
 
     def __repr__(self) -> str:
         return f"<the block of {self.name}(...)>"

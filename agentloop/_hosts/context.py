@@ -1,4 +1,4 @@
-"""What a crossing needs to know of the code that led to it. Each crossing copies the context."""
+"""What a crossing between loops needs to know of the turn and the call that led to it."""
 
 import contextvars
 import math
@@ -14,6 +14,14 @@ from .._values.errors import AgentloopError
 asyncio_caller = contextvars.ContextVar[trio.lowlevel.TrioToken | None](
     "agentloop.asyncio_caller", default=None
 )
+
+
+class CallEndedError(AgentloopError):
+    """Stands for the call's cancellation, which cannot be raised on another thread's loop."""
+
+
+class CutOffError(RuntimeError):
+    """A callback's asyncio task was cancelled from outside. The callback did not fail."""
 
 
 class LoopKeeper:
@@ -50,22 +58,14 @@ UNBOUNDED = (math.inf, False)
 call_bounds = contextvars.ContextVar("agentloop.call_bounds", default=UNBOUNDED)
 
 
-class CallEndedError(AgentloopError):
-    """Stands for the call's cancellation, which cannot be raised on another thread's loop."""
-
-
 # How to stop each running turn, by the task that drives it.
 stop_of_driver: dict[Task, Callable[[str], None]] = {}
 # What to do first for the turns under a task, if their asyncio loop is ending.
 at_loop_end: dict[Task, Callable[[], None]] = {}
 
 
-class CutOffError(RuntimeError):
-    """A callback's asyncio task was cancelled from outside. The callback did not fail."""
-
-
 def stop_turns_around(task: Task | None, is_loop_ending: bool) -> bool:
-    """On Trio's thread. False if the task is in no turn."""
+    """On Trio's thread, stop each turn that the task is in. False if there is none."""
     stops = []
     while task is not None and (nursery := task.parent_nursery) is not None:
         if stop := stop_of_driver.get(task := nursery.parent_task):

@@ -30,13 +30,9 @@ _WRONG_LOOP = {
     "must be called from async context": "trio",
     "Task got bad yield": "trio",
 }
-_WRONG_LOOP_NOTES = {
-    loop: f'This seems to use a library for {loop}. A tool can say runs_on="{loop}". Hooks, '
-    f"instructions and models run on the loop that opened the turn: {remedy}."
-    for loop, remedy in [
-        ("asyncio", "open it from asyncio, or reach the library through agentloop.open_asyncio()"),
-        ("trio", "open it from Trio"),
-    ]
+_REMEDIES = {
+    "asyncio": "open it from asyncio, or reach the library through agentloop.open_asyncio()",
+    "trio": "open it from Trio",
 }
 
 
@@ -134,7 +130,10 @@ async def resolve(given: T | Awaitable[T], runs_on: LoopName | None = None) -> T
         return await on_its_loop(given, runs_on, may_call_back=True)
     except Exception as error:
         if loop := loop_needed_by(error):
-            note = _WRONG_LOOP_NOTES[loop]
+            note = (
+                f'This seems to use a library for {loop}. A tool can say runs_on="{loop}". Hooks, '
+                f"instructions and models run on the loop that opened the turn: {_REMEDIES[loop]}."
+            )
             if note not in getattr(error, "__notes__", ()):  # it may pass through many hooks
                 error.add_note(note)
         raise

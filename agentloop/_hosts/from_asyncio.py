@@ -12,8 +12,14 @@ from typing import Any, TypeVar
 import trio
 
 from .context import asyncio_caller
-from .executors import pass_variables_to_threads
-from .to_asyncio import Link, adopt_variables, current_call, link_of_loop, link_of_run
+from .to_asyncio import (
+    Link,
+    adopt_variables,
+    current_call,
+    link_of_loop,
+    link_of_run,
+    pass_variables_to_threads,
+)
 from .trio_calls import HeldBlock, TrioCall, TrioThread, ask_trio, is_here, tell_trio
 
 T = TypeVar("T")

@@ -59,8 +59,7 @@ class AsyncioLoop:
         Many clients can only be made on a running loop, so this also takes a function that makes
         one, such as `aiohttp.ClientSession`. They are left last first, even when cancelled.
         """
-        from .entered import Entered
-        from .to_asyncio import run_on_asyncio
+        from .to_asyncio import Entered, run_on_asyncio
 
         async def leave(_: object, error: BaseException | None, __: object) -> None:
             with trio.move_on_after(_CLOSE_SECONDS, shield=True):

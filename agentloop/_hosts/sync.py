@@ -196,7 +196,7 @@ def enter_sync(block: AbstractAsyncContextManager[T]) -> Iterator[T]:
         finally:
             settled.set()
             if is_abandoned:
-                release()
+                uses.pop_all().close()
 
     def abandon() -> None:
         """It waits for nothing and touches no task, so it is safe between any two bytecodes."""
@@ -204,9 +204,6 @@ def enter_sync(block: AbstractAsyncContextManager[T]) -> Iterator[T]:
         is_abandoned = True
         with contextlib.suppress(trio.RunFinishedError):
             token.run_sync_soon(held.leave, token, None)
-
-    def release() -> None:
-        uses.pop_all().close()
 
     def may_wait() -> bool:
         """A dropped generator is closed wherever it dies, even inside code that its turn needs."""
@@ -251,4 +248,4 @@ def enter_sync(block: AbstractAsyncContextManager[T]) -> Iterator[T]:
         call.join()
     finally:
         if not is_abandoned:
-            release()
+            uses.pop_all().close()

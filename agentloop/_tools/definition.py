@@ -13,7 +13,8 @@ from typing_extensions import ParamSpec, TypeVar
 
 from .._hosts.crossings import LoopName
 from .._values import json
-from .._values.errors import ConfigError, ToolDefinitionError, ToolError
+from .._values.checks import require
+from .._values.errors import ToolDefinitionError, ToolError
 from .._wire.request import ToolSpec
 from .schema import located
 from .signature import layers_of, read_function
@@ -87,10 +88,7 @@ def tool(fn: Any = None, **options: Any) -> Any:
             options["binder"] = binder_of(_define(fn.function, fn.name, validate=False))
     else:
         base = _define(fn, name, validate=schema is None)
-    if not isinstance(description, str | None):
-        raise ConfigError(
-            f"description={description!r} cannot work.", next_action="Set description to a string."
-        )
+    require(isinstance(description, str | None), "description", description, "a string")
     spec = ToolSpec(
         name=base.name if name is None else _checked_name(name),
         description=base.description if description is None else description,

@@ -27,9 +27,9 @@ async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
         if scope is not None:
             call_bounds.set((scope.deadline, scope.shield))
         try:
-            return await (
-                on_its_loop(bound(), tool.runs_on) if is_async(tool) else _run_sync(tool, bound)
-            )
+            if is_async(tool):
+                return await on_its_loop(bound(), tool.runs_on)
+            return await resolve(await _in_thread(bound, f"tool:{tool.name}"), tool.runs_on)
         except CallEndedError:
             await trio.lowlevel.checkpoint_if_cancelled()
             raise
@@ -40,10 +40,6 @@ async def invoke(tool: Tool, bound: Callable[[], Any]) -> object:
         f"The call timed out after {tool.timeout:g} s and may have had effects. "
         "Ask for less at a time, or go on without it."
     )
-
-
-async def _run_sync(tool: Tool, bound: Callable[[], Any]) -> object:
-    return await resolve(await _in_thread(bound, f"tool:{tool.name}"), tool.runs_on)
 
 
 async def _in_thread(bound: Callable[[], Any], name: str) -> object:

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._values import json
-from .._values.aliases import rewrite_records
 from .._values.errors import ToolDefinitionError
 from .._values.events import Event, Retrying, StepStarted, TextDelta
-from .._values.foreign import masked
+from .._values.foreign import masked, rewrite_records
 from .._wire.think_tags import json_after_reasoning
 from .schema import located, schema_for
 from .shapes import MismatchError, show
 
-_FENCED = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_FENCE = re.compile(r"^```(?:json)?[ \t]*\r?\n", re.MULTILINE | re.IGNORECASE)
+_FENCED = re.compile(_FENCE.pattern + "(.*?)^```", _FENCE.flags | re.DOTALL)
 
 
 class OutputReader:
@@ -55,12 +55,12 @@ class OutputReader:
         value = _json_in(text)
         if self.is_wrapped and isinstance(value, dict) and value.keys() == {"value"}:
             try:
-                return self._type.convert(value["value"])
+                return self._type.convert(value["value"], text)
             except MismatchError:
                 with contextlib.suppress(MismatchError):  # an answer that has such a field itself
-                    return self._type.convert(value)
+                    return self._type.convert(value, text)
                 raise
-        return self._type.convert(value)
+        return self._type.convert(value, text)
 
     def read_result(self, text: str) -> Any:
         """As `read`, for a tool's result, which has no wrapper and leaves a string unquoted."""
@@ -69,7 +69,7 @@ class OutputReader:
         except (ValueError, TypeError):
             value = text
         try:
-            answer = self._type.convert(value)
+            answer = self._type.convert(value, text)
         except MismatchError:
             with contextlib.suppress(MismatchError):  # it may pass on a model's reply
                 return self.read(json_after_reasoning(text))
@@ -118,10 +118,9 @@ def _json_in(text: str) -> Any:
     raise MismatchError.saying(f"not valid JSON ({problem})")
 
 
-_FENCE = re.compile(r"^```(?:json)?[ \t]*\r?\n", re.MULTILINE | re.IGNORECASE)
-
-
 class PartialOutput:
+    """The answer so far, from the text that has streamed in."""
+
     def __init__(self, reader: OutputReader) -> None:
         self._is_wrapped = reader.is_wrapped
         self._utf8 = bytearray()

@@ -1,11 +1,19 @@
-"""Types that pydantic validates. Reached only when the user has imported pydantic."""
+"""Types that pydantic validates. Loaded on first use, since it imports pydantic."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from .._values.aliases import nodes_of
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaValidator, core_schema
+
+from .._values import json
 from .._values.errors import ToolDefinitionError
-from .shapes import MismatchError, Schema, Shape, encoded, reread
+from .._values.foreign import nodes_of
+from .shapes import MismatchError, Path, Schema, Shape, encoded, free_name, reread
+from .unions import choose_tags, defined, lost_keys, with_tag, without
 
 _SCHEMA_MAPS = ("properties", "patternProperties")
 _DATA = ("default", "enum", "const", "examples", "required")
@@ -15,13 +23,9 @@ def pydantic_shape(
     annotation: Any, definitions: dict[str, Schema], tags: dict[Any, dict[str, str]]
 ) -> Shape:
     """Adds to `definitions` those that are recursive, and inlines the others."""
-    import pydantic
-
-    from .pydantic_unions import problems_in, tagged
-
     try:
         adapter = pydantic.TypeAdapter(annotation)
-        source, validator = tagged(adapter, tags)
+        source, validator = _with_tags(adapter, tags)
     except (pydantic.PydanticUserError, NameError) as error:
         raise ToolDefinitionError(
             f"pydantic cannot describe it: {str(error).splitlines()[0]}",
@@ -41,7 +45,7 @@ def pydantic_shape(
             # As JSON, so that a strict model still takes dates and tuples.
             return validator.validate_json(encoded(value), **options)
         except pydantic.ValidationError as error:
-            raise MismatchError(problems_in(error)) from None
+            raise MismatchError(_problems_in(error)) from None
 
     return Shape(schema, convert, expects)
 
@@ -54,18 +58,9 @@ def _names_are_free(core_schema: Any) -> bool:
             named = fields if isinstance(fields, dict) else {each["name"]: each for each in fields}
             for name, field in named.items():
                 alias = field.get("validation_alias")
-                other = named.get(alias) if isinstance(alias, str) and alias != name else None
-                if other is not None:
+                if isinstance(alias, str) and alias != name and alias in named:
                     return False
     return True
-
-
-def free_name(name: str, definitions: dict[str, Schema]) -> str:
-    """Reserve a key in `definitions`; two classes may share a name."""
-    while name in definitions:
-        name += "_"
-    definitions[name] = {}
-    return name
 
 
 def _inline(source: Schema, definitions: dict[str, Schema]) -> Schema:
@@ -99,3 +94,128 @@ def _inline(source: Schema, definitions: dict[str, Schema]) -> Schema:
 
     schema: Schema = visit(source, ())
     return schema
+
+
+_UNTAGGED = ""
+_OTHER_MEMBER = "other_member"
+# By a union's id: the key of its tags, the position of each tag, and each member's name
+# with what finds the keys that it would lose.
+_Found = dict[int, tuple[str, dict[str, int], list[tuple[str, Callable[[Any], Any]]]]]
+
+
+def _problems_in(error: Any) -> list[tuple[Path, str]]:
+    """What the model is told. Members that it did not mean come last."""
+    found = sorted(error.errors(), key=lambda each: each["type"] == _OTHER_MEMBER)
+    return [(tuple(at for at in each["loc"] if at != _UNTAGGED), each["msg"]) for each in found]
+
+
+def _choices(union: Any) -> list[Any]:
+    return [each[0] if isinstance(each, tuple) else each for each in union["choices"]]
+
+
+def _with_tags(adapter: Any, tags_by_class: dict[Any, dict[str, str]]) -> tuple[Schema, Any]:
+    """The adapter's JSON Schema, and a validator that obeys the tags which were added to it."""
+    unions: list[Any] = []
+
+    class Generator(GenerateJsonSchema):
+        def union_schema(self, schema: Any) -> Any:
+            result = super().union_schema(schema)
+            members = result.get("anyOf", ())
+            references = sum("$ref" in str(each) for each in members)
+            if len(members) == len(schema["choices"]) and references > 1:
+                # A mark, to find this union again once its members are all defined.
+                result["anyOf"][0] = result["anyOf"][0] | {"x-union": len(unions)}
+                unions.append(schema)
+            return result
+
+    source = adapter.json_schema(schema_generator=Generator)
+    definitions = source.get("$defs", {})
+    classes = {
+        node.get("ref"): node["cls"]
+        for node in nodes_of(adapter.core_schema)
+        if isinstance(node.get("cls"), type)
+    }
+    found: _Found = {}
+    for node in list(nodes_of(source)):
+        members = node.get("anyOf")
+        if not isinstance(members, list) or not all(isinstance(m, dict) for m in members):
+            continue
+        first = next((at for at, each in enumerate(members) if "x-union" in each), None)
+        if first is None:
+            continue
+        union = unions[members[first].pop("x-union")]
+        if not _CAN_REBUILD:
+            continue
+        choices = _choices(union)
+        own = members[first:][: len(choices)]
+        schemas = [defined(each, definitions) if "$ref" in each else {} for each in own]
+        sources = [
+            c.get("cls") or classes.get(c.get("schema_ref") or c.get("ref")) for c in choices
+        ]
+        key, tags = choose_tags(schemas, sources)
+        labels = [
+            schema.get("title") or str(each.get("type", "value"))
+            for each, schema in zip(own, schemas, strict=True)
+        ]
+        checks = [partial(lost_keys, each, own, definitions=definitions) for each in own]
+        found[id(union)] = key, tags, list(zip(labels, checks, strict=True))
+        for tag, at in tags.items():
+            members[first + at] = with_tag(own[at], key, tag, at, definitions)
+            tags_by_class[sources[at]] = {key: tag}
+    if not found:
+        return source, adapter
+    # Otherwise pydantic takes each model's own validator, and ignores the rewritten schema.
+    return source, SchemaValidator(_rewritten(adapter.core_schema, found), _use_prebuilt=False)
+
+
+try:
+    _CAN_REBUILD = bool(SchemaValidator(core_schema.any_schema(), _use_prebuilt=False))
+except TypeError:  # an older pydantic
+    _CAN_REBUILD = False
+
+
+def _only_if_meant(member: Any, is_lost: Callable[[Any], Any]) -> Any:
+    def tag_of(value: Any) -> str | None:
+        return None if is_lost(value) else _UNTAGGED
+
+    # A validator function would hand the member Python's values, which a strict model refuses.
+    return core_schema.tagged_union_schema(
+        {_UNTAGGED: member},
+        tag_of,
+        custom_error_type=_OTHER_MEMBER,
+        custom_error_message="Has keys that do not belong to this member",
+    )
+
+
+def _rewritten(node: Any, found: _Found) -> Any:
+    if type(node) in (list, tuple):
+        return type(node)(_rewritten(each, found) for each in node)
+    if type(node) is not dict:
+        return node
+    copy: Any = {name: _rewritten(each, found) for name, each in node.items()}
+    if id(node) not in found:
+        return copy
+    key, tags, checks = found[id(node)]
+    members = _choices(copy)
+    copy["choices"] = [
+        (_only_if_meant(member, is_lost), label)
+        for member, (label, is_lost) in zip(members, checks, strict=True)
+    ]
+    if not tags:
+        return copy
+    reference = copy.pop("ref", None)
+
+    def strip(value: Any) -> bytes:
+        return json.dumps(without(key, value))  # JSON again, so that a strict model takes dates
+
+    choices = {
+        tag: core_schema.no_info_before_validator_function(
+            strip, core_schema.json_schema(members[at])
+        )
+        for tag, at in tags.items()
+    }
+
+    def tag_of(value: Any) -> Any:
+        return (value.get(key) or _UNTAGGED) if isinstance(value, dict) else _UNTAGGED
+
+    return core_schema.tagged_union_schema({**choices, _UNTAGGED: copy}, tag_of, ref=reference)

@@ -19,6 +19,7 @@ from .._wire.schemas import respell
 from .constraints import compile_pattern, is_multiple
 from .shapes import MAX_PROBLEMS, MismatchError, Path, clip, encoded, show
 
+_Errors = Iterator[ValidationError]
 _NOTHING_REMOTE: Any = referencing.Registry()  # jsonschema's default fetches a `$ref`
 _DIALECT = referencing.jsonschema.DRAFT202012
 
@@ -162,20 +163,18 @@ def _extended(is_trusted: bool) -> Any:
     return cls
 
 
-def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> _Errors:
     if isinstance(value, str) and not compile_pattern(pattern).search(value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
+def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> _Errors:
     # jsonschema divides floats, and finds that 19.99 is no multiple of 0.01.
     if validator.is_type(value, "number") and not is_multiple(value, step):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
-def _unique_items(
-    validator: Any, wanted: Any, value: Any, schema: Any
-) -> Iterator[ValidationError]:
+def _unique_items(validator: Any, wanted: Any, value: Any, schema: Any) -> _Errors:
     # jsonschema compares each pair of objects.
     if wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
         yield ValidationError(f"{value!r} has an item twice")

@@ -1,19 +1,26 @@
-"""The members of attrs classes, dataclasses, TypedDicts, named tuples and msgspec Structs."""
+"""Reading annotations: the names that they use, and the members of a record.
+
+A record is an attrs class, a dataclass, a TypedDict, a named tuple or a msgspec Struct.
+"""
 
 import dataclasses
 import inspect
 import sys
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, NotRequired, Required, get_origin
+from typing import Any, Final, Literal, NamedTuple, NotRequired, Required, get_origin
 
 import attrs
 import msgspec
-from typing_extensions import get_type_hints, is_typeddict
+from typing_extensions import ReadOnly, get_type_hints, is_typeddict
 
 from .._values.errors import ToolDefinitionError
 from .shapes import Field, Shape
+
+NO_DEFAULT: Any = inspect.Parameter.empty
+QUALIFIERS = (Required, NotRequired, Final, ReadOnly)
 
 
 def resolve_annotation(annotation: Any, names: Mapping[str, Any]) -> Any:
@@ -81,7 +88,8 @@ def is_alias(value: object) -> bool:
     return type(value).__name__ == "TypeAliasType"  # typing's, or its backport
 
 
-NO_DEFAULT: Any = inspect.Parameter.empty
+def target_of(alias: Any) -> Any:
+    return resolve_annotation(alias.__value__, names_seen_by(alias) | {alias.__name__: alias})
 
 
 class Member(NamedTuple):
@@ -102,6 +110,27 @@ def is_record(cls: type) -> bool:
         or issubclass(cls, msgspec.Struct)
         or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
     )
+
+
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """What it holds, with the fields that its `==` or its JSON may leave out."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if hasattr(value, "__pydantic_fields_set__"):
+        names, more = type(value).model_fields, value.__pydantic_extra__ or {}
+        more = more | (value.__pydantic_private__ or {})
+        return {name: getattr(value, name, None) for name in names} | more
+    if attrs.has(type(value)):
+        names = [each.name for each in attrs.fields(type(value))]
+    elif dataclasses.is_dataclass(value):
+        names = [each.name for each in dataclasses.fields(value)]
+    elif isinstance(value, msgspec.Struct):
+        names = value.__struct_fields__
+    else:
+        return None
+    return {name: getattr(value, name, None) for name in names}
 
 
 def taking_own_json(cls: Any, shape: Shape, members: Mapping[str, Field]) -> Shape:

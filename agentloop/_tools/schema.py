@@ -5,6 +5,8 @@ import datetime
 import enum
 import inspect
 import pathlib
+import re
+import sys
 import types
 import typing
 import uuid
@@ -29,15 +31,15 @@ from .constraints import (
     is_pydantic_field,
     needs_pydantic,
 )
-from .pydantic_types import free_name, pydantic_shape
 from .records import (
     NO_DEFAULT,
+    QUALIFIERS,
     is_alias,
     is_record,
     members_of,
-    names_seen_by,
-    resolve_annotation,
+    parts_of,
     taking_own_json,
+    target_of,
 )
 from .shapes import Field, MismatchError, Schema, Shape
 from .unions import Union
@@ -65,6 +67,10 @@ _SCALARS: dict[Any, Shape] = {
     uuid.UUID: _formatted(uuid.UUID, "uuid", "a UUID"),
     Decimal: _formatted(Decimal, "decimal", 'a decimal number such as "19.99"'),
 }
+# A number with a point or an exponent, unless it starts a string.
+_FRACTION = re.compile(r'(?<![\w."-])(-?(\d+\.\d+|\d+(?=[eE]))(?:[eE][-+]?\d+)?)', re.ASCII)
+_AS_ZEROS = bytes.maketrans(b"123456789.E", b"0000000000e")
+_TRIO_PATH = ("trio", "Path")
 _ARRAYS: dict[Any, Any] = {
     **dict.fromkeys([list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable], list),
     **dict.fromkeys([set, abc.Set, abc.MutableSet], set),
@@ -74,7 +80,6 @@ _MAPPINGS: dict[Any, Any] = {
     **dict.fromkeys([dict, abc.Mapping, abc.MutableMapping], dict),
     collections.OrderedDict: collections.OrderedDict,
 }
-_QUALIFIERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
 
 
 def _unsupported(annotation: object, why: str = "has no JSON form") -> ToolDefinitionError:
@@ -120,7 +125,7 @@ class Compiler:
     def field(self, annotation: Any, required: bool, default: Any, description: str = "") -> Field:
         """A parameter or member. A description in the annotation wins over `description`."""
         metadata, fill = [description], None
-        while get_origin(annotation) in (Annotated, *_QUALIFIERS):
+        while get_origin(annotation) in (Annotated, *QUALIFIERS):
             annotation, *inner = get_args(annotation)
             metadata[1:1] = inner
         if is_pydantic_field(default):
@@ -147,14 +152,14 @@ class Compiler:
             return described(
                 self._constrained(arguments[0], arguments[1:] + metadata), arguments[1:]
             )
-        if origin in _QUALIFIERS:
+        if origin in QUALIFIERS:
             return self._constrained(arguments[0], metadata)
         if isinstance(annotation, typing.NewType):
             return self._constrained(annotation.__supertype__, metadata)
         if (is_needed := needs_pydantic(metadata)) or is_discriminated(metadata):
             whole: Any = Annotated[annotation, *for_pydantic(metadata)]
             try:
-                return pydantic_shape(whole, self._definitions, self.tags)
+                return self._by_pydantic(whole)
             except ToolDefinitionError:
                 if is_needed:  # or else it is a union of records that only we can read
                     raise
@@ -180,7 +185,7 @@ class Compiler:
             return _choice(annotation, arguments)
         if is_alias(kind):
             bound = dict(zip(kind.__type_params__, arguments, strict=False))
-            target = resolve_annotation(kind.__value__, names_seen_by(kind) | {kind.__name__: kind})
+            target = target_of(kind)
             return self._named(annotation, lambda: self.shape(_substitute(target, bound)))
         if not isinstance(kind, type):
             raise _unsupported(annotation)
@@ -205,16 +210,21 @@ class Compiler:
         if issubclass(kind, pathlib.PurePath) or (kind.__module__, kind.__name__) == _TRIO_PATH:
             return _path(kind)
         if hasattr(kind, "__get_pydantic_core_schema__") or hasattr(kind, "__pydantic_validator__"):
-            return pydantic_shape(annotation, self._definitions, self.tags)
+            return self._by_pydantic(annotation)
         if is_record(kind) and kind.__module__.partition(".")[0] != "trio":  # a lock is not data
             return self._named(annotation, lambda: self._record(kind, arguments))
         raise _unsupported(annotation)
+
+    def _by_pydantic(self, annotation: Any) -> Shape:
+        from .pydantic_types import pydantic_shape  # its user has imported pydantic by now
+
+        return pydantic_shape(annotation, self._definitions, self.tags)
 
     def _named(self, annotation: Any, make: Callable[[], Shape]) -> Shape:
         recursive = self._recursive
         if annotation in self._open or annotation in recursive:
             if annotation not in self._keys:
-                self._keys[annotation] = free_name(annotation.__name__, self._definitions)
+                self._keys[annotation] = shapes.free_name(annotation.__name__, self._definitions)
             return shapes.reference(self._keys[annotation], lambda: recursive[annotation])
         self._open.append(annotation)
         shape = make()
@@ -245,9 +255,6 @@ class Compiler:
         return shape if is_generated else described(shape, [doc])
 
 
-_TRIO_PATH = ("trio", "Path")
-
-
 def _pydantic_default(info: Any) -> tuple[bool, Any, Callable[[], Any] | None]:
     if info.is_required():
         return True, NO_DEFAULT, None
@@ -275,12 +282,36 @@ class TypeSchema:
     _shape: Shape
     tags: abc.Mapping[Any, dict[str, str]] = attrs.field(factory=dict)
 
-    def convert(self, value: object) -> Any:
-        """Validate and convert decoded JSON, or raise `MismatchError`."""
+    def convert(self, value: object, text: str = "") -> Any:
+        """Validate and convert JSON that was decoded from `text`, or raise `MismatchError`."""
         try:
-            return self._shape.convert(value, True)
+            converted = self._shape.convert(value, True)
+            if rounded := _rounded_numbers(text):
+                _refuse_rounded(converted, rounded, ())
         except RecursionError:
             raise MismatchError.saying("nested too deeply; send something flatter") from None
+        return converted
+
+
+def _rounded_numbers(text: str) -> set[Decimal]:
+    """What a float makes of each number in `text` that it may be too short for."""
+    shape = text.encode(errors="ignore").translate(_AS_ZEROS)  # far quicker than the pattern
+    if b"0" * 16 not in shape and b"0e-000" not in shape:
+        return set()
+    rounded = set()
+    for number, digits in _FRACTION.findall(text):
+        count, kept = len(digits.replace(".", "").strip("0")), float(number)
+        # Past 15 digits, a provider that sends arguments as an object may have rounded it too.
+        if count > sys.float_info.dig or (count and abs(kept) < sys.float_info.min):
+            rounded.add(Decimal(repr(kept)))
+    return rounded
+
+
+def _refuse_rounded(value: Any, rounded: set[Decimal], path: shapes.Path) -> None:
+    if isinstance(value, Decimal) and value.is_finite() and value in rounded:
+        raise MismatchError([(path, "has too many digits for a JSON number; send it as a string")])
+    for key, each in (parts_of(list(value) if isinstance(value, abc.Set) else value) or {}).items():
+        _refuse_rounded(each, rounded, (*path, key if isinstance(key, int) else str(key)))
 
 
 def schema_for(annotation: Any) -> TypeSchema:

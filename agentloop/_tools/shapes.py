@@ -171,6 +171,14 @@ def choice(options: Sequence[tuple[Any, Any]]) -> Shape:
     return Shape({**typed, "enum": values}, convert, expects)
 
 
+def free_name(name: str, definitions: dict[str, Schema]) -> str:
+    """Reserve a key in `definitions`; two classes may share a name."""
+    while name in definitions:
+        name += "_"
+    definitions[name] = {}
+    return name
+
+
 _outcomes: ContextVar[dict[object, tuple[object, Any]]] = ContextVar("agentloop.outcomes")
 
 

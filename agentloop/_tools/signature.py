@@ -17,50 +17,11 @@ from .records import is_alias, members_of, names_seen_by, nested_classes, resolv
 from .schema import Compiler, TypeSchema, located
 from .shapes import Field, MismatchError
 
+_UNPACK = (Unpack, typing_extensions.Unpack)  # two objects on Python 3.11
 _PARAMETER_SECTION = re.compile(
     r"^\s*(?:(?:Args|Arguments|Parameters|Params):\s*$|Parameters\s*\n\s*-{3,}|:(?:param|arg)\b)",
     re.MULTILINE,
 )
-
-
-def read_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
-    """The text for the model, and each parameter's description."""
-    text = inspect.cleandoc(docstring or "").strip()
-    if not (section := _PARAMETER_SECTION.search(text)):
-        return text, {}
-    import docstring_parser  # slow, and many tools do not need it
-
-    heading = section.group().strip()
-    styles = docstring_parser.DocstringStyle
-    style = styles.REST if heading[0] == ":" else styles.GOOGLE
-    try:
-        # The parser takes the first line for a summary, and strips the indent of the rest.
-        parsed = docstring_parser.parse(
-            "Summary.\n\n" + text[section.start() :], styles.NUMPYDOC if "-" in heading else style
-        )
-    except docstring_parser.ParseError:
-        return text, {}
-    if not parsed.params:
-        return text, {}
-    parameters = {
-        name.strip(" *"): " ".join((parameter.description or "").split())
-        for parameter in parsed.params
-        for name in parameter.arg_name.split(",")
-    }
-    # The parser drops prose and sections that it does not know, so cut only the parameters.
-    before, after = text[: section.start()], _after_parameters(text[section.start() :].strip())
-    return f"{before.strip()}\n\n{after}".strip(), parameters
-
-
-def _after_parameters(section: str) -> str:
-    if section.startswith(":"):
-        return re.sub(r"(?m)^:(?:param|arg|type)\b.*\n?(?:[ \t]+.*\n?)*", "", section).strip()
-    is_numpy = not section.partition("\n")[0].rstrip().endswith(":")
-    following = re.search(r"\n(?=\w.*\n-{3,})" if is_numpy else r"\n(?=\S)", section)
-    return section[following.end() :] if following else ""
-
-
-_UNPACK = (Unpack, typing_extensions.Unpack)  # two objects on Python 3.11
 
 
 def layers_of(function: Any) -> list[Any]:
@@ -118,18 +79,17 @@ class Binder:
     check: Callable[[dict[str, Any]], None] | None = None
     defaults: Mapping[str, Any]
 
-    def read(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def read(self, arguments: dict[str, Any], text: str = "") -> dict[str, Any]:
         """Raises `MismatchError`."""
         if self.check:
             self.check(arguments)
-        keywords: dict[str, Any] = self.arguments.convert(arguments)
+        keywords: dict[str, Any] = self.arguments.convert(arguments, text)
         if taken := self.reserved.intersection(keywords):
             raise MismatchError([((name,), "unknown, so leave it out") for name in sorted(taken)])
         return keywords
 
-    def bind(self, function: Any, ctx: object, arguments: dict[str, Any]) -> Callable[[], Any]:
-        """Raises `MismatchError`."""
-        keywords = self.read(arguments)
+    def bind(self, function: Any, ctx: object, keywords: dict[str, Any]) -> Callable[[], Any]:
+        """The call for what `read` gave."""
         values = [keywords.pop(each.name, each.default) for each in self.positional]
         if self.context and self.context.kind is Parameter.KEYWORD_ONLY:
             keywords[self.context.name] = ctx
@@ -141,7 +101,7 @@ class Binder:
 def read_function(function: Any, *, validate: bool) -> tuple[str, Binder]:
     """Its description and binder. Without `validate`, only the arguments' names are checked."""
     layers = layers_of(function)
-    description, notes = read_docstring(_docstring(layers))
+    description, notes = _read_docstring(_docstring(layers))
     names = names_seen_by(layers[-1])
     bound: set[str] = set()
     for layer in layers:
@@ -207,6 +167,43 @@ def _docstring(layers: list[Any]) -> str | None:
     return None
 
 
+def _read_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
+    """The text for the model, and each parameter's description."""
+    text = inspect.cleandoc(docstring or "").strip()
+    if not (section := _PARAMETER_SECTION.search(text)):
+        return text, {}
+    import docstring_parser  # slow, and many tools do not need it
+
+    heading = section.group().strip()
+    styles = docstring_parser.DocstringStyle
+    style = styles.REST if heading[0] == ":" else styles.GOOGLE
+    try:
+        # The parser takes the first line for a summary, and strips the indent of the rest.
+        parsed = docstring_parser.parse(
+            "Summary.\n\n" + text[section.start() :], styles.NUMPYDOC if "-" in heading else style
+        )
+    except docstring_parser.ParseError:
+        return text, {}
+    if not parsed.params:
+        return text, {}
+    parameters = {
+        name.strip(" *"): " ".join((parameter.description or "").split())
+        for parameter in parsed.params
+        for name in parameter.arg_name.split(",")
+    }
+    # The parser drops prose and sections that it does not know, so cut only the parameters.
+    before, after = text[: section.start()], _after_parameters(text[section.start() :].strip())
+    return f"{before.strip()}\n\n{after}".strip(), parameters
+
+
+def _after_parameters(section: str) -> str:
+    if section.startswith(":"):
+        return re.sub(r"(?m)^:(?:param|arg|type)\b.*\n?(?:[ \t]+.*\n?)*", "", section).strip()
+    is_numpy = not section.partition("\n")[0].rstrip().endswith(":")
+    following = re.search(r"\n(?=\w.*\n-{3,})" if is_numpy else r"\n(?=\S)", section)
+    return section[following.end() :] if following else ""
+
+
 def _parameters(function: Any, needed: bool) -> list[Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
@@ -235,8 +232,5 @@ def _annotation(parameter: Parameter, names: Mapping[str, Any]) -> Any:
             "it has no type, so the model would be asked to fill it.",
             next_action="Annotate it as ToolContext, or as Any if the model should fill it.",
         )
-    return (
-        Any
-        if parameter.annotation is Parameter.empty
-        else resolve_annotation(parameter.annotation, names)
-    )
+    is_untyped = parameter.annotation is Parameter.empty
+    return Any if is_untyped else resolve_annotation(parameter.annotation, names)

@@ -13,7 +13,7 @@ import trio
 from typing_extensions import ParamSpec, TypeVar
 
 from .._hosts.crossings import LoopName
-from .._values.checks import require_seconds
+from .._values.checks import require, require_seconds
 from .._values.errors import ConfigError, ToolError
 from .._wire.request import ToolSpec
 from .context import ToolContext
@@ -61,26 +61,15 @@ class Tool(Generic[P, R]):
     def __attrs_post_init__(self) -> None:
         if self.timeout is not None:
             require_seconds("timeout", self.timeout)
-        if not isinstance(self.limiter, trio.CapacityLimiter | None):
-            raise ConfigError(
-                f"Tool {self.name!r} has limiter={self.limiter!r}, which cannot work.",
-                next_action="Set limiter to a trio.CapacityLimiter.",
-            )
-        if not (isinstance(self.needs_approval, bool) or callable(self.needs_approval)):
-            raise ConfigError(
-                f"Tool {self.name!r} has needs_approval={self.needs_approval!r}.",
-                next_action="Set needs_approval to a bool, or a function of (ctx, arguments).",
-            )
-        if not (self.enabled is None or callable(self.enabled)):
-            raise ConfigError(
-                f"Tool {self.name!r} has enabled={self.enabled!r}.",
-                next_action="Set enabled to a function of the ModelContext, or leave it out.",
-            )
-        if self.runs_on not in (None, "asyncio", "trio"):
-            raise ConfigError(
-                f"Tool {self.name!r} has runs_on={self.runs_on!r}.",
-                next_action='Set runs_on to "asyncio" or "trio", or leave it out.',
-            )
+        limiter, rule, enabled = self.limiter, self.needs_approval, self.enabled
+        is_limiter = isinstance(limiter, trio.CapacityLimiter | None)
+        require(is_limiter, "limiter", limiter, "a trio.CapacityLimiter")
+        is_rule = isinstance(rule, bool) or callable(rule)
+        require(is_rule, "needs_approval", rule, "a bool, or a function of (ctx, arguments)")
+        is_test = enabled is None or callable(enabled)
+        require(is_test, "enabled", enabled, "a function of the ModelContext")
+        is_loop = self.runs_on in (None, "asyncio", "trio")
+        require(is_loop, "runs_on", self.runs_on, '"asyncio" or "trio"')
         if not self.interruptible and self.timeout in (None, math.inf):
             raise ConfigError(
                 f"Tool {self.name!r} has interruptible=False, so a stop could wait for ever.",
@@ -173,24 +162,24 @@ def can_pause(tool: Tool) -> bool:
     return tool.runs_on_client or tool.needs_approval is not False
 
 
-def bind(tool: Tool, ctx: ToolContext[Any], arguments: dict[str, Any]) -> Callable[[], Any]:
-    """The call that `arguments` ask for. Raises `ToolError` to tell the model what is wrong."""
-    try:
-        return tool._binder.bind(tool.function, ctx, arguments)
-    except MismatchError as error:
-        raise _invalid(tool, error) from None
+def bind(
+    tool: Tool, ctx: ToolContext[Any], arguments: dict[str, Any], text: str = ""
+) -> Callable[[], Any]:
+    """The call that `arguments`, decoded from `text`, ask for. Raises `ToolError` for the model."""
+    return tool._binder.bind(tool.function, ctx, _read(tool, arguments, text))
 
 
-def read_arguments(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+def read_arguments(tool: Tool, arguments: dict[str, Any], text: str = "") -> dict[str, Any]:
     """The values that the function would get, defaults included. Raises as `bind` does."""
+    return {**tool._binder.defaults, **_read(tool, arguments, text)}
+
+
+def _read(tool: Tool, arguments: dict[str, Any], text: str) -> dict[str, Any]:
     try:
-        return {**tool._binder.defaults, **tool._binder.read(arguments)}
+        return tool._binder.read(arguments, text)
     except MismatchError as error:
-        raise _invalid(tool, error) from None
-
-
-def _invalid(tool: Tool, error: MismatchError) -> ToolError:
-    return ToolError(
-        f"Invalid arguments for {tool.name}:\n{error}\nCorrect them and call it again.",
-        code="invalid_arguments",
-    )
+        raise ToolError(
+            f"Invalid arguments for {tool.name}:\n{error}\nCorrect them and call it again.",
+            code="invalid_arguments",
+            details={"problem": str(error)},
+        ) from None

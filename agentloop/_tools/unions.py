@@ -24,7 +24,7 @@ def _look_alike(one: Schema, other: Schema) -> bool:
     return set(shared) >= {*one.get("required", ()), *other.get("required", ())}
 
 
-def choose_tags(schemas: Sequence[Schema], names: Sequence[str]) -> tuple[str, dict[str, int]]:
+def choose_tags(schemas: Sequence[Schema], classes: Sequence[Any]) -> tuple[str, dict[str, int]]:
     """A property that no member has, and by its value the position of each member that needs it."""
     records = {at: schema for at, schema in enumerate(schemas) if "properties" in schema}
     pairs = [(a, b) for a, b in combinations(records, 2) if _look_alike(records[a], records[b])]
@@ -33,24 +33,22 @@ def choose_tags(schemas: Sequence[Schema], names: Sequence[str]) -> tuple[str, d
         key += "_"
     tags: dict[str, int] = {}
     for at in sorted({at for pair in pairs for at in pair}):
-        spellings = (f"{names[at]}{number}" if number > 1 else names[at] for number in count(1))
+        name = getattr(classes[at], "__name__", "Option")
+        spellings = (f"{name}{number}" if number > 1 else name for number in count(1))
         tags[next(each for each in spellings if each not in tags)] = at
     return key, tags
 
 
-def with_tag(schema: Schema, key: str, tag: str) -> Schema:
-    return schema | {
-        "properties": {key: {"type": "string", "enum": [tag]}, **schema["properties"]},
-        "required": [key, *schema.get("required", ())],
-    }
-
-
-def _defined(schema: Schema, definitions: dict[str, Schema]) -> Schema:
+def defined(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     return definitions.get(schema.get("$ref", "").rpartition("/")[2], schema)
 
 
-def _tagged(schema: Schema, key: str, tag: str, at: int, definitions: dict[str, Schema]) -> Schema:
-    tagged = with_tag(_defined(schema, definitions), key, tag)
+def with_tag(schema: Schema, key: str, tag: str, at: int, definitions: dict[str, Schema]) -> Schema:
+    record = defined(schema, definitions)
+    tagged = record | {
+        "properties": {key: {"type": "string", "enum": [tag]}, **record["properties"]},
+        "required": [key, *record.get("required", ())],
+    }
     if "$ref" not in schema:
         return tagged
     name = f"{schema['$ref'].rpartition('/')[2]}.{key}.{at}"  # inlined, it would contain itself
@@ -80,7 +78,7 @@ def lost_keys(
     Pydantic's models ignore unknown keys, so one that requires little would take any object,
     even another member with a mistake in it.
     """
-    schema, members = _defined(schema, definitions), [_defined(m, definitions) for m in members]
+    schema, members = defined(schema, definitions), [defined(m, definitions) for m in members]
     if "properties" not in schema:  # as in `list[A] | list[B]`
         keyword = "items" if isinstance(value, list) else "additionalProperties"
         held = [each[keyword] for each in members if isinstance(each.get(keyword), dict)]
@@ -137,15 +135,15 @@ class Union:
 
     def add_tags(self, definitions: dict[str, Schema]) -> dict[Any, dict[str, str]]:
         """Call once, when recursive members are defined. Returns the tag of each tagged type."""
-        schemas = [_defined(each, definitions) for each in self._schemas]
+        schemas = [defined(each, definitions) for each in self._schemas]
         self._definitions = definitions
         both = list(zip(self._members, schemas, strict=True))
         self._records = [pair for pair in both if "properties" in pair[1]]
         self._takes_any_keys = any(each.get("additionalProperties") or not each for each in schemas)
-        self._key, tags = choose_tags(schemas, [name_of(each.source) for each in self._members])
+        self._key, tags = choose_tags(schemas, [each.source for each in self._members])
         for tag, at in tags.items():
             self._tagged[tag] = self._members[at]
-            self._schemas[at] = _tagged(self._schemas[at], self._key, tag, at, definitions)
+            self._schemas[at] = with_tag(self._schemas[at], self._key, tag, at, definitions)
         by_class = {member.source: {self._key: tag} for tag, member in self._tagged.items()}
         return by_class | self._tag_held(list, definitions) | self._tag_held(dict, definitions)
 
@@ -157,12 +155,10 @@ class Union:
             for member, schema in zip(self._members, self._schemas, strict=True)
         ]
         schemas = [each if isinstance(each, dict) else {} for each in held]
-        key, tags = choose_tags(
-            [_defined(each, definitions) for each in schemas],
-            [name_of(each.held) for each in self._members],
-        )
+        records = [defined(each, definitions) for each in schemas]
+        key, tags = choose_tags(records, [each.held for each in self._members])
         for tag, at in tags.items():
-            inner = _tagged(schemas[at], key, tag, at, definitions)
+            inner = with_tag(schemas[at], key, tag, at, definitions)
             self._schemas[at] = self._schemas[at] | {keyword: inner}
         if tags:
             self._holders[kind] = key, {tag: self._members[at] for tag, at in tags.items()}
@@ -206,57 +202,41 @@ class Union:
             container = reread(value) if coerce else value
             if type(container) in self._holders and (named := self._named_holder(container)):
                 return named[0].convert(named[1], coerce)
-        ordered = self._ordered
-        likely: list[Shape] = []
         if self._records:
             if coerce and isinstance(value, str) and isinstance(decoded := reread(value), dict):
-                for member in ordered:  # a member may take it as the text that it is
-                    with suppress(MismatchError):
-                        if member.schema.get("type") not in ("object", "array") and not any(
-                            member is record for record, _ in self._records
-                        ):
+                for member in self._ordered:  # a member may take it as the text that it is
+                    is_record = any(member is record for record, _ in self._records)
+                    if not is_record and member.schema.get("type") not in ("object", "array"):
+                        with suppress(MismatchError):
                             return member.convert(value, False)
                 value = decoded
             tag = value.get(self._key) if self._tagged and isinstance(value, dict) else None
-            if tag is not None:
-                if isinstance(tag, str) and tag in self._tagged:
-                    return self._tagged[tag].convert(without(self._key, value), coerce)
-                if not self._takes_any_keys:
-                    problem = f"expected one of {show(list(self._tagged), 300)}"
-                    raise MismatchError([((self._key,), f"{problem}, got {show(tag)}")])
-        if isinstance(value, dict | list):
-            ordered, likely = self._candidates(value)
-        readings, errors = [], []
-        for member in ordered:
-            try:
-                return member.convert(value, False)
-            except MismatchError as error:
-                errors.append(MismatchError(error.problems))  # a copy holds no frames
-        if coerce:
-            errors = []
+            if isinstance(tag, str) and tag in self._tagged:
+                return self._tagged[tag].convert(without(self._key, value), coerce)
+            if tag is not None and not self._takes_any_keys:
+                problem = f"expected one of {show(list(self._tagged), 300)}"
+                raise MismatchError([((self._key,), f"{problem}, got {show(tag)}")])
+        return self._convert_untagged(value, coerce)
+
+    def _convert_untagged(self, value: Any, coerce: bool) -> Any:
+        is_container = isinstance(value, dict | list)
+        ordered, likely = self._candidates(value) if is_container else (self._ordered, [])
+        readings, failures = [], {}
+        for is_coerced in (False, True) if coerce else (False,):
             for member in ordered:
                 try:
-                    readings.append(member.convert(value, True))
+                    readings.append(member.convert(value, is_coerced))
                 except MismatchError as error:
-                    errors.append(MismatchError(error.problems))
-            if readings and all(reading == readings[0] for reading in readings[1:]):
-                return readings[0]
-        # A member of the right JSON type has more to say than the list of members does.
-        near = (
-            []
-            if readings
-            else [
-                error
-                for member, error in zip(ordered, errors, strict=True)
-                if (any(member is each for each in likely) if likely else error.problems[0][0])
-            ]
-        )
-        if near:
-            raise MismatchError(min([error.problems for error in near], key=len))
-        if self._is_optional and not readings:
-            raise MismatchError(errors[0].problems)
+                    failures[id(member)] = error.problems  # the error itself would hold frames
+                if readings and not is_coerced:
+                    return readings[0]
+        if not readings:
+            # A member of the right JSON type has more to say than the list of members does.
+            near = [failures[id(each)] for each in ordered if any(each is one for one in likely)]
+            if near := near or [problems for problems in failures.values() if problems[0][0]]:
+                raise MismatchError(min(near, key=len))
+            if self._is_optional:
+                raise MismatchError(failures[id(ordered[0])])
+        elif all(reading == readings[0] for reading in readings[1:]):
+            return readings[0]
         raise MismatchError.expected(self._expects, value)
-
-
-def name_of(source: object) -> str:
-    return getattr(source, "__name__", "Option")

@@ -110,8 +110,9 @@ class Execution:
             if call is not own and can_pause(tool) and own.approval != "given":
                 # A call with invalid arguments was not put up for approval, as it was bound to
                 # fail. It must still fail if a hook has mended them.
-                read_arguments(tool, _arguments_of(own))
-            value = await invoke(tool, bind(tool, self._context, _arguments_of(call)))
+                read_arguments(tool, _arguments_of(own), own.arguments_json)
+            bound = bind(tool, self._context, _arguments_of(call), call.arguments_json)
+            value = await invoke(tool, bound)
             child, reader = self.delegation, self._step.plan.output
             tagger = subagent_of(tool)().root.output if child else None
             if tagger and not (tool.final and reader):

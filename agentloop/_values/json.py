@@ -9,6 +9,9 @@ import msgspec
 
 from .foreign import Slicer, simplified
 
+# Whatever is kept must encode again later, from any depth of the call stack.
+MAX_KEPT_DEPTH = 128
+
 
 def mend_surrogates(text: str) -> str:
     """Join surrogate pairs and replace lone halves with U+FFFD, so the text encodes as UTF-8."""
@@ -115,7 +118,3 @@ def is_deeper_than(value: object, depth: int) -> bool:
             for child in (item.values() if isinstance(item, dict) else item)
         ]
     return True
-
-
-# Whatever is kept must encode again later, from any depth of the call stack.
-MAX_KEPT_DEPTH = 128

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, get_args
 import attrs
 
 from . import json
+from .checks import require
 from .errors import ConfigError
 
 FinishReason: TypeAlias = Literal[
@@ -31,11 +32,7 @@ def _one_of(literal: Any) -> Any:
     allowed = get_args(literal)
 
     def validate(_: object, field: "attrs.Attribute[str]", value: object) -> None:
-        if value not in allowed:
-            raise ConfigError(
-                f"{field.name}={value!r} cannot work.",
-                next_action=f"Set {field.name} to one of {', '.join(allowed)}.",
-            )
+        require(value in allowed, field.name, value, f"one of {', '.join(allowed)}")
 
     return validate
 
@@ -58,11 +55,8 @@ class TextPart:
 
 def _media_type(given: str) -> str:
     media_type = given.partition(";")[0].strip().lower() if isinstance(given, str) else ""
-    if not re.fullmatch(r"[\w.+-]+/[\w.+-]+", media_type):
-        raise ConfigError(
-            f"media_type={given!r} is not a media type.",
-            next_action='Set media_type to one such as "image/png" or "application/pdf".',
-        )
+    is_right = re.fullmatch(r"[\w.+-]+/[\w.+-]+", media_type)
+    require(is_right, "media_type", given, 'one such as "image/png" or "application/pdf"')
     return "image/jpeg" if media_type == "image/jpg" else media_type
 
 

@@ -7,7 +7,7 @@ A reader ignores fields that it does not know.
 import functools
 import typing
 from collections.abc import Iterable, Mapping
-from json import detect_encoding
+from json import loads
 from typing import Any
 
 import attrs
@@ -52,7 +52,7 @@ _EVENTS: dict[str, type] = {
     "subagent": events.SubagentEvent,
     "turn_finished": events.TurnFinished,
 }
-_HISTORIES = ("subagent_history", "subagent_calls")
+_SEQUENCES = {"content": _PARTS, "subagent_history": _MESSAGES, "subagent_calls": _MESSAGES}
 _TAGS = {cls: tag for table in (_PARTS, _MESSAGES, _EVENTS) for tag, cls in table.items()}
 _FIELDS = {
     cls: [(field.name, field.alias, field.default is None) for field in attrs.fields(cls)]
@@ -68,12 +68,10 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
     plain: dict[str, Any] = {"type": tag}
     for name, alias, is_optional in _FIELDS[type(value)]:
         item = getattr(value, name)
-        if name == "content":
-            item = [_to_plain(part, _PARTS) for part in item]
+        if name in _SEQUENCES and item is not None:
+            item = [_to_plain(each, _SEQUENCES[name]) for each in item]
         elif name == "event":
             item = _to_plain(item, _EVENTS)
-        elif name in _HISTORIES and item is not None:
-            item = [_to_plain(message, _MESSAGES) for message in item]
         elif name == "usage":
             item = _plain_usage(item)
         if item is not None or not is_optional:
@@ -102,14 +100,11 @@ def _from_plain(plain: Any, allowed: Mapping[str, type]) -> Any:
         if name not in plain:
             continue
         try:
-            if name == "content":
-                parts = msgspec.convert(plain[name], list)
-                values[name] = tuple(_from_plain(part, _PARTS) for part in parts)
+            if table := _SEQUENCES.get(name):
+                items = msgspec.convert(plain[name], list)
+                values[name] = tuple(_from_plain(each, table) for each in items)
             elif name == "event":
                 values[name] = _from_plain(plain[name], _EVENTS)
-            elif name in _HISTORIES:
-                inner = msgspec.convert(plain[name], list)
-                values[name] = tuple(_from_plain(message, _MESSAGES) for message in inner)
             else:
                 values[name] = msgspec.convert(plain[name], hint)
         except msgspec.ValidationError as error:
@@ -129,9 +124,9 @@ def _open_document(data: str | bytes, writer: str) -> dict[str, Any]:
     if not isinstance(data, str | bytes | bytearray):
         raise _unreadable(writer, f"it is a {type(data).__name__}, not JSON text")
     try:
-        text = data if isinstance(data, str) else data.decode(detect_encoding(data), "replace")
-        document = json.loads(text)
-    except ValueError as error:
+        # A shell may have saved it as UTF-16, which only the standard library reads.
+        document = json.loads(data) if isinstance(data, str) else loads(data)
+    except (ValueError, RecursionError) as error:
         raise _unreadable(writer, error) from None
     version = document.get("version") if isinstance(document, dict) else None
     if not isinstance(version, int):

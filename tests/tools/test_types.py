@@ -194,3 +194,9 @@ def test_a_type_that_cannot_work_names_the_parameter(annotation):
     with pytest.raises(ToolDefinitionError, match="Tool 'echo': parameter 'value'") as caught:
         taking(annotation)
     assert caught.value.next_action
+
+
+def test_invalid_arguments_carry_the_bare_problem():
+    with pytest.raises(ToolError) as caught:
+        call(taking(int), value="many")
+    assert caught.value.details == {"problem": '- value: expected an integer, got "many"'}
