@@ -210,6 +210,8 @@ def _to_error(
     said = printable(" - ".join(report.messages) or ", ".join(report.codes))
     message = f"{lead}: {said}" if said else lead
     details = {"provider_code": report.codes[0]} if report.codes else {}
+    if said:
+        details["provider_message"] = said
     if request_id := next(filter(None, map(headers.get, _REQUEST_IDS)), None):
         details["request_id"] = printable(request_id, limit=100)
     delays = [delay for delay in (_header_delay(headers), report.retry_after) if delay is not None]

@@ -20,7 +20,8 @@ _MAX_TRIED_ALONE = 8
 
 def complaint_in(error: ModelError, attachments: Attachments) -> str | None:
     """What the provider said, if it was refusing an image or a file."""
-    said = f"{error.message.partition(': ')[2]} {error.details.get('provider_code', '')}".lower()
+    details = error.details
+    said = f"{details.get('provider_message', '')} {details.get('provider_code', '')}".lower()
     if error.status == 413 and error.kind == "context_overflow":
         texts = (message.text for message in attachments.messages)
         is_mostly_media = sum(x.size for x in attachments.found.values()) > sum(map(len, texts))
