@@ -17,6 +17,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["asgi", "temporal", "mcp", "otel", "testing", "hooks"],
+    ["_threads"],
     ["toolkit"],
     ["__init__"],
     ["_scheduler"],
@@ -112,7 +113,7 @@ def test_the_core_loads_no_edge():
     """`import agentloop` costs no extra's import, nor httpx's."""
     script = "import sys, agentloop; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    edges = {f"agentloop.{name}" for row in LAYERS[:4] for name in row} | {"agentloop.store"}
+    edges = {f"agentloop.{name}" for row in LAYERS[:5] for name in row} | {"agentloop.store"}
     assert not loaded & (
         edges
         | {

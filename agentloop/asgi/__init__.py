@@ -1,9 +1,8 @@
 """An ASGI app that serves an agent to AG-UI or AI SDK clients, over server-sent events."""
 
-from ._app import create_app
-from ._callers import Caller
+from .._threads.callers import Caller
+from .._threads.rules import MayAnswer
+from ._app import Authenticate, create_app
 from ._http import HTTPRequest
-from ._routes import Authenticate
-from ._rules import MayAnswer
 
 __all__ = ["Authenticate", "Caller", "HTTPRequest", "MayAnswer", "create_app"]

@@ -1,4 +1,4 @@
-"""One HTTP exchange over ASGI, with every read and write bounded in size and time."""
+"""One HTTP request and its response, with every read and write bounded in size and time."""
 
 import contextvars
 from collections.abc import Awaitable, Callable, Iterator, Mapping, MutableMapping
@@ -8,42 +8,48 @@ from urllib.parse import parse_qsl
 import attrs
 import trio
 
+from .._threads.errors import (
+    Conflict,
+    Forbidden,
+    Gone,
+    Invalid,
+    NotFound,
+    Refusal,
+    TooLarge,
+    TooMany,
+    Unavailable,
+)
+from .._threads.records import Json
 from .._values import json
-from ._body import Body, TooLarge
+from ._input import Body
 
-Json: TypeAlias = dict[str, Any]
 Scope: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
 Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 _PIECE_BYTES = 64 * 1024
+_STATUSES: dict[type[Refusal], int] = {Invalid: 400, Forbidden: 403, NotFound: 404, Conflict: 409}
+_STATUSES |= {Gone: 410, TooLarge: 413, TooMany: 429, Unavailable: 503}
+_REMEDIES = {
+    "thread_busy": "Follow it at threads/{threadId}/events, or stop it, and then send this again.",
+    "scheduler_busy": "Send this again after Retry-After seconds.",
+    "scheduler_closed": "Send this again after Retry-After seconds.",
+}
 
 
 class ClientGone(Exception):
     """The client has disconnected, or has stopped reading."""
 
 
-class Refusal(Exception):
-    """An error response. Its words are written for the client."""
+class HttpRefusal(Refusal):
+    """For a reason that only HTTP has."""
 
     def __init__(
-        self,
-        status: int,
-        code: str,
-        message: str,
-        next_action: str,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.headers = headers or {}
-        self.error = {"code": code, "message": message, "nextAction": next_action}
-
-
-def body_too_large(problem: str) -> Refusal:
-    remedy = "Send only the new message, with less in it. The server has the rest of the thread."
-    return Refusal(413, "body_too_large", problem, remedy)
+        self, status: int, code: str, message: str, remedy: str, headers: Json | None = None
+    ):
+        super().__init__(code, message, remedy)
+        self.status, self.headers = status, headers
 
 
 class _Headers(Mapping[str, str]):
@@ -84,7 +90,7 @@ class HTTPRequest:
     scope: Scope = attrs.field(repr=False)
 
 
-class Exchange:
+class HttpConnection:
     def __init__(self, scope: Scope, receive: Receive, send: Send, timeout: float) -> None:
         path, root = scope["path"], scope.get("root_path", "").rstrip("/")
         if f"{path}/".startswith(f"{root}/"):
@@ -105,7 +111,7 @@ class Exchange:
         media_type = self.request.headers.get("content-type", "").partition(";")[0]
         # A page on another site cannot send this type without the browser asking us first.
         if media_type.strip().lower() != "application/json":
-            raise Refusal(
+            raise HttpRefusal(
                 415,
                 "unsupported_media_type",
                 "The body is not declared as JSON.",
@@ -118,11 +124,8 @@ class Exchange:
             if json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
                 raise ValueError
             return json.plain_copy(value) if may_have_surrogates else value
-        except TooLarge as error:
-            raise body_too_large(str(error)) from None
         except (ValueError, TypeError):
-            raise Refusal(
-                400,
+            raise Invalid(
                 "invalid_json",
                 "The body is not valid JSON, or is nested too deeply.",
                 "Send the request as uncompressed UTF-8 JSON.",
@@ -141,7 +144,7 @@ class Exchange:
                     await trio.lowlevel.checkpoint()
                 if not message.get("more_body"):
                     return body.take()
-        raise Refusal(
+        raise HttpRefusal(
             408,
             "body_too_slow",
             f"The body did not arrive within {self._timeout:g} s.",
@@ -182,6 +185,15 @@ class Exchange:
         await self.begin(status, {**described, **(headers or {})})
         await self.write(body)
         await self.end()
+
+    async def refuse(self, refusal: Refusal) -> None:
+        status = _STATUSES.get(type(refusal), 500)
+        headers = {"retry-after": "2"} if isinstance(refusal, TooMany | Unavailable) else None
+        if isinstance(refusal, HttpRefusal):
+            status, headers = refusal.status, refusal.headers
+        remedy = _REMEDIES.get(refusal.code, refusal.next_action)
+        error = {"code": refusal.code, "message": refusal.message, "nextAction": remedy}
+        await self.send_json({"error": error}, status, headers)
 
     async def _deliver(self, message: Json) -> None:
         # Hypercorn shields its socket writes, and closes the socket only once the app returns. So

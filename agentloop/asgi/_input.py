@@ -1,64 +1,132 @@
-"""The little that is taken from a client's RunAgentInput. The rest of it is never believed."""
+"""Reading what any web client sends, within bounds. No I/O, so no URL is fetched."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
-from typing import Annotated, Any, Literal
+import base64
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, TypeVar
 
 import msgspec
 
+from .._threads.callers import check_id
+from .._threads.errors import Invalid, Refusal, TooLarge
+from .._threads.records import Json
+from .._threads.request import ClientTool
 from .._values import json
-from .._values.errors import ToolError
-from .._values.messages import text_of
-from .._values.pausing import Answer, Approve, Deny, PendingCall, Provide
-from ._callers import check_id, check_thread_id
-from ._http import Json, Refusal
-from ._parts import convert, read_parts, require_whole
-from ._shapes import result_id
+from .._values.errors import ConfigError
+from .._values.messages import Content, FilePart, ImagePart, TextPart
+from .._values.pausing import Answer, Approve, Deny
+from .._wire.density import ValueCounter
 
-_MAX_METADATA_BYTES = 64 * 1024  # the store's limit on a turn's metadata, which holds the tools
-_MAX_CONTEXT_BYTES = 256 * 1024
+T = TypeVar("T")
+_MAX_PARTS = 1000
+_DATA_URL = re.compile(r"data:([^,]{0,256});base64,", re.IGNORECASE)
+_MAX_ITEMS = 500_000  # parsed, each may take 100 bytes for the 2 that it took to send
+_RESENT_FACTOR = 16
+# Inside a string every quote has a backslash, so this matches only a real key and its value.
+_ATTACHMENT = re.compile(
+    rb'"(?:value|data|url)"\s*:\s*"(?:data:[^",]{0,256},)?([A-Za-z0-9+/=\\]{4096,}+)(?<!\\)"'
+)
 
+_DROPPED = f"dropped-{os.urandom(8).hex()}"
+"""Stands for an attachment that did not fit. Whoever needs its bytes must refuse the request."""
 
-class ClientMessage(msgspec.Struct, rename="camel"):
-    role: str
-    id: str = ""
-    content: Any = None
-    tool_call_id: str | None = None
-    error: str | None = None
-
-
-class ClientTool(msgspec.Struct):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
+UNKNOWN_PART = TextPart("[attachment left out: the server does not know its type]")
+Tools = Annotated[list[ClientTool], msgspec.Meta(max_length=128)]
 
 
-class ClientContext(msgspec.Struct):
-    description: str = ""
-    value: Any = ""
+class Body:
+    """Clients send a whole thread each time, though the store already has its attachments.
+
+    So a body that passes `max_bytes` loses its oldest attachments, for as long as it has any.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._thinned = bytearray()
+        self._rest = bytearray()
+        self._received = 0
+        self._items = 0
+        self._counter = ValueCounter()
+
+    def add(self, chunk: bytes) -> None:
+        self._received += len(chunk)
+        if self._received > (most := self._max_bytes * _RESENT_FACTOR):
+            raise _too_large(f"The body, with its earlier attachments, is over {most:,} bytes.")
+        self._items += self._counter.feed(chunk)
+        if self._items > _MAX_ITEMS:
+            raise _too_large(f"The body has over {_MAX_ITEMS:,} JSON keys, values and brackets.")
+        self._rest += chunk
+        while len(self._thinned) + len(self._rest) > self._max_bytes:
+            if not (oldest := _ATTACHMENT.search(self._rest)):
+                raise _too_large(f"The body is over {self._max_bytes:,} bytes.")
+            self._thinned += self._rest[: oldest.start(1)] + _DROPPED.encode()
+            del self._rest[: oldest.end(1)]
+
+    def take(self) -> bytearray:
+        whole, self._rest = self._rest, bytearray()
+        whole[:0] = self._thinned
+        self._thinned.clear()
+        return whole
 
 
-class Resume(msgspec.Struct, rename="camel"):
-    interrupt_id: str
-    status: Literal["resolved", "cancelled"]
-    payload: Any = None
+def _too_large(problem: str) -> Refusal:
+    remedy = "Send only the new message, with less in it. The server has the rest of the thread."
+    return TooLarge("body_too_large", problem, remedy)
 
 
-class RunInput(msgspec.Struct, rename="camel"):
-    thread_id: str
-    run_id: str
-    messages: list[ClientMessage] = []
-    tools: Annotated[list[ClientTool], msgspec.Meta(max_length=128)] | None = None
-    context: list[ClientContext] | None = None
-    resume: list[Resume] | None = None
+def convert(value: object, kind: type[T], what: str, remedy: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        message = f"{what} is not valid: {str(error)[:300]}."
+        raise Invalid("invalid_request", message, remedy) from None
 
-    def spoken_backwards(self) -> Iterator[ClientMessage]:
-        """The conversation's own messages, newest first, without system or activity messages."""
-        return (m for m in reversed(self.messages) if m.role in ("user", "assistant", "tool"))
 
-    @property
-    def last_message(self) -> ClientMessage | None:
-        return next(self.spoken_backwards(), None)
+def require_whole(value: object) -> None:
+    if _DROPPED in (value if isinstance(value, str) else json.dumps(value).decode()):
+        raise _too_large("What is new in the body is over the server's max_body_bytes.")
+
+
+def check_thread_id(value: str) -> str:
+    if value in (".", ".."):  # Clients resolve these as path segments, even percent-encoded.
+        problem = f"threadId {value!r} cannot stand in a URL."
+        raise Invalid("invalid_request", problem, "Choose another threadId, such as a UUID.")
+    return check_id("threadId", value)
+
+
+def read_text(text: str) -> list[Content]:
+    require_whole(text)  # it may be a result's JSON, with a picture in it
+    return [TextPart(text)]
+
+
+def read_each(parts: Sequence[T], read: Callable[[T], Content]) -> list[Content]:
+    if len(parts) > _MAX_PARTS:
+        problem = f"A message has over {_MAX_PARTS:,} parts."
+        raise TooLarge("too_many_parts", problem, "Join them, or send several messages.")
+    return [read(part) for part in parts]
+
+
+def read_media(kind: str, source: str, value: str, media_type: str, name: str | None) -> Content:
+    """`source` says whether `value` is "data", in base64, or a "url"."""
+    require_whole(value)
+    if source == "url" and (inline := _DATA_URL.match(value)):
+        value, media_type = value[inline.end() :], inline[1] or media_type
+    elif source != "data":
+        return TextPart(f"[{kind} left out: the server does not fetch URLs or file handles]")
+    try:
+        data = base64.b64decode(value.encode().translate(None, b" \t\r\n"), validate=True)
+        if not data:
+            return TextPart(f"[{kind} left out: it is empty]")
+        if kind == "image":
+            return ImagePart(data, media_type[:256])
+        return FilePart(data, media_type[:256], name=name and name[:256])
+    except (ValueError, ConfigError):
+        raise Invalid(
+            "invalid_request",
+            f"The {kind} is not base64 data with a media type.",
+            'Give it a source such as {"type": "data", "value": BASE64, "mimeType": "image/png"}.',
+        ) from None
 
 
 class _Approval(msgspec.Struct, forbid_unknown_fields=True):
@@ -68,86 +136,8 @@ class _Approval(msgspec.Struct, forbid_unknown_fields=True):
     reason: str = ""
 
 
-def read_input(body: object) -> RunInput:
-    remedy = "Send an AG-UI RunAgentInput, with threadId, runId and messages."
-    run = convert(body, RunInput, "The body", remedy)
-    check_thread_id(run.thread_id)
-    check_id("runId", run.run_id)
-    for name, most in (("tools", _MAX_METADATA_BYTES), ("context", _MAX_CONTEXT_BYTES)):
-        if len(encoded := json.dumps(getattr(run, name))) > most:
-            problem = f"The request has over {most:,} bytes of {name}."
-            raise Refusal(
-                413, f"{name}_too_large", problem, f"Send fewer or shorter {name} entries."
-            )
-        require_whole(encoded.decode())
-    return run
-
-
-def require_storable(callers: Mapping[str, Any], ours: Json) -> None:
-    """Refuse a turn whose metadata the client has made too large. The server's own is its fault."""
-    if len(json.dumps(callers)) <= _MAX_METADATA_BYTES < len(json.dumps({**callers, **ours})):
-        problem = f"The tools, with the run's ids, are over {_MAX_METADATA_BYTES:,} bytes."
-        raise Refusal(413, "tools_too_large", problem, "Send fewer tools, or shorter schemas.")
-
-
-def result_ids_of(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, str]:
-    """For each call that the client has answered itself, the id of its own tool message."""
-    its_own = {call.id for call in pending if call.kind == "client"}
-    return {
-        call_id: message.id[:256] or result_id(call_id)
-        for message in run.messages
-        if message.role == "tool" and (call_id := message.tool_call_id or "") in its_own
-    }
-
-
-def read_answers(run: RunInput, pending: Sequence[PendingCall]) -> dict[str, Answer]:
-    """The answers to what the store says is pending."""
-    kinds = {call.id: call.kind for call in pending}
-    arguments = {call.id: call.arguments for call in pending}
-    answers: dict[str, Answer] = {}
-    results = {each.tool_call_id or "": each for each in run.messages if each.role == "tool"}
-    for call_id, message in results.items():
-        if kinds.get(call_id) == "client":
-            answers[call_id] = _read_result(message)
-    for entry in run.resume or ():
-        if kinds.pop(entry.interrupt_id, None) != "approval":
-            raise Refusal(
-                409,
-                "unknown_interrupt",
-                f"Interrupt {entry.interrupt_id[:100]!r} is not open, or is answered twice.",
-                "Load the thread's messages, and answer each of turn.interrupts once.",
-            )
-        answers[entry.interrupt_id] = _read_approval(entry, arguments[entry.interrupt_id])
-    return answers
-
-
-def _read_result(message: ClientMessage) -> Answer:
-    content = [] if message.content is None else read_parts(message.content)
-    if message.error is None:
-        return Provide(content or "")
-    # What a tool did before it failed matters too. A reloaded message has one text in both.
-    texts = dict.fromkeys(filter(None, [message.error, text_of(content)]))
-    return Provide(ToolError("\n\n".join(texts)))
-
-
-def _read_approval(entry: Resume, asked: Mapping[str, Any]) -> Answer:
-    if entry.status == "cancelled":
-        return Deny()
+def read_approval(payload: object) -> Answer:
     remedy = 'Set payload to {"approved": true} or {"approved": false}; "arguments" is optional.'
-    approval = convert(entry.payload, _Approval, "The approval", remedy)
-    require_whole(json.dumps(approval).decode())
-    if not approval.approved:
-        return Deny(approval.reason)
-    return Approve(None if _is_same(approval.arguments, asked) else approval.arguments)
-
-
-def _is_same(given: object, asked: object) -> bool:
-    """As JSON values: a browser sends 1.0 back as 1, but `true` is not 1."""
-    if isinstance(given, dict) and isinstance(asked, Mapping):
-        return given.keys() == asked.keys() and all(_is_same(given[x], asked[x]) for x in asked)
-    if isinstance(given, list) and isinstance(asked, list):
-        return len(given) == len(asked) and all(map(_is_same, given, asked))
-    if type(asked) is int and type(given) in (int, float) and given != asked:
-        # JavaScript rounds a long id to a double, and writes that in its shortest form.
-        return Decimal(repr(given)) == Decimal(repr(float(Decimal(asked))))
-    return given == asked and isinstance(given, bool) == isinstance(asked, bool)
+    approval = convert(payload, _Approval, "The approval", remedy)
+    require_whole(approval)
+    return Approve(approval.arguments) if approval.approved else Deny(approval.reason)

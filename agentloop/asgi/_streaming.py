@@ -1,19 +1,60 @@
 """Sending one turn to one client. It reads the journal, so the turn never waits for it."""
 
 import hashlib
+import re
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
-from typing import Protocol
+from typing import ClassVar, NamedTuple, Protocol, Self
 from weakref import WeakValueDictionary
 
 import attrs
 import trio
 
+from .._threads.errors import Invalid, Refusal
+from .._threads.records import Json
+from .._values import json
 from .._values.events import Event
 from .._values.groups import bare_errors
-from ._http import ClientGone, Exchange
+from ._http import ClientGone, HttpConnection
 
 _HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
 _WORTH_SHARING = 256 * 1024
+
+
+class EventId(NamedTuple):
+    """A turn's number in its thread, an event's `seq`, and which of that event's frames.
+
+    The last event of a turn has the `part` 0, as has the place before the first.
+    """
+
+    turn: int
+    seq: int = 0
+    part: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(r"[1-9][0-9]{0,14}(\.[0-9]{1,15}){2}", text):
+            raise unknown_event_id()
+        return cls(*map(int, text.split(".")))
+
+    @property
+    def is_last(self) -> bool:
+        return self.seq > 0 and self.part == 0
+
+    def __str__(self) -> str:
+        return f"{self.turn}.{self.seq}.{self.part}"
+
+
+def unknown_event_id() -> Refusal:
+    return Invalid(
+        "unknown_event_id",
+        "Last-Event-ID is not the id of an event in this thread.",
+        "Send the last id that you received, or none to start from the top of the turn.",
+    )
+
+
+def frame(event: Json, event_id: EventId | None = None) -> bytes:
+    head = b"" if event_id is None else f"id: {event_id}\n".encode()
+    return b"%bdata: %b\n\n" % (head, json.dumps(event))
 
 
 @attrs.frozen
@@ -34,19 +75,20 @@ def _shared(data: bytes) -> _Frames:
 class Encoder(Protocol):
     """A turn in some protocol's bytes."""
 
+    headers: ClassVar[Mapping[str, str]]
+
     def begin(self) -> bytes: ...
 
     def feed(self, event: Event) -> bytes: ...
 
 
 async def stream(
-    exchange: Exchange,
+    http: HttpConnection,
     events: AsyncIterable[Event],
     encoder: Encoder,
     *,
     keep_alive: float,
     when_quiet: Callable[[], Awaitable[None]],
-    headers: Mapping[str, str] | None = None,
 ) -> None:
     """Send the turn to its end, or raise `ClientGone`."""
     writing = trio.Lock()
@@ -55,7 +97,7 @@ async def stream(
     async def write(data: bytes) -> None:
         nonlocal last_write
         async with writing:
-            await exchange.write(data)
+            await http.write(data)
         last_write = trio.current_time()
 
     async def send_comments() -> None:
@@ -66,10 +108,10 @@ async def stream(
                 await when_quiet()
 
     async def watch() -> None:
-        await exchange.wait_for_disconnect()
+        await http.wait_for_disconnect()
         raise ClientGone
 
-    await exchange.begin(200, {**_HEADERS, **(headers or {})})
+    await http.begin(200, {**_HEADERS, **encoder.headers})
     await write(encoder.begin())
     try:
         with bare_errors():
@@ -87,4 +129,4 @@ async def stream(
         if group.subgroup(ClientGone) is None:
             raise
         raise ClientGone from None
-    await exchange.end()
+    await http.end()

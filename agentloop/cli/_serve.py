@@ -12,9 +12,8 @@ import trio
 
 from .. import Agent, ConfigError, Scheduler, open_scheduler
 from .._values.checks import needs_extra
-from ..asgi import create_app
+from ..asgi import Authenticate, create_app
 from ..asgi._http import App, Receive, Scope, Send
-from ..asgi._routes import Authenticate
 from ..store import open_store
 from ._draining import drain_on_signal, say
 from ._extras import importing_for

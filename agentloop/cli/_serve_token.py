@@ -4,10 +4,9 @@ import argparse
 import hmac
 import os
 
+from .._threads.callers import ANONYMOUS
 from .._values.errors import ConfigError
-from ..asgi import Caller, HTTPRequest
-from ..asgi._callers import ANONYMOUS
-from ..asgi._routes import Authenticate
+from ..asgi import Authenticate, Caller, HTTPRequest
 from ._serve_guard import is_loopback
 
 _TOKEN_VARIABLE = "AGENTLOOP_TOKEN"

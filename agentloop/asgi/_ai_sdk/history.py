@@ -1,9 +1,24 @@
-"""A thread's stored messages as UIMessages."""
+"""A thread's stored messages as UIMessages.
+
+To `useChat` all that follows a prompt is one message, however often it paused for answers. It goes
+by the id of the first of its turns.
+"""
 
 import contextlib
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
+from ..._threads.records import (
+    PAGE_BYTES,
+    Json,
+    approved_in,
+    branch_of,
+    id_at,
+    id_of,
+    notes_of,
+    pending_of,
+    read_rows,
+)
+from ..._threads.turns import ThreadTurns
 from ..._values import json
 from ..._values.messages import (
     AssistantMessage,
@@ -15,24 +30,39 @@ from ..._values.messages import (
     UserMessage,
 )
 from ..._values.pausing import PendingCall
-from .._edits import PAGE_BYTES, id_at
-from .._history import state_of
-from .._http import Json
-from .._notes import notes_of
-from .._subagents import approved_in
-from .._threads import cursor_after, read_limit, read_position
-from .._turns import ThreadTurns, pending_of
-from .parts import call_part, content_parts, metadata_of, result_fields, with_pending
-from .replies import reply_id, turns_around
+from ...store import StoredMessage, TurnRecord
+from .._pages import cursor_after, read_limit, read_position, state_of
+from .translator import call_part, content_parts, metadata_of, result_fields, with_pending
 
-if TYPE_CHECKING:
-    from ...store import StoredMessage, TurnRecord
+
+def reply_id(first: TurnRecord) -> str:
+    """Answers come inside this message, so its id names the branch, and its calls' ids need not."""
+    return branch_of(first) + first.id
+
+
+def _only_answers(record: TurnRecord) -> bool:
+    notes = notes_of(record)
+    return bool(notes["calls"]) and notes["message_id"] is None
+
+
+async def turns_up_to(turns: ThreadTurns, last: TurnRecord) -> list[TurnRecord]:
+    reply = [last]
+    while _only_answers(reply[0]) and (earlier := await turns.numbered(reply[0].number - 1)):
+        reply.insert(0, earlier)
+    return reply
+
+
+async def _turns_around(turns: ThreadTurns, record: TurnRecord) -> list[TurnRecord]:
+    reply = await turns_up_to(turns, record)
+    while (later := await turns.numbered(reply[-1].number + 1)) and _only_answers(later):
+        reply.append(later)
+    return reply
 
 
 class _Reply:
     """One assistant message, built from the rows that its turns wrote."""
 
-    def __init__(self, turns: Sequence["TurnRecord"]) -> None:
+    def __init__(self, turns: Sequence[TurnRecord]) -> None:
         self.turn_ids = [record.id for record in turns]
         self._id = reply_id(turns[0])
         self._end = turns[-1].outcome
@@ -41,7 +71,7 @@ class _Reply:
         self._step: list[Json] = []
         self._steers: list[Json] = []  # they open the next step, as in the stream
 
-    def add(self, row: "StoredMessage") -> None:
+    def add(self, row: StoredMessage) -> None:
         message = row.message
         if isinstance(message, AssistantMessage):
             self._parts += [*self._step, {"type": "step-start"}]
@@ -75,7 +105,7 @@ class _Reply:
     def parts(self, pending: Sequence[PendingCall]) -> list[Json]:
         return [*self._parts, *with_pending(self._step, pending), *self._steers]
 
-    def messages(self, latest: "TurnRecord | None") -> list[Json]:
+    def messages(self, latest: TurnRecord | None) -> list[Json]:
         is_latest = latest is not None and latest.id == self.turn_ids[-1]
         parts = self.parts(pending_of(latest) if is_latest else ())
         # With no parts, only a stop or a failure is worth showing: an edit dropped any other reply.
@@ -85,18 +115,10 @@ class _Reply:
         return [{"id": self._id, "role": "assistant", "parts": parts, **ending}]
 
 
-async def _rows(turns: ThreadTurns, after: int) -> AsyncGenerator["StoredMessage"]:
-    conversation = turns.thread.conversation_id
-    while rows := await turns.store.read_messages(conversation, after=after, max_bytes=PAGE_BYTES):
-        after = rows[-1].position
-        for row in rows:
-            yield row
-
-
-async def read_parts_before(turns: ThreadTurns, earlier: Sequence["TurnRecord"]) -> list[Json]:
+async def read_parts_before(turns: ThreadTurns, earlier: Sequence[TurnRecord]) -> list[Json]:
     """The message as these turns left it. Their journals may be pruned, so it is not from those."""
     reply, is_in_step = _Reply(earlier), False
-    async with contextlib.aclosing(_rows(turns, 0)) as rows:
+    async with contextlib.aclosing(read_rows(turns.store, turns.thread.conversation_id)) as rows:
         async for row in rows:
             if row.turn_id in reply.turn_ids:
                 reply.add(row)
@@ -117,19 +139,19 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
 
 
 async def _read_messages(
-    turns: ThreadTurns, latest: "TurnRecord | None", after: int, limit: int
+    turns: ThreadTurns, latest: TurnRecord | None, after: int, limit: int
 ) -> Json:
     """A page ends only before a prompt, so that no assistant message is split."""
     messages: list[Json] = []
     reply: _Reply | None = None
-    size = 0
+    size, conversation = 0, turns.thread.conversation_id
 
     def show(more: Sequence[Json]) -> None:
         nonlocal size
         messages.extend(more)
         size += len(json.dumps(more))
 
-    async with contextlib.aclosing(_rows(turns, after)) as rows:
+    async with contextlib.aclosing(read_rows(turns.store, conversation, after)) as rows:
         async for row in rows:
             message = row.message
             if isinstance(message, UserMessage) and message.source == "context":
@@ -144,17 +166,14 @@ async def _read_messages(
                     # A turn that failed with nothing to show gives way to the next try.
                     show([x for x in reply.messages(latest) if is_prompt or x["parts"]])
                 if is_prompt and (len(messages) >= limit or size >= PAGE_BYTES):
-                    return {
-                        "messages": messages,
-                        "nextCursor": cursor_after(row.position - 1, latest),
-                    }
+                    cursor = cursor_after(row.position - 1, latest)
+                    return {"messages": messages, "nextCursor": cursor}
                 if (author := await turns.store.get_turn(row.turn_id)) is None:
                     return {"messages": [], "nextCursor": None}  # the thread was just deleted
-                reply = _Reply(await turns_around(turns, author))
+                reply = _Reply(await _turns_around(turns, author))
                 if is_prompt and isinstance(message, UserMessage):
-                    own_id = message.client_id or notes_of(author)["message_id"]
                     said = {"role": "user", "parts": content_parts(message.content)}
-                    show([{"id": own_id or id_at(row.position), **said}])
+                    show([{"id": id_of(message, row.position, author), **said}])
             if reply:
                 reply.add(row)
     show(reply.messages(latest) if reply else ())

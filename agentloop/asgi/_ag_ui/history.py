@@ -1,38 +1,32 @@
 """A page of a thread's messages, ending exactly where the live turn's stream begins."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-from .._values.messages import (
+from ..._threads.errors import failure_of
+from ..._threads.records import (
+    PAGE_BYTES,
+    Json,
+    approved_in,
+    branch_of,
+    id_at,
+    id_of,
+    notes_of,
+    pending_of,
+    pick_from_turns,
+    result_id,
+)
+from ..._threads.turns import ThreadTurns
+from ..._values.messages import (
     AssistantMessage,
     ReasoningPart,
     ToolCall,
     ToolResultMessage,
     UserMessage,
 )
-from .._values.pausing import PendingCall, is_nested
-from ._branches import as_shown, branch_of
-from ._callers import digest_of
-from ._edits import PAGE_BYTES, id_at
-from ._endings import endings_between
-from ._frames import EventId
-from ._http import Json
-from ._notes import notes_of
-from ._shapes import (
-    client_calls_of,
-    content_of,
-    failure_of,
-    flaw_of,
-    interrupts_of,
-    result_id,
-    result_of,
-)
-from ._subagents import approved_in
-from ._threads import cursor_after, read_limit, read_position
-from ._turns import ThreadTurns, pending_of
-
-if TYPE_CHECKING:
-    from ..store import StoredMessage, TurnRecord
+from ..._values.pausing import PendingCall, is_nested
+from ...store import Store, StoredMessage, TurnRecord
+from .._pages import cursor_after, flaw_of, read_limit, read_position, state_of
+from .translator import content_of, result_of
 
 _Approved = dict[str, tuple[ToolCall, ToolResultMessage | None]]
 
@@ -63,7 +57,7 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
             author = await store.get_turn(row.turn_id) if row else None
         if previous or not after:  # else they were on the page before
             place = {"afterMessageId": messages[-1]["id"] if messages else None}
-            endings += [x | place for x in await endings_between(store, latest, previous, author)]
+            endings += [x | place for x in await _endings_between(store, latest, previous, author)]
         if row is None or (live and row.turn_id == live.id and _is_streamed(row.message)):
             break
         if row is following:
@@ -73,17 +67,9 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
     return {"messages": messages, "endings": endings, "nextCursor": next_cursor, **state_of(latest)}
 
 
-def state_of(latest: "TurnRecord | None") -> Json:
-    if latest is None:
-        return {"version": None, "turn": None}
-    state = [latest.id, latest.started_at, latest.status, latest.is_stopping]
-    version = digest_of(state, 16)
-    return {"version": version, "turn": _describe(latest)}
-
-
 async def _read_rows(
     turns: ThreadTurns, after: int, limit: int
-) -> tuple[list["StoredMessage"], "StoredMessage | None"]:
+) -> tuple[list[StoredMessage], StoredMessage | None]:
     """A page's rows, and the one that follows them."""
     read, conversation = turns.store.read_messages, turns.thread.conversation_id
     if not (rows := await read(conversation, after=after, limit=limit, max_bytes=PAGE_BYTES)):
@@ -91,9 +77,7 @@ async def _read_rows(
     return rows, next(iter(await read(conversation, after=rows[-1].position, limit=1)), None)
 
 
-async def _read_approved(
-    turns: ThreadTurns, rows: Sequence["StoredMessage"]
-) -> dict[int, _Approved]:
+async def _read_approved(turns: ThreadTurns, rows: Sequence[StoredMessage]) -> dict[int, _Approved]:
     """By a reply's position, what was approved in its sub-agents. It may be on a later page."""
     approved: dict[int, _Approved] = {}
     inner: _Approved = {}
@@ -112,7 +96,7 @@ async def _read_approved(
     return approved
 
 
-async def _resumed_calls(turns: ThreadTurns, live: "TurnRecord") -> Sequence[PendingCall]:
+async def _resumed_calls(turns: ThreadTurns, live: TurnRecord) -> Sequence[PendingCall]:
     """The calls that were pending before this turn, and whose results its stream will carry."""
     if not (calls := notes_of(live)["calls"]):
         return ()
@@ -120,7 +104,7 @@ async def _resumed_calls(turns: ThreadTurns, live: "TurnRecord") -> Sequence[Pen
     return [call for call in pending_of(earlier) if call.id in calls]
 
 
-def _phase(record: "TurnRecord | None") -> object:
+def _phase(record: TurnRecord | None) -> object:
     return record and (record.id, record.started_at, record.outcome is None)
 
 
@@ -131,8 +115,8 @@ def _is_streamed(message: object) -> bool:
 
 
 def _shown(
-    row: "StoredMessage",
-    author: "TurnRecord | None",
+    row: StoredMessage,
+    author: TurnRecord | None,
     pending: Sequence[PendingCall],
     approved: _Approved,
 ) -> Iterator[Json]:
@@ -146,14 +130,8 @@ def _shown(
             if result and call.id not in to_come:
                 yield _result(result, branch)
     elif message.source in ("prompt", "steer"):
-        # The client's own id, so that sending the message back is not taken for a new one.
-        own_id = notes_of(author)["message_id"] if author and message.source == "prompt" else None
-        content = content_of(message.content)
-        yield {
-            "id": message.client_id or own_id or id_at(row.position),
-            "role": "user",
-            "content": content,
-        }
+        own_id = id_of(message, row.position, author)
+        yield {"id": own_id, "role": "user", "content": content_of(message.content)}
 
 
 def _result(message: ToolResultMessage, branch: str) -> Json:
@@ -199,17 +177,35 @@ def _reply(
         yield {"id": message_id, "role": "assistant", **reply}
 
 
-def _describe(record: "TurnRecord") -> Json:
-    outcome, pending = record.outcome, as_shown(pending_of(record), branch_of(record))
-    return {
-        "runId": notes_of(record)["run_id"],
-        "status": record.status,
-        # A queued turn with more than its `TurnStarted` has lost the worker that ran it.
-        "isResuming": record.status == "interrupted"
-        or (record.status == "queued" and record.last_seq > 1),
-        "isStopping": record.is_stopping,
-        "interrupts": interrupts_of(pending),
-        "pendingToolCallIds": client_calls_of(pending),
-        "lastEventId": None if outcome else str(EventId(record.number)),
-        "error": failure_of(outcome.error) if outcome and outcome.error else None,
-    }
+async def _endings_between(
+    store: Store, latest: TurnRecord, before: TurnRecord | None, after: TurnRecord | None
+) -> list[Json]:
+    """The turns that stopped or failed between two messages' authors. `None` is either end."""
+    first = before.number if before else 1
+    stop = after.number if after else latest.number + 1
+    if stop <= first:
+        return []
+
+    def summarise(record: TurnRecord) -> tuple[int, int | None, Json | None]:
+        # The latest turn may have ended since, but its messages were read while it was live.
+        ending = _ending_of(latest if record.id == latest.id else record)
+        return record.number, notes_of(record)["replaces"], ending
+
+    turns = [summarise(before)] if before else []
+    unread = range(first + len(turns), stop)
+    turns += await pick_from_turns(store, latest.conversation_id, unread, summarise)
+    turns += [summarise(after)] if after else []
+    endings: list[Json] = []
+    dropped_from = stop  # an edit takes with it the endings of the turns that it replaces
+    for number, replaces, ending in reversed(turns):
+        if ending and number < dropped_from:
+            endings.append(ending)
+        dropped_from = min(dropped_from, replaces or stop)
+    return endings[::-1]
+
+
+def _ending_of(record: TurnRecord) -> Json | None:
+    if record.outcome is None or record.status not in ("stopped", "failed"):
+        return None
+    error = failure_of(record.outcome.error) if record.status == "failed" else None
+    return {"runId": notes_of(record)["run_id"], "status": record.status, "error": error}

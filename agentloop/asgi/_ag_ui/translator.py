@@ -1,27 +1,49 @@
 """A turn's events as AG-UI events. No I/O, and the same journal always gives the same stream."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
-from .._values import events as ours
-from .._values import json
-from .._values.history import interrupted
-from .._values.messages import Content, TextPart, ToolCall
-from .._values.pausing import nested_id
-from ._branches import as_shown
-from ._http import Json
-from ._shapes import (
-    client_calls_of,
-    content_of,
-    failure_of,
-    flaw_of,
-    interrupts_of,
-    result_id,
-    result_of,
-    usage_of,
-)
+from ..._threads.calls import Moment, OpenCalls
+from ..._threads.errors import failure_of
+from ..._threads.records import Json, as_shown, result_id
+from ..._values import events as ours
+from ..._values import json
+from ..._values.history import was_denied
+from ..._values.messages import Content, ImagePart, TextPart, text_of
+from ..._values.pausing import nested_id
+from ..._wire.media import as_base64
+from .._pages import client_calls_of, flaw_of, interrupts_of, usage_of
 
-_VOID = (TextPart("Not run: the reply that made this call was cut short."),)
+
+def content_of(parts: Sequence[Content]) -> str | list[Json]:
+    if all(isinstance(part, TextPart) for part in parts):
+        return text_of(parts)
+    return [_part(part) for part in parts]
+
+
+def _part(part: Content) -> Json:
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    source = {"type": "data", "value": as_base64(part)}
+    if isinstance(part, ImagePart):
+        return {"type": "image", "source": {**source, "mimeType": part.media_type}}
+    family = part.media_type.partition("/")[0]
+    charset = f"; charset={part.charset}" if part.charset else ""
+    return {
+        "type": family if family in ("audio", "video") else "document",
+        "source": {**source, "mimeType": part.media_type + charset},
+        **({"metadata": {"filename": part.name}} if part.name else {}),
+    }
+
+
+def result_of(call_id: str, status: str, parts: Sequence[Content]) -> Json:
+    return {
+        "role": "tool",
+        "toolCallId": call_id,
+        "content": content_of(parts),
+        "metadata": {"status": status} | ({"denied": True} if was_denied(status, parts) else {}),
+    }
 
 
 def _custom(name: str, /, **value: object) -> Json:
@@ -55,12 +77,10 @@ class Translator:
         self._message_id = f"{turn_id}-0"
         self._message_ids: list[str] = []  # of this attempt, as are the calls
         self._call_ids: dict[str, None] = {}
-        self._open_calls: list[str] = []
+        self._being_written: list[str] = []
         self._open_reasoning: str | None = None
         self._is_text_open = False
-        self._unstarted: dict[str, None] = {}  # shown, but neither begun nor answered
-        self._running: dict[str, str] = {}
-        self._paused: dict[str, str] = {}  # no longer running, since their sub-agents paused
+        self._calls = OpenCalls[str]("Not run: the reply that made this call was cut short.")
         self._children: dict[str, Translator] = {}
         self.newly_pending: set[str] = set()  # pending calls that no earlier run has shown
         self.shown_by_top: set[str] = set()  # calls whose results belong to no sub-agent
@@ -74,16 +94,16 @@ class Translator:
             case ours.ToolCallDelta():
                 yield from self._call(event.call_id, event.name, event.text)
             case ours.StepStarted():
-                yield from self.abandon()
+                yield from self.close_step("next_step")
                 self._begin_reply(event.seq)
             case ours.StepFinished():  # Its calls stay known: a pause lists them again.
-                yield from self._close_step()
+                yield from self.close_step("step_end")
                 if flaw := flaw_of(event.finish_reason):
                     yield _custom("cut_off", messageId=self._message_id, **flaw)
             case ours.Retrying():
                 yield from self._close_reply()
-                void_ids = [result_id(call_id) for call_id in self._unstarted]
-                yield from self._void_calls()
+                void_ids = [result_id(call_id) for call_id in self._calls.having("shown")]
+                yield from starmap(self._result, self._calls.cut_off_by("retry"))
                 yield _custom(
                     "retrying",
                     messageIds=[self._message_id, *self._message_ids, *void_ids],
@@ -98,8 +118,7 @@ class Translator:
                     yield from self._announce(event.call_id, event.name, event.arguments)
                 yield from self._close_reply()
                 call_id = self._id_of(event)
-                self._running[call_id] = event.name
-                self._unstarted.pop(call_id, None)
+                self._calls.open(call_id, event.name, "running")
                 if self._resumed_in and not event.step:
                     self.shown_by_top.add(call_id)
                 yield _custom(
@@ -141,9 +160,8 @@ class Translator:
             if call.id in self.newly_pending and not self._is_subagent:
                 yield from self._announce(call.id, call.name, call.arguments)
         if end.status == "paused":
-            self._paused.clear()
-            self._unstarted.clear()
-        yield from self.abandon()
+            self._calls.close(*self._calls.having("paused", "shown"))
+        yield from self.close_step("turn_end")
 
     def _begin_reply(self, seq: int) -> None:
         self._message_id = f"{self._turn_id}-{seq}"
@@ -172,8 +190,9 @@ class Translator:
         call_id = self._call_prefix + call_id
         yield from self._close_reasoning()
         if call_id not in self._call_ids:
-            self._call_ids[call_id] = self._unstarted[call_id] = None
-            self._open_calls.append(call_id)
+            self._call_ids[call_id] = None
+            self._calls.open(call_id, name)
+            self._being_written.append(call_id)
             yield {
                 "type": "TOOL_CALL_START",
                 "toolCallId": call_id,
@@ -188,10 +207,8 @@ class Translator:
         if self._call_prefix + call_id not in self._call_ids:
             yield from self._call(call_id, name, json.dumps(arguments).decode())
 
-    def _result(self, call_id: str, status: str, content: tuple[Content, ...]) -> Json:
-        self._unstarted.pop(call_id, None)
-        self._running.pop(call_id, None)
-        self._paused.pop(call_id, None)  # a tool may open a turn by hand, and outlast its pause
+    def _result(self, call_id: str, status: str, content: Sequence[Content]) -> Json:
+        self._calls.close(call_id)
         result = result_of(call_id, status, content)
         return {"type": "TOOL_CALL_RESULT", "messageId": result_id(call_id), **result}
 
@@ -204,18 +221,18 @@ class Translator:
             yield {
                 "type": "SUBAGENT_STARTED",
                 "subagentRunId": run_id,
-                "name": self._running.get(call_id, "subagent"),
+                "name": self._calls.views.get(call_id, "subagent"),
                 "parentToolCallId": call_id,
             }
         yield from self._attributed(run_id, child.translate(event))
         if isinstance(event, ours.TurnFinished):
-            if event.status == "paused" and call_id in self._running:
-                self._paused[call_id] = self._running.pop(call_id)
+            if event.status == "paused" and self._calls.states.get(call_id) == "running":
+                self._calls.states[call_id] = "paused"
                 self.newly_pending |= {nested_id(outer.call_id, x) for x in child.newly_pending}
             yield from self._close_child(run_id, event)
 
     def _close_child(self, run_id: str, end: ours.TurnFinished | None) -> Iterator[Json]:
-        yield from self._attributed(run_id, self._children.pop(run_id).abandon())
+        yield from self._attributed(run_id, self._children.pop(run_id).close_step("turn_end"))
         if end and end.status == "completed":
             yield {"type": "SUBAGENT_FINISHED", "subagentRunId": run_id}
         elif end and end.status == "paused":
@@ -236,28 +253,15 @@ class Translator:
         yield from self._close_reasoning()
         if self._is_text_open:
             yield {"type": "TEXT_MESSAGE_END", "messageId": self._message_id}
-        for call_id in self._open_calls:
+        for call_id in self._being_written:
             yield {"type": "TOOL_CALL_END", "toolCallId": call_id}
-        self._is_text_open, self._open_calls = False, []
+        self._is_text_open, self._being_written = False, []
 
-    def _close_step(self) -> Iterator[Json]:
+    def close_step(self, moment: Moment) -> Iterator[Json]:
         yield from self._close_reply()
         for run_id in list(self._children):
             yield from self._close_child(run_id, None)
-        # A stop or a crash cut these off. With no result, a client would take them for its own.
-        for call_id, name in list(self._running.items()):
-            yield self._result(call_id, "interrupted", interrupted(ToolCall(call_id, name)).content)
-
-    def abandon(self) -> Iterator[Json]:
-        """Close everything, even the calls whose sub-agents paused: they will not go on."""
-        self._running |= self._paused
-        yield from self._close_step()
-        yield from self._void_calls()
-
-    def _void_calls(self) -> Iterator[Json]:
-        """Answer the calls that will never run. A client takes any without a result as pending."""
-        for call_id in list(self._unstarted):
-            yield self._result(call_id, "not_run", _VOID)
+        yield from starmap(self._result, self._calls.cut_off_by(moment))
 
     def _attributed(self, run_id: str, events: Iterator[Json]) -> Iterator[Json]:
         for event in events:

@@ -1,8 +1,8 @@
-"""What the app's owner lets a caller do: edit, answer pending calls, and run turns at once."""
+"""What the server's owner lets a caller do: edit, answer pending calls, and run turns at once."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 import attrs
@@ -10,14 +10,11 @@ import trio
 
 from .._hosts.crossings import resolve
 from .._scheduler.scheduler import Scheduler
-from .._values.checks import require_count
-from .._values.errors import ConfigError
+from .._values.checks import require, require_count
 from .._values.pausing import Answer, Approve, PendingCall
-from ._callers import ANONYMOUS, Caller, prefix_of
-from ._http import Refusal
-
-if TYPE_CHECKING:
-    from ..store import Store
+from ..store import Store
+from .callers import ANONYMOUS, Caller, prefix_of
+from .errors import Forbidden, TooMany
 
 MayAnswer: TypeAlias = Callable[[Caller, PendingCall, Answer], Awaitable[bool] | bool]
 """`create_app`'s `may_answer`: whether this caller may give this answer to this call."""
@@ -35,11 +32,8 @@ class Rules:
     def __attrs_post_init__(self) -> None:
         if self.max_turns_per_caller is not None:
             require_count("max_turns_per_caller", self.max_turns_per_caller)
-        if not (self.may_answer is None or callable(self.may_answer)):
-            raise ConfigError(
-                "may_answer= cannot be called.",
-                next_action="Set may_answer to an async function of (caller, call, answer).",
-            )
+        is_right = self.may_answer is None or callable(self.may_answer)
+        require(is_right, "may_answer", self.may_answer, "a function of (caller, call, answer)")
 
     async def check_answers(
         self, caller: Caller, pending: Sequence[PendingCall], answers: Mapping[str, Answer]
@@ -49,18 +43,14 @@ class Rules:
                 continue
             if self.may_answer is None:
                 if isinstance(answer, Approve) and answer.arguments is not None:
-                    raise Refusal(
-                        403,
+                    raise Forbidden(
                         "answer_forbidden",
                         f"You may not change the arguments of {call.name}. Nothing was run.",
                         "Approve or deny it as it stands, or set create_app(may_answer=...). "
                         "The calls are still pending.",
                     )
-                continue
-            is_allowed: bool = await resolve(self.may_answer(caller, call, answer))
-            if not is_allowed:
-                raise Refusal(
-                    403,
+            elif not await resolve(self.may_answer(caller, call, answer)):
+                raise Forbidden(
                     "answer_forbidden",
                     f"You may not give that answer to {call.name}. Nothing was run.",
                     "Give another answer, or ask someone who may. The calls are still pending.",
@@ -68,7 +58,7 @@ class Rules:
 
     @contextlib.asynccontextmanager
     async def room_for(
-        self, caller: Caller, scheduler: object, store: "Store"
+        self, caller: Caller, scheduler: object, store: Store
     ) -> AsyncIterator[None]:
         """Refuse a caller who has too many turns. The block is to store one more."""
         if (most := self.max_turns_per_caller or _default_max_turns(caller, scheduler)) is None:
@@ -77,12 +67,10 @@ class Rules:
         # One at a time, or a burst of requests would all count the same turns.
         async with self._admitting.setdefault(caller.id, trio.Lock()):
             if await store.count_live_turns(prefix=prefix_of(caller)) >= most:
-                raise Refusal(
-                    429,
+                raise TooMany(
                     "too_many_turns",
                     f"You are at the limit of {most:,} live turns (max_turns_per_caller).",
                     "Wait for one to end, or stop one, and then send this again.",
-                    {"retry-after": "2"},
                 )
             yield
 

@@ -8,9 +8,9 @@ from urllib.parse import quote
 import attrs
 
 from .._values import json
-from .._values.errors import ConfigError
+from .._values.checks import require
 from .._values.messages import Content, FilePart
-from ._http import Refusal
+from .errors import Invalid
 
 MAX_ID_LENGTH = 256
 
@@ -31,11 +31,8 @@ class Caller:
 
     @id.validator
     def _check_id(self, _: object, value: object) -> None:
-        if not (isinstance(value, str) and value):
-            raise ConfigError(
-                f"Caller(id={value!r}) names nobody.",
-                next_action="Set id to a string that is not empty, such as str(user.id).",
-            )
+        wanted = "a string that is not empty, such as str(user.id)"
+        require(isinstance(value, str) and value, "Caller.id", value, wanted)
 
 
 ANONYMOUS = Caller("anonymous")
@@ -43,20 +40,12 @@ ANONYMOUS = Caller("anonymous")
 
 def check_id(field: str, value: str) -> str:
     if not (0 < len(value) <= MAX_ID_LENGTH and value.isprintable()):
-        raise Refusal(
-            400,
+        raise Invalid(
             "invalid_request",
             f"{field} is empty, too long or holds a control character.",
             f"Set {field} to between 1 and {MAX_ID_LENGTH} printable characters.",
         )
     return value
-
-
-def check_thread_id(value: str) -> str:
-    if value in (".", ".."):  # Clients resolve these as path segments, even percent-encoded.
-        problem = f"threadId {value!r} cannot stand in a URL."
-        raise Refusal(400, "invalid_request", problem, "Choose another threadId, such as a UUID.")
-    return check_id("threadId", value)
 
 
 def digest_of(value: object, length: int = 32) -> str:

@@ -1,32 +1,189 @@
-"""A turn's events as the chunks of one assistant message. No I/O."""
+"""Our values as a UIMessage's parts, and a turn's events as the chunks that build those. No I/O."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
+from typing import ClassVar
+from weakref import WeakValueDictionary
 
+import trio
+
+from ..._threads.calls import Moment, OpenCalls
+from ..._threads.errors import failure_of
+from ..._threads.records import Json
 from ..._values import events as ours
-from ..._values.history import interrupted
-from ..._values.messages import Content, TextPart, ToolCall, parse_arguments, text_of
-from ..._values.pausing import PendingCall, nested_id
-from .._frames import frame
-from .._http import Json
-from .._shapes import failure_of, usage_of
-from .parts import (
-    approval_request,
-    approval_response,
-    call_part,
-    chunks_of,
-    content_parts,
-    input_chunk,
-    metadata_of,
-    pending_part,
-    result_chunks,
-    result_fields,
-    with_pending,
-)
-from .sharing import SharedOpening, SharedText
+from ..._values import json
+from ..._values.events import TurnFinished
+from ..._values.history import was_denied
+from ..._values.messages import Content, FilePart, TextPart, parse_arguments, text_of
+from ..._values.pausing import PendingCall, is_nested, nested_id
+from ..._wire.media import as_base64
+from .._pages import flaw_of, usage_of
+from .._streaming import frame
 
 DONE = b"data: [DONE]\n\n"
-_NOT_RUN = (TextPart("This call was not run."),)
 _FINISH_REASONS = {"length": "length", "refusal": "content-filter"}
+
+
+def content_parts(content: Sequence[Content]) -> list[Json]:
+    return [_content_part(part) for part in content]
+
+
+def _content_part(part: Content) -> Json:
+    if isinstance(part, TextPart):
+        return {"type": "text", "text": part.text}
+    name, charset = (part.name, part.charset) if isinstance(part, FilePart) else (None, None)
+    declared = part.media_type + (f";charset={charset}" if charset else "")
+    url = f"data:{declared};base64,{as_base64(part)}"
+    named = {"filename": name} if name else {}
+    return {"type": "file", "mediaType": part.media_type, "url": url, **named}
+
+
+def call_part(call_id: str, name: str, arguments: object) -> Json:
+    # Without providerExecuted the client would run the tool itself, and post its result.
+    return {
+        "type": f"tool-{name}",
+        "toolCallId": call_id,
+        "state": "input-available",
+        "input": arguments,
+        "providerExecuted": True,
+    }
+
+
+def pending_part(call: PendingCall) -> Json:
+    part = call_part(call.id, call.name, call.arguments)
+    if call.kind == "approval":
+        part |= {"state": "approval-requested", "approval": {"id": call.id}}
+    return part | {"providerExecuted": call.kind != "client"}
+
+
+def result_fields(call_id: str, status: str, content: Sequence[Content]) -> Json:
+    if was_denied(status, content):
+        return {"state": "output-denied", "approval": {"id": call_id, "approved": False}}
+    if status != "ok":
+        return {"state": "output-error", "errorText": text_of(content)}
+    return {"state": "output-available", "output": _output(content)}
+
+
+def _output(content: Sequence[Content]) -> object:
+    if not all(isinstance(part, TextPart) for part in content):
+        return content_parts(content)
+    text = text_of(content)
+    if text.startswith(("{", "[")):  # what a tool's dict or list became, for the model
+        with contextlib.suppress(ValueError):
+            if not json.is_deeper_than(value := json.loads(text), json.MAX_KEPT_DEPTH):
+                return value
+    return text
+
+
+def with_pending(step: Sequence[Json], pending: Sequence[PendingCall]) -> list[Json]:
+    """The parts of a step that paused.
+
+    The client posts answers by itself only once every call in its last step has one. So if some
+    call merely waits, those that take an answer get a step of their own.
+    """
+    open_parts = {call.id: pending_part(call) for call in pending}
+    parts = [open_parts.pop(part.get("toolCallId", ""), part) for part in step]
+    shown = [part.get("toolCallId", "") for part in parts]
+    for call_id, part in open_parts.items():  # each before those that were approved inside it
+        index = next((i for i, x in enumerate(shown) if is_nested(x, call_id)), len(shown))
+        parts.insert(index, part)
+        shown.insert(index, call_id)
+    asking = {call.id for call in pending if call.kind != "waiting"}
+    if len(asking) in (0, len(pending)):
+        return parts
+    return [
+        *(part for part in parts if part.get("toolCallId") not in asking),
+        {"type": "step-start"},
+        *(part for part in parts if part.get("toolCallId") in asking),
+    ]
+
+
+def metadata_of(end: TurnFinished, finish_reason: str) -> Json:
+    """`finish_reason` is the last reply's."""
+    if end.status == "completed":
+        return {"status": end.status} | flaw_of(finish_reason)
+    return {"status": end.status} | ({"error": failure_of(end.error)} if end.error else {})
+
+
+def chunks_of(part: Json) -> Iterator[Json]:
+    match kind := part["type"]:
+        case "step-start":
+            yield {"type": "start-step"}
+        case "text" | "reasoning":
+            yield {"type": f"{kind}-start", "id": kind}
+            yield {"type": f"{kind}-delta", "id": kind, "delta": str(part["text"])}
+            yield {"type": f"{kind}-end", "id": kind}
+        case "steering-message":
+            yield part
+        case _:
+            yield input_chunk(part)
+            if "approval" in part:
+                yield approval_request(part["toolCallId"])
+            yield from result_chunks(part["toolCallId"], part)
+
+
+def input_chunk(part: Json) -> Json:
+    kept = {name: part[name] for name in ("toolCallId", "input", "providerExecuted")}
+    return {"type": "tool-input-available", "toolName": part["type"].removeprefix("tool-"), **kept}
+
+
+def approval_request(call_id: str) -> Json:
+    return {"type": "tool-approval-request", "approvalId": call_id, "toolCallId": call_id}
+
+
+def approval_response(call_id: str, *, approved: bool) -> Json:
+    return {"type": "tool-approval-response", "approvalId": call_id, "approved": approved}
+
+
+def result_chunks(call_id: str, fields: Json) -> Iterator[Json]:
+    # A client tool's result is marked too, or the client would take it as still to be posted.
+    call = {"toolCallId": call_id, "providerExecuted": True}
+    match fields["state"]:
+        case "output-available":
+            yield {"type": "tool-output-available", **call, "output": fields["output"]}
+        case "output-error":
+            yield {"type": "tool-output-error", **call, "errorText": fields["errorText"]}
+        case "output-denied":
+            yield approval_response(call_id, approved=False)
+            yield {"type": "tool-output-denied", "toolCallId": call_id}
+
+
+class _Pieces(list[str]):
+    """A list to which there can be weak references."""
+
+
+_texts: WeakValueDictionary[Hashable, _Pieces] = WeakValueDictionary()
+
+
+class SharedText:
+    """One follower's place in a text, of which those who stall then hold only one copy.
+
+    All with the same `key` must add the same pieces.
+    """
+
+    def __init__(self, key: Hashable) -> None:
+        self._pieces = _texts.setdefault(key, _Pieces())
+        self._count = 0
+
+    def add(self, piece: str) -> None:
+        if self._count == len(self._pieces):  # nobody is further on
+            self._pieces.append(piece)
+        self._count += 1
+
+    def __str__(self) -> str:
+        return "".join(self._pieces[: self._count])
+
+
+class SharedOpening:
+    """The frames that come before a turn's own. The first follower to ask builds them."""
+
+    def __init__(self) -> None:
+        self.data = b""
+        self._building = trio.Lock()
+
+    async def fill(self, build: Callable[[], Awaitable[bytes]]) -> None:
+        async with self._building:
+            self.data = self.data or await build()
 
 
 def _data(name: str, value: object) -> Json:
@@ -47,7 +204,9 @@ def opening(message_id: str, parts: Sequence[Json] = ()) -> bytes:
 class Translator:
     """Is fed a turn from its start. The client throws at a chunk for a part that it lacks."""
 
-    def __init__(self, turn_key: Hashable, opening: SharedOpening) -> None:
+    headers: ClassVar[Mapping[str, str]] = {"x-vercel-ai-ui-message-stream": "v1"}
+
+    def __init__(self, turn_key: Hashable, opening: SharedOpening, paused: Sequence[PendingCall]):
         self._turn_key = turn_key
         self._opening = opening
         self._step: list[Json] = []  # the parts since the last start-step
@@ -55,15 +214,11 @@ class Translator:
         self._is_step_open = False
         self._prose: Json | None = None  # the text or reasoning part that is growing
         self._arguments: dict[str, SharedText] = {}  # of the calls that are being written
-        self._open_calls: dict[str, Json] = {}  # those that have no result
-        self._started: set[str] = set()
-        self._earlier: dict[str, PendingCall] = {}
         self._finish_reason = "stop"
-
-    def expect(self, pending: Sequence[PendingCall]) -> None:
-        """Go on with a message that paused for these calls."""
-        self._earlier = {call.id: call for call in pending}
-        self._open_calls = {call.id: pending_part(call) for call in pending}
+        self._earlier = {call.id: call for call in paused}  # for which the message last paused
+        self._calls = OpenCalls[Json]("This call was not run.")
+        for call in paused:
+            self._calls.open(call.id, pending_part(call))
 
     def begin(self) -> bytes:
         return self._opening.data
@@ -85,7 +240,7 @@ class Translator:
                     delta = {"toolCallId": call_id, "inputTextDelta": event.text}
                     yield {"type": "tool-input-delta", **delta}
             case ours.StepStarted():
-                yield from self._abandon_calls()
+                yield from self._cut_off("next_step")
                 yield from self._close_step()
                 self._step, self._can_redo_step, self._is_step_open = [], True, True
                 yield {"type": "start-step"}
@@ -138,48 +293,49 @@ class Translator:
 
     def _void_attempt(self) -> Iterator[Json]:
         self._step = [part for part in self._step if part["type"] == "steering-message"]
-        self._prose, self._arguments, self._open_calls = None, {}, {}
+        self._prose, self._arguments = None, {}
+        self._calls.close(*self._calls.having("shown"))
         yield {"type": "reset-step"}
         yield from self._step
 
     def _announce(self, call_id: str, name: str, seq: int) -> Iterator[Json]:
         yield from self._close_prose()
-        if call_id not in self._open_calls:
-            self._open_calls[call_id] = part = call_part(call_id, name, {})
+        if call_id not in self._calls.views:
+            self._calls.open(call_id, part := call_part(call_id, name, {}))
             self._step.append(part)
             self._arguments[call_id] = SharedText((self._turn_key, seq))
             yield {"type": "tool-input-start", "toolCallId": call_id, "toolName": name}
 
     def _close_input(self, call_id: str, arguments: object = None) -> Iterator[Json]:
         if (text := self._arguments.pop(call_id, None)) is not None:
-            part = self._open_calls[call_id]
+            part = self._calls.views[call_id]
             part["input"] = arguments or parse_arguments(str(text)) or {}
             yield input_chunk(part)
 
     def _progress(
         self, call_id: str, event: ours.ToolStarted | ours.ToolFinished
     ) -> Iterator[Json]:
-        if call_id not in self._open_calls:  # it is in the message before this turn's prompt
+        if call_id not in self._calls.views:  # it is in the message before this turn's prompt
             return
         if isinstance(event, ours.ToolFinished):
-            if event.status == "not_run" and "approval" in self._open_calls[call_id]:
+            if event.status == "not_run" and "approval" in self._calls.views[call_id]:
                 yield approval_request(call_id)  # takes back the approval that its start implied
             yield from self._result(call_id, event.status, event.content)
             return
-        self._started.add(call_id)
+        self._calls.states[call_id] = "running"
         yield from self._close_input(call_id, event.arguments)
-        if "approval" in self._open_calls[call_id]:
+        if "approval" in self._calls.views[call_id]:
             yield approval_response(call_id, approved=True)
 
     def _result(self, call_id: str, status: str, content: Sequence[Content]) -> Iterator[Json]:
         yield from self._close_input(call_id)
-        part, fields = self._open_calls.pop(call_id), result_fields(call_id, status, content)
-        self._started.discard(call_id)
+        part, fields = self._calls.views[call_id], result_fields(call_id, status, content)
+        self._calls.close(call_id)
         self._earlier.pop(call_id, None)
         if "approval" in fields and "approval" not in part:  # only what was asked can be denied
             fields = {"state": "output-error", "errorText": text_of(content)}
         part |= fields
-        if not self._open_calls:  # results can be large, and each stalled follower would keep them
+        if not self._calls.views:  # results can be large, and each stalled follower would keep them
             self._step, self._can_redo_step = [], False
         yield from result_chunks(call_id, fields)
 
@@ -192,14 +348,9 @@ class Translator:
                 inner_id = nested_id(call_id, event.call_id)
                 yield from self._subagent(inner_id, event.event, is_resumed=True)
 
-    def _abandon_calls(self) -> Iterator[Json]:
-        """A stop, a failure or a crash cut these off. With no result they would look pending."""
-        for call_id in list(self._open_calls):
-            if call_id in self._started:
-                content = interrupted(ToolCall(call_id, "")).content
-                yield from self._result(call_id, "interrupted", content)
-            else:
-                yield from self._result(call_id, "not_run", _NOT_RUN)
+    def _cut_off(self, moment: Moment) -> Iterator[Json]:
+        for result in self._calls.cut_off_by(moment):
+            yield from self._result(*result)
 
     def _pause(self, pending: Sequence[PendingCall]) -> Iterator[Json]:
         new = [call for call in pending if call.id not in self._earlier]
@@ -207,7 +358,7 @@ class Translator:
             if call.kind == "approval" and self._earlier.get(call.id, call).kind != "approval":
                 yield approval_request(call.id)
         if not self._can_redo_step:  # as when a sub-agent went on, and has paused again
-            unseen = [call for call in new if call.id not in self._open_calls]
+            unseen = [call for call in new if call.id not in self._calls.views]
             parts = [{"type": "step-start"}, *with_pending((), unseen)] if unseen else []
         elif {"type": "step-start"} in (parts := with_pending(self._step, new)):
             yield {"type": "reset-step"}
@@ -218,7 +369,7 @@ class Translator:
 
     def _finish(self, end: ours.TurnFinished) -> Iterator[Json]:
         yield from self._close_prose()
-        yield from self._pause(end.pending) if end.pending else self._abandon_calls()
+        yield from self._pause(end.pending) if end.pending else self._cut_off("turn_end")
         yield from self._close_step()
         metadata = metadata_of(end, self._finish_reason) | {"usage": usage_of(end.usage)}
         yield {"type": "message-metadata", "messageMetadata": metadata}

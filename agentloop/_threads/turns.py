@@ -1,41 +1,64 @@
-"""Finding, starting and reviving the turns of one thread."""
+"""Starting and reviving the turns of one thread."""
 
-from collections.abc import Sequence
+import itertools
+import secrets
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 import msgspec
 
-from .._turn.agent import Agent
+from .._tools.tools import subagent_of
+from .._turn.agent import Agent, team_of
+from .._values import json
 from .._values.errors import AgentloopError, ConfigError
 from .._values.log import logger
-from .._values.messages import Content, Prompts
-from .._values.pausing import PendingCall, is_nested
-from ._branches import as_shown, branch_of, new_branch
-from ._callers import Thread
-from ._client_tools import tools_of, with_client_tools
-from ._edits import HeldMessage
-from ._http import Json, Refusal
-from ._input import (
-    RunInput,
-    read_answers,
-    require_storable,
-    result_ids_of,
+from .._values.messages import Content, Prompts, TextPart, UserMessage
+from .._values.pausing import Answer, PendingCall, is_nested
+from ..store import Store, TurnRecord
+from .callers import Thread, check_id, digest_of
+from .errors import Invalid, Refusal, TooLarge, thread_busy
+from .records import (
+    OUR_ID,
+    Json,
+    as_shown,
+    branch_of,
+    ids_sent_in,
+    notes_of,
+    pending_of,
+    pick_from_turns,
+    result_id,
 )
-from ._prompts import prompts_for_answers, prompts_for_message
-from ._refusals import thread_busy
-from ._rules import Rules
+from .request import MAX_NEW_MESSAGES, Request, require_storable, tools_of, with_client_tools
+from .rules import Rules
 
-if TYPE_CHECKING:
-    from ..store import Store, TurnRecord
+_HEADING = "[Context from the user's application, as it is now. The user did not type this.]"
+
+
+class HeldMessage(NamedTuple):
+    """A user's message that is still in its thread.
+
+    Attributes:
+        kept: How many messages come before it, and before the context that was sent with it.
+        turn: The turn that wrote it.
+        last_turn: The last that worked on its reply. A prompt that a guard refused, or that an
+            edit dropped, may have had turns since.
+        is_last: No prompt follows it.
+    """
+
+    content: Sequence[Content]
+    kept: int
+    turn: TurnRecord
+    last_turn: TurnRecord
+    is_last: bool
 
 
 class SchedulerOrClient(Protocol):
-    """All that the app needs of a `Scheduler`, or of a Temporal `Client`."""
+    """All that a thread needs of a `Scheduler`, or of a Temporal `Client`."""
 
     @property
-    def store(self) -> "Store | None": ...
+    def store(self) -> Store | None: ...
 
     async def start_turn(
         self,
@@ -58,7 +81,7 @@ class SchedulerOrClient(Protocol):
     def follow(self, turn_id: str, /) -> AbstractAsyncContextManager[Any]: ...
 
 
-def store_of(scheduler: SchedulerOrClient) -> "Store":
+def store_of(scheduler: SchedulerOrClient) -> Store:
     if not hasattr(scheduler, "store"):
         raise ConfigError(
             f"scheduler= gave {scheduler!r:.80}, which is not an open scheduler.",
@@ -73,10 +96,6 @@ def store_of(scheduler: SchedulerOrClient) -> "Store":
     return scheduler.store
 
 
-def pending_of(record: "TurnRecord | None") -> Sequence[PendingCall]:
-    return record.outcome.pending if record and record.outcome else ()
-
-
 @attrs.frozen
 class ThreadTurns:
     agent: Agent[Any, Any]
@@ -85,42 +104,41 @@ class ThreadTurns:
     rules: Rules
 
     @property
-    def store(self) -> "Store":
+    def store(self) -> Store:
         return store_of(self.scheduler)
 
-    async def latest(self) -> "TurnRecord | None":
+    async def latest(self) -> TurnRecord | None:
         return await self.store.latest_turn(self.thread.conversation_id)
 
-    async def numbered(self, number: int) -> "TurnRecord | None":
+    async def numbered(self, number: int) -> TurnRecord | None:
         found = await self.store.read_turns(self.thread.conversation_id, after=number - 1, limit=1)
         return found[0] if found else None
 
     async def start(
         self,
-        run: RunInput,
-        latest: "TurnRecord | None",
+        run: Request,
+        latest: TurnRecord | None,
         turn_id: str,
         prompt: list[Content] | None = None,
         message_id: str | None = None,
         replaced: HeldMessage | None = None,
-    ) -> "TurnRecord":
+    ) -> TurnRecord:
         if latest is not None and latest.status in ("queued", "running") and latest.id != turn_id:
             raise thread_busy()
         pending, caller = () if replaced else pending_of(latest), self.thread.caller
         branch = branch_of(latest)
         if replaced or (not latest and await self.store.was_deleted(self.thread.conversation_id)):
-            branch = new_branch()
+            branch = f"{secrets.token_hex(6)}-"
         shown = as_shown(pending, branch)
-        answers = {id.removeprefix(branch): x for id, x in read_answers(run, shown).items()}
+        answers = {id.removeprefix(branch): x for id, x in run.answers_for(shown).items()}
         if not (answers or message_id):
-            raise Refusal(
-                400,
+            raise Invalid(
                 "nothing_to_run",
                 "The request has no new user message, and answers nothing that is pending.",
                 "End messages with a user message, or answer an open interrupt or client call.",
             )
         await self.rules.check_answers(caller, pending, answers)
-        tools = list(run.tools or ())
+        tools = list(run.tools)
         if latest is not None:  # a pending call needs its tool, even if the client left it out
             missing = {call.name for call in pending} - {tool.name for tool in tools}
             tools += [tool for tool in tools_of(latest) if tool.name in missing]
@@ -129,12 +147,13 @@ class ThreadTurns:
             calls = [x for x in calls if any(y == x or is_nested(y, x) for y in answers)]
         prompts: Prompts | None
         if prompt is not None and message_id:
-            prompts, said = await prompts_for_message(self.store, latest, run, prompt, message_id)
+            prompts, said = await _prompts_for_message(self.store, latest, run, prompt, message_id)
         else:
-            prompts, said = prompts_for_answers(self.agent, latest, run, pending, answers)
+            prompts, said = _prompts_for_answers(self.agent, latest, run, pending, answers)
+        results = run.results_for(shown)
         notes = {
             **said,
-            "result_ids": result_ids_of(run, shown),
+            "result_ids": {id: x.message_id[:256] or result_id(id) for id, x in results.items()},
             "branch": branch,
             "run_id": run.run_id,
             "message_id": message_id,
@@ -172,7 +191,7 @@ class ThreadTurns:
             raise thread_busy()  # a copy is being committed
         return record
 
-    async def _require_no_turn_since(self, latest: "TurnRecord | None", turn_id: str) -> None:
+    async def _require_no_turn_since(self, latest: TurnRecord | None, turn_id: str) -> None:
         """Answers and cuts were meant for the thread as it was read, perhaps long ago."""
         now = await self.latest()
         # A thread that was deleted and begun again may have the same turn ids, on another branch.
@@ -192,3 +211,72 @@ class ThreadTurns:
             # In each of these cases another request got there first.
             if error.code not in ("conversation_busy", "turn_ended", "duplicate_turn_id"):
                 raise
+
+
+async def _prompts_for_message(
+    store: Store, latest: TurnRecord | None, run: Request, said: Sequence[Content], id: str
+) -> tuple[Prompts, Json]:
+    """What a turn starts with when the user has spoken, and what to note of it."""
+    earlier = await _said_before_last(store, latest, run)
+    messages = (*_context_of(run), *earlier, UserMessage(said, client_id=id))
+    earlier_ids = [message.client_id for message in earlier]
+    return Prompts(messages), {"earlier_ids": earlier_ids, "context": _context_digest(run)}
+
+
+def _prompts_for_answers(
+    agent: Agent[Any, Any],
+    latest: TurnRecord | None,
+    run: Request,
+    pending: Sequence[PendingCall],
+    answers: Mapping[str, Answer],
+) -> tuple[Prompts | None, Json]:
+    """The context, if it has changed since the thread paused, and what to note of it."""
+    held = notes_of(latest).get("context") if latest else None
+    tools = [x.current().tools.get(call.name) for x in team_of(agent).plans for call in pending]
+    # A message would abandon a call that is still open, and take a turn past a final tool.
+    is_in_the_way = any(call.id not in answers for call in pending) or any(
+        tool and (tool.final or subagent_of(tool)) for tool in tools
+    )
+    if not (answers and run.context) or is_in_the_way or _context_digest(run) == held:
+        return None, {"context": held}
+    return Prompts(_context_of(run)), {"context": _context_digest(run)}
+
+
+def _context_digest(run: Request) -> str | None:
+    return digest_of(run.context, 16) if run.context else None
+
+
+def _context_of(run: Request) -> tuple[UserMessage, ...]:
+    """In the user's role, since a client's words must not have the authority of instructions."""
+    lines = [
+        f"{x.description}: {x.value if isinstance(x.value, str) else json.dumps(x.value).decode()}"
+        for x in run.context
+    ]
+    return (UserMessage("\n".join([_HEADING, *lines]), source="context"),) if lines else ()
+
+
+async def _said_before_last(
+    store: Store, latest: TurnRecord | None, run: Request
+) -> list[UserMessage]:
+    """The user's messages straight before the last, back to one that the thread has seen.
+
+    One that it has seen may have no reply because its turn failed, or a guard refused it.
+    """
+    last, *earlier = reversed(run.messages)
+    seen: set[str | None] = {"", last.id}  # without an id, a new message looks like an old one
+    if earlier and latest:
+        numbers = range(1, latest.number + 1)
+        seen.update(*await pick_from_turns(store, latest.conversation_id, numbers, ids_sent_in))
+    new = list(itertools.takewhile(lambda x: not (x.id in seen or OUR_ID.fullmatch(x.id)), earlier))
+    if len(new) >= MAX_NEW_MESSAGES:
+        problem = f"The request has over {MAX_NEW_MESSAGES} new user messages."
+        raise TooLarge("too_many_messages", problem, "Join them, or send fewer at once.")
+    messages = [
+        UserMessage(each.read(), client_id=check_id("A message's id", each.id))
+        for each in reversed(new)
+    ]
+    return [
+        message
+        for message in messages
+        if any(not isinstance(part, TextPart) or part.text.strip() for part in message.content)
+    ]

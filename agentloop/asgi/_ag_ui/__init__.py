@@ -1,0 +1,90 @@
+"""AG-UI: its events as SSE frames, with ids from which a client can go on."""
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar
+
+from ..._threads.errors import Refusal
+from ..._threads.matching import find_or_start
+from ..._threads.records import Json, branch_of, notes_of
+from ..._threads.turns import ThreadTurns
+from ..._values.events import Event, TurnFinished
+from ...store import TurnRecord
+from .._streaming import Encoder, EventId, frame, unknown_event_id
+from .history import read_page
+from .reader import read_request
+from .translator import Translator, last_event
+
+
+class AgUi:
+    rejoin_route: ClassVar[re.Pattern[str] | None] = None
+    read = staticmethod(read_request)
+    find_or_start = staticmethod(find_or_start)
+    read_page = staticmethod(read_page)
+
+    async def encoder(
+        self, turns: ThreadTurns, record: TurnRecord, posted: str | None, after: EventId | None
+    ) -> Encoder | None:
+        if after is None or after.turn != record.number:
+            after = EventId(record.number)
+        if after.seq > record.last_seq:
+            raise unknown_event_id()
+        if after.is_last and record.outcome and after.seq == record.last_seq:
+            return None
+        return _Framer(record, turns.thread.id, posted, after)
+
+    def error_frame(self, refusal: Refusal) -> bytes:
+        return frame({"type": "RUN_ERROR", "code": refusal.code, "message": refusal.message})
+
+
+class _Framer:
+    """Is fed a turn from its start, and gives the frames that come after `after`."""
+
+    headers: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, record: TurnRecord, thread_id: str, posted: str | None, after: EventId):
+        notes = notes_of(record)
+        self._result_ids = notes.get("result_ids", {})  # of the sender's own tool messages
+        self._is_sender = posted is not None  # who must not be sent those
+        self._branch = branch_of(record)
+        self._translator = Translator(record.id, self._branch)
+        self._run = {"threadId": thread_id, "runId": posted or notes["run_id"]}
+        self._after = after
+        self._still_open: dict[tuple[str, str], Json] = {}
+
+    def begin(self) -> bytes:
+        # What is sent again has no id, so that the client's place never moves back.
+        event_id = None if self._after.seq else self._after
+        return frame({"type": "RUN_STARTED", **self._run, "protocolVersion": "1.0"}, event_id)
+
+    def feed(self, event: Event) -> bytes:
+        frames: list[bytes] = []
+        for part, translated in enumerate(self._translator.translate(event), 1):
+            event_id = EventId(self._after.turn, event.seq, part)
+            if event_id <= self._after:
+                self._skip(translated)
+                continue
+            if translated["type"] == "TOOL_CALL_RESULT" and (
+                own_id := self._result_ids.get(translated["toolCallId"])
+            ):
+                if self._is_sender:
+                    continue
+                translated["messageId"] = own_id
+            frames += map(frame, self._still_open.values())
+            self._still_open.clear()
+            frames.append(frame(translated, event_id))
+        if isinstance(event, TurnFinished):
+            last = last_event(event, self._run, self._branch)
+            frames.append(frame(last, EventId(self._after.turn, event.seq)))
+        return b"".join(frames)
+
+    def _skip(self, event: Json) -> None:
+        kind, _, edge = event["type"].rpartition("_")
+        key = (
+            kind,
+            event.get("toolCallId") or event.get("messageId") or event.get("subagentRunId", ""),
+        )
+        if edge in ("START", "STARTED"):
+            self._still_open[key] = event
+        elif edge in ("END", "FINISHED", "ERROR"):
+            del self._still_open[key]
