@@ -10,7 +10,7 @@ import attrs
 from .._values import json
 from .._values.checks import require
 from .._values.messages import Content, FilePart
-from .errors import Invalid
+from .errors import invalid_request
 
 MAX_ID_LENGTH = 256
 
@@ -40,8 +40,7 @@ ANONYMOUS = Caller("anonymous")
 
 def check_id(field: str, value: str) -> str:
     if not (0 < len(value) <= MAX_ID_LENGTH and value.isprintable()):
-        raise Invalid(
-            "invalid_request",
+        raise invalid_request(
             f"{field} is empty, too long or holds a control character.",
             f"Set {field} to between 1 and {MAX_ID_LENGTH} printable characters.",
         )

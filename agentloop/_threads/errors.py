@@ -38,6 +38,10 @@ class TooMany(Refusal): ...
 class Unavailable(Refusal): ...
 
 
+def invalid_request(problem: str, remedy: str) -> Invalid:
+    return Invalid("invalid_request", problem, remedy)
+
+
 def thread_busy() -> Conflict:
     problem = "This thread already has a running or queued turn."
     return Conflict("thread_busy", problem, "Follow it, or stop it, and then send this again.")

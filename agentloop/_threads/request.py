@@ -138,11 +138,8 @@ def with_client_tools(agent: Agent[Any, Any], tools: Sequence[ClientTool]) -> Ag
     if not tools:
         return agent
     if _count_values([each.parameters for each in tools]) > _MAX_SCHEMA_VALUES:
-        raise Invalid(
-            "invalid_tool",
-            f"The schemas of the client's tools hold over {_MAX_SCHEMA_VALUES:,} parts.",
-            "Send fewer tools, or simpler schemas.",
-        )
+        problem = f"The schemas of the client's tools hold over {_MAX_SCHEMA_VALUES:,} parts."
+        raise Invalid("invalid_tool", problem, "Send fewer tools, or simpler schemas.")
     made = {}
     # With those that the library adds, and those of each agent that a handoff can reach.
     taken = {name for plan in team_of(agent).plans for name in plan.current().tools}

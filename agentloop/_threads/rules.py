@@ -22,18 +22,21 @@ MayAnswer: TypeAlias = Callable[[Caller, PendingCall, Answer], Awaitable[bool] |
 _MAX_TURNS_ON_WORKERS = 100  # a fifth of what one scheduler runs by default
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(eq=False)
 class Rules:
     allow_edits: bool
     may_answer: MayAnswer | None
     max_turns_per_caller: int | None
-    _admitting: WeakValueDictionary[str, trio.Lock] = attrs.field(factory=WeakValueDictionary)
+    _locks: WeakValueDictionary[object, trio.Lock] = attrs.field(factory=WeakValueDictionary)
 
     def __attrs_post_init__(self) -> None:
         if self.max_turns_per_caller is not None:
             require_count("max_turns_per_caller", self.max_turns_per_caller)
         is_right = self.may_answer is None or callable(self.may_answer)
         require(is_right, "may_answer", self.may_answer, "a function of (caller, call, answer)")
+
+    def lock_for(self, *key: str) -> trio.Lock:
+        return self._locks.setdefault(key, trio.Lock())
 
     async def check_answers(
         self, caller: Caller, pending: Sequence[PendingCall], answers: Mapping[str, Answer]
@@ -43,18 +46,11 @@ class Rules:
                 continue
             if self.may_answer is None:
                 if isinstance(answer, Approve) and answer.arguments is not None:
-                    raise Forbidden(
-                        "answer_forbidden",
-                        f"You may not change the arguments of {call.name}. Nothing was run.",
-                        "Approve or deny it as it stands, or set create_app(may_answer=...). "
-                        "The calls are still pending.",
-                    )
+                    remedy = "Approve or deny it as it stands, or set create_app(may_answer=...)."
+                    raise _forbidden(f"change the arguments of {call.name}", remedy)
             elif not await resolve(self.may_answer(caller, call, answer)):
-                raise Forbidden(
-                    "answer_forbidden",
-                    f"You may not give that answer to {call.name}. Nothing was run.",
-                    "Give another answer, or ask someone who may. The calls are still pending.",
-                )
+                remedy = "Give another answer, or ask someone who may."
+                raise _forbidden(f"give that answer to {call.name}", remedy)
 
     @contextlib.asynccontextmanager
     async def room_for(
@@ -65,7 +61,7 @@ class Rules:
             yield
             return
         # One at a time, or a burst of requests would all count the same turns.
-        async with self._admitting.setdefault(caller.id, trio.Lock()):
+        async with self.lock_for("caller", caller.id):
             if await store.count_live_turns(prefix=prefix_of(caller)) >= most:
                 raise TooMany(
                     "too_many_turns",
@@ -73,6 +69,11 @@ class Rules:
                     "Wait for one to end, or stop one, and then send this again.",
                 )
             yield
+
+
+def _forbidden(what: str, remedy: str) -> Forbidden:
+    problem = f"You may not {what}. Nothing was run."
+    return Forbidden("answer_forbidden", problem, f"{remedy} The calls are still pending.")
 
 
 def _default_max_turns(caller: Caller, scheduler: object) -> int | None:

@@ -107,6 +107,10 @@ class ThreadTurns:
     def store(self) -> Store:
         return store_of(self.scheduler)
 
+    def one_at_a_time(self) -> AbstractAsyncContextManager[None]:
+        """Hold this around `find_or_start`, so that a copy of a request finds the first's turn."""
+        return self.rules.lock_for("thread", self.thread.conversation_id)
+
     async def latest(self) -> TurnRecord | None:
         return await self.store.latest_turn(self.thread.conversation_id)
 

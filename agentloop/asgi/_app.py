@@ -5,10 +5,8 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
-from weakref import WeakValueDictionary
 
 import attrs
-import trio
 
 from .._hosts.crossings import either_loop, on_its_loop, resolve
 from .._threads.callers import ANONYMOUS, Caller, Thread
@@ -94,9 +92,7 @@ def create_app(
     require_count("max_body_bytes", max_body_bytes)
     require_seconds("keep_alive", keep_alive)
     require_seconds("client_timeout", client_timeout)
-    rules = Rules(
-        allow_edits=allow_edits, may_answer=may_answer, max_turns_per_caller=max_turns_per_caller
-    )
+    rules = Rules(allow_edits, may_answer, max_turns_per_caller)
     return _App(
         AgUi() if protocol == "ag-ui" else AiSdk(),
         agent,
@@ -121,7 +117,6 @@ class _App:
     max_body_bytes: int
     keep_alive: float
     client_timeout: float
-    _starting: WeakValueDictionary[str, trio.Lock] = attrs.field(factory=WeakValueDictionary)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._serve(
@@ -144,7 +139,7 @@ class _App:
                 except ClientGone:
                     raise
                 except Exception as error:
-                    await self._refuse(http, as_refusal(error))
+                    await http.refuse(as_refusal(error), self.protocol.error_frame)
 
     async def _route(self, http: HttpConnection) -> None:
         request = http.request
@@ -170,16 +165,13 @@ class _App:
         if latest is None:
             raise _unknown_thread()
         if action == "stop":
-            return await http.send_json(
-                {"stopped": await turns.store.request_stop(latest.id, "user")}
-            )
-        after = _last_seen(request)
-        record = (
-            await turns.numbered(after.turn) if after and after.turn != latest.number else latest
-        )
-        if record is None:
+            is_stopped = await turns.store.request_stop(latest.id, "user")
+            return await http.send_json({"stopped": is_stopped})
+        if (after := _last_seen(request)) and after.turn != latest.number:
+            latest = await turns.numbered(after.turn)
+        if latest is None:
             raise unknown_event_id()
-        return await self._follow(http, turns, record, None, after)
+        return await self._follow(http, turns, latest, None, after)
 
     async def _identify(self, request: HTTPRequest) -> Caller:
         caller: object = ANONYMOUS
@@ -210,8 +202,7 @@ class _App:
         run = self.protocol.read(await http.read_json(self.max_body_bytes))
         turns, run_id = self._turns(caller, run.thread_id), run.run_id
         after = _last_seen(http.request)
-        # One at a time in a thread, so that a copy of a request finds the first one's turn.
-        async with self._starting.setdefault(turns.thread.conversation_id, trio.Lock()):
+        async with turns.one_at_a_time():
             record = await self.protocol.find_or_start(turns, run)
         del run  # it may be megabytes, and the stream may last for hours
         try:
@@ -220,13 +211,6 @@ class _App:
             if self.stop_on_disconnect:
                 await turns.store.request_stop(record.id, "disconnected")
             raise
-
-    async def _refuse(self, http: HttpConnection, refusal: Refusal) -> None:
-        if http.has_begun:
-            await http.write(self.protocol.error_frame(refusal))
-            await http.end()
-        else:
-            await http.refuse(refusal)
 
     async def _follow(
         self,

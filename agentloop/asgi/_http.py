@@ -102,7 +102,7 @@ class HttpConnection:
             query=dict(parse_qsl(scope.get("query_string", b"").decode("latin-1"))),
             scope=scope,
         )
-        self.has_begun = False
+        self._has_begun = False
         self._receive = receive
         self._send = send
         self._timeout = timeout
@@ -157,7 +157,7 @@ class HttpConnection:
             pass
 
     async def begin(self, status: int, headers: Mapping[str, str]) -> None:
-        self.has_begun = True
+        self._has_begun = True
         fields = {"cache-control": "no-store", "x-content-type-options": "nosniff", **headers}
         if status >= 400:  # the body may be unread, and then the server drops the connection
             fields["connection"] = "close"
@@ -186,14 +186,17 @@ class HttpConnection:
         await self.write(body)
         await self.end()
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: Refusal, as_frame: Callable[[Refusal], bytes]) -> None:
+        if self._has_begun:
+            await self.write(as_frame(refusal))
+            return await self.end()
         status = _STATUSES.get(type(refusal), 500)
         headers = {"retry-after": "2"} if isinstance(refusal, TooMany | Unavailable) else None
         if isinstance(refusal, HttpRefusal):
             status, headers = refusal.status, refusal.headers
         remedy = _REMEDIES.get(refusal.code, refusal.next_action)
         error = {"code": refusal.code, "message": refusal.message, "nextAction": remedy}
-        await self.send_json({"error": error}, status, headers)
+        return await self.send_json({"error": error}, status, headers)
 
     async def _deliver(self, message: Json) -> None:
         # Hypercorn shields its socket writes, and closes the socket only once the app returns. So

@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from .._threads.callers import check_id
-from .._threads.errors import Invalid, Refusal, TooLarge
+from .._threads.errors import Refusal, TooLarge, invalid_request
 from .._threads.records import Json
 from .._threads.request import ClientTool
 from .._values import json
@@ -80,7 +80,7 @@ def convert(value: object, kind: type[T], what: str, remedy: str) -> T:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         message = f"{what} is not valid: {str(error)[:300]}."
-        raise Invalid("invalid_request", message, remedy) from None
+        raise invalid_request(message, remedy) from None
 
 
 def require_whole(value: object) -> None:
@@ -91,7 +91,7 @@ def require_whole(value: object) -> None:
 def check_thread_id(value: str) -> str:
     if value in (".", ".."):  # Clients resolve these as path segments, even percent-encoded.
         problem = f"threadId {value!r} cannot stand in a URL."
-        raise Invalid("invalid_request", problem, "Choose another threadId, such as a UUID.")
+        raise invalid_request(problem, "Choose another threadId, such as a UUID.")
     return check_id("threadId", value)
 
 
@@ -122,8 +122,7 @@ def read_media(kind: str, source: str, value: str, media_type: str, name: str | 
             return ImagePart(data, media_type[:256])
         return FilePart(data, media_type[:256], name=name and name[:256])
     except (ValueError, ConfigError):
-        raise Invalid(
-            "invalid_request",
+        raise invalid_request(
             f"The {kind} is not base64 data with a media type.",
             'Give it a source such as {"type": "data", "value": BASE64, "mimeType": "image/png"}.',
         ) from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from .._threads.callers import Caller, digest_of, prefix_of
-from .._threads.errors import Conflict, Invalid, Refusal, failure_of
+from .._threads.errors import Conflict, Refusal, failure_of, invalid_request
 from .._threads.records import Json, as_shown, branch_of, notes_of, pending_of
 from .._values.errors import ConfigError
 from .._values.pausing import PendingCall
@@ -26,8 +26,7 @@ _APPROVAL_SCHEMA = {
 
 
 def _invalid_page() -> Refusal:
-    return Invalid(
-        "invalid_request",
+    return invalid_request(
         "cursor or limit is not valid.",
         "Set cursor to the last page's nextCursor, and limit to a whole number above 0.",
     )
@@ -135,5 +134,9 @@ def usage_of(usage: Usage) -> Json:
         "cachedInputTokens": usage.cache_read_tokens,
         "cacheWriteInputTokens": usage.cache_write_tokens,
         "reasoningTokens": usage.reasoning_tokens,
-        **({"isEstimate": True} if usage.is_estimate else {}),
     }
+
+
+def caveat_of(usage: Usage) -> Json:
+    """For metadata, since AG-UI's client drops an unknown field of the usage itself."""
+    return {"usageIsEstimate": True} if usage.is_estimate else {}

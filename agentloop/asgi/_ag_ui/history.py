@@ -2,19 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ..._threads import records
 from ..._threads.errors import failure_of
-from ..._threads.records import (
-    PAGE_BYTES,
-    Json,
-    approved_in,
-    branch_of,
-    id_at,
-    id_of,
-    notes_of,
-    pending_of,
-    pick_from_turns,
-    result_id,
-)
+from ..._threads.records import Json
 from ..._threads.turns import ThreadTurns
 from ..._values.messages import (
     AssistantMessage,
@@ -45,8 +35,8 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
     if latest is None:
         return {"messages": [], "endings": [], "nextCursor": None, **state_of(None)}
     live = latest if latest.outcome is None else None
-    streamed_calls = notes_of(live)["calls"] if live else ()
-    pending = await _resumed_calls(turns, live) if live else pending_of(latest)
+    streamed_calls = records.notes_of(live)["calls"] if live else ()
+    pending = await _resumed_calls(turns, live) if live else records.pending_of(latest)
     messages: list[Json] = []
     endings: list[Json] = []
     author: TurnRecord | None = None  # of the row before
@@ -72,7 +62,9 @@ async def _read_rows(
 ) -> tuple[list[StoredMessage], StoredMessage | None]:
     """A page's rows, and the one that follows them."""
     read, conversation = turns.store.read_messages, turns.thread.conversation_id
-    if not (rows := await read(conversation, after=after, limit=limit, max_bytes=PAGE_BYTES)):
+    if not (
+        rows := await read(conversation, after=after, limit=limit, max_bytes=records.PAGE_BYTES)
+    ):
         return [], None
     return rows, next(iter(await read(conversation, after=rows[-1].position, limit=1)), None)
 
@@ -87,21 +79,24 @@ async def _read_approved(turns: ThreadTurns, rows: Sequence[StoredMessage]) -> d
             if isinstance(row.message, AssistantMessage):
                 inner = approved[row.position] = {}
                 step_end = row.position + len(row.message.calls)
-            inner |= {call.id: (call, result) for call, result in approved_in(row.message)}
+            inner |= {call.id: (call, result) for call, result in records.approved_in(row.message)}
         if (after := rows[-1].position) >= step_end:
             break
         rows = await turns.store.read_messages(
-            turns.thread.conversation_id, after=after, limit=step_end - after, max_bytes=PAGE_BYTES
+            turns.thread.conversation_id,
+            after=after,
+            limit=step_end - after,
+            max_bytes=records.PAGE_BYTES,
         )
     return approved
 
 
 async def _resumed_calls(turns: ThreadTurns, live: TurnRecord) -> Sequence[PendingCall]:
     """The calls that were pending before this turn, and whose results its stream will carry."""
-    if not (calls := notes_of(live)["calls"]):
+    if not (calls := records.notes_of(live)["calls"]):
         return ()
     earlier = await turns.numbered(live.number - 1)
-    return [call for call in pending_of(earlier) if call.id in calls]
+    return [call for call in records.pending_of(earlier) if call.id in calls]
 
 
 def _phase(record: TurnRecord | None) -> object:
@@ -120,17 +115,17 @@ def _shown(
     pending: Sequence[PendingCall],
     approved: _Approved,
 ) -> Iterator[Json]:
-    message, branch = row.message, branch_of(author)
+    message, branch = row.message, records.branch_of(author)
     if isinstance(message, ToolResultMessage):
         yield _result(message, branch)
     elif isinstance(message, AssistantMessage):
-        yield from _reply(id_at(row.position), message, pending, approved, branch)
+        yield from _reply(records.id_at(row.position), message, pending, approved, branch)
         to_come = {call.id for call in pending}
         for call, result in approved.values():
             if result and call.id not in to_come:
                 yield _result(result, branch)
     elif message.source in ("prompt", "steer"):
-        own_id = id_of(message, row.position, author)
+        own_id = records.id_of(message, row.position, author)
         yield {"id": own_id, "role": "user", "content": content_of(message.content)}
 
 
@@ -138,7 +133,7 @@ def _result(message: ToolResultMessage, branch: str) -> Json:
     result = result_of(branch + message.call_id, message.status, message.content)
     if message.status != "ok" and isinstance(result["content"], str):
         result["error"] = result["content"]
-    return {"id": result_id(branch + message.call_id), **result}
+    return {"id": records.result_id(branch + message.call_id), **result}
 
 
 def _reply(
@@ -189,11 +184,11 @@ async def _endings_between(
     def summarise(record: TurnRecord) -> tuple[int, int | None, Json | None]:
         # The latest turn may have ended since, but its messages were read while it was live.
         ending = _ending_of(latest if record.id == latest.id else record)
-        return record.number, notes_of(record)["replaces"], ending
+        return record.number, records.notes_of(record)["replaces"], ending
 
     turns = [summarise(before)] if before else []
     unread = range(first + len(turns), stop)
-    turns += await pick_from_turns(store, latest.conversation_id, unread, summarise)
+    turns += await records.pick_from_turns(store, latest.conversation_id, unread, summarise)
     turns += [summarise(after)] if after else []
     endings: list[Json] = []
     dropped_from = stop  # an edit takes with it the endings of the turns that it replaces
@@ -208,4 +203,4 @@ def _ending_of(record: TurnRecord) -> Json | None:
     if record.outcome is None or record.status not in ("stopped", "failed"):
         return None
     error = failure_of(record.outcome.error) if record.status == "failed" else None
-    return {"runId": notes_of(record)["run_id"], "status": record.status, "error": error}
+    return {"runId": records.notes_of(record)["run_id"], "status": record.status, "error": error}

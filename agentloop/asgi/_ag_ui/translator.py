@@ -13,7 +13,7 @@ from ..._values.history import was_denied
 from ..._values.messages import Content, ImagePart, TextPart, text_of
 from ..._values.pausing import nested_id
 from ..._wire.media import as_base64
-from .._pages import client_calls_of, flaw_of, interrupts_of, usage_of
+from .._pages import caveat_of, client_calls_of, flaw_of, interrupts_of, usage_of
 
 
 def content_of(parts: Sequence[Content]) -> str | list[Json]:
@@ -273,12 +273,15 @@ class Translator:
 
 
 def last_event(end: ours.TurnFinished, run: Json, branch: str) -> Json:
-    usage, pending = [usage_of(end.usage)], as_shown(end.pending, branch)
+    usage: Json = {"usage": [usage_of(end.usage)]}
+    if caveat := caveat_of(end.usage):
+        usage["metadata"] = caveat
+    pending = as_shown(end.pending, branch)
     if end.status == "failed":
-        return {"type": "RUN_ERROR", **failure_of(end.error), "usage": usage}
+        return {"type": "RUN_ERROR", **failure_of(end.error), **usage}
     outcome: Json = {"type": "cancelled" if end.status == "stopped" else "success"}
     if interrupts := interrupts_of(pending):
         outcome = {"type": "interrupt", "interrupts": interrupts}
     elif calls := client_calls_of(pending):
         outcome["pendingToolCallIds"] = calls
-    return {"type": "RUN_FINISHED", **run, "outcome": outcome, "usage": usage}
+    return {"type": "RUN_FINISHED", **run, "outcome": outcome, **usage}

@@ -7,17 +7,8 @@ by the id of the first of its turns.
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from ..._threads.records import (
-    PAGE_BYTES,
-    Json,
-    approved_in,
-    branch_of,
-    id_at,
-    id_of,
-    notes_of,
-    pending_of,
-    read_rows,
-)
+from ..._threads import records
+from ..._threads.records import Json
 from ..._threads.turns import ThreadTurns
 from ..._values import json
 from ..._values.messages import (
@@ -37,11 +28,11 @@ from .translator import call_part, content_parts, metadata_of, result_fields, wi
 
 def reply_id(first: TurnRecord) -> str:
     """Answers come inside this message, so its id names the branch, and its calls' ids need not."""
-    return branch_of(first) + first.id
+    return records.branch_of(first) + first.id
 
 
 def _only_answers(record: TurnRecord) -> bool:
-    notes = notes_of(record)
+    notes = records.notes_of(record)
     return bool(notes["calls"]) and notes["message_id"] is None
 
 
@@ -88,7 +79,7 @@ class _Reply:
                 if shown.get("toolCallId") == message.call_id:
                     shown |= result_fields(message.call_id, message.status, message.content)
         elif message.source == "steer":
-            said = {"id": id_at(row.position), "parts": content_parts(message.content)}
+            said = {"id": records.id_at(row.position), "parts": content_parts(message.content)}
             self._steers.append({"type": "steering-message", **said})
         self.add_approved(message)
 
@@ -96,7 +87,7 @@ class _Reply:
         inner = {
             call.id: call_part(call.id, call.name, call.arguments)
             | (result_fields(call.id, result.status, result.content) if result else {})
-            for call, result in approved_in(message)
+            for call, result in records.approved_in(message)
         }
         if inner:
             self._step = [inner.pop(part.get("toolCallId", ""), part) for part in self._step]
@@ -107,7 +98,7 @@ class _Reply:
 
     def messages(self, latest: TurnRecord | None) -> list[Json]:
         is_latest = latest is not None and latest.id == self.turn_ids[-1]
-        parts = self.parts(pending_of(latest) if is_latest else ())
+        parts = self.parts(records.pending_of(latest) if is_latest else ())
         # With no parts, only a stop or a failure is worth showing: an edit dropped any other reply.
         if not (parts or (self._end and self._end.status in ("stopped", "failed"))):
             return []
@@ -118,14 +109,16 @@ class _Reply:
 async def read_parts_before(turns: ThreadTurns, earlier: Sequence[TurnRecord]) -> list[Json]:
     """The message as these turns left it. Their journals may be pruned, so it is not from those."""
     reply, is_in_step = _Reply(earlier), False
-    async with contextlib.aclosing(read_rows(turns.store, turns.thread.conversation_id)) as rows:
+    async with contextlib.aclosing(
+        records.read_rows(turns.store, turns.thread.conversation_id)
+    ) as rows:
         async for row in rows:
             if row.turn_id in reply.turn_ids:
                 reply.add(row)
                 is_in_step = True
             elif is_in_step := is_in_step and isinstance(row.message, ToolResultMessage):
                 reply.add_approved(row.message)  # a later turn's result has taken them over
-    return reply.parts(pending_of(earlier[-1]))
+    return reply.parts(records.pending_of(earlier[-1]))
 
 
 async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
@@ -151,7 +144,7 @@ async def _read_messages(
         messages.extend(more)
         size += len(json.dumps(more))
 
-    async with contextlib.aclosing(read_rows(turns.store, conversation, after)) as rows:
+    async with contextlib.aclosing(records.read_rows(turns.store, conversation, after)) as rows:
         async for row in rows:
             message = row.message
             if isinstance(message, UserMessage) and message.source == "context":
@@ -165,7 +158,7 @@ async def _read_messages(
                 if reply and row.turn_id not in reply.turn_ids:  # a turn may have several prompts
                     # A turn that failed with nothing to show gives way to the next try.
                     show([x for x in reply.messages(latest) if is_prompt or x["parts"]])
-                if is_prompt and (len(messages) >= limit or size >= PAGE_BYTES):
+                if is_prompt and (len(messages) >= limit or size >= records.PAGE_BYTES):
                     cursor = cursor_after(row.position - 1, latest)
                     return {"messages": messages, "nextCursor": cursor}
                 if (author := await turns.store.get_turn(row.turn_id)) is None:
@@ -173,7 +166,7 @@ async def _read_messages(
                 reply = _Reply(await _turns_around(turns, author))
                 if is_prompt and isinstance(message, UserMessage):
                     said = {"role": "user", "parts": content_parts(message.content)}
-                    show([{"id": id_of(message, row.position, author), **said}])
+                    show([{"id": records.id_of(message, row.position, author), **said}])
             if reply:
                 reply.add(row)
     show(reply.messages(latest) if reply else ())

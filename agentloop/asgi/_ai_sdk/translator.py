@@ -17,7 +17,7 @@ from ..._values.history import was_denied
 from ..._values.messages import Content, FilePart, TextPart, parse_arguments, text_of
 from ..._values.pausing import PendingCall, is_nested, nested_id
 from ..._wire.media import as_base64
-from .._pages import flaw_of, usage_of
+from .._pages import caveat_of, flaw_of, usage_of
 from .._streaming import frame
 
 DONE = b"data: [DONE]\n\n"
@@ -372,7 +372,7 @@ class Translator:
         yield from self._pause(end.pending) if end.pending else self._cut_off("turn_end")
         yield from self._close_step()
         metadata = metadata_of(end, self._finish_reason) | {"usage": usage_of(end.usage)}
-        yield {"type": "message-metadata", "messageMetadata": metadata}
+        yield {"type": "message-metadata", "messageMetadata": metadata | caveat_of(end.usage)}
         if end.status == "failed":
             yield {"type": "error", "errorText": failure_of(end.error)["message"]}
         elif end.status == "stopped":
