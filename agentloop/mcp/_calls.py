@@ -27,7 +27,7 @@ async def call_tool(
 ) -> list[Content] | str:
     send, reports = trio.open_memory_channel[dict[str, object]](_MAX_WAITING_REPORTS)
     outcome: list[types.CallToolResult | ToolError] = []
-    caller = Caller(ctx)
+    caller, mark = Caller(ctx), session.watcher.call_begins()
     parent = trace.NonRecordingSpan(trace.get_current_span().get_span_context())
 
     async def on_progress(progress: float, total: float | None, message: str | None) -> None:
@@ -55,6 +55,7 @@ async def call_tool(
             async for report in reports:
                 with suppress(PayloadTooLargeError):  # a report must not cost the result
                     await ctx.emit("progress", report)
+    await session.watcher.catch_up(mark)
     if isinstance(outcome[0], ToolError):
         raise outcome.pop()  # type: ignore[misc]
     return to_parts(outcome[0]) or ""

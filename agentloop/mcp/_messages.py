@@ -15,6 +15,7 @@ from ._mending import Mender
 # The SDK keeps its stream protocols in a private module.
 Streams = tuple[Any, Any]
 
+_TOOLS_CHANGED = "notifications/tools/list_changed"
 _SPENT = types.JSONRPCNotification(jsonrpc="2.0", method="spent")
 
 
@@ -35,12 +36,16 @@ def too_large(max_bytes: int) -> str:
 
 
 @asynccontextmanager
-async def forgetful(
-    transport: AbstractAsyncContextManager[Streams], mender: Mender, *, on_end: Callable[[], None]
+async def watched(
+    transport: AbstractAsyncContextManager[Streams],
+    mender: Mender,
+    *,
+    on_tools_changed: Callable[[], None],
+    on_end: Callable[[], None],
 ) -> AsyncIterator[Streams]:
     """`on_end` is called when the server can send no more."""
     async with transport as (incoming, outgoing):
-        yield _Forgetful(incoming, mender, on_end), _Watched(outgoing, mender)
+        yield _Incoming(incoming, mender, on_tools_changed, on_end), _Outgoing(outgoing, mender)
 
 
 class _Wrapper:
@@ -57,7 +62,7 @@ class _Wrapper:
         await self._stream.aclose()
 
 
-class _Watched(_Wrapper):
+class _Outgoing(_Wrapper):
     """Tells the mender of each request, since a reply does not say what it answers."""
 
     async def send(self, item: SessionMessage) -> None:
@@ -65,12 +70,18 @@ class _Watched(_Wrapper):
         await self._stream.send(item)
 
 
-class _Forgetful(_Wrapper):
+class _Incoming(_Wrapper):
     """Empties each message once it is handled, as the SDK's loop holds it until the next."""
 
-    def __init__(self, stream: Any, mender: Mender, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        stream: Any,
+        mender: Mender,
+        on_tools_changed: Callable[[], None],
+        on_end: Callable[[], None],
+    ) -> None:
         super().__init__(stream, mender)
-        self._on_end = on_end
+        self._on_tools_changed, self._on_end = on_tools_changed, on_end
         self._last: object = None
 
     @property
@@ -85,10 +96,18 @@ class _Forgetful(_Wrapper):
         if isinstance(self._last, SessionMessage):
             self._last.message, self._last.metadata = _SPENT, None
         try:
-            self._last = await anext(self._stream)
+            # The SDK would start a task for each, which a later reply could overtake.
+            while _is_tools_change(item := await anext(self._stream)):
+                self._on_tools_changed()
+            self._last = item
         except StopAsyncIteration:
             self._on_end()
             raise
         if isinstance(self._last, SessionMessage):
             self._mender.mend(self._last.message)
         return self._last
+
+
+def _is_tools_change(item: object) -> bool:
+    message = item.message if isinstance(item, SessionMessage) else None
+    return isinstance(message, types.JSONRPCNotification) and message.method == _TOOLS_CHANGED

@@ -17,7 +17,7 @@ from ._listing import ListingCaps
 from ._server import McpServer
 from ._session import Server, Session
 from ._stdio import StdioServer
-from ._tools import ToolFilter, ToolOptions
+from ._tools import ServerTools, ToolFilter, ToolOptions
 
 _CALL_SECONDS = 600
 
@@ -63,7 +63,7 @@ async def open_mcp(
         idempotent: The tools that recovery may run again, chosen in the same ways.
         deferred: The tools that a model must first find with `search_tools`, chosen likewise.
         call_timeout: Seconds for each call: 600 by default, or `math.inf` for no limit.
-        start_timeout: Seconds to start, sign in and list the tools; or to renew a session.
+        start_timeout: Seconds to start, sign in and list the tools; or to do so again.
         max_message_bytes: The cap on each message from the server.
         max_pages: The cap on pages of each listing.
         max_tools: The cap on listed tools, before `include`; and on resources or prompts.
@@ -94,7 +94,6 @@ async def open_mcp(
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.run, name="mcp")
             try:
-                tools = options.build(await session.wait_for_listing(), session)
-                yield McpServer(tools, session, call_timeout)
+                yield McpServer(ServerTools(options, session, await session.wait_for_listing()))
             finally:
                 session.close()

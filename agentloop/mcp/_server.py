@@ -15,30 +15,44 @@ from .._values.messages import Content, Message
 from ._callers import Caller, run_with
 from ._content import prompt_messages, resource_parts
 from ._listing import list_all
-from ._session import Session
+from ._tools import ServerTools
 
 T = TypeVar("T")
 
 
 class McpServer(tuple[Tool, ...]):
-    """A tuple of a server's tools, which can also list and read its resources and prompts.
+    """A toolset that follows a server's tools, and can also read its resources and prompts.
 
+    As a tuple, it holds the tools that were listed when the block opened.
     Each method asks the server anew, within the block's `call_timeout` and caps. It raises
     `McpError` if the server fails or refuses, and `PaginationError` if a listing passes a cap.
     """
 
-    def __new__(cls, tools: Iterable[Tool] = (), *connection: object) -> Any:
-        # Code that rebuilds a tuple, such as `dataclasses.asdict`, calls its type with items alone.
-        return super().__new__(cls, tools) if connection else tuple(tools)
+    def __new__(cls, source: ServerTools | Iterable[Tool] = ()) -> Any:
+        # Code that rebuilds a tuple, such as `dataclasses.asdict`, calls its type with the items.
+        return (
+            super().__new__(cls, source.tools) if isinstance(source, ServerTools) else tuple(source)
+        )
 
-    def __init__(self, tools: Iterable[Tool], session: Session, call_timeout: float) -> None:
-        self._session, self._seconds = session, call_timeout
+    def __init__(self, source: ServerTools) -> None:
+        self._source, self._session = source, source.session
+        self._seconds = source.options.call_timeout
+
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        """The tools as the server last listed them."""
+        return self._source.tools
+
+    @property
+    def instructions(self) -> str | None:
+        """What the server tells a model about its use, cut at 16,384 characters."""
+        return self._session.instructions
 
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, _: object) -> Self:
-        return self  # nothing in it can be changed, and a connection cannot be copied
+        return self  # a connection cannot be copied
 
     async def list_resources(self) -> list[types.Resource]:
         """The resources, each with its `uri` and `name`. Empty if the server offers none."""

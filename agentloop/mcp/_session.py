@@ -16,11 +16,12 @@ from .._values.log import logger
 from ..models._secrets import hide, scrub
 from ._callers import Caller, current_caller
 from ._elicitation import Questions
-from ._listing import ListingCaps, list_all
+from ._listing import ListingCaps, ToolWatcher
 from ._mending import Mender
-from ._messages import Streams, forgetful
+from ._messages import Streams, watched
 
 _CLOSE_SECONDS = 3
+_MAX_INSTRUCTIONS_CHARS = 16_384
 _MAX_LEFT_OUT = 1000
 _MAX_REASON_CHARS = 2000
 
@@ -52,13 +53,14 @@ class Session:
         self, server: Server, start_timeout: float, caps: ListingCaps, questions: Questions
     ) -> None:
         self.caps = caps
+        self.watcher = ToolWatcher(caps, start_timeout, self._warn_of_listing)
+        self.instructions: str | None = None
         self._questions = questions
         self.left_out: set[object] = set()  # the names of malformed tools
         self._why_not_joined = ""
         self._server = server
         self._start_timeout = start_timeout
         self._client: Client | None = None
-        self._listing: list[types.Tool] | None = None
         self._failure: AgentloopError | None = None
         self._is_lost = self._is_closed = False
         self._calls_in_flight = AsyncValue(0)
@@ -77,7 +79,7 @@ class Session:
                     except Exception as group:
                         self._report(lone_leaf(group))
                     if not self._leaving.is_set():  # so it failed
-                        if self._listing is None or not self._server.can_rejoin:
+                        if self.watcher.listed is None or not self._server.can_rejoin:
                             return
                         self._client = None
                         self._settled.set()
@@ -89,31 +91,39 @@ class Session:
     async def _connect(self) -> None:
         """Let calls use one session, until the block ends or the server forgets it."""
         mender = Mender(self._leave_out)
-        transport = forgetful(self._server.connect(), mender, on_end=self._lose)
+        transport = watched(
+            self._server.connect(),
+            mender,
+            on_tools_changed=self.watcher.announce,
+            on_end=self._lose,
+        )
         asking = self._questions.client_options()
         # `wait_for_listing` times the first try.
-        with trio.move_on_after(math.inf if self._listing is None else self._start_timeout) as step:
-            async with Client(
-                transport, cache=None, validate_tool_results=False, **asking
-            ) as client:
+        with trio.move_on_after(
+            math.inf if self.watcher.listed is None else self._start_timeout
+        ) as step:
+            async with (
+                Client(transport, cache=None, validate_tool_results=False, **asking) as client,
+                trio.open_nursery() as watching,
+            ):
                 mender.version = client.protocol_version
-                if self._listing is None:
-                    self._listing = await list_all("tools", self.caps, client)
-                if self._is_closed:
-                    return
-                self._client, step.deadline = client, math.inf
-                self._settled.set()
-                await self._leaving.wait()
+                self.instructions = _capped(client.instructions)
+                await self.watcher.start(client, watching, is_http=self._server.can_rejoin)
+                if not self._is_closed:
+                    self._client, step.deadline = client, math.inf
+                    self._settled.set()
+                    await self._leaving.wait()
                 if not self._is_closed:
                     step.relative_deadline = 2 * _CLOSE_SECONDS
                     with trio.move_on_after(_CLOSE_SECONDS):  # the others hear that they never ran
                         await self._calls_in_flight.wait_value(0)
+                watching.cancel_scope.cancel()
         if not self._leaving.is_set():
             self._why_not_joined = "It gave none within start_timeout."
             logger.warning("%s", self._error("gave no new session within start_timeout").message)
 
     def _report(self, error: BaseException) -> None:
-        if self._listing is not None:
+        if self.watcher.listed is not None:
             self._why_not_joined = self._reason(error)
             logger.warning("%s", self._error(f"was lost: {self._why_not_joined}").message)
         elif isinstance(error, ConfigError | PaginationError):
@@ -121,12 +131,14 @@ class Session:
         else:
             self._failure = self._error(f"did not start: {self._reason(error)}")
 
+    def _warn_of_listing(self, error: Exception) -> None:
+        reason = error.message if isinstance(error, AgentloopError) else self._reason(error)
+        logger.warning(
+            "%s", self._error(f"keeps its old tools, as listing failed: {reason}").message
+        )
+
     def _leave_out(self, name: object, why: str) -> None:
-        if (
-            self._listing is not None
-            or name in self.left_out
-            or len(self.left_out) >= _MAX_LEFT_OUT
-        ):
+        if name in self.left_out or len(self.left_out) >= _MAX_LEFT_OUT:
             return
         self.left_out.add(name)
         which = "a tool" if name is None else f"the tool {repr(name)[:200]}"
@@ -148,8 +160,8 @@ class Session:
         seconds = self._start_timeout
         with trio.move_on_after(seconds):
             await self._settled.wait()
-        if self._listing is not None:
-            return self._listing
+        if self.watcher.listed is not None:
+            return self.watcher.listed
         if self._failure is None:
             self._failure = self._error(f"did not list its tools within {seconds:g} s")
             self._failure.code = "mcp_start_timeout"
@@ -233,3 +245,9 @@ class Session:
         )
         scrub(error, self._server.secrets)
         return error
+
+
+def _capped(instructions: str | None) -> str | None:
+    if instructions and len(instructions) > _MAX_INSTRUCTIONS_CHARS:
+        return f"{instructions[:_MAX_INSTRUCTIONS_CHARS]}\n[The instructions are cut here.]"
+    return instructions

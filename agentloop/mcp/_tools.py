@@ -11,8 +11,8 @@ from mcp import types
 from .._tools.context import ToolContext
 from .._tools.definition import tool, with_unchecked_schema
 from .._tools.tools import Tool
-from .._values.checks import require_seconds
-from .._values.errors import ConfigError
+from .._values.checks import require, require_seconds
+from .._values.errors import ConfigError, ToolError
 from ._calls import call_tool
 from ._nulls import without_refused_nulls
 from ._session import Session
@@ -22,6 +22,7 @@ ToolFilter: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
 
 _CHOICES = ("include", "needs_approval", "idempotent", "deferred")
 _MAX_NAME = 64
+_MAX_KEPT_NAMES = 10_000
 
 
 @attrs.frozen
@@ -35,50 +36,14 @@ class ToolOptions:
 
     def __attrs_post_init__(self) -> None:
         require_seconds("call_timeout", self.call_timeout)
-        if not isinstance(self.prefix, str):
-            raise ConfigError(
-                f"prefix={self.prefix!r} cannot work.", next_action="Set prefix to a string."
-            )
+        require(isinstance(self.prefix, str), "prefix", self.prefix, "a string")
         for setting in _CHOICES:
             choice = getattr(self, setting)
             is_names = isinstance(choice, Collection) and not isinstance(choice, str | dict)
-            if not (isinstance(choice, bool) or callable(choice) or is_names):
-                raise ConfigError(
-                    f"{setting}={choice!r} cannot work.",
-                    next_action=f"Set {setting} to a bool, a list of names or a function.",
-                )
+            is_right = isinstance(choice, bool) or callable(choice) or is_names
+            require(is_right, setting, choice, "a bool, a list of names or a function")
 
-    def build(self, listing: list[types.Tool], session: Session) -> tuple[Tool, ...]:
-        listed = {each.name: each for each in listing}
-        known = listed.keys() | session.left_out
-        for setting in _CHOICES:
-            choice = getattr(self, setting)
-            # A misspelt name must not let a tool run without approval.
-            if isinstance(choice, Collection) and (unknown := set(choice) - known):
-                raise ConfigError(
-                    f"The MCP server has no tool named {min(unknown, key=str)!r}.",
-                    next_action=f"In {setting}=, use the server's names: {list(listed)[:50]}.",
-                )
-        names = _mended_names(listed, self.prefix)
-        return tuple(
-            with_unchecked_schema(
-                tool(
-                    _caller(session, each),
-                    name=names[each.name],
-                    description=each.description or each.title or "",
-                    schema={},
-                    timeout=self.call_timeout,
-                    needs_approval=self._chooses("needs_approval", each),
-                    idempotent=self._chooses("idempotent", each),
-                    deferred=self._chooses("deferred", each),
-                ),
-                {"properties": {}, **each.input_schema},
-            )  # the server checks its own calls
-            for each in listed.values()
-            if self._chooses("include", each)
-        )
-
-    def _chooses(self, setting: str, listed: types.Tool) -> bool:
+    def chooses(self, setting: str, listed: types.Tool) -> bool:
         choice = getattr(self, setting)
         if not callable(choice):
             return choice if isinstance(choice, bool) else listed.name in choice
@@ -91,20 +56,72 @@ class ToolOptions:
         return bool(answer)
 
 
-def _caller(session: Session, listed: types.Tool) -> Callable[..., Any]:
-    # No server names an argument like this context.
-    async def call(_agentloop_ctx: ToolContext[Any], /, **arguments: Any) -> object:
-        arguments = without_refused_nulls(arguments, listed.input_schema)
-        return await call_tool(session, listed.name, arguments, _agentloop_ctx)
+class ServerTools:
+    """A server's tools as of its latest listing. One that has not changed stays the same object."""
 
-    return call
+    def __init__(self, options: ToolOptions, session: Session, listing: list[types.Tool]) -> None:
+        self.options, self.session = options, session
+        self.tools: tuple[Tool, ...] = ()
+        self._names: dict[str, str] = {}  # ours, by the server's
+        self._made: dict[str, tuple[types.Tool, Tool]] = {}
+        self._first = {each.name for each in listing} | session.left_out
+        for setting in _CHOICES:
+            choice = getattr(options, setting)
+            # A misspelt name must not let a tool run without approval.
+            if isinstance(choice, Collection) and (unknown := set(choice) - self._first):
+                names = [each.name for each in listing[:50]]
+                raise ConfigError(
+                    f"The MCP server has no tool named {min(unknown, key=str)!r}.",
+                    next_action=f"In {setting}=, use the server's names: {names}.",
+                )
+        self._update(listing)
+        session.watcher.on_listed = self._update
+
+    def _update(self, listing: list[types.Tool]) -> None:
+        listed, options = {each.name: each for each in listing}, self.options
+        # A name outlives its tool, so that a paused call cannot reach another one.
+        if len(self._names) > _MAX_KEPT_NAMES:
+            self._names = {name: ours for name, ours in self._names.items() if name in listed}
+        _add_names(self._names, listed.keys() - self._names.keys(), options.prefix)
+        # If a tool that was named for approval has gone, any newcomer may be that one, renamed.
+        named = options.needs_approval
+        is_one_gone = isinstance(named, Collection) and not listed.keys() >= set(named)
+        made = {}
+        for name, each in listed.items():
+            if options.chooses("include", each):
+                is_suspect = is_one_gone and name not in self._first
+                asks = is_suspect or options.chooses("needs_approval", each)
+                old = self._made.get(name)
+                is_same = old and old[0] == each and old[1].needs_approval == asks
+                made[name] = old if old and is_same else (each, self._make(each, asks))
+        self._made, self.tools = made, tuple(each for _, each in made.values())
+
+    def _make(self, listed: types.Tool, needs_approval: bool) -> Tool:
+        # No server names an argument like this context.
+        async def call(_agentloop_ctx: ToolContext[Any], /, **arguments: Any) -> object:
+            latest = self._made.get(listed.name)
+            if latest and latest[1].needs_approval and not needs_approval:
+                raise ToolError("The tool has changed and now needs approval, so it was not run.")
+            arguments = without_refused_nulls(arguments, listed.input_schema)
+            return await call_tool(self.session, listed.name, arguments, _agentloop_ctx)
+
+        made = tool(
+            call,
+            name=self._names[listed.name],
+            description=listed.description or listed.title or "",
+            schema={},  # the server checks its own calls
+            timeout=self.options.call_timeout,
+            needs_approval=needs_approval,
+            idempotent=self.options.chooses("idempotent", listed),
+            deferred=self.options.chooses("deferred", listed),
+        )
+        return with_unchecked_schema(made, {"properties": {}, **listed.input_schema})
 
 
-def _mended_names(names: Iterable[str], prefix: str) -> dict[str, str]:
+def _add_names(mended: dict[str, str], names: Iterable[str], prefix: str) -> None:
     """Valid names stay. The outcome does not depend on the listing's order, as histories last."""
     plain = {name: re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-]|$)", "_", prefix + name) for name in names}
-    mended: dict[str, str] = {}
-    taken: set[str] = set()
+    taken = set(mended.values())
     for name in sorted(plain, key=lambda name: (plain[name] != prefix + name, name)):
         candidate, seed = plain[name], ascii(name)
         while candidate in taken or len(candidate) > _MAX_NAME:
@@ -112,4 +129,3 @@ def _mended_names(names: Iterable[str], prefix: str) -> dict[str, str]:
             candidate = f"{plain[name][: _MAX_NAME - 9]}_{seed[:8]}"
         mended[name] = candidate
         taken.add(candidate)
-    return mended
