@@ -130,13 +130,17 @@ async def resolve(given: T | Awaitable[T], runs_on: LoopName | None = None) -> T
         return await on_its_loop(given, runs_on, may_call_back=True)
     except Exception as error:
         if loop := loop_needed_by(error):
-            note = (
-                f'This seems to use a library for {loop}. A tool can say runs_on="{loop}". Hooks, '
-                f"instructions and models run on the loop that opened the turn: {_REMEDIES[loop]}."
-            )
+            note = wrong_loop_note(loop)
             if note not in getattr(error, "__notes__", ()):  # it may pass through many hooks
                 error.add_note(note)
         raise
+
+
+def wrong_loop_note(loop: str) -> str:
+    return (
+        f'This seems to use a library for {loop}. A tool can say runs_on="{loop}". Hooks, '
+        f"instructions and models run on the loop that opened the turn: {_REMEDIES[loop]}."
+    )
 
 
 def loop_needed_by(error: BaseException) -> str | None:

@@ -3,11 +3,14 @@
 Each is a transport of its own: one big httpx pool costs the square of its size.
 """
 
+import errno
+import os
 from collections import OrderedDict, deque
 from typing import TYPE_CHECKING
 
 import trio
 
+from .._values.errors import ModelError
 from .waiting import close_quietly
 
 if TYPE_CHECKING:
@@ -77,12 +80,6 @@ class Pool:
         await close_quietly(transport)
 
 
-if TYPE_CHECKING:
-    import httpx
-
-    from .routes import Route
-
-
 class Connections:
     """Keeps one connection to each origin between requests, and nothing of any request.
 
@@ -120,3 +117,17 @@ class Connections:
                 await close_quietly(transport)
             else:
                 await self._pool.give_back(route, transport)
+
+
+def out_of_descriptors(error: BaseException) -> ModelError | None:
+    """The error to raise in place of this one, if that is its cause. Others may soon free some."""
+    # By its text, since an extension module that cannot be opened gives an ImportError.
+    for reason in map(os.strerror, (errno.ENFILE, errno.EMFILE)):
+        if reason in str(error):
+            return ModelError(
+                f"The model cannot be reached, as no file descriptor is left: {reason}.",
+                kind="network",
+                next_action="Raise the limit on open files (`ulimit -n`), "
+                "or run fewer turns at once with open_scheduler(max_turns=...).",
+            )
+    return None

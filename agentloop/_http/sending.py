@@ -39,30 +39,9 @@ async def post(
         send = functools.partial(via.send, stream=True, follow_redirects=False)
         return await _Dialling(request, connect_timeout).watch(send)
     framing = {"host": url.netloc.decode(), "content-length": str(len(body))}
-    try:
-        request = httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
-        return await _send(via, route_of(via, url), request, connect_timeout, on_resend)
-    finally:
-        # httpx holds the request for as long as the response streams.
-        upload.data = b""
-
-
-def route_of(connections: Connections, url: httpx.URL) -> Route:
-    """The proxy variables are read again only when the turn's URL changes."""
-    last = connections.last_route
-    if last is None or (last[0] is not url and last[0] != url):  # comparing URLs is slow
-        last = connections.last_route = url, Route.to(url)
-    return last[1]
-
-
-async def _send(
-    connections: Connections,
-    route: Route,
-    request: httpx.Request,
-    connect_timeout: float,
-    on_resend: Callable[[], None],
-) -> httpx.Response:
-    kept = connections.take(route)
+    request = httpx.Request("POST", url, headers={**framing, **headers}, stream=upload)
+    route = route_of(via, url)
+    kept = via.take(route)
     if isinstance(kept, DirectTransport) and is_httpx_patched():
         # It was made before the mock or the tracing began, and would go round them.
         await close_quietly(kept)
@@ -71,7 +50,12 @@ async def _send(
         transport = kept or route.make_transport()
         sent_at = trio.current_time()
         try:
-            response = await _Dialling(request, connect_timeout).send_on(transport)
+            if isinstance(transport, DirectTransport):
+                request.extensions["timeout"] = {"connect": connect_timeout}
+                response = await transport.handle_async_request(request)
+            else:
+                dialling = _Dialling(request, connect_timeout)
+                response = await dialling.watch(transport.handle_async_request)
         except BaseException as error:
             is_prompt = trio.current_time() - sent_at < _ROUND_TRIP_SECONDS
             # A pool that was interrupted may keep a half-made connection for good.
@@ -79,14 +63,24 @@ async def _send(
             # A server may close an idle connection just as we use it.
             is_unanswered = getattr(kept, "is_unanswered", False)
             if not (is_unanswered and is_prompt and isinstance(error, _DROPPED)):
+                upload.data = b""
                 raise
             # Only once, on a new connection: the request itself may be what the server drops.
             kept = None
             on_resend()  # nothing tells us whether the server read it
         else:
+            upload.data = b""  # httpx holds the request for as long as the response streams
             assert isinstance(response.stream, httpx.AsyncByteStream)
-            response.stream = _ReturningStream(response.stream, connections, route, transport)
+            response.stream = _ReturningStream(response.stream, via, route, transport)
             return response
+
+
+def route_of(connections: Connections, url: httpx.URL) -> Route:
+    """The proxy variables are read again only when the turn's URL changes."""
+    last = connections.last_route
+    if last is None or (last[0] is not url and last[0] != url):  # comparing URLs is slow
+        last = connections.last_route = url, Route.to(url)
+    return last[1]
 
 
 class _Dialling:
@@ -99,12 +93,6 @@ class _Dialling:
         self._request = request
         self._seconds = seconds
         self._half_made: Closable | None = None
-
-    async def send_on(self, transport: httpx.AsyncBaseTransport) -> httpx.Response:
-        if not isinstance(transport, DirectTransport):
-            return await self.watch(transport.handle_async_request)
-        self._request.extensions["timeout"] = {"connect": self._seconds}
-        return await transport.handle_async_request(self._request)
 
     async def watch(
         self, send: Callable[[httpx.Request], Awaitable[httpx.Response]]

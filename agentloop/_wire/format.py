@@ -1,13 +1,19 @@
 """What a wire format must provide. Transport, retries and bounds are not its business."""
 
 import abc
-from collections.abc import Mapping
+import functools
+import importlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
 from .._values import json
+from .history_cache import HistoryCache
+from .media_rules import MediaRules
 from .reply import ReplyBuffer
+from .request import Request
+from .schemas import SchemaRules
 from .sse import EventData
 
 
@@ -22,6 +28,7 @@ class Settings:
         tool_choice: `"auto"`, `"none"`, `"required"` or the name of one of the request's tools.
             `None` leaves it to the provider, and is always so for a request without tools.
         extra_body: Merged over the request's top-level fields; `None` removes a field.
+        cache_ttl: How long the prompt is to be cached, where that has to be asked for.
     """
 
     model: str
@@ -32,6 +39,7 @@ class Settings:
     reasoning_effort: str | None = None
     tool_choice: str | None = None
     extra_body: Mapping[str, Any] = attrs.field(factory=dict)
+    cache_ttl: str | None = None
 
     @property
     def forces_call(self) -> bool:
@@ -111,3 +119,28 @@ class FrameDecoder(Decoder):
 
     def read_event(self, data: EventData) -> None:
         raise NotImplementedError  # the reader calls `read_frame` instead
+
+
+@attrs.frozen(kw_only=True)
+class WireFormat:
+    """All that a model needs of a format. Each format's package has one, as `FORMAT`.
+
+    Attributes:
+        tool_schemas: What the provider demands of a tool's schema, given the model's name.
+        media_by_vendor: Other servers may take more than a format's owner, so `""` asks the least.
+        likely_media: The first guess at the rules of any server that has refused something.
+    """
+
+    encode: Callable[[Request, Settings, HistoryCache], bytes]
+    decoder: Callable[[ReplyBuffer], Decoder]
+    tool_schemas: Callable[[str], SchemaRules]
+    media_by_vendor: Mapping[str, MediaRules]
+    likely_media: MediaRules
+
+
+@functools.cache
+def load_format(name: str) -> WireFormat:
+    """Imported on first use: most programs speak only one."""
+    package = importlib.import_module(f".{name.removeprefix('openai-')}", __package__)
+    found: WireFormat = package.FORMAT
+    return found

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .._wire.request import Request, ToolSpec
-from . import _classes
+from . import _providers
 from ._credentials import KeyFunction
 from ._fallback import Fallback
 from ._prices import Price
@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from ._anthropic import Anthropic
     from ._bedrock import Bedrock
     from ._gemini import Gemini
-    from ._openai_chat import OpenAIChat
-    from ._openai_responses import OpenAIResponses
+    from ._openai import OpenAIChat, OpenAIResponses
     from ._vertex import Vertex
 
 __all__ = [
@@ -40,9 +39,9 @@ __all__ = [
 if not TYPE_CHECKING:  # or a type checker would accept any name from this module
 
     def __getattr__(name: str) -> object:
-        for wire_format, class_name in _classes.NAMES.items():
+        for wire_format, class_name in _providers.CLASS_NAMES.items():
             if name == class_name:
-                return _classes.class_for(wire_format)
+                return _providers.class_for(wire_format)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

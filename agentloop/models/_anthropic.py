@@ -4,14 +4,9 @@ from typing import Literal
 
 import attrs
 
-from .._wire import anthropic
-from .._wire.format import Decoder, Settings
-from .._wire.history_cache import HistoryCache
-from .._wire.reply import ReplyBuffer
-from .._wire.request import Request
-from .._wire.schemas import SchemaRules
+from .._wire.anthropic.encode import BINDING_BETA, binds_thinking
 from ._endpoint import Endpoint
-from ._http_model import HTTPModel, cache_ttl
+from ._http_model import HTTPModel
 
 
 @attrs.frozen(cache_hash=True)
@@ -36,10 +31,6 @@ class Anthropic(HTTPModel):
 
     cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
 
-    def __attrs_post_init__(self) -> None:
-        super().__attrs_post_init__()
-        cache_ttl(self.cache)  # which refuses any other value
-
     def _path(self) -> str:
         return "v1/messages"
 
@@ -49,16 +40,7 @@ class Anthropic(HTTPModel):
     def _all_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:
         headers = super()._all_headers(endpoint, key)
         betas = headers.get("anthropic-beta", "")
-        is_needed = anthropic.binds_thinking(self.name, endpoint.vendor)
-        if is_needed and anthropic.BINDING_BETA not in betas:
-            headers["anthropic-beta"] = f"{betas},{anthropic.BINDING_BETA}".lstrip(",")
+        is_needed = binds_thinking(self.name, endpoint.vendor)
+        if is_needed and BINDING_BETA not in betas:
+            headers["anthropic-beta"] = f"{betas},{BINDING_BETA}".lstrip(",")
         return headers
-
-    def _schema_rules(self) -> SchemaRules:
-        return anthropic.TOOL_SCHEMAS
-
-    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-        return anthropic.encode(request, settings, cache, cache_ttl=cache_ttl(self.cache))
-
-    def _decoder(self, reply: ReplyBuffer) -> Decoder:
-        return anthropic.AnthropicDecoder(reply)

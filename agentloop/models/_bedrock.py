@@ -9,19 +9,13 @@ from urllib.parse import quote
 
 import attrs
 
-from .._hosts.crossings import either_loop
+from .._values.checks import require
 from .._values.errors import ConfigError, ModelError
-from .._wire import bedrock
-from .._wire.format import Decoder, Settings
-from .._wire.history_cache import HistoryCache
-from .._wire.reply import ReplyBuffer
+from .._wire.bedrock.encode import maker_of
 from .._wire.request import Request
-from .._wire.schemas import SchemaRules
-from ._endpoint import Endpoint, configured_url, is_trusted, make_endpoint
-from ._http_model import HTTPModel, Signed, cache_ttl, require
+from ._endpoint import SERVICES, Endpoint, checked_name, configured_url, is_trusted
+from ._http_model import HTTPModel, Signed
 from ._protocol import Reply
-from ._services import SERVICES
-from ._streamed import StreamedReply, as_streamed
 
 if TYPE_CHECKING:
     import httpx
@@ -74,16 +68,15 @@ class Bedrock(HTTPModel):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        cache_ttl(self.cache)  # which refuses any other value
-        if self.region is not None:
-            _checked(self.region, "region=")
+        _checked(self.region, "region=")
         if (given := self.credentials) is not None:
             from ._aws import Account
 
             can_sign = hasattr(given, "get_credentials") or hasattr(given, "get_frozen_credentials")
             require(
                 can_sign and self.api_key is ...,
-                "credentials=",
+                "credentials",
+                given,
                 "a Session or Credentials from boto3 or botocore, and leave api_key= out",
             )
             object.__setattr__(self, "_own_account", Account(given))
@@ -100,26 +93,20 @@ class Bedrock(HTTPModel):
         """Credentials that were given come before the variable's key."""
         return await super()._given_key() if self.credentials is None else ""
 
-    @either_loop
-    async def respond(self, request: Request, reply: Reply) -> None:
-        """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
-        if not configured_url("bedrock", self.base_url):
-            as_streamed(reply).is_sent = False
-            await self._find_region()  # the URL is made from it
-        await super().respond(request, reply)
-
-    async def _attempt(self, request: Request, reply: StreamedReply) -> None:
+    async def _attempt(
+        self, request: Request, reply: Reply, endpoint: Endpoint, url: "httpx.URL"
+    ) -> None:
         try:
-            await super()._attempt(request, reply)
+            await super()._attempt(request, reply, endpoint, url)
             return
         except ModelError as error:
             is_stale = error.kind == "auth" and _STALE_KEYS.search(error.message)
             if not is_stale or reply.size or not self._may_sign:
                 raise
         # Keys in a file do not say when they end, and whatever renews the file may have done so.
-        await super()._attempt(request, reply)
+        await super()._attempt(request, reply, endpoint, url)
 
-    def _known_region(self) -> str:
+    async def _find_region(self) -> str:
         if self.region:
             return self.region
         url = configured_url("bedrock", self.base_url)
@@ -128,11 +115,8 @@ class Bedrock(HTTPModel):
         for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
             if value := os.environ.get(name, "").strip():
                 return _checked(value, name)
-        return self._profile_region
-
-    async def _find_region(self) -> str:
-        if region := self._known_region():
-            return region
+        if self._profile_region:
+            return self._profile_region
         from ._aws import current_account
 
         if not (region := await current_account().region.get(self.connect_timeout)):
@@ -144,23 +128,20 @@ class Bedrock(HTTPModel):
         object.__setattr__(self, "_profile_region", _checked(region, "the AWS profile's region"))
         return region
 
-    def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
-        if not (url := configured_url(provider, self.base_url)):
-            region = self._known_region()
-            domain = _DOMAINS.get(region.partition("-")[0], "amazonaws.com")
-            is_fips = os.environ.get("AWS_USE_FIPS_ENDPOINT", "").lower() == "true"
-            url = f"https://bedrock-runtime{'-fips' if is_fips else ''}.{region}.{domain}"
-        if (parsed := self._parsed) is None or parsed[0] != url:
-            from ._exchange import parse_url
+    async def _base_url(self) -> str:
+        if url := await super()._base_url():
+            return url
+        region = await self._find_region()
+        domain = _DOMAINS.get(region.partition("-")[0], "amazonaws.com")
+        is_fips = os.environ.get("AWS_USE_FIPS_ENDPOINT", "").lower() == "true"
+        return f"https://bedrock-runtime{'-fips' if is_fips else ''}.{region}.{domain}"
 
-            endpoint = make_endpoint(provider, url, is_argument=self.base_url is not None)
-            # One host serves many makers' models, and each refuses the others' reasoning.
-            maker = bedrock.maker_of(self.name)
-            vendor = "anthropic" if maker == "anthropic" else ""
-            endpoint = attrs.evolve(endpoint, site=f"{endpoint.site}/{maker}", vendor=vendor)
-            parsed = url, endpoint, parse_url(endpoint.url(self._path()))
-            object.__setattr__(self, "_parsed", parsed)
-        return parsed[1:]
+    def _endpoint_at(self, base_url: str) -> Endpoint:
+        endpoint = super()._endpoint_at(base_url)
+        # One host serves many makers' models, and each refuses the others' reasoning.
+        maker = maker_of(self.name)
+        vendor = "anthropic" if maker == "anthropic" else ""
+        return attrs.evolve(endpoint, site=f"{endpoint.site}/{maker}", vendor=vendor)
 
     def _path(self) -> str:
         return f"model/{quote(self.name, safe='')}/converse-stream"
@@ -183,21 +164,6 @@ class Bedrock(HTTPModel):
         if error.kind == "auth" and not key and self.api_key is ...:
             error.next_action += " To sign for a host that is not Bedrock's, pass credentials=."
 
-    def _schema_rules(self) -> SchemaRules:
-        return bedrock.rules_for(self.name).tool_schemas
-
-    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-        return bedrock.encode(request, settings, cache, cache_ttl=cache_ttl(self.cache))
-
-    def _decoder(self, reply: ReplyBuffer) -> Decoder:
-        return bedrock.BedrockDecoder(reply)
-
 
 def _checked(region: object, setting: str) -> str:
-    """A region becomes part of a host's name, so it may hold nothing else."""
-    if isinstance(region, str) and re.fullmatch(_REGION, region, re.ASCII):
-        return region
-    raise ConfigError(
-        f"{setting} is not the name of an AWS region.",
-        next_action=f"Set {setting} to one such as us-east-1.",
-    )
+    return checked_name(region, setting, _REGION, "an AWS region, such as us-east-1")

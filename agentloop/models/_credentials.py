@@ -12,7 +12,7 @@ from typing import Generic, TypeAlias, TypeVar
 import attrs
 import trio
 
-from .._hosts.crossings import resolve
+from .._hosts.crossings import loop_needed_by, resolve, wrong_loop_note
 from .._hosts.threads import in_own_thread
 from .._values.errors import AgentloopError, ModelError
 from ._endpoint import clean_header
@@ -46,12 +46,10 @@ async def ask_for_key(function: KeyFunction, seconds: float) -> str:
     except AgentloopError:
         raise
     except Exception as error:
-        failure = _without_text(error, what, " ".join([remedy, *_loop_advice(error)]))
+        if loop := loop_needed_by(error):
+            remedy += f" {wrong_loop_note(loop)}"
+        failure = _without_text(error, what, remedy)
     raise failure  # out here, where it does not keep the function's error as its context
-
-
-def _loop_advice(error: Exception) -> list[str]:
-    return [note for note in getattr(error, "__notes__", ()) if "runs_on=" in note]
 
 
 def _too_slow(what: str, seconds: float) -> ModelError:

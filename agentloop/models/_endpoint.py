@@ -1,18 +1,129 @@
 """Where a request goes, and which key may go there."""
 
-import base64
 import inspect
 import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
 from types import EllipsisType
-from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import attrs
 
 from .._values.errors import ConfigError, ModelError
-from ._services import SERVICES, VENDORS_BY_HOST, Service
+from .._values.secrets import basic_token
+from .._wire.openai_rules import REASONS_ONLY_WITHOUT_TOOLS
+
+
+@attrs.frozen(kw_only=True)
+class Service:
+    """One provider.
+
+    Attributes:
+        formats: The wire formats that it speaks. `"provider:name"` takes the first.
+        responses_models: The names for which it takes the Responses API instead.
+        base_url: Its own URL; empty if each customer has another.
+        key_variables: The first that is set is used.
+        url_suffix: What `url_variable` usually lacks, to be the API's root.
+        vendor: Whose dialect it speaks, wherever it is hosted. Otherwise the host decides.
+        default_port: With this, `url_variable` may be a bare host.
+    """
+
+    formats: tuple[str, ...]
+    base_url: str
+    key_variables: tuple[str, ...]
+    url_variable: str
+    url_suffix: str = ""
+    vendor: str = ""
+    needs_key: bool = True
+    default_port: int | None = None
+    responses_models: re.Pattern[str] | None = None
+
+
+_OPENAI = Service(
+    formats=("openai-responses", "openai-chat"),
+    base_url="https://api.openai.com/v1",
+    key_variables=("OPENAI_API_KEY",),
+    url_variable="OPENAI_BASE_URL",
+)
+
+
+def _compatible(name: str, base_url: str, *, url_suffix: str = "") -> Service:
+    return Service(
+        formats=("openai-chat", "openai-responses"),
+        base_url=base_url,
+        key_variables=(f"{name.upper()}_API_KEY",),
+        url_variable=f"{name.upper()}_BASE_URL",
+        url_suffix=url_suffix,
+        vendor=name,
+    )
+
+
+SERVICES = {
+    "openai": _OPENAI,
+    "openai-chat": attrs.evolve(_OPENAI, formats=("openai-chat",)),
+    "anthropic": Service(
+        formats=("anthropic",),
+        base_url="https://api.anthropic.com",
+        key_variables=("ANTHROPIC_API_KEY",),
+        url_variable="ANTHROPIC_BASE_URL",
+    ),
+    "gemini": Service(
+        formats=("gemini",),
+        base_url="https://generativelanguage.googleapis.com",
+        key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        url_variable="GOOGLE_GEMINI_BASE_URL",
+    ),
+    # Its URL, variables and format all follow from the model, so `Vertex` works them out.
+    "vertex": Service(formats=("vertex",), base_url="", key_variables=(), url_variable=""),
+    "bedrock": Service(
+        formats=("bedrock",),
+        base_url="",  # each region has its own
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        url_variable="AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+        needs_key=False,
+    ),
+    "azure": Service(
+        formats=("openai-chat", "openai-responses"),
+        base_url="",
+        key_variables=("AZURE_OPENAI_API_KEY",),
+        url_variable="AZURE_OPENAI_ENDPOINT",
+        url_suffix="/openai/v1",
+        vendor="azure",
+        responses_models=REASONS_ONLY_WITHOUT_TOOLS,
+    ),
+    "openrouter": _compatible("openrouter", "https://openrouter.ai/api/v1"),
+    "groq": _compatible("groq", "https://api.groq.com/openai/v1", url_suffix="/openai/v1"),
+    "deepseek": _compatible("deepseek", "https://api.deepseek.com"),
+    "mistral": _compatible("mistral", "https://api.mistral.ai/v1", url_suffix="/v1"),
+    "xai": _compatible("xai", "https://api.x.ai/v1"),
+    "ollama": Service(
+        formats=("openai-chat", "openai-responses"),
+        base_url="http://127.0.0.1:11434/v1",
+        key_variables=("OLLAMA_API_KEY",),
+        url_variable="OLLAMA_HOST",
+        url_suffix="/v1",
+        vendor="ollama",
+        needs_key=False,
+        default_port=11434,
+    ),
+}
+
+VENDORS_BY_HOST = {
+    "api.anthropic.com": "anthropic",
+    "api.deepseek.com": "deepseek",
+    "api.groq.com": "groq",
+    "api.mistral.ai": "mistral",
+    "api.openai.com": "openai",
+    "api.x.ai": "xai",
+    "codestral.mistral.ai": "mistral",
+    "cognitiveservices.azure.com": "azure",
+    "generativelanguage.googleapis.com": "google",
+    "openai.azure.com": "azure",
+    "openrouter.ai": "openrouter",
+    "services.ai.azure.com": "azure",
+}
+
 
 # Without the standard library's cache, which would keep a URL's password for good.
 split_url: Callable[[str], SplitResult] = inspect.unwrap(urlsplit)
@@ -106,7 +217,7 @@ def make_endpoint(provider: str, url: str, *, is_argument: bool) -> Endpoint:
         # Hashed, as a path may name an account.
         site=f"{host}/{zlib.crc32(path.encode()):08x}" if path else host,
         vendor=service.vendor or VENDORS_BY_HOST.get(host) or VENDORS_BY_HOST.get(parent, ""),
-        basic_token=_basic_token(base),
+        basic_token=basic_token(base),
         needs_key=service.needs_key and host == split_url(service.base_url).hostname,
     )
 
@@ -152,19 +263,11 @@ def public_url(url: SplitResult) -> str:
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
-def secrets_in(url: SplitResult) -> list[str]:
-    """What `public_url` leaves out, in each form that a server may have seen."""
-    found = [url.username or "", url.password or ""]
-    found += [pair.partition("=")[2] for pair in url.query.split("&")]
-    found += [value for _, value in parse_qsl(url.query)]
-    return [*found, *map(unquote, found), _basic_token(url)]
-
-
-def _basic_token(url: SplitResult) -> str:
-    if not (url.username or url.password):
-        return ""
-    pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
-    return base64.b64encode(pair.encode()).decode()
+def checked_name(value: object, setting: str, pattern: str, wanted: str) -> str:
+    """A value that goes into a host's name, a path or a header as it is. Empty for `None`."""
+    if value is None or (isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)):
+        return value or ""
+    raise ConfigError(f"{setting} cannot work.", next_action=f"Set {setting} to {wanted}.")
 
 
 def clean_header(value: object, setting: str) -> str:

@@ -4,12 +4,6 @@ from urllib.parse import quote
 
 import attrs
 
-from .._wire import gemini
-from .._wire.format import Decoder, Settings
-from .._wire.history_cache import HistoryCache
-from .._wire.reply import ReplyBuffer
-from .._wire.request import Request
-from .._wire.schemas import SchemaRules
 from ._http_model import HTTPModel
 
 
@@ -41,12 +35,3 @@ class Gemini(HTTPModel):
 
     def _headers(self, key: str) -> dict[str, str]:
         return {"x-goog-api-key": key} if key else {}
-
-    def _schema_rules(self) -> SchemaRules:
-        return gemini.TOOL_SCHEMAS
-
-    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-        return gemini.encode(request, settings, cache)
-
-    def _decoder(self, reply: ReplyBuffer) -> Decoder:
-        return gemini.GeminiDecoder(reply)

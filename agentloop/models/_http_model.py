@@ -8,29 +8,22 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import attrs
 
 from .._hosts.crossings import either_loop
-from .._http.connections import Connections
-from .._http.loading import load_httpx
+from .._http.connections import Connections, out_of_descriptors
 from .._values import json
-from .._values.checks import require_count, require_seconds
-from .._values.errors import (
-    AgentloopError,
-    ConfigError,
-    ModelError,
-    too_large,
-)
+from .._values.checks import require, require_count, require_seconds
+from .._values.errors import AgentloopError, ConfigError, ModelError, too_large
 from .._values.messages import UserMessage
+from .._values.secrets import Secrets
 from .._wire.fitting import fit_request
-from .._wire.format import Decoder, Settings
+from .._wire.format import Settings, load_format
 from .._wire.history_cache import HistoryCache
 from .._wire.media_memory import MediaMemory
-from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
-from .._wire.schemas import SchemaRules
 from .._wire.slips import require_answer
 from .._wire.think_tags import VENDORS_WITHOUT_TAGS
 from ._credentials import KeyFunction, ask_for_key
-from ._descriptors import out_of_descriptors
 from ._endpoint import (
+    SERVICES,
     Endpoint,
     clean_header,
     clean_headers,
@@ -40,23 +33,18 @@ from ._endpoint import (
     make_endpoint,
     parse_base_url,
     public_url,
-    secrets_in,
     split_url,
 )
-from ._line import NotesOwnRequests, Place, current_place
 from ._prices import Price, require_price
-from ._protocol import Reply
+from ._protocol import Reply, require_reply
+from ._rate_limits import NotesOwnRequests, QueuedCall, current_call
 from ._retry import Retry
-from ._secrets import scrub
-from ._services import SERVICES
-from ._streamed import StreamedReply, as_streamed
 
 if TYPE_CHECKING:
     import httpx
 
-    from .._wire.media_filter import Attachments
-
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_CACHE_TTLS = {False: None, True: "5m", "5m": "5m", "1h": "1h"}
 _TOOL_CHOICES = '"auto", "none", "required" or the name of one of the agent\'s tools'
 
 
@@ -73,15 +61,12 @@ def _show_url(url: str | None) -> str:
 
 def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
     try:
-        copy = json.plain_copy({} if body is None else body)
+        copy: Any = json.plain_copy({} if body is None else body)
     except TypeError:
         copy = None
-    if not isinstance(copy, dict):
-        raise ConfigError(
-            "extra_body= is not a JSON object.",
-            next_action='Set extra_body= to a dict of plain values, such as {"top_p": 0.9}.',
-        )
-    return copy
+    wanted = 'a dict of plain values, such as {"top_p": 0.9}'
+    require(isinstance(copy, dict), "extra_body", body, wanted)
+    return dict(copy)
 
 
 @attrs.frozen(repr=False)
@@ -95,7 +80,7 @@ class Signed:
 
 @attrs.frozen
 class HTTPModel(NotesOwnRequests, abc.ABC):
-    """A wire format's subclass gives the path, the key's header, the encoding and the decoder."""
+    """A subclass names its wire format, and gives the path and the key's header."""
 
     _format: ClassVar[str]
     _default_provider: ClassVar[str]
@@ -128,31 +113,35 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
     )
 
     def __attrs_post_init__(self) -> None:
-        require(isinstance(self.name, str) and self.name.strip(), "name", "the model's name")
+        def check(setting: str, is_right: object, wanted: str) -> None:
+            require(is_right, setting, getattr(self, setting), wanted)
+
+        check("name", isinstance(self.name, str) and self.name.strip(), "the model's name")
         require_price(self.price)
-        require(isinstance(self.retry, Retry), "retry=", "a Retry, such as Retry(attempts=5)")
-        speakers = self._providers()
-        require(self.provider in (None, *speakers), "provider=", f"one of {', '.join(speakers)}")
-        require(
-            self.reasoning_effort in (None, *_EFFORTS),
-            "reasoning_effort=",
-            f"one of {', '.join(_EFFORTS)}",
-        )
-        require(isinstance(self.tool_choice, str | None), "tool_choice=", _TOOL_CHOICES)
-        require_seconds("connect_timeout", self.connect_timeout)
-        require_seconds("idle_timeout", self.idle_timeout)
-        require_seconds("progress_timeout", self.progress_timeout)
+        check("retry", isinstance(self.retry, Retry), "a Retry, such as Retry(attempts=5)")
+        for setting, choices in ("provider", self._providers()), ("reasoning_effort", _EFFORTS):
+            is_known = getattr(self, setting) in (None, *choices)
+            check(setting, is_known, f"one of {', '.join(choices)}")
+        check("tool_choice", isinstance(self.tool_choice, str | None), _TOOL_CHOICES)
+        for setting in ("connect_timeout", "idle_timeout", "progress_timeout"):
+            require_seconds(setting, getattr(self, setting))
         if self.base_url is not None:
             parse_base_url(self.base_url, "base_url=")
         if self.max_tokens is not None:
             require_count("max_tokens", self.max_tokens)
-        if self.temperature is not None:
-            is_number = isinstance(self.temperature, int | float)
-            require(is_number and 0 <= self.temperature < 1e6, "temperature=", "a number from 0 up")
+        if (heat := self.temperature) is not None:
+            is_right = isinstance(heat, int | float) and 0 <= heat < 1e6
+            check("temperature", is_right, "a number from 0 up")
         if self.client is not None:
             import httpx
 
-            require(isinstance(self.client, httpx.AsyncClient), "client=", "an httpx.AsyncClient")
+            check("client", isinstance(self.client, httpx.AsyncClient), "an httpx.AsyncClient")
+        require(self._cache in [*_CACHE_TTLS], "cache", self._cache, 'True, False, "5m" or "1h"')
+
+    @property
+    def _cache(self) -> Any:
+        """`cache=`, which only some classes take."""
+        return getattr(self, "cache", False)
 
     def _providers(self) -> list[str]:
         """What `provider=` may be."""
@@ -166,73 +155,50 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         """The format's own headers, named in lower case. `key` is empty if there is none."""
         return {"authorization": f"Bearer {key}"} if key else {}
 
-    @abc.abstractmethod
-    def _schema_rules(self) -> SchemaRules:
-        """What the provider demands of a tool's schema."""
-
-    @abc.abstractmethod
-    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-        """The request's JSON body."""
-
-    @abc.abstractmethod
-    def _decoder(self, reply: ReplyBuffer) -> Decoder:
-        """A decoder for one response."""
-
     @either_loop
     async def respond(self, request: Request, reply: Reply) -> None:
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
+        require_reply(reply)
+        reply.is_sent = False
         try:
-            load_httpx()
-            streamed = as_streamed(reply)
-            streamed.is_sent = False
-            memory = streamed.history_cache.media if streamed.history_cache else MediaMemory()
+            endpoint, url = await self._locate()
+            memory = reply.history_cache.media if reply.history_cache else MediaMemory()
             if (attachments := memory.attachments(request.messages)) is None:
-                await self._attempt(request, streamed)
-            else:
-                await self._attempt_with_media(request, streamed, attachments, memory)
+                await self._attempt(request, reply, endpoint, url)
+                return
+            from ._media import send_what_it_takes  # most programs never need it
+
+            await send_what_it_takes(
+                lambda lighter: self._attempt(lighter, reply, endpoint, url),
+                request,
+                reply,
+                attachments,
+                memory,
+                wire_format=load_format(self._format),
+                vendor=endpoint.vendor,
+                model=(self._format, endpoint.root, self.name),
+            )
         except (OSError, ImportError, ConfigError) as error:  # modules and certificates are files
             if (explained := out_of_descriptors(error)) is None:
                 raise
             raise explained from None
 
-    async def _attempt_with_media(
-        self,
-        request: Request,
-        reply: StreamedReply,
-        attachments: "Attachments",
-        memory: MediaMemory,
+    async def _attempt(
+        self, request: Request, reply: Reply, endpoint: Endpoint, url: "httpx.URL"
     ) -> None:
-        from ._media import send_what_it_takes  # most programs never need it
-
-        endpoint, _ = self._locate(provider_of(self))
-        await send_what_it_takes(
-            self._attempt,
-            request,
-            reply,
-            attachments,
-            memory,
-            wire_format=self._format,
-            vendor=endpoint.vendor,
-            model=(self._format, endpoint.root, self.name),
-        )
-
-    async def _attempt(self, request: Request, reply: StreamedReply) -> None:
-        provider = provider_of(self)
-        endpoint, url = self._locate(provider)
-        key = find_key(provider, endpoint, self.base_url, await self._given_key())
+        key = find_key(provider_of(self), endpoint, self.base_url, await self._given_key())
         await self._send(request, reply, endpoint, url, self._all_headers(endpoint, key), key)
 
     async def _send(
         self,
         request: Request,
-        reply: StreamedReply,
+        reply: Reply,
         endpoint: Endpoint,
         url: "httpx.URL",
         headers: Mapping[str, str],
         key: str,
     ) -> None:
-        from ._exchange import Exchange  # httpx is slow to import
-        from ._logs import hidden_from_logs
+        from ._http_call import HTTPCall, hidden_from_logs  # httpx is slow to import
 
         reply.origin = f"{self._format}:{endpoint.site}"
         if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
@@ -240,43 +206,43 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         body = self._body(request, endpoint, reply)
         signed = await self._sign(url, headers, body)
         connections = reply.connections or Connections()
-        exchange = Exchange(
+        sending = HTTPCall(
             url=url,
             headers=signed.headers,
             body=body,
             via=self.client or connections,
             reply=reply,
-            decoder=self._decoder(reply),
+            decoder=load_format(self._format).decoder(reply),
             max_bytes=request.limits.max_response_bytes,
             connect_timeout=self.connect_timeout,
             idle_timeout=self.idle_timeout,
             progress_timeout=self.progress_timeout,
         )
-        del body  # the exchange frees it once it is sent
+        del body  # it is freed once it is sent
 
-        def find_secrets() -> list[str]:
-            values = [*self.extra_headers.values(), *signed.secrets]
-            tokens = [value.partition(" ")[2] for value in values]  # as in "Bearer TOKEN"
-            return [key, *values, *tokens, *secrets_in(endpoint.base), *exchange.route_secrets()]
+        def credentials() -> Secrets:
+            return sending.route_secrets().add(key, *signed.secrets).add_url(endpoint.base)
 
-        place = Place(self, key if callable(self.api_key) else "")
+        def find_secrets() -> Secrets:
+            return credentials().add_headers(self.extra_headers)
+
+        call = QueuedCall(self, key if callable(self.api_key) else "")
         try:
-            with hidden_from_logs(find_secrets), place:
-                place.note_sent()
-                await exchange.run()
-                place.note_success()
+            with hidden_from_logs(find_secrets), call:
+                call.note_sent()
+                await sending.run()
+                call.note_success()
             require_answer(request, reply)
         except AgentloopError as error:
             if isinstance(error, ModelError):
                 self._advise(error, url, key or "".join(signed.secrets))
                 if error.kind == "auth":
                     signed.on_refusal()
-            scrub(error, find_secrets())
+            find_secrets().scrub(error)
             raise
         finally:
             if reply.credentials is not None:
-                in_urls = [*secrets_in(endpoint.base), *exchange.route_secrets()]
-                reply.credentials.update([key], signed.secrets, in_urls)
+                reply.credentials.update(credentials())
             if connections is not reply.connections:
                 await connections.aclose()
 
@@ -296,22 +262,28 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         if not callable(self.api_key):
             return self.api_key
         key = await ask_for_key(self.api_key, self.connect_timeout)
-        # Providers limit each key by itself, so each has its own line.
-        if (place := current_place.get()()) and await place.move_to(key):
+        # Providers limit each key by itself, so each has its own queue.
+        if (call := current_call.get()()) and await call.move_to(key):
             key = await ask_for_key(self.api_key, self.connect_timeout)  # it may have expired
-            await place.move_to(key)
+            await call.move_to(key)
         return key
 
-    def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
-        """Where requests go. It is worked out again only if the URL variable changes."""
-        configured, parsed = configured_url(provider, self.base_url), self._parsed
-        if parsed is None or parsed[0] != configured:
-            from ._exchange import parse_url
+    async def _locate(self) -> "tuple[Endpoint, httpx.URL]":
+        """Where requests go. It is worked out again only if the base URL changes."""
+        base_url, parsed = await self._base_url(), self._parsed
+        if parsed is None or parsed[0] != base_url:
+            from ._http_call import parse_url
 
-            endpoint = make_endpoint(provider, configured, is_argument=self.base_url is not None)
-            parsed = configured, endpoint, parse_url(endpoint.url(self._path()))
+            endpoint = self._endpoint_at(base_url)
+            parsed = base_url, endpoint, parse_url(endpoint.url(self._path()))
             object.__setattr__(self, "_parsed", parsed)
         return parsed[1:]
+
+    async def _base_url(self) -> str:
+        return configured_url(provider_of(self), self.base_url)
+
+    def _endpoint_at(self, base_url: str) -> Endpoint:
+        return make_endpoint(provider_of(self), base_url, is_argument=self.base_url is not None)
 
     def _all_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:
         basic = {"authorization": f"Basic {token}"} if (token := endpoint.basic_token) else {}
@@ -324,13 +296,14 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         if choice in ("auto", "none"):
             return choice
         names = [tool.name for tool in request.tools]
-        require(choice in ("required", *names), "tool_choice=", _TOOL_CHOICES)
+        require(choice in ("required", *names), "tool_choice", choice, _TOOL_CHOICES)
         # Forced at every step, the model could never answer.
         is_first = request.step == 1 and isinstance(request.messages[-1], UserMessage)
         return choice if is_first or request.tool_choice else None
 
-    def _body(self, request: Request, endpoint: Endpoint, reply: StreamedReply) -> bytes:
-        request, reply.original_keys = fit_request(request, self._schema_rules())
+    def _body(self, request: Request, endpoint: Endpoint, reply: Reply) -> bytes:
+        wire = load_format(self._format)
+        request, reply.original_keys = fit_request(request, wire.tool_schemas(self.name))
         settings = Settings(
             model=self.name,
             vendor=endpoint.vendor,
@@ -340,33 +313,23 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             reasoning_effort=self.reasoning_effort,
             tool_choice=self._tool_choice(request),
             extra_body=self.extra_body,
+            cache_ttl=_CACHE_TTLS[self._cache],
         )
-        body = self._encode(request, settings, reply.history_cache or HistoryCache())
+        body = wire.encode(request, settings, reply.history_cache or HistoryCache())
         size = len(body)
         if size > request.limits.max_request_bytes:
             del body  # the traceback keeps this frame
-            raise too_large(
+            error = too_large(
                 "The request",
                 max_bytes=request.limits.max_request_bytes,
                 observed_bytes=size,
                 next_action="Add the hook agentloop.hooks.TrimHistory, send a shorter history=, "
                 "or raise Limits(max_request_bytes=...).",
             )
+            error.details["setting"] = "max_request_bytes"
+            raise error
         return body
 
 
 def provider_of(model: HTTPModel) -> str:
     return model.provider or model._default_provider  # noqa: SLF001
-
-
-def require(holds: object, setting: str, wanted: str) -> None:
-    if not holds:
-        raise ConfigError(
-            f"The model's {setting} cannot work.", next_action=f"Set {setting} to {wanted}."
-        )
-
-
-def cache_ttl(cache: object) -> str | None:
-    """How long a model's `cache=` keeps the prompt; `None` if it is off."""
-    require(cache in (False, True, "5m", "1h"), "cache=", 'True, False, "5m" or "1h"')
-    return "1h" if cache == "1h" else "5m" if cache else None

@@ -4,24 +4,25 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from .._values.errors import ModelError
 from .._values.log import logger
+from .._wire.format import WireFormat
 from .._wire.media_filter import Attachments, Place, describe
 from .._wire.media_memory import MediaMemory
 from .._wire.media_refusals import complaint_in, guesses
-from .._wire.media_rules import FORESEEN, LIKELY, MediaRules
+from .._wire.media_rules import MediaRules
 from .._wire.request import Request
-from ._streamed import StreamedReply
+from ._protocol import Reply
 
 _MAX_REQUESTS = 32
 
 
 async def send_what_it_takes(
-    send: Callable[[Request, StreamedReply], Awaitable[None]],
+    send: Callable[[Request], Awaitable[None]],
     request: Request,
-    reply: StreamedReply,
+    reply: Reply,
     attachments: Attachments,
     memory: MediaMemory,
     *,
-    wire_format: str,
+    wire_format: WireFormat,
     vendor: str,
     model: object,
 ) -> None:
@@ -29,7 +30,7 @@ async def send_what_it_takes(
 
     `model` is the key under which the turn remembers what worked.
     """
-    by_vendor = FORESEEN[wire_format]
+    by_vendor = wire_format.media_by_vendor
     foreseen = by_vendor.get(vendor, by_vendor[""])
     attachments.require_carried(foreseen)
     rules = memory.learned.get(model, foreseen)
@@ -40,7 +41,7 @@ async def send_what_it_takes(
         left_out = attachments.left_out(rules)
         tried.append(set(left_out))
         try:
-            await send(request.replace(messages=attachments.to_send(left_out)), reply)
+            await send(request.replace(messages=attachments.to_send(left_out)))
             break
         except ModelError as error:
             if reply.size or (said := complaint_in(error, attachments)) is None:
@@ -48,7 +49,7 @@ async def send_what_it_takes(
             # A new complaint means that this guess mended one fault, and another is left.
             if (kind := _without_figures(said)) not in complaints:
                 complaints.add(kind)
-                untried = guesses(said, rules, LIKELY[wire_format], attachments)
+                untried = guesses(said, rules, wire_format.likely_media, attachments)
             guess = next((x for x in untried if set(attachments.left_out(x)) not in tried), None)
             if guess is None or len(tried) >= _MAX_REQUESTS:
                 if any(index == attachments.asked_about for index, _ in attachments.found):
@@ -68,7 +69,7 @@ def _without_figures(said: str) -> str:
 
 
 async def _report(
-    left_out: dict[Place, str], attachments: Attachments, memory: MediaMemory, reply: StreamedReply
+    left_out: dict[Place, str], attachments: Attachments, memory: MediaMemory, reply: Reply
 ) -> None:
     for place, reason in reversed(left_out.items()):
         event = attachments.event(place, reason)

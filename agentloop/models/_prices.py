@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from .._values.checks import is_number
+from .._values.checks import is_number, require
 from .._values.errors import ConfigError
 from .._values.usage import Usage
 
@@ -22,11 +22,8 @@ _PROVIDER_IDS = {
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:
-    if not (is_number(value) and 0 <= value < math.inf):
-        raise ConfigError(
-            f"Price({field.name}={value!r}) cannot work.",
-            next_action=f"Set {field.name} to US dollars for a million tokens, such as 2.5.",
-        )
+    is_right = is_number(value) and 0 <= value < math.inf
+    require(is_right, field.name, value, "US dollars for a million tokens, such as 2.5")
 
 
 @attrs.frozen(kw_only=True)
@@ -44,11 +41,8 @@ class Price:
 
 
 def require_price(price: object) -> None:
-    if not isinstance(price, Price | None):
-        raise ConfigError(
-            f"A model's price cannot be a {type(price).__name__}.",
-            next_action="Set price= to Price(input=..., output=...), from agentloop.models.",
-        )
+    wanted = "Price(input=..., output=...), from agentloop.models"
+    require(isinstance(price, Price | None), "price", price, wanted)
 
 
 def _cost_at(price: Price, usage: Usage) -> float:

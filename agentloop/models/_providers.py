@@ -1,15 +1,36 @@
 """Turning `"provider:name"` into a model."""
 
+import importlib
 import inspect
 from types import EllipsisType
+from typing import TYPE_CHECKING
 
+from .._values.checks import require
 from .._values.errors import ConfigError
-from ._classes import class_for
 from ._credentials import KeyFunction
+from ._endpoint import SERVICES
 from ._prices import Price
 from ._protocol import Model
 from ._retry import Retry
-from ._services import SERVICES
+
+if TYPE_CHECKING:
+    from ._http_model import HTTPModel
+
+CLASS_NAMES = {
+    "anthropic": "Anthropic",
+    "bedrock": "Bedrock",
+    "gemini": "Gemini",
+    "openai-chat": "OpenAIChat",
+    "openai-responses": "OpenAIResponses",
+    "vertex": "Vertex",
+}
+
+
+def class_for(wire_format: str) -> "type[HTTPModel]":
+    """Imported on first use: most programs speak only one format."""
+    module = importlib.import_module(f"._{wire_format.partition('-')[0]}", __package__)
+    found: type[HTTPModel] = getattr(module, CLASS_NAMES[wire_format])
+    return found
 
 
 def make_model(
@@ -31,11 +52,7 @@ def make_model(
     Raises:
         ConfigError: The provider is missing or unknown, or an option cannot work.
     """
-    if not isinstance(model, str):
-        raise ConfigError(
-            f"make_model takes a string, not a {type(model).__name__}.",
-            next_action='Pass "PROVIDER:NAME".',
-        )
+    require(isinstance(model, str), "model", model, 'a string, "PROVIDER:NAME"')
     provider, colon, name = (part.strip() for part in model.partition(":"))
     if not colon:
         raise _refuse(f"model={model!r} names no provider.")

@@ -10,8 +10,8 @@ import trio
 
 from .._values.checks import require_count, require_seconds
 from .._values.errors import ModelError
-from ._line import NotesOwnRequests, Place, current_place, is_overload
 from ._protocol import Model
+from ._rate_limits import NotesOwnRequests, QueuedCall, current_call, is_overload
 
 T = TypeVar("T")
 
@@ -84,14 +84,14 @@ async def with_retries(
         failures = excused = 0
         delay: float | None = 0.0
         is_witness = not isinstance(model, NotesOwnRequests)
-        with Place(model, is_witness=is_witness, queues=queues) as place:
+        with QueuedCall(model, is_witness=is_witness, queues=queues) as call:
             while delay is not None:
-                await place.wait()
-                token = current_place.set(weakref.ref(place))
+                await call.wait()
+                token = current_call.set(weakref.ref(call))
                 try:
                     answer = await attempt(model)
                 except ModelError as error:
-                    place.note_failure()
+                    call.note_failure()
                     if given_up:
                         error.details["earlier_models"] = list(given_up)
                     if not (error.retryable or error.kind in _PROVIDERS_OWN):
@@ -99,9 +99,9 @@ async def with_retries(
                     failures += 1
                     # A stop is not a deadline that leaves too little time: it ends as a stop.
                     await trio.lowlevel.checkpoint_if_cancelled()
-                    if place.is_singled_out(failures):
+                    if call.is_singled_out(failures):
                         excused = 0  # the server was not busy after all
-                    if queues and _is_excused(error, place, retry):
+                    if queues and _is_excused(error, call, retry):
                         excused = min(excused + 1, _FREE_REFUSALS * retry.attempts)
                     has_attempts = failures - excused < retry.attempts
                     delay = _delay_after(failures, error, retry) if has_attempts else None
@@ -111,20 +111,20 @@ async def with_retries(
                         given_up.append({"model": model.name, "kind": error.kind})
                     await on_retry(delay or 0.0, error)
                 else:
-                    place.note_success()
+                    call.note_success()
                     return answer
                 finally:
-                    current_place.reset(token)
+                    current_call.reset(token)
                 # Outside the handler, so that the error and its frames are already freed.
                 await trio.sleep(delay or 0.0)
     raise AssertionError("There is always a last model.")
 
 
-def _is_excused(error: ModelError, place: Place, retry: Retry) -> bool:
+def _is_excused(error: ModelError, call: QueuedCall, retry: Retry) -> bool:
     """Tell the model's other calls of a refusal for load, and say whether it uses no attempt."""
     if not is_overload(error):
         return False
     asked = error.retry_after or 0.0
     # Nobody is made to wait longer than `retry` allows: each gets the refusal for itself.
     pause = asked if asked <= retry.max_retry_after else 0.0
-    return place.note_refusal(pause, patience=retry.max_retry_after)
+    return call.note_refusal(pause, patience=retry.max_retry_after)

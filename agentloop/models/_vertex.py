@@ -1,31 +1,164 @@
 """Gemini and Claude on Google Cloud's Vertex AI."""
 
+import functools
 import os
 import re
+import weakref
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
 
 import attrs
 
-from .._values.errors import ConfigError, ModelError
-from .._wire import anthropic, gemini
-from .._wire.format import Decoder, Settings
-from .._wire.history_cache import HistoryCache
-from .._wire.reply import ReplyBuffer
+from .._values.checks import require
+from .._values.errors import AgentloopError, ConfigError, ModelError
 from .._wire.request import Request
-from .._wire.schemas import SchemaRules
-from ._credentials import Credential
-from ._endpoint import Endpoint, is_trusted, make_endpoint, parse_base_url
-from ._google_auth import SIGN_IN, Access, access_from, default_access
-from ._http_model import HTTPModel, cache_ttl, require
-from ._streamed import StreamedReply
+from ._credentials import Credential, silence_during_refresh
+from ._endpoint import (
+    Endpoint,
+    checked_name,
+    clean_header,
+    is_trusted,
+    make_endpoint,
+    parse_base_url,
+)
+from ._http_model import HTTPModel
+from ._protocol import Reply
+
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
+# What decides which credentials google-auth finds, and their projects.
+_VARIABLES = (
+    _FILE_VARIABLE,
+    "CLOUDSDK_CONFIG",
+    "GCLOUD_PROJECT",
+    "GOOGLE_CLOUD_PROJECT",
+    "GOOGLE_CLOUD_QUOTA_PROJECT",
+)
+_LOGGERS = (
+    "google.auth._default",
+    "google.auth.compute_engine._metadata",
+    "google.auth.transport.requests",
+    "google.oauth2._client",
+    "urllib3.connectionpool",
+)
+_OAUTH_CODE = re.compile(r"\b(invalid|unauthorized|access|disabled|deleted)_[a-z]{4,7}\b")
+SIGN_IN = (
+    f"Run `gcloud auth application-default login`, or set {_FILE_VARIABLE} to the path of a "
+    "service account's key file, or pass an access token as api_key=."
+)
+
+
+@attrs.frozen(kw_only=True, repr=False, eq=False)
+class Access:
+    """A token, and the google-auth credentials that gave it."""
+
+    token: str
+    source: Any
+    project: str | None = None
+    quota_project: str | None = None
+
+
+def default_access() -> Credential[Access]:
+    """The application's default credentials, which all models share."""
+    return _default_access(*map(os.environ.get, _VARIABLES))
+
+
+@functools.lru_cache(maxsize=1)
+def _default_access(*_variables: str | None) -> Credential[Access]:
+    return _new_access(None)
+
+
+# An entry holds its credentials, so their id is not reused while it lasts.
+_in_use: weakref.WeakValueDictionary[int, Credential[Access]] = weakref.WeakValueDictionary()
+
+
+def access_from(credentials: object) -> Credential[Access]:
+    """Tokens from these google-auth credentials, shared by the models that were given them."""
+    return _in_use.setdefault(id(credentials), _new_access(credentials))
+
+
+def _new_access(credentials: object) -> Credential[Access]:
+    """Tokens from these google-auth credentials, or with `None` from the default ones."""
+    last_token = None
+
+    def fetch() -> Access:
+        nonlocal last_token
+        access = _fetch(credentials, last_token)
+        last_token = access.token
+        return access
+
+    return Credential(
+        fetch=fetch,
+        is_fresh=lambda access: access.source.valid and access.source.token == access.token,
+        what="Google's credentials",
+        next_action=SIGN_IN,
+    )
+
+
+def _fetch(given: Any, spent_token: str | None) -> Access:
+    try:
+        import google.auth
+        from google.auth.credentials import with_scopes_if_required
+        from google.auth.exceptions import GoogleAuthError
+        from google.auth.transport.requests import Request
+    except ImportError:
+        raise ConfigError(
+            "Vertex AI needs google-auth and requests, to use Google's credentials.",
+            next_action="Run pip install 'path/to/agentloop[vertex]', "
+            "or pass an access token as api_key=.",
+        ) from None
+
+    silence_during_refresh(*_LOGGERS)
+    request = Request()
+    try:
+        with request.session:
+            if given is None:
+                source, project = google.auth.default(scopes=_SCOPES, request=request)
+            else:
+                source = with_scopes_if_required(given, _SCOPES)  # type: ignore[no-untyped-call]
+                project = getattr(given, "project_id", None)
+            if not source.valid or source.token == spent_token:
+                source.refresh(request)  # type: ignore[no-untyped-call]
+    except GoogleAuthError as error:
+        raise _explain(error) from None
+    return Access(
+        token=clean_header(source.token, "Google's access token"),
+        source=source,
+        project=project,
+        quota_project=source.quota_project_id,
+    )
+
+
+def _explain(error: Any) -> AgentloopError:
+    """In our own words, since google-auth's may quote a key file or a token server's reply."""
+    from google.auth.exceptions import DefaultCredentialsError, TransportError
+
+    if isinstance(error, DefaultCredentialsError):
+        problem = "No Google credentials were found."
+        if os.environ.get(_FILE_VARIABLE):
+            problem = f"The file that {_FILE_VARIABLE} names is missing, or holds no credentials."
+        return ModelError(problem, kind="auth", next_action=SIGN_IN)
+    # The metadata server's credentials wrap their transport's error.
+    if isinstance(error, TransportError) or isinstance(error.__cause__, TransportError):
+        return ModelError(
+            "Could not reach the server that issues Google's access tokens.",
+            kind="network",
+            next_action="Check the network, HTTPS_PROXY and REQUESTS_CA_BUNDLE.",
+        )
+    if error.retryable:
+        return ModelError("The server that issues Google's access tokens failed.", kind="server")
+    code = found[0] if (found := _OAUTH_CODE.search(str(error))) else type(error).__name__
+    return ModelError(
+        f"Google's credentials gave no access token ({code}).", kind="auth", next_action=SIGN_IN
+    )
+
 
 if TYPE_CHECKING:
     import httpx
 
 # Each is put in a host name, a path or a header as it is.
-_LOCATION = re.compile(r"[a-z][a-z0-9-]{0,40}")
-_PROJECT = re.compile(r"[A-Za-z0-9][\w.:-]*", re.ASCII)  # older ones have "example.com:" in front
+_LOCATION = r"[a-z][a-z0-9-]{0,40}"
+_PROJECT = r"[A-Za-z0-9][\w.:-]*"  # older ones have "example.com:" in front
 # Whole names, since anyone can own one under googleapis.com, such as a bucket's.
 _OWN_HOSTS = re.compile(
     r"(([a-z0-9-]+-)?aiplatform(\.mtls|-[a-z0-9]+\.p)?|aiplatform\.[a-z0-9-]+\.rep)"
@@ -73,15 +206,17 @@ class Vertex(HTTPModel):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        cache_ttl(self.cache)  # which refuses any other value
-        require(not {"", ".", ".."} & {*self.name.split("/")}, "name", "the model's name")
-        _checked(self.project, "project=", _PROJECT, _A_PROJECT)
-        _checked(self.quota_project, "quota_project=", _PROJECT, _A_PROJECT)
-        _checked(self.location, "location=", _LOCATION, _A_LOCATION)
+        require(
+            not {"", ".", ".."} & {*self.name.split("/")}, "name", self.name, "the model's name"
+        )
+        checked_name(self.project, "project=", _PROJECT, _A_PROJECT)
+        checked_name(self.quota_project, "quota_project=", _PROJECT, _A_PROJECT)
+        checked_name(self.location, "location=", _LOCATION, _A_LOCATION)
         if self.credentials is not None:
             require(
                 hasattr(self.credentials, "refresh") and self.api_key is ...,
-                "credentials=",
+                "credentials",
+                self.credentials,
                 "a Credentials object from google-auth, and leave api_key= out",
             )
             object.__setattr__(self, "_own_access", access_from(self.credentials))
@@ -97,16 +232,16 @@ class Vertex(HTTPModel):
     def _providers(self) -> list[str]:
         return ["vertex"]
 
-    def _variable(self, google: str, claude: str, pattern: re.Pattern[str], wanted: str) -> str:
+    def _variable(self, google: str, claude: str, pattern: str, wanted: str) -> str:
         """For Claude, the variable that Anthropic's SDK reads comes before Google's."""
         for name in (claude, google) if self._is_claude else (google,):
             if value := os.environ.get(name, "").strip():
-                return _checked(value, name, pattern, wanted)
+                return checked_name(value, name, pattern, wanted)
         return ""
 
     def _location(self) -> str:
         if named := re.match(r"projects/[^/]+/locations/([^/]+)/", self.name):
-            return _checked(named[1], "the location in its name", _LOCATION, _A_LOCATION)
+            return checked_name(named[1], "the location in its name", _LOCATION, _A_LOCATION)
         return (
             self.location
             or self._variable("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION", _LOCATION, _A_LOCATION)
@@ -119,7 +254,9 @@ class Vertex(HTTPModel):
             or self._variable(
                 "GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID", _PROJECT, _A_PROJECT
             )
-            or _checked(of_credentials or None, "the credentials' project", _PROJECT, _A_PROJECT)
+            or checked_name(
+                of_credentials or None, "the credentials' project", _PROJECT, _A_PROJECT
+            )
         )
         if not project:
             raise ConfigError(
@@ -133,7 +270,7 @@ class Vertex(HTTPModel):
     def _url_variable(self) -> str:
         return "ANTHROPIC_VERTEX_BASE_URL" if self._is_claude else "GOOGLE_VERTEX_BASE_URL"
 
-    def _base_url(self) -> str:
+    async def _base_url(self) -> str:
         if self.base_url is not None:
             return self.base_url
         if url := os.environ.get(self._url_variable, "").strip():
@@ -144,19 +281,14 @@ class Vertex(HTTPModel):
             return f"https://aiplatform.{location}.rep.googleapis.com"
         return f"https://{'' if location == 'global' else f'{location}-'}aiplatform.googleapis.com"
 
-    def _locate(self, provider: str) -> "tuple[Endpoint, httpx.URL]":
-        """The URL is only the root, since the path may have to wait for the credentials."""
-        configured, parsed = self._base_url(), self._parsed
-        if parsed is None or parsed[0] != configured:
-            from ._exchange import parse_url
+    def _endpoint_at(self, base_url: str) -> Endpoint:
+        endpoint = make_endpoint("vertex", base_url, is_argument=True)
+        return attrs.evolve(endpoint, vendor="vertex" if self._is_claude else "google")
 
-            endpoint = make_endpoint(provider, configured, is_argument=True)
-            endpoint = attrs.evolve(endpoint, vendor="vertex" if self._is_claude else "google")
-            parsed = configured, endpoint, parse_url(endpoint.root)
-            object.__setattr__(self, "_parsed", parsed)
-        return parsed[1:]
+    def _path(self) -> str:
+        return ""  # the project in it may have to wait for the credentials
 
-    def _path(self, project_of_credentials: str | None = None) -> str:
+    def _resource(self, project_of_credentials: str | None) -> str:
         name = quote(self.name, safe="/@", errors="replace")
         if not name.startswith(("projects/", "publishers/", "models/", "endpoints/")):
             publisher, _, model = name.rpartition("/")
@@ -176,33 +308,36 @@ class Vertex(HTTPModel):
             return "" if path else "v1/"
         return "" if path.endswith(("/v1", "/v1beta1")) else "v1beta1/"
 
-    async def _attempt(self, request: Request, reply: StreamedReply) -> None:
+    async def _attempt(
+        self, request: Request, reply: Reply, endpoint: Endpoint, url: "httpx.URL"
+    ) -> None:
         token = await self._given_key()
         if token is not ... or not (
             self._own_access or is_trusted(self.base_url, self._url_variable, _OWN_HOSTS)
         ):
             access = Access(token="" if token is ... else token, source=None)
-            await self._send_as(access, request, reply)
+            await self._send_as(access, request, reply, endpoint)
             return
         credential = self._own_access or default_access()
         for is_last in (False, True):
             access = await credential.get(self.connect_timeout)
             try:
-                await self._send_as(access, request, reply)
+                await self._send_as(access, request, reply, endpoint)
                 return
             except ModelError as error:
                 if error.status != 401 or is_last or reply.size:
                     raise
             credential.discard(access)  # a token can be revoked before it expires
 
-    async def _send_as(self, access: Access, request: Request, reply: StreamedReply) -> None:
-        from ._exchange import parse_url
+    async def _send_as(
+        self, access: Access, request: Request, reply: Reply, endpoint: Endpoint
+    ) -> None:
+        from ._http_call import parse_url
 
-        endpoint, _ = self._locate("vertex")
-        url = parse_url(endpoint.url(self._version(endpoint) + self._path(access.project)))
+        url = parse_url(endpoint.url(self._version(endpoint) + self._resource(access.project)))
         headers = self._all_headers(endpoint, access.token)
         if quota_project := self.quota_project or access.quota_project:
-            _checked(quota_project, "the quota project", _PROJECT, _A_PROJECT)
+            checked_name(quota_project, "the quota project", _PROJECT, _A_PROJECT)
             headers.setdefault("x-goog-user-project", quota_project)
         await self._send(request, reply, endpoint, url, headers, access.token)
 
@@ -216,20 +351,3 @@ class Vertex(HTTPModel):
             )
         else:
             super()._advise(error, url, key)
-
-    def _schema_rules(self) -> SchemaRules:
-        return anthropic.TOOL_SCHEMAS if self._is_claude else gemini.TOOL_SCHEMAS
-
-    def _encode(self, request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-        if not self._is_claude:
-            return gemini.encode(request, settings, cache)
-        return anthropic.encode(request, settings, cache, cache_ttl=cache_ttl(self.cache))
-
-    def _decoder(self, reply: ReplyBuffer) -> Decoder:
-        return anthropic.AnthropicDecoder(reply) if self._is_claude else gemini.GeminiDecoder(reply)
-
-
-def _checked(value: object, setting: str, pattern: re.Pattern[str], wanted: str) -> str:
-    """The value, or empty for `None`."""
-    require(value is None or (isinstance(value, str) and pattern.fullmatch(value)), setting, wanted)
-    return str(value or "")

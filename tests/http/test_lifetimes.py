@@ -9,7 +9,7 @@ import trio
 import trio.testing
 
 from agentloop import Agent, ModelError, Retrying, open_scheduler
-from agentloop._http.sockets import Socket
+from agentloop._http.direct import Socket
 from agentloop.models import OpenAIChat, Retry
 from agentloop.testing import Cassette
 from tests.http.peers import CHUNKED, GOOD, OK, linked, on_httpcore, says

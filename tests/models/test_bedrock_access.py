@@ -121,7 +121,7 @@ async def test_the_region_comes_from_the_most_specific_place(keys, monkeypatch, 
     await check("eu-west-3", ARN)
     await check("sa-east-1", base_url="https://vpce-1.bedrock-runtime.sa-east-1.vpce.amazonaws.com")
     assert (await check("cn-north-1", region="cn-north-1")).endswith(".amazonaws.com.cn")
-    with pytest.raises(ConfigError, match="not the name of an AWS region"):
+    with pytest.raises(ConfigError, match="to an AWS region"):
         Bedrock(NAME, region="example.test/")
 
 

@@ -16,7 +16,7 @@ import trustme
 from agentloop import ConfigError, ModelError, TextDelta, UserMessage
 from agentloop._http.connections import Connections
 from agentloop.models import Request
-from agentloop.models._streamed import StreamedReply
+from agentloop.models._protocol import Reply
 from tests.models.servers import (
     CALL,
     END,
@@ -157,11 +157,11 @@ async def test_connections_survive_a_cancellation_at_any_point():
         model, connections = agent_at(server.url).model, Connections()
         for ticks in range(40):
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(ask, StreamedReply(connections=connections))
+                nursery.start_soon(ask, Reply(connections=connections))
                 for _ in range(ticks):
                     await trio.lowlevel.checkpoint()
                 nursery.cancel_scope.cancel()
-            await ask(reply := StreamedReply(connections=connections))
+            await ask(reply := Reply(connections=connections))
             assert reply.to_message().text == "hello"
         with trio.CancelScope() as scope:
             scope.cancel()
@@ -174,7 +174,7 @@ async def test_connections_survive_a_cancellation_at_any_point():
 async def test_respond_without_a_turn_closes_its_connection():
     """A request that belongs to no turn leaves no connection open."""
     async with serving(whole(HELLO)) as server:
-        reply = StreamedReply()
+        reply = Reply()
         await agent_at(server.url).model.respond(Request(messages=[UserMessage("go")]), reply)
         await server.all_closed()
     assert (reply.to_message().text, reply.origin) == ("hello", "openai-chat:127.0.0.1")
@@ -322,5 +322,5 @@ async def test_error_is_about_the_proxy_that_was_used(monkeypatch, refusing_addr
     connections = Connections()
     for _ in range(2):
         with pytest.raises(ModelError, match="through the proxy"):
-            await model.respond(REQUEST, StreamedReply(max_bytes=1000, connections=connections))
+            await model.respond(REQUEST, Reply(max_bytes=1000, connections=connections))
         monkeypatch.delenv("HTTP_PROXY", raising=False)

@@ -1,4 +1,4 @@
-"""A request loads only what it needs, and leaves the rest within reach."""
+"""A request loads only what it needs."""
 
 import subprocess
 import sys
@@ -14,16 +14,11 @@ try:
 except PayloadTooLargeError:
     pass  # it was encoded, and never sent
 print(*sys.modules)
-
-import httpx
-from httpx._main import main
-assert httpx.main is main and not hasattr(httpx, "nothing")
 """
 
 
-def test_a_request_loads_no_other_format_nor_the_command_of_httpx():
-    """`httpx.main` is still the real command for whoever asks."""
+def test_a_request_loads_no_other_format():
     loaded = set(subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split())
     unused = ["anthropic", "bedrock", "gemini", "responses", "media_filter"]
     assert {"httpx", "agentloop._wire.chat"} <= loaded
-    assert not loaded & {"click", "rich", "pygments", *(f"agentloop._wire.{x}" for x in unused)}
+    assert not loaded & {f"agentloop._wire.{x}" for x in unused}

@@ -12,7 +12,7 @@ import trio
 import trio.testing
 
 from agentloop import Agent, AssistantMessage, ModelError, TextPart
-from agentloop.models import Fallback, OpenAIChat, Retry, _line, _retry
+from agentloop.models import Fallback, OpenAIChat, Retry, _rate_limits, _retry
 from agentloop.testing import ScriptedModel
 from tests.models.servers import HELLO, SSE, mocked
 
@@ -170,7 +170,7 @@ async def test_each_key_has_its_own_line(is_wrapped, autojump_clock):
             await trio.sleep(1)
     assert sent[:3] == [("ann", 0), ("bob", 2), ("ann", 30)]
     assert set(sent) <= set(keys_given)
-    assert not _line._lines.get()
+    assert not _rate_limits._by_model.get()
 
 
 async def test_pause_is_shared_and_can_be_left(autojump_clock):

@@ -2,7 +2,7 @@
 
 import itertools
 
-from agentloop.models._secrets import hide
+from agentloop._values.secrets import Secrets
 
 
 def test_secrets_that_start_alike_are_each_hidden_whole():
@@ -10,4 +10,4 @@ def test_secrets_that_start_alike_are_each_hidden_whole():
     tokens = ["eyJhbGciOiJIUzI1.old-but-longer-token", "eyJhbGciOiJIUzI1.new-token", "x"]
     text = f"Refused {tokens[1]}, x and {tokens[0][:-3]}... Next."
     for secrets in itertools.permutations(tokens):
-        assert hide(text, secrets) == "Refused [hidden], [hidden] and [hidden]... Next."
+        assert Secrets(secrets).hide(text) == "Refused [hidden], [hidden] and [hidden]... Next."

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from agentloop import Agent, ConfigError, ModelError
+from agentloop import Agent, ConfigError, Limits, ModelError, PayloadTooLargeError
 from agentloop.models import Anthropic, Fallback, OpenAIChat, Retry, make_model
 from agentloop.testing import ScriptedModel
 from tests.models.servers import HELLO, serving, whole
@@ -78,3 +78,11 @@ def test_url_credentials_go_with_their_model():
     # In a process of its own, whose heap is small.
     command = [sys.executable, "-c", SEARCH_THE_HEAP]
     assert subprocess.check_output(command, text=True, timeout=120).split() == ["True", "False"]
+
+
+async def test_a_request_that_is_too_large_names_its_limit():
+    async with serving(whole(HELLO)) as server:
+        agent = Agent(OpenAIChat("m", base_url=server.url), limits=Limits(max_request_bytes=10))
+        with pytest.raises(PayloadTooLargeError) as caught:
+            await agent.run("go")
+    assert caught.value.details["setting"] == "max_request_bytes"

@@ -186,7 +186,7 @@ async def test_a_name_stays_in_the_path():
 )
 def test_a_setting_that_cannot_work_is_named(options):
     """It is refused before anything is sent."""
-    with pytest.raises(ConfigError, match=f"model's {next(iter(options))}"):
+    with pytest.raises(ConfigError, match=f"^{next(iter(options))}="):
         Vertex(**{"name": GEMINI, **options})
 
 

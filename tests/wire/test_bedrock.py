@@ -16,7 +16,7 @@ from agentloop import (
     ToolResultMessage,
     UserMessage,
 )
-from agentloop.models._line import is_overload
+from agentloop.models._rate_limits import is_overload
 from tests.wire import rules
 from tests.wire.converse import call, delta, ending, frame, frames, prelude, start, stop
 from tests.wire.harness import cases, play, random_pieces, read, single_bytes

@@ -1,7 +1,17 @@
 """Anthropic's Messages format."""
 
+from ..format import WireFormat
+from ..media_rules import FORESEEN, LIKELY
 from .decode import AnthropicDecoder
-from .encode import BINDING_BETA, binds_thinking, encode
+from .encode import encode
 from .rules import TOOL_SCHEMAS
 
-__all__ = ["BINDING_BETA", "TOOL_SCHEMAS", "AnthropicDecoder", "binds_thinking", "encode"]
+FORMAT = WireFormat(
+    encode=lambda request, settings, history: encode(
+        request, settings, history, cache_ttl=settings.cache_ttl
+    ),
+    decoder=AnthropicDecoder,
+    tool_schemas=lambda _: TOOL_SCHEMAS,
+    media_by_vendor=FORESEEN["anthropic"],
+    likely_media=LIKELY["anthropic"],
+)

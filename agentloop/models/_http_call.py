@@ -1,25 +1,27 @@
 """One request to a model's server, and the reading of its response."""
 
+import logging
+import math
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 
 import attrs
 import httpx
+import trio
 
-from .._http.connections import Connections
-from .._http.inflate import ACCEPT_ENCODING
-from .._http.reads import Body, read_start, refuse_declared_size
+from .._http.connections import Connections, out_of_descriptors
+from .._http.reads import ACCEPT_ENCODING, Body, read_start, refuse_declared_size
 from .._http.sending import post, route_of
 from .._values.errors import ConfigError, ModelError, UnreadableBodyError
 from .._values.limits import reply_too_large
+from .._values.secrets import Secrets
 from .._wire import failures
 from .._wire.format import Decoder, FrameDecoder
 from .._wire.reader import ResponseReader
-from ._descriptors import out_of_descriptors
-from ._endpoint import public_url, secrets_in, split_url
-from ._streamed import StreamedReply
-from ._watchdog import Watchdog
+from ._endpoint import public_url, split_url
+from ._protocol import Reply
 
 _HEADERS = {
     "accept": "text/event-stream, application/json",
@@ -27,7 +29,6 @@ _HEADERS = {
     "content-type": "application/json",
     "user-agent": "agentloop",
 }
-_SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 _STREAM_TYPE = re.compile("event-?stream", re.IGNORECASE)  # server-sent events, or AWS's frames
 _ERROR_BODY_BYTES = 64 * 2**10
 _ERROR_BODY_SECONDS = 5.0
@@ -57,14 +58,14 @@ def parse_url(url: str) -> httpx.URL:
 
 
 @attrs.define(kw_only=True, repr=False, eq=False)
-class Exchange:
+class HTTPCall:
     """Runs once. Its errors may quote the server, so the caller must scrub them."""
 
     _url: httpx.URL
     _headers: Mapping[str, str]
     _body: bytes
     _via: Connections | httpx.AsyncClient
-    _reply: StreamedReply
+    _reply: Reply
     _decoder: Decoder
     _max_bytes: int
     _connect_timeout: float
@@ -106,16 +107,14 @@ class Exchange:
         if not reply.flush_nowait():
             await reply.flush()
 
-    def route_secrets(self) -> list[str]:
+    def route_secrets(self) -> Secrets:
         """The credentials of the caller's client, or of the proxy if one was used."""
         if isinstance(client := self._via, httpx.AsyncClient):
-            found = [value for name, value in client.headers.items() if _SECRET_HEADER.search(name)]
-            tokens = [value.partition(" ")[2] for value in found]
-            return [*found, *tokens, *client.params.values()]
+            return Secrets(client.params.values()).add_headers(client.headers, by_name=True)
         try:
-            return secrets_in(split_url(self._proxy))
+            return Secrets().add_url(split_url(self._proxy))
         except ValueError:  # no request went through a proxy whose URL is invalid
-            return []
+            return Secrets()
 
     @property
     def _server(self) -> str:
@@ -234,3 +233,120 @@ def _root_cause(error: BaseException) -> BaseException:
             break
         error = inner
     return error
+
+
+# A whole reply may still be followed by its usage.
+_USAGE_GRACE = 2.0
+# After the stream's last event, only the chance to use the connection again is at stake.
+_END_GRACE = 0.25
+
+
+class Watchdog:
+    """Cancels `scope` when a response has been silent, or added nothing, for too long."""
+
+    def __init__(self, decoder: Decoder, idle_timeout: float, progress_timeout: float) -> None:
+        self.scope = trio.CancelScope()
+        self._clock = trio.lowlevel.current_clock()  # read for every chunk
+        self._decoder = decoder
+        self._idle_timeout = idle_timeout
+        self._progress_timeout = progress_timeout
+        # Moving a deadline is costly, so a timeout may come up to twice this early.
+        self._slack = min(idle_timeout, progress_timeout, 200) / 1000
+        self._progress = (-1, False, False)
+        self._fresh_until = -math.inf
+        self._progress_due = self._idle_due = self._armed = math.inf
+        self.heard()
+
+    def heard(self) -> None:
+        """Note that bytes have arrived and been decoded."""
+        now = self._clock.current_time()
+        decoder = self._decoder
+        before, self._progress = (
+            self._progress,
+            (decoder.reply.progress, decoder.complete, decoder.ended),
+        )
+        if now < self._fresh_until and not decoder.complete:
+            return  # both timeouts were reset a moment ago
+        if self._progress != before:
+            self._fresh_until = now + self._slack
+            if decoder.ended:
+                self._progress_due = now + _END_GRACE
+            elif decoder.complete:
+                self._progress_due = now + _USAGE_GRACE
+            else:
+                self._progress_due = now + self._progress_timeout
+        self._idle_due = now + self._idle_timeout
+        due = min(self._idle_due, self._progress_due)
+        if abs(due - self._armed) > self._slack:
+            self.scope.deadline = self._armed = due
+
+    async def flush(self, reply: Reply) -> None:
+        """Wait for the consumer, with the clock stopped: the delay is not the server's."""
+        began = trio.current_time()
+        self.scope.deadline = self._armed = math.inf
+        await reply.send_unsent()
+        self._fresh_until = -math.inf
+        self._progress_due += trio.current_time() - began
+        self.heard()
+
+    def error(self, server: str) -> ModelError:
+        """Say which timeout passed."""
+        if self._idle_due <= self._progress_due:
+            setting, problem = "idle_timeout", f"sent nothing for {self._idle_timeout:g} s"
+        else:
+            setting = "progress_timeout"
+            problem = f"added nothing to its reply for {self._progress_timeout:g} s"
+        return ModelError(
+            f"{server} {problem}.",
+            kind="network",
+            details={"setting": setting},
+            next_action=f"Check the server. If the model is just slow, raise its {setting}=.",
+        )
+
+
+# A filter sees only its own logger's records, not those of that logger's children.
+_LOGGERS = (
+    "httpx",
+    *(f"httpcore.{part}" for part in ("connection", "http11", "http2", "proxy", "socks")),
+    "hpack.hpack",
+    "hpack.table",
+)
+_SOCKS_LOGIN = re.compile(r"auth=\(.*\)")
+
+# In a list that is emptied after the request: a task begun meanwhile keeps a copy of the context.
+_finders: ContextVar[Sequence[Callable[[], Secrets]]] = ContextVar("secrets", default=())
+
+
+class hidden_from_logs:
+    """Hide secrets in this task's records. They are looked for only if something is logged."""
+
+    __slots__ = ("_held", "_token")
+
+    def __init__(self, find_secrets: Callable[[], Secrets]) -> None:
+        self._held = [find_secrets]
+
+    def __enter__(self) -> None:
+        self._token = _finders.set(self._held)
+
+    def __exit__(self, *_: object) -> None:
+        self._held.clear()
+        _finders.reset(self._token)
+
+
+def _clean_record(record: logging.LogRecord) -> bool:
+    if not (finders := tuple(_finders.get())):
+        return True
+    if record.name.startswith("hpack"):
+        return False  # HTTP/2's headers, also compressed, in which form no key can be recognised
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            each.copy_with(query=None, userinfo=b"") if isinstance(each, httpx.URL) else each
+            for each in record.args
+        )
+    message = _SOCKS_LOGIN.sub("auth=[hidden]", record.getMessage())
+    record.msg, record.args = finders[0]().hide(message), ()
+    return True
+
+
+for _name in _LOGGERS:
+    logging.getLogger(_name).addFilter(_clean_record)

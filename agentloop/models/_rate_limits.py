@@ -1,7 +1,7 @@
-"""The line in which calls wait for a model that has refused some of them for load.
+"""The queue in which calls wait for a model that has refused some of them for load.
 
-A line is for one model and key. It belongs to one Trio run and lasts only while a call is in it. So
-the model holds nothing, and other runs and threads can use it at the same time.
+A queue is for one model and key. It belongs to one Trio run and lasts only while a call is in it.
+So the model holds nothing, and other runs and threads can use it at the same time.
 """
 
 import contextvars
@@ -29,10 +29,10 @@ _HEAD_START = 0.5
 # Fewer later calls than this may get past one that was refused by luck alone.
 _OVERTAKERS = 4
 
-_lines = trio.lowlevel.RunVar[dict[object, "_Line"]]("agentloop lines")
+_by_model = trio.lowlevel.RunVar[dict[object, "RateLimitQueue"]]("agentloop queues")
 # Weak, or a context that was copied during a call would keep the model and its key.
-current_place = contextvars.ContextVar[Callable[[], "Place | None"]](
-    "agentloop place", default=lambda: None
+current_call = contextvars.ContextVar[Callable[[], "QueuedCall | None"]](
+    "agentloop call", default=lambda: None
 )
 
 
@@ -47,7 +47,7 @@ def is_overload(error: ModelError) -> bool:
 
 
 class NotesOwnRequests:
-    """A model that tells its line when a request is open and when it is served.
+    """A model that tells its queue when a request is open and when it is served.
 
     An attempt includes its hooks, whose waiting or answering says nothing about the server.
     """
@@ -55,13 +55,13 @@ class NotesOwnRequests:
     __slots__ = ()
 
 
-class _Line:
-    """What the calls to one model know of its limit. Only the first in line has a timer."""
+class RateLimitQueue:
+    """What the calls to one model know of its limit. Only the first in queue has a timer."""
 
     def __init__(self) -> None:
         self.members = 0
         self.refused_members = 0
-        self.in_flight: dict[Place, float] = {}  # when each was sent, oldest first
+        self.in_flight: dict[QueuedCall, float] = {}  # when each was sent, oldest first
         self.served_at = -math.inf
         self.served_were_sent_at = [-math.inf] * _OVERTAKERS  # the latest, in order
         self.relieved_at = -math.inf  # when a call that had been refused was last served
@@ -119,7 +119,7 @@ class _Line:
         elif was_paced and not pause:
             self.rate = max(self.rate - _STEPS_BACK * self._step, _LOWEST_RATE)
         elif was_paced and self._released_since_pause > 1:
-            # Every such refusal stops the whole line, so the next had better be far off.
+            # Every such refusal stops the whole queue, so the next had better be far off.
             self.rate = max(self.rate / 2, _LOWEST_RATE)
         if pause:
             self.paused_until = max(self.paused_until, trio.current_time() + pause)
@@ -136,46 +136,48 @@ class _Line:
             self._timer.cancel()
 
 
-class Place:
-    """One call's membership of its model's line, for all its attempts. Use it with `with`.
+class QueuedCall:
+    """One call's membership of its model's queue, for all its attempts. Use it with `with`.
 
-    Only the sending and success of a place that `is_witness` show that the server is working.
+    Only the sending and success of a call that `is_witness` show that the server is working.
     """
 
     def __init__(
         self, model: Model, key: str = "", *, is_witness: bool = True, queues: bool = False
     ) -> None:
         self._is_witness, self._queues = is_witness, queues
-        try:  # so that equal models, as made from one string, share a line
+        try:  # so that equal models, as made from one string, share a queue
             hash(model)
             self._key: tuple[object, int] = model, hash(key)
         except TypeError:
             self._key = id(model), hash(key)
         self._sent_at = math.inf
         self._refused_at: list[float] = []
-        self._was_paced = self._has_passed_line = self._was_in_crowd = False
+        self._was_paced = self._has_passed_queue = self._was_in_crowd = False
 
     def __enter__(self) -> Self:
         try:
-            self._lines = _lines.get()
+            self._by_model = _by_model.get()
         except LookupError:
-            self._lines = {}
-            _lines.set(self._lines)
-        self._line = self._lines.get(self._key) or self._lines.setdefault(self._key, _Line())
-        self._line.members += 1
-        self._line.refused_members += bool(self._refused_at)
+            self._by_model = {}
+            _by_model.set(self._by_model)
+        self._queue = self._by_model.get(self._key) or self._by_model.setdefault(
+            self._key, RateLimitQueue()
+        )
+        self._queue.members += 1
+        self._queue.refused_members += bool(self._refused_at)
         return self
 
     def __exit__(self, *_: object) -> None:
-        line = self._line
-        line.in_flight.pop(self, None)
-        line.members -= 1
-        line.refused_members -= bool(self._refused_at)
-        if not line.members:
-            self._lines.pop(self._key, None)
+        queue = self._queue
+        queue.in_flight.pop(self, None)
+        queue.members -= 1
+        queue.refused_members -= bool(self._refused_at)
+        if not queue.members:
+            self._by_model.pop(self._key, None)
 
     async def move_to(self, key: str) -> bool:
-        """Change to the line of a key that is known only now. Says whether it had to queue."""
+        """Change to the queue of a key that is known only now. Says whether it had to queue."""
         if self._key[1] == hash(key):
             return False
         self.__exit__()
@@ -186,60 +188,60 @@ class Place:
 
     async def wait(self) -> None:
         """Wait until it is this call's turn. Not a checkpoint unless a limit has been met."""
-        line = self._line
+        queue = self._queue
         # A pause that outlasts the deadline is not begun, so that the caller sees the refusal.
-        is_limited = self._queues and line.is_limited
-        self._was_paced = is_limited and line.paused_until < trio.current_effective_deadline()
-        self._has_passed_line = is_limited and not self._was_paced
+        is_limited = self._queues and queue.is_limited
+        self._was_paced = is_limited and queue.paused_until < trio.current_effective_deadline()
+        self._has_passed_queue = is_limited and not self._was_paced
         if self._was_paced:
-            self._was_in_crowd |= line.refused_members > 1
-            await line.wait()
+            self._was_in_crowd |= queue.refused_members > 1
+            await queue.wait()
         self.note_sent()
 
     def note_sent(self) -> None:
         self._sent_at = trio.current_time()
         if self._is_witness:
-            self._line.in_flight[self] = self._sent_at
+            self._queue.in_flight[self] = self._sent_at
 
     def note_success(self) -> None:
         if self._refused_at:
-            self._line.relieved_at = trio.current_time()
+            self._queue.relieved_at = trio.current_time()
         if self._is_witness:
-            self._line.note_success(self._sent_at)
+            self._queue.note_success(self._sent_at)
 
     def note_failure(self) -> None:
-        self._line.in_flight.pop(self, None)
+        self._queue.in_flight.pop(self, None)
 
     def is_singled_out(self, refusals: int) -> bool:
         """Whether, since so many refusals ago, only calls that were never refused were served.
 
         A server that is merely busy would take the others that it refused, if not yet this one.
         """
-        line, refused_at = self._line, self._refused_at or [math.inf]
-        is_overtaken = refused_at[0] < line.served_were_sent_at[0]
-        return is_overtaken and line.relieved_at < min(refused_at[-refusals:]) < line.served_at
+        queue, refused_at = self._queue, self._refused_at or [math.inf]
+        is_overtaken = refused_at[0] < queue.served_were_sent_at[0]
+        return is_overtaken and queue.relieved_at < min(refused_at[-refusals:]) < queue.served_at
 
     def note_refusal(self, pause: float, *, patience: float) -> bool:
-        """Slow the line, and say whether the server seems just to be busy with our other calls.
+        """Slow the queue, and say whether the server seems just to be busy with our other calls.
 
         Args:
             pause: Seconds for which the server asked to be left alone.
             patience: Seconds after its last reply for which the server counts as working.
         """
-        line = self._line
+        queue = self._queue
         is_own_fault = self.is_singled_out(2)
-        line.refused_members += not self._refused_at
+        queue.refused_members += not self._refused_at
         self._refused_at.append(trio.current_time())
         if is_own_fault:
             return False  # and the others need not wait
-        self._was_in_crowd |= line.refused_members > 1
-        is_busy = next(iter(line.in_flight.values()), math.inf) <= self._sent_at - _HEAD_START
-        is_working = is_busy or self._sent_at - line.served_at <= patience
-        # Calls that pass the line could otherwise renew its pause for ever, and starve those in it.
-        line.slow_down(0.0 if self._has_passed_line else pause, was_paced=self._was_paced)
+        self._was_in_crowd |= queue.refused_members > 1
+        is_busy = next(iter(queue.in_flight.values()), math.inf) <= self._sent_at - _HEAD_START
+        is_working = is_busy or self._sent_at - queue.served_at <= patience
+        # Or calls that pass the queue could renew its pause for ever, and starve those in it.
+        queue.slow_down(0.0 if self._has_passed_queue else pause, was_paced=self._was_paced)
         if self._was_paced and not is_working:
-            line.dismiss()
+            queue.dismiss()
         if self._was_in_crowd:
             return is_working
         # If later calls are served while this one alone is refused, the fault is its own.
-        return is_busy and line.served_were_sent_at[-1] < self._refused_at[0]
+        return is_busy and queue.served_were_sent_at[-1] < self._refused_at[0]
