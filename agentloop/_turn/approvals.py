@@ -38,7 +38,7 @@ async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> Pen
         return None
     try:
         # As the tool would get them, so that "5000" cannot slip past a rule about 5000.
-        values = read_arguments(tool, arguments)
+        values = read_arguments(tool, arguments, call.arguments_json)
     except ToolError:
         return None
     except Exception:
@@ -177,9 +177,9 @@ def _edited(call: ToolCall, arguments: Any, checker: Tool | None) -> ToolCall:
         if checker is not None:
             if (parsed := parse_arguments(edited.arguments_json)) is None:
                 raise TypeError("They are not a JSON object.")
-            read_arguments(checker, parsed)
+            read_arguments(checker, parsed, edited.arguments_json)
     except (ToolError, TypeError) as error:
-        problem = str(error).removesuffix("\nCorrect them and call it again.")
+        problem = error.details.get("problem", error) if isinstance(error, ToolError) else error
         raise _refuse(
             f"The edited arguments of call {call.id!r} cannot work. {problem}",
             "Correct Approve(arguments=...).",

@@ -48,6 +48,13 @@ MUTANTS = [
         "pass",
     ),
     Mutant(
+        "reaped",
+        "a hook around the turn is left before its tools",
+        "_turn/turn_hooks.py",
+        "shield=True",
+        "shield=False",
+    ),
+    Mutant(
         "alone",
         "a stop cancels the caller's block",
         "_turn/turn.py",

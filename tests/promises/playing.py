@@ -6,6 +6,7 @@ A turn that pauses is resumed by another, so a play is a chain of turns.
 import collections
 import functools
 import weakref
+from types import SimpleNamespace
 
 import trio
 import trio.testing
@@ -49,8 +50,17 @@ class Deps:
 class SlowHook:
     """Waits on both sides of everything, so that a stop can land inside a hook."""
 
-    def __init__(self, sleep, passed):
-        self.sleep, self.passed = sleep, passed
+    def __init__(self, play):
+        self.play, self.sleep = play, play.sleep
+
+    async def around_turn(self, ctx, deps, call_next):
+        await self.sleep(0.5)
+        try:
+            status = await call_next(deps)
+        finally:
+            self.play.unreaped_at_finish |= set(self.play.begun) - set(self.play.cleaned)
+        await self.sleep(0.5)
+        return status
 
     async def around_model(self, ctx, request, call_next):
         await self.sleep(0.5)
@@ -62,7 +72,7 @@ class SlowHook:
         await self.sleep(0.5)
         result = await call_next(call)
         await self.sleep(0.5)
-        self.passed.append(call.id)
+        self.play.passed_hook.append(call.id)
         return result
 
 
@@ -136,12 +146,12 @@ class Play(trio.abc.Instrument):
         other = Agent(
             self.make_model(self.reply),
             name="other",
-            tools=[*tools, *(child.as_tool() for child in children)],
+            tools=[*tools, SimpleNamespace(tools=[child.as_tool() for child in children])],
             handoffs=lambda: [other],
         )
         guarded = scenario.guarded | ({"reply"} if scenario.ending == "refused" else set())
         guards = [Guard(**{kind: getattr(self, f"check_{kind}")}) for kind in sorted(guarded)]
-        hooks = [SlowHook(self.sleep, self.passed_hook)] * scenario.hooked + guards
+        hooks = [SlowHook(self)] * scenario.hooked + guards
         self.agent = other.replace(name="root", limits=limits, hooks=hooks)
         self.run()
 
