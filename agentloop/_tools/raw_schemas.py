@@ -16,8 +16,16 @@ from referencing.exceptions import Unresolvable
 from .._values import json
 from .._values.errors import ToolDefinitionError
 from .._wire.schemas import respell
-from .constraints import compile_pattern, is_multiple
-from .shapes import MAX_PROBLEMS, MismatchError, Path, clip, encoded, show
+from .shapes import (
+    MAX_PROBLEMS,
+    MismatchError,
+    Path,
+    clip,
+    compile_pattern,
+    encoded,
+    is_multiple,
+    show,
+)
 
 _Errors = Iterator[ValidationError]
 _NOTHING_REMOTE: Any = referencing.Registry()  # jsonschema's default fetches a `$ref`

@@ -1,9 +1,12 @@
 """From a type to its JSON Schema, and from decoded JSON to a value of that type."""
 
 import collections
+import copy
 import datetime
 import enum
 import inspect
+import math
+import operator
 import pathlib
 import re
 import sys
@@ -11,26 +14,18 @@ import types
 import typing
 import uuid
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import attrs
+import msgspec
 import typing_extensions
 
 from .._values import json
 from .._values.errors import ToolDefinitionError
 from . import shapes
-from .constraints import (
-    aliases_in,
-    constrained,
-    described,
-    for_pydantic,
-    is_discriminated,
-    is_pydantic_field,
-    needs_pydantic,
-)
 from .records import (
     NO_DEFAULT,
     QUALIFIERS,
@@ -41,7 +36,7 @@ from .records import (
     taking_own_json,
     target_of,
 )
-from .shapes import Field, MismatchError, Schema, Shape
+from .shapes import Field, MismatchError, Schema, Shape, compile_pattern, is_multiple
 from .unions import Union
 
 
@@ -128,11 +123,11 @@ class Compiler:
         while get_origin(annotation) in (Annotated, *QUALIFIERS):
             annotation, *inner = get_args(annotation)
             metadata[1:1] = inner
-        if is_pydantic_field(default):
+        if _is_pydantic_field(default):
             metadata.append(default)
             required, default = True, NO_DEFAULT
         for info in metadata:
-            if required and is_pydantic_field(info):
+            if required and _is_pydantic_field(info):
                 required, default, fill = _pydantic_default(info)
         shape = self._constrained(annotation, tuple(metadata))
         if default is not NO_DEFAULT and default is not None:
@@ -140,24 +135,24 @@ class Compiler:
                 plain = json.plain_copy(default)
                 if isinstance(plain, str | int | float | list):
                     shape = attrs.evolve(shape, schema=shape.schema | {"default": plain})
-        return Field(described(shape, metadata), required, fill, aliases_in(metadata))
+        return Field(_described(shape, metadata), required, fill, _aliases_in(metadata))
 
     def shape(self, annotation: Any, metadata: tuple[Any, ...] = ()) -> Shape:
-        return described(self._constrained(annotation, metadata), metadata)
+        return _described(self._constrained(annotation, metadata), metadata)
 
     def _constrained(self, annotation: Any, metadata: tuple[Any, ...]) -> Shape:
         origin: Any = get_origin(annotation)
         arguments = get_args(annotation)
         if origin is Annotated:
-            return described(
+            return _described(
                 self._constrained(arguments[0], arguments[1:] + metadata), arguments[1:]
             )
         if origin in QUALIFIERS:
             return self._constrained(arguments[0], metadata)
         if isinstance(annotation, typing.NewType):
             return self._constrained(annotation.__supertype__, metadata)
-        if (is_needed := needs_pydantic(metadata)) or is_discriminated(metadata):
-            whole: Any = Annotated[annotation, *for_pydantic(metadata)]
+        if (is_needed := _needs_pydantic(metadata)) or _is_discriminated(metadata):
+            whole: Any = Annotated[annotation, *_for_pydantic(metadata)]
             try:
                 return self._by_pydantic(whole)
             except ToolDefinitionError:
@@ -166,7 +161,7 @@ class Compiler:
         if origin in (typing.Union, types.UnionType):
             self._unions.append(union := Union([self._member(a, metadata) for a in arguments]))
             return union.shape
-        return constrained(self._bare(annotation, origin or annotation, arguments), metadata)
+        return _with_rules(self._bare(annotation, origin or annotation, arguments), metadata)
 
     def _member(self, annotation: Any, metadata: tuple[Any, ...]) -> Shape:
         shape = self._constrained(annotation, () if annotation is type(None) else metadata)
@@ -252,7 +247,7 @@ class Compiler:
         shape = taking_own_json(cls, shapes.record(fields, build), fields)
         doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
         is_generated = doc.startswith(f"{cls.__name__}(") or doc == cls.__name__
-        return shape if is_generated else described(shape, [doc])
+        return shape if is_generated else _described(shape, [doc])
 
 
 def _pydantic_default(info: Any) -> tuple[bool, Any, Callable[[], Any] | None]:
@@ -282,28 +277,31 @@ class TypeSchema:
     _shape: Shape
     tags: abc.Mapping[Any, dict[str, str]] = attrs.field(factory=dict)
 
-    def convert(self, value: object, text: str = "") -> Any:
-        """Validate and convert JSON that was decoded from `text`, or raise `MismatchError`."""
+    def convert(self, value: object, text: str = "", *, is_verbatim: bool = True) -> Any:
+        """Validate and convert JSON that was decoded from `text`, or raise `MismatchError`.
+
+        Unless `is_verbatim`, a provider may have made floats of the numbers in `text` already.
+        """
         try:
             converted = self._shape.convert(value, True)
-            if rounded := _rounded_numbers(text):
+            if rounded := _rounded_numbers(text, is_verbatim):
                 _refuse_rounded(converted, rounded, ())
         except RecursionError:
             raise MismatchError.saying("nested too deeply; send something flatter") from None
         return converted
 
 
-def _rounded_numbers(text: str) -> set[Decimal]:
-    """What a float makes of each number in `text` that it may be too short for."""
-    shape = text.encode(errors="ignore").translate(_AS_ZEROS)  # far quicker than the pattern
-    if b"0" * 16 not in shape and b"0e-000" not in shape:
+def _rounded_numbers(text: str, is_verbatim: bool) -> set[Decimal]:
+    """What a float makes of each number in `text` that it is too short for."""
+    outline = text.encode(errors="ignore").translate(_AS_ZEROS)  # far quicker than the pattern
+    if b"0" * 16 not in outline and b"0e-000" not in outline:
         return set()
     rounded = set()
     for number, digits in _FRACTION.findall(text):
-        count, kept = len(digits.replace(".", "").strip("0")), float(number)
-        # Past 15 digits, a provider that sends arguments as an object may have rounded it too.
-        if count > sys.float_info.dig or (count and abs(kept) < sys.float_info.min):
-            rounded.add(Decimal(repr(kept)))
+        kept, count = Decimal(repr(float(number))), len(digits.replace(".", "").strip("0"))
+        is_exact = kept == Decimal(number) if kept.is_finite() and kept else not count
+        if not is_exact or (count > sys.float_info.dig and not is_verbatim):
+            rounded.add(kept)
     return rounded
 
 
@@ -319,3 +317,157 @@ def schema_for(annotation: Any) -> TypeSchema:
     compiler = Compiler()
     shape = compiler.shape(annotation)
     return TypeSchema(compiler.root_schema(shape), shape, compiler.tags)
+
+
+# What `Annotated` says of a value: msgspec.Meta, annotated_types, pydantic's Field, or text.
+_BOUNDS: dict[str, tuple[str, str, Callable[[Any, Any], Any]]] = {
+    "gt": ("exclusiveMinimum", "above", operator.gt),
+    "ge": ("minimum", "at least", operator.ge),
+    "lt": ("exclusiveMaximum", "below", operator.lt),
+    "le": ("maximum", "at most", operator.le),
+    "multiple_of": ("multipleOf", "a multiple of", is_multiple),
+}
+_RULES = {
+    **_BOUNDS,
+    "min_length": ("min", "of length at least", lambda value, size: len(value) >= size),
+    "max_length": ("max", "of length at most", lambda value, size: len(value) <= size),
+    "pattern": ("pattern", "matching", lambda value, pattern: pattern.search(str(value))),
+    "tz": ("", "with a time zone:", lambda value, wanted: (value.tzinfo is not None) == wanted),
+    "func": ("", "passing", lambda value, predicate: predicate(value)),
+}
+_SIZED = {"string": "Length", "array": "Items", "object": "Properties"}
+
+
+def _is_pydantic_field(value: object) -> bool:
+    fields = sys.modules.get("pydantic.fields")
+    return fields is not None and isinstance(value, fields.FieldInfo)
+
+
+def _flatten(metadata: Iterable[Any]) -> Iterator[Any]:
+    for item in metadata:
+        if getattr(item, "__is_annotated_types_grouped_metadata__", False):
+            yield from _flatten(item)
+        else:
+            yield item
+            if _is_pydantic_field(item):
+                yield from _flatten(item.metadata)
+
+
+def _package(item: object) -> str:
+    return type(item).__module__.partition(".")[0]
+
+
+def _needs_pydantic(metadata: Iterable[Any]) -> bool:
+    """Whether there is a validator or setting that only pydantic can apply."""
+    return any(
+        hasattr(item, "__get_pydantic_core_schema__")
+        or (
+            _package(item) == "pydantic"
+            and not _is_pydantic_field(item)
+            and any(
+                name not in _RULES and value is not None
+                for name, value in getattr(item, "__dict__", {}).items()
+            )
+        )
+        for item in _flatten(metadata)
+    )
+
+
+def _is_discriminated(metadata: Iterable[Any]) -> bool:
+    return any(_is_pydantic_field(item) and item.discriminator for item in metadata)
+
+
+def _for_pydantic(metadata: Iterable[Any]) -> Iterator[Any]:
+    """Without a `Field`'s alias, default and notes, which the compiler applies itself."""
+    for item in metadata:
+        if not _is_pydantic_field(item):
+            yield item
+            continue
+        if item.discriminator:
+            yield sys.modules["pydantic.fields"].Field(discriminator=item.discriminator)
+        yield from item.metadata
+
+
+def _aliases_in(metadata: Iterable[Any]) -> tuple[str, ...]:
+    """The keys that a `Field` wants its value under, in place of its name."""
+    aliases: tuple[str, ...] = ()
+    for item in metadata:
+        if _is_pydantic_field(item) and (alias := item.validation_alias or item.alias):
+            aliases = tuple(getattr(alias, "choices", [alias]))
+    if not all(isinstance(each, str) for each in aliases):
+        raise ToolDefinitionError(
+            "an AliasPath has no JSON Schema.", next_action="Use a string as the alias."
+        )
+    return aliases
+
+
+def _described(shape: Shape, metadata: Iterable[Any]) -> Shape:
+    schema: Schema = dict(shape.schema)
+    for item in _flatten(metadata):
+        if isinstance(item, msgspec.Meta) or _is_pydantic_field(item):
+            schema |= {key: v for key in ("description", "examples") if (v := getattr(item, key))}
+            extra = item.json_schema_extra if _is_pydantic_field(item) else item.extra_json_schema
+            if callable(extra):
+                extra(schema := copy.deepcopy(schema))
+            else:
+                schema |= extra or {}
+        elif isinstance(text := getattr(item, "documentation", item), str) and text:
+            schema["description"] = text
+    return shape if schema == shape.schema else attrs.evolve(shape, schema=schema)
+
+
+def _with_rules(shape: Shape, metadata: Iterable[Any]) -> Shape:
+    for item in _flatten(metadata):
+        if _package(item) in ("msgspec", "annotated_types", "pydantic"):
+            for name in _RULES:
+                if (bound := getattr(item, name, None)) is not None:
+                    shape = _with_rule(shape, name, bound)
+    return shape
+
+
+def _with_rule(shape: Shape, name: str, bound: Any) -> Shape:
+    keyword, words, holds = _RULES[name]
+    kind, is_formatted = shape.schema.get("type"), "format" in shape.schema
+    if name == "tz":
+        bound = bool(bound)
+    stated = getattr(bound, "pattern", None) or getattr(bound, "__name__", bound)
+    if name in _BOUNDS:
+        fits = kind in ("integer", "number") or is_formatted
+        keyword = "" if is_formatted else keyword  # JSON Schema cannot bound a date
+        stated = float(stated) if isinstance(stated, Decimal) else stated
+        if isinstance(bound, float | Decimal):  # or Decimal("0.1") would be below 0.1
+            bound = float(bound) if kind == "number" else Decimal(str(bound))
+    elif name.endswith("_length"):
+        fits = kind in _SIZED and not is_formatted
+        keyword += _SIZED.get(str(kind), "")
+    else:
+        fits = kind == "string" or name == "func"
+    if not fits:
+        raise ToolDefinitionError(
+            f"the constraint {name} does not apply to {shape.expects}.",
+            next_action="Remove the constraint, or change the type.",
+        )
+    if name == "pattern":
+        try:
+            bound = compile_pattern(bound)
+        except re.error as error:
+            raise ToolDefinitionError(
+                f"its pattern is not valid ({error}).", next_action="Correct the pattern."
+            ) from None
+    expects = f"{shape.expects}, {words} {stated}"
+
+    def convert(value: Any, coerce: bool) -> Any:
+        converted = shape.convert(value, coerce)
+        try:
+            if holds(converted, bound):
+                return converted
+        except (TypeError, ValueError, ArithmeticError):  # a naive time against an aware bound
+            pass
+        raise MismatchError.expected(expects, value)
+
+    schema = shape.schema
+    if keyword in schema and schema[keyword] != stated:
+        schema = schema | {"allOf": [*schema.get("allOf", ()), {keyword: stated}]}
+    elif keyword and stated not in (math.inf, -math.inf):
+        schema = schema | {keyword: stated}
+    return Shape(schema, convert, expects)

@@ -4,6 +4,7 @@ A converter takes decoded JSON and `coerce`. Without `coerce` it accepts what th
 with it, also a value of another JSON type that has one reading, such as "3" for an integer.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -103,6 +104,25 @@ def encoded(value: object) -> bytes:
     if b"null" in data and json.loads(data) != value:
         raise MismatchError.saying("holds a number that is too large")
     return data
+
+
+def is_multiple(value: Any, step: Any) -> bool:
+    if isinstance(value, Decimal) and abs(value.adjusted()) > 1000:  # too slow to expand
+        return False
+    from fractions import Fraction  # slow to import
+
+    return Fraction(str(value)) % Fraction(str(step)) == 0
+
+
+@functools.lru_cache(maxsize=512)
+def compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
+    """With `$` as in JSON Schema. Python's also matches before a last line break."""
+    given = re.compile(pattern)
+    if given.flags & re.MULTILINE:
+        return given
+    token = r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*\]|\$"  # an escape, a class, or the anchor
+    strict = re.sub(token, lambda found: r"\Z" if found[0] == "$" else found[0], given.pattern)
+    return re.compile(strict, given.flags)
 
 
 def _require(kind: type, expects: str, value: Any, coerce: bool) -> Any:

@@ -83,7 +83,7 @@ class Binder:
         """Raises `MismatchError`."""
         if self.check:
             self.check(arguments)
-        keywords: dict[str, Any] = self.arguments.convert(arguments, text)
+        keywords: dict[str, Any] = self.arguments.convert(arguments, text, is_verbatim=False)
         if taken := self.reserved.intersection(keywords):
             raise MismatchError([((name,), "unknown, so leave it out") for name in sorted(taken)])
         return keywords

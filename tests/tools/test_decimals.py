@@ -62,3 +62,13 @@ async def test_an_answer_is_asked_for_again(output, number):
     model = ScriptedModel(f'{{"amount": {number}}}', f'{{"amount": "{number}"}}')
     result = await Agent(model, output=output).run("go")
     assert result.output.amount == Decimal(number)
+
+
+async def test_a_number_that_a_provider_may_have_rounded_is_refused():
+    result = await result_of(taking(Decimal), {"value": 12345678901234567.89})
+    assert "send it as a string" in result.text
+
+
+async def test_an_answer_that_a_float_holds_exactly_is_taken():
+    result = await Agent(ScriptedModel('{"amount": 0.30000000000000004}'), output=Line).run("go")
+    assert result.output.amount == Decimal("0.30000000000000004")
