@@ -24,7 +24,7 @@ MODULES = [name for name in MODULES if "._" not in name]
 PROTOCOL_METHODS = ("__add__", "__aiter__", "__call__", "__getitem__", "__iter__", "__len__")
 # Users get these from a function or a method, and never construct them.
 MADE_FOR_YOU = re.compile(
-    r"AsyncioLoop|McpServer|SyncTurn|"
+    r"AsyncioLoop|McpServer|Reply|SyncTurn|"
     r"CancellationReport|Client|ModelContext|ModelServer|RemoteTurnHandle|Scheduler|Store|Tool"
     r"|ToolContext|Turn|TurnHandle|Worker"
 )

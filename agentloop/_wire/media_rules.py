@@ -7,11 +7,8 @@ import math
 
 import attrs
 
-from .media import CHAT_AUDIO
-
 PDF = "application/pdf"
 WEB_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-_GEMINI_IMAGES = ("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif")
 _ANY = ("",)
 # With Converse's name for each.
 BEDROCK_DOCUMENTS = {
@@ -47,48 +44,6 @@ class MediaRules:
     must_be_recognised: bool = False
     refused: frozenset[object] = frozenset()
 
-
-_RESPONSES = MediaRules(carried=("image/", PDF), wanted="text, an image or a PDF")
-_OPENAI_RESPONSES = attrs.evolve(_RESPONSES, image_types=WEB_IMAGES)
-_OPENAI_CHAT = MediaRules(
-    carried=("image/", PDF, *CHAT_AUDIO),
-    wanted="text, an image, a PDF, WAV or MP3",
-    image_types=WEB_IMAGES,
-)
-_MESSAGES = MediaRules(carried=(*WEB_IMAGES, PDF), wanted="text, a PDF, JPEG, PNG, GIF or WebP")
-_CLAUDE = attrs.evolve(
-    _MESSAGES,
-    max_images=600,
-    max_total_bytes=32 * 2**20,
-    max_side=8000,
-    crowd=20,
-    max_side_in_crowd=2000,
-)
-_GEMINI = MediaRules(
-    carried=("image/", "audio/", "video/", PDF), wanted="text, an image, a PDF, audio or video"
-)
-_CONVERSE = MediaRules(
-    carried=(*WEB_IMAGES, *BEDROCK_DOCUMENTS),
-    wanted="text, a PDF, a Word or Excel file, JPEG, PNG, GIF or WebP",
-    max_side=8000,
-)
-
-# By format and vendor. Other servers may take more than a format's owner, so "" asks the least.
-FORESEEN = {
-    "openai-responses": {"": _RESPONSES, "openai": _OPENAI_RESPONSES, "azure": _OPENAI_RESPONSES},
-    "openai-chat": {"": MediaRules(), "openai": _OPENAI_CHAT, "azure": _OPENAI_CHAT},
-    "anthropic": {"": _MESSAGES, "anthropic": _CLAUDE, "vertex": _CLAUDE},
-    "gemini": {"": _GEMINI},
-    "bedrock": {"": _CONVERSE},
-}
-# The first guess at the rules of any server that has refused something.
-LIKELY = {
-    "openai-responses": _OPENAI_RESPONSES,
-    "openai-chat": attrs.evolve(_OPENAI_CHAT, carried=_ANY),
-    "anthropic": _CLAUDE,
-    "gemini": attrs.evolve(_GEMINI, image_types=_GEMINI_IMAGES),
-    "bedrock": attrs.evolve(_CONVERSE, max_images=20, max_image_bytes=5 * 2**20),
-}
 
 # Patterns for an error's message and code, in lower case.
 ABOUT_MEDIA = (

@@ -318,7 +318,7 @@ class ReplyBuffer:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments).decode()
         self.start_call(name, id=id).append(text)
 
-    def start(self, kind: DraftKind) -> Draft:
+    def start(self, kind: Literal["text", "reasoning", "call", "provider"]) -> Draft:
         """Begin a new part, to stream into. One of kind `"provider"` sends no deltas."""
         self._meter.charge(_PART_OVERHEAD if len(self._drafts) >= _FREE_PARTS else 1)
         self._drafts.append(Draft(kind, self._meter, ValueCounter() if kind == "call" else None))

@@ -32,9 +32,7 @@ _VERTEX_VERSION = "vertex-2023-10-16"
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
-def encode(
-    request: Request, settings: Settings, history: HistoryCache, *, cache_ttl: str | None = None
-) -> bytes:
+def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
     messages, container = _encode_history(request, settings, history)
     max_tokens = settings.max_tokens or MAX_TOKENS
@@ -49,7 +47,7 @@ def encode(
             system = [instructions_with_schema(request)]
     system_blocks: list[_Json] = [{"type": "text", "text": text} for text in system]
     tools = encoded_tools(request.tools, _tool)
-    cache = {"type": "ephemeral", "ttl": cache_ttl} if cache_ttl else None
+    cache = {"type": "ephemeral", "ttl": settings.cache_ttl} if settings.cache_ttl else None
     # The mark goes after what other conversations can reuse.
     if cache and system_blocks:
         system_blocks[-1]["cache_control"] = cache

@@ -97,9 +97,7 @@ def rules_for(model: str) -> ModelRules:
 _MERGED_BY_FIELD = ("inferenceConfig", "outputConfig", "toolConfig", "additionalModelRequestFields")
 
 
-def encode(
-    request: Request, settings: Settings, history: HistoryCache, *, cache_ttl: str | None = None
-) -> bytes:
+def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes:
     """The JSON body of a request. The model's name goes in the URL."""
     rules = rules_for(settings.model)
     max_tokens = settings.max_tokens or rules.max_tokens
@@ -114,8 +112,8 @@ def encode(
     system: list[_Json] = [{"text": instructions}] if instructions.strip() else []
     # Converse has no choice of "none", so the tools are withheld.
     tools = [] if settings.tool_choice == "none" else [_tool(tool) for tool in request.tools]
-    if cache_ttl and (system or (tools and rules.caches_tools)):
-        (system or tools).append(_cache_point(cache_ttl))  # what other conversations can reuse
+    if (ttl := settings.cache_ttl) and (system or (tools and rules.caches_tools)):
+        (system or tools).append(_cache_point(ttl))  # what other conversations can reuse
     body: _Json = {
         "system": system or None,
         "inferenceConfig": {"maxTokens": max_tokens, "temperature": settings.temperature},
@@ -129,8 +127,8 @@ def encode(
             extra[name] = merge_body(body[name], given) or None  # an empty one is refused
     prepared = history.prepare(request.messages, settings.origin, VALID_ID)
     body["messages"] = _encode_history(prepared, rules, has_tools=bool(extra["toolConfig"]))
-    if cache_ttl:
-        _mark_end(body["messages"][-1]["content"], cache_ttl)
+    if ttl:
+        _mark_end(body["messages"][-1]["content"], ttl)
     return json.dumps(merge_body(body, extra))
 
 

@@ -1,15 +1,20 @@
 """OpenAI's Responses format, used without state on the server."""
 
+import attrs
+
 from ..format import WireFormat
-from ..media_rules import FORESEEN, LIKELY
+from ..media_rules import PDF, WEB_IMAGES, MediaRules
 from ..openai_rules import tool_schemas
 from .decode import ResponsesDecoder
 from .encode import encode
+
+_RESPONSES = MediaRules(carried=("image/", PDF), wanted="text, an image or a PDF")
+_OPENAI_RESPONSES = attrs.evolve(_RESPONSES, image_types=WEB_IMAGES)
 
 FORMAT = WireFormat(
     encode=encode,
     decoder=ResponsesDecoder,
     tool_schemas=tool_schemas,
-    media_by_vendor=FORESEEN["openai-responses"],
-    likely_media=LIKELY["openai-responses"],
+    media_by_vendor={"": _RESPONSES, "openai": _OPENAI_RESPONSES, "azure": _OPENAI_RESPONSES},
+    likely_media=_OPENAI_RESPONSES,
 )
