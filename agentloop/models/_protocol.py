@@ -28,6 +28,8 @@ class Reply(ReplyBuffer):
     """Where a model writes its answer. The turn makes one for each attempt.
 
     Writing never waits. Past `Limits.max_response_bytes` it raises `PayloadTooLargeError`.
+    Most models need only `add_text`, `add_reasoning`, `add_call`, `flush` and these attributes.
+    The rest serves the shipped models, and may change.
 
     Attributes:
         usage: Set it as soon as it is known, so that a stopped or failed attempt is counted.

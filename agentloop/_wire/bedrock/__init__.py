@@ -3,7 +3,7 @@
 import attrs
 
 from ..format import WireFormat
-from ..media_rules import BEDROCK_DOCUMENTS, PDF, WEB_IMAGES, MediaRules
+from ..media_rules import BEDROCK_DOCUMENTS, WEB_IMAGES, MediaRules
 from .decode import BedrockDecoder
 from .encode import encode, rules_for
 
