@@ -14,12 +14,12 @@ from mcp.client.oauth import OAuthError
 from .._hosts.context import asyncio_caller
 from .._hosts.crossings import on_its_loop, run_on_trio
 from .._http.waiting import close_quietly
-from .._values.errors import ConfigError
+from .._values.checks import require
 from .._wire.failures import printable
 from ._callers import current_caller, run_for, run_with
 from ._messages import RefusedError, method_of
 
-Exchange = Callable[[httpx2.Request], Awaitable[httpx2.Response]]
+SendRequest = Callable[[httpx2.Request], Awaitable[httpx2.Response]]
 
 _MAX_REQUESTS = 40  # discovery, registration and a refresh, with their redirects, take fewer
 _KEPT_TOKENS = 32
@@ -51,17 +51,13 @@ class Signer:
     """
 
     def __init__(self, auth: httpx2.Auth) -> None:
-        if not isinstance(auth, httpx2.Auth):
-            raise ConfigError(
-                f"auth cannot be a {type(auth).__module__}.{type(auth).__name__}.",
-                next_action="Set auth= to an httpx2.Auth, such as one from mcp.client.oauth. "
-                "For a token, use BearerAuth(token).",
-            )
+        wanted = "an httpx2.Auth, such as BearerAuth(token) from mcp.client.oauth"
+        require(isinstance(auth, httpx2.Auth), "auth", auth, wanted)
         self.tokens: dict[str, None] = {}
         self._auth = auth
         self._variables = contextvars.copy_context()
 
-    async def send(self, request: httpx2.Request, exchange: Exchange) -> httpx2.Response:
+    async def send(self, request: httpx2.Request, exchange: SendRequest) -> httpx2.Response:
         method = method_of(request)
         is_farewell = request.method == "DELETE" or method == "notifications/cancelled"
         if is_farewell:  # or a stop would begin the very sign-in that it ended
@@ -103,7 +99,7 @@ class _Flow:
         self,
         auth: httpx2.Auth,
         request: httpx2.Request,
-        exchange: Exchange,
+        exchange: SendRequest,
         on_sending: Callable[[set[str], httpx2.Request], None],
     ) -> None:
         self.response: httpx2.Response | None = None

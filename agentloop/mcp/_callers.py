@@ -1,19 +1,32 @@
-"""Who a request is for, so that the user's code runs with that caller's variables and ends with it.
+"""Running the user's callbacks, such as `elicit`, with the right caller's variables and lifetime.
 
 The SDK runs callbacks in tasks of its own, which outlive a turn and serve every other turn too.
 """
 
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
+import copy
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+import attrs
 import trio
+from mcp import types
+from pydantic import ValidationError
 
+from .._hosts.crossings import resolve
 from .._tools.context import ToolContext
 from .._turn.family import current_parent
+from .._values.checks import require
+from .._values.errors import ConfigError
 from .._values.groups import bare_errors
+from .._values.log import logger
 
 T = TypeVar("T")
+# A server that has yet to hear of a stop may still ask on behalf of the stopped call.
+_LATE_QUESTION_SECONDS = 2
+_UNCLEAR = "The client cannot tell which call this question is for. Make the call again, alone."
 
 
 class CallerLeftError(Exception):
@@ -83,3 +96,104 @@ async def run_with(variables: contextvars.Context, function: Callable[[], Awaita
         async with trio.open_nursery() as nursery:
             variables.copy().run(nursery.start_soon, run)
     return values.pop()
+
+
+@attrs.frozen
+class Elicitation:
+    """A server's question for the user, as `open_mcp(elicit=...)` gets it.
+
+    Attributes:
+        message: What to ask. It is the server's text: show it as text.
+        schema: The JSON Schema of the answer, an object with no nesting.
+        context: The tool call that caused it, with the turn's `deps`. `None` for a resource or a
+            prompt, or if the server does not say which of one turn's calls it is.
+    """
+
+    message: str
+    schema: dict[str, Any]
+    context: ToolContext[Any] | None = None
+
+
+class Questions:
+    def __init__(
+        self, elicit: Callable[[Elicitation], Awaitable[Mapping[str, Any] | None]] | None
+    ) -> None:
+        wanted = "an async function that returns a dict or None"
+        require(elicit is None or callable(elicit), "elicit", elicit, wanted)
+        self._elicit = elicit
+        self._waiting: list[Caller] = []
+        self._open: list[list[Caller]] = []  # for each open question, the calls it may be for
+        self._unclear_until = float("-inf")
+
+    def client_options(self) -> dict[str, Any]:
+        if self._elicit is None:
+            return {}
+        forms = types.ElicitationCapability(form=types.FormElicitationCapability())
+        return {"elicitation_callback": self._answer, "elicitation_capabilities": forms}
+
+    @contextmanager
+    def expected_for(self, caller: Caller) -> Iterator[None]:
+        self._waiting.append(caller)
+        try:
+            yield
+        except trio.Cancelled:
+            # If its question has come already, and no other call could get a second, all is clear.
+            if self._waiting != [caller] or not any(caller in each for each in self._open):
+                self._unclear_until = trio.current_time() + _LATE_QUESTION_SECONDS
+            raise
+        finally:
+            self._waiting.remove(caller)
+
+    def _possible_askers(self) -> list[Caller]:
+        if caller := current_caller.get():
+            return [caller]
+        # Before 2026-07-28, a question on stdio or on the shared event stream names no call.
+        is_one_turn = len({each.turn for each in self._waiting}) == 1
+        is_clear = is_one_turn and trio.current_time() >= self._unclear_until
+        return list(self._waiting) if is_clear else []
+
+    async def _answer(
+        self, _: object, asked: types.ElicitRequestFormParams
+    ) -> types.ElicitResult | types.ErrorData:
+        if not (callers := self._possible_askers()):
+            logger.warning("An MCP server's question is refused, as it could be any turn's.")
+            return types.ErrorData(code=types.INVALID_REQUEST, message=_UNCLEAR)
+        context = callers[0].tool_context if len(callers) == 1 else None
+        question = Elicitation(asked.message, copy.deepcopy(asked.requested_schema), context)
+        self._open.append(callers)
+        try:
+            answer = await run_for(callers, partial(self._ask, question))
+            return _to_result(answer, asked.requested_schema)
+        except CallerLeftError:
+            return types.ElicitResult(action="cancel")
+        except Exception:
+            logger.exception("The elicit function of open_mcp failed.")
+            return types.ErrorData(
+                code=types.INTERNAL_ERROR, message="The client failed to ask the user."
+            )
+        finally:
+            self._open.remove(callers)
+
+    async def _ask(self, question: Elicitation) -> object:
+        assert self._elicit is not None
+        return await resolve(self._elicit(question))
+
+
+def _to_result(answer: object, schema: Mapping[str, Any]) -> types.ElicitResult:
+    if answer is None:
+        return types.ElicitResult(action="decline")
+    if isinstance(answer, Mapping):
+        content = {
+            name: field["default"]
+            for name, field in schema.get("properties", {}).items()
+            if isinstance(field, dict) and field.get("default") is not None
+        }
+        content.update({name: value for name, value in answer.items() if value is not None})
+        try:
+            return types.ElicitResult(action="accept", content=content)
+        except ValidationError:
+            pass  # its text would put what the user typed in the log
+    raise ConfigError(
+        "elicit returned something that MCP cannot carry.",
+        next_action="Return None, or a dict of strings, numbers, bools and lists of strings.",
+    )

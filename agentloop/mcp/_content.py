@@ -25,8 +25,9 @@ _NOT_IN_A_REPLY = TextPart("[An attachment is left out: a reply can hold only te
 def to_parts(result: types.CallToolResult) -> list[Content]:
     """Raises `ToolError`, with the server's text, for a result that is marked as an error."""
     parts = [_to_part(block) for block in result.content]
+    texts = [part.text for part in parts if isinstance(part, TextPart)]
     structured = result.structured_content
-    if structured is not None and not _is_repeated(structured, _texts(parts)):
+    if structured is not None and not _is_repeated(structured, texts):
         parts.append(TextPart(json.dumps(structured).decode()))
     if result.is_error:
         raise ToolError(
@@ -61,10 +62,6 @@ def _in_an_error(part: Content) -> str:
     if isinstance(part, TextPart):
         return part.text
     return f"[An attachment ({part.media_type}) is left out: an error can hold only text.]"
-
-
-def _texts(parts: list[Content]) -> list[str]:
-    return [part.text for part in parts if isinstance(part, TextPart)]
 
 
 def _to_part(block: types.ContentBlock) -> Content:

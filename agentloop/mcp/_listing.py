@@ -1,10 +1,8 @@
 """Reading a server's listings within the caps, and its tools again when they change."""
 
 import math
-import operator
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -22,11 +20,6 @@ Listed: TypeAlias = Literal["tools", "resources", "resource_templates", "prompts
 _PAUSE_SECONDS = 0.5  # between listings that no call waits for
 _TRAILING_SECONDS = 0.02  # over HTTP, an announcement has its own stream and may trail the result
 _WAIT_SECONDS = 3  # the longest that a slow server holds up a result, or the start
-_SETTINGS = {
-    "max_pages_exceeded": "max_pages",
-    "max_items_exceeded": "max_tools",
-    "max_bytes_exceeded": "max_listing_bytes",
-}
 
 
 @attrs.frozen
@@ -67,7 +60,8 @@ async def list_all(kind: Listed, caps: ListingCaps, client: Client) -> list[Any]
             max_bytes=caps.max_listing_bytes,
         )
     except PaginationError as error:
-        setting = _SETTINGS.get(error.code)
+        cap = str(error.details.get("setting", ""))
+        setting = {"max_items": "max_tools", "max_bytes": "max_listing_bytes"}.get(cap, cap)
         noun = kind.removesuffix("s").replace("_", " ")
         raise PaginationError(
             f"The MCP server's {noun} listing {f'passed {setting}' if setting else 'repeats'}.",
@@ -119,7 +113,7 @@ class ToolWatcher:
         if self._has_failed:
             self._has_failed = False
             self.announce()
-        return self._announced.value
+        return int(self._announced.value)
 
     async def catch_up(self, mark: int) -> None:
         """Let the next step see what was announced during a call, but never time the call out."""
@@ -151,17 +145,16 @@ class ToolWatcher:
     async def _listen(self, client: Client, answered: trio.Event) -> None:
         """Since 2026-07-28, a server announces changes only while it is asked to."""
         while True:
-            calls, heard_since = self._calls.value, math.inf
+            heard_since = math.inf
             with suppress(Exception):  # the calls themselves report a server that is down
                 async with client.listen(tools_list_changed=True) as events:
+                    answered.set()
                     if not events.honored.tools_list_changed:
-                        answered.set()
                         return
                     heard_since = trio.current_time()
                     self.announce()  # for what was missed meanwhile
-                    answered.set()
                     async for _ in events:  # `announce` has had them, in order with the replies
                         pass
             answered.set()
             if trio.current_time() - heard_since < _WAIT_SECONDS:  # not just a proxy's idle limit
-                await self._calls.wait_value(partial(operator.lt, calls))
+                await self._calls.wait_transition()

@@ -1,9 +1,8 @@
 """One server's connection. The SDK's task groups live in one task, so they cancel no one else."""
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 from mcp import Client, MCPError, SessionNotFoundError, types
@@ -13,12 +12,11 @@ from .._values import json
 from .._values.errors import AgentloopError, ConfigError, McpError, PaginationError, ToolError
 from .._values.groups import lone_leaf
 from .._values.log import logger
-from ..models._secrets import hide, scrub
-from ._callers import Caller, current_caller
-from ._elicitation import Questions
+from ._callers import Caller, Questions, current_caller
+from ._http import HttpServer
 from ._listing import ListingCaps, ToolWatcher
-from ._mending import Mender
-from ._messages import Streams, watched
+from ._messages import Mender, watched
+from ._stdio import StdioServer
 
 _CLOSE_SECONDS = 3
 _MAX_INSTRUCTIONS_CHARS = 16_384
@@ -26,26 +24,7 @@ _MAX_LEFT_OUT = 1000
 _MAX_REASON_CHARS = 2000
 
 T = TypeVar("T")
-
-
-class Server(Protocol):
-    can_rejoin: bool
-    label: str
-    remedy: str
-
-    @property
-    def secrets(self) -> Sequence[str]: ...
-
-    def connect(self) -> AbstractAsyncContextManager[Streams]: ...
-
-    def explain(self, error: BaseException) -> str | None:
-        """What went wrong, if the transport knows better than the SDK."""
-
-    def was_never_sent(self, error: BaseException) -> bool:
-        """Whether it is certain that the call which failed so did not reach the server."""
-
-    def last_words(self) -> str:
-        """Anything more that helps a developer to see why it did not start."""
+Server = HttpServer | StdioServer
 
 
 class Session:
@@ -53,7 +32,7 @@ class Session:
         self, server: Server, start_timeout: float, caps: ListingCaps, questions: Questions
     ) -> None:
         self.caps = caps
-        self.watcher = ToolWatcher(caps, start_timeout, self._warn_of_listing)
+        self.watcher = ToolWatcher(caps, start_timeout, self._keep_old_tools)
         self.instructions: str | None = None
         self._questions = questions
         self.left_out: set[object] = set()  # the names of malformed tools
@@ -91,17 +70,11 @@ class Session:
     async def _connect(self) -> None:
         """Let calls use one session, until the block ends or the server forgets it."""
         mender = Mender(self._leave_out)
-        transport = watched(
-            self._server.connect(),
-            mender,
-            on_tools_changed=self.watcher.announce,
-            on_end=self._lose,
-        )
+        transport = watched(self._server.connect(), mender, self.watcher.announce, self._lose)
         asking = self._questions.client_options()
         # `wait_for_listing` times the first try.
-        with trio.move_on_after(
-            math.inf if self.watcher.listed is None else self._start_timeout
-        ) as step:
+        seconds = math.inf if self.watcher.listed is None else self._start_timeout
+        with trio.move_on_after(seconds) as step:
             async with (
                 Client(transport, cache=None, validate_tool_results=False, **asking) as client,
                 trio.open_nursery() as watching,
@@ -120,30 +93,29 @@ class Session:
                 watching.cancel_scope.cancel()
         if not self._leaving.is_set():
             self._why_not_joined = "It gave none within start_timeout."
-            logger.warning("%s", self._error("gave no new session within start_timeout").message)
+            self._warn("gave no new session within start_timeout")
 
     def _report(self, error: BaseException) -> None:
         if self.watcher.listed is not None:
             self._why_not_joined = self._reason(error)
-            logger.warning("%s", self._error(f"was lost: {self._why_not_joined}").message)
+            self._warn(f"was lost: {self._why_not_joined}")
         elif isinstance(error, ConfigError | PaginationError):
             self._failure = error
         else:
             self._failure = self._error(f"did not start: {self._reason(error)}")
 
-    def _warn_of_listing(self, error: Exception) -> None:
-        reason = error.message if isinstance(error, AgentloopError) else self._reason(error)
-        logger.warning(
-            "%s", self._error(f"keeps its old tools, as listing failed: {reason}").message
-        )
+    def _keep_old_tools(self, error: Exception) -> None:
+        self._warn(f"keeps its old tools, as listing failed: {self._reason(error)}")
 
     def _leave_out(self, name: object, why: str) -> None:
         if name in self.left_out or len(self.left_out) >= _MAX_LEFT_OUT:
             return
         self.left_out.add(name)
         which = "a tool" if name is None else f"the tool {repr(name)[:200]}"
-        warning = f"The MCP server {self._server.label} lists {which}, which is left out: {why}."
-        logger.warning("%s", hide(warning, self._server.secrets))
+        self._warn(f"lists {which}, which is left out: {why}")
+
+    def _warn(self, what: str) -> None:
+        logger.warning("%s", self._error(what).message)
 
     def _renew(self, expired: Client | None) -> None:
         if self._client is expired and not self._is_closed:
@@ -154,7 +126,7 @@ class Session:
         """The server's messages have ended. The SDK tells only the calls in flight."""
         self._is_lost = True
         if self._client is not None:
-            logger.warning("%s", self._error("was lost: its connection ended").message)
+            self._warn("was lost: its connection ended")
 
     async def wait_for_listing(self) -> list[types.Tool]:
         seconds = self._start_timeout
@@ -166,7 +138,7 @@ class Session:
             self._failure = self._error(f"did not list its tools within {seconds:g} s")
             self._failure.code = "mcp_start_timeout"
             self._failure.next_action += " If it is only slow, raise open_mcp(start_timeout=...)."
-        scrub(self._failure, self._server.secrets)
+        self._server.secrets.scrub(self._failure)
         raise self._failure
 
     def close(self) -> None:
@@ -179,6 +151,9 @@ class Session:
         current_caller.set(caller)
         try:
             return await self._request(caller, send)
+        except ToolError as error:
+            self._server.secrets.scrub(error)
+            raise
         finally:
             await caller.leave()
 
@@ -199,7 +174,6 @@ class Session:
                 break
             finally:
                 self._calls_in_flight.value -= 1
-        scrub(failure, self._server.secrets)
         raise failure
 
     async def _usable_client(self) -> Client:
@@ -215,13 +189,11 @@ class Session:
                 "The MCP connection is closed, so the call was not run. Go on without it.",
                 code="mcp_closed",
             )
-        failure = ToolError(
+        raise ToolError(
             "The MCP server gave no new session, so the call was not run. "
             f"A later call may work. {self._why_not_joined}",
             code="mcp_call_failed",
         )
-        scrub(failure, self._server.secrets)
-        raise failure
 
     def _call_error(self, error: BaseException, caller: Caller) -> ToolError:
         outcome = "was not run" if self._server.was_never_sent(error) else "may have had effects"
@@ -232,7 +204,9 @@ class Session:
         if known := self._server.explain(error):
             return known
         # Any other error's text may quote a request or a whole response.
-        text = error.message if isinstance(error, MCPError) else type(error).__name__
+        text = type(error).__name__
+        if isinstance(error, MCPError | AgentloopError):
+            text = error.message
         if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS and error.data:
             text += f" {json.dumps(error.data).decode()}"  # often all that says which argument
         return repr(text[:_MAX_REASON_CHARS])[1:-1]
@@ -243,7 +217,7 @@ class Session:
             f"The MCP server {server.label} {what.rstrip('.')}.{server.last_words()}",
             next_action=server.remedy,
         )
-        scrub(error, self._server.secrets)
+        self._server.secrets.scrub(error)
         return error
 
 

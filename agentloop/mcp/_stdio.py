@@ -15,17 +15,16 @@ from mcp.shared.message import SessionMessage
 
 from .._hosts.threads import in_own_thread
 from .._values import json
-from .._values.errors import ConfigError
+from .._values.checks import require
 from .._values.log import logger
-from ..models._secrets import hide
-from ..toolkit._output import Lines
+from .._values.secrets import SHORTEST_SECRET, Secrets
+from ..toolkit._commands import Lines
 from ..toolkit._process_group import Process, StrPath, end_group, launch, wait_for_leader
 from ._messages import Streams, too_large
 
 _GRACE_SECONDS = 1
 _EDGE_BYTES = 256
 _LAST_WORDS_CHARS = 2000
-_SHORTEST_SECRET = 8  # a shorter variable is a setting, such as DEBUG=1
 
 # A reply that cannot be parsed still shows its id, before or after the payload.
 _VERSION = rb'(?:"jsonrpc":"2\.0",?)?'
@@ -45,14 +44,9 @@ class StdioServer:
         max_bytes: int,
     ) -> None:
         self._command, self._cwd, self._max_bytes = command, cwd, max_bytes
-        if not isinstance(env, Mapping | None):
-            raise ConfigError(
-                f"env cannot be a {type(env).__name__}.", next_action="Set env= to a dict."
-            )
+        require(isinstance(env, Mapping | None), "env", env, "a dict")
         self._env = {**get_default_environment(), **(env or {})}
-        self.secrets: Sequence[str] = [
-            text for value in (env or {}).values() if len(text := str(value)) >= _SHORTEST_SECRET
-        ]
+        self.secrets = Secrets().add(*map(str, (env or {}).values()), shortest=SHORTEST_SECRET)
         self.label = "process"
         self._stderr_tail = ""
         self._process: Process | None = None
@@ -136,7 +130,7 @@ class StdioServer:
         while True:
             data = bytes(await stderr.receive_some())
             for line in lines.split(data):
-                said = hide(line, self.secrets)
+                said = self.secrets.hide(line)
                 self._stderr_tail = (self._stderr_tail + said)[-_LAST_WORDS_CHARS:]
                 logger.info("MCP server %s: %r", self.label, said.rstrip())
             if not data:

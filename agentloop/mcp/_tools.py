@@ -1,20 +1,28 @@
-"""From a server's listing to tools."""
+"""From a server's listing to tools, and their calls."""
 
+import contextvars
 import hashlib
 import re
 from collections.abc import Callable, Collection, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import attrs
-from mcp import types
+import trio
+from mcp import Client, types
+from opentelemetry import trace
 
+from .._hosts.crossings import either_loop
 from .._tools.context import ToolContext
 from .._tools.definition import tool, with_unchecked_schema
 from .._tools.tools import Tool
 from .._values.checks import require, require_seconds
-from .._values.errors import ConfigError, ToolError
-from ._calls import call_tool
-from ._nulls import without_refused_nulls
+from .._values.errors import ConfigError, PayloadTooLargeError, ToolError
+from .._values.groups import bare_errors
+from .._values.messages import Content
+from .._wire.schemas import resolve_reference
+from ._callers import Caller
+from ._content import to_parts
 from ._session import Session
 
 ToolFilter: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
@@ -23,6 +31,9 @@ ToolFilter: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
 _CHOICES = ("include", "needs_approval", "idempotent", "deferred")
 _MAX_NAME = 64
 _MAX_KEPT_NAMES = 10_000
+_MAX_WAITING_REPORTS = 256
+_MAX_REPORT_CHARS = 4096
+_Schema = dict[str, Any]
 
 
 @attrs.frozen
@@ -102,7 +113,7 @@ class ServerTools:
             latest = self._made.get(listed.name)
             if latest and latest[1].needs_approval and not needs_approval:
                 raise ToolError("The tool has changed and now needs approval, so it was not run.")
-            arguments = without_refused_nulls(arguments, listed.input_schema)
+            arguments = _drop_nulls(arguments, [listed.input_schema], listed.input_schema)
             return await call_tool(self.session, listed.name, arguments, _agentloop_ctx)
 
         made = tool(
@@ -129,3 +140,105 @@ def _add_names(mended: dict[str, str], names: Iterable[str], prefix: str) -> Non
             candidate = f"{plain[name][: _MAX_NAME - 9]}_{seed[:8]}"
         mended[name] = candidate
         taken.add(candidate)
+
+
+@either_loop
+async def call_tool(
+    session: Session, name: str, arguments: dict[str, Any], ctx: ToolContext[Any]
+) -> list[Content] | str:
+    send, reports = trio.open_memory_channel[dict[str, object]](_MAX_WAITING_REPORTS)
+    outcome: list[types.CallToolResult | ToolError] = []
+    caller, mark = Caller(ctx), session.watcher.call_begins()
+    parent = trace.NonRecordingSpan(trace.get_current_span().get_span_context())
+
+    async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+        # The SDK starts a task for each report. Never waiting keeps them few, and in order.
+        message = message and message[:_MAX_REPORT_CHARS]
+        with suppress(trio.ClosedResourceError):
+            if send.statistics().current_buffer_used == _MAX_WAITING_REPORTS:
+                reports.receive_nowait()
+            send.send_nowait({"progress": progress, "total": total, "message": message})
+
+    async def send_call(client: Client) -> types.CallToolResult:
+        return await client.call_tool(name, arguments, progress_callback=on_progress)
+
+    async def request() -> None:
+        with send, trace.use_span(parent):
+            try:
+                outcome.append(await session.request(caller, send_call))
+            except ToolError as error:  # raised only after the reports that came before it
+                outcome.append(error.with_traceback(None))
+
+    with bare_errors():
+        async with trio.open_nursery() as nursery:
+            # The SDK keeps its last caller's context variables, which can lead to the turn.
+            contextvars.Context().run(nursery.start_soon, request)
+            async for report in reports:
+                with suppress(PayloadTooLargeError):  # a report must not cost the result
+                    await ctx.emit("progress", report)
+    await session.watcher.catch_up(mark)
+    if isinstance(outcome[0], ToolError):
+        raise outcome.pop()  # type: ignore[misc]
+    return to_parts(outcome[0]) or ""
+
+
+def _drop_nulls(value: Any, schemas: list[Any], root: _Schema) -> Any:
+    """Models write null for what they mean to omit, so drop each that is optional and refused."""
+    if not isinstance(value, dict | list) or not (branches := _branches(schemas, root)):
+        return value
+    if isinstance(value, list):
+        return [
+            _drop_nulls(item, [_item_schema(each, at) for each in branches], root)
+            for at, item in enumerate(value)
+        ]
+    kept = {}
+    for key, item in value.items():
+        declared = [
+            each["properties"][key]
+            for each in branches
+            if isinstance(each.get("properties"), dict) and key in each["properties"]
+        ]
+        is_refused = item is None and declared and not any(_may_be_null(s, root) for s in declared)
+        # The server's own error best tells the model about a required one.
+        if not is_refused or all(key in _list(each, "required") for each in branches):
+            others = [each.get("additionalProperties") for each in branches]
+            kept[key] = _drop_nulls(item, declared or others, root)
+    return kept
+
+
+def _item_schema(array: _Schema, index: int) -> object:
+    by_position = _list(array, "prefixItems") or _list(array, "items")
+    return by_position[index] if index < len(by_position) else array.get("items")
+
+
+def _branches(schemas: list[Any], root: _Schema) -> list[_Schema]:
+    """These schemas, and all that they refer to or combine."""
+    found: dict[int, _Schema] = {}
+    waiting = list(schemas)
+    while waiting:
+        if isinstance(each := waiting.pop(), dict) and id(each) not in found:
+            found[id(each)] = each
+            waiting.append(resolve_reference(each.get("$ref"), root))
+            for key in ("allOf", "anyOf", "oneOf"):
+                waiting += _list(each, key)
+    return list(found.values())
+
+
+def _may_be_null(schema: object, root: _Schema) -> bool:
+    """True if any branch allows null, or none says what it allows."""
+    verdicts = []
+    for each in _branches([schema], root):
+        if each.get("nullable") is True:  # OpenAPI's spelling
+            return True
+        if "const" in each or "enum" in each:
+            verdicts.append(None in (_list(each, "enum") or [each.get("const")]))
+        elif "type" in each:
+            verdicts.append("null" in (_list(each, "type") or [each["type"]]))
+        if any(option in ({}, True) for option in _list(each, "anyOf") + _list(each, "oneOf")):
+            return True
+    return any(verdicts) or not verdicts
+
+
+def _list(schema: _Schema, key: str) -> list[Any]:
+    value = schema.get(key)
+    return value if isinstance(value, list) else []

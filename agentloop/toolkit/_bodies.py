@@ -1,15 +1,14 @@
 """Reading a response whose size is the server's choice."""
 
 import contextlib
-import functools
 from typing import Any
 
 import httpx
 
 from .._http.reads import read_start, read_whole
 from .._values import json
-from .._values.checks import require_count
-from .._values.errors import ConfigError, PayloadTooLargeError, UnreadableBodyError, too_large
+from .._values.checks import require, require_count
+from .._values.errors import PayloadTooLargeError, UnreadableBodyError, too_large
 from .._values.text import decode_text
 
 _MAX_BYTES = 16 * 2**20
@@ -68,17 +67,19 @@ def _json_text(data: bytes, charset: str | None) -> str:
 
 async def _read(function: str, response: httpx.Response, max_bytes: int) -> bytes:
     require_count("max_bytes", max_bytes, minimum=0)
-    if not isinstance(getattr(response, "stream", None), httpx.AsyncByteStream):
-        raise ConfigError(
-            f"{function} needs a response from an httpx.AsyncClient.",
-            next_action="Pass the response of `async with client.stream(...) as response`.",
-        )
+    is_async = isinstance(getattr(response, "stream", None), httpx.AsyncByteStream)
+    require(is_async, "response", response, "what an httpx.AsyncClient's stream(...) gives")
     if _has_no_body(response):
         # Its headers describe a body that was not sent. Reaching the end frees the connection.
         await read_start(response, max_bytes=1, seconds=1)
         return b""
-    too_large = functools.partial(_too_large, function)
-    return await read_whole(response, max_bytes=max_bytes, too_large=too_large)
+
+    def refuse(limit: int, size: int) -> PayloadTooLargeError:
+        remedy = f"Raise {function}(max_bytes=...) or ask for less."
+        what = "The response's body"
+        return too_large(what, max_bytes=limit, observed_bytes=size, next_action=remedy)
+
+    return await read_whole(response, max_bytes=max_bytes, too_large=refuse)
 
 
 def _has_no_body(response: httpx.Response) -> bool:
@@ -86,12 +87,3 @@ def _has_no_body(response: httpx.Response) -> bool:
         if response.request.method == "HEAD":
             return True
     return response.status_code in (204, 304)
-
-
-def _too_large(function: str, max_bytes: int, observed_bytes: int) -> PayloadTooLargeError:
-    return too_large(
-        "The response's body",
-        max_bytes=max_bytes,
-        observed_bytes=observed_bytes,
-        next_action=f"Raise {function}(max_bytes=...) or ask for less.",
-    )

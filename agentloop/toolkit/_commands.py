@@ -1,5 +1,6 @@
 """Running a command that leaves nothing behind."""
 
+import codecs
 import contextlib
 import math
 import os
@@ -12,16 +13,16 @@ import trio
 from .._hosts.crossings import either_loop
 from .._hosts.threads import in_own_thread
 from .._tools.context import ToolContext
-from .._values.checks import require_count, require_seconds
-from .._values.errors import ConfigError
+from .._values.checks import require, require_count, require_seconds
 from .._values.groups import bare_errors
 from .._values.json import mend_surrogates
-from ._output import HeadAndTail, Lines
 from ._process_group import Process, StrPath, end_group, is_credential, launch, wait_for_leader
 
 _READ_BYTES = 64 * 2**10
 _FULL_PIPE_BYTES = 2**20  # the most that Linux lets an ordinary process make a pipe hold
 _MAX_GRACE = 60
+_LINE_CHARS = 8192
+_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @attrs.frozen(kw_only=True)
@@ -79,43 +80,72 @@ async def run_command(
     if timeout is not None:
         require_seconds("timeout", timeout)
     require_seconds("grace", grace, allow_zero=True)
-    if grace > _MAX_GRACE:
-        raise ConfigError(
-            f"grace={grace!r} would hold up a stop for too long.",
-            next_action=f"Set grace to at most {_MAX_GRACE} seconds.",
-        )
-    if ctx is not None and not hasattr(ctx, "emit"):
-        raise ConfigError(
-            f"ctx cannot be a {type(ctx).__name__}.", next_action="Pass the tool's ToolContext."
-        )
+    require(grace <= _MAX_GRACE, "grace", grace, f"at most {_MAX_GRACE} seconds")
+    require(ctx is None or hasattr(ctx, "emit"), "ctx", ctx, "the tool's ToolContext")
+    require(isinstance(stdin, str | bytes | bytearray | None), "stdin", stdin, "a str or bytes")
     if env is None:
         env = {k: v for k, v in os.environ.items() if not is_credential(k, v)}
-    data = _encode_input(stdin)
+    data = mend_surrogates(stdin).encode() if isinstance(stdin, str) else bytes(stdin or b"")
     deadline = trio.current_time() + (timeout or math.inf)
     process = await in_own_thread(lambda: launch(argv, cwd, env, feed=bool(data), setting="argv"))
     with contextlib.ExitStack() as pipes:
         for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
             pipes.enter_context(pipe)
-        return await _Run(process, ctx, deadline).finish(data, max_output_bytes, grace)
+        return await _RunningCommand(process, ctx, deadline).finish(data, max_output_bytes, grace)
 
 
-def _encode_input(stdin: object) -> bytes:
-    if isinstance(stdin, str):
-        return mend_surrogates(stdin).encode()
-    if stdin is None or isinstance(stdin, bytes | bytearray):
-        return bytes(stdin or b"")
-    raise ConfigError(
-        f"stdin cannot be a {type(stdin).__name__}.", next_action="Set stdin= to a str or bytes."
-    )
+class HeadAndTail:
+    """Keeps the first and the last bytes of a stream, `max_bytes` in all."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.cut = 0
+        self._tail_size = max_bytes // 2
+        self._head_size = max_bytes - self._tail_size
+        self._head = bytearray()
+        self._tail = bytearray()
+
+    def add(self, data: bytes) -> None:
+        room = self._head_size - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        excess = max(0, len(self._tail) - self._tail_size)
+        del self._tail[:excess]
+        self.cut += excess
+
+    def text(self) -> str:
+        if not self.cut:
+            return (self._head + self._tail).decode(errors="replace")
+        # A character that the cut went through is left out, not shown as invalid.
+        head = _Decoder("replace").decode(self._head)
+        tail = self._tail[:3].lstrip(bytes(range(0x80, 0xC0))) + self._tail[3:]
+        return f"{head}\n[... {self.cut:,} bytes left out ...]\n{tail.decode(errors='replace')}"
 
 
-class _Run:
+class Lines:
+    """Splits a stream into lines, each with its newline. A long one comes in pieces."""
+
+    def __init__(self) -> None:
+        self._decoder = _Decoder("replace")
+        self._rest = ""
+
+    def split(self, data: bytes) -> list[str]:
+        """The lines that `data` completes. Empty data ends the stream."""
+        text = self._rest + self._decoder.decode(data, final=not data)
+        lines, start = [], 0
+        while start < len(text):
+            end = text.find("\n", start, start + _LINE_CHARS) + 1 or start + _LINE_CHARS
+            if end > len(text) and data:
+                break
+            lines.append(text[start:end])
+            start = end
+        self._rest = text[start:]
+        return lines
+
+
+class _RunningCommand:
     def __init__(self, process: Process, ctx: ToolContext[Any] | None, deadline: float) -> None:
-        self._process = process
-        self._ctx = ctx
-        self._deadline = deadline
-        self._timed_out = False
-        self._ended = False
+        self._process, self._ctx, self._deadline = process, ctx, deadline
+        self._timed_out = self._ended = False
 
     async def finish(self, data: bytes, max_output_bytes: int, grace: float) -> CommandResult:
         process = self._process

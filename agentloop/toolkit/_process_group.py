@@ -14,10 +14,12 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import trio
 
 from .._hosts.threads import in_own_thread
+from .._values.checks import require
 from .._values.errors import ConfigError
 from .._values.log import logger
 
@@ -128,7 +130,7 @@ def is_credential(name: str, value: str) -> bool:
 def launch(
     argv: Sequence[StrPath],
     cwd: StrPath | None,
-    env: Mapping[str, str] | None,
+    env: Mapping[str, str],
     *,
     feed: bool,
     setting: str,
@@ -150,24 +152,22 @@ def launch(
             start_new_session=True,
         )
     except OSError as error:
+        what = f"The program {os.fspath(argv[0])!r} cannot be started"
+        remedy = f"Check that {setting}[0] is only the name or path of an installed program."
         if cwd is not None and error.filename in (cwd, os.fspath(cwd)):
-            raise ConfigError(
-                f"The folder {os.fspath(cwd)!r} cannot be entered: {error.strerror}.",
-                code="command_not_started",
-                details={"errno": error.errno},
-                next_action="Set cwd= to a folder that exists.",
-            ) from error
+            what = f"The folder {os.fspath(cwd)!r} cannot be entered"
+            remedy = "Set cwd= to a folder that exists."
+        elif error.errno == errno.E2BIG:
+            remedy = "Shorten the arguments and env=, and send long input on stdin."
         raise ConfigError(
-            f"The program {os.fspath(argv[0])!r} cannot be started: {error.strerror}.",
+            f"{what}: {error.strerror}.",
             code="command_not_started",
             details={"errno": error.errno},
-            next_action="Shorten the arguments and env=, and send long input on stdin."
-            if error.errno == errno.E2BIG
-            else f"Check that {setting}[0] is only the name or path of an installed program.",
+            next_action=remedy,
         ) from error
 
 
-def _check(setting: str, argv: object, cwd: object, env: object) -> None:
+def _check(setting: str, argv: object, cwd: object, env: Any) -> None:
     if os.name != "posix":
         raise ConfigError(
             f"Running {setting}= needs POSIX process groups, which this system lacks.",
@@ -182,25 +182,15 @@ def _check(setting: str, argv: object, cwd: object, env: object) -> None:
         _require_text(f"{setting}[{index}]", argument)
     if cwd is not None:
         _require_text("cwd", cwd)
-    if env is None:
-        return
-    if not isinstance(env, Mapping) or any("=" in str(name) for name in env):
-        raise ConfigError(
-            "env must map names, which have no '=', to values.",
-            next_action='Set env= to a dict, such as {**os.environ, "NAME": "value"}.',
-        )
+    is_dict = isinstance(env, Mapping) and not any("=" in str(name) for name in env)
+    require(is_dict, "env", env, "a dict whose names have no '='")
     for name, value in env.items():
         _require_text("a name in env", name)
         _require_text(f"env[{name!r}]", value)
 
 
 def _require_text(setting: str, value: object) -> None:
-    try:
-        if isinstance(value, str | bytes | os.PathLike) and b"\0" not in os.fsencode(value):
-            return
-    except UnicodeEncodeError:
-        pass
-    raise ConfigError(
-        f"The {type(value).__name__} given as {setting} cannot be passed to a program.",
-        next_action=f"Set {setting} to a string or path with no NUL or lone surrogate.",
-    )
+    is_text = False
+    with contextlib.suppress(UnicodeEncodeError):
+        is_text = isinstance(value, str | bytes | os.PathLike) and b"\0" not in os.fsencode(value)
+    require(is_text, setting, value, "a string or path with no NUL or lone surrogate")
