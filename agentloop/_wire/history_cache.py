@@ -7,7 +7,7 @@ last one did and providers' prompt caches keep working. A message that needs no 
 import hashlib
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -22,10 +22,15 @@ from .._values.messages import (
     TextPart,
     ToolCall,
     ToolResultMessage,
+    UserMessage,
     parse_arguments,
 )
-from .media_memory import MediaMemory
+from .media import is_text_file
 from .think_tags import as_written
+
+if TYPE_CHECKING:  # what judges images and files is imported only if there are any
+    from .media_filter import Attachments, PartIndex, Sniffed
+    from .media_rules import MediaRules
 
 ANY_ID = re.compile(r".+")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -187,3 +192,44 @@ def _call(call: ToolCall, is_own: bool, ids: _CallIds) -> ToolCall:
     if is_same and data == call.provider_data:
         return call
     return ToolCall(call_id, name, arguments, provider_data=data)
+
+
+class MediaMemory:
+    """What one turn knows of its images and files. Each message is looked at once.
+
+    Attributes:
+        learned: The rules that got a request through after a refusal, by model.
+        reported: What the caller has been told of.
+    """
+
+    def __init__(self) -> None:
+        self.learned: dict[object, MediaRules] = {}
+        self.reported: dict[object, None] = {}  # smaller than a set when empty
+        self._seen: tuple[Message, ...] = ()
+        self._found: dict[PartIndex, Sniffed] = {}
+
+    def attachments(self, messages: tuple[Message, ...]) -> "Attachments | None":
+        if messages[: len(self._seen)] != self._seen:  # a hook has edited the history
+            self._seen, self._found = (), {}
+        for index in range(len(self._seen), len(messages)):
+            if not isinstance(message := messages[index], AssistantMessage):
+                for position, part in enumerate(message.content):
+                    if not (isinstance(part, TextPart) or is_text_file(part)):
+                        from .media_filter import sniff
+
+                        self._found[index, position] = sniff(part)
+        self._seen = messages
+        if not self._found:
+            return None
+        from .media_filter import Attachments
+
+        return Attachments(messages, dict(reversed(self._found.items())), _open_prompt(messages))
+
+
+def _open_prompt(messages: tuple[Message, ...]) -> int | None:
+    for index in reversed(range(len(messages))):
+        if not isinstance(message := messages[index], UserMessage):
+            break
+        if message.source == "prompt":
+            return index if message.client_id is None else None
+    return None

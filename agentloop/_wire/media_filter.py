@@ -1,6 +1,12 @@
-"""A history with a note in place of each image or file that a provider would refuse."""
+"""A history with a note in place of each image or file that a provider would refuse.
+
+A refusal seldom says which part it means. The first request that gets through ends the search, so
+the guesses at the provider's rules that leave out least come first.
+"""
 
 import io
+import re
+from collections.abc import Iterator
 
 import attrs
 
@@ -73,7 +79,7 @@ def _longer_side(data: bytes) -> int:
     return int(max(0, *imagesize.get(io.BytesIO(data))))  # it gives -1 for what it cannot read
 
 
-Place = tuple[int, int]  # of a message in the history, and of a part in that message
+PartIndex = tuple[int, int]  # of a message in the history, and of a part in that message
 
 
 @attrs.frozen
@@ -86,10 +92,10 @@ class Attachments:
     """
 
     messages: tuple[Message, ...]
-    found: dict[Place, Sniffed]
+    found: dict[PartIndex, Sniffed]
     asked_about: int | None
 
-    def left_out(self, rules: MediaRules) -> dict[Place, str]:
+    def left_out(self, rules: MediaRules) -> dict[PartIndex, str]:
         """Why each part that breaks `rules` cannot go. Where there are too many, the oldest do."""
         reasons = {}
         images = total = widest = 0
@@ -122,7 +128,7 @@ class Attachments:
                     "use a model that takes it, or go on with a new prompt.",
                 )
 
-    def to_send(self, left_out: dict[Place, str]) -> tuple[Message, ...]:
+    def to_send(self, left_out: dict[PartIndex, str]) -> tuple[Message, ...]:
         messages = list(self.messages)
         for place, item in self.found.items():
             index, position = place
@@ -136,7 +142,7 @@ class Attachments:
                 messages[index] = attrs.evolve(message, content=parts)
         return tuple(messages)
 
-    def event(self, place: Place, reason: str) -> MediaLeftOut:
+    def event(self, place: PartIndex, reason: str) -> MediaLeftOut:
         message, part = self.messages[place[0]], self.found[place].part
         return MediaLeftOut(
             media_type=part.media_type,
@@ -165,3 +171,101 @@ def _fault_of(item: Sniffed, rules: MediaRules) -> str | None:
     if is_picture and item.size > rules.max_image_bytes:
         return f"{len(part.data):,} bytes is too large for this model"
     return "the provider refused a request that held it" if part in rules.refused else None
+
+
+_MAX_TRIED_ALONE = 8
+# Patterns for an error's message and code, in lower case.
+ABOUT_MEDIA = (
+    r"\b(images?|image_url|input_(image|file|audio)|vision|multi-?modal|media|mime|mime_?type"
+    r"|media_type|pdfs?|documents?|document_url|files?|file_data|inline_?data|audio|video|base64)\b"
+    r"|(invalid|unsupported|empty)_(base64_)?(image|file)|\bimage_(too|parse|file|content)"
+    r"|content\W* must be a string"
+)
+ABOUT_SOMETHING_ELSE = r"schema|\btools(\.|\[)\d|tool_choice|function_?declarations|response_format"
+NO_VISION = (
+    r"(not|n't) support (image|vision|multi-?modal)(?! (format|type|/))|support image input"
+    r"|image(s|_url| inputs?)? (is|are) (not|only) supported|not a (multi-?modal|vision)"
+    r"|unknown variant .image_url|content\W* must be a string|required for image input"
+)
+UNDECODABLE = r"(failed|unable) to (decode|load) image|image: unknown format|cannot identify image"
+TOO_MANY = r"too (many|much)|at most \d|up to \d+ image|number of (input )?image|\d+ images"
+TOO_WIDE = r"pixel|dimension|resolution|\dpx"
+TOO_HEAVY = r"too.(large|big)|bytes|\d ?[mk]i?b\b|size"
+
+
+def complaint_in(error: ModelError, attachments: Attachments) -> str | None:
+    """What the provider said, if it was refusing an image or a file."""
+    details = error.details
+    said = f"{details.get('provider_message', '')} {details.get('provider_code', '')}".lower()
+    if error.status == 413 and error.kind == "context_overflow":
+        texts = (message.text for message in attachments.messages)
+        is_mostly_media = sum(x.size for x in attachments.found.values()) > sum(map(len, texts))
+        # A limit on tokens is for trimming to meet.
+        return f"request too large {said}" if is_mostly_media and "token" not in said else None
+    if re.search(ABOUT_SOMETHING_ELSE, said):
+        return None
+    if error.kind == "bad_request":
+        pattern = f"{ABOUT_MEDIA}|{NO_VISION}"
+    elif error.kind == "not_found" or (error.kind == "server" and error.status in (None, 500)):
+        # OpenRouter's 404 and local servers' 500. Narrow, since a passing fault may name an image.
+        pattern = f"{NO_VISION}|{UNDECODABLE}"
+    else:
+        return None
+    return said if re.search(pattern, said) else None
+
+
+def guesses(
+    said: str, rules: MediaRules, likely: MediaRules, attachments: Attachments
+) -> Iterator[MediaRules]:
+    """Rules stricter than `rules`, under which a request that drew `said` might get through."""
+    if re.search(NO_VISION, said):
+        yield attrs.evolve(rules, max_images=0)
+    limits = ("max_images", "max_image_bytes", "max_total_bytes", "max_side", "crowd")
+    tighter = {
+        name: min(getattr(rules, name), getattr(likely, name))
+        for name in (*limits, "max_side_in_crowd")
+    }
+    is_about_amount = re.search(f"{TOO_MANY}|{TOO_WIDE}|{TOO_HEAVY}", said)
+    rules = attrs.evolve(rules, **tighter)
+    if not is_about_amount:
+        rules = attrs.evolve(rules, image_types=likely.image_types, must_be_recognised=True)
+    yield rules
+
+    gone = attachments.left_out(rules)
+    sent = {place: item for place, item in attachments.found.items() if place not in gone}
+    images = [item for item in sent.values() if is_image(item.part)]
+    if re.search(TOO_MANY, said):
+        for limit in _lower_limits(said, len(images), least_stated=1):
+            yield attrs.evolve(rules, max_images=limit)
+    elif re.search(TOO_WIDE, said):
+        for limit in _lower_limits(said, max([0, *(x.side for x in images)]), least_stated=500):
+            yield attrs.evolve(rules, max_side=limit)
+    elif re.search(r"(request|payload|body).{0,20}(too.large|size)", said):
+        for limit in _lower_limits(said, sum(x.size for x in sent.values()), least_stated=10**5):
+            yield attrs.evolve(rules, max_total_bytes=limit)
+    elif re.search(TOO_HEAVY, said):
+        for limit in _lower_limits(said, max([0, *(x.size for x in images)]), least_stated=10**5):
+            yield attrs.evolve(rules, max_image_bytes=limit)
+
+    parts = [item.part for place, item in sent.items() if place[0] != attachments.asked_about]
+    # A type that the error names is the likelier culprit. Otherwise the newest part is.
+    parts.sort(key=lambda part: not any(word in said for word in part.media_type.split("/")))
+    types = list(dict.fromkeys(part.media_type for part in parts))[:_MAX_TRIED_ALONE]
+    for group in (
+        *([part] for part in parts[:_MAX_TRIED_ALONE]),
+        parts[_MAX_TRIED_ALONE:],
+        parts[1:],
+        *([part for part in parts if part.media_type == each] for each in types),
+        parts,
+    ):
+        yield attrs.evolve(rules, refused=rules.refused.union(group))
+
+
+def _lower_limits(said: str, refused: int, *, least_stated: int) -> Iterator[int]:
+    """The limit that the error seems to state, then ever smaller parts of the refused amount."""
+    numbers = map(int, re.findall(r"(?<![\w.\[])\d{1,12}(?!\d)", said.replace(",", "")))
+    if stated := [number for number in numbers if least_stated <= number < refused]:
+        yield max(stated)
+    if refused:
+        yield refused - 1
+        yield from (refused >> halvings for halvings in range(1, 6) if refused >> halvings)

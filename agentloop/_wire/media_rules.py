@@ -1,4 +1,4 @@
-"""Which images and files providers take, and how they word a refusal.
+"""Which images and files providers take.
 
 docs/providers.md names the sources, under "Images and files".
 """
@@ -43,22 +43,3 @@ class MediaRules:
     max_side_in_crowd: float = math.inf
     must_be_recognised: bool = False
     refused: frozenset[object] = frozenset()
-
-
-# Patterns for an error's message and code, in lower case.
-ABOUT_MEDIA = (
-    r"\b(images?|image_url|input_(image|file|audio)|vision|multi-?modal|media|mime|mime_?type"
-    r"|media_type|pdfs?|documents?|document_url|files?|file_data|inline_?data|audio|video|base64)\b"
-    r"|(invalid|unsupported|empty)_(base64_)?(image|file)|\bimage_(too|parse|file|content)"
-    r"|content\W* must be a string"
-)
-ABOUT_SOMETHING_ELSE = r"schema|\btools(\.|\[)\d|tool_choice|function_?declarations|response_format"
-NO_VISION = (
-    r"(not|n't) support (image|vision|multi-?modal)(?! (format|type|/))|support image input"
-    r"|image(s|_url| inputs?)? (is|are) (not|only) supported|not a (multi-?modal|vision)"
-    r"|unknown variant .image_url|content\W* must be a string|required for image input"
-)
-UNDECODABLE = r"(failed|unable) to (decode|load) image|image: unknown format|cannot identify image"
-TOO_MANY = r"too (many|much)|at most \d|up to \d+ image|number of (input )?image|\d+ images"
-TOO_WIDE = r"pixel|dimension|resolution|\dpx"
-TOO_HEAVY = r"too.(large|big)|bytes|\d ?[mk]i?b\b|size"

@@ -16,8 +16,7 @@ from .._values.messages import UserMessage
 from .._values.secrets import Secrets
 from .._wire.fitting import fit_request
 from .._wire.format import Settings, load_format
-from .._wire.history_cache import HistoryCache
-from .._wire.media_memory import MediaMemory
+from .._wire.history_cache import HistoryCache, MediaMemory
 from .._wire.request import Request
 from .._wire.slips import require_answer
 from .._wire.think_tags import VENDORS_WITHOUT_TAGS

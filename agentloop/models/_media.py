@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from .._values.errors import ModelError
 from .._values.log import logger
 from .._wire.format import WireFormat
-from .._wire.media_filter import Attachments, Place, describe
-from .._wire.media_memory import MediaMemory
-from .._wire.media_refusals import complaint_in, guesses
+from .._wire.history_cache import MediaMemory
+from .._wire.media_filter import Attachments, PartIndex, complaint_in, describe, guesses
 from .._wire.media_rules import MediaRules
 from .._wire.request import Request
 from ._protocol import Reply
@@ -34,7 +33,7 @@ async def send_what_it_takes(
     foreseen = by_vendor.get(vendor, by_vendor[""])
     attachments.require_carried(foreseen)
     rules = memory.learned.get(model, foreseen)
-    tried: list[set[Place]] = []
+    tried: list[set[PartIndex]] = []
     complaints: set[str] = set()
     untried: Iterator[MediaRules] = iter(())
     while True:
@@ -69,7 +68,7 @@ def _without_figures(said: str) -> str:
 
 
 async def _report(
-    left_out: dict[Place, str], attachments: Attachments, memory: MediaMemory, reply: Reply
+    left_out: dict[PartIndex, str], attachments: Attachments, memory: MediaMemory, reply: Reply
 ) -> None:
     for place, reason in reversed(left_out.items()):
         event = attachments.event(place, reason)
