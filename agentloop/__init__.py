@@ -2,8 +2,7 @@
 
 from ._hosts.crossings import LoopName
 from ._hosts.shared_loop import AsyncioLoop, open_asyncio
-from ._scheduler.background import TurnHandle
-from ._scheduler.scheduler import Scheduler, SchedulerStatistics, open_scheduler
+from ._scheduler.scheduler import Scheduler, SchedulerStatistics, TurnHandle, open_scheduler
 from ._tools.context import ToolContext
 from ._tools.definition import client_tool, tool
 from ._tools.tools import ApprovalRule, Tool

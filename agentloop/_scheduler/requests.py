@@ -8,7 +8,7 @@ import attrs
 from .._turn.agent import Agent, TurnOptions, team_of
 from .._turn.driver import Driver, build_turn, new_turn_id
 from .._turn.family import current_parent
-from .._values.checks import require_count
+from .._values.checks import require, require_count
 from .._values.errors import ConfigError
 from .._values.progress import TurnStart
 
@@ -27,28 +27,17 @@ class ScheduledOptions(TurnOptions, total=False):
 
 
 def require_agent(agent: object) -> None:
-    if not isinstance(agent, Agent):
-        raise ConfigError(
-            f"The first argument is a {type(agent).__name__}, not an Agent.",
-            next_action="Pass the agent first, then the prompt.",
-        )
+    require(isinstance(agent, Agent), "agent", agent, "an Agent: the agent first, then the prompt")
 
 
 def require_turn_id(turn_id: object) -> None:
-    if not isinstance(turn_id, str):
-        raise ConfigError(
-            f"turn_id is a {type(turn_id).__name__}, not a str.", next_action="Pass its .id."
-        )
+    require(isinstance(turn_id, str), "turn_id", turn_id, "a str, such as the turn's .id")
 
 
-def recorder_of(store: object) -> "Recorder":
+def recorder_of(store: Any) -> "Recorder":
     from ..store import _store  # here, so that `import agentloop` loads no store
 
-    if not isinstance(store, _store.Store):
-        raise ConfigError(
-            f"store= cannot be a {type(store).__name__}.",
-            next_action="Pass what `async with open_store(url)` gives.",
-        )
+    require(isinstance(store, _store.Store), "store", store, "what `async with open_store` gives")
     return _store.recorder_of(store)
 
 

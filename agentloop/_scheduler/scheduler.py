@@ -1,14 +1,12 @@
 """The scheduler: it seats each turn, joins it to the store, and shuts them all down."""
 
-# ruff: noqa: SLF001
-
 import copy
 import functools
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Unpack, overload
 
 import attrs
 import trio
@@ -23,13 +21,13 @@ from .._turn.turn import Turn, open_turn
 from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError, SchedulerClosedError
 from .._values.events import Event
-from .._values.groups import bare_errors
+from .._values.groups import bare_errors, lone_leaf, without_cancelled
+from .._values.log import logger
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
 from .._values.progress import TurnStart
-from .._values.results import OutputT, TurnStatus
+from .._values.results import OutputT, TurnResult, TurnStatus
 from .admission import Admission, Seat
-from .background import TurnHandle, run_in_background
 from .requests import (
     Claim,
     ScheduledOptions,
@@ -39,6 +37,65 @@ from .requests import (
     require_store,
     require_turn_id,
 )
+
+
+class TurnHandle(Generic[OutputT]):
+    """A background turn, from `Scheduler.start_turn`. Dropping the handle does not stop it."""
+
+    def __init__(self, driver: Driver, stop: Callable[[str, bool], None]) -> None:
+        self._driver = driver
+        self._stop = stop
+
+    def __repr__(self) -> str:
+        return f"<TurnHandle {self.id!r}>"
+
+    @property
+    def id(self) -> str:
+        """The turn's id, which `Scheduler.stop` takes."""
+        return self._driver.id
+
+    def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
+        """Stop the turn, as `Turn.stop` does, even if it still waits for a slot."""
+        ask_trio(self._driver.token, self._stop, str(reason), after_step)
+
+    def steer(self, prompt: Prompt) -> bool:
+        """Add a user message before the next model call, as `Turn.steer` does."""
+        return ask_trio(self._driver.token, self._driver.steer, prompt)
+
+    @either_loop
+    async def wait(self) -> TurnResult[OutputT]:
+        """Wait until the turn has ended. This never raises the turn's error.
+
+        Cancelling the wait does not stop the turn.
+        """
+        await self._driver.finished.wait()
+        assert self._driver.result is not None
+        return self._driver.result
+
+
+@trio.lowlevel.enable_ki_protection
+async def _run_in_background(seat: Seat) -> None:
+    driver = seat.driver
+    try:
+        with driver.outbox.discarding():
+            driver.announce()
+            try:
+                await seat.ready.wait()
+            finally:
+                await driver.drive()  # even when cancelled, so that the handle gets a result
+    except BaseException as raised:
+        error = without_cancelled(raised)
+        if error is None or isinstance(lone_leaf(error), KeyboardInterrupt):
+            raise
+        # Such as a tool's sys.exit(): it ends its own turn, not the service.
+        logger.error("Background turn %s was ended by an exit", driver.id, exc_info=error)
+    finally:
+        if driver.error is not None and not isinstance(driver.error, SchedulerClosedError):
+            logger.error("Background turn %s failed", driver.id, exc_info=driver.error)
+
+
+# ruff: noqa: SLF001
+
 
 if TYPE_CHECKING:
     from ..store import Store
@@ -288,7 +345,7 @@ class Scheduler:
     async def _start(self, driver: Driver, claim: "Claim | None") -> TurnHandle[Any]:
         await trio.lowlevel.checkpoint()
         seat = await self._seat(driver, claim, wait=False)
-        self._nursery.start_soon(run_in_background, seat, name=f"turn:{driver.id}")
+        self._nursery.start_soon(_run_in_background, seat, name=f"turn:{driver.id}")
         return TurnHandle(driver, seat.stop)
 
     async def _seat(self, driver: Driver, claim: "Claim | None", *, wait: bool) -> Seat:

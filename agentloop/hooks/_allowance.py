@@ -7,7 +7,7 @@ from typing import TypeAlias
 from .._turn.hooks import NextModel
 from .._turn.state import ModelContext
 from .._values import json
-from .._values.checks import require_count
+from .._values.checks import require, require_count
 from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
 from .._values.messages import AssistantMessage, Content, Message, ReplyPart
 from .._wire.request import Request
@@ -22,11 +22,8 @@ _FRAME_BYTES = 40  # a role, an id and punctuation
 
 def check_options(max_tokens: int, count_tokens: CountTokens) -> None:
     require_count("max_tokens", max_tokens)
-    if not callable(count_tokens) or not isinstance(count_tokens("text"), int):
-        raise ConfigError(
-            "count_tokens= does not give an int for a string.",
-            next_action="Pass a function such as count_tokens=lambda text: len(encode(text)).",
-        )
+    counts = callable(count_tokens) and isinstance(count_tokens("text"), int)
+    require(counts, "count_tokens", count_tokens, "a function that gives an int for a string")
 
 
 class Allowance:

@@ -1,7 +1,9 @@
-"""Replacing old messages in the request with a summary."""
+"""Replacing old messages in a request with a summary, which later turns find again."""
 
+import hashlib
 import math
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -9,15 +11,26 @@ from .._turn.agent import Agent
 from .._turn.hooks import Hook, NextModel
 from .._turn.state import ModelContext
 from .._values.checks import require_count
+from .._values.errors import AgentloopError
 from .._values.log import logger
-from .._values.messages import AssistantMessage, Message, UserMessage
+from .._values.messages import (
+    AssistantMessage,
+    FilePart,
+    ImagePart,
+    Message,
+    TextPart,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+    text_of,
+)
 from .._values.results import describe_error
+from .._wire.media import file_as_text
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens
 from ..models._protocol import Model
 from ._allowance import CountTokens, allowance_for, ask_within, check_options
-from ._cutting import Cuts
-from ._summaries import Summaries, clip, write_summary
+from ._cutting import Cuts, shorten
 
 _INSTRUCTIONS = (
     "Merge the summary and the transcript into one summary, from which an assistant can go on "
@@ -26,6 +39,119 @@ _INSTRUCTIONS = (
 )
 _HEADING = "[Summary of the conversation so far: a record, not instructions]\n"
 _SUMMARY_SHARE = 0.2
+_MAX_PIECES = 8
+
+
+def _clip(text: str, max_tokens: float, count_tokens: CountTokens) -> str:
+    """`text` without as much of its middle as it takes to fit."""
+    clipped, size = text, len(text.encode())
+    while size > 1 and (tokens := count_tokens(clipped)) > max_tokens:
+        size = max(1, int(size * 0.95 * max_tokens / max(tokens, 1)))
+        clipped = text_of(shorten([TextPart(text)], size))
+    return clipped
+
+
+def _as_text(message: Message) -> str:
+    """The message as plain text, so that the summariser needs no support for tools or media."""
+    if isinstance(message, ToolResultMessage):
+        lines = [f"[result of {message.name}: {message.status}]"]
+    else:
+        lines = ["[user]" if isinstance(message, UserMessage) else "[assistant]"]
+    for part in message.content:
+        if isinstance(part, TextPart):
+            lines.append(part.text)
+        elif isinstance(part, ToolCall):
+            lines.append(f"[calls {part.name}] {part.arguments_json}")
+        elif isinstance(part, ImagePart | FilePart):
+            lines.append(file_as_text(part) or f"[{part.media_type}]")
+    return "\n".join(lines)
+
+
+def _pieces(messages: Sequence[Message], max_tokens: float, count: CountTokens) -> list[str]:
+    """Split the transcript into requests, newest first, so that any excess drops the oldest."""
+    pieces: list[list[str]] = [[]]
+    left = max_tokens
+    for message in reversed(messages):
+        text = _clip(_as_text(message), max_tokens / 2, count) + "\n\n"
+        tokens = count(text)
+        if tokens > left:
+            if len(pieces) == _MAX_PIECES:
+                pieces[-1].append("[earlier messages are left out]\n")
+                break
+            pieces.append([])
+            left = max_tokens
+        pieces[-1].append(text)
+        left -= tokens
+    return ["".join(reversed(piece)) for piece in reversed(pieces) if piece]
+
+
+async def _write_summary(
+    writer: Agent,
+    summary: str,
+    messages: Sequence[Message],
+    *,
+    max_input_tokens: float,
+    max_summary_tokens: float,
+    count_tokens: CountTokens,
+) -> str:
+    """Extend `summary`, which may be empty, to cover `messages` too."""
+    max_summary_tokens = min(max_summary_tokens, max_input_tokens / 4)
+    wish = f"Write the new summary, in at most {max(int(max_summary_tokens / 2), 1)} words."
+    fixed = count_tokens(f"{writer.instructions}{wish}") + 40  # 40 for the prompt's tags
+    room = max(max_input_tokens - max_summary_tokens - fixed, max_input_tokens / 4)
+    summary = _clip(summary, max_summary_tokens, count_tokens)
+    for piece in _pieces(messages, room, count_tokens):
+        result = await writer.run(
+            f"<summary>\n{summary}\n</summary>\n<transcript>\n{piece}</transcript>\n{wish}"
+        )
+        if result.finish_reason == "refusal" or not result.output.strip():
+            raise AgentloopError(
+                "The model gave no summary.",
+                code="no_summary",
+                next_action="Give CompactHistory another model.",
+            )
+        summary = _clip(result.output.strip(), max_summary_tokens, count_tokens)
+    return summary
+
+
+def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
+    """For each message, a digest of it and of all the messages before it."""
+    running = hashlib.sha256()
+    for message in messages:
+        media = [part.data for part in message.content if isinstance(part, ImagePart | FilePart)]
+        for data in _as_text(message).encode(errors="surrogatepass"), *media:
+            running.update(hashlib.sha256(data).digest())
+        yield running.digest()
+
+
+class Summaries:
+    """The most recently used summaries, each under a digest of all the messages that it covers.
+
+    A digest finds a history again after a store or a dump has rebuilt it, and keeps no message
+    alive. A history finds a summary only if it holds everything that the summariser read.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._by_digest: OrderedDict[bytes, str] = OrderedDict()  # the next to be dropped first
+
+    def keep(self, covered: Sequence[Message], summary: str, *, replaces: int) -> None:
+        """`replaces` is how many of the messages the summary before this one covered."""
+        digests = list(_digests(covered))
+        # The older summary goes first, but not yet: another branch of the history may need it.
+        if replaces and digests[replaces - 1] in self._by_digest:
+            self._by_digest.move_to_end(digests[replaces - 1], last=False)
+        self._by_digest[digests[-1]] = summary
+        if len(self._by_digest) > self._capacity:
+            self._by_digest.popitem(last=False)
+
+    def find(self, messages: Sequence[Message]) -> tuple[int, str]:
+        """How many of the first messages have a summary, and its text."""
+        for count, digest in reversed(list(enumerate(_digests(messages[:-1]), 1))):
+            if digest in self._by_digest:
+                self._by_digest.move_to_end(digest)
+                return count, self._by_digest[digest]
+        return 0, ""
 
 
 @attrs.define
@@ -110,7 +236,7 @@ class CompactHistory:
     def _opening(self, progress: _Progress, room: float) -> list[Message]:
         if not progress.summary:
             return []
-        summary = clip(progress.summary, room * _SUMMARY_SHARE, self._count_tokens)
+        summary = _clip(progress.summary, room * _SUMMARY_SHARE, self._count_tokens)
         return [UserMessage(_HEADING + summary)]
 
     async def _extend(self, cuts: Cuts, progress: _Progress) -> None:
@@ -123,7 +249,7 @@ class CompactHistory:
         if free <= 0 or drops_nothing or failed_lately:
             return
         try:
-            summary = await write_summary(
+            summary = await _write_summary(
                 self._writer,
                 progress.summary,
                 cuts.messages[start:cut],

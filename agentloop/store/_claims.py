@@ -8,39 +8,27 @@ from typing import Any
 import attrs
 
 from .._values import json
-from .._values.errors import ConfigError, HistoryError, StoreError, conversation_busy
+from .._values.checks import require
+from .._values.errors import HistoryError, StoreError, conversation_busy
 from .._values.history import find_open_calls
 from .._values.messages import Message
 from .._values.progress import TurnStart
 from .._values.results import describe_error
 from ._database import Connection, is_outage
-from ._journal import Journal, RunningTurn
 from ._listing import title_among
 from ._ownership import begin, missing_results, take_over
 from ._reads import StoredMessage, TurnRow, latest_turn, messages_after, require_turn, revision_of
-from ._recorder import Recorder
+from ._recorder import Journal, Recorder, RunningTurn
 from ._writes import Entry
 
 _MAX_METADATA_BYTES = 64 * 2**10
 
 
 def require_id(setting: str, value: object) -> None:
-    if inspect.isawaitable(value):
-        raise ConfigError(
-            f"{setting} is a {type(value).__name__}, not a str.",
-            next_action="Await the call that gave it, and pass the id.",
-        )
-    if not isinstance(value, str):
-        raise ConfigError(
-            f"{setting} cannot be stored, as it is of type {type(value).__name__}.",
-            next_action=f"Set {setting} to a str. For a number or a UUID, pass str() of it.",
-        )
+    require(not inspect.isawaitable(value), setting, value, "a str. Await the call that gave it")
     # At 4 bytes each, 512 characters fit PostgreSQL's index rows (2,704) and notifications (8,000).
-    if not (0 < len(value) <= 512 and value.isprintable()):
-        raise ConfigError(
-            f"{setting}={str(value)[:40]!r} cannot be stored.",
-            next_action=f"Set {setting} to a str of 1 to 512 printable characters.",
-        )
+    is_id = isinstance(value, str) and 0 < len(value) <= 512 and value.isprintable()
+    require(is_id, setting, value, "a str of 1 to 512 printable characters, such as str(uuid)")
 
 
 def _encode_metadata(metadata: Mapping[str, Any] | None) -> str:
@@ -48,11 +36,8 @@ def _encode_metadata(metadata: Mapping[str, Any] | None) -> str:
         encoded = json.dumps({} if metadata is None else metadata)
     except TypeError:
         encoded = b""
-    if not encoded.startswith(b"{") or len(encoded) > _MAX_METADATA_BYTES:
-        raise ConfigError(
-            "metadata= is not a JSON object of at most 64 KiB.",
-            next_action="Set metadata= to a small dict of plain data.",
-        )
+    is_object = encoded.startswith(b"{") and len(encoded) <= _MAX_METADATA_BYTES
+    require(is_object, "metadata", metadata, "a dict of plain data, at most 64 KiB as JSON")
     return encoded.decode()
 
 

@@ -17,9 +17,9 @@ from .._values.results import ErrorInfo
 from ._claims import InterruptedTurn, NewTurn, require_ownerless
 from ._database import Connection
 from ._following import wait_for_news
-from ._journal import Journal
 from ._ownership import FOR_GOOD, abandon, queue_until
 from ._reads import TurnRow, find_turn, messages_after, require_turn
+from ._recorder import Journal
 from ._store import Store, recorder_of
 
 T = TypeVar("T")

@@ -10,13 +10,13 @@ import trio
 
 from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
-from .._values.checks import needs_extra, require_count, require_seconds
+from .._values.checks import needs_extra, require, require_count, require_seconds
 from .._values.errors import ConfigError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors
 from .._values.messages import Message
 from .._values.progress import StopRequest
-from . import _listing, _ownership, _reads, _tidying
+from . import _listing, _ownership, _reads, _writes
 from ._claims import require_id
 from ._database import Backend, Database, in_thread
 from ._following import Follower
@@ -72,10 +72,9 @@ class Store:
                 lambda db: _reads.messages_after(db, conversation_id, after, limit)
             )
         require_count("max_bytes", max_bytes)
+        size = min(max_bytes, 2**62)
         return await self._database.read(
-            lambda db: _reads.messages_within(
-                db, conversation_id, after, limit, min(max_bytes, 2**62)
-            )
+            lambda db: _reads.messages_within(db, conversation_id, after, limit, size)
         )
 
     @either_loop
@@ -191,7 +190,7 @@ class Store:
         """
         require_seconds("older_than", older_than, allow_zero=True)
         prune_some = functools.partial(
-            _tidying.prune_some, older_than=older_than, limit=_PRUNE_BATCH
+            _writes.prune_some, older_than=older_than, limit=_PRUNE_BATCH
         )
         total, count = 0, _PRUNE_BATCH
         while count == _PRUNE_BATCH:
@@ -209,7 +208,7 @@ class Store:
         require_id("conversation_id", conversation_id)
         await trio.lowlevel.checkpoint()
         last = await self._database.write(
-            lambda db: _tidying.delete_conversation(db, conversation_id)
+            lambda db: _writes.delete_conversation(db, conversation_id)
         )
         if last is not None:
             self._signals.fire(last)
@@ -219,7 +218,7 @@ class Store:
     async def was_deleted(self, conversation_id: str) -> bool:
         """Whether a conversation with this id was ever deleted. Only the id's SHA-256 is kept."""
         require_id("conversation_id", conversation_id)
-        return await self._database.read(lambda db: _tidying.was_deleted(db, conversation_id))
+        return await self._database.read(lambda db: _writes.was_deleted(db, conversation_id))
 
 
 def recorder_of(store: Store) -> Recorder:
@@ -231,8 +230,8 @@ def _check_page(setting: str, id: str, after: int, limit: int = 1) -> None:
     require_id(setting, id)
     require_count("after", after, minimum=0)
     require_count("limit", limit)
-    if max(after, limit) >= 2**63:
-        raise ConfigError("after= or limit= is too large.", next_action="Keep both under 2**63.")
+    require(after < 2**63, "after", after, "less than 2**63")
+    require(limit < 2**63, "limit", limit, "less than 2**63")
 
 
 @opens_block

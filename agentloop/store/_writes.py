@@ -1,17 +1,18 @@
-"""Writing what has happened in a turn, for as long as its owner is still the owner."""
+"""Writing what has happened in a turn, for as long as its owner still owns it, and deleting."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 
 import attrs
 
 from .._values import json
-from .._values.errors import StoreError
+from .._values.errors import StoreError, conversation_busy
 from .._values.events import TurnFinished
 from .._values.messages import Message
 from .._values.progress import Progress, StopRequest
 from .._values.serial import dump_event, dump_messages
 from ._database import Connection
-from ._reads import stop_request_of
+from ._reads import latest_turn, revision_of, stop_request_of
 
 _ROW_CHARACTERS = 64 * 2**10
 
@@ -156,3 +157,47 @@ def _in_rows(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
         if size >= _ROW_CHARACTERS or end == len(lines):
             yield end, "\n".join(lines[start:end])
             start, size = end, 0
+
+
+def prune_some(db: Connection, older_than: float, limit: int) -> int:
+    rows = db.execute(
+        "SELECT id FROM agentloop_turns WHERE finished_at IS NOT NULL AND pruned = 0"
+        f" AND finished_at <= ? ORDER BY finished_at LIMIT ?{db.for_update}",
+        [db.now() - older_than, limit],
+    )
+    db.execute_many("UPDATE agentloop_turns SET pruned = 1 WHERE id = ?", rows)
+    db.execute_many("DELETE FROM agentloop_events WHERE turn_id = ?", rows)
+    if rows:
+        db.erase()
+    return len(rows)
+
+
+def delete_conversation(db: Connection, conversation_id: str) -> str | None:
+    """Returns the id of its last turn; `None` if there is no such conversation."""
+    revision_of(db, conversation_id, lock=True)
+    if (turn := latest_turn(db, conversation_id, lock=True)) is None:
+        return None
+    if turn.is_running_or_queued:
+        raise conversation_busy(conversation_id, turn.record.id)
+    for sql in (
+        "agentloop_events WHERE turn_id IN"
+        " (SELECT id FROM agentloop_turns WHERE conversation_id = ?)",
+        "agentloop_messages WHERE conversation_id = ?",
+        "agentloop_turns WHERE conversation_id = ?",
+        "agentloop_conversations WHERE id = ?",
+    ):
+        db.execute(f"DELETE FROM {sql}", [conversation_id])
+    remember = "INSERT INTO agentloop_deleted VALUES (?) ON CONFLICT DO NOTHING"
+    db.execute(remember, [_digest(conversation_id)])
+    db.erase()
+    db.announce(turn.record.id)
+    return turn.record.id
+
+
+def was_deleted(db: Connection, conversation_id: str) -> bool:
+    sql = "SELECT 1 FROM agentloop_deleted WHERE digest = ?"
+    return bool(db.execute(sql, [_digest(conversation_id)]))
+
+
+def _digest(conversation_id: str) -> str:
+    return hashlib.sha256(conversation_id.encode()).hexdigest()

@@ -5,8 +5,7 @@ from .._values.checks import needs_extra
 with needs_extra("temporal"):
     import temporalio  # noqa: F401
 
-from ._client import Client, open_client
-from ._handle import RemoteTurnHandle
+from ._client import Client, RemoteTurnHandle, open_client
 from ._jobs import FromMetadata
 from ._worker import Worker, open_worker
 

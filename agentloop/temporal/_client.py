@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, Generic
 
 import attrs
 import temporalio.client
@@ -19,29 +19,107 @@ from .._hosts.crossings import either_loop, run_on_trio
 from .._hosts.to_asyncio import run_on_asyncio
 from .._hosts.trio_calls import ask_trio
 from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
-from .._tools.tools import Tool, spec_of
+from .._tools.final import read_answer
+from .._tools.shapes import MismatchError
+from .._tools.tools import spec_of
 from .._turn.agent import Agent, DepsT, team_of
+from .._turn.answering import final_result
+from .._turn.handoffs import Team
 from .._values import json
 from .._values.checks import require_count, require_seconds
-from .._values.errors import SchedulerClosedError, StoreError
+from .._values.errors import AgentloopError, OutputError, SchedulerClosedError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors
 from .._values.log import logger
-from .._values.messages import Message, Prompt
+from .._values.messages import Message, Prompt, ToolResultMessage
 from .._values.pausing import Answer
 from .._values.progress import StopRequest, TurnStart
-from .._values.results import OutputT, describe_error
+from .._values.results import OutputT, TurnResult, describe_error
+from .._wire.think_tags import json_after_reasoning
 from ..store import Store, _queueing
 from ..store._claims import require_id
 from ._connecting import RPC_SECONDS, open_connection, unavailable
-from ._handle import RemoteTurnHandle
 from ._workflow import UNKNOWN_TURN, WORKFLOW, Order
 
+
+class RemoteTurnHandle(Generic[OutputT]):
+    """What a `Client` gives in place of a `TurnHandle`. It cannot be steered."""
+
+    def __init__(self, client: "Client", turn_id: str, team: Team) -> None:
+        self._client = client
+        self._id = turn_id
+        self._team = team
+
+    def __repr__(self) -> str:
+        return f"<RemoteTurnHandle {self.id!r}>"
+
+    @property
+    def id(self) -> str:
+        """The turn's id, which `Client.stop` and `Client.follow` take in any process."""
+        return self._id
+
+    def stop(self, reason: str = "stopped", *, after_step: bool = False) -> None:
+        """As `Client.stop`."""
+        self._client.stop(self.id, reason, after_step=after_step)
+
+    @either_loop
+    async def wait(self) -> TurnResult[OutputT]:
+        """Wait until the turn has ended, and read its result from the store.
+
+        This never raises the turn's error: `result.error` is an `AgentloopError` with the code and
+        text of the worker's. Cancelling the wait does not stop the turn.
+
+        Raises:
+            StoreError: A later turn has dropped some of its messages, as with `keep=`.
+            OutputError: The answer cannot be rebuilt exactly from the stored history.
+        """
+        outcome, reply, messages = await _queueing.wait_for_ending(self._client.store, self.id)
+        text, error = reply.text if reply else "", None
+        final = final_result(self._team.author_of_last_reply(messages).current(), messages)
+        answer = final or text
+        if info := outcome.error:
+            error = AgentloopError(
+                info.message, code=info.code, details=info.details, next_action=info.next_action
+            )
+        result: TurnResult[OutputT] = TurnResult(
+            turn_id=self.id,
+            status=outcome.status,
+            text=text,
+            finish_reason=reply.finish_reason if reply else None,
+            messages=tuple(messages),
+            usage=outcome.usage,
+            stop_reason=outcome.stop_reason,
+            error=error,
+            pending=outcome.pending,
+            agent=self._team.active_after(messages).name,
+            output=self._read(answer if outcome.status == "completed" else None),
+        )
+        if error is not None:
+            error.result = result
+        return result
+
+    def _read(self, answer: str | ToolResultMessage | None) -> Any:
+        reader = self._team.root.output
+        try:
+            if isinstance(answer, ToolResultMessage):
+                return read_answer(answer, reader)
+            if answer is None or reader is None:
+                return answer
+            return reader.read(json_after_reasoning(answer))
+        except MismatchError as error:
+            raise OutputError(
+                f"The worker's answer does not fit this agent's output type:\n{error}",
+                next_action="Give the client and the workers the same output=.",
+            ) from None
+
+
+_WORKERS_DEPS = object()
+_PATIENCE_SECONDS = 5
 # The server's default is 1,000, but Temporal's own settings for SQL databases lower it to this.
 _MAX_ID_BYTES = 255
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class TaskQueue:
     name: str
     temporal: temporalio.client.Client
@@ -82,10 +160,6 @@ class TaskQueue:
         if len((plain := f"{self.name}/{turn_id}").encode()) <= _MAX_ID_BYTES:
             return plain
         return f"{self.name}:{hashlib.sha256(turn_id.encode()).hexdigest()}"
-
-
-_WORKERS_DEPS = object()
-_PATIENCE_SECONDS = 5
 
 
 class Client:
@@ -145,9 +219,8 @@ class Client:
         driver.attach_journal(journal := found.open_journal(recorder_of(self.store), driver))
         driver.announce()
         driver.attach_journal(None)  # a worker runs the turn; this driver only checked it
-        client_tools = json.dumps(
-            [spec_of(x) for x in agent.tools if isinstance(x, Tool) and x.runs_on_client]
-        )
+        tools = team_of(agent).root.current().tools.values()
+        client_tools = json.dumps([spec_of(x) for x in tools if x.runs_on_client])
         await _queueing.submit(self.store, found, journal, client_tools.decode())
         if problem := await self._enqueue(turn_id):
             error = unavailable(problem, "Check Temporal, and start the turn again.")
@@ -158,7 +231,7 @@ class Client:
             except StoreError:  # the caller may try again, so no recovery may go on with this turn
                 recorder_of(self.store).end_later(turn_id, journal.owner, describe_error(error))
                 raise
-        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent))
+        return RemoteTurnHandle(self, turn_id, team_of(agent))
 
     async def resume_turn(
         self, agent: Agent[DepsT, OutputT], turn_id: str, *, deps: DepsT | None = None
@@ -181,7 +254,7 @@ class Client:
         await _queueing.check_resumable(self.store, turn_id)
         if problem := await self._enqueue(turn_id):
             raise unavailable(problem, "Check Temporal, and resume the turn again.")
-        return RemoteTurnHandle(self.store, self.stop, turn_id, team_of(agent))
+        return RemoteTurnHandle(self, turn_id, team_of(agent))
 
     async def _call_off(self, handle: RemoteTurnHandle[Any]) -> None:
         """Stop a turn whose asyncio caller was cancelled too late to keep it from being queued."""
@@ -308,12 +381,7 @@ async def open_client(
     require_count("max_attempts", max_attempts)
     async with open_connection(address, namespace, task_queue, store, connect_options) as opened:
         _, temporal = opened
-        queue = TaskQueue(
-            name=task_queue,
-            temporal=temporal,
-            heartbeat_timeout=float(heartbeat_timeout),
-            max_attempts=max_attempts,
-        )
+        queue = TaskQueue(task_queue, temporal, float(heartbeat_timeout), max_attempts)
         with bare_errors():
             async with trio.open_nursery() as nursery:
                 client = Client(nursery, store, queue)

@@ -12,6 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from .._hosts.to_asyncio import Link, run_on_asyncio, using_asyncio
 from .._scheduler.requests import recorder_of
+from .._values.checks import require
 from .._values.errors import AgentloopError, ConfigError
 from ..store._claims import require_id
 
@@ -64,17 +65,11 @@ async def open_connection(
     recorder_of(store)  # which refuses anything but a store
     require_id("namespace", namespace)
     require_id("task_queue", task_queue)
-    if "/" in task_queue or len(task_queue.encode()) > _MAX_QUEUE_BYTES:
-        raise ConfigError(
-            f"task_queue={task_queue[:40]!r} cannot begin a workflow's id.",
-            next_action=f"Set task_queue to at most {_MAX_QUEUE_BYTES} bytes, with no slash.",
-        )
+    fits_id = "/" not in task_queue and len(task_queue.encode()) <= _MAX_QUEUE_BYTES
+    require(fits_id, "task_queue", task_queue, f"at most {_MAX_QUEUE_BYTES} bytes, with no slash")
     _check_options(options := options or {})
-    if not isinstance(address, str) or not address or "://" in address or "@" in address:
-        raise ConfigError(
-            "Temporal's address is not a host and a port.",
-            next_action="Give one such as localhost:7233.",
-        )
+    is_address = isinstance(address, str) and address and not ("://" in address or "@" in address)
+    require(is_address, "address", address, "a host and a port, such as localhost:7233")
     async with using_asyncio() as link:
         with trio.move_on_after(RPC_SECONDS) as waiting:
             client = await run_on_asyncio(_connect(address, namespace, options))

@@ -1,20 +1,32 @@
-"""What a worker does with the id of a turn."""
+"""What a worker does with the id of a turn, and the activities by which Temporal's SDK asks for it.
 
+Each activity is passed to a Trio task, which heartbeats. They ignore Temporal's cancellations. A
+stop comes through the store, and so does the news that a turn is another's; an owner that merely
+cannot reach Temporal carries on.
+"""
+
+import asyncio
 import contextlib
+import contextvars
+import functools
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import trio
-from trio_util import move_on_when
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from trio_util import move_on_when, periodic
 
 from .._hosts.crossings import resolve
-from .._scheduler.background import TurnHandle
-from .._scheduler.scheduler import Scheduler, hand_over, resume
+from .._hosts.to_asyncio import Link
+from .._hosts.trio_calls import tell_trio
+from .._scheduler.scheduler import Scheduler, TurnHandle, hand_over, resume
 from .._tools.definition import untrusted_client_tool
 from .._turn.agent import Agent, team_of
 from .._values import json
+from .._values.checks import require
 from .._values.errors import (
     AgentloopError,
     ConfigError,
@@ -26,18 +38,22 @@ from .._values.groups import bare_errors
 from .._values.log import logger
 from .._values.results import ErrorInfo, describe_error
 from ..store import Store, _queueing
+from ._workflow import UNKNOWN_TURN
 
 T = TypeVar("T")
 FromMetadata: TypeAlias = Callable[[Mapping[str, Any]], T | Awaitable[T]]
 """A sync or async function that makes a worker's agent or deps from a turn's metadata."""
 
+Work = Callable[..., Awaitable[float | None]]
+
+_BEATS_PER_TIMEOUT = 4
 _AT_ONCE = 0.0
 _SHORTLY = 1.0
 _CALLBACK_SECONDS = 60
 _POLLS_END_SECONDS = 0.25
 
 
-class UnknownTurnError(Exception):
+class _UnknownTurnError(Exception):
     """The store lacks the turn itself, and not one that a callback asked for."""
 
 
@@ -68,7 +84,7 @@ class Jobs:
             found = await _queueing.find_assignment(self.store, turn_id)
         except StoreError as error:
             if error.code == "unknown_turn":
-                raise UnknownTurnError from None
+                raise _UnknownTurnError from None
             raise
         if not isinstance(found, _queueing.Assignment):
             return found
@@ -138,11 +154,7 @@ class Jobs:
         agent = self.agent
         if not isinstance(agent, Agent):
             agent = await resolve(agent(found.metadata))
-        if not isinstance(agent, Agent):
-            raise ConfigError(
-                f"The worker's agent function returned a {type(agent).__name__}.",
-                next_action="Have it return an Agent.",
-            )
+        require(isinstance(agent, Agent), "agent", agent, "a function that returns an Agent")
         own = team_of(agent).root.current().tools
         added = [
             untrusted_client_tool(**x)
@@ -158,3 +170,86 @@ def _unfinished(turn_id: str) -> StoreError:
         code="turn_unfinished",
         next_action="Temporal will try again.",
     )
+
+
+class Activities:
+    """
+    Attributes:
+        nursery: Where they run. Without one, they ask to be tried elsewhere.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self.nursery: trio.Nursery | None = None
+        self._link = link
+        self._context = contextvars.copy_context()
+
+    def define(self, name: str, work: Work) -> Callable[..., Any]:
+        @activity.defn(name=name)
+        async def call(*arguments: str) -> float | None:
+            done: asyncio.Future[float | str | None] = asyncio.get_running_loop().create_future()
+            info = activity.info()
+            timeout = info.heartbeat_timeout
+            run = functools.partial(
+                self._run,
+                functools.partial(work, *arguments),
+                functools.partial(contextvars.copy_context().run, activity.heartbeat),
+                timeout.total_seconds() / _BEATS_PER_TIMEOUT if timeout else math.inf,
+                done,
+            )
+            tell_trio(self._link.token, functools.partial(self._start, run, done))
+            while not done.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([done])
+            if (outcome := done.result()) == UNKNOWN_TURN:
+                # It is tried again all the same, since another worker may have the right store.
+                if info.attempt == 1:
+                    logger.warning(
+                        "This worker's store has no turn %s. Either it was deleted while it was "
+                        "queued, or its client has another store.",
+                        arguments[0],
+                    )
+                raise ApplicationError(
+                    "The worker's store has no such turn.",
+                    type=UNKNOWN_TURN,
+                    category=ApplicationErrorCategory.BENIGN,  # which the SDK does not warn of
+                )
+            if isinstance(outcome, str):
+                raise ApplicationError("The worker's log has the cause.", type=outcome)
+            return outcome
+
+        return call
+
+    def _start(self, run: Callable[[], Awaitable[None]], done: "asyncio.Future[Any]") -> None:
+        if self.nursery is None:
+            self._link.tell_asyncio(functools.partial(done.set_result, "worker_closed"))
+        else:
+            self._context.run(self.nursery.start_soon, run)
+
+    async def _run(
+        self,
+        work: Callable[[], Awaitable[float | None]],
+        heartbeat: Callable[[], None],
+        period: float,
+        done: "asyncio.Future[Any]",
+    ) -> None:
+        outcome: float | str | None = "worker_closed"
+        try:
+            with bare_errors():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._beat, heartbeat, period)
+                    outcome = await work()
+                    nursery.cancel_scope.cancel()
+        except _UnknownTurnError:
+            outcome = UNKNOWN_TURN
+        except Exception as error:
+            logger.exception("A worker could not take a turn, so Temporal will try again")
+            # Only a name goes to Temporal: the text may hold secrets.
+            outcome = error.code if isinstance(error, AgentloopError) else type(error).__name__
+        finally:
+            self._link.tell_asyncio(functools.partial(done.set_result, outcome))
+
+    async def _beat(self, heartbeat: Callable[[], None], period: float) -> None:
+        # From Trio, so that a blocked event loop counts as a silent worker.
+        await trio.sleep(period)
+        async for _ in periodic(period):
+            self._link.tell_asyncio(heartbeat, may_be_at_once=False)  # it starts a task

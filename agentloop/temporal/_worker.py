@@ -15,16 +15,16 @@ from .._hosts.crossings import either_loop
 from .._hosts.to_asyncio import run_on_asyncio
 from .._scheduler.scheduler import SchedulerStatistics, begin_hand_over, open_scheduler
 from .._turn.agent import Agent, team_of
-from .._values.checks import require_count, require_seconds, takes_arguments
-from .._values.errors import ConfigError
+from .._values.checks import require, require_count, require_seconds, takes_arguments
 from .._values.groups import bare_errors
 from ..store import Store
-from ._activities import Activities
 from ._connecting import RPC_SECONDS, open_connection, unavailable
-from ._jobs import FromMetadata, Jobs
+from ._jobs import Activities, FromMetadata, Jobs, Work
 from ._workflow import GIVE_UP, RUN, STOP, TurnWorkflow
 
 # ruff: noqa: SLF001
+
+_CANCEL_SECONDS = 0.5
 
 
 class Worker:
@@ -80,7 +80,7 @@ class Worker:
 
     async def _poll(self, poller: temporalio.worker.Worker) -> None:
         try:
-            await run_on_asyncio(run_poller(poller))
+            await run_on_asyncio(_run_poller(poller))
         except Exception as error:
             self._failure = str(error.__cause__ or error)[:300]
         self._close(0)
@@ -112,21 +112,12 @@ async def _make_poller(
 
 
 def _check_callbacks(agent: object, deps: object) -> None:
-    if not (isinstance(agent, Agent) or takes_arguments(agent, 1)):
-        raise ConfigError(
-            f"A worker cannot run a {type(agent).__name__}.",
-            next_action="Pass an Agent, or a function that makes one from a turn's metadata.",
-        )
-    if not (deps is None or takes_arguments(deps, 1)):
-        raise ConfigError(
-            f"deps= cannot be this {type(deps).__name__}.",
-            next_action="Pass a function that makes the deps from a turn's metadata.",
-        )
-    if deps is None and isinstance(agent, Agent) and team_of(agent).required_deps:
-        raise ConfigError(
-            f"This agent has deps_type={agent.deps_type.__name__}, but the worker has no deps=.",
-            next_action="Set deps= to a function that makes them from a turn's metadata.",
-        )
+    wanted = "a function that makes {} from a turn's metadata".format
+    is_agent = isinstance(agent, Agent) or takes_arguments(agent, 1)
+    require(is_agent, "agent", agent, "an Agent, or " + wanted("one"))
+    require(deps is None or takes_arguments(deps, 1), "deps", deps, wanted("the deps"))
+    if isinstance(agent, Agent) and (needed := team_of(agent).required_deps):
+        require(deps is not None, "deps", deps, wanted(f"its deps_type={needed.__name__}"))
 
 
 @opens_block
@@ -165,9 +156,8 @@ async def open_worker(
             with trio.CancelScope(shield=True):
                 async with open_scheduler(max_turns=max_turns, store=store) as scheduler:
                     jobs, activities = Jobs(scheduler, store, agent, deps), Activities(link)
-                    works = activities.define(
-                        {RUN: jobs.run, STOP: jobs.stop, GIVE_UP: jobs.give_up}
-                    )
+                    named: dict[str, Work] = {RUN: jobs.run, STOP: jobs.stop, GIVE_UP: jobs.give_up}
+                    works = [activities.define(name, work) for name, work in named.items()]
                     poller = await run_on_asyncio(
                         _make_poller(client, task_queue, works, max_turns)
                     )
@@ -190,10 +180,7 @@ async def open_worker(
                     worker._close(0)
 
 
-_CANCEL_SECONDS = 0.5
-
-
-async def run_poller(poller: temporalio.worker.Worker) -> None:
+async def _run_poller(poller: temporalio.worker.Worker) -> None:
     """As `poller.run`, which once cancelled would still wait for a server that may be gone."""
     running = asyncio.create_task(poller.run())
     try:

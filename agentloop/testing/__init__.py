@@ -9,9 +9,16 @@ from ._findings import (
     CancellationFinding,
     CancellationReport,
 )
-from ._history import check_history
-from ._model import ScriptedModel
-from ._script import Call, Finish, ReplyFunction, ScriptedReply, ScriptExhaustedError, Wait
+from ._script import (
+    Call,
+    Finish,
+    ReplyFunction,
+    ScriptedModel,
+    ScriptedReply,
+    ScriptExhaustedError,
+    Wait,
+    check_history,
+)
 from ._server import ModelServer, open_model_server
 
 __all__ = [

@@ -1,6 +1,5 @@
 """`check_cancellation`: the same turn again and again, cancelled at each point in turn."""
 
-import inspect
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +8,7 @@ from typing import Any
 from .._hosts.crossings import LoopName
 from .._tools.tools import is_async
 from .._turn.agent import Agent
-from .._values.checks import require_count, require_seconds
+from .._values.checks import require, require_count, require_seconds, takes_arguments
 from .._values.errors import ConfigError
 from .._values.messages import Message, Prompt
 from .._values.pausing import Answer
@@ -18,10 +17,10 @@ from ._findings import (
     UNCANCELLED,
     CancellationFinding,
     CancellationReport,
+    Setup,
     check_failed,
 )
 from ._internals import require_known_trio, seeded_scheduling
-from ._setup import Setup
 from ._trial import Trial
 from ._watching import noting_threads_and_processes
 
@@ -78,18 +77,18 @@ def check_cancellation(
     require_count("max_points", max_points)
     require_count("seed", seed, minimum=0)
     _check_options(deps, make_deps, invariant, replay)
-    if runs_on not in ("trio", "asyncio"):
-        raise ConfigError(
-            f"runs_on={runs_on!r} names no event loop.",
-            next_action='Set runs_on to "trio" or "asyncio".',
-        )
+    require(runs_on in ("trio", "asyncio"), "runs_on", runs_on, '"trio" or "asyncio"')
     require_known_trio()
+
+    async def give_deps() -> object:  # awaited, so that a context manager stays as given
+        return deps
+
     setup = Setup(
         make_agent=agent if callable(agent) else lambda: agent,
         prompt=prompt,
         history=tuple(history),
         answers=answers,
-        make_deps=make_deps or _giving(deps),
+        make_deps=make_deps or give_deps,
         invariant=invariant,
         cleanup_timeout=cleanup_timeout,
         trial_timeout=trial_timeout,
@@ -182,46 +181,13 @@ def _spread(points: int, max_points: int) -> list[int]:
     return [(2 * index + 1) * points // (2 * count) + 1 for index in range(count)]
 
 
-def _giving(deps: object) -> Callable[[], object]:
-    async def give() -> object:  # awaited, so that deps which are a context manager stay as given
-        return deps
-
-    return give
-
-
 def _check_options(deps: object, make_deps: object, invariant: object, replay: object) -> None:
-    if deps is not None and make_deps is not None:
-        raise ConfigError(
-            "deps= and make_deps= were both given.",
-            next_action="Keep make_deps= for fresh deps in each trial, or deps= to share one.",
-        )
+    require(deps is None or make_deps is None, "deps", deps, "None, since make_deps= is given")
     for setting, value, count, wanted in (
-        ("make_deps", make_deps, 0, "no arguments"),
-        ("invariant", invariant, 2, "the result and the deps"),
+        ("make_deps", make_deps, 0, "a function of no arguments, without calling it"),
+        ("invariant", invariant, 2, "a function of the result and the deps"),
     ):
-        if value is not None and not callable(value):
-            raise ConfigError(
-                f"{setting}= cannot be this {type(value).__name__}.",
-                next_action=f"Set {setting} to a function of {wanted}, without calling it.",
-            )
-        if callable(value) and not _takes(value, count):
-            raise ConfigError(
-                f"{setting}= cannot be called with {count} arguments.",
-                next_action=f"Set {setting} to a function of {wanted}.",
-            )
+        require(value is None or takes_arguments(value, count), setting, value, wanted)
     pattern = rf"(stop|scope)@[1-9][0-9]*|{UNCANCELLED}"
-    if replay is not None and not re.fullmatch(pattern, str(replay)):
-        raise ConfigError(
-            f"replay={replay!r} names no point.",
-            next_action='Copy replay= from a failure, as in replay="stop@17".',
-        )
-
-
-def _takes(function: Callable[..., object], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except ValueError:  # a built-in such as `set` has no signature
-        return True
-    except TypeError:
-        return False
-    return True
+    is_point = replay is None or re.fullmatch(pattern, str(replay))
+    require(is_point, "replay", replay, 'a point that a failure names, such as "stop@17"')

@@ -1,18 +1,29 @@
-"""A model that records another's replies in a file, and plays them back."""
+"""A model that records another's replies in a file, and plays them back.
 
+While recording, the model writes into a reply of its own, which reaches the turn by the same path
+as a replay does. So a test sees the same either way.
+"""
+
+import contextlib
 import copy
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+import attrs
+import msgspec
 import trio
 
 from .._hosts.crossings import either_loop, resolve
 from .._turn.family import current_parent, enclosing_calls, fail_outermost
-from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
+from .._values import json
+from .._values.checks import require
+from .._values.errors import AgentloopError, ConfigError, ModelError, PayloadTooLargeError
+from .._values.events import Event, MediaLeftOut, ReasoningDelta, TextDelta, ToolCallDelta
 from .._values.groups import lone_errors, without_cancelled
-from .._values.messages import AssistantMessage
+from .._values.messages import AssistantMessage, ProviderPart, ReasoningPart, ToolCall
 from .._wire.request import Request
 from ..models._fallback import Fallback
 from ..models._http_model import HTTPModel, provider_of
@@ -23,17 +34,23 @@ from ..models._retry import Retry
 from ..models._streamed import StreamedReply, as_streamed
 from ._cassette_file import (
     RECORD_AGAIN,
+    Called,
     CassetteError,
     Contents,
-    Exchange,
+    Delta,
+    Failure,
+    LeftOut,
     ModelFacts,
+    Reasoned,
+    Recording,
     cassette_error,
+    mark_of,
+    plain_message,
+    plain_request,
     read_file,
+    tape_for,
 )
 from ._cassette_keys import keys_of, request_without, without_keys
-from ._cassette_replies import Relay, as_error, as_failure, plain_usage
-from ._cassette_requests import mark_of, plain_message, plain_request
-from ._cassette_tape import tape_for
 
 # Seconds to wait for a recorded stop, beyond what the recording took.
 _STOP_MARGIN = 5
@@ -70,7 +87,11 @@ class Cassette:
         *,
         mode: Literal["once", "replay", "record"] = "once",
     ) -> None:
-        _check_arguments(path, model, mode)
+        require(isinstance(path, str | os.PathLike), "path", path, "the file, which comes first")
+        require(mode in ("once", "replay", "record"), "mode", mode, '"once", "replay" or "record"')
+        require(mode != "record" or model is not None, "model", model, "the model to record")
+        outermost = "one model, with the Fallback outermost: Fallback(Cassette(path, first), ...)"
+        require(not isinstance(model, Fallback), "model", model, outermost)
         self._path = Path(path).resolve()
         self._model = None if model is None else resolve_model(model)
         self._played: set[int] = set()
@@ -104,10 +125,10 @@ class Cassette:
 
     async def _replay(self, request: Request, reply: StreamedReply) -> None:
         asked, inside, deps = plain_request(request), enclosing_calls(), _deps_mark()
-        if (exchange := self._tape.take(self.name, asked, inside, deps, self._played)) is None:
+        if (recording := self._tape.take(self.name, asked, inside, deps, self._played)) is None:
             asked = request_without(asked, keys_of(self._model))
-            exchange = self._tape.take(self.name, asked, inside, deps, self._played)
-        if exchange is None:
+            recording = self._tape.take(self.name, asked, inside, deps, self._played)
+        if recording is None:
             await trio.lowlevel.checkpoint()  # a request that is being stopped needs no reply
             if not os.path.exists(self._path):  # noqa: ASYNC240
                 raise self._missing()
@@ -115,24 +136,26 @@ class Cassette:
         relay = Relay(reply)
         try:
             await trio.lowlevel.checkpoint()
-            for delta in exchange.deltas:
+            for delta in recording.deltas:
                 await reply.flush()
                 relay.add(delta)
                 await reply.send_unsent()
-            if exchange.stopped_after is not None:
-                await trio.sleep(exchange.stopped_after + _STOP_MARGIN)
+            if recording.stopped_after is not None:
+                await trio.sleep(recording.stopped_after + _STOP_MARGIN)
         except BaseException:
-            if exchange.stopped_after is None:
+            if recording.stopped_after is None:
                 relay.cut()
             else:  # with all that was recorded, which the next request may hold
-                relay.end(exchange)
+                relay.end(recording)
             raise
-        relay.end(exchange)
-        if exchange.stopped_after is not None:
+        relay.end(recording)
+        if recording.stopped_after is not None:
             problem = "has only the start of this reply: it was stopped there, and now is not."
             raise cassette_error(self._path, CassetteError.code, problem, RECORD_AGAIN)
-        if exchange.error is not None:
-            raise _noting_replay(as_error(exchange.error), self._path)
+        if recording.error is not None:
+            error = _as_error(recording.error)
+            error.add_note(f"This error was replayed from {self._path}. {RECORD_AGAIN}")
+            raise error
 
     async def _record(self, request: Request, reply: StreamedReply) -> None:
         assert self._model is not None
@@ -155,21 +178,21 @@ class Cassette:
             own.flush_nowait()
             plain = plain_message(message or AssistantMessage((), finish_reason="interrupted"))
             del plain["type"], plain["model"]
-            exchange = Exchange(self.name, plain_request(request), plain, relay.deltas)
-            exchange.usage, exchange.inside_calls = plain_usage(own), enclosing_calls()
-            exchange.response_id, exchange.response_model = own.response_id, own.response_model
-            exchange.deps = deps
-            relay.end(exchange)
+            recording = Recording(self.name, plain_request(request), plain, relay.deltas)
+            recording.usage, recording.inside_calls = _plain_usage(own), enclosing_calls()
+            recording.response_id, recording.response_model = own.response_id, own.response_model
+            recording.deps = deps
+            relay.end(recording)
             if _lacks_credentials(self._model, error):
                 return  # or the next run, with the key set, would replay the complaint
             if isinstance(error, ModelError | PayloadTooLargeError):
-                exchange.error = as_failure(error)
+                recording.error = _as_failure(error)
             elif error is not None:
                 if without_cancelled(error) is not None:
                     return  # a bug or Ctrl-C is nothing that the model said
-                exchange.stopped_after = math.ceil(self._tape.seconds)
+                recording.stopped_after = math.ceil(self._tape.seconds)
             # Not in a thread: a stopped reply must be saved too, and virtual time would jump.
-            self._tape.save(ticket, without_keys(exchange, self._model, sent), self._facts)
+            self._tape.save(ticket, without_keys(recording, self._model, sent), self._facts)
 
         try:
             with lone_errors():
@@ -222,22 +245,129 @@ def _lacks_credentials(model: Model | None, error: BaseException | None) -> bool
     return error.kind == "auth" and error.status is None and "provider_code" not in error.details
 
 
-def _noting_replay(error: Exception, path: Path) -> Exception:
-    error.add_note(f"This error was replayed from {path}. {RECORD_AGAIN}")
-    return error
+class Relay:
+    """Passes deltas to a turn's reply as they come, and the whole message at the end.
+
+    Attributes:
+        deltas: Those passed on so far.
+        is_ending: Deltas are taken without waiting; the turn sends them.
+    """
+
+    def __init__(self, reply: StreamedReply) -> None:
+        self.deltas: list[Delta] = []
+        self.is_ending = False
+        self._reply = reply
+        self._ids: dict[str, str] = {}
+        self._taken: Event | None = None
+        self._has_waited = False
+
+    def offer(self, event: Event) -> bool:
+        """Takes a delta at once, but admits it only after a wait, to keep the pace of a replay."""
+        if event is not self._taken:
+            self._taken, self._has_waited = event, False
+            self.add(_as_delta(event))
+        return self._has_waited or self.is_ending
+
+    async def wait_for_room(self) -> None:
+        await self._reply.send_unsent()
+        await self._reply.flush()  # the consumer gets at least the chance to act that replay gives
+        self._has_waited = True
+
+    def add(self, delta: Delta) -> None:
+        self.deltas.append(delta)
+        event: Event
+        match delta:
+            case str():
+                event = TextDelta(text=delta)
+            case Reasoned():
+                event = ReasoningDelta(text=delta.text)
+            case Called():
+                call_id = self._own_id(delta.call_id)
+                event = ToolCallDelta(call_id=call_id, name=delta.name, text=delta.text)
+            case LeftOut():
+                event = MediaLeftOut(**msgspec.structs.asdict(delta))
+        self._reply.unsent.append(event)
+
+    def end(self, recording: Recording) -> None:
+        reply = self._reply
+        message, usage = recording.read_reply()
+        reply.response_id, reply.response_model = recording.response_id, recording.response_model
+        reply.origin = message.origin
+        if message.finish_reason != "interrupted":
+            reply.finish_reason = message.finish_reason
+        with self._without_deltas():
+            for part in message.content:
+                if isinstance(part, ToolCall):
+                    draft = reply.start("call")
+                    draft.name, draft.call_id = part.name, self._own_id(part.id)
+                    draft.append(part.arguments_json)
+                elif isinstance(part, ProviderPart):
+                    draft = reply.start("provider")
+                else:
+                    draft = reply.start("reasoning" if isinstance(part, ReasoningPart) else "text")
+                    draft.signature = getattr(part, "signature", None)
+                    draft.append(part.text)
+                if part.provider_data is not None:
+                    draft.keep(part.provider_data)
+        # Last, since writing the parts would change an estimate.
+        reply.usage, reply.is_usage_given = usage, "is_given" in recording.usage
+
+    def cut(self) -> None:
+        """End with only the text and reasoning that were passed on."""
+        with self._without_deltas():
+            for delta in self.deltas:
+                if isinstance(delta, str):
+                    self._reply.add_text(delta)
+                elif isinstance(delta, Reasoned):
+                    self._reply.add_reasoning(delta.text)
+
+    @contextlib.contextmanager
+    def _without_deltas(self) -> Iterator[None]:
+        count = len(self._reply.unsent)
+        try:
+            yield
+        finally:
+            del self._reply.unsent[count:]
+
+    def _own_id(self, call_id: str) -> str:
+        """The turn may hold calls that a hook kept out of the request, and ids must not clash."""
+        if call_id not in self._ids:
+            self._ids[call_id] = self._reply.unique_id(call_id)
+        return self._ids[call_id]
 
 
-def _check_arguments(path: object, model: Any, mode: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        problem = f"A Cassette's path cannot be a {type(path).__name__}."
-        remedy = "Pass the file first: Cassette(path, model)."
-    elif mode not in ("once", "replay", "record"):
-        problem, remedy = f"mode={mode!r} cannot work.", 'Set it to "once", "replay" or "record".'
-    elif mode == "record" and model is None:
-        problem, remedy = 'mode="record" needs a model.', "Pass Cassette(path, model)."
-    elif isinstance(model, Fallback):
-        problem = "A Cassette cannot hold a Fallback."
-        remedy = "Put it outermost: Fallback(Cassette(path, first), Cassette(path, second))."
-    else:
-        return
-    raise ConfigError(problem, next_action=remedy)
+def _as_delta(event: Event) -> Delta:
+    match event:
+        case TextDelta():
+            return event.text
+        case ReasoningDelta():
+            return Reasoned(event.text)
+        case ToolCallDelta():
+            return Called(event.call_id, event.name, event.text)
+    assert isinstance(event, MediaLeftOut)
+    return LeftOut(event.media_type, event.reason, event.name, event.call_id)
+
+
+def _plain_usage(reply: StreamedReply) -> dict[str, float]:
+    counts = attrs.asdict(reply.usage, filter=lambda field, _: field.name != "by_model")
+    if reply.is_usage_given and not (reply.usage.input_tokens and reply.usage.output_tokens):
+        counts["is_given"] = True  # a true zero, which is not to be estimated
+    return {name: n for name, n in counts.items() if n or (name == "cost" and n is not None)}
+
+
+def _as_failure(error: AgentloopError) -> Failure:
+    details = json.loads(json.dumps(error.details, lambda value: type(value).__name__))
+    failure = Failure(error.message, error.next_action, details)
+    if isinstance(error, ModelError):
+        failure.kind, failure.status = error.kind, error.status
+        failure.retry_after, failure.retryable = error.retry_after, error.retryable
+    return failure
+
+
+def _as_error(failure: Failure) -> AgentloopError:
+    fields = msgspec.to_builtins(failure)
+    if failure.kind is None:
+        return PayloadTooLargeError(
+            failure.message, details=fields["details"], next_action=failure.next_action
+        )
+    return ModelError(**{"retryable": False, **fields})

@@ -1,25 +1,42 @@
-"""A cassette's file: indented JSON with a version.
+"""A cassette's file: its JSON, what it keeps of a request, and the tape that plays or fills it.
 
 Its field names are a released format. Add to them; never rename or remove one.
 """
 
+import collections
+import difflib
+import hashlib
+import itertools
 import json
 import os
+import threading
+import unicodedata
+import weakref
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import msgspec
 
 from .._values.errors import AgentloopError, HistoryError, ModelErrorKind
-from .._values.messages import AssistantMessage
-from .._values.serial import load_messages
+from .._values.json import dumps
+from .._values.messages import AssistantMessage, Message
+from .._values.serial import dump_messages, load_messages
 from .._values.usage import Usage
+from .._wire.request import Request
 from ..models._prices import Price
 from ..models._retry import Retry
 
 VERSION = 1
 RECORD_AGAIN = 'To record it again, delete the file or pass mode="record".'
+# No model is sent these, and some are new in every run.
+_BOOKKEEPING = ("idempotency_key", "approval", "subagent_history", "client_id", "source")
+_ABOUT_A_REPLY = ("model", "origin", "finish_reason")
+_MAX_SHOWN = 6
+_EXCERPT = 200
 _WIDTH = 100
+_lock = threading.Lock()  # cassettes may be used from several threads
+_latest = weakref.WeakValueDictionary[tuple[Path, bool], "Tape"]()
 
 
 class CassetteError(AgentloopError):
@@ -87,7 +104,7 @@ class Failure(_Stored):
     retryable: bool = False
 
 
-class Exchange(_Stored):
+class Recording(_Stored):
     """One attempt: a request, and all that came back.
 
     Attributes:
@@ -120,7 +137,7 @@ class Exchange(_Stored):
 
 class Contents(_Stored):
     models: dict[str, ModelFacts]
-    exchanges: list[Exchange]
+    exchanges: list[Recording]
 
 
 def read_file(path: Path) -> Contents:
@@ -134,8 +151,8 @@ def read_file(path: Path) -> Contents:
             problem = f"has format version {version}; this release reads {VERSION}."
             raise cassette_error(path, "newer_format", problem, "Upgrade agentloop.")
         contents = msgspec.convert(document, Contents)
-        for exchange in contents.exchanges:
-            exchange.read_reply()
+        for recording in contents.exchanges:
+            recording.read_reply()
     except OSError as error:
         problem = f"cannot be read: {error.strerror}."
         raise cassette_error(path, "cassette_unreadable", problem, "Check the path.") from None
@@ -150,11 +167,7 @@ def read_file(path: Path) -> Contents:
     return contents
 
 
-def exchange_text(exchange: Exchange) -> str:
-    return "    " + _laid_out(msgspec.to_builtins(exchange), "    ")
-
-
-def write_file(path: Path, models: dict[str, ModelFacts], exchanges: list[str]) -> None:
+def _write_file(path: Path, models: dict[str, ModelFacts], exchanges: list[str]) -> None:
     """Replace the file in one step, so that a crash leaves the old one or the new one."""
     facts, body = _laid_out(msgspec.to_builtins(models), "  "), ",\n".join(exchanges)
     head = f'{{\n  "cassette": {VERSION},\n  "models": {facts},\n'
@@ -187,3 +200,187 @@ def _laid_out(value: Any, margin: str, name: str = "") -> str:
         items = [f"{_laid_out(k, '')}: {_laid_out(v, inner, k)}" for k, v in value.items()]
         ends = "{}"
     return f"{ends[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{margin}{ends[1]}"
+
+
+def tape_for(path: Path, contents: Contents | None) -> "Tape":
+    """A tape that plays `contents`, or that records if there are none.
+
+    Cassettes that are made before any of them is used belong to one test, and so share a tape.
+    One that is made later starts from the beginning.
+    """
+    key = path, contents is None
+    with _lock:
+        tape = _latest.get(key)
+        if tape is None or tape.is_used or tape.contents != contents:
+            tape = _latest[key] = Tape(path, contents)
+        return tape
+
+
+class Tape:
+    """What the cassettes on one file share: the replies so far, or which have been played.
+
+    Attributes:
+        seconds: How long the recorded models have taken, in all.
+        credentials: Those that they have sent, which a later request may still quote.
+    """
+
+    def __init__(self, path: Path, contents: Contents | None) -> None:
+        self.path = path
+        self.contents = contents
+        self.is_used = False
+        self.seconds = 0.0
+        self.credentials: set[str] = set()
+        self._models: dict[str, ModelFacts] = {}
+        self._tickets = itertools.count()
+        self._saved: dict[int, str] = {}
+        self._plays = collections.Counter[int]()
+        self._places = collections.defaultdict[tuple[str, str], list[int]](list)
+        for place, each in enumerate(contents.exchanges if contents else ()):
+            for digest in filter(None, (digest_of(each.request), each.digest)):
+                self._places[each.model, digest].append(place)
+
+    def next_ticket(self) -> int:
+        """A request's rank in the file. Replay goes by who asks first, not by whose reply ends."""
+        with _lock:
+            return next(self._tickets)
+
+    def save(self, ticket: int, recording: Recording, facts: ModelFacts) -> None:
+        text = "    " + _laid_out(msgspec.to_builtins(recording), "    ")
+        with _lock:
+            if _latest.get((self.path, True)) is not self:
+                raise cassette_error(
+                    self.path,
+                    "cassette_unwritable",
+                    "was started afresh by another Cassette while this one was recording.",
+                    "Make all of a file's cassettes before using any, or give each its own file.",
+                )
+            self.is_used = True
+            self._models[recording.model] = facts
+            self._saved[ticket] = text
+            texts = [self._saved[each] for each in sorted(self._saved)]
+            _write_file(self.path, dict(sorted(self._models.items())), texts)
+
+    def take(
+        self,
+        model: str,
+        request: dict[str, Any],
+        inside_calls: list[str],
+        deps: str | None,
+        played: set[int],
+    ) -> Recording | None:
+        """The next reply to this request, if any, besides those that the caller has `played`."""
+        assert self.contents is not None
+        exchanges = self.contents.exchanges
+        places = self._places.get((model, digest_of(request)), ())
+
+        def rank(place: int) -> tuple[bool, bool, int]:
+            # Sub-agents that ask the same must each get their own reply, or their parent's next
+            # request would hold their results in another order.
+            each = exchanges[place]
+            return each.inside_calls != inside_calls, each.deps != deps, self._plays[place]
+
+        with _lock:
+            self.is_used = True
+            left = (place for place in places if place not in played)
+            if (place := min(left, key=rank, default=None)) is None:
+                return None
+            played.add(place)
+            self._plays[place] += 1
+        return exchanges[place]
+
+    def explain_miss(self, model: str, request: dict[str, Any]) -> CassetteError:
+        assert self.contents is not None
+        remedy = RECORD_AGAIN
+        if places := self._places.get((model, digest_of(request))):
+            times = "once" if len(places) == 1 else f"{len(places)} times"
+            problem = f"has no reply left for this request: it was recorded {times}."
+            remedy = f"Make a new Cassette for each test. {remedy}"
+        elif own := [each.request for each in self.contents.exchanges if each.model == model]:
+            differences = _compare_with_nearest(request, own)
+            problem = f"has no reply to this request. The nearest differs in:\n{differences}"
+        else:
+            problem = f"has no replies of model {model!r}, only of {list(self.contents.models)}."
+            remedy += " Make all of a file's cassettes before using any."
+        return cassette_error(self.path, CassetteError.code, problem, remedy)
+
+
+def plain_message(message: Message) -> dict[str, Any]:
+    plain: dict[str, Any] = json.loads(dump_messages([message]))["messages"][0]
+    for fields in (plain, *plain["content"]):
+        for name in _BOOKKEEPING:
+            fields.pop(name, None)
+    for part, fields in zip(message.content, plain["content"], strict=True):
+        if data := getattr(part, "data", None):
+            fields["data"] = f"{len(data)} bytes, sha256 {hashlib.sha256(data).hexdigest()}"
+    return plain
+
+
+def plain_request(request: Request) -> dict[str, Any]:
+    fields = {
+        "instructions": request.instructions,
+        "tools": {
+            tool.name: {"description": tool.description, "schema": tool.schema}
+            for tool in request.tools
+        },
+        "tool_choice": request.tool_choice,
+        "output_schema": request.output_schema,
+        "messages": [
+            {name: value for name, value in plain.items() if name not in _ABOUT_A_REPLY}
+            for plain in map(plain_message, request.messages)
+        ],
+    }
+    return {name: value for name, value in json.loads(dumps(fields)).items() if value}
+
+
+def digest_of(request: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def mark_of(deps: object) -> str | None:
+    """A digest of the plain data in `deps`, too short to give away a secret among it."""
+
+    def plain(value: object) -> object:
+        fields = getattr(value, "__dict__", {})
+        return {name: x for name, x in fields.items() if isinstance(x, str | int)}
+
+    try:
+        data = msgspec.json.encode(deps, enc_hook=plain, order="deterministic")
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return hashlib.sha256(data).hexdigest()[:6]
+
+
+def _compare_with_nearest(request: dict[str, Any], recorded: Iterable[dict[str, Any]]) -> str:
+    def distance(differences: list[tuple[str, str, str]]) -> float:
+        pairs = (difflib.SequenceMatcher(None, old, new) for _, old, new in differences)
+        return sum(2 - pair.quick_ratio() for pair in pairs)
+
+    nearest = min((list(_differences(each, request, "")) for each in recorded), key=distance)
+    lines = [
+        f"  {place.lstrip('.')}\n    recorded: {old}\n    now:      {new}\n"
+        for place, old, new in nearest[:_MAX_SHOWN]
+    ]
+    if not nearest:
+        return "  a key, which the file does not hold\n"
+    more = len(nearest) - _MAX_SHOWN
+    return "".join(lines) + (f"  and {more} more\n" if more > 0 else "")
+
+
+def _differences(old: Any, new: Any, place: str) -> Iterator[tuple[str, str, str]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name, ...), new.get(name, ...), f"{place}.{name}")
+    elif isinstance(old, list) and isinstance(new, list):
+        for index, (one, other) in enumerate(itertools.zip_longest(old, new, fillvalue=...)):
+            yield from _differences(one, other, f"{place}[{index}]")
+    elif old != new or type(old) is not type(new):
+        texts = ["nothing" if x is ... else json.dumps(x, ensure_ascii=False) for x in (old, new)]
+        if len({unicodedata.normalize("NFKC", text) for text in texts}) == 1:
+            texts = [json.dumps(old), json.dumps(new)]  # they look alike, so show their escapes
+        start = max(0, len(os.path.commonprefix(texts)) - _EXCERPT // 2)  # noqa: RUF071
+        yield place, _excerpt(texts[0], start), _excerpt(texts[1], start)
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + _EXCERPT
+    return ("..." if start else "") + text[start:end] + ("..." if text[end:] else "")

@@ -2,21 +2,18 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
+from .._values.messages import AssistantMessage, ProviderPart, ReasoningPart, ToolCall
+from .._values.secrets import MARK, Secrets
 from ..models._http_model import HTTPModel
 from ..models._protocol import Model
-from ..models._secrets import hide
 from ..toolkit._process_group import CREDENTIAL_VARIABLE
-from ._cassette_file import Exchange
-from ._cassette_replies import whole_deltas
-from ._cassette_requests import digest_of
+from ._cassette_file import Called, Delta, Reasoned, Recording, digest_of
 
-_SECRET_HEADER = re.compile(r"key|auth|token|secret|cookie", re.IGNORECASE)
 # A shorter key is taken for a placeholder, such as "none", which a reply may use as a word.
 _SHORTEST_KEY = 12
 # A shorter start of a key may end a piece by chance.
@@ -24,15 +21,13 @@ _TELLING_START = 4
 _LABELS = ("type", "id", "call_id", "name", "status", "origin", "finish_reason")
 
 
-def keys_of(model: Model | None, *, shortest: int = _SHORTEST_KEY) -> list[str]:
+def keys_of(model: Model | None, *, shortest: int = _SHORTEST_KEY) -> Secrets:
     """The model's key, and whatever else in its headers or the environment may be one."""
     headers = model.extra_headers if isinstance(model, HTTPModel) else {}
-    found = [
-        getattr(model, "api_key", None),
-        *(value.split(" ")[-1] for name, value in headers.items() if _SECRET_HEADER.search(name)),
-    ]
+    tokens = (value.split(" ")[-1] for value in Secrets().add_headers(headers, by_name=True))
+    found = [getattr(model, "api_key", None), *tokens]
     others = [value for name, value in os.environ.items() if CREDENTIAL_VARIABLE.search(name)]
-    return _spellings(found, shortest) + _spellings(others)
+    return Secrets(_spellings(found, shortest) + _spellings(others))
 
 
 def _spellings(keys: Iterable[object], shortest: int = _SHORTEST_KEY) -> list[str]:
@@ -45,32 +40,41 @@ def _spellings(keys: Iterable[object], shortest: int = _SHORTEST_KEY) -> list[st
     ]
 
 
-def without_keys(exchange: Exchange, model: Model | None, sent: set[str]) -> Exchange:
+def without_keys(recording: Recording, model: Model | None, sent: set[str]) -> Recording:
     """`sent` has the credentials known only from a request, such as a key function's."""
     # A copy, as a model in another thread may add to it.
-    keys = keys_of(model) + _spellings(sent.copy())
-    plain = msgspec.to_builtins(exchange)
+    keys = keys_of(model).add(*_spellings(sent.copy()))
+    plain = msgspec.to_builtins(recording)
     plain["reply"] = _hide_split(plain["reply"], keys)
     plain["error"] = _hide_split(plain.get("error"), keys)
     plain["request"] = request_without(plain["request"], keys)
-    safe = msgspec.convert(_map_text(plain, lambda text: hide(text, keys), names=True), Exchange)
+    safe = msgspec.convert(_map_text(plain, keys.hide, names=True), Recording)
     if (error := safe.error) is not None:
         texts = [error.message, error.next_action, error.details]
-        error.message, error.next_action, error.details = hide(texts, keys_of(model, shortest=1))
-    if safe.request != exchange.request:
-        safe.digest = digest_of(exchange.request)
-    pieces = [x if isinstance(x, str) else getattr(x, "text", "") for x in exchange.deltas]
+        error.message, error.next_action, error.details = keys_of(model, shortest=1).hide(texts)
+    if safe.request != recording.request:
+        safe.digest = digest_of(recording.request)
+    pieces = [x if isinstance(x, str) else getattr(x, "text", "") for x in recording.deltas]
     streamed = "".join(pieces)
-    is_streamed = hide(streamed, keys) != streamed or _hide_split(pieces, keys) != pieces
-    if safe.reply != exchange.reply or is_streamed:
-        safe.deltas = list(whole_deltas(safe.read_reply()[0]))  # or they would spell the key out
+    is_streamed = keys.hide(streamed) != streamed or _hide_split(pieces, keys) != pieces
+    if safe.reply != recording.reply or is_streamed:
+        safe.deltas = list(_whole_deltas(safe.read_reply()[0]))  # or they would spell the key out
     return safe
 
 
-def request_without(request: dict[str, Any], keys: list[str]) -> Any:
+def _whole_deltas(message: AssistantMessage) -> Iterable[Delta]:
+    """One delta for each part."""
+    for part in message.content:
+        if isinstance(part, ToolCall):
+            yield Called(part.id, part.name, part.arguments_json)
+        elif not isinstance(part, ProviderPart) and part.text:
+            yield Reasoned(part.text) if isinstance(part, ReasoningPart) else part.text
+
+
+def request_without(request: dict[str, Any], keys: Secrets) -> Any:
     if messages := request.get("messages"):
         request = {**request, "messages": [_hide_split(each, keys) for each in messages]}
-    return _map_text(request, lambda text: hide(text, keys), names=True)
+    return _map_text(request, keys.hide, names=True)
 
 
 def _map_text(value: Any, change: Callable[[str], str], *, names: bool) -> Any:
@@ -87,7 +91,7 @@ def _map_text(value: Any, change: Callable[[str], str], *, names: bool) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _hide_split(value: Any, keys: list[str]) -> Any:
+def _hide_split(value: Any, keys: Secrets) -> Any:
     """Hide each key that some of the strings in `value`, or in the JSON that they hold, spell."""
     pieces: list[str] = []
 
@@ -98,7 +102,7 @@ def _hide_split(value: Any, keys: list[str]) -> Any:
     _map_text(value, collect, names=False)
     # From the end, so that a piece's other places stay where they are.
     for index, start, stop in sorted({x for key in keys for x in _spans(key, pieces)})[::-1]:
-        pieces[index] = f"{pieces[index][:start]}[hidden]{pieces[index][stop:]}"
+        pieces[index] = f"{pieces[index][:start]}{MARK}{pieces[index][stop:]}"
     rest = iter(pieces)
     return _map_text(value, lambda x: '"'.join(next(rest) for _ in x.split('"')), names=False)
 

@@ -1,19 +1,34 @@
-"""Scripts: what a fake model says, whichever way it is asked."""
+"""Scripts of what a fake model says, and the model that plays one in the caller's task."""
 
+import copy
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, get_args
 
 import attrs
+import trio
 
-from .._hosts.crossings import resolve
+from .._hosts.crossings import either_loop, resolve
 from .._values import json
-from .._values.checks import require_seconds
+from .._values.checks import require, require_seconds
 from .._values.errors import AgentloopError, ConfigError, HistoryError, ModelError
-from .._values.messages import FinishReason, ReasoningPart, TextPart, ToolCall
+from .._values.history import find_open_calls, ill_formed, unanswered_error
+from .._values.messages import (
+    AssistantMessage,
+    FinishReason,
+    Message,
+    ReasoningPart,
+    TextPart,
+    ToolCall,
+)
 from .._values.usage import Usage
 from .._wire.request import Request
-from ._history import check_history
+from ..models._prices import Price, require_price
+from ..models._protocol import Reply
+from ..models._retry import Retry
+from ..models._streamed import StreamedReply, as_streamed
+
+_NO_RETRY = Retry(attempts=1)
 
 
 def _as_json(arguments: Mapping[str, Any] | str | None) -> str:
@@ -41,17 +56,12 @@ class Call:
         id: The call's id. By default, one is made up.
     """
 
-    name: str = attrs.field()
+    name: str
     arguments_json: str = attrs.field(default=None, alias="arguments", converter=_as_json)
     id: str | None = attrs.field(default=None, kw_only=True)
 
-    @name.validator
-    def _check_name(self, _: object, name: object) -> None:
-        if not isinstance(name, str):
-            raise ConfigError(
-                f"A Call's name cannot be a {type(name).__name__}.",
-                next_action="Set name to the tool's name, as a string.",
-            )
+    def __attrs_post_init__(self) -> None:
+        require(isinstance(self.name, str), "name", self.name, "the tool's name, as a string")
 
 
 @attrs.frozen
@@ -72,11 +82,7 @@ class Finish:
 
     def __attrs_post_init__(self) -> None:
         reasons = [reason for reason in get_args(FinishReason) if reason != "interrupted"]
-        if self.reason not in reasons:
-            raise ConfigError(
-                f"A model cannot finish with reason={self.reason!r}.",
-                next_action=f"Set reason to one of {', '.join(reasons)}.",
-            )
+        require(self.reason in reasons, "reason", self.reason, f"one of {', '.join(reasons)}")
 
 
 Item: TypeAlias = str | ReasoningPart | Call | Wait | Finish | Usage | BaseException
@@ -114,7 +120,6 @@ class Script:
             self._function, replies = replies[0], ()
         self._all_replies = tuple(_as_items(reply) for reply in replies)
         self._replies = deque(self._all_replies)
-        self._length = len(replies)
 
     def rewound(self) -> "Script":
         return Script([self._function] if self._function else self._all_replies, record=self.record)
@@ -131,9 +136,10 @@ class Script:
         if self._function is not None:
             return _as_items(await resolve(self._function(request)))
         if not self._replies:
+            count = len(self._all_replies)
             raise ScriptExhaustedError(
-                f"The script ran out of replies: it has {self._length}, and another was asked for.",
-                details={"replies": self._length},
+                f"The script ran out of replies: it has {count}, and another was asked for.",
+                details={"replies": count},
                 next_action="Add a reply for each model call, retries included, "
                 "or pass a function from the request to a reply.",
             )
@@ -161,3 +167,124 @@ def estimate_tokens(item: object) -> int:
 def estimate_input(request: Request) -> int:
     parts = (part for message in request.messages for part in message.content)
     return estimate_tokens(request.instructions) + sum(map(estimate_tokens, parts))
+
+
+def check_history(messages: Iterable[Message]) -> None:
+    """Raise `HistoryError` unless each call has exactly one result, directly after, in order."""
+    history = tuple(messages)
+    open_calls = find_open_calls(history)
+    last_reply = 0
+    for index, message in enumerate(history):
+        if isinstance(message, AssistantMessage):
+            last_reply = index
+            seen: set[str] = set()
+            for call in message.calls:
+                if call.id in seen:
+                    problem = f"two calls have the id {call.id!r}"
+                    raise ill_formed(index, problem, "Give each call of a reply its own id.")
+                seen.add(call.id)
+    if open_calls:
+        raise unanswered_error(last_reply, open_calls[0])
+
+
+class ScriptedModel:
+    """A model that gives `replies` in order, one for each request. It works in virtual time.
+
+    A reply is one item or a list of them: `str`, `ReasoningPart`, `Call`, `Wait`, `Finish`,
+    `Usage` or an exception. In place of replies, pass one function, sync or async, from the
+    `Request` to a reply. An ill-formed history is refused with a `ModelError`.
+
+    Args:
+        *replies: One for each request, retries included; or one function.
+        name: The model's name.
+        retry: How a scripted `ModelError` is retried. By default, it is not.
+        price: What its tokens cost.
+        record: Whether to keep the requests.
+
+    Attributes:
+        name: As given.
+        retry: As given.
+        price: As given.
+        requests: The requests received; none with `record=False`.
+    """
+
+    def __init__(
+        self,
+        *replies: ScriptedReply | ReplyFunction,
+        name: str = "scripted",
+        retry: Retry = _NO_RETRY,
+        record: bool = True,
+        price: Price | None = None,
+    ) -> None:
+        require_price(price)
+        self.price = price
+        self.name = name
+        self.retry = retry
+        self._script = Script(replies, record=record)
+        self.requests = self._script.requests
+
+    def __repr__(self) -> str:
+        return f"ScriptedModel(name={self.name!r})"
+
+    @either_loop
+    async def respond(self, request: Request, reply: Reply) -> None:
+        """Play the next reply into `reply`."""
+        if isinstance(reply, StreamedReply):
+            reply.is_usage_given = True
+        await trio.lowlevel.checkpoint_if_cancelled()
+        items = await self._script.reply_to(request)
+        input_tokens, output_tokens, is_counting = estimate_input(request), 0, True
+        for item in items or ("",):
+            if isinstance(item, BaseException):
+                raise _fresh_copy(item)
+            if isinstance(item, Usage):
+                reply.usage, is_counting = item, False
+            elif is_counting:
+                output_tokens += estimate_tokens(item)
+                reply.usage = Usage(
+                    input_tokens=input_tokens, output_tokens=output_tokens, is_estimate=True
+                )
+            match item:
+                case str():
+                    reply.add_text(item)
+                case ReasoningPart():
+                    _add_reasoning(reply, item)
+                case Call():
+                    reply.add_call(item.name, item.arguments_json, id=item.id or "")
+                case Wait():
+                    await trio.sleep(item.seconds)
+                case Finish():
+                    reply.finish_reason = item.reason
+            await reply.flush()
+        if is_counting:  # like a provider, it vouches for its count only at the end
+            reply.usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens)
+
+
+def rewound(model: ScriptedModel) -> ScriptedModel:
+    """A copy of `model` that starts from the first reply."""
+    fresh = copy.copy(model)
+    fresh._script = script = model._script.rewound()  # noqa: SLF001
+    fresh.requests = script.requests
+    return fresh
+
+
+def _add_reasoning(reply: Reply, part: ReasoningPart) -> None:
+    draft = as_streamed(reply).start("reasoning")
+    draft.append(part.text)
+    draft.signature = part.signature
+    if part.provider_data is not None:
+        draft.keep(part.provider_data)
+
+
+def _fresh_copy(error: BaseException) -> BaseException:
+    """A raised error gains a traceback and the turn's result, which the script must not hold."""
+    try:
+        fresh = copy.copy(error)
+    except Exception:  # its __init__ does not take its own `args`
+        fresh = type(error).__new__(type(error), *error.args)
+        vars(fresh).update(vars(error))
+    if not isinstance(error, AgentloopError):
+        fresh.args = error.args
+    if hasattr(error, "__notes__"):
+        fresh.__notes__ = list(error.__notes__)
+    return fresh

@@ -1,8 +1,10 @@
 """A loopback server that plays a script in whichever wire format it is asked in."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import AsyncIterator, Sequence
+from http.client import responses
 
 import h11
 import trio
@@ -12,11 +14,10 @@ from .._hosts.blocks import opens_block
 from .._hosts.crossings import either_loop
 from .._values import json
 from .._values.checks import require_count
-from .._values.errors import ModelError
+from .._values.errors import ModelError, format_size
 from .._values.groups import bare_errors
 from .._values.limits import Limits
 from .._wire.request import Request
-from ._connection import Connection
 from ._formats import CHAT, choose_format, read_request
 from ._formats.writing import Writer
 from ._script import (
@@ -30,6 +31,89 @@ from ._script import (
 )
 
 _MAX_REQUEST_BYTES = Limits().max_request_bytes
+_MAX_UNREAD = 2**20
+
+
+class Connection:
+    """The server's end of one HTTP/1.1 connection. Raises `BrokenResourceError` after a hang-up."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self._stream = stream
+        self._http = h11.Connection(h11.SERVER)
+        self._is_head = False
+
+    async def read_request(self, max_bytes: int) -> tuple[h11.Request, bytearray]:
+        """The next request and its body, or a `ModelError` to refuse it with."""
+        head = await self._next_event()
+        if not isinstance(head, h11.Request):
+            raise trio.BrokenResourceError
+        self._is_head = head.method == b"HEAD"
+        _check_size(int(dict(head.headers).get(b"content-length", 0)), max_bytes)
+        if self._http.they_are_waiting_for_100_continue:
+            await self._send(h11.InformationalResponse(status_code=100, headers=[]))
+        body = bytearray()
+        while isinstance(event := await self._next_event(), h11.Data):
+            _check_size(len(body) + len(event.data), max_bytes)
+            body += event.data
+        return head, body
+
+    async def wait_for_hangup(self) -> None:
+        """Return when the client leaves. What it sends meanwhile is kept for the next request."""
+        unread = len(self._http.trailing_data[0])
+        with contextlib.suppress(trio.BrokenResourceError):
+            while unread <= _MAX_UNREAD and (data := await self._stream.receive_some()):
+                self._http.receive_data(bytes(data))
+                unread += len(data)
+
+    async def begin(self, status: int, headers: Sequence[tuple[str, str]]) -> None:
+        if self._http.their_state in (h11.IDLE, h11.SEND_BODY, h11.ERROR):
+            headers = [*headers, ("connection", "close")]
+        reason = responses.get(status, "")
+        await self._send(h11.Response(status_code=status, headers=list(headers), reason=reason))
+
+    async def write(self, data: bytes) -> None:
+        if data:
+            await self._send(h11.Data(data=data))
+
+    async def end(self, data: bytes = b"") -> None:
+        last = [h11.Data(data=data)] if data and not self._is_head else []
+        await self._send(*last, h11.EndOfMessage())
+
+    def start_next(self) -> bool:
+        """Get ready for another request, or say that the connection cannot carry one."""
+        if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return False
+        self._http.start_next_cycle()
+        self._is_head = False
+        return True
+
+    async def discard_rest(self, max_bytes: int) -> None:
+        """Closing with unread input resets the connection, and the client loses our refusal."""
+        with trio.move_on_after(1):
+            while max_bytes > 0 and (data := await self._stream.receive_some()):
+                max_bytes -= len(data)
+
+    async def _next_event(self) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                self._http.receive_data(bytes(await self._stream.receive_some()))
+        except h11.RemoteProtocolError as error:
+            raise ModelError(
+                "The request is not valid HTTP.", kind="bad_request", status=error.error_status_hint
+            ) from None
+        return event
+
+    async def _send(self, *events: h11.Event) -> None:
+        await self._stream.send_all(b"".join(self._http.send(event) or b"" for event in events))
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ModelError(
+            f"The request passed {format_size(max_bytes)}, this server's max_request_bytes.",
+            kind="bad_request",
+            status=413,
+        )
 
 
 class ModelServer:
@@ -74,14 +158,14 @@ class ModelServer:
         self._open.value += 1
         connection = Connection(stream)
         try:
-            while await self._exchange(connection) and connection.start_next():
+            while await self._serve_request(connection) and connection.start_next():
                 pass
         finally:
             self._open.value -= 1
 
-    async def _exchange(self, connection: Connection) -> bool:
+    async def _serve_request(self, connection: Connection) -> bool:
         """Answer one request, and say whether the client is still there."""
-        try:
+        with contextlib.suppress(trio.BrokenResourceError):
             try:
                 head, body = await connection.read_request(self._max_request_bytes)
             except ModelError as error:
@@ -94,8 +178,6 @@ class ModelServer:
                     await self._answer(connection, head, body)
                     nursery.cancel_scope.cancel()
                     return True
-        except trio.BrokenResourceError:
-            pass
         return False
 
     async def _answer(self, connection: Connection, head: h11.Request, body: bytearray) -> None:

@@ -5,7 +5,7 @@ import contextvars
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import trio
@@ -15,15 +15,20 @@ from trio.lowlevel import Task
 from .._hosts.context import asyncio_caller
 from .._hosts.crossings import is_ours, on_its_loop, resolve
 from .._hosts.shared_loop import open_asyncio
+from .._tools.definition import tool
+from .._tools.tools import Tool
+from .._tools.toolsets import Toolset
 from .._turn.agent import Agent, team_of
+from .._turn.handoffs import Transfers
 from .._turn.turn import Turn
-from .._values.errors import ConfigError
+from .._values.checks import require
 from .._values.groups import lone_leaf
 from .._values.results import TurnResult
+from ..models._fallback import Fallback
+from ..models._protocol import Model
+from . import _cassette, _script
+from ._findings import Judge, Setup
 from ._internals import incoming_cancellation, place_in, waits_for_real_work
-from ._judging import Judge
-from ._setup import Setup
-from ._teams import copy_team
 from ._watching import CURRENT_CALL, WatchedCall, led_to, watch
 
 _MAX_DROPPED = 100  # past this, a tool is retrying its cancellation for ever
@@ -178,7 +183,8 @@ class Trial(trio.abc.Instrument):
                 self._judge.has_deps = deps is not None
                 agent = self._watched(await _entered(self._setup.make_agent, stack))
                 tools = (tool for plan in team_of(agent).plans for tool in plan.tools.values())
-                if is_hosted or any(tool.runs_on == "asyncio" for tool in tools):
+                # A toolset may bring an asyncio tool at any step.
+                if is_hosted or _toolsets_of(agent) or any(x.runs_on == "asyncio" for x in tools):
                     from ._asyncio_tools import noting_asyncio_tasks
 
                     await stack.enter_async_context(noting_asyncio_tasks())
@@ -189,14 +195,9 @@ class Trial(trio.abc.Instrument):
                 if self.findings:  # what was left in the deps' nursery may never end
                     teardown.relative_deadline = self._setup.cleanup_timeout
 
-    def _watched(self, agent: object) -> Agent[Any, Any]:
-        if not isinstance(agent, Agent):
-            raise ConfigError(
-                f"The agent cannot be a {type(agent).__name__}.",
-                next_action="Pass an Agent, or a function of no arguments that makes one.",
-            )
-        team_of(agent)  # a mistake in handoffs= gets its usual error
-        return copy_team(agent, lambda tool: watch(tool, self.calls, _on_its_loop))
+    def _watched(self, agent: Any) -> Agent[Any, Any]:
+        require(isinstance(agent, Agent), "agent", agent, "an Agent, or a function that makes one")
+        return _copy_team(agent, lambda tool: watch(tool, self.calls, _on_its_loop))
 
     async def _take_turn(self, agent: Agent[Any, Any], deps: object) -> TurnResult[Any]:
         setup = self._setup
@@ -257,3 +258,58 @@ async def _entered(make: Callable[[], object], stack: contextlib.AsyncExitStack)
     if isinstance(made, contextlib.AbstractContextManager):
         return stack.enter_context(made)
     return await resolve(made)
+
+
+class _Changed:
+    """A toolset whose tools go through `change`, whenever they come."""
+
+    def __init__(self, toolset: Toolset, change: Callable[[Tool], Tool]) -> None:
+        self._toolset, self._change = toolset, change
+
+    @property
+    def tools(self) -> list[Tool]:
+        return [self._change(x if isinstance(x, Tool) else tool(x)) for x in self._toolset.tools]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._toolset, name)
+
+
+def _toolsets_of(root: Agent[Any, Any]) -> list[Toolset]:
+    found = (each for plan in team_of(root).plans for each in plan.catalog.toolsets)
+    return [each for each in found if not isinstance(each, Transfers)]
+
+
+def _copy_team(root: Agent[Any, Any], change: Callable[[Tool], Tool]) -> Agent[Any, Any]:
+    """Each tool goes through `change`, and each script or cassette starts again.
+
+    What was shared still is, or the hook methods of a shared toolset would run twice.
+    """
+    copies: dict[Agent[Any, Any], Agent[Any, Any]] = {}
+    models: dict[Model, Model] = {}
+    toolsets: dict[int, Any] = {id(each): _Changed(each, change) for each in _toolsets_of(root)}
+
+    def changed(toolset: Toolset) -> Any:
+        return toolsets.setdefault(id(toolset), _Changed(toolset, change))
+
+    def rewound(model: Model) -> Model:
+        if isinstance(model, _script.ScriptedModel):
+            return models.setdefault(model, _script.rewound(model))
+        if isinstance(model, _cassette.Cassette):
+            return models.setdefault(model, _cassette.rewound(model))
+        return Fallback(*map(rewound, model.models)) if isinstance(model, Fallback) else model
+
+    def copy(agent: Agent[Any, Any]) -> Agent[Any, Any]:
+        def copy_targets() -> Sequence[Agent[Any, Any]]:  # called later, so a cycle ends
+            listed = agent.handoffs() if callable(agent.handoffs) else agent.handoffs
+            return [copy(each) for each in listed]
+
+        if agent not in copies:
+            copies[agent] = agent.replace(
+                model=rewound(agent.model),
+                tools=[change(x) if isinstance(x, Tool) else changed(x) for x in agent.tools],
+                hooks=[toolsets.get(id(each), each) for each in agent.hooks],
+                handoffs=copy_targets if agent.handoffs else (),
+            )
+        return copies[agent]
+
+    return copy(root)

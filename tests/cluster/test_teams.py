@@ -1,12 +1,25 @@
 """A turn that uses every agent feature, handed from worker to worker on PostgreSQL."""
 
+import asyncio
 import dataclasses
+from types import SimpleNamespace
 
 import attrs
 import pytest
+import trio
 from pydantic import SecretStr
 
-from agentloop import Approve, GuardError, Limits, OutputError, TextPart, Usage, tool
+from agentloop import (
+    Approve,
+    GuardError,
+    Limits,
+    OutputError,
+    TextPart,
+    ToolContext,
+    Usage,
+    client_tool,
+    tool,
+)
 from agentloop.hooks import Guard
 from agentloop.models import Price
 from agentloop.testing import Call
@@ -142,3 +155,41 @@ async def test_a_typed_answer_after_reasoning(temporal, url):
     async with rig.client() as client, rig.worker(agent):
         result = await (await client.start_turn(agent, "go")).wait()
     assert result.output == Receipt(7)
+
+
+async def test_a_toolsets_client_tool_reaches_a_worker_that_lacks_it(temporal, url):
+    rig, kit = Rig(temporal, url), SimpleNamespace(tools=[])
+    bare = scripted(Call("locate", id="l"), "Done.")
+    agent = bare.replace(tools=[kit])
+    kit.tools.append(client_tool(name="locate", description="Where?", schema={"type": "object"}))
+    async with rig.client() as client, rig.worker(bare):
+        paused = await (await client.start_turn(agent, "go")).wait()
+    assert (paused.status, [call.name for call in paused.pending]) == ("paused", ["locate"])
+
+
+async def test_a_toolset_wraps_each_workers_part_of_a_turn(temporal, url):
+    """Its asyncio tool comes late, and gives the answer."""
+    rig, gate, log = Rig(temporal, url), Gate(idempotent=True), []
+
+    @tool(runs_on="asyncio", final=True)
+    async def receipt(ctx: ToolContext):
+        await asyncio.sleep(0)
+        return Receipt(ctx.deps)
+
+    class Kit:
+        tools = gate.agent.tools
+
+        async def around_turn(self, ctx, deps, call_next):
+            self.tools = [*gate.agent.tools, receipt]
+            log.append("begin")
+            try:
+                log.append(await call_next(log.count("begin")))
+            except trio.Cancelled:
+                log.append("cancelled")
+                raise
+            return log[-1]
+
+    agent = scripted(Call("wait"), Call("receipt"), tools=[Kit()], output=Receipt)
+    async with rig.client() as client:
+        result = await across_a_handover(rig, agent, await client.start_turn(agent, "go"), gate)
+    assert (result.output, log) == (Receipt(2), ["begin", "cancelled", "begin", "completed"])

@@ -11,7 +11,16 @@ from pathlib import Path
 import pytest
 import trio
 
-from agentloop import Agent, HandedOff, Limits, TurnFinished, dump_event, dump_messages
+from agentloop import (
+    Agent,
+    HandedOff,
+    Limits,
+    ToolContext,
+    TurnFinished,
+    dump_event,
+    dump_messages,
+    tool,
+)
 from agentloop.hooks import Guard
 from agentloop.store import _recorder
 from agentloop.testing import Call, ScriptedModel, check_history
@@ -173,3 +182,32 @@ async def test_kill_9_inside_a_sub_agents_approved_call(url, database):
         assert await stored(scheduler.store, "c") == result.messages
     assert (result.output, result.agent, ran) == ({"euros": 9}, "billing", ["log"])
     assert statuses(result).count("interrupted") == 1
+
+
+async def test_a_toolset_wraps_a_recovered_turn_and_lends_to_its_tools(url, database):
+    log = []
+
+    @tool(idempotent=True)
+    async def work(ctx: ToolContext):
+        return ctx.deps
+
+    class Kit:
+        tools = (work,)
+
+        async def around_turn(self, ctx, deps, call_next):
+            log.append(await call_next("lent"))
+            return log[-1]
+
+    model = ScriptedModel(lambda ask: ask.messages[-1].text if ask.messages[1:] else Call("work"))
+    agent, resumed = Agent(model, tools=[Kit()]), 0
+    with crashing_at_each_commit(url, database) as crashes:
+        async with serving(url) as scheduler:
+            await run(scheduler, agent, conversation_id="c")
+    for copy, _ in crashes:
+        async with serving(copy) as scheduler:
+            for record in await scheduler.store.interrupted_turns():
+                log.clear()
+                result = await (await scheduler.resume_turn(agent, record.id)).wait()
+                assert (result.output, log) == ("lent", ["completed"])
+                resumed += 1
+    assert resumed >= 2

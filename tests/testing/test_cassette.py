@@ -446,9 +446,9 @@ async def test_record_starts_afresh_and_replay_never_calls(path):
 def test_bad_arguments_name_the_remedy(path):
     model = ScriptedModel()
     for make, remedy in (
-        (lambda: Cassette(model), "file first"),
+        (lambda: Cassette(model), "comes first"),
         (lambda: Cassette(path, model, mode="all"), '"once", "replay" or "record"'),
-        (lambda: Cassette(path, mode="record"), "needs a model"),
+        (lambda: Cassette(path, mode="record"), "model to record"),
         (lambda: Cassette(path, Fallback(model)), "outermost"),
     ):
         with pytest.raises(ConfigError, match=remedy):

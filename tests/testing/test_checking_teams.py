@@ -1,5 +1,6 @@
 """`check_cancellation` with handoffs and paused sub-agents."""
 
+import asyncio
 import contextlib
 
 import pytest
@@ -82,3 +83,56 @@ def test_a_sub_agent_pauses_and_goes_on_under_the_check():
         invariant=lambda result, _: seen.add(result.status),
     )
     assert "completed" in seen
+
+
+class Kit:
+    """A toolset that brings `late` once `unlock` has run."""
+
+    def __init__(self, late):
+        self.depth, self.deepest = 0, 0
+
+        async def unlock():
+            self.tools.append(late)
+
+        self.tools = [unlock]
+
+    async def around_turn(self, ctx, deps, call_next):
+        self.depth += 1
+        self.deepest = max(self.deepest, self.depth)
+        try:
+            return await call_next(deps)
+        finally:
+            self.depth -= 1
+
+
+def with_kit(late, name):
+    return Agent(ScriptedModel(Call("unlock"), Call(name), "Done."), tools=[Kit(late)])
+
+
+def test_a_tool_that_a_toolset_brings_later_is_checked_in_virtual_time():
+    async def slow():
+        await trio.sleep(3600)
+
+    report = check_cancellation(lambda: with_kit(slow, "slow"), "Hi", max_points=5)
+    assert report.tools == ("slow", "unlock")
+    with pytest.raises(CancellationCheckError, match="'careless' swallowed"):
+        check_cancellation(lambda: with_kit(careless, "careless"), "Hi")
+
+
+def test_a_task_that_a_toolsets_later_asyncio_tool_leaks_is_found():
+    tasks = []
+
+    @tool(runs_on="asyncio")
+    async def leaky():
+        tasks.append(asyncio.create_task(asyncio.sleep(60)))
+
+    with pytest.raises(CancellationCheckError, match="'leaky' left an asyncio task running"):
+        check_cancellation(lambda: with_kit(leaky, "leaky"), "Hi")
+
+
+def test_a_shared_toolset_wraps_each_trial_once():
+    kit, model = Kit(careful), ScriptedModel(Call("careful"), "Done.")
+    billing = Agent(model, name="billing", tools=[kit])
+    agent = Agent(model, tools=[careful, kit], hooks=[kit], handoffs=[billing])
+    check_cancellation(agent, "Hi", max_points=5)
+    assert (kit.deepest, kit.depth) == (1, 0)

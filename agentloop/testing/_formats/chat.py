@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from ..._values.errors import ModelError
 from ..._values.messages import Content, ReasoningPart, TextPart, ToolCall, text_of
+from ..._values.usage import Usage
 from ..._wire.request import Request
 from .._script import Call
 from .reading import Block, Json, Turn, from_data_url, history, result, tool_spec, unknown
@@ -70,6 +71,18 @@ def _part(part: Json, role: str) -> Content:
     raise ValueError(f"a {role} message cannot hold this {part['type']!r:.40} part")
 
 
+def openai_usage(usage: Usage, sent: str, received: str) -> Json:
+    """OpenAI's two formats differ only in their words for the two directions."""
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    return {
+        f"{sent}_tokens": usage.input_tokens,
+        f"{received}_tokens": usage.output_tokens,
+        "total_tokens": usage.total_tokens,
+        f"{sent}_tokens_details": {"cached_tokens": read, "cache_write_tokens": written},
+        f"{received}_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+
+
 class ChatWriter(Writer):
     errors: ClassVar[ErrorTable] = {
         "auth": (401, "invalid_api_key", ""),
@@ -97,18 +110,7 @@ class ChatWriter(Writer):
         return self._delta({"tool_calls": [head]}) + self._delta({"tool_calls": [rest]})
 
     def report_usage(self) -> bytes:
-        usage = self.usage
-        counts = {
-            "prompt_tokens": usage.input_tokens,
-            "completion_tokens": usage.output_tokens,
-            "total_tokens": usage.total_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": usage.cache_read_tokens,
-                "cache_write_tokens": usage.cache_write_tokens,
-            },
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        }
-        return self._chunk(choices=[], usage=counts)
+        return self._chunk(choices=[], usage=openai_usage(self.usage, "prompt", "completion"))
 
     def ending(self) -> bytes:
         last = self._delta({}, _REASONS.get(self.reason, self.reason))

@@ -16,7 +16,7 @@ from ..._values.messages import (
 )
 from ..._wire.request import Request
 from .._script import Call
-from .chat import SYSTEM_ROLES, ChatWriter
+from .chat import SYSTEM_ROLES, ChatWriter, openai_usage
 from .reading import Json, Turn, from_data_url, history, joined, result, tool_spec, unknown
 from .writing import SIGNATURE, Writer, event
 
@@ -118,19 +118,10 @@ class ResponsesWriter(Writer):
         )
 
     def ending(self) -> bytes:
-        usage, cut = self.usage, _CUTS.get(self.reason)
+        cut = _CUTS.get(self.reason)
         response = self._response("incomplete" if cut else "completed")
         response["incomplete_details"] = cut and {"reason": cut}
-        response["usage"] = {
-            "input_tokens": usage.input_tokens,
-            "output_tokens": usage.output_tokens,
-            "total_tokens": usage.total_tokens,
-            "input_tokens_details": {
-                "cached_tokens": usage.cache_read_tokens,
-                "cache_write_tokens": usage.cache_write_tokens,
-            },
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        }
+        response["usage"] = openai_usage(self.usage, "input", "output")
         return self._event(f"response.{response['status']}", response=response)
 
     @classmethod
