@@ -62,7 +62,7 @@ class Allowance:
         per_byte = self.room / self._learned_bytes
         return sum(max(tokens, size * per_byte) for _, tokens, size in map(self._measure, messages))
 
-    def shrink(self, sent: Sequence[Message], error: Exception) -> bool:
+    def shrink(self, sent: Sequence[Message], error: ModelError | PayloadTooLargeError) -> bool:
         """Allow less than `sent`, if `error` says that it was too large."""
         measures = [self._measure(message) for message in sent]
         tokens, size = sum(m[1] for m in measures), sum(m[2] for m in measures)
@@ -72,7 +72,7 @@ class Allowance:
             else:
                 self.room = self._learned_tokens = max(1, min(self.room, tokens) / 2)
             return True
-        if isinstance(error, PayloadTooLargeError) and "max_request_bytes" in error.next_action:
+        if error.details.get("setting") == "max_request_bytes":
             share = error.details["max_bytes"] / error.details["observed_bytes"]
             self._learned_bytes = max(1, size * share * 0.75)
             return True

@@ -367,6 +367,8 @@ def _as_failure(error: AgentloopError) -> Failure:
 def _as_error(failure: Failure) -> AgentloopError:
     fields = msgspec.to_builtins(failure)
     if failure.kind is None:
+        if "max_request_bytes" in failure.next_action:  # older files name it nowhere else
+            fields["details"].setdefault("setting", "max_request_bytes")
         return PayloadTooLargeError(
             failure.message, details=fields["details"], next_action=failure.next_action
         )
