@@ -95,7 +95,7 @@ async def test_pages_of_a_literal_prefix_come_newest_first(url, sql):
         ):
             with pytest.raises(ConfigError):
                 await store.list_conversations(**bad)
-        with pytest.raises(ConfigError, match=r"prefix cannot.*NoneType"):
+        with pytest.raises(ConfigError, match=r"prefix=None cannot"):
             await store.count_live_turns(prefix=None)
 
 
