@@ -18,7 +18,7 @@ from typing import Annotated
 import msgspec
 import trio
 
-from agentloop import AgentloopError, ToolContext, ToolError
+from agentloop import AgentloopError, ModelError, ToolContext, ToolError
 from agentloop.models import Model, make_model
 from agentloop.toolkit import decode_text
 
@@ -28,11 +28,6 @@ MAX_MATCHES = 200
 NEWLINE = re.compile(r"\r\n|\r|\n")
 SECRETS_FILE = re.compile(r"\.env(rc|\.(?!example$|sample$).*)?", re.IGNORECASE)
 SKIPPED_FOLDERS = ("node_modules", "__pycache__")
-FLAGS = {
-    "model": "--model ",
-    "base_url": "--base-url",
-    "api_key": "MODEL_API_KEY (with --base-url)",
-}
 # What --encoding named. As a context variable it reaches every tool, whose deps are only a folder.
 ENCODING: ContextVar[str | None] = ContextVar("ENCODING", default=None)
 
@@ -240,9 +235,8 @@ def run_main(main: Callable[[], int]) -> None:
         text = f"{error}{remedy}" if isinstance(error, OSError) else str(error)
         if isinstance(error, AgentloopError) and (providers := error.details.get("providers")):
             text = f"{error.message} Use PROVIDER:NAME with one of {', '.join(providers)}."
-        # The library's advice names keywords, where these programs have flags.
-        for keyword, flag in FLAGS.items():
-            text = re.sub(rf"\b{keyword}=(\.\.\.)?", flag, text)
+        elif isinstance(error, ModelError) and error.kind in ("auth", "network"):
+            text += " Here, base_url= is --base-url, and api_key= is MODEL_API_KEY beside it."
         note(f"Error: {text}")
         status = 1
     sys.exit(status)

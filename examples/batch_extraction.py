@@ -1,5 +1,6 @@
 """Extract a record from each text document in a folder. Run it again to go on where it ended.
 
+pip install rich
 python examples/batch_extraction.py FOLDER --out records.jsonl --model gemini:MODEL
 """
 

@@ -1,6 +1,7 @@
 """`agentloop chat`: a conversation, a line at a time."""
 
 import argparse
+import functools
 import re
 import signal
 from collections.abc import Awaitable, Sequence
@@ -22,19 +23,20 @@ from .. import (
     Turn,
     TurnResult,
 )
-from ._hosting import FAILED, PAUSED, choose_agent, choose_servers, host, reserve_stdout, run_main
+from ._hosting import FAILED, PAUSED, reserve_stdout, run_main, until_signal
+from ._input import InterruptedLineError, Prompter
+from ._loading import choose_agent
+from ._mcp_servers import choose_servers, with_servers
 from ._narration import (
-    DIM,
     Narrator,
     answer_as_json,
     as_json,
-    note,
     note_cost,
     note_failure,
     note_flaw,
     path_of,
 )
-from ._prompting import InterruptedLineError, Prompter
+from ._terminal import DIM, note
 
 
 def run(options: argparse.Namespace) -> int:
@@ -43,7 +45,8 @@ def run(options: argparse.Namespace) -> int:
         prompter = Prompter(options.encoding, options.history_file)
         chat = _Chat(out, prompter)
         servers = choose_servers(options, can_ask=prompter.is_terminal)
-        return run_main(options.runs_on, host, agent, servers, chat.work, chat.absorb_signal)
+        work = functools.partial(with_servers, agent, servers, chat.work)
+        return run_main(options.runs_on, until_signal, work, chat.absorb_signal)
 
 
 class _Chat:

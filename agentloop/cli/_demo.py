@@ -1,13 +1,15 @@
-"""`agentloop demo`: two sibling turns, one of them stopped midway."""
+"""`agentloop demo`: two sibling turns with real tools on files, one of them stopped midway."""
 
 import argparse
-import contextlib
-import signal
+import gzip
+import itertools
+import os
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import attrs
 import httpx
 import trio
 
@@ -19,6 +21,8 @@ from .. import (
     Retrying,
     StepFinished,
     TextDelta,
+    ToolContext,
+    ToolError,
     ToolFinished,
     ToolResultMessage,
     TurnResult,
@@ -27,50 +31,125 @@ from .._values.groups import bare_errors
 from .._wire.request import Request
 from ..models import Model, OpenAIChat
 from ..testing import Call, Wait, open_model_server
-from ._demo_tools import LINES_IN, Workspace, compress, count_lines, write_logs
 from ._display import Display, open_display
-from ._options import choose_model
+from ._hosting import until_signal
+from ._loading import choose_model
 
+LINES_IN = {"api.log": 9000, "db.log": 11000, "web.log": 13000}
 _FILES = ", ".join(LINES_IN)
 _STOP_AT = 0.5
+# The work itself takes milliseconds. Slowed, it can be watched and stopped.
+_LINES_PER_READ = 250
+_SECONDS_PER_READ = 0.05
+
+
+def write_logs(folder: Path) -> None:
+    for name, count in LINES_IN.items():
+        lines = (
+            f"{'ERROR' if number % 97 == 0 else 'INFO'} request {number} took {number % 89} ms\n"
+            for number in range(count)
+        )
+        (folder / name).write_text("".join(lines), encoding="utf-8")
+
+
+@attrs.frozen
+class Workspace:
+    """The deps of one turn."""
+
+    label: str
+    folder: Path
+    display: Display
+
+    def find(self, name: str) -> Path:
+        if name not in LINES_IN:
+            raise ToolError(f"There is no such file. Use one of {', '.join(LINES_IN)}.")
+        return self.folder / name
+
+
+async def _read(ctx: ToolContext[Workspace], job: str, file: BinaryIO) -> list[bytes]:
+    """The next lines, after a report of how far the job has come."""
+    if done := file.tell():
+        size = os.fstat(file.fileno()).st_size
+        await ctx.emit("progress", {"job": job, "done": done, "total": size})
+        await trio.sleep(_SECONDS_PER_READ)
+    return list(itertools.islice(file, _LINES_PER_READ))
+
+
+def _sign_off(ctx: ToolContext[Workspace], job: str, is_done: bool, detail: str) -> None:
+    outcome, style = ("done", "green") if is_done else ("cleaned up", "yellow")
+    ctx.deps.display.settle(ctx.deps.label, job, outcome, detail, style=style)
+
+
+async def count_lines(ctx: ToolContext[Workspace], file: str, word: str) -> str:
+    """Count the lines of a log file that contain a word.
+
+    Args:
+        file: The name of the log file.
+        word: The word to look for.
+    """
+    path, job = ctx.deps.find(file), f"search {file}"
+    count, is_done = 0, False
+    source = path.open("rb")
+    try:
+        while batch := await _read(ctx, job, source):
+            count += sum(word.encode() in line for line in batch)
+        is_done = True
+        return f"{file} has {count} lines with {word}"
+    finally:
+        source.close()
+        _sign_off(ctx, job, is_done, f"closed the file, {count} matches")
+
+
+async def compress(ctx: ToolContext[Workspace], file: str) -> str:
+    """Compress a log file with gzip.
+
+    Args:
+        file: The name of the log file.
+    """
+    path, job = ctx.deps.find(file), f"compress {file}"
+    partial = path.with_name(f"{file}.part")
+    try:
+        partial.touch(exist_ok=False)
+    except FileExistsError:
+        raise ToolError(f"{file} is already being compressed.") from None
+    is_done = False
+    try:
+        with path.open("rb") as source, gzip.open(partial, "wb") as target:
+            while batch := await _read(ctx, job, source):
+                target.write(b"".join(batch))
+        is_done = True
+        return f"Wrote {file}.gz"
+    finally:
+        written = partial.stat().st_size
+        if is_done:
+            partial.replace(path.with_name(f"{file}.gz"))
+            _sign_off(ctx, job, is_done, f"wrote {file}.gz ({written:,} bytes)")
+        else:
+            partial.unlink()
+            _sign_off(ctx, job, is_done, f"deleted {partial.name} ({written:,} bytes)")
 
 
 def run(options: argparse.Namespace) -> int:
     model = choose_model(options)
     with tempfile.TemporaryDirectory(prefix="agentloop-demo-") as folder:
         write_logs(Path(folder))
-        return trio.run(_run_until_signal, model, Path(folder))
+        return trio.run(until_signal, lambda: _show_demo(model, Path(folder)))
 
 
-async def _run_until_signal(model: Model | None, folder: Path) -> int:
-    exit_code = 0
-
-    async def cancel_on(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
-        nonlocal exit_code
-        exit_code = 128 + await anext(signals)
-        scope.cancel()
-
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, bare_errors():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(cancel_on, signals, nursery.cancel_scope)
-            async with open_display() as display, contextlib.AsyncExitStack() as stack:
-                if model is None:
-                    display.say("The model is scripted, and served over HTTP on this machine.")
-                    display.say("Pass --model to use a real one.")
-                    model = await stack.enter_async_context(_open_scripted_model())
-                else:
-                    display.say(f"The model is {model.name}.")
-                await _show_two_turns(model, folder, display)
-            nursery.cancel_scope.cancel()
-    return exit_code
-
-
-@contextlib.asynccontextmanager
-async def _open_scripted_model() -> AsyncIterator[Model]:
-    # Its own client, so that neither proxy nor certificate variables apply.
-    client = httpx.AsyncClient(trust_env=False, timeout=None)
-    async with open_model_server(_scripted_reply, record=False) as server, client:
-        yield OpenAIChat("scripted", base_url=server.base_url, client=client)
+async def _show_demo(model: Model | None, folder: Path) -> int:
+    with open_display() as display:
+        if model is not None:
+            display.say(f"The model is {model.name}.")
+            await _show_two_turns(model, folder, display)
+            return 0
+        display.say("The model is scripted, and served over HTTP on this machine.")
+        display.say("Pass --model to use a real one.")
+        # Its own client, so that neither proxy nor certificate variables apply.
+        client = httpx.AsyncClient(trust_env=False, timeout=None)
+        async with open_model_server(_scripted_reply, record=False) as server, client:
+            model = OpenAIChat("scripted", base_url=server.base_url, client=client)
+            await _show_two_turns(model, folder, display)
+    return 0
 
 
 def _scripted_reply(request: Request) -> list[str | Call | Wait]:

@@ -1,20 +1,15 @@
-"""Lines and progress bars on a terminal; plain lines anywhere else."""
+"""Lines and progress bars on a terminal that has rich; plain lines anywhere else."""
 
 import contextlib
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
+from typing import Any
 
 import trio
-from rich.console import Console
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
 
-from .._values.groups import bare_errors
-from ._text import printable
+from ._terminal import has_cli_extra, printable
 
-_FRAME_SECONDS = 1 / 15
+_FRAME_SECONDS = 1 / 30
 
 
 class Display:
@@ -27,10 +22,8 @@ class Display:
 
     def say(self, text: str, *, who: str = "", style: str = "") -> None:
         for line in text.replace("\r\n", "\n").split("\n"):
-            try:
+            with self._writing():
                 self._write(f"{who}: " if who else "", printable(line), style)
-            except OSError as error:
-                self._give_up(error)
 
     def advance(self, who: str, job: str, fraction: float) -> None:
         before = self._fractions.get((who, job), 0)
@@ -44,32 +37,48 @@ class Display:
     def _write(self, prefix: str, line: str, style: str) -> None:
         print(prefix + line, flush=True)
 
-    def _give_up(self, error: OSError) -> None:
-        self.write_error = error
-        self._scope.cancel()
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.write_error = error
+            self._scope.cancel()
 
 
 class _LiveDisplay(Display):
-    def __init__(self, scope: trio.CancelScope, console: Console) -> None:
+    def __init__(self, scope: trio.CancelScope) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
         super().__init__(scope)
-        self._console = console
         self._outcomes: dict[tuple[str, str], tuple[str, str]] = {}
-        self._changed = trio.Event()
+        self._next_frame = 0.0
+        self.live = Live(console=Console(), get_renderable=self._render, auto_refresh=False)
 
     def advance(self, who: str, job: str, fraction: float) -> None:
         self._fractions[who, job] = fraction
         self._outcomes.pop((who, job), None)
-        self._changed.set()
+        if trio.current_time() >= self._next_frame:
+            self._next_frame = trio.current_time() + _FRAME_SECONDS
+            with self._writing():
+                self.live.refresh()
 
     def settle(self, who: str, job: str, outcome: str, detail: str, *, style: str) -> None:
         self._outcomes[who, job] = outcome, style
-        self._changed.set()
         super().settle(who, job, outcome, detail, style=style)
 
     def _write(self, prefix: str, line: str, style: str) -> None:
-        self._console.print(Text.assemble((prefix, "bold"), (line, style)))
+        from rich.text import Text
 
-    def render(self) -> Table:
+        self.live.refresh()
+        self.live.console.print(Text.assemble((prefix, "bold"), (line, style)))
+
+    def _render(self) -> Any:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
         table = Table.grid(padding=(0, 2))
         table.add_row()
         for (who, job), fraction in sorted(self._fractions.items()):
@@ -79,29 +88,17 @@ class _LiveDisplay(Display):
             table.add_row(*cells, Text(outcome, style))
         return table
 
-    async def paint(self, live: Live) -> None:
-        while True:
-            await self._changed.wait()
-            self._changed = trio.Event()
-            try:
-                live.refresh()
-            except OSError as error:
-                self._give_up(error)
-            await trio.sleep(_FRAME_SECONDS)
 
-
-@contextlib.asynccontextmanager
-async def open_display() -> AsyncIterator[Display]:
+@contextlib.contextmanager
+def open_display() -> Iterator[Display]:
     """If the output cannot be written, the block is cancelled and raises that `OSError`."""
-    console = Console()
-    with bare_errors(), contextlib.ExitStack() as stack:
-        async with trio.open_nursery() as nursery:
-            display = Display(nursery.cancel_scope)
-            if sys.stdout.isatty() and console.is_interactive:
-                display = _LiveDisplay(nursery.cancel_scope, console)
-                live = Live(console=console, get_renderable=display.render, auto_refresh=False)
-                nursery.start_soon(display.paint, stack.enter_context(live))
-            yield display
-            nursery.cancel_scope.cancel()
+    with contextlib.ExitStack() as stack, trio.CancelScope() as scope:
+        display = Display(scope)
+        if sys.stdout.isatty() and has_cli_extra("rich", "progress bars"):
+            bars = _LiveDisplay(scope)
+            if bars.live.console.is_interactive:
+                stack.enter_context(bars.live)
+                display = bars
+        yield display
     if display.write_error:
         raise display.write_error

@@ -19,7 +19,7 @@ from prompt_toolkit.search import stop_search
 
 from .._hosts.to_asyncio import run_on_asyncio
 from .._values.errors import ConfigError, format_size
-from ._narration import note
+from ._terminal import note
 
 _MAX_HISTORY_BYTES = 64 * 2**20
 

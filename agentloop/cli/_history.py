@@ -9,24 +9,16 @@ from typing import Any, TypeVar
 
 import trio
 
+from .. import AssistantMessage, FilePart, ImagePart, Message, TextPart, ToolCall, ToolResultMessage
 from .._values import json
 from .._values.errors import ConfigError, StoreError
 from .._values.history import find_open_calls
-from .._values.messages import (
-    AssistantMessage,
-    FilePart,
-    ImagePart,
-    Message,
-    TextPart,
-    ToolCall,
-    ToolResultMessage,
-)
 from .._values.serial import dump_messages
 from ..store import Store, StoredMessage, open_store
 from ..store._paging import Pages
 from ..store._store import recorder_of
 from ._input import decode_argument
-from ._text import printable, printable_json
+from ._terminal import printable, printable_json
 
 _Row = TypeVar("_Row")
 _MAX_POSITION_DIGITS = 18  # fits a database's 64-bit integer
@@ -110,11 +102,8 @@ def _as_json(row: StoredMessage) -> str:
 
 
 def _as_row(row: StoredMessage) -> str:
-    message, role = row.message, "user"
-    if isinstance(message, AssistantMessage):
-        role = "assistant"
-    elif isinstance(message, ToolResultMessage):
-        role = "tool"
+    message = row.message
+    role = {AssistantMessage: "assistant", ToolResultMessage: "tool"}.get(type(message), "user")
     return printable(f"{row.position:<4} {row.turn_id}  {role:<9}  {' '.join(_pieces(message))}")
 
 

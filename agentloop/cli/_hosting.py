@@ -1,29 +1,21 @@
-"""What commands share: the agent that the flags name, its loop, its MCP servers, and signals."""
+"""What the commands that run an agent share: its loop, the output, and signals."""
 
-import argparse
 import contextlib
 import logging
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, TextIO, TypeVar, TypeVarTuple
+from typing import TextIO, TypeVar, TypeVarTuple
 
 import trio
 
 from .._hosts.context import asyncio_caller
 from .._hosts.crossings import LoopName
 from .._hosts.shared_loop import open_asyncio
-from .._turn.agent import Agent, team_of
-from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from .._values.log import logger
-from ._input import decode_argument
-from ._loading import load_agent, require_no_deps
-from ._mcp_config import ServerEntry, read_mcp_config
-from ._mcp_servers import open_servers
-from ._narration import advise_loop, note
-from ._options import choose_model
-from ._text import printable_lines
+from ._narration import advise_loop
+from ._terminal import note, printable_lines
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -66,43 +58,10 @@ def reserve_stdout(*, shows_events: bool = False) -> Iterator[TextIO]:
         logging.lastResort = last_resort
 
 
-def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, Any]:
-    model = choose_model(options)
-    if target is not None:
-        agent = load_agent(target)
-        remedy = (
-            "Name an agent without deps_type=, whose tools hold what they need, "
-            "or call agent.run(prompt, deps=...) from a script."
-        )
-        require_no_deps(target, agent, remedy)
-        agent = agent if model is None else agent.replace(model=model)
-    elif model is not None:
-        agent = Agent(model)
-    else:
-        raise ConfigError(
-            "There is no agent to run.",
-            next_action="Name one as module:agent, or pass --model PROVIDER:NAME.",
-        )
-    if options.instructions is not None:
-        agent = agent.replace(instructions=decode_argument(options.instructions, options.encoding))
-    return agent
-
-
-def choose_servers(options: argparse.Namespace, *, can_ask: bool = False) -> list[ServerEntry]:
-    return [
-        entry
-        for path in options.mcp_config
-        for entry in read_mcp_config(path, options.encoding, can_ask=can_ask)
-    ]
-
-
-async def host(
-    agent: Agent[Any, Any],
-    servers: list[ServerEntry],
-    work: Callable[[Agent[Any, Any]], Awaitable[int]],
-    absorb_signal: Callable[[int], bool],
+async def until_signal(
+    work: Callable[[], Awaitable[int]], absorb_signal: Callable[[int], bool] = lambda _: False
 ) -> int:
-    """Run `work` beside the servers. A signal cancels both, unless `absorb_signal` takes it."""
+    """The exit code of `work`. A signal cancels it, unless `absorb_signal` takes it."""
     exit_code = 0
 
     async def watch(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
@@ -121,8 +80,24 @@ async def host(
         async with trio.open_nursery() as nursery:
             with trio.CancelScope() as scope:
                 nursery.start_soon(watch, signals, scope)
-                own = list(team_of(agent).root.tools.values())
-                async with open_servers(servers, own) as tools:
-                    exit_code = await work(agent.replace(tools=[*agent.tools, *tools]))
+                exit_code = await work()
             nursery.cancel_scope.cancel()
     return exit_code
+
+
+async def drain_on_signal(
+    signals: AsyncIterator[int], shutdown: Callable[..., Awaitable[None]], grace: float, notice: str
+) -> None:
+    """Shut a service down at the first signal, and end the grace period at the second."""
+
+    async def hurry() -> None:
+        await anext(signals)
+        await shutdown(grace=0)
+
+    await anext(signals)
+    with contextlib.suppress(OSError):  # a log that nobody reads must not cut a drain short
+        print(f"Shutting down. {notice}", file=sys.stderr, flush=True)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(hurry)
+        await shutdown(grace=grace)
+        nursery.cancel_scope.cancel()

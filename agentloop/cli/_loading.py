@@ -1,5 +1,6 @@
-"""Finding the agent that `module:agent` or `path/to/file.py:agent` names."""
+"""The agent, model and functions that a command's arguments name."""
 
+import argparse
 import functools
 import importlib
 import importlib.util
@@ -10,15 +11,85 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._turn.agent import Agent, team_of
+from .._values.checks import takes_arguments
 from .._values.errors import ConfigError
-from ._text import printable
+from ._flags import MODEL_FLAGS
+from ._input import decode_argument
+from ._terminal import printable
+
+if TYPE_CHECKING:
+    from ..models import Model
 
 _FORM = "Name the agent as module:agent or path/to/file.py:agent."
 _DOTTED = r"[^\W\d][\w-]*(?:\.[^\W\d][\w-]*)*"
 _TARGET = re.compile(rf"(?P<source>{_DOTTED}|.+\.py):(?P<attribute>{_DOTTED})")
+
+
+def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, Any]:
+    model = choose_model(options)
+    if target is not None:
+        remedy = (
+            "Name an agent without deps_type=, whose tools hold what they need, "
+            "or call agent.run(prompt, deps=...) from a script."
+        )
+        agent = load_agent(target, remedy)
+        agent = agent if model is None else agent.replace(model=model)
+    elif model is not None:
+        agent = Agent(model)
+    else:
+        raise ConfigError(
+            "There is no agent to run.",
+            next_action="Name one as module:agent, or pass --model PROVIDER:NAME.",
+        )
+    if options.instructions is not None:
+        agent = agent.replace(instructions=decode_argument(options.instructions, options.encoding))
+    return agent
+
+
+def choose_model(options: argparse.Namespace) -> "Model | None":
+    """The model that the flags name, if they name one."""
+    if options.model is None:
+        if options.base_url is not None or options.api_key_env is not None:
+            raise ConfigError(
+                "--base-url and --api-key-env need a model.",
+                next_action="Add --model NAME, or leave them out.",
+            )
+        return None
+
+    from ..models import OpenAIChat, make_model
+
+    key = ... if options.api_key_env is None else _read_key(options.api_key_env)
+    # Only a format's name is a prefix here: "mistral:7b" is also a model on a local server.
+    names_format = options.model.startswith(
+        ("openai:", "openai-chat:", "anthropic:", "bedrock:", "gemini:", "vertex:")
+    )
+    try:
+        if options.base_url is not None and not names_format:
+            return OpenAIChat(options.model, base_url=options.base_url, api_key=key)
+        return make_model(options.model, base_url=options.base_url, api_key=key)
+    except ConfigError as error:
+        if forms := ", ".join(f"{each}:NAME" for each in error.details.get("providers", ())):
+            error.next_action = (
+                f"Set --model to {forms}, or add --base-url URL for any compatible server."
+            )
+        else:
+            error.next_action += f" {MODEL_FLAGS}"
+        raise
+
+
+def _read_key(variable: str) -> str:
+    if key := os.environ.get(variable, "").strip():
+        return key
+    # Anything but a usual variable name may be the key itself, passed by mistake.
+    is_name = re.fullmatch(r"[A-Z_][A-Z0-9_]{0,39}", variable)
+    what = f"The variable {variable}" if is_name else "The variable that --api-key-env names"
+    raise ConfigError(
+        f"{what} is not set, or is empty.",
+        next_action="Export the key in a variable, and give --api-key-env its name, not the key.",
+    )
 
 
 def looks_like_target(word: str) -> bool:
@@ -27,47 +98,46 @@ def looks_like_target(word: str) -> bool:
     return match is not None and (len(word.split()) == 1 or os.path.isfile(match["source"]))
 
 
-def load_agent(target: str) -> Agent[Any, Any]:
-    """Import an agent, or raise `ConfigError`. If the module raises, its traceback is printed."""
-    match = _TARGET.fullmatch(target)
-    if match is None:
-        raise ConfigError(f"{target!r} does not name an agent.", next_action=_FORM)
-    source, attribute = match["source"], match["attribute"]
-    module = _import(source)
-    found: object = module
-    for name in attribute.split("."):
-        if not hasattr(found, name):
-            raise ConfigError(f"{source} has no {attribute!r}.", next_action=_offer(source, module))
-        found = getattr(found, name)
-    if not isinstance(found, Agent):
+def _find(target: str, kind: str) -> tuple[Any, str, ModuleType]:
+    """What it names, or `None`, and where. If the module raises, its traceback is printed."""
+    if not (match := _TARGET.fullmatch(target)):
         raise ConfigError(
-            f"{target} is of type {type(found).__name__}, not an Agent.",
+            f"{target!r} does not name {'an' if kind == 'agent' else 'a'} {kind}.",
+            next_action=_FORM.replace("agent", kind),
+        )
+    found: Any
+    found = module = _import(match["source"])
+    for name in match["attribute"].split("."):
+        found = getattr(found, name, None)
+    return found, match["source"], module
+
+
+def load_agent(target: str, deps_remedy: str | None) -> Agent[Any, Any]:
+    """With a `deps_remedy`, the command has no deps, and refuses an agent that needs them."""
+    agent, source, module = _find(target, "agent")
+    if not isinstance(agent, Agent):
+        raise ConfigError(
+            f"{source} has no {target.rpartition(':')[2]!r}."
+            if agent is None
+            else f"{target} is of type {type(agent).__name__}, not an Agent.",
             next_action=_offer(source, module),
         )
-    return found
-
-
-def require_no_deps(target: str, agent: Agent[Any, Any], remedy: str) -> None:
-    if team_of(agent).required_deps:
+    if deps_remedy and team_of(agent).required_deps:
         raise ConfigError(
             f"{target} needs deps of type {agent.deps_type.__name__}, and this command has none.",
-            next_action=remedy,
+            next_action=deps_remedy,
         )
+    return agent
 
 
-def load_function(target: str) -> Callable[..., Any]:
-    """As `load_agent`, for a function."""
-    found: Any = None
-    if match := _TARGET.fullmatch(target):
-        found = _import(match["source"])
-        for name in match["attribute"].split("."):
-            found = getattr(found, name, None)
-    if not callable(found):
+def load_deps_function(target: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = _find(target, "function")[0]
+    if not (callable(function) and takes_arguments(function, 1)):
         raise ConfigError(
-            f"{target!r} does not name a function.",
-            next_action="Name it as module:function or path/to/file.py:function.",
+            f"--deps {target} does not name a function of one argument.",
+            next_action="Name a function with one parameter, for the turn's metadata.",
         )
-    return found  # type: ignore[no-any-return]
+    return function
 
 
 def _offer(source: str, module: ModuleType) -> str:

@@ -1,5 +1,6 @@
 """The `mcpServers` file of desktop apps and editors."""
 
+import json
 import os
 import re
 import shlex
@@ -11,10 +12,10 @@ from typing import Any
 import attrs
 
 from .._values.errors import ConfigError
+from .._values.secrets import SHORTEST_SECRET, Secrets
 from ._input import read_bounded
-from ._jsonc import parse_jsonc
 from ._mcp_references import References
-from ._narration import note
+from ._terminal import note
 
 _MAX_BYTES = 4 * 2**20
 _EXAMPLE = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}'
@@ -40,7 +41,7 @@ class ServerEntry:
     name: str
     label: str
     options: dict[str, Any] = attrs.field(repr=False)
-    secrets: list[str] = attrs.field(repr=False)
+    secrets: Secrets = attrs.field(repr=False)
 
 
 def read_mcp_config(
@@ -48,7 +49,7 @@ def read_mcp_config(
 ) -> list[ServerEntry]:
     """With `can_ask`, the tools that may write need approval."""
     text = read_bounded(path, _MAX_BYTES, encoding)
-    document = parse_jsonc(text, path) if text.strip() else None
+    document = _parse_jsonc(text, path) if text.strip() else None
     holders = [document, document.get("mcp")] if isinstance(document, dict) else []
     tables = [
         (holder[key], holder.get("inputs"))
@@ -139,9 +140,9 @@ class _Reader:
         words += self._list("args", words)
         # Keys and database URLs are often passed as arguments, and a failing program repeats them.
         for word in words[1:]:
-            self._secrets += re.findall(r"://[^/:@]*:([^@]+)@", word)
+            self._secrets.add(*re.findall(r"://[^/:@]*:([^@]+)@", word))
             value = word.partition("=")[2] if word.startswith("-") else word
-            self._secrets += [part for part in (value, *value.split()[1:]) if len(part) >= 8]
+            self._secrets.add(value, *value.split()[1:], shortest=SHORTEST_SECRET)
         return {
             "command": [os.path.expanduser(word) for word in words],
             "env": self._references.env,
@@ -226,3 +227,53 @@ class _Reader:
 
     def _refuse(self, problem: str, remedy: str) -> ConfigError:
         return ConfigError(f"{self._label}: {problem}", next_action=remedy)
+
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|[\xa0\u200b\ufeff])")
+_TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[}}\]])")
+
+
+def _blank(match: re.Match[str]) -> str:
+    """Spaces in its place, so that lines and columns stay true."""
+    return match[0] if match[1] is None else re.sub(r"[^\n]", " ", match[0])
+
+
+def _parse_jsonc(text: str, path: str) -> Any:
+    """Allows comments and trailing commas. Numbers stay text. No error quotes a value."""
+
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value and key.strip("/#_ ") not in ("", "comment"):
+                raise ConfigError(
+                    f"{path} has the key {key!r} twice in one object.",
+                    next_action="Rename or remove one of them.",
+                )
+        return found
+
+    plain = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+    try:
+        return json.loads(
+            plain,
+            object_pairs_hook=refuse_repeats,
+            parse_int=str,
+            parse_float=str,
+            parse_constant=str,
+        )
+    except json.JSONDecodeError as error:
+        if plain[error.pos : error.pos + 1] in tuple("'\u2018\u2019\u201c\u201d"):
+            remedy = 'Use straight double quotes (").'
+        elif plain.startswith("```", error.pos):
+            remedy = "Remove the ``` lines that were copied with it."
+        elif "escape" in error.msg:
+            remedy = "Double each backslash, or write the path with /."
+        else:
+            remedy = "Look for a missing comma, quote or bracket there or just before."
+        problem = error.msg.removesuffix(" at")
+        raise ConfigError(
+            f"{path}, line {error.lineno}, column {error.colno} is not valid JSON: {problem}.",
+            next_action=remedy,
+        ) from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply.", next_action="Check the path.") from None

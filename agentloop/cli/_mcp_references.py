@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from .._values.errors import ConfigError
+from .._values.secrets import SHORTEST_SECRET, Secrets
 from ._input import read_bounded
-from ._narration import note
+from ._terminal import note
 
 _MAX_FILE_BYTES = 2**16
-_SHORTEST_SECRET = 8
 _SETTINGS_FOLDERS = (".vscode", ".cursor", ".roo", ".gemini")
 _VARIABLE = re.compile(r"(env[:.])?((?!\d+\b)\w+|/)(?::-(.*))?", re.DOTALL)
 _EDITORS_OWN = re.compile(
@@ -36,7 +36,7 @@ class References:
         self, path: str, label: str, inputs: object, refuse: Callable[[str, str], ConfigError]
     ) -> None:
         self.env: dict[str, str] = {}
-        self.secrets: list[str] = []
+        self.secrets = Secrets()
         self._label, self._refuse = label, refuse
         self._inputs = inputs if isinstance(inputs, list) else []
         file = Path(path).expanduser().absolute()
@@ -154,8 +154,8 @@ class References:
         )
 
     def _secret(self, value: str, key: str) -> str:
-        if len(value) >= _SHORTEST_SECRET and key not in ("command", "cwd"):
-            self.secrets.append(value)
+        if key not in ("command", "cwd"):
+            self.secrets.add(value, shortest=SHORTEST_SECRET)
         return value
 
 

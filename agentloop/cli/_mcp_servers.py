@@ -1,42 +1,53 @@
 """Starting the servers of an `mcpServers` file, and naming their tools."""
 
+import argparse
 import collections
-import contextlib
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from .._tools.definition import tool
 from .._tools.tools import Tool
+from .._turn.agent import Agent, team_of
 from .._values.errors import AgentloopError, ConfigError
 from .._values.groups import bare_errors
-from ..models._secrets import scrub
-from ._extras import importing_for
-from ._mcp_config import ServerEntry
-from ._narration import DIM, note
+from ._mcp_config import ServerEntry, read_mcp_config
+from ._terminal import DIM, importing_for, note
+
+if TYPE_CHECKING:
+    from ..mcp import McpServer
 
 _MAX_NAME = 64
 
 
-@contextlib.asynccontextmanager
-async def open_servers(
-    entries: Sequence[ServerEntry], own_tools: Sequence[Tool]
-) -> AsyncIterator[list[Tool]]:
-    """Start all side by side. If one fails, the rest are ended and its error is raised."""
+def choose_servers(options: argparse.Namespace, *, can_ask: bool = False) -> list[ServerEntry]:
+    return [
+        entry
+        for path in options.mcp_config
+        for entry in read_mcp_config(path, options.encoding, can_ask=can_ask)
+    ]
+
+
+async def with_servers(
+    agent: Agent[Any, Any],
+    entries: Sequence[ServerEntry],
+    work: Callable[[Agent[Any, Any]], Awaitable[int]],
+) -> int:
+    """Start all side by side, then `work`. If one fails, the rest end and its error is raised."""
     if not entries:
-        yield []
-        return
+        return await work(agent)
     with importing_for("--mcp-config"):
         from ..mcp import open_mcp
-    listings: dict[int, Sequence[Tool]] = {}
+    servers: dict[int, McpServer] = {}
     failures: list[AgentloopError] = []
     settled = trio.Event()
 
     async def hold(index: int, entry: ServerEntry) -> None:
         try:
-            async with open_mcp(**entry.options) as listings[index]:
-                if len(listings) == len(entries):
+            async with open_mcp(**entry.options) as servers[index]:
+                if len(servers) == len(entries):
                     settled.set()
                 await trio.sleep_forever()
         except AgentloopError as error:
@@ -50,15 +61,18 @@ async def open_servers(
             await settled.wait()
             if failures:
                 raise failures[0]
-            listed = [(entry, each) for at, entry in enumerate(entries) for each in listings[at]]
-            yield _name_apart(listed, own_tools)
+            uses = collections.Counter(team_of(agent).root.tools.keys())
+            uses.update(each.name for server in servers.values() for each in server.tools)
+            toolsets = [_NamedApart(servers[at], entry, uses) for at, entry in enumerate(entries)]
+            exit_code = await work(agent.replace(tools=[*agent.tools, *toolsets]))
             nursery.cancel_scope.cancel()
+    return exit_code
 
 
 def _in_the_files_terms(error: AgentloopError, entry: ServerEntry) -> AgentloopError:
-    scrub(error, entry.secrets)
-    remedy = re.sub(r" If it is only slow.*", "", error.next_action)
-    remedy = re.sub(r"\b(command|env|cwd|url|headers)=", r'"\1"', remedy)
+    entry.secrets.scrub(error)
+    # The file has no key for the time that a start may take.
+    remedy = "Check its entry." if error.code == "mcp_start_timeout" else error.next_action
     return ConfigError(
         f"{entry.label}: {error.message}",
         code=error.code,
@@ -66,21 +80,44 @@ def _in_the_files_terms(error: AgentloopError, entry: ServerEntry) -> AgentloopE
     )
 
 
-def _name_apart(listed: list[tuple[ServerEntry, Tool]], own_tools: Sequence[Tool]) -> list[Tool]:
-    """A name that is used twice gets its server's in front. The agent's own tools keep theirs."""
-    uses = collections.Counter(each.name for each in [*own_tools, *(each for _, each in listed)])
-    taken = set(uses)
-    tools = []
-    for entry, each in listed:
-        if uses[each.name] > 1:
-            prefix = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-])", "_", entry.name)[:24]
-            name = stem = f"{prefix}_{each.name}"[:_MAX_NAME]
-            number = 1
-            while name in taken:
-                number += 1
-                name = f"{stem[: _MAX_NAME - 6]}_{number}"
-            taken.add(name)
-            note(f"{entry.label}: {each.name} is offered as {name}.", DIM)
-            each = tool(each, name=name)
-        tools.append(each)
-    return tools
+class _NamedApart:
+    """A server as a toolset, in which a name that is used twice gets the server's in front.
+
+    A tool keeps the name that it was first given. `uses` counts the names of all the agent's tools.
+    """
+
+    def __init__(
+        self, server: "McpServer", entry: ServerEntry, uses: collections.Counter[str]
+    ) -> None:
+        self._server, self._entry, self._uses = server, entry, uses
+        self._names = {each.name: self._choose_name(each.name) for each in server.tools}
+        self._listed: list[Tool] = []
+        self._renamed: list[Tool] = []
+
+    @property
+    def instructions(self) -> str | None:
+        return self._server.instructions
+
+    @property
+    def tools(self) -> list[Tool]:
+        if (listed := list(self._server.tools)) != self._listed:
+            for each in listed:
+                if each.name not in self._names:
+                    self._uses[each.name] += 1
+                    self._names[each.name] = self._choose_name(each.name)
+            self._listed = listed
+            self._renamed = [tool(each, name=self._names[each.name]) for each in listed]
+        return self._renamed
+
+    def _choose_name(self, own: str) -> str:
+        if self._uses[own] == 1:
+            return own
+        prefix = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-])", "_", self._entry.name)[:24]
+        name = stem = f"{prefix}_{own}"[:_MAX_NAME]
+        number = 1
+        while name in self._uses:
+            number += 1
+            name = f"{stem[: _MAX_NAME - 6]}_{number}"
+        self._uses[name] = 1
+        note(f"{self._entry.label}: {own} is offered as {name}.", DIM)
+        return name

@@ -1,7 +1,5 @@
 """A turn's events as text: the model's words on one stream, and all else on standard error."""
 
-import os
-import sys
 import traceback
 from collections.abc import Sequence
 from typing import Any, TextIO
@@ -26,22 +24,14 @@ from .._values.pausing import PendingCall, is_nested
 from .._values.results import TurnResult
 from .._values.usage import Usage
 from .._wire.media_filter import describe
-from ._options import name_flags
-from ._text import printable, printable_json, printable_lines
+from ._flags import advice_for
+from ._terminal import DIM, RED, YELLOW, note, printable_json, printable_lines
 
-DIM, RED, YELLOW = "2", "31", "33"
 _EXCERPT_CHARS = 160
 _FLAWS = {
     "length": "The answer was cut off by the model's output limit.",
     "refusal": "The model refused to answer.",
 }
-
-
-def note(line: str, colour: str = YELLOW) -> None:
-    line = printable(line)
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
-        line = f"\x1b[{colour}m{line}\x1b[0m"
-    print(line, file=sys.stderr, flush=True)
 
 
 def advise_loop(error: BaseException | None) -> str:
@@ -54,7 +44,7 @@ def note_failure(error: Exception) -> None:
     if isinstance(error, GuardError):
         lines = [f"Refused: {error.message}"]
     elif isinstance(error, AgentloopError):
-        lines = [f"agentloop: {name_flags(error.message)}", name_flags(error.next_action)]
+        lines = [f"agentloop: {error.message}", advice_for(error)]
     else:  # from the user's own hook or instructions
         lines = [*traceback.format_exception(error), advise_loop(error)]
     for line in filter(None, "\n".join(lines).split("\n")):

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import functools
 import json
 import os
 import re
@@ -11,30 +12,21 @@ from typing import Any, TextIO
 
 from .. import Agent, Turn, TurnResult, dump_event
 from .._values.errors import ConfigError
-from ._hosting import (
-    FAILED,
-    INCOMPLETE,
-    PAUSED,
-    choose_agent,
-    choose_servers,
-    host,
-    reserve_stdout,
-    run_main,
-)
+from ._hosting import FAILED, INCOMPLETE, PAUSED, reserve_stdout, run_main, until_signal
 from ._input import decode_argument, read_prompt
-from ._loading import looks_like_target
+from ._loading import choose_agent, looks_like_target
+from ._mcp_servers import choose_servers, with_servers
 from ._narration import (
     Narrator,
     answer_as_json,
     as_json,
     innermost,
-    note,
     note_cost,
     note_failure,
     note_flaw,
     path_of,
 )
-from ._text import printable_json, printable_lines
+from ._terminal import note, printable_json, printable_lines
 
 
 def run(options: argparse.Namespace) -> int:
@@ -44,7 +36,8 @@ def run(options: argparse.Namespace) -> int:
         agent = choose_agent(words.pop(0) if has_target else None, options)
         servers = choose_servers(options)
         job = _Job(_gather_prompt(words, options.encoding), out, options.json)
-        return run_main(options.runs_on, host, agent, servers, job.work, job.absorb_signal)
+        work = functools.partial(with_servers, agent, servers, job.work)
+        return run_main(options.runs_on, until_signal, work, job.absorb_signal)
 
 
 def _gather_prompt(words: list[str], encoding: str | None) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import signal
+import sys
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -15,14 +16,12 @@ from .._values.checks import needs_extra
 from ..asgi import Authenticate, create_app
 from ..asgi._http import App, Receive, Scope, Send
 from ..store import open_store
-from ._draining import drain_on_signal, say
-from ._extras import importing_for
-from ._hosting import reserve_stdout, run_main
-from ._loading import load_agent, require_no_deps
-from ._serve_guard import Guard, is_loopback, parse_origins
+from ._hosting import drain_on_signal, reserve_stdout, run_main
+from ._loading import load_agent
+from ._serve_access import OriginCheck, choose_authentication, is_loopback, parse_origins
 from ._serve_hypercorn import listen, open_server
-from ._serve_token import choose_authentication
-from ._temporal import naming_temporal_flags, temporal_options
+from ._terminal import importing_for
+from ._worker import temporal_options
 
 if TYPE_CHECKING:
     from ..temporal import Client
@@ -35,10 +34,8 @@ def run(options: argparse.Namespace) -> int:
     origins = parse_origins(options.allow_origin)
     _check_temporal_flags(options)
     with reserve_stdout() as out:
-        agent = load_agent(options.target)
-        if not options.temporal:  # else the workers make the deps
-            remedy = "Serve it with agentloop.asgi.create_app, whose authenticate= gives deps."
-            require_no_deps(options.target, agent, remedy)
+        remedy = "Serve it with agentloop.asgi.create_app, whose authenticate= gives deps."
+        agent = load_agent(options.target, None if options.temporal else remedy)  # or workers do
         run_main(options.runs_on, _serve, agent, authenticate, origins, options, out)
     return 0
 
@@ -61,19 +58,22 @@ async def _open_scheduler(options: argparse.Namespace) -> AsyncIterator["Schedul
         settings = temporal_options(options)
         from ..temporal import open_client
 
-        with naming_temporal_flags():
-            async with (
-                open_store(options.store) as store,
-                open_client(store=store, **settings) as client,
-            ):
-                yield client
+        async with (
+            open_store(options.store) as store,
+            open_client(store=store, **settings) as client,
+        ):
+            yield client
         return
     with contextlib.ExitStack() as stack:
         url = options.store
         if url is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="agentloop-serve-"))
             url = Path(folder, "store.db")
-            say(f"The store is temporary: {url}\nPass --store to keep conversations.")
+            with contextlib.suppress(OSError):
+                print(
+                    f"The store is temporary: {url}\nPass --store to keep conversations.",
+                    file=sys.stderr,
+                )
         async with open_store(url) as store, open_scheduler(store=store) as scheduler:
             yield scheduler
 
@@ -96,11 +96,11 @@ async def _serve(
                 authenticate=authenticate,
                 allow_edits=options.allow_edits,
             )
-            guard = Guard(app=_on_trio(app), origins=origins, checks_host=is_loopback(options.host))
-            async with open_server(guard, listener) as url:
+            checked = OriginCheck(_on_trio(app), origins, checks_host=is_loopback(options.host))
+            async with open_server(checked, listener) as url:
                 print(f"Listening on {url}", file=out, flush=True)
                 # It listens on meanwhile, so that clients can still rejoin and stop turns.
-                await drain_on_signal(signals, scheduler, options.grace, _notice(options))
+                await drain_on_signal(signals, scheduler.shutdown, options.grace, _notice(options))
 
 
 def _on_trio(app: App) -> App:

@@ -4,7 +4,9 @@ import contextlib
 import errno
 import functools
 import logging
+import os
 import socket
+import stat
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,7 +15,6 @@ import trio
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
 from ..asgi._http import App
-from ._serve_hangup import hang_up
 
 # How long streams get to deliver their last events, once every turn has ended.
 _FLUSH_SECONDS = 5
@@ -66,4 +67,25 @@ async def open_server(app: App, listener: socket.socket) -> AsyncIterator[str]:
             yield urls[0]
             left.set()
             await trio.sleep(_FLUSH_SECONDS)
-            hang_up(port)
+            _hang_up(port)
+
+
+def _hang_up(port: int) -> None:
+    """Shut down our connections on `port`, if there is a /dev/fd. hypercorn shields its HTTP/2
+    writes and hides its sockets, so a client that has stopped reading would hold up the exit.
+    """
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):  # closed since it was listed
+                if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    _shut_down_if_on(port, descriptor)
+
+
+def _shut_down_if_on(port: int, descriptor: int) -> None:
+    borrowed = socket.socket(fileno=descriptor)
+    try:
+        is_ip = borrowed.family in (socket.AF_INET, socket.AF_INET6)
+        if is_ip and borrowed.type == socket.SOCK_STREAM and borrowed.getsockname()[1] == port:
+            borrowed.shutdown(socket.SHUT_RDWR)
+    finally:
+        borrowed.detach()

@@ -1,23 +1,119 @@
-"""`agentloop show`: a timeline of one turn's steps and calls."""
+"""`agentloop show`: a turn's journal, drawn as a timeline of its steps and calls."""
 
 import argparse
 import shutil
 import sys
 import time
+import unicodedata
 from collections.abc import Iterator
 
+import attrs
 import trio
-from rich.cells import cell_len, chop_cells, set_cell_size
 
 from .._values.errors import GuardError, StoreError
+from .._values.events import (
+    Event,
+    HandedOff,
+    Retrying,
+    StepFinished,
+    StepStarted,
+    SubagentEvent,
+    ToolFinished,
+    ToolStarted,
+    TurnFinished,
+)
 from ..store import TurnRecord, open_store
 from ._narration import dollars, if_estimated, path_of
-from ._show_spans import Span, Timeline, close, walk
-from ._text import printable
+from ._terminal import printable
 
 _GLYPHS = ("░", "█", "·", "…")  # a step, a call, neither, a cut label
 _ASCII_GLYPHS = ("=", "#", ".", "~")
 _MIN_BAR = 8
+
+
+@attrs.define
+class Span:
+    """A step or a call. `status` is empty until it ends."""
+
+    label: str
+    start: float
+    end: float
+    is_call: bool = False
+    status: str = ""
+    retries: int = 0
+    handed_to: str = ""
+    children: list["Span"] = attrs.Factory(list)
+
+
+def walk(spans: list[Span], depth: int = 0) -> Iterator[tuple[int, Span]]:
+    for span in spans:
+        yield depth, span
+        yield from walk(span.children, depth + 1)
+
+
+def close(spans: list[Span], time: float, status: str) -> None:
+    """End those that are still open, and whatever is open inside them."""
+    for span in spans:
+        if not span.status:
+            span.end, span.status = time, status
+            close(span.children, time, status)
+
+
+class Timeline:
+    """Keeps one span for each step and call, and none of the events."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.last_time = 0.0
+        self._step: Span | None = None
+        self._last_finished: Span | None = None
+        self._calls: dict[str, Span] = {}
+        self._subagents: dict[str, Timeline] = {}
+
+    def add(self, event: Event, time: float) -> None:
+        # What a crash left open was last known to be alive at `last_time`.
+        match event:
+            case StepStarted():
+                close(self.spans, self.last_time, "interrupted")
+                self._step = Span(f"step {event.step}", time, time)
+                self.spans.append(self._step)
+            case Retrying() if self._step:
+                self._step.retries += 1
+            case StepFinished() if self._step:
+                close(self._step.children, self.last_time, "interrupted")
+                is_usual = event.finish_reason in ("stop", "tool_calls")
+                close([self._step], time, "ok" if is_usual else event.finish_reason)
+            case ToolStarted():
+                if earlier := self._calls.get(event.call_id):
+                    close([earlier], self.last_time, "interrupted")
+                call = self._calls[event.call_id] = Span(event.name, time, time, is_call=True)
+                # A call that was approved runs before the turn's first step.
+                (self._step.children if self._step else self.spans).append(call)
+            case ToolFinished() if event.call_id in self._calls:
+                call = self._last_finished = self._calls.pop(event.call_id)
+                close(call.children, time, "interrupted")
+                call.end, call.status = time, event.status  # even if a turn inside it paused
+            case HandedOff() if self._last_finished:
+                self._last_finished.handed_to = event.agent
+            case SubagentEvent() if event.call_id in self._calls:
+                self._add_from_subagent(self._calls[event.call_id], event.event, time)
+            case TurnFinished():
+                if self._step:
+                    close(self._step.children, time, "interrupted")
+                    close([self._step], time, event.status)
+                close(self.spans, time, "interrupted")
+        self.last_time = time
+
+    def _add_from_subagent(self, call: Span, event: Event, time: float) -> None:
+        # One call may run several turns at once, so each has a timeline of its own.
+        if event.turn_id not in self._subagents:
+            self._subagents[event.turn_id] = Timeline()
+        child = self._subagents[event.turn_id]
+        known = len(child.spans)
+        child.add(event, time)
+        call.children += child.spans[known:]
+        if isinstance(event, TurnFinished) and event.status == "paused":
+            call.end, call.status = time, "paused"
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,7 +131,7 @@ def run(options: argparse.Namespace) -> int:
     width = max(shutil.get_terminal_size().columns, 2)
     lines = [*_summary(record, end), "", *_chart(timeline.spans, record.started_at, end, width)]
     for line in lines:
-        print("\n".join(chop_cells(printable(line), width)))
+        print("\n".join(_chop(printable(line), width)))
     sys.stdout.flush()
     return 0
 
@@ -87,21 +183,37 @@ def _chart(spans: list[Span], start: float, end: float, width: int) -> Iterator[
     step, call, idle, cut = _glyphs()
     time_width = max(len(_duration(span.end - span.start)) for _, span in rows)
     room = width - time_width - max(len(_note(span)) for _, span in rows) - 3
-    label_width = min(max(cell_len(label) for label, _ in rows), max(room // 2, _MIN_BAR))
+    label_width = min(max(_cells(label) for label, _ in rows), max(room // 2, _MIN_BAR))
     cells = max(room - label_width, _MIN_BAR)
     scale = cells / max(end - start, 1e-6)
     total = _duration(end - start)
     yield f"{'':{label_width}} 0{total:>{cells - 1}}"
     for label, span in rows:
-        if cell_len(label) > label_width:
-            label = set_cell_size(label, label_width - 1) + cut
+        if _cells(label) > label_width:
+            label = _chop(label, label_width - 1)[0] + cut
         # Both ends round alike, so that calls in a row do not seem to overlap.
         first = min(max(round((span.start - start) * scale), 0), cells - 1)
         last = min(max(round((span.end - start) * scale), first + 1), cells)
         bar = idle * first + (call if span.is_call else step) * (last - first)
         took = _duration(span.end - span.start).rjust(time_width)
-        label = set_cell_size(label, label_width)
+        label += " " * (label_width - _cells(label))
         yield f"{label} {bar.ljust(cells, idle)} {took} {_note(span)}".rstrip()
+
+
+def _cells(text: str) -> int:
+    """Its width on a terminal."""
+    drawn = (each for each in text if unicodedata.category(each) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(each) in ("W", "F") else 1 for each in drawn)
+
+
+def _chop(text: str, width: int) -> list[str]:
+    lines, used = [""], 0
+    for each in text:
+        if (used := used + _cells(each)) > width:
+            lines.append("")
+            used = _cells(each)
+        lines[-1] += each
+    return lines
 
 
 def _note(span: Span) -> str:

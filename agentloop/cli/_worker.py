@@ -2,42 +2,46 @@
 
 import argparse
 import signal
-from collections.abc import Callable
 from typing import Any, TextIO
 
 import trio
 
-from .._turn.agent import Agent
-from .._values.checks import takes_arguments
+from .._values.checks import needs_extra
 from .._values.errors import ConfigError
 from ..store import open_store
-from ._draining import drain_on_signal
-from ._hosting import reserve_stdout, run_main
-from ._loading import load_agent, load_function, require_no_deps
-from ._temporal import naming_temporal_flags, temporal_options
+from ._hosting import drain_on_signal, reserve_stdout, run_main
+from ._loading import load_agent, load_deps_function
+from ._terminal import importing_for
 
 
 def run(options: argparse.Namespace) -> int:
     settings = temporal_options(options)
-    with reserve_stdout() as out, naming_temporal_flags():
-        agent = load_agent(options.target)
-        settings |= {"agent": agent, "deps": _choose_deps(agent, options)}
+    remedy = "Pass --deps module:function, which makes them from a turn's metadata."
+    with reserve_stdout() as out:
+        settings["agent"] = load_agent(options.target, remedy if options.deps is None else None)
+        settings["deps"] = None if options.deps is None else load_deps_function(options.deps)
         run_main(options.runs_on, _work, settings, options, out)
     return 0
 
 
-def _choose_deps(agent: Agent[Any, Any], options: argparse.Namespace) -> Callable[..., Any] | None:
-    if options.deps is None:
-        remedy = "Pass --deps module:function, which makes them from a turn's metadata."
-        require_no_deps(options.target, agent, remedy)
-        return None
-    function = load_function(options.deps)
-    if not takes_arguments(function, 1):
+def temporal_options(options: argparse.Namespace) -> dict[str, Any]:
+    """What the flags leave out comes from Temporal's own variables and profile."""
+    with importing_for(options.command), needs_extra("temporal"):
+        from temporalio.envconfig import ClientConfig
+    try:
+        found: dict[str, Any] = dict(ClientConfig.load_client_connect_config())
+    except (RuntimeError, OSError, ValueError) as error:
         raise ConfigError(
-            f"--deps {options.deps} cannot be called with one argument.",
-            next_action="Give the function one parameter, for the turn's metadata.",
-        )
-    return function
+            f"Temporal's settings cannot be read ({type(error).__name__}).",  # they hold keys
+            next_action="Check the TEMPORAL_ variables, and the files that they name.",
+        ) from None
+    address, namespace = found.pop("target_host", None), found.pop("namespace", None)
+    return {
+        "address": options.temporal or address or "localhost:7233",
+        "namespace": options.namespace or namespace or "default",
+        "task_queue": options.task_queue or "agentloop",
+        "connect_options": found,
+    }
 
 
 async def _work(settings: dict[str, Any], options: argparse.Namespace, out: TextIO) -> None:
@@ -51,4 +55,4 @@ async def _work(settings: dict[str, Any], options: argparse.Namespace, out: Text
                 notice = (
                     f"Running turns get {options.grace:g} s; signal again to hand them over now."
                 )
-                await drain_on_signal(signals, worker, options.grace, notice)
+                await drain_on_signal(signals, worker.shutdown, options.grace, notice)

@@ -86,6 +86,25 @@ def test_two_real_servers_with_the_same_tool(tmp_path, monkeypatch, capsys):
     assert model.requests[1].messages[-1].text == "xxx"
 
 
+def test_instructions_and_new_tools_reach_the_model(tmp_path, monkeypatch):
+    """A new tool whose name is taken gets its server's in front."""
+    script = Path(__file__).parents[1] / "mcp/changing_server.py"
+    servers = {"s": {"command": sys.executable, "args": [str(script)]}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+
+    def mine() -> str:
+        return "mine"
+
+    model = ScriptedModel(Call("grow", {"name": "mine"}), Call("s_mine", {}), "Done.")
+    agent = Agent(model, tools=[mine])
+    monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(agent=agent))
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    assert main(["run", "mine:agent", "--mcp-config", str(tmp_path / "mcp.json"), "go"]) == 0
+    assert "Grow first." in model.requests[0].instructions
+    assert [each.name for each in model.requests[1].tools] == ["mine", "grow", "s_mine"]
+    assert model.requests[2].messages[-1].text == "new"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere arguments are always Unicode")
 def test_an_ascii_locale_is_named_as_the_cause(tmp_path):
     """The file is right, so the remedy is not to change it."""

@@ -59,13 +59,13 @@ def test_a_missing_sdk_names_the_extra(fail, monkeypatch, tmp_path, command):
 
 @EITHER
 def test_advice_names_flags_and_variables(fail, command):
-    """Not the library's keywords."""
+    """Which a user has in place of the library's keywords."""
     message, advice = fail(*command, code=1).splitlines()
     assert "Could not connect to Temporal at 127.0.0.1:" in message
-    assert ("TEMPORAL_API_KEY" in advice, "=" in advice) == (True, False)
+    assert "TEMPORAL_API_KEY" in advice
     assert "--temporal" in fail(*command, scheme="http://")
-    assert "Set --task-queue to" in fail(*command, "--task-queue", "a\nb")
-    assert "Set --namespace to" in fail(*command, "--namespace", "a\nb")
+    assert "--task-queue: give" in fail(*command, "--task-queue", "a\nb")
+    assert "--namespace: give" in fail(*command, "--namespace", "a\nb")
 
 
 @pytest.mark.parametrize(

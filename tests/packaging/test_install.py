@@ -61,13 +61,28 @@ def test_wheel_holds_the_typed_package_and_nothing_else(wheel):
     assert {name.partition("/")[0] for name in names} == {"agentloop"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
-def test_demo_runs_once_installed(source, request, tmp_path, outside_environment):
+def install(requirement, folder, env):
+    """Into a new environment, with neither pip nor bytecode. Gives the environment's folder."""
+    uv, venv = find_uv_bin(), folder / "venv"
+    run(uv, "venv", "--python", sys.executable, venv, cwd=folder)
+    command = (uv, "pip", "install", "--no-compile-bytecode", "--python", venv, requirement)
+    run(*command, cwd=folder, env=env)
+    return venv
+
+
+def test_a_plain_install_is_at_most_13_mib(wheel, tmp_path, outside_environment):
+    """The files of the package and all that it requires, before Python compiles them."""
+    [packages] = install(wheel, tmp_path, outside_environment).rglob("site-packages")
+    mib = sum(path.stat().st_size for path in packages.rglob("*") if path.is_file()) / 2**20
+    assert 1 < mib <= 13
+
+
+@pytest.mark.parametrize(("source", "extra"), [("wheel", ""), ("git_url", "[cli]")])
+def test_demo_runs_once_installed(source, extra, request, tmp_path, outside_environment):
     """In a new environment, `agentloop demo` stops one turn and completes the other."""
-    uv, venv = find_uv_bin(), tmp_path / "venv"
-    run(uv, "venv", "--python", sys.executable, venv, cwd=tmp_path)
-    install = (uv, "pip", "install", "--python", venv, request.getfixturevalue(source))
-    run(*install, cwd=tmp_path, env=outside_environment)
+    requirement = f"trio-agentloop{extra} @ {request.getfixturevalue(source)}"
+    venv = install(requirement, tmp_path, outside_environment)
+    assert any(venv.rglob("site-packages/rich")) == bool(extra)
 
     scripts = venv / ("Scripts" if os.name == "nt" else "bin")
     output = run(scripts / "agentloop", "demo", cwd=tmp_path)

@@ -1,22 +1,28 @@
-"""Keeping other people's web pages away from `agentloop serve`.
+"""Who may call `agentloop serve`: whoever has the token, and no other site's pages.
 
 Any page can make a browser send requests to loopback. Such a request has the page's `Origin`, or,
 if the page pointed its own name at loopback, that name as its `Host`.
 """
 
+import argparse
+import hmac
 import ipaddress
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 import attrs
 
+from .._threads.callers import ANONYMOUS
 from .._values import json
 from .._values.errors import ConfigError
+from ..asgi import Authenticate, Caller, HTTPRequest
 
 _Send = Callable[[Any], Awaitable[None]]
 _Headers = list[tuple[bytes, bytes]]
 _AUTHORITY = re.compile(r"(?P<name>\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
+_TOKEN_VARIABLE = "AGENTLOOP_TOKEN"
 _PREFLIGHT_ANSWER = [
     (b"access-control-allow-methods", b"GET, POST, DELETE"),
     (b"access-control-max-age", b"600"),
@@ -47,8 +53,8 @@ def parse_origins(given: Iterable[str]) -> frozenset[str]:
     return frozenset(origins)
 
 
-@attrs.frozen(kw_only=True)
-class Guard:
+@attrs.frozen
+class OriginCheck:
     """An ASGI app that refuses foreign requests, and speaks CORS with the allowed `origins`."""
 
     app: Callable[[Any, Any, Any], Awaitable[None]]
@@ -115,3 +121,28 @@ async def _refuse(send: _Send, header: str) -> None:
 async def _respond(send: _Send, status: int, headers: _Headers, body: bytes) -> None:
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
+
+
+def choose_authentication(options: argparse.Namespace) -> Authenticate | None:
+    """`None` lets everyone in, and is given only for loopback."""
+    token = os.fsencode(os.environ.get(options.token_env or _TOKEN_VARIABLE, "").strip())
+
+    async def authenticate(request: HTTPRequest) -> Caller | None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(given.strip().encode("latin-1", "replace"), token)
+        return ANONYMOUS if matches and scheme.lower() == "bearer" else None
+
+    if token:
+        return authenticate
+    if options.token_env is not None:
+        # Not quoted: it may be the token itself, passed by mistake.
+        raise ConfigError(
+            "The variable that --token-env names is not set, or is empty.",
+            next_action="Export the token, and give --token-env the variable's name.",
+        )
+    if not is_loopback(options.host):
+        raise ConfigError(
+            f"--host {options.host!r} would let other machines in, and there is no token.",
+            next_action=f"Export a long random token in {_TOKEN_VARIABLE}, or leave out --host.",
+        )
+    return None

@@ -1,0 +1,55 @@
+"""Writing to a terminal: notes to the user, and other people's text made safe."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+from .._values.errors import ConfigError
+
+DIM, RED, YELLOW = "2", "31", "33"
+# Control codes, line separators, lone surrogates, and the marks that reorder text.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line, with each control character spelled out as its escape."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\t", " "))
+
+
+def printable_lines(text: str) -> str:
+    """As `printable`, but line feeds and tabs stay."""
+    return _UNSAFE.sub(
+        lambda match: match[0] if match[0] in "\n\t" else printable(match[0]),
+        text.replace("\r\n", "\n"),
+    )
+
+
+def printable_json(document: str) -> str:
+    """Compact JSON with the same value, and no character that a terminal would obey."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", document)
+
+
+def note(line: str, colour: str = YELLOW) -> None:
+    line = printable(line)
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        line = f"\x1b[{colour}m{line}\x1b[0m"
+    print(line, file=sys.stderr, flush=True)
+
+
+def has_cli_extra(package: str, adds: str) -> bool:
+    """Whether a package of the `cli` extra is there. If not, the user is told what it `adds`."""
+    if not (is_there := importlib.util.find_spec(package) is not None):
+        note(f"For {adds}: pip install 'path/to/agentloop[cli]'", DIM)
+    return is_there
+
+
+@contextlib.contextmanager
+def importing_for(feature: str) -> Iterator[None]:
+    """Wrap imports whose `ImportError` names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(f"{feature} lacks a package.", next_action=str(error)) from None
