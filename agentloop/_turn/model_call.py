@@ -20,9 +20,8 @@ from .._wire.history_cache import HistoryCache
 from .._wire.request import Request, ToolSpec
 from .._wire.slips import with_correction
 from ..models._fallback import candidates_of
-from ..models._protocol import Model
+from ..models._protocol import DeltaSink, Model, Reply
 from ..models._retry import with_retries
-from ..models._streamed import DeltaSink, StreamedReply
 from .guards import GuardBuffer
 from .hooks import chain
 from .lifecycle import Phase
@@ -57,7 +56,7 @@ class ModelCall:
         self._corrected: Request | None = None  # what to ask after the server rejected a reply
         self._is_in_call_next = False
         # The reply whose deltas the consumer has seen, and the name of its model.
-        self._shown: tuple[StreamedReply, str] | None = None
+        self._shown: tuple[Reply, str] | None = None
 
     async def ask(self, instructions: str) -> AssistantMessage:
         plan, state = self._step.plan, self._state
@@ -202,7 +201,7 @@ class ModelCall:
         await reply.send_unsent()
 
     def _with_own_ids(self, message: AssistantMessage) -> AssistantMessage:
-        ids = StreamedReply(taken_ids=self._state.transcript.call_ids)
+        ids = Reply(taken_ids=self._state.transcript.call_ids)
         parts = [
             attrs.evolve(
                 part,
@@ -221,9 +220,9 @@ class ModelCall:
     def _key_prefix(self) -> str:
         return f"{self._state.key_prefix}-{self._step.number}"
 
-    def _new_reply(self, model: Model) -> StreamedReply:
+    def _new_reply(self, model: Model) -> Reply:
         state = self._state
-        reply = StreamedReply(
+        reply = Reply(
             max_bytes=state.limits.max_response_bytes,
             sink=self._sink,
             taken_ids=state.transcript.call_ids,
@@ -250,7 +249,7 @@ class ModelCall:
 
 
 @trio.lowlevel.disable_ki_protection
-async def _respond(model: Model, request: Request, reply: StreamedReply) -> None:
+async def _respond(model: Model, request: Request, reply: Reply) -> None:
     with lone_errors():
         responding: object = model.respond(request, reply)
         is_proper = inspect.isawaitable(responding) and await resolve(responding) is None

@@ -28,10 +28,9 @@ from .._wire.request import Request
 from ..models._fallback import Fallback
 from ..models._http_model import HTTPModel, provider_of
 from ..models._prices import Price
-from ..models._protocol import Model, Reply
+from ..models._protocol import Model, Reply, require_reply
 from ..models._providers import resolve_model
 from ..models._retry import Retry
-from ..models._streamed import StreamedReply, as_streamed
 from ._cassette_file import (
     RECORD_AGAIN,
     Called,
@@ -113,17 +112,17 @@ class Cassette:
     @either_loop
     async def respond(self, request: Request, reply: Reply) -> None:
         """Ask the model and save what it says, or play what it said."""
-        streamed = as_streamed(reply)
+        require_reply(reply)
         try:
             play = self._record if self._tape.contents is None else self._replay
-            await play(request, streamed)
+            await play(request, reply)
         except CassetteError as error:
             # Or a sub-agent's failure would become a tool's result, and the test might pass.
             if fail_outermost(copy.copy(error)):
                 await trio.lowlevel.checkpoint()  # the inner turns just stop
             raise
 
-    async def _replay(self, request: Request, reply: StreamedReply) -> None:
+    async def _replay(self, request: Request, reply: Reply) -> None:
         asked, inside, deps = plain_request(request), enclosing_calls(), _deps_mark()
         if (recording := self._tape.take(self.name, asked, inside, deps, self._played)) is None:
             asked = request_without(asked, keys_of(self._model))
@@ -157,12 +156,12 @@ class Cassette:
             error.add_note(f"This error was replayed from {self._path}. {RECORD_AGAIN}")
             raise error
 
-    async def _record(self, request: Request, reply: StreamedReply) -> None:
+    async def _record(self, request: Request, reply: Reply) -> None:
         assert self._model is not None
         relay, started, ticket = Relay(reply), trio.current_time(), self._tape.next_ticket()
         deps = _deps_mark()
         earlier = (each for each in request.messages if isinstance(each, AssistantMessage))
-        own = StreamedReply(
+        own = Reply(
             max_bytes=request.limits.max_response_bytes,
             sink=relay,
             taken_ids={call.id for message in earlier for call in message.calls},
@@ -253,7 +252,7 @@ class Relay:
         is_ending: Deltas are taken without waiting; the turn sends them.
     """
 
-    def __init__(self, reply: StreamedReply) -> None:
+    def __init__(self, reply: Reply) -> None:
         self.deltas: list[Delta] = []
         self.is_ending = False
         self._reply = reply
@@ -348,7 +347,7 @@ def _as_delta(event: Event) -> Delta:
     return LeftOut(event.media_type, event.reason, event.name, event.call_id)
 
 
-def _plain_usage(reply: StreamedReply) -> dict[str, float]:
+def _plain_usage(reply: Reply) -> dict[str, float]:
     counts = attrs.asdict(reply.usage, filter=lambda field, _: field.name != "by_model")
     if reply.is_usage_given and not (reply.usage.input_tokens and reply.usage.output_tokens):
         counts["is_given"] = True  # a true zero, which is not to be estimated

@@ -26,7 +26,6 @@ from .._wire.request import Request
 from ..models._prices import Price, require_price
 from ..models._protocol import Reply
 from ..models._retry import Retry
-from ..models._streamed import StreamedReply, as_streamed
 
 _NO_RETRY = Retry(attempts=1)
 
@@ -229,7 +228,7 @@ class ScriptedModel:
     @either_loop
     async def respond(self, request: Request, reply: Reply) -> None:
         """Play the next reply into `reply`."""
-        if isinstance(reply, StreamedReply):
+        if isinstance(reply, Reply):
             reply.is_usage_given = True
         await trio.lowlevel.checkpoint_if_cancelled()
         items = await self._script.reply_to(request)
@@ -269,7 +268,7 @@ def rewound(model: ScriptedModel) -> ScriptedModel:
 
 
 def _add_reasoning(reply: Reply, part: ReasoningPart) -> None:
-    draft = as_streamed(reply).start("reasoning")
+    draft = reply.start("reasoning")
     draft.append(part.text)
     draft.signature = part.signature
     if part.provider_data is not None:

@@ -19,7 +19,7 @@ from agentloop import (
     UserMessage,
 )
 from agentloop.models import Request, Retry
-from agentloop.models._streamed import StreamedReply
+from agentloop.models._protocol import Reply
 from agentloop.testing import Call, Finish, ScriptedModel, ScriptExhaustedError, Wait, check_history
 
 ASK = UserMessage("go")
@@ -129,7 +129,7 @@ async def test_running_out_of_replies():
 async def test_an_ill_formed_history_is_refused():
     """As a provider would, with a 400."""
     with pytest.raises(ModelError, match="has no result") as caught:
-        await ScriptedModel("a").respond(Request(messages=[ASK, CALLS]), StreamedReply())
+        await ScriptedModel("a").respond(Request(messages=[ASK, CALLS]), Reply())
     assert (caught.value.kind, caught.value.status) == ("bad_request", 400)
 
 

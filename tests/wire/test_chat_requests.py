@@ -8,7 +8,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 
 from agentloop import ConfigError, FilePart, ImagePart, ReasoningPart, UserMessage
 from agentloop.models import OpenAIChat, Request, ToolSpec
-from agentloop.models._streamed import StreamedReply
+from agentloop.models._protocol import Reply
 from tests.wire.harness import cases, chunk, play, sse
 from tests.wire.sdk_types import validate
 
@@ -88,7 +88,7 @@ async def test_an_output_schema_goes_where_the_provider_takes_it(options, tools,
         specs = [ToolSpec(name="look", description="", schema=SCHEMA)] * tools
         await model.respond(
             Request(messages=[UserMessage("go")], tools=specs, output_schema=SCHEMA),
-            StreamedReply(),
+            Reply(),
         )
     validate(CompletionCreateParamsStreaming, sent[0])
     assert sent[0].get("response_format", {}).get("type") == kind

@@ -25,7 +25,7 @@ from agentloop import (
     load_messages,
 )
 from agentloop.models import Gemini, Request, ToolSpec
-from agentloop.models._streamed import StreamedReply
+from agentloop.models._protocol import Reply
 from tests.wire.harness import FORMATS, cases, read, sse
 from tests.wire.test_properties import assert_reply_or_model_error, slots
 
@@ -67,7 +67,7 @@ EVERY_PART = [
 
 async def exchange(request, *, name=NEW, answer=FORMATS["gemini"].last_reply, **options):
     """The HTTP request that a model sends, and its reply to `answer`."""
-    seen, reply = [], StreamedReply()
+    seen, reply = [], Reply()
 
     def respond(http_request):
         seen.append(http_request)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from agentloop import AssistantMessage, TextPart, ToolCall, ToolResultMessage, UserMessage
 from agentloop._wire.history_cache import HistoryCache
 from agentloop.models import Request, Retry
-from agentloop.models._streamed import StreamedReply
+from agentloop.models._protocol import Reply
 from tests.wire.harness import FORMATS, SSE, Pieces
 from tests.wire.test_any_history import PROVIDERS, Call, Plan, Thought, plans, run_turn
 
@@ -67,7 +67,7 @@ async def body_sent(target, request, cache=None):
             client=client,
             provider=vendor,
         )
-        await model.respond(request, StreamedReply(max_bytes=2**20, history_cache=cache))
+        await model.respond(request, Reply(max_bytes=2**20, history_cache=cache))
     (body,) = bodies
     return body
 
