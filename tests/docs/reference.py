@@ -51,7 +51,7 @@ TOPICS = {
     "Toolkit": ("toolkit", "toolkit _values.text"),
     "Testing": (
         "testing checking-cancellation",
-        "testing._model testing._script testing._server testing",
+        "testing._script testing._server testing",
     ),
     "Store": ("store", "store._store store"),
     "MCP": ("mcp", "mcp._open mcp"),
