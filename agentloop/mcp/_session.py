@@ -32,6 +32,7 @@ class Session:
         self, server: Server, start_timeout: float, caps: ListingCaps, questions: Questions
     ) -> None:
         self.caps = caps
+        self._loop = trio.lowlevel.current_trio_token()
         self.watcher = ToolWatcher(caps, start_timeout, self._keep_old_tools)
         self.instructions: str | None = None
         self._questions = questions
@@ -146,8 +147,17 @@ class Session:
         self._client, self._is_closed = None, True
         self._leaving.set()
 
+    def require_its_loop(self) -> None:
+        """A task on another loop would never be woken by the answer."""
+        if not self._is_closed and trio.lowlevel.current_trio_token() is not self._loop:
+            raise ConfigError(
+                "This MCP block was opened on another event loop, so nothing was sent.",
+                next_action="Use `await agent.run(...)` on the loop that entered open_mcp.",
+            )
+
     async def request(self, caller: Caller, send: Callable[[Client], Awaitable[T]]) -> T:
         """Call it in a task of its own, with no context variables. A failure is a `ToolError`."""
+        self.require_its_loop()
         current_caller.set(caller)
         try:
             return await self._request(caller, send)

@@ -146,6 +146,7 @@ def _add_names(mended: dict[str, str], names: Iterable[str], prefix: str) -> Non
 async def call_tool(
     session: Session, name: str, arguments: dict[str, Any], ctx: ToolContext[Any]
 ) -> list[Content] | str:
+    session.require_its_loop()
     send, reports = trio.open_memory_channel[dict[str, object]](_MAX_WAITING_REPORTS)
     outcome: list[types.CallToolResult | ToolError] = []
     caller, mark = Caller(ctx), session.watcher.call_begins()

@@ -7,8 +7,9 @@ from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 import pytest
+import trio
 
-from agentloop import Agent
+from agentloop import Agent, ConfigError
 from agentloop.mcp import open_mcp
 from agentloop.testing import Call, ScriptedModel
 from tests.mcp.scripted_server import ScriptedServer, listed
@@ -118,3 +119,19 @@ async def test_a_new_session_brings_its_tools_and_capped_instructions():
         assert names(server) == ["old", "new"]
         assert server.instructions.count("x") == 16_384
         assert server.instructions.endswith("cut here.]")
+
+
+async def test_another_loop_is_refused_instead_of_hanging(caplog):
+    async with announcing("first") as (_, server):
+
+        async def elsewhere():
+            with trio.fail_after(10):
+                with pytest.raises(ConfigError, match="another event loop"):
+                    await server.list_prompts()
+                return await Agent(ScriptedModel(Call("first"), "Done."), tools=server).run("Go.")
+
+        result = await trio.to_thread.run_sync(trio.run, elsewhere)
+        assert result.messages[2].status == "error"
+        assert "another event loop" in caplog.text
+        here = await Agent(ScriptedModel(Call("first"), "Done."), tools=server).run("Go.")
+        assert here.messages[2].status == "ok"
