@@ -172,6 +172,8 @@ class Outbox:
             raise StopAsyncIteration from None
         self.unread -= 1
         self._fill()
+        if self._discarders:  # they could not free the room that this event still held
+            self._discard()
         return event
 
     def pop(self) -> Event | None:
@@ -216,12 +218,15 @@ class Outbox:
     @contextlib.contextmanager
     def discarding(self) -> Iterator[None]:
         """Throw away every event but the last, so that no sender waits."""
-        waiting = self._receiver.statistics().current_buffer_used + len(self._tail)
-        for _ in range(waiting - self._is_closed):
-            self.pop()
-        self._room.unpark_all()
+        self._discard()
         self._discarders += 1
         try:
             yield
         finally:
             self._discarders -= 1
+
+    def _discard(self) -> None:
+        waiting = self._receiver.statistics().current_buffer_used + len(self._tail)
+        for _ in range(waiting - self._is_closed):
+            self.pop()
+        self._room.unpark_all()

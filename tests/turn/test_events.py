@@ -250,3 +250,31 @@ async def test_wait_discards_only_while_it_waits(autojump_clock):
     assert result.status == "completed"
     assert [type(event) for event in rest] == [TurnFinished]
     assert not of_type(rest, TextDelta)
+
+
+@pytest.mark.parametrize("unknown_calls", [0, 3])
+async def test_wait_frees_every_sender_while_a_reader_takes_its_last_event(
+    autojump_clock, unknown_calls
+):
+    """The event that is on its way to the reader still holds its room when `wait` begins."""
+
+    async def chat(ctx: ToolContext):
+        await trio.sleep(1)
+        for number in range(4):
+            await ctx.emit("n", number)
+
+    async def read_one(turn):
+        await anext(turn)
+
+    for reads in list(range(16)) * 2:
+        model = ScriptedModel([Call("unknown")] * unknown_calls + [Call("chat")] * 3, "Done.")
+        agent = Agent(model, tools=[chat], limits=Limits(event_buffer=1))
+        with trio.fail_after(100):
+            async with agent.open_turn("go") as turn, trio.open_nursery() as nursery:
+                for _ in range(reads):
+                    await trio.sleep(2)
+                    await anext(turn)
+                await trio.sleep(2)
+                nursery.start_soon(read_one, turn)
+                await trio.lowlevel.checkpoint()
+                assert (await turn.wait()).output == "Done."
