@@ -114,6 +114,11 @@ class Catalog:
             each, owner = found[index]
             return bool(owner) and before.owners.get(each.name) != owner
 
+        is_taken = SEARCH in before.tools and not any(x.deferred for x in before.tools.values())
+        if is_taken and any(each.name == SEARCH for each, _ in found):
+            # A deferred newcomer would bring the search, in place of the tool that has its name.
+            left_out = {x.name for x, _ in found if x.deferred and may_clash(x.name)}
+            found = [(x, owner) for x, owner in found if not (x.deferred and x.name in left_out)]
         has_search = any(each.deferred for each, _ in found)
         # A newcomer must never replace a tool that is in use, which may need approval.
         for index in sorted(range(len(found)), key=is_newcomer):

@@ -104,3 +104,11 @@ def test_a_bad_toolset_is_refused_with_a_remedy(item, remedy):
 def test_check_cancellation_sees_a_toolsets_tools():
     agent = Agent(ScriptedModel(Call("grow"), Call("look"), "Done."), tools=[growing(look)])
     assert set(check_cancellation(agent, "go").tools) == {"grow", "look"}
+
+
+async def test_a_late_deferred_tool_does_not_displace_a_tool_named_like_the_search(caplog):
+    own = tool(lambda: "mine", name="search_tools", needs_approval=True)
+    model = ScriptedModel(Call("grow"), Call("search_tools"))
+    result = await Agent(model, tools=[own, growing(tool(look, deferred=True))]).run("go")
+    assert (result.status, offered(model.requests[1])) == ("paused", {"grow", "search_tools"})
+    assert "'look' is left out" in caplog.text
