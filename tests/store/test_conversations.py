@@ -10,7 +10,7 @@ import pytest
 from agentloop.store import _listing, open_store
 from tests.store.conversations import *  # noqa: F403
 from tests.store.conversations import MINE, OTHERS, PAGES
-from tests.store.released import FIXTURES
+from tests.store.released import FIXTURES, check_released_store
 
 
 @pytest.fixture
@@ -49,3 +49,7 @@ async def test_a_page_takes_as_many_steps_among_100_000_others(url, sql):
     alone = [steps(*page) for page in PAGES]
     sql(url, OTHERS)
     assert [steps(*page) for page in PAGES] == pytest.approx(alone, abs=10)
+
+
+async def test_a_released_store_of_version_2_goes_on(url):
+    await check_released_store(shutil.copy(FIXTURES / "store-v2.db", url))
