@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from ._http.values import split_url
 from ._tools.context import ToolContext
 from ._turn.family import current_parent
 from ._turn.hooks import NextModel, NextTool
@@ -28,7 +29,6 @@ from ._values.messages import (
 from ._values.results import TurnResult, describe_error
 from ._values.usage import Usage
 from ._wire.request import Request
-from .models._endpoint import split_url
 from .models._fallback import candidates_of
 from .models._http_model import HTTPModel, provider_of
 from .models._protocol import Model

@@ -1,1 +1,1 @@
-"""Connections and bounded reads. Importing `connections` alone does not load httpx."""
+"""Connections and bounded reads. Only `via_httpx` loads httpx."""

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 import trio
 
 from .._values.errors import ModelError
-from .waiting import close_quietly
+from .waiting import Closable, close_quietly
 
 if TYPE_CHECKING:
-    import httpx
-
     from .routes import Route
+    from .values import URL
 
 IDLE_SECONDS = 60
 
@@ -27,15 +26,15 @@ class Pool:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         # Both oldest first. The newest is lent first, so that a surplus grows old and is closed.
-        self._by_age: OrderedDict[httpx.AsyncBaseTransport, tuple[Route, float]] = OrderedDict()
-        self._by_route: dict[Route, deque[httpx.AsyncBaseTransport]] = {}
+        self._by_age: OrderedDict[Closable, tuple[Route, float]] = OrderedDict()
+        self._by_route: dict[Route, deque[Closable]] = {}
         self._not_empty = trio.lowlevel.ParkingLot()
         self._closed = False
 
     def __len__(self) -> int:
         return len(self._by_age)
 
-    def take(self, route: "Route") -> "httpx.AsyncBaseTransport | None":
+    def take(self, route: "Route") -> Closable | None:
         if (idle := self._by_route.get(route)) is None:
             return None
         transport = idle.pop()
@@ -44,7 +43,7 @@ class Pool:
             del self._by_route[route]
         return transport
 
-    async def give_back(self, route: "Route", transport: "httpx.AsyncBaseTransport") -> None:
+    async def give_back(self, route: "Route", transport: Closable) -> None:
         if self._closed:
             await close_quietly(transport)
             return
@@ -90,18 +89,18 @@ class Connections:
 
     def __init__(self, pool: "Pool | None" = None) -> None:
         self._pool = pool
-        self._idle: dict[Route, httpx.AsyncBaseTransport] = {}
+        self._idle: dict[Route, Closable] = {}
         self._closed = False
-        self.last_route: tuple[httpx.URL, Route] | None = None
+        self.last_route: tuple[URL, Route] | None = None
 
-    def take(self, route: "Route") -> "httpx.AsyncBaseTransport | None":
+    def take(self, route: "Route") -> Closable | None:
         """An idle transport, if there is one. The caller must `give_back` or close it."""
         transport = self._idle.pop(route, None)
         if transport is None and self._pool is not None:
             transport = self._pool.take(route)
         return transport
 
-    async def give_back(self, route: "Route", transport: "httpx.AsyncBaseTransport") -> None:
+    async def give_back(self, route: "Route", transport: Closable) -> None:
         """Keep a transport whose response has been closed."""
         if self._closed or route in self._idle:
             await close_quietly(transport)

@@ -1,4 +1,4 @@
-"""An httpx transport for the usual case: one connection, straight to the server, over HTTP/1.1.
+"""The transport for the usual case: one connection, straight to the server, over HTTP/1.1.
 
 It costs a fraction of httpcore's CPU time. Proxies, a caller's own client, and a process in which
 anything has patched httpx's transport, as tracing and mocks do, stay on httpcore.
@@ -14,16 +14,17 @@ import socket
 import ssl
 import sys
 import types
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal, Self
 
-import httpx
 import trio
 from trio.lowlevel import wait_readable, wait_writable
 
 from .parsing import ResponseParser, asks_to_close
-from .reads import PromptStream
+from .values import URL, ConnectError, ConnectTimeout, LocalProtocolError, ReadError
 
 _READ_BYTES = 64 * 2**10
+UPLOAD_BYTES = 256 * 2**10
 
 
 @functools.lru_cache(maxsize=64)
@@ -179,11 +180,10 @@ _ILLEGAL_IN_HEADER = re.compile(rb"[\0\r\n]")
 
 
 def is_httpx_patched() -> bool:
-    owners = [(httpx, httpx.AsyncHTTPTransport)]
-    if httpcore := sys.modules.get("httpcore"):
-        owners += [(httpcore, getattr(httpcore, "AsyncConnectionPool", object))]
-    for package, owner in owners:
-        method = vars(owner).get("handle_async_request")
+    for name, owner in ("httpx", "AsyncHTTPTransport"), ("httpcore", "AsyncConnectionPool"):
+        if (package := sys.modules.get(name)) is None:
+            continue
+        method = vars(getattr(package, owner, object)).get("handle_async_request")
         if type(method) is not types.FunctionType:
             return True
         if not method.__code__.co_filename.startswith(package.__path__[0] + os.sep):
@@ -191,7 +191,7 @@ def is_httpx_patched() -> bool:
     return False
 
 
-class DirectTransport(httpx.AsyncBaseTransport):
+class DirectTransport:
     """Serves one request at a time. The connection is kept only after a whole, clean response.
 
     Attributes:
@@ -204,20 +204,22 @@ class DirectTransport(httpx.AsyncBaseTransport):
         self._idle: Socket | None = None
         self._idle_until = 0.0
 
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        head = _head_of(request)
-        socket = self._take_idle() or await self._connect(request.extensions["timeout"]["connect"])
+    async def post(
+        self, url: URL, headers: Mapping[str, str], body: bytes, connect_timeout: float
+    ) -> "Response":
+        fields = [(name.encode("ascii"), value.encode("ascii")) for name, value in headers.items()]
+        lines = [b"POST %s HTTP/1.1" % url.target.encode(), *map(b": ".join, fields)]
+        if _ILLEGAL_IN_HEADER.search(b"".join(lines)):
+            raise LocalProtocolError("A header has a line break in it.")
+        socket = self._take_idle() or await self._connect(connect_timeout)
         try:
-            assert isinstance(request.stream, httpx.AsyncByteStream)
             is_sent = False
             # A server may refuse a request and hang up before it has read it all. Read its reason.
             with contextlib.suppress(OSError):
-                async for piece in request.stream:
-                    if not head:  # A fast reader never makes us wait, and other tasks must run.
-                        await trio.lowlevel.checkpoint()
-                    await socket.send_all(head + piece)
-                    head = piece = b""  # so that neither is held while the model thinks
-                await socket.send_all(head)
+                await socket.send_all(b"\r\n".join([*lines, b"", body[:UPLOAD_BYTES]]))
+                for start in range(UPLOAD_BYTES, len(body), UPLOAD_BYTES):
+                    await trio.lowlevel.checkpoint()  # a fast reader never makes us wait
+                    await socket.send_all(body[start : start + UPLOAD_BYTES])
                 is_sent = True
             parser, rest = ResponseParser(), await socket.receive()
             self.is_unanswered &= not rest
@@ -227,11 +229,10 @@ class DirectTransport(httpx.AsyncBaseTransport):
         except BaseException as error:
             socket.close()
             if isinstance(error, OSError):
-                raise httpx.ReadError(str(error)) from error
+                raise ReadError(str(error)) from error
             raise
-        parser.keeps_alive &= is_sent and not asks_to_close(request.headers.raw)
-        body = _Body(self, socket, parser, rest)
-        return httpx.Response(parser.status, headers=parser.take_headers(), stream=body)
+        parser.keeps_alive &= is_sent and not asks_to_close(fields)
+        return Response(self, socket, parser, rest)
 
     def _take_idle(self) -> Socket | None:
         socket, self._idle = self._idle, None
@@ -248,8 +249,8 @@ class DirectTransport(httpx.AsyncBaseTransport):
             try:
                 return await Socket.connect(*self._address)
             except OSError as error:
-                raise httpx.ConnectError(str(error)) from error
-        raise httpx.ConnectTimeout("Connecting took too long.")
+                raise ConnectError(str(error)) from error
+        raise ConnectTimeout("Connecting took too long.")
 
     def keep(self, socket: Socket) -> None:
         self._idle, self._idle_until = socket, trio.current_time() + _KEEP_ALIVE_SECONDS
@@ -260,18 +261,17 @@ class DirectTransport(httpx.AsyncBaseTransport):
             socket.close()
 
 
-def _head_of(request: httpx.Request) -> bytes:
-    lines = [b"%s %s HTTP/1.1" % (request.method.encode(), request.url.raw_path)]
-    lines += map(b": ".join, request.headers.raw)
-    if _ILLEGAL_IN_HEADER.search(b"".join(lines)):
-        raise httpx.LocalProtocolError("A header has a line break in it.")
-    return b"\r\n".join([*lines, b"", b""])
+class Response:
+    """Its head, and an iterator of its raw body. Closing neither waits nor raises."""
 
+    on_close: Callable[[], Awaitable[None]]
 
-class _Body(PromptStream):
     def __init__(
         self, transport: DirectTransport, socket: Socket, parser: ResponseParser, rest: bytes
     ) -> None:
+        self.status_code = parser.status
+        self.is_success = 200 <= parser.status < 300
+        self.headers = parser.take_headers()
         self._transport = transport
         self._socket: Socket | None = socket
         self._parser = parser
@@ -289,11 +289,11 @@ class _Body(PromptStream):
         while not parser.is_complete:
             parser.raise_if_corrupt()
             if self._socket is None:
-                raise httpx.StreamClosed
+                raise trio.ClosedResourceError
             try:
                 data = await self._socket.receive()
             except OSError as error:
-                raise httpx.ReadError(str(error)) from error
+                raise ReadError(str(error)) from error
             if body := parser.feed_body(data):
                 return body
         raise StopAsyncIteration
@@ -306,3 +306,4 @@ class _Body(PromptStream):
             self._transport.keep(socket)
         else:
             socket.close()
+        await self.on_close()

@@ -7,7 +7,8 @@ It is also stricter than httpcore's parser, h11, which therefore has the last wo
 import re
 
 import httptools
-import httpx
+
+from .values import RemoteProtocolError
 
 # As httpcore's. It bounds the heads of a response together, and its framing between two chunks.
 MAX_HEAD_BYTES = 100 * 2**10
@@ -53,7 +54,7 @@ class _Callbacks:
 
 
 class ResponseParser:
-    """Its methods raise `httpx.RemoteProtocolError`.
+    """Its methods raise `RemoteProtocolError`.
 
     Attributes:
         status: 0 until the final response's head is whole.
@@ -80,16 +81,19 @@ class ResponseParser:
     def is_complete(self) -> bool:
         return self._seen.is_complete
 
-    def take_headers(self) -> _Headers:
-        """Give the headers and forget them, or each live stream would hold them twice."""
-        headers = self.headers
+    def take_headers(self) -> dict[str, str]:
+        """Give the headers, by lower-case name, and forget them, or they would be held twice."""
+        joined: dict[str, str] = {}
+        for raw_name, raw_value in self.headers:
+            name, value = raw_name.decode("latin-1").lower(), raw_value.decode("latin-1")
+            joined[name] = f"{joined[name]}, {value}" if name in joined else value
         self.headers = self._seen.headers = self._framing = []
-        return headers
+        return joined
 
     def feed_head(self, data: bytes) -> bytes:
         """Take bytes until `status` is set. Gives those that follow the head."""
         if not data:
-            raise httpx.RemoteProtocolError("Server disconnected without sending a response.")
+            raise RemoteProtocolError("Server disconnected without sending a response.")
         start = max(0, len(self._head) - 2)
         self._head += data
         while not self.status and (found := _END_OF_HEAD.search(self._head, start)):
@@ -101,7 +105,7 @@ class ResponseParser:
             rest, self._head, self._framing_bytes = bytes(self._head), bytearray(), 0
             return rest
         if not b"HTTP/".startswith(self._head[:5]):
-            raise httpx.RemoteProtocolError("The server does not speak HTTP.")
+            raise RemoteProtocolError("The server does not speak HTTP.")
         self._count_framing(0, unfinished=len(self._head))
         return b""
 
@@ -152,13 +156,13 @@ class ResponseParser:
                 lines.append(b"%s: %s" % max(self._framing))  # Transfer-Encoding, if both
             self._parser.feed_data(b"\r\n".join([*lines, b"", b""]))
         except (h11.RemoteProtocolError, httptools.HttpParserError) as error:
-            raise httpx.RemoteProtocolError(f"The response's head is invalid: {error}") from None
+            raise RemoteProtocolError(f"The response's head is invalid: {error}") from None
 
     def feed_body(self, data: bytes) -> bytes:
         """Take bytes, or `b""` for the end of the connection. Gives the body that they hold."""
         if not data:
             if not self._ends_with_connection:
-                raise httpx.RemoteProtocolError("The server closed the connection in mid-response.")
+                raise RemoteProtocolError("The server closed the connection in mid-response.")
             self._seen.is_complete = True
             return b""
         pieces = self._seen.pieces
@@ -179,9 +183,9 @@ class ResponseParser:
     def raise_if_corrupt(self) -> None:
         """Apart from `feed_body`, so that what came before the fault is still given."""
         if self._fault:
-            raise httpx.RemoteProtocolError(self._fault)
+            raise RemoteProtocolError(self._fault)
 
     def _count_framing(self, size: int, *, unfinished: int = 0) -> None:
         self._framing_bytes += size
         if self._framing_bytes + unfinished > MAX_HEAD_BYTES:
-            raise httpx.RemoteProtocolError("The response's headers are too long.")
+            raise RemoteProtocolError("The response's headers are too long.")

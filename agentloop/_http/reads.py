@@ -3,15 +3,21 @@
 import contextlib
 import gc
 import zlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from types import AsyncGeneratorType
-from typing import Self
+from typing import TYPE_CHECKING, Self, TypeAlias
 
-import httpx
 import trio
 
 from .._values.errors import PayloadTooLargeError, UnreadableBodyError
+from .direct import Response
+from .values import errors
 from .waiting import CLOSE_SECONDS, checkpoint, close_quietly, move_on_after, shielded
+
+if TYPE_CHECKING:
+    import httpx
+
+AnyResponse: TypeAlias = "Response | httpx.Response"
 
 ACCEPT_ENCODING = "gzip, deflate"
 _MAX_BARREN_BYTES = 4 * 2**20
@@ -101,23 +107,18 @@ _UNWIND_CHUNKS = 2**14
 _CHUNKS_PER_CHECKPOINT = 512
 
 
-class PromptStream(httpx.AsyncByteStream):
-    """A body whose closing neither waits nor raises, and so needs no shield."""
-
-
 class Body:
     """A response's decompressed body. Use it with `async with`, which closes the response.
 
     The connection can be used again only if the body was read to its end.
     """
 
-    def __init__(self, response: httpx.Response) -> None:
+    def __init__(self, response: AnyResponse) -> None:
         self._response = response
         self._chunks: AsyncIterator[bytes] | None = None
         self._inflater: Inflater | None = None
         self._held: memoryview | None = None  # the rest of a chunk that was larger than a piece
         self._count = 0
-        self._needs_shield = True
 
     async def __aenter__(self) -> Self:
         try:
@@ -133,27 +134,31 @@ class Body:
             if chunks is not None:
                 await unwind(chunks)
         finally:
-            await (close_quietly(self._response) if self._needs_shield else self._response.aclose())
+            response = self._response
+            await (response.aclose() if isinstance(response, Response) else close_quietly(response))
 
     def _begin(self) -> None:
         response = self._response
-        if response.is_stream_consumed or response.is_closed:
-            with contextlib.suppress(httpx.ResponseNotRead):
-                self._held = memoryview(response.content)  # httpx has already decompressed this
-                return
-            raise httpx.StreamConsumed if response.is_stream_consumed else httpx.StreamClosed
-        if "content-encoding" in response.headers:
-            self._inflater = Inflater.for_encoding(response.headers["content-encoding"])
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        # `aiter_raw` would add a generator to every chunk, and close without a shield.
-        response.is_stream_consumed = True
-        self._chunks = aiter(response.stream)
-        self._needs_shield = not isinstance(self._chunks, PromptStream)
+        if isinstance(response, Response):
+            chunks: AsyncIterable[bytes] = response
+        else:
+            import httpx
+
+            if response.is_stream_consumed or response.is_closed:
+                with contextlib.suppress(httpx.ResponseNotRead):
+                    self._held = memoryview(response.content)  # already decompressed
+                    return
+                raise httpx.StreamConsumed if response.is_stream_consumed else httpx.StreamClosed
+            assert isinstance(response.stream, httpx.AsyncByteStream)
+            # `aiter_raw` would add a generator to every chunk, and close without a shield.
+            response.is_stream_consumed, chunks = True, response.stream
+        self._inflater = Inflater.for_encoding(response.headers.get("content-encoding", ""))
+        self._chunks = aiter(chunks)
 
     async def read(self) -> bytes:
         """The next piece, of at most 64 KiB; empty at the end. Not always a checkpoint.
 
-        Raises `UnreadableBodyError`, or httpx's error if the connection fails.
+        Raises `UnreadableBodyError`, or the transport's error if the connection fails.
         """
         inflater = self._inflater
         while True:
@@ -220,7 +225,7 @@ async def _close_nested(iterator: object) -> None:
             await iterator.aclose()
 
 
-def refuse_declared_size(response: httpx.Response, max_bytes: int, too_large: TooLarge) -> None:
+def refuse_declared_size(response: AnyResponse, max_bytes: int, too_large: TooLarge) -> None:
     """Raise if Content-Length already says that the body passes the cap."""
     try:
         declared = int(response.headers.get("content-length", ""))
@@ -230,7 +235,7 @@ def refuse_declared_size(response: httpx.Response, max_bytes: int, too_large: To
         raise too_large(max_bytes, declared)
 
 
-async def read_whole(response: httpx.Response, *, max_bytes: int, too_large: TooLarge) -> bytes:
+async def read_whole(response: AnyResponse, *, max_bytes: int, too_large: TooLarge) -> bytes:
     """Read and close a response whose body, once decompressed, must fit in `max_bytes`."""
     data = bytearray()
     async with Body(response) as body:
@@ -243,10 +248,10 @@ async def read_whole(response: httpx.Response, *, max_bytes: int, too_large: Too
     return bytes(data)
 
 
-async def read_start(response: httpx.Response, *, max_bytes: int, seconds: float) -> bytes:
+async def read_start(response: AnyResponse, *, max_bytes: int, seconds: float) -> bytes:
     """Read what arrives of the first `max_bytes`, and close. A stall or a failure just ends it."""
     data = bytearray()
-    with contextlib.suppress(httpx.HTTPError, OSError, UnreadableBodyError):
+    with contextlib.suppress(*errors("HTTPError"), OSError, UnreadableBodyError):
         async with move_on_after(seconds), Body(response) as body:
             while len(data) < max_bytes and (piece := await body.read()):
                 data += piece

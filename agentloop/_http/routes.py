@@ -1,19 +1,15 @@
 """How an origin is reached: through which proxy, and trusting which certificates."""
 
 import functools
-import importlib
 import ipaddress
 import os
 import ssl
-from typing import Any, Self
+from typing import Self
 
 import attrs
-import httpx
 
 from .._values.errors import ConfigError
-from .direct import DirectTransport, is_httpx_patched
-
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=1, keepalive_expiry=60)
+from .values import URL
 
 
 @attrs.frozen
@@ -28,25 +24,9 @@ class Route:
     ascii_host: str = attrs.field(repr=False)
 
     @classmethod
-    def to(cls, url: httpx.URL) -> Self:
-        port = url.port or (443 if url.scheme == "https" else 80)
-        proxy = _find_proxy(url.scheme, url.host, port)
-        return cls(url.scheme, url.host, port, proxy, url.raw_host.decode())
-
-    def make_transport(self) -> httpx.AsyncBaseTransport:
-        if not self.proxy and not is_httpx_patched():
-            return DirectTransport(
-                self.ascii_host, self.port, _trusting_context() if self.scheme == "https" else None
-            )
-        context = _trusting_context() if self.scheme == "https" else _unused_context()
-        proxy_context = _trusting_context() if self.proxy.startswith("https:") else None
-        try:
-            proxy = httpx.Proxy(self.proxy, ssl_context=proxy_context) if self.proxy else None
-            kind = _SocksTransport if self.proxy.startswith("socks") else _CoreTransport
-            return kind(verify=context, proxy=proxy, limits=_LIMITS)
-        except (ImportError, ValueError, httpx.InvalidURL) as error:
-            unusable = self.proxy_error(error, "httpx")
-        raise unusable  # outside the handler, whose error quotes the URL with its password
+    def to(cls, url: URL) -> Self:
+        proxy = _find_proxy(url.scheme, url.host, url.port)
+        return cls(url.scheme, url.host, url.port, proxy, url.ascii_host)
 
     def proxy_error(self, cause: Exception, package: str) -> ConfigError:
         """Why the HTTP client in `package` could not be made for this proxy."""
@@ -58,46 +38,6 @@ class Route:
             f"{self.scheme.upper()}_PROXY or ALL_PROXY {problem}.",
             next_action=f"{remedy}, or add {self.host} to NO_PROXY.",
         )
-
-
-class _CoreTransport(httpx.AsyncHTTPTransport):
-    """httpx's transport, with `is_unanswered` as in `DirectTransport`.
-
-    httpcore raises the same error for half a head as for none, so its reads have to be watched.
-    """
-
-    is_unanswered = False
-    _kept: Any = None
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        kept, self._kept, self.is_unanswered = self._kept, None, False
-
-        async def first_read(*arguments: Any, **options: Any) -> bytes:
-            del kept.read
-            self.is_unanswered = True
-            data: bytes = await kept.read(*arguments, **options)
-            self.is_unanswered = not data
-            return data
-
-        if kept is not None:
-            kept.read = first_read
-        try:
-            response = await super().handle_async_request(request)
-        finally:
-            if kept is not None:
-                vars(kept).pop("read", None)
-        self._kept = response.extensions.get("network_stream")
-        return response
-
-
-class _SocksTransport(_CoreTransport):
-    """httpx lets socksio's own error through when a proxy hangs up or does not speak SOCKS."""
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        try:
-            return await super().handle_async_request(request)
-        except importlib.import_module("socksio").SOCKSError as error:
-            raise httpx.ProxyError(str(error), request=request) from error
 
 
 def _find_proxy(scheme: str, host: str, port: int) -> str:
@@ -130,15 +70,20 @@ def _covers(entry: str, host: str, port: int) -> bool:
         return f".{host}".endswith(f".{entry.lstrip('*.')}")
 
 
-def _trusting_context() -> ssl.SSLContext:
+def trusting_context() -> ssl.SSLContext:
     return _load_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
 
 @functools.lru_cache(maxsize=1)
 def _load_context(file: str | None, directory: str | None) -> ssl.SSLContext:
-    """Shared, since loading takes tens of milliseconds. httpx reads the variables itself."""
+    """Shared, since loading takes tens of milliseconds. The choice is the same as httpx's."""
+    import certifi
+
     try:
-        context = httpx.create_ssl_context()
+        if directory and not file:
+            context = ssl.create_default_context(capath=directory)
+        else:
+            context = ssl.create_default_context(cafile=file or certifi.where())
     except OSError as error:
         raise ConfigError(
             f"The certificates in {file or directory or 'the default bundle'} "
@@ -147,9 +92,3 @@ def _load_context(file: str | None, directory: str | None) -> ssl.SSLContext:
         ) from None
     context.set_alpn_protocols(["http/1.1"])
     return context
-
-
-@functools.cache
-def _unused_context() -> ssl.SSLContext:
-    """For plain HTTP, where httpx would still load every certificate. It trusts nobody."""
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

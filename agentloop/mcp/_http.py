@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-import httpx
 import httpx2
 from mcp import SessionNotFoundError, types
 from mcp.client.streamable_http import streamable_http_client
@@ -17,6 +16,7 @@ from .._hosts.crossings import either_loop
 from .._hosts.threads import in_own_thread
 from .._http.reads import unwind
 from .._http.routes import Route
+from .._http.values import URL
 from .._http.waiting import close_quietly
 from .._values import json
 from .._values.checks import require
@@ -69,7 +69,7 @@ class HttpServer:
         self._secrets.add(*parsed.path.split("/"), shortest=_SHORTEST_PATH_SECRET)
         self._headers["accept-encoding"] = "identity"
         self.label = str(_QuietURL(parsed))
-        self._route = route = Route.to(httpx.URL(self.label))
+        self._route = route = Route.to(URL.parse(self.label))
         if route.proxy:
             self.remedy = (
                 f"It is reached through a proxy: check {route.scheme.upper()}_PROXY and ALL_PROXY, "
@@ -146,7 +146,7 @@ class HttpServer:
 def _checked_url(url: str) -> httpx2.URL:
     with suppress(httpx2.InvalidURL, TypeError, ValueError):
         parsed = httpx2.URL(url.strip() if isinstance(url, str) else url)
-        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
+        if parsed.scheme in ("http", "https") and URL.parse(str(parsed)):
             return parsed
     raise ConfigError(
         "url is not an HTTP or HTTPS address.",

@@ -18,8 +18,7 @@ from ._http_model import HTTPModel, Signed
 from ._protocol import Reply
 
 if TYPE_CHECKING:
-    import httpx
-
+    from .._http.values import URL
     from ._aws import Account
 
 _REGION = r"[a-z]+(?:-[a-z]+)+-[0-9]+"
@@ -94,7 +93,7 @@ class Bedrock(HTTPModel):
         return await super()._given_key() if self.credentials is None else ""
 
     async def _attempt(
-        self, request: Request, reply: Reply, endpoint: Endpoint, url: "httpx.URL"
+        self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
     ) -> None:
         try:
             await super()._attempt(request, reply, endpoint, url)
@@ -150,7 +149,7 @@ class Bedrock(HTTPModel):
         accept = "application/vnd.amazon.eventstream"
         return {"accept": accept, "content-type": "application/json", **super()._headers(key)}
 
-    async def _sign(self, url: "httpx.URL", headers: Mapping[str, str], body: bytes) -> Signed:
+    async def _sign(self, url: "URL", headers: Mapping[str, str], body: bytes) -> Signed:
         if "authorization" in headers or not self._may_sign:
             return Signed(headers)
         from ._aws import current_account
@@ -159,7 +158,7 @@ class Bedrock(HTTPModel):
         keys = await account.keys(region, self.connect_timeout)
         return Signed(*keys.sign(str(url), headers, body, region), lambda: account.discard(keys))
 
-    def _advise(self, error: ModelError, url: "httpx.URL", key: str) -> None:
+    def _advise(self, error: ModelError, url: "URL", key: str) -> None:
         super()._advise(error, url, key)
         if error.kind == "auth" and not key and self.api_key is ...:
             error.next_action += " To sign for a host that is not Bedrock's, pass credentials=."

@@ -1,15 +1,15 @@
 """Where a request goes, and which key may go there."""
 
-import inspect
 import os
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import EllipsisType
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult
 
 import attrs
 
+from .._http.values import split_url
 from .._values.errors import ConfigError, ModelError
 from .._values.secrets import basic_token
 from .._wire.openai_rules import REASONS_ONLY_WITHOUT_TOOLS
@@ -124,9 +124,6 @@ VENDORS_BY_HOST = {
     "services.ai.azure.com": "azure",
 }
 
-
-# Without the standard library's cache, which would keep a URL's password for good.
-split_url: Callable[[str], SplitResult] = inspect.unwrap(urlsplit)
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 HEADER_VALUE = re.compile(r"[\t -~]*")

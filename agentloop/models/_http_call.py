@@ -6,22 +6,26 @@ import re
 import ssl
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 import attrs
-import httpx
 import trio
 
 from .._http.connections import Connections, out_of_descriptors
-from .._http.reads import ACCEPT_ENCODING, Body, read_start, refuse_declared_size
+from .._http.reads import ACCEPT_ENCODING, AnyResponse, Body, read_start, refuse_declared_size
 from .._http.sending import post, route_of
+from .._http.values import URL, errors, split_url
 from .._values.errors import ConfigError, ModelError, UnreadableBodyError
 from .._values.limits import reply_too_large
 from .._values.secrets import Secrets
 from .._wire import failures
 from .._wire.format import Decoder, FrameDecoder
 from .._wire.reader import ResponseReader
-from ._endpoint import public_url, split_url
+from ._endpoint import public_url
 from ._protocol import Reply
+
+if TYPE_CHECKING:
+    import httpx
 
 _HEADERS = {
     "accept": "text/event-stream, application/json",
@@ -32,24 +36,15 @@ _HEADERS = {
 _STREAM_TYPE = re.compile("event-?stream", re.IGNORECASE)  # server-sent events, or AWS's frames
 _ERROR_BODY_BYTES = 64 * 2**10
 _ERROR_BODY_SECONDS = 5.0
-# httpcore lets some of the socket's and TLS's own errors through.
-_TRANSPORT_ERRORS = (httpx.HTTPError, OSError, UnreadableBodyError)
-_NOT_WORKED_ON = (
-    ConfigError,
-    httpx.ConnectError,
-    httpx.ConnectTimeout,
-    httpx.HTTPStatusError,
-    httpx.PoolTimeout,
-    httpx.ProxyError,
-)
+_NOT_WORKED_ON = "ConnectError", "ConnectTimeout", "HTTPStatusError", "PoolTimeout", "ProxyError"
 
 
-def parse_url(url: str) -> httpx.URL:
+def parse_url(url: str) -> URL:
     try:
-        parsed = httpx.URL(url)
+        parsed = URL.parse(url)
         parsed.host.encode("idna")  # as the resolver will
         return parsed
-    except (httpx.InvalidURL, UnicodeError):
+    except ValueError:
         pass
     raise ConfigError(
         "The model's URL has an invalid host or path.",
@@ -61,10 +56,10 @@ def parse_url(url: str) -> httpx.URL:
 class HTTPCall:
     """Runs once. Its errors may quote the server, so the caller must scrub them."""
 
-    _url: httpx.URL
+    _url: URL
     _headers: Mapping[str, str]
     _body: bytes
-    _via: Connections | httpx.AsyncClient
+    _via: "Connections | httpx.AsyncClient"
     _reply: Reply
     _decoder: Decoder
     _max_bytes: int
@@ -90,7 +85,8 @@ class HTTPCall:
                             watchdog.heard()
                             if not reply.flush_nowait():
                                 await watchdog.flush(reply)
-        except _TRANSPORT_ERRORS as error:
+        # httpcore lets some of the socket's and TLS's own errors through.
+        except errors("HTTPError", also=(OSError, UnreadableBodyError)) as error:
             if not decoder.complete:
                 raise self._explain(error) from None
         finally:
@@ -109,7 +105,7 @@ class HTTPCall:
 
     def route_secrets(self) -> Secrets:
         """The credentials of the caller's client, or of the proxy if one was used."""
-        if isinstance(client := self._via, httpx.AsyncClient):
+        if not isinstance(client := self._via, Connections):
             return Secrets(client.params.values()).add_headers(client.headers, by_name=True)
         try:
             return Secrets().add_url(split_url(self._proxy))
@@ -124,8 +120,8 @@ class HTTPCall:
     def _proxy(self) -> str:
         return route_of(self._via, self._url).proxy if isinstance(self._via, Connections) else ""
 
-    async def _send(self) -> httpx.Response:
-        if isinstance(self._via, httpx.AsyncClient) and self._via.is_closed:
+    async def _send(self) -> AnyResponse:
+        if not isinstance(self._via, Connections) and self._via.is_closed:
             raise ConfigError(
                 "The model's client= has been closed.",
                 next_action="Keep it open while turns run, or leave client= out.",
@@ -140,7 +136,7 @@ class HTTPCall:
                 connect_timeout=self._connect_timeout,
                 on_resend=self._reply.note_resend,
             )
-        except _NOT_WORKED_ON:
+        except errors(*_NOT_WORKED_ON, also=(ConfigError,)):
             self._reply.is_sent = False
             raise
         finally:
@@ -148,7 +144,7 @@ class HTTPCall:
         self._reply.is_sent = response.is_success
         return response
 
-    def _make_reader(self, response: httpx.Response) -> ResponseReader:
+    def _make_reader(self, response: AnyResponse) -> ResponseReader:
         if isinstance(self._decoder, FrameDecoder):  # Bedrock names its reply only in a header
             request_id = response.headers.get("x-amzn-requestid", "")
             self._reply.response_id = failures.printable(request_id, limit=100) or None
@@ -157,7 +153,7 @@ class HTTPCall:
             refuse_declared_size(response, self._max_bytes, reply_too_large)
         return ResponseReader(self._decoder, content_type=content_type, max_bytes=self._max_bytes)
 
-    async def _read_failure(self, response: httpx.Response) -> ModelError:
+    async def _read_failure(self, response: AnyResponse) -> ModelError:
         seconds = min(_ERROR_BODY_SECONDS, self._idle_timeout)
         body = await read_start(response, max_bytes=_ERROR_BODY_BYTES, seconds=seconds)
         return failures.from_response(response.status_code, dict(response.headers), body)
@@ -169,10 +165,10 @@ class HTTPCall:
                 kind="network" if error.code == "body_truncated" else "protocol",
                 next_action='Try again, or set extra_headers={"Accept-Encoding": "identity"}.',
             )
-        if isinstance(error, httpx.HTTPStatusError):  # from a hook on the caller's client
-            response = error.response
+        if isinstance(error, errors("HTTPStatusError")):  # from a hook on the caller's client
+            response = error.response  # type: ignore[attr-defined]
             return failures.from_response(response.status_code, dict(response.headers), b"")
-        if isinstance(error, httpx.ConnectTimeout):
+        if isinstance(error, errors("ConnectTimeout")):
             through = " through the proxy" if self._proxy else ""
             return ModelError(
                 f"Could not connect to {self._server}{through} in {self._connect_timeout:g} s.",
@@ -195,14 +191,14 @@ class HTTPCall:
         elif isinstance(cause, ssl.SSLError) and _is_handshake_refusal(error, cause):
             problem, retryable = f"The TLS handshake with {self._server} failed", False
             remedy = "If the server speaks plain HTTP, begin base_url= with http://."
-        elif isinstance(error, httpx.ProxyError | httpx.ConnectError) and self._proxy:
+        elif isinstance(error, errors("ProxyError", "ConnectError")) and self._proxy:
             problem = f"Could not reach {self._server} through the proxy"
             retryable = not reason.startswith(("403", "407"))
             remedy = (
                 f"Check {self._url.scheme.upper()}_PROXY and ALL_PROXY, "
                 f"or add {self._url.host} to NO_PROXY."
             )
-        elif isinstance(error, httpx.ConnectError):
+        elif isinstance(error, errors("ConnectError")):
             problem = f"Could not connect to {self._server}"
             remedy = "Check that the server is running, and the host and port in base_url=."
         else:
@@ -215,7 +211,7 @@ class HTTPCall:
 def _is_handshake_refusal(error: Exception, cause: ssl.SSLError) -> bool:
     """Tell a peer that cannot speak our TLS from one that merely hung up."""
     hung_up = isinstance(cause, ssl.SSLEOFError | ssl.SSLSyscallError | ssl.SSLZeroReturnError)
-    return isinstance(error, httpx.ConnectError) and not hung_up
+    return isinstance(error, errors("ConnectError")) and not hung_up
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -339,6 +335,8 @@ def _clean_record(record: logging.LogRecord) -> bool:
     if record.name.startswith("hpack"):
         return False  # HTTP/2's headers, also compressed, in which form no key can be recognised
     if isinstance(record.args, tuple):
+        import httpx  # which is what logs
+
         record.args = tuple(
             each.copy_with(query=None, userinfo=b"") if isinstance(each, httpx.URL) else each
             for each in record.args

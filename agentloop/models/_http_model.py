@@ -9,6 +9,7 @@ import attrs
 
 from .._hosts.crossings import either_loop
 from .._http.connections import Connections, out_of_descriptors
+from .._http.values import split_url
 from .._values import json
 from .._values.checks import require, require_count, require_seconds
 from .._values.errors import AgentloopError, ConfigError, ModelError, too_large
@@ -32,7 +33,6 @@ from ._endpoint import (
     make_endpoint,
     parse_base_url,
     public_url,
-    split_url,
 )
 from ._prices import Price, require_price
 from ._protocol import Reply, require_reply
@@ -41,6 +41,8 @@ from ._retry import Retry
 
 if TYPE_CHECKING:
     import httpx
+
+    from .._http.values import URL
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _CACHE_TTLS = {False: None, True: "5m", "5m": "5m", "1h": "1h"}
@@ -107,7 +109,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         default=None, kw_only=True, repr=False, hash=False, converter=clean_headers
     )
     # Parsing is slow, and a cache that outlived the model would keep its URL's password.
-    _parsed: "tuple[str, Endpoint, httpx.URL] | None" = attrs.field(
+    _parsed: "tuple[str, Endpoint, URL] | None" = attrs.field(
         default=None, init=False, repr=False, eq=False
     )
 
@@ -183,7 +185,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             raise explained from None
 
     async def _attempt(
-        self, request: Request, reply: Reply, endpoint: Endpoint, url: "httpx.URL"
+        self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
     ) -> None:
         key = find_key(provider_of(self), endpoint, self.base_url, await self._given_key())
         await self._send(request, reply, endpoint, url, self._all_headers(endpoint, key), key)
@@ -193,11 +195,11 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         request: Request,
         reply: Reply,
         endpoint: Endpoint,
-        url: "httpx.URL",
+        url: "URL",
         headers: Mapping[str, str],
         key: str,
     ) -> None:
-        from ._http_call import HTTPCall, hidden_from_logs  # httpx is slow to import
+        from ._http_call import HTTPCall, hidden_from_logs  # not loaded until a request is made
 
         reply.origin = f"{self._format}:{endpoint.site}"
         if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
@@ -245,14 +247,14 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             if connections is not reply.connections:
                 await connections.aclose()
 
-    def _advise(self, error: ModelError, url: "httpx.URL", key: str) -> None:
+    def _advise(self, error: ModelError, url: "URL", key: str) -> None:
         """Add to an error's remedy what only the model knows."""
         if error.status in (404, 405):
             error.next_action += f" The request went to {public_url(split_url(str(url)))}."
         if error.kind == "auth" and not key:
             error.next_action += f" No key was sent. {key_rule(provider_of(self))}"
 
-    async def _sign(self, url: "httpx.URL", headers: Mapping[str, str], body: bytes) -> Signed:
+    async def _sign(self, url: "URL", headers: Mapping[str, str], body: bytes) -> Signed:
         """Add what a provider's own credentials give, where a key is not all that it takes."""
         return Signed(headers)
 
@@ -267,7 +269,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             await call.move_to(key)
         return key
 
-    async def _locate(self) -> "tuple[Endpoint, httpx.URL]":
+    async def _locate(self) -> "tuple[Endpoint, URL]":
         """Where requests go. It is worked out again only if the base URL changes."""
         base_url, parsed = await self._base_url(), self._parsed
         if parsed is None or parsed[0] != base_url:

@@ -154,7 +154,7 @@ def _explain(error: Any) -> AgentloopError:
 
 
 if TYPE_CHECKING:
-    import httpx
+    from .._http.values import URL
 
 # Each is put in a host name, a path or a header as it is.
 _LOCATION = r"[a-z][a-z0-9-]{0,40}"
@@ -309,7 +309,7 @@ class Vertex(HTTPModel):
         return "" if path.endswith(("/v1", "/v1beta1")) else "v1beta1/"
 
     async def _attempt(
-        self, request: Request, reply: Reply, endpoint: Endpoint, url: "httpx.URL"
+        self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
     ) -> None:
         token = await self._given_key()
         if token is not ... or not (
@@ -341,7 +341,7 @@ class Vertex(HTTPModel):
             headers.setdefault("x-goog-user-project", quota_project)
         await self._send(request, reply, endpoint, url, headers, access.token)
 
-    def _advise(self, error: ModelError, url: "httpx.URL", key: str) -> None:
+    def _advise(self, error: ModelError, url: "URL", key: str) -> None:
         if error.kind in ("auth", "not_found"):
             error.next_action = _REMEDIES.get(error.status or 0, error.next_action)
         if error.kind == "auth" and not key:

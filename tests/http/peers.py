@@ -13,6 +13,7 @@ import trio.testing
 from agentloop._http.connections import Connections
 from agentloop._http.reads import Body
 from agentloop._http.sending import post
+from agentloop._http.values import URL, errors
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
@@ -36,6 +37,13 @@ def on_httpcore():
 def comparable(headers):
     """h11 puts this one value in lower case."""
     return [(n, v.lower() if n == b"Transfer-Encoding" else v) for n, v in headers]
+
+
+def headers_of(response):
+    headers = response.headers
+    if isinstance(headers, httpx.Headers):
+        headers.encoding = "latin-1"
+    return {n: v.lower() if n == "transfer-encoding" else v for n, v in headers.items()}
 
 
 class Peer:
@@ -121,12 +129,12 @@ class Link:
                 via=via or self.connections,
                 connect_timeout=connect_timeout,
             )
-            seen += [response.status_code, comparable(response.headers.raw), b""]
+            seen += [response.status_code, headers_of(response), b""]
             async with Body(response) as reader:
                 while piece := await reader.read():
                     seen[-1] += piece
-        except (httpx.TransportError, OSError) as error:
-            seen.append(type(error))
+        except (*errors("HTTPError"), OSError) as error:
+            seen.append(getattr(httpx, type(error).__name__, type(error)))
         return seen
 
 
@@ -136,7 +144,7 @@ async def linked(*answers, context=None, host="127.0.0.1", address="127.0.0.1", 
     listener = trio.socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     await listener.bind((address, 0))
     listener.listen()
-    link.url = httpx.URL(f"http{'s' * bool(context)}://{host}:{listener.getsockname()[1]}/a?b=c")
+    link.url = URL.parse(f"http{'s' * bool(context)}://{host}:{listener.getsockname()[1]}/a?b=c")
     async with trio.open_nursery() as nursery:
         await nursery.start(trio.serve_listeners, link.serve, [trio.SocketListener(listener)])
         try:

@@ -4,10 +4,10 @@ import random
 import re
 
 import h11
-import httpx
 import pytest
 
 from agentloop._http.parsing import ResponseParser
+from agentloop._http.values import RemoteProtocolError
 from agentloop._wire.sse import SSEParser
 from tests.http.peers import comparable
 from tests.http.test_framing import BROKEN, WHOLE
@@ -54,7 +54,7 @@ def ours(pieces):
         while not parser.is_complete:
             parser.raise_if_corrupt()
             body += parser.feed_body(next(pieces, b""))
-    except httpx.RemoteProtocolError:
+    except RemoteProtocolError:
         return None
     return parser.status, comparable(parser.headers), body
 

@@ -243,5 +243,5 @@ async def test_patch_applies_to_a_connection_that_is_already_pooled():
         await link.ask()
         with on_httpcore() as seen:
             await link.ask()
-        assert seen == [link.url]
+        assert seen == [str(link.url)]
         await link.peers[0].ended.wait()

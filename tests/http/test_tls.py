@@ -9,6 +9,7 @@ import pytest
 import trio
 import trustme
 
+from agentloop._http.values import URL
 from tests.http.peers import GOOD, OK, linked
 
 pytestmark = pytest.mark.usefixtures("either_transport")
@@ -95,7 +96,7 @@ async def test_stalled_handshake_times_out(autojump_clock):
     """The server's backlog accepts the connection, and nothing answers."""
     with socket.create_server(("127.0.0.1", 0)) as silent:
         async with linked() as link:
-            link.url = httpx.URL(f"https://127.0.0.1:{silent.getsockname()[1]}")
+            link.url = URL.parse(f"https://127.0.0.1:{silent.getsockname()[1]}")
             assert await link.ask(connect_timeout=3) == [httpx.ConnectTimeout]
     assert trio.current_time() == 3
 

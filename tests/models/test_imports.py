@@ -20,5 +20,5 @@ print(*sys.modules)
 def test_a_request_loads_no_other_format():
     loaded = set(subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split())
     unused = ["anthropic", "bedrock", "gemini", "responses", "media_filter"]
-    assert {"httpx", "agentloop._wire.chat"} <= loaded
+    assert "agentloop._wire.chat" in loaded
     assert not loaded & {f"agentloop._wire.{x}" for x in unused}
