@@ -21,6 +21,8 @@ MODULES = [
     *(f"agentloop.{each.name}" for each in pkgutil.iter_modules(agentloop.__path__)),
 ]
 MODULES = [name for name in MODULES if "._" not in name]
+# Of a `Reply`, the rest serves the shipped models and is provisional.
+KEPT_OF = {"Reply": {"add_call", "add_reasoning", "add_text", "finish_reason", "flush", "usage"}}
 PROTOCOL_METHODS = ("__add__", "__aiter__", "__call__", "__getitem__", "__iter__", "__len__")
 # Users get these from a function or a method, and never construct them.
 MADE_FOR_YOU = re.compile(
@@ -96,7 +98,7 @@ def describe_class(name, cls, exported):
     for owner in cls.__mro__:
         if is_ours(owner) and (owner is cls or owner not in exported):
             members.update(vars(owner), inspect.get_annotations(owner), assigned_in_init(owner))
-    for member in sorted(members):
+    for member in sorted(KEPT_OF.get(cls.__name__, members)):
         if member.startswith("_") and member not in PROTOCOL_METHODS:
             continue
         value = getattr(cls, member, None)

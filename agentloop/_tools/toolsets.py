@@ -24,12 +24,20 @@ class Toolset(Protocol):
 
 
 def is_toolset(item: object) -> bool:
-    return not (callable(item) or hasattr(item, "as_tool")) and hasattr(item, "tools")
+    if callable(item) or hasattr(item, "as_tool"):
+        return False
+    # The class first, or an AttributeError inside a `tools` property would be hidden.
+    return hasattr(type(item), "tools") or hasattr(item, "tools")
 
 
 def _as_tool(item: Any) -> Tool:
     if item is None:  # which `tool` would take for its decorator form
         raise ToolDefinitionError("None cannot be a tool.", next_action="Remove it from tools=.")
+    if isinstance(item, type) and isinstance(getattr(item, "tools", None), list | tuple | property):
+        raise ToolDefinitionError(
+            f"{item.__name__} is a toolset's class.",
+            next_action=f"Pass an instance: tools=[{item.__name__}()].",
+        )
     _require_entered(item)
     made: Tool = item if isinstance(item, Tool) else tool(item)
     if lacks_instance(made):

@@ -1,6 +1,7 @@
 """Hooks: the user's code around a turn, each model attempt and each tool call."""
 
 import functools
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -76,6 +77,14 @@ def check_hooks(hooks: Sequence[object], toolsets: Sequence[object]) -> None:
                 next_action="Pass in hooks= an instance with around_model, around_tool or "
                 "around_turn, each an `async def` of (self, ctx, value, call_next).",
             )
+        for method in methods_of([hook], "around_turn"):
+            inner = inspect.unwrap(method, stop=inspect.iscoroutinefunction)
+            # A plain `def` would leave its `with`, and so commit, before the first step.
+            if not inspect.iscoroutinefunction(inner):
+                raise ConfigError(
+                    f"{type(hook).__name__}.around_turn is not async.",
+                    next_action="Make it an `async def` that returns `await call_next(deps)`.",
+                )
 
 
 def methods_of(hooks: Sequence[object], name: str) -> tuple[Any, ...]:

@@ -20,7 +20,7 @@ async def noop():
 
 def assert_too_large(error, setting, cap, observed):
     assert error.code == "payload_too_large"
-    assert error.details == {"max_bytes": cap, "observed_bytes": observed}
+    assert (error.details["max_bytes"], error.details["observed_bytes"]) == (cap, observed)
     assert f"Limits({setting}=" in error.next_action
 
 

@@ -55,7 +55,7 @@ TOPICS = {
     ),
     "Store": ("store", "store._store store"),
     "MCP": ("mcp", "mcp._open mcp"),
-    "Web apps": ("web ai-sdk", "asgi"),
+    "Web apps": ("web ai-sdk", "asgi _threads"),
     "Tracing": ("tracing", "otel"),
     "Temporal": ("temporal", "temporal"),
     "Command line": ("cli", "cli"),
@@ -248,12 +248,18 @@ def note_bullets(notes, parameters, owner, depth=0):
 def member_bullets(cls, parameters, notes):
     """Attributes that are not arguments, and methods. Takes the notes that it uses."""
     arguments = {each.partition(":")[0] for each in parameters}
-    for name in assigned_in_init(cls):
+    kept = KEPT_OF.get(cls.__name__)
+    for name in () if kept else assigned_in_init(cls):
         if not (name.startswith("_") or name in arguments or name in members_of(cls)):
             yield bullet([f".{name}"], notes.pop(name, ""))
     for name, (owner, node) in members_of(cls).items():
         is_private = name.startswith("_") and name not in PROTOCOL_METHODS
-        if is_private or name in arguments or is_exported_base(owner, cls):
+        if (
+            is_private
+            or (kept and name not in kept)
+            or name in arguments
+            or is_exported_base(owner, cls)
+        ):
             continue
         if isinstance(node, ast.AnnAssign):
             yield bullet([f".{name}: {type_text(node.annotation)}"], notes.pop(name, ""))
@@ -262,7 +268,7 @@ def member_bullets(cls, parameters, notes):
         elif isinstance(value := getattr(cls, name), property):
             is_setter = len(node.args.args) == 2
             annotation = node.args.args[1].annotation if is_setter else node.returns
-            yield bullet([f".{name}: {type_text(annotation)}"], value.__doc__)
+            yield bullet([f".{name}: {type_text(annotation)}"], value.__doc__ or notes.pop(name))
         else:
             paragraphs, own_notes = split_docstring(ast.get_docstring(node))
             pieces = function_signature(node, owner.__module__)

@@ -209,3 +209,16 @@ def test_on_asyncio_the_hook_can_use_its_timeouts():
 
     result = asyncio.run(ended(agent_calling(work, hooks=[Around(hurry)])))
     assert (type(result.error), statuses(result)) == (TimeoutError, ["interrupted"])
+
+
+@pytest.mark.parametrize("setting", ["hooks", "tools"])
+def test_a_hook_that_would_commit_before_the_first_step_is_refused(setting):
+    class Plain:
+        tools = ()
+
+        def around_turn(self, ctx, deps, call_next):
+            with deps:
+                return call_next(deps)
+
+    with pytest.raises(ConfigError, match=r"Plain\.around_turn is not async"):
+        Agent(ScriptedModel(), **{setting: [Plain()]})

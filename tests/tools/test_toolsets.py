@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentloop import Agent, AgentloopError, Approve, ConfigError, tool
+from agentloop import Agent, AgentloopError, Approve, ConfigError, ToolDefinitionError, tool
 from agentloop.testing import Call, ScriptedModel, check_cancellation
 from tests.support import offered, statuses
 
@@ -112,3 +112,15 @@ async def test_a_late_deferred_tool_does_not_displace_a_tool_named_like_the_sear
     result = await Agent(model, tools=[own, growing(tool(look, deferred=True))]).run("go")
     assert (result.status, offered(model.requests[1])) == ("paused", {"grow", "search_tools"})
     assert "'look' is left out" in caplog.text
+
+
+def test_a_toolsets_own_mistakes_are_named():
+    class Broken:
+        @property
+        def tools(self):
+            return self.typo
+
+    with pytest.raises(AttributeError, match="typo"):
+        Agent(ScriptedModel(), tools=[Broken()])
+    with pytest.raises(ToolDefinitionError, match="toolset's class"):
+        Agent(ScriptedModel(), tools=[Broken])

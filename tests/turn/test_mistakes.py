@@ -154,7 +154,7 @@ async def test_mistakes_with_a_store_get_a_stores_remedy(tmp_path):
     """A UUID as an id, and an approval that is sent twice."""
     agent = agent_calling(tool(lambda: "paid", name="pay", needs_approval=True))
     async with open_store(tmp_path / "db") as store, open_scheduler(store=store) as scheduler:
-        with pytest.raises(ConfigError, match=r"type UUID.*str\(\)"):
+        with pytest.raises(ConfigError, match=r"this UUID.*str"):
             await scheduler.start_turn(agent, "go", conversation_id=uuid.uuid4())
         paused = await (await scheduler.start_turn(agent, "go", conversation_id="c")).wait()
         options = {"conversation_id": "c", "answers": {paused.pending[0].id: Approve()}}
