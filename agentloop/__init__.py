@@ -35,6 +35,7 @@ from ._values.events import (
     CustomEvent,
     Event,
     HandedOff,
+    HostedToolCalled,
     MediaLeftOut,
     ReasoningDelta,
     Retrying,
@@ -52,6 +53,7 @@ from ._values.events import (
 from ._values.limits import Limits
 from ._values.messages import (
     AssistantMessage,
+    Citation,
     Content,
     FilePart,
     FinishReason,
@@ -82,6 +84,7 @@ __all__ = [
     "Approve",
     "AssistantMessage",
     "AsyncioLoop",
+    "Citation",
     "ConfigError",
     "Content",
     "ConversationBusyError",
@@ -95,6 +98,7 @@ __all__ = [
     "HandedOff",
     "HistoryError",
     "Hook",
+    "HostedToolCalled",
     "ImagePart",
     "LimitExceededError",
     "Limits",

@@ -9,7 +9,7 @@ import attrs
 
 from .._values import json
 from .._values.checks import require
-from .._values.messages import Content, FilePart
+from .._values.messages import Content, FilePart, TextPart
 from .errors import invalid_request
 
 MAX_ID_LENGTH = 256
@@ -81,6 +81,8 @@ class Thread:
         parts = [
             {"data": x.data, "media_type": x.media_type, "name": None}
             if isinstance(x, FilePart)
+            else {"provider_data": x.provider_data, "text": x.text}
+            if isinstance(x, TextPart)
             else x
             for x in prompt
         ]

@@ -223,6 +223,7 @@ class Driver:
             turn_id=self.id,
             status=status,
             text=reply.text if reply else "",
+            citations=reply.citations if reply else (),
             finish_reason=reply.finish_reason if reply else None,
             messages=messages,
             agent=self._team.active_after(messages).name,

@@ -11,7 +11,14 @@ import trio
 from .._hosts.crossings import resolve
 from .._values.checks import takes_arguments
 from .._values.errors import ConfigError, GuardError
-from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
+from .._values.events import (
+    Event,
+    HostedToolCalled,
+    ReasoningDelta,
+    Retrying,
+    TextDelta,
+    ToolCallDelta,
+)
 from .._values.groups import bare_errors, lone_errors
 from .._values.messages import AssistantMessage, UserMessage
 from .state import ModelContext, TurnState
@@ -76,6 +83,7 @@ class GuardBuffer:
         self._state = state
         self._context = context
         self._held: deque[Event] = deque()
+        self._hosted_calls: list[Event] = []  # a checked reply does not hold these to tell again
         self._is_open = not self._prompts  # they have passed, and nothing is held any more
         self._opened = trio.Event()
         self.holds_whole_reply = bool(self._reply_checks)
@@ -87,8 +95,14 @@ class GuardBuffer:
         return self.holds_whole_reply or not self._has_passed
 
     def offer(self, event: Event) -> bool:
-        if self.holds_whole_reply and isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
-            return True
+        if self.holds_whole_reply:
+            if isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
+                return True
+            if isinstance(event, HostedToolCalled):
+                self._hosted_calls.append(event)
+                return True
+            if isinstance(event, Retrying):
+                self._hosted_calls.clear()
         if self._is_open:
             return self._state.outbox.offer(event)
         if has_room := len(self._held) < _MAX_HELD_EVENTS:
@@ -157,8 +171,12 @@ class GuardBuffer:
                 verdict = await owner.resources.own_loop.run(call)
             if not isinstance(verdict, AssistantMessage | None):
                 raise _bad_verdict("reply", "None or an AssistantMessage")
+            if verdict is not None and verdict != message:
+                self._hosted_calls.clear()  # a query may quote what the guard took out
             message = verdict or message
         self.holds_whole_reply = False
+        for event in self._hosted_calls:
+            await self._state.outbox.send(event)
         return message
 
 

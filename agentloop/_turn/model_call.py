@@ -64,6 +64,7 @@ class ModelCall:
             messages=state.transcript.to_send(),
             instructions=instructions,
             tools=self._step.specs,
+            web_search=plan.web_search,
             output_schema=plan.output.schema if plan.output else None,
             step=self._step.number,
             limits=state.limits,
@@ -191,7 +192,9 @@ class ModelCall:
     async def _stream(self, message: AssistantMessage, model: Model, *, with_calls: bool) -> None:
         reply = self._new_reply(model)
         for part in message.content:
-            if isinstance(part, TextPart):
+            if isinstance(part, TextPart) and part.citations:
+                reply.add_text_part(part)
+            elif isinstance(part, TextPart):
                 reply.add_text(part.text)
             elif isinstance(part, ReasoningPart):
                 reply.add_reasoning(part.text)

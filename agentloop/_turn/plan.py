@@ -10,7 +10,8 @@ from .._tools.tools import Tool, spec_of
 from .._tools.toolsets import Catalog, Listing
 from .._values.limits import Limits
 from .._values.results import TurnResult
-from .._wire.request import ToolSpec
+from .._wire.request import FORMATS_WITHOUT_SEARCH, ToolSpec, WebSearch, no_web_search
+from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from .guards import Guard
 from .hooks import methods_of
@@ -56,6 +57,7 @@ class Plan:
     )
     is_selective: bool = attrs.field(init=False)
     has_final_tools: bool = attrs.field(init=False)
+    web_search: bool = attrs.field(init=False)
     _newer: list["Plan"] = attrs.field(init=False, factory=list)
 
     def __attrs_post_init__(self) -> None:
@@ -70,9 +72,13 @@ class Plan:
             "watchers": methods_of(self.hooks, "_turn_started"),
             "is_selective": any(tool.deferred or tool.enabled for tool in tools),
             "has_final_tools": any(tool.final for tool in tools),
+            "web_search": any(isinstance(each, WebSearch) for each in self.catalog.toolsets),
         }
         for name, value in derived.items():
             object.__setattr__(self, name, value)
+        for model in candidates_of(self.model) if self.web_search else ():
+            if getattr(model, "_format", None) in FORMATS_WITHOUT_SEARCH:
+                raise no_web_search(model.name)
 
     def current(self) -> "Plan":
         """This plan, with what its toolsets hold now."""

@@ -60,6 +60,14 @@ class ToolCallDelta(Event):
 
 
 @attrs.frozen(kw_only=True)
+class HostedToolCalled(Event):
+    """The provider ran a tool of its own, within the reply. Any search is named `"web_search"`."""
+
+    name: str
+    arguments: Mapping[str, Any] = attrs.field(hash=False)
+
+
+@attrs.frozen(kw_only=True)
 class Retrying(Event):
     """A model call failed, and is tried again in `delay` seconds. Discard this step's deltas."""
 

@@ -44,12 +44,61 @@ def _text(text: str) -> str:
 
 
 @attrs.frozen
+class Citation:
+    """A web page that a model gave as a source.
+
+    Attributes:
+        url: The page's address. A `TextPart` keeps only those that are http or https.
+        title: The page's title; `""` if the provider sent none.
+        start: Where the text that it backs begins, in characters.
+        end: Where that text ends. It equals `start` if the provider marked no span.
+    """
+
+    url: str = attrs.field(converter=_text)
+    title: str = attrs.field(default="", converter=_text)
+    start: int = 0
+    end: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        is_span = type(self.start) is type(self.end) is int and 0 <= self.start <= self.end
+        require(is_span, "start and end", (self.start, self.end), "offsets, the lower one first")
+
+
+def is_web_url(url: object) -> bool:
+    """Whether a source may be shown as a link: `javascript:` would run in the reader's page."""
+    return isinstance(url, str) and url[:8].lower().startswith(("http://", "https://"))
+
+
+def moved(citations: Iterable[Citation], by: int, length: int) -> tuple[Citation, ...]:
+    """The citations with `by` added to their offsets, which then stay between 0 and `length`."""
+    return tuple(
+        Citation(x.url, x.title, *(min(max(at + by, 0), length) for at in (x.start, x.end)))
+        for x in citations
+    )
+
+
+def _citations(given: Iterable[Citation]) -> tuple[Citation, ...]:
+    if given == ():
+        return ()
+    is_right = isinstance(given, list | tuple) and all(isinstance(x, Citation) for x in given)
+    require(is_right, "citations", given, "a list of Citation objects")
+    return tuple([x for x in given if is_web_url(x.url)])
+
+
+@attrs.frozen
 class TextPart:
-    """Plain text."""
+    """Plain text.
+
+    Attributes:
+        citations: In a reply, its sources, with offsets in this part's `text`.
+    """
 
     text: str = attrs.field(converter=_text)
     provider_data: ProviderData | None = attrs.field(
         default=None, kw_only=True, repr=False, hash=False
+    )
+    citations: tuple[Citation, ...] = attrs.field(
+        default=(), kw_only=True, repr=False, converter=_citations
     )
 
 
@@ -276,6 +325,18 @@ class AssistantMessage:
     def text(self) -> str:
         """The visible text, without reasoning."""
         return text_of(self.content, "")
+
+    @property
+    def citations(self) -> tuple[Citation, ...]:
+        """The sources of all its parts, with offsets in `text`."""
+        found: list[Citation] = []
+        offset = 0
+        for part in self.content:
+            if isinstance(part, TextPart):
+                start, offset = offset, offset + len(part.text)
+                if part.citations:
+                    found += moved(part.citations, start, offset)
+        return tuple(found)
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:

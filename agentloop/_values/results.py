@@ -7,7 +7,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from .errors import AgentloopError
-from .messages import FinishReason, Message
+from .messages import Citation, FinishReason, Message
 from .pausing import PendingCall
 from .usage import Usage
 
@@ -52,6 +52,7 @@ class TurnResult(Generic[OutputT]):
     Attributes:
         status: `"completed"`, `"paused"`, `"stopped"` or `"failed"`.
         text: The visible text of this turn's last reply, even a partial one.
+        citations: That reply's sources, with offsets in `text`.
         finish_reason: Why that reply ended; `None` if there was no reply.
         messages: The whole history, including what was passed in.
         usage: This turn's tokens, with its sub-agents' and its failed attempts'.
@@ -71,6 +72,7 @@ class TurnResult(Generic[OutputT]):
     error: Exception | None = None
     pending: tuple[PendingCall, ...] = ()
     agent: str | None = None
+    citations: tuple[Citation, ...] = attrs.field(default=(), repr=False)
     _output: OutputT = attrs.field(repr=False, hash=False)
 
     @property

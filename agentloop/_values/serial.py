@@ -41,6 +41,7 @@ _EVENTS: dict[str, type] = {
     "text_delta": events.TextDelta,
     "reasoning_delta": events.ReasoningDelta,
     "tool_call_delta": events.ToolCallDelta,
+    "hosted_tool_called": events.HostedToolCalled,
     "retrying": events.Retrying,
     "media_left_out": events.MediaLeftOut,
     "step_finished": events.StepFinished,
@@ -74,6 +75,8 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
             item = _to_plain(item, _EVENTS)
         elif name == "usage":
             item = _plain_usage(item)
+        elif name == "citations" and not item:
+            continue
         if item is not None or not is_optional:
             plain[alias] = item
     return plain

@@ -12,10 +12,11 @@ import attrs
 
 from .._values import json
 from .._values.errors import ConfigError, ModelError
-from .._values.events import Event, ReasoningDelta, TextDelta, ToolCallDelta
+from .._values.events import Event, HostedToolCalled, ReasoningDelta, TextDelta, ToolCallDelta
 from .._values.limits import reply_too_large
 from .._values.messages import (
     AssistantMessage,
+    Citation,
     FinishReason,
     ProviderData,
     ProviderPart,
@@ -23,6 +24,8 @@ from .._values.messages import (
     ReplyPart,
     TextPart,
     ToolCall,
+    is_web_url,
+    moved,
 )
 from .._values.usage import Usage
 from .density import ValueCounter, check_values, count_values
@@ -101,6 +104,7 @@ class Draft:
     _is_answer: bool = False  # known to be visible text from here on
     _data_size: int = 0
     _data_values: int = 0
+    _citations: dict[Citation, None] | None = None
 
     def __len__(self) -> int:
         return len(self._utf8)
@@ -184,6 +188,26 @@ class Draft:
             self._meter.last_block = hash(encoded)  # a server tool's work, unless merely repeated
             self._meter.progress += len(encoded)
 
+    def cite(self, url: object, title: object = "", start: object = 0, end: object = 0) -> None:
+        """Note a source of this text, as the server sent it, with offsets in characters.
+
+        It may come before its text, or again. One that is not http or https is dropped.
+        """
+        if not (isinstance(url, str) and is_web_url(url)):
+            return
+        span = (start, end) if type(start) is int and type(end) is int else (0, 0)
+        last = max(span[1], 0)
+        title = title if isinstance(title, str) else ""
+        citation = Citation(url, title, min(max(span[0], 0), last), last)
+        self._citations = self._citations or {}
+        if citation not in self._citations:
+            self._meter.charge(_CITATION_OVERHEAD + len(url) + len(title))
+            self._citations[citation] = None
+
+    def citations_in(self, text: str) -> tuple[Citation, ...]:
+        """Its sources, fitted to `text`, which is all of its text or the head."""
+        return (*dict.fromkeys(moved(self._citations, 0, len(text))),) if self._citations else ()
+
     def close(self) -> None:
         """Write out a half character that was held back."""
         if self._half:
@@ -193,6 +217,7 @@ class Draft:
 
 # Charged for each part, so that a stream of endless empty parts also reaches the cap.
 _PART_OVERHEAD = 512
+_CITATION_OVERHEAD = 128
 _FREE_PARTS = 8
 # Of a reply that passed the cap only this much is kept: all of it could not be sent again.
 _OVERSIZED_HEAD = 64 * 2**10
@@ -308,6 +333,15 @@ class ReplyBuffer:
         if text:
             self._continue("text").append(text)
 
+    def add_text_part(self, part: TextPart) -> None:
+        """Add a whole part, with its citations and provider data."""
+        draft = self.start("text")
+        draft.append(part.text)
+        for each in part.citations:
+            draft.cite(each.url, each.title, each.start, each.end)
+        if part.provider_data is not None:
+            draft.keep(part.provider_data)
+
     def add_reasoning(self, text: str) -> None:
         """Add reasoning."""
         if text:
@@ -317,6 +351,15 @@ class ReplyBuffer:
         """Add a whole tool call. An id that is missing or already used gets a new one."""
         text = arguments if isinstance(arguments, str) else json.dumps(arguments).decode()
         self.start_call(name, id=id).append(text)
+
+    def add_hosted_call(self, name: str, arguments: Mapping[str, Any]) -> None:
+        """Tell of a call that the provider runs itself. Call it once for each."""
+        if json.is_deeper_than(arguments, json.MAX_KEPT_DEPTH):
+            raise ModelError("The reply holds JSON that is nested too deeply.", kind="protocol")
+        encoded = json.dumps(arguments)
+        self.charge(_PART_OVERHEAD + len(name) + len(encoded), values=count_values(encoded))
+        event = HostedToolCalled(name=json.mend_surrogates(name), arguments=json.loads(encoded))
+        self.unsent.append(event)
 
     def start(self, kind: Literal["text", "reasoning", "call", "provider"]) -> Draft:
         """Begin a new part, to stream into. One of kind `"provider"` sends no deltas."""
@@ -404,7 +447,9 @@ class ReplyBuffer:
         room = _OVERSIZED_HEAD if self.size > self._meter.max_bytes else self.size
         for draft in self._drafts:
             if draft.kind == "text" and len(draft) and room > 0:
-                parts.append(TextPart(draft.head(room)))
+                text = draft.head(room)
+                cited = () if self.size > self._meter.max_bytes else draft.citations_in(text)
+                parts.append(TextPart(text, citations=cited))
                 room -= len(draft)
             elif draft.kind == "reasoning" and len(draft) <= room:
                 parts += _as_part(draft)
@@ -421,9 +466,11 @@ def _as_part(draft: Draft) -> list[ReplyPart]:
     data = draft.provider_data
     if draft.kind == "provider":
         return [ProviderPart(data)] if data else []
-    if not (len(draft) or draft.signature or data):
+    text = draft.text
+    citations = draft.citations_in(text)
+    if not (text or draft.signature or data or citations):
         return []
     if draft.kind == "text":
-        return [TextPart(draft.text, provider_data=data)]
+        return [TextPart(text, provider_data=data, citations=citations)]
     signature = draft.signature and json.mend_surrogates(draft.signature)
-    return [ReasoningPart(draft.text, signature=signature, provider_data=data)]
+    return [ReasoningPart(text, signature=signature, provider_data=data)]

@@ -11,6 +11,7 @@ from .._values.limits import Limits
 from .._values.messages import Message
 
 _T = TypeVar("_T")
+FORMATS_WITHOUT_SEARCH = ("openai-chat", "bedrock")
 
 
 @attrs.frozen(kw_only=True)
@@ -27,6 +28,26 @@ class ToolSpec:
     description: str
     schema: Mapping[str, Any] = attrs.field(hash=False)
     _derived: dict[Hashable, Any] = attrs.field(factory=dict, init=False, eq=False, repr=False)
+
+
+@attrs.frozen
+class WebSearch:
+    """In `tools=`, turns on the provider's own web search.
+
+    `OpenAIResponses`, `Anthropic` and `Gemini` have one. `OpenAIChat` and `Bedrock` refuse it.
+    """
+
+    @property
+    def tools(self) -> tuple[()]:
+        """Empty: it is a toolset with nothing for the turn to run."""
+        return ()
+
+
+def no_web_search(model: str) -> ConfigError:
+    return ConfigError(
+        f"Model {model!r} is called through an API that has no web search.",
+        next_action="Use OpenAIResponses, Anthropic or Gemini, or remove WebSearch() from tools=.",
+    )
 
 
 def derived(tool: ToolSpec, work: Callable[..., _T], *arguments: Hashable) -> _T:
@@ -63,6 +84,7 @@ class Request:
         messages: The history to send. Every call in it has its result.
         instructions: The agent's instructions; may be empty.
         tools: The tools that the model may call.
+        web_search: Whether the provider is to offer the model its own web search.
         output_schema: The JSON Schema, of an object, that the final reply's text should fit.
         tool_choice: `"auto"`, `"none"`, `"required"` or a tool's name. Overrides the model's.
         step: Which of its turn's model calls this is, from 1.
@@ -72,6 +94,7 @@ class Request:
     messages: tuple[Message, ...] = attrs.field(converter=_messages)
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = attrs.field(default=(), converter=_tools)
+    web_search: bool = False
     output_schema: Mapping[str, Any] | None = attrs.field(default=None, hash=False)
     tool_choice: str | None = None
     step: int = 1

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import attrs
 
-from .._values.messages import AssistantMessage, ReasoningPart, ReplyPart, TextPart
+from .._values.messages import AssistantMessage, ReasoningPart, ReplyPart, TextPart, moved
 
 _TAGS = {
     "<think>": "</think>",
@@ -103,8 +103,9 @@ class TagSplitter:
             if thought := part.text[max(start - offset, 0) : max(stop - offset, 0)]:
                 sorted_parts.append(ReasoningPart(thought, provider_data={"think_tag": self.tag}))
             answer = part.text[max(answer_start - offset, 0) :]
-            if answer or part.provider_data:
-                sorted_parts.append(attrs.evolve(part, text=answer))
+            if answer or part.provider_data or part.citations:
+                cited = moved(part.citations, len(answer) - len(part.text), len(answer))
+                sorted_parts.append(attrs.evolve(part, text=answer, citations=cited))
             offset += len(part.text)
         return sorted_parts
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .._wire.request import Request, ToolSpec
+from .._wire.request import Request, ToolSpec, WebSearch
 from . import _providers
 from ._credentials import KeyFunction
 from ._fallback import Fallback
@@ -33,6 +33,7 @@ __all__ = [
     "Retry",
     "ToolSpec",
     "Vertex",
+    "WebSearch",
     "make_model",
 ]
 

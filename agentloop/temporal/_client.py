@@ -85,6 +85,7 @@ class RemoteTurnHandle(Generic[OutputT]):
             turn_id=self.id,
             status=outcome.status,
             text=text,
+            citations=reply.citations if reply else (),
             finish_reason=reply.finish_reason if reply else None,
             messages=tuple(messages),
             usage=outcome.usage,

@@ -21,9 +21,16 @@ from .._turn.family import current_parent, enclosing_calls, fail_outermost
 from .._values import json
 from .._values.checks import require
 from .._values.errors import AgentloopError, ConfigError, ModelError, PayloadTooLargeError
-from .._values.events import Event, MediaLeftOut, ReasoningDelta, TextDelta, ToolCallDelta
+from .._values.events import (
+    Event,
+    HostedToolCalled,
+    MediaLeftOut,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+)
 from .._values.groups import lone_errors, without_cancelled
-from .._values.messages import AssistantMessage, ProviderPart, ReasoningPart, ToolCall
+from .._values.messages import AssistantMessage, ProviderPart, TextPart, ToolCall
 from .._wire.request import Request
 from ..models._fallback import Fallback
 from ..models._http_model import HTTPModel, provider_of
@@ -38,6 +45,7 @@ from ._cassette_file import (
     Contents,
     Delta,
     Failure,
+    Hosted,
     LeftOut,
     ModelFacts,
     Reasoned,
@@ -93,6 +101,7 @@ class Cassette:
         require(not isinstance(model, Fallback), "model", model, outermost)
         self._path = Path(path).resolve()
         self._model = None if model is None else resolve_model(model)
+        self._format = getattr(self._model, "_format", None)  # by which a search is refused early
         self._played: set[int] = set()
         contents = None
         if mode != "record" and os.path.exists(self._path):
@@ -283,6 +292,8 @@ class Relay:
             case Called():
                 call_id = self._own_id(delta.call_id)
                 event = ToolCallDelta(call_id=call_id, name=delta.name, text=delta.text)
+            case Hosted():
+                event = HostedToolCalled(name=delta.name, arguments=copy.deepcopy(delta.arguments))
             case LeftOut():
                 event = MediaLeftOut(**msgspec.structs.asdict(delta))
         self._reply.unsent.append(event)
@@ -296,6 +307,9 @@ class Relay:
             reply.finish_reason = message.finish_reason
         with self._without_deltas():
             for part in message.content:
+                if isinstance(part, TextPart):
+                    reply.add_text_part(part)
+                    continue
                 if isinstance(part, ToolCall):
                     draft = reply.start("call")
                     draft.name, draft.call_id = part.name, self._own_id(part.id)
@@ -303,8 +317,8 @@ class Relay:
                 elif isinstance(part, ProviderPart):
                     draft = reply.start("provider")
                 else:
-                    draft = reply.start("reasoning" if isinstance(part, ReasoningPart) else "text")
-                    draft.signature = getattr(part, "signature", None)
+                    draft = reply.start("reasoning")
+                    draft.signature = part.signature
                     draft.append(part.text)
                 if part.provider_data is not None:
                     draft.keep(part.provider_data)
@@ -343,6 +357,8 @@ def _as_delta(event: Event) -> Delta:
             return Reasoned(event.text)
         case ToolCallDelta():
             return Called(event.call_id, event.name, event.text)
+        case HostedToolCalled():
+            return Hosted(event.name, dict(event.arguments))
     assert isinstance(event, MediaLeftOut)
     return LeftOut(event.media_type, event.reason, event.name, event.call_id)
 

@@ -89,7 +89,12 @@ class LeftOut(_Stored, tag="media_left_out"):
     call_id: str | None = None
 
 
-Delta: TypeAlias = str | Reasoned | Called | LeftOut
+class Hosted(_Stored, tag="hosted_tool_called"):
+    name: str
+    arguments: dict[str, Any]
+
+
+Delta: TypeAlias = str | Reasoned | Called | LeftOut | Hosted
 
 
 class Failure(_Stored):
@@ -316,18 +321,23 @@ def plain_message(message: Message) -> dict[str, Any]:
 
 
 def plain_request(request: Request) -> dict[str, Any]:
+    messages = [
+        {name: value for name, value in plain.items() if name not in _ABOUT_A_REPLY}
+        for plain in map(plain_message, request.messages)
+    ]
+    for message in messages:
+        for part in message["content"]:
+            part.pop("citations", None)  # no model is sent these
     fields = {
         "instructions": request.instructions,
         "tools": {
             tool.name: {"description": tool.description, "schema": tool.schema}
             for tool in request.tools
         },
+        "web_search": request.web_search,
         "tool_choice": request.tool_choice,
         "output_schema": request.output_schema,
-        "messages": [
-            {name: value for name, value in plain.items() if name not in _ABOUT_A_REPLY}
-            for plain in map(plain_message, request.messages)
-        ],
+        "messages": messages,
     }
     return {name: value for name, value in json.loads(dumps(fields)).items() if value}
 

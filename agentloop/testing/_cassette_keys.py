@@ -12,7 +12,7 @@ from .._values.secrets import MARK, Secrets
 from ..models._http_model import HTTPModel
 from ..models._protocol import Model
 from ..toolkit._process_group import CREDENTIAL_VARIABLE
-from ._cassette_file import Called, Delta, Reasoned, Recording, digest_of
+from ._cassette_file import Called, Delta, Hosted, Reasoned, Recording, digest_of
 
 # A shorter key is taken for a placeholder, such as "none", which a reply may use as a word.
 _SHORTEST_KEY = 12
@@ -46,6 +46,10 @@ def without_keys(recording: Recording, model: Model | None, sent: set[str]) -> R
     keys = keys_of(model).add(*_spellings(sent.copy()))
     plain = msgspec.to_builtins(recording)
     plain["reply"] = _hide_split(plain["reply"], keys)
+    plain["deltas"] = [
+        _hide_split(x, keys) if isinstance(x, dict) and "arguments" in x else x
+        for x in plain.get("deltas", ())
+    ]
     plain["error"] = _hide_split(plain.get("error"), keys)
     plain["request"] = request_without(plain["request"], keys)
     safe = msgspec.convert(_map_text(plain, keys.hide, names=True), Recording)
@@ -58,7 +62,8 @@ def without_keys(recording: Recording, model: Model | None, sent: set[str]) -> R
     streamed = "".join(pieces)
     is_streamed = keys.hide(streamed) != streamed or _hide_split(pieces, keys) != pieces
     if safe.reply != recording.reply or is_streamed:
-        safe.deltas = list(_whole_deltas(safe.read_reply()[0]))  # or they would spell the key out
+        hosted = [x for x in safe.deltas if isinstance(x, Hosted)]
+        safe.deltas = [*hosted, *_whole_deltas(safe.read_reply()[0])]  # or they would spell it out
     return safe
 
 

@@ -12,6 +12,7 @@ from .._hosts.crossings import either_loop, resolve
 from .._values import json
 from .._values.checks import require, require_seconds
 from .._values.errors import AgentloopError, ConfigError, HistoryError, ModelError
+from .._values.events import HostedToolCalled
 from .._values.history import find_open_calls, ill_formed, unanswered_error
 from .._values.messages import (
     AssistantMessage,
@@ -84,7 +85,9 @@ class Finish:
         require(self.reason in reasons, "reason", self.reason, f"one of {', '.join(reasons)}")
 
 
-Item: TypeAlias = str | ReasoningPart | Call | Wait | Finish | Usage | BaseException
+Item: TypeAlias = (
+    str | TextPart | ReasoningPart | Call | HostedToolCalled | Wait | Finish | Usage | BaseException
+)
 ScriptedReply: TypeAlias = Item | Sequence[Item]
 """One reply of a script: an item, or a list of the items that `ScriptedModel` names."""
 ReplyFunction: TypeAlias = Callable[[Request], ScriptedReply | Awaitable[ScriptedReply]]
@@ -102,8 +105,9 @@ def _as_items(reply: object) -> tuple[Item, ...]:
             )
             raise ConfigError(
                 f"A scripted reply cannot hold {what}.",
-                next_action="Make each reply a str, ReasoningPart, Call, Wait, Finish, Usage or "
-                "exception instance, or a list of them; or pass one function and no replies.",
+                next_action="Make each reply a str, TextPart, ReasoningPart, Call, "
+                "HostedToolCalled, Wait, Finish, Usage or exception instance, or a list of them; "
+                "or pass one function and no replies.",
             )
     return items
 
@@ -189,9 +193,10 @@ def check_history(messages: Iterable[Message]) -> None:
 class ScriptedModel:
     """A model that gives `replies` in order, one for each request. It works in virtual time.
 
-    A reply is one item or a list of them: `str`, `ReasoningPart`, `Call`, `Wait`, `Finish`,
-    `Usage` or an exception. In place of replies, pass one function, sync or async, from the
-    `Request` to a reply. An ill-formed history is refused with a `ModelError`.
+    A reply is one item or a list of them: `str`, `TextPart`, `ReasoningPart`, `Call`,
+    `HostedToolCalled`, `Wait`, `Finish`, `Usage` or an exception. In place of replies, pass one
+    function, sync or async, from the `Request` to a reply. An ill-formed history is refused with a
+    `ModelError`.
 
     Args:
         *replies: One for each request, retries included; or one function.
@@ -246,6 +251,10 @@ class ScriptedModel:
             match item:
                 case str():
                     reply.add_text(item)
+                case TextPart():
+                    reply.add_text_part(item)
+                case HostedToolCalled():
+                    reply.add_hosted_call(item.name, item.arguments)
                 case ReasoningPart():
                     _add_reasoning(reply, item)
                 case Call():
