@@ -14,7 +14,14 @@ from pathlib import Path
 
 import attrs
 
-from tests.test_public_api import KEPT_OF, MADE_FOR_YOU, PROTOCOL_METHODS, assigned_in_init, exports, is_ours
+from tests.test_public_api import (
+    KEPT_OF,
+    MADE_FOR_YOU,
+    PROTOCOL_METHODS,
+    assigned_in_init,
+    exports,
+    is_ours,
+)
 
 COMMAND = "python -m tests.docs.reference"
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
