@@ -12,7 +12,6 @@ import attrs
 from .._http.values import split_url
 from .._values.errors import ConfigError, ModelError
 from .._values.secrets import basic_token
-from .._wire.openai_rules import REASONS_ONLY_WITHOUT_TOOLS
 
 
 @attrs.frozen(kw_only=True)
@@ -21,7 +20,6 @@ class Service:
 
     Attributes:
         formats: The wire formats that it speaks. `"provider:name"` takes the first.
-        responses_models: The names for which it takes the Responses API instead.
         base_url: Its own URL; empty if each customer has another.
         key_variables: The first that is set is used.
         url_suffix: What `url_variable` usually lacks, to be the API's root.
@@ -37,7 +35,6 @@ class Service:
     vendor: str = ""
     needs_key: bool = True
     default_port: int | None = None
-    responses_models: re.Pattern[str] | None = None
 
 
 _OPENAI = Service(
@@ -90,7 +87,6 @@ SERVICES = {
         url_variable="AZURE_OPENAI_ENDPOINT",
         url_suffix="/openai/v1",
         vendor="azure",
-        responses_models=REASONS_ONLY_WITHOUT_TOOLS,
     ),
     "openrouter": _compatible("openrouter", "https://openrouter.ai/api/v1"),
     "groq": _compatible("groq", "https://api.groq.com/openai/v1", url_suffix="/openai/v1"),

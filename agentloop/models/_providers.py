@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from .._values.checks import require
 from .._values.errors import ConfigError
+from .._wire.rules import rules_for
 from ._credentials import KeyFunction
 from ._endpoint import SERVICES
 from ._prices import Price
@@ -61,7 +62,7 @@ def make_model(
     if not name:
         raise _refuse(f"model={model!r} has no model name after the colon.")
     service = SERVICES[provider]
-    needs_responses = service.responses_models and service.responses_models.search(name)
+    needs_responses = rules_for("responses", service.vendor, name).prefers_responses
     model_class = class_for("openai-responses" if needs_responses else service.formats[0])
     return model_class(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
 

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
-
-import attrs
+from typing import Any
 
 from ..._values import json
 from ..._values.messages import (
@@ -19,98 +17,24 @@ from ..._values.messages import (
 )
 from .. import media
 from ..format import Settings, merge_body
-from ..history_cache import ANY_ID, HistoryCache
-from ..openai_rules import (
-    ANY_MODEL,
-    FORMAT_BESIDE_TOOLS,
-    FOUR_EFFORTS,
-    REASONS_ONLY_WITHOUT_TOOLS,
-    THREE_EFFORTS,
-    fit_output,
-    holds_for,
-)
+from ..history_cache import HistoryCache
+from ..openai_rules import fit_output
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema, several_replies
+from ..rules import Rules, rules_for
 
 _Json = dict[str, Any]
 
 
-@attrs.frozen(kw_only=True)
-class Dialect:
-    """One vendor's rules. The defaults suit a server that we know nothing of.
-
-    Attributes:
-        valid_id: The call ids that it takes.
-        response_format: The best type of `response_format` that it can stream.
-        format_beside_tools: The models that can call tools while that is set.
-        shows_schema: It shows the model an output schema. Others only constrain it, or do nothing.
-        takes_stream_options: If not, it sends usage unasked.
-        nests_effort: The effort goes in `reasoning`.
-        efforts: The nearest effort to each that it lacks.
-        thinking_off: The fields that stand for the effort `"none"`, and that a forced call needs.
-        tools_need_no_effort: The models that refuse tools unless the effort is `"none"`.
-        reply_fields: What every reply must have, even one that another model wrote.
-        first_call_fields: The same, for a reply's first call.
-        takes_user_after_tool: If not, a reply must come between them.
-        files: How it takes a file that is not text, an image or audio.
-    """
-
-    valid_id: re.Pattern[str] = ANY_ID
-    max_tokens_field: str = "max_tokens"
-    response_format: Literal["json_schema", "json_object"] | None = "json_schema"
-    format_beside_tools: re.Pattern[str] | None = FORMAT_BESIDE_TOOLS
-    shows_schema: bool = False
-    takes_stream_options: bool = True
-    nests_effort: bool = False
-    efforts: Mapping[str, str] = {}
-    thinking_off: Mapping[str, Any] = {}
-    tools_need_no_effort: re.Pattern[str] | None = None
-    reply_fields: Mapping[str, Any] = {}
-    first_call_fields: Mapping[str, Any] = {}
-    takes_user_after_tool: bool = True
-    files: Literal["file", "document_url"] = "file"
-
-
-_OPENAI = Dialect(
-    valid_id=re.compile(r".{1,40}"),
-    max_tokens_field="max_completion_tokens",
-    format_beside_tools=ANY_MODEL,
-    shows_schema=True,
-    tools_need_no_effort=REASONS_ONLY_WITHOUT_TOOLS,
-)
 # Gemini refuses a call that has no signature; this is its documented stand-in for one.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-
-UNKNOWN = Dialect()
-DIALECTS = {
-    "openai": _OPENAI,
-    "azure": _OPENAI,
-    "deepseek": Dialect(
-        response_format="json_object",
-        format_beside_tools=None,
-        thinking_off={"thinking": {"type": "disabled"}},
-        reply_fields={"reasoning_content": ""},
-    ),
-    "google": Dialect(format_beside_tools=None, first_call_fields={"extra_content": _UNSIGNED}),
-    "groq": Dialect(response_format=None, efforts=THREE_EFFORTS),
-    "mistral": Dialect(
-        valid_id=re.compile(r"[A-Za-z0-9]{9}"),
-        format_beside_tools=None,
-        takes_stream_options=False,
-        takes_user_after_tool=False,
-        files="document_url",
-    ),
-    "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
-    "openrouter": Dialect(nests_effort=True),
-    "xai": Dialect(format_beside_tools=ANY_MODEL, efforts=FOUR_EFFORTS),
-}
 
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
-    dialect = DIALECTS.get(settings.vendor, UNKNOWN)
-    cache.prepare(request.messages, settings.origin, dialect.valid_id)
-    messages = cache.items(_messages, dialect)
-    response_format, instructions = _output_format(request, settings.model, dialect, cache)
+    rules = rules_for("chat", settings.vendor, settings.model)
+    cache.prepare(request.messages, settings.origin, re.compile(rules.valid_id))
+    messages = cache.items(_messages, rules)
+    response_format, instructions = _output_format(request, rules, cache)
     if instructions.strip():
         messages.insert(0, {"role": "system", "content": instructions})
     own: _Json = {
@@ -120,11 +44,11 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         "tool_choice": _tool_choice(settings.tool_choice),
         "response_format": response_format,
         "stream": True,
-        dialect.max_tokens_field: settings.max_tokens,
+        rules.max_tokens_field: settings.max_tokens,
         "temperature": settings.temperature,
-        **_effort(request, settings, dialect),
+        **_effort(request, settings, rules),
     }
-    if settings.extra_body.get("stream", True) and dialect.takes_stream_options:
+    if settings.extra_body.get("stream", True) and rules.takes_stream_options:
         own["stream_options"] = {"include_usage": True}
     body = merge_body(own, settings.extra_body)
     if body.get("n") not in (None, 1):
@@ -132,33 +56,31 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     return json.dumps(body)
 
 
-def _effort(request: Request, settings: Settings, dialect: Dialect) -> Mapping[str, Any]:
+def _effort(request: Request, settings: Settings, rules: Rules) -> Mapping[str, Any]:
     """The fields that say how hard to think."""
     effort = settings.reasoning_effort
-    if dialect.thinking_off and (effort == "none" or settings.forces_call):
-        return dialect.thinking_off
+    if rules.thinking_off_fields and (effort == "none" or settings.forces_call):
+        return rules.thinking_off_fields
     if effort is None:
-        needs_none = request.tools and holds_for(dialect.tools_need_no_effort, settings.model)
+        needs_none = request.tools and rules.tools_need_no_effort
         return {"reasoning_effort": "none" if needs_none else None}
-    effort = dialect.efforts.get(effort, effort)
-    if dialect.nests_effort:
+    effort = rules.efforts.get(effort, effort)
+    if rules.nests_effort:
         return {"reasoning": {"effort": effort}}
     return {"reasoning_effort": effort}
 
 
-def _output_format(
-    request: Request, model: str, dialect: Dialect, cache: HistoryCache
-) -> tuple[_Json | None, str]:
+def _output_format(request: Request, rules: Rules, cache: HistoryCache) -> tuple[_Json | None, str]:
     """The `response_format`, and the instructions, which carry the schema where it cannot."""
     if request.output_schema is None:
         return None, request.instructions
-    kind = dialect.response_format
-    if kind is None or (request.tools and not holds_for(dialect.format_beside_tools, model)):
+    kind = rules.response_format
+    if kind is None or (request.tools and not rules.format_beside_tools):
         return None, instructions_with_schema(request)
     if kind == "json_object":
         return {"type": kind}, instructions_with_schema(request)
     wanted = {"name": "output", "schema": fit_output(request.output_schema, cache)}
-    words = request.instructions if dialect.shows_schema else instructions_with_schema(request)
+    words = request.instructions if rules.shows_schema else instructions_with_schema(request)
     return {"type": kind, kind: wanted}, words
 
 
@@ -173,7 +95,7 @@ def _tool(tool: ToolSpec) -> _Json:
     return {"type": "function", "function": function}
 
 
-def _messages(history: Iterable[Message], _is_start: bool, dialect: Dialect) -> list[_Json]:
+def _messages(history: Iterable[Message], _is_start: bool, rules: Rules) -> list[_Json]:
     messages: list[_Json] = []
     # All that the user side says before the next reply goes as one message: nothing may come
     # between a step's results, and many chat templates refuse two user messages in a row.
@@ -183,11 +105,11 @@ def _messages(history: Iterable[Message], _is_start: bool, dialect: Dialect) -> 
             messages.append(_result(message, said))
         elif not isinstance(message, AssistantMessage):
             said += message.content
-        elif reply := _reply(message, dialect):
-            _add_user(messages, said, dialect)
+        elif reply := _reply(message, rules):
+            _add_user(messages, said, rules)
             messages.append(reply)
             said = []
-    _add_user(messages, said, dialect)
+    _add_user(messages, said, rules)
     return messages
 
 
@@ -205,19 +127,19 @@ def _result(result: ToolResultMessage, said: list[Content]) -> _Json:
     return {"role": "tool", "tool_call_id": result.call_id, "content": content}
 
 
-def _add_user(messages: list[_Json], said: list[Content], dialect: Dialect) -> None:
+def _add_user(messages: list[_Json], said: list[Content], rules: Rules) -> None:
     if not said:
         return
-    if not dialect.takes_user_after_tool and messages and messages[-1]["role"] == "tool":
+    if not rules.takes_user_after_tool and messages and messages[-1]["role"] == "tool":
         messages.append({"role": "assistant", "content": "OK."})
-    blocks = [_block(part, dialect) for part in said]
+    blocks = [_block(part, rules) for part in said]
     texts = [block["text"] for block in blocks if block["type"] == "text"]
     # A plain string where that will do, since text-only servers take nothing else.
     content = "\n\n".join(texts) if len(texts) == len(blocks) else blocks
     messages.append({"role": "user", "content": content})
 
 
-def _block(content: Content, dialect: Dialect) -> _Json:
+def _block(content: Content, rules: Rules) -> _Json:
     if isinstance(part := media.text_or_media(content), str):
         return {"type": "text", "text": part}
     if audio_format := media.CHAT_AUDIO.get(part.media_type):
@@ -226,12 +148,12 @@ def _block(content: Content, dialect: Dialect) -> _Json:
     url = media.data_url(part)
     if media.is_image(part):
         return {"type": "image_url", "image_url": {"url": url}}
-    if dialect.files == "document_url":
+    if rules.files == "document_url":
         return {"type": "document_url", "document_url": url}
     return {"type": "file", "file": {"filename": media.file_name(part), "file_data": url}}
 
 
-def _reply(message: AssistantMessage, dialect: Dialect) -> _Json | None:
+def _reply(message: AssistantMessage, rules: Rules) -> _Json | None:
     text = reasoning = ""
     reasoning_field = "reasoning_content"
     calls: list[_Json] = []
@@ -254,9 +176,9 @@ def _reply(message: AssistantMessage, dialect: Dialect) -> _Json | None:
         return None
     if calls:
         reply["tool_calls"] = calls
-        for name, value in dialect.first_call_fields.items():
-            calls[0].setdefault(name, value)
-    for name, value in dialect.reply_fields.items():
+        if rules.signs_calls:
+            calls[0].setdefault("extra_content", _UNSIGNED)
+    for name, value in rules.reply_fields.items():
         reply.setdefault(name, value)
     if reasoning and "reasoning_details" not in reply:
         _add_reasoning(reply, reasoning, reasoning_field)

@@ -18,18 +18,14 @@ from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
 from ..request import Request, ToolSpec, encoded_tools, several_replies
+from ..rules import Rules, rules_for
 from ..schemas import COMBINATORS, SchemaRules
 
 _Json = dict[str, Any]
 
+# The `google-genai` SDK's types, and wecode-ai/Wegent#1274 for `items`.
 TOOL_SCHEMAS = SchemaRules(refused_at_root=COMBINATORS | {"$ref"}, needs_items=True)
 
-# An effort as a budget of tokens before Gemini 3, and as a level since. Others get the most.
-BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
-LEVELS = {"none": "MINIMAL", "minimal": "MINIMAL", "low": "LOW", "medium": "MEDIUM"}
-
-_VERSION = re.compile(r"gemini-(?:live-|robotics-er-)?(\d{1,2}(?:\.\d+)?)\b")
-_NEWEST = 99.0  # for an alias such as gemini-flash-latest
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _SECTIONS = ("generationConfig", "thinkingConfig", "toolConfig", "functionCallingConfig")
 _SCHEMA_IN_WORDS = "Your final answer must be only JSON, with no code fence, that fits this schema:"
@@ -37,17 +33,15 @@ _SCHEMA_IN_WORDS = "Your final answer must be only JSON, with no code fence, tha
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a request. The model's name is in the path instead."""
-    found = _VERSION.search(settings.model)
-    version = float(found[1]) if found else _NEWEST
+    rules = rules_for("gemini", settings.vendor, settings.model)
     instructions = [request.instructions] if request.instructions.strip() else []
     config: _Json = {
         "maxOutputTokens": settings.max_tokens,
         "temperature": settings.temperature,
-        "thinkingConfig": _thinking(settings, version),
+        "thinkingConfig": _thinking(settings.reasoning_effort, rules),
     }
     if request.output_schema is not None:
-        if version < 3 and (request.tools or settings.extra_body.get("tools")):
-            # These models refuse a response schema beside tools.
+        if not rules.format_beside_tools and (request.tools or settings.extra_body.get("tools")):
             instructions.append(f"{_SCHEMA_IN_WORDS}\n{json.dumps(request.output_schema).decode()}")
         elif not settings.forces_call:  # all refuse it beside a forced call
             config["responseMimeType"] = "application/json"
@@ -58,7 +52,7 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     body: _Json = {
         "systemInstruction": {"parts": system} if system else None,
         "tools": [{"functionDeclarations": declarations}] if declarations else None,
-        "contents": cache.items(_contents, settings.origin, version < 3),
+        "contents": cache.items(_contents, settings.origin, rules),
         "toolConfig": _tool_config(settings.tool_choice),
         "generationConfig": config,
     }
@@ -81,22 +75,14 @@ def _tool_config(choice: str | None) -> _Json | None:
     return {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": [choice]}}
 
 
-def _thinking(settings: Settings, version: float) -> _Json | None:
+def _thinking(effort: str | None, rules: Rules) -> _Json | None:
     """The nearest to the effort that the model takes. Not every model can stop thinking."""
-    if (effort := settings.reasoning_effort) is None:
+    if effort is None:
         return None
-    is_pro = "-pro" in settings.model
     config: _Json = {} if effort == "none" else {"includeThoughts": True}
-    if version < 3:
-        most = 32768 if is_pro and effort != "high" else 24576
-        return {**config, "thinkingBudget": max(BUDGETS.get(effort, most), 128 if is_pro else 0)}
-    level = LEVELS.get(effort, "HIGH")
-    lacks_minimal = is_pro or (version >= 3.7 and "-lite" not in settings.model)
-    if lacks_minimal and level == "MINIMAL":
-        level = "LOW"
-    elif is_pro and level == "MEDIUM" and version == 3:
-        level = "HIGH"
-    return {**config, "thinkingLevel": level}
+    if rules.takes_budget:
+        return {**config, "thinkingBudget": rules.budgets[effort]}
+    return {**config, "thinkingLevel": rules.efforts.get(effort, effort).upper()}
 
 
 def _merge(ours: _Json, extra: Mapping[str, Any]) -> _Json:
@@ -121,10 +107,8 @@ _NOTHING_SAID = {"text": "Continue."}
 _CARRIED_IN_RESPONSE = ("image/png", "image/jpeg", "image/webp", "application/pdf")
 
 
-def _contents(
-    history: Iterable[Message], is_start: bool, origin: str, is_legacy: bool
-) -> list[_Json]:
-    """Turns that begin and end with a user's. `is_legacy` is for models before Gemini 3.
+def _contents(history: Iterable[Message], is_start: bool, origin: str, rules: Rules) -> list[_Json]:
+    """Turns that begin and end with a user's.
 
     The turn after a model's calls holds their responses, all of them and nothing else.
     """
@@ -134,12 +118,12 @@ def _contents(
     given_ids: dict[str, Any] = {}
     for message in history:
         if isinstance(message, ToolResultMessage):
-            responses.append(_response(message, given_ids.get(message.call_id), said, is_legacy))
+            responses.append(_response(message, given_ids.get(message.call_id), said, rules))
         elif isinstance(message, AssistantMessage):
             if turns or is_start or responses or said:  # or the run before has given them
                 turns += _user_turns(responses, said)
             responses, said = [], []
-            needs_signature = not (is_legacy and message.origin == origin)
+            needs_signature = rules.signs_calls or message.origin != origin
             turns.append({"role": "model", "parts": _reply(message, needs_signature)})
             given_ids = {call.id: (call.provider_data or {}).get("id") for call in message.calls}
         else:
@@ -158,15 +142,13 @@ def _part(content: Content) -> _Json:
     return {"inlineData": {"mimeType": part.media_type, "data": media.as_base64(part)}}
 
 
-def _response(
-    result: ToolResultMessage, given_id: Any, said: list[_Json], is_legacy: bool
-) -> _Json:
+def _response(result: ToolResultMessage, given_id: Any, said: list[_Json], rules: Rules) -> _Json:
     """A function response. Media that it cannot hold is added to `said`."""
     lines, attached = [], []
     for part in map(_part, result.content):
         if "text" in part:
             lines.append(part["text"])
-        elif not is_legacy and part["inlineData"]["mimeType"] in _CARRIED_IN_RESPONSE:
+        elif rules.media_in_results and part["inlineData"]["mimeType"] in _CARRIED_IN_RESPONSE:
             attached.append(part)
         else:
             lines.append(f"[{part['inlineData']['mimeType']}: attached to the next user message]")

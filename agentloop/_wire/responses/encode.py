@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import attrs
-
 from ..._values import json
 from ..._values.messages import (
     AssistantMessage,
@@ -21,22 +19,16 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..openai_rules import (
-    ANY_MODEL,
-    FORMAT_BESIDE_TOOLS,
-    FOUR_EFFORTS,
-    THREE_EFFORTS,
-    fit_output,
-    holds_for,
-)
+from ..openai_rules import fit_output
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
+from ..rules import Rules, rules_for
 
 _Json = dict[str, Any]
 
 VALID_ID = re.compile(r".{1,64}")
-NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")  # these refuse to be asked for reasoning
 
-# Strict mode. The bounds on depth and size are well inside the provider's.
+# Strict mode: the `openai` SDK's types, and community.openai.com/t/1366742 for literals. The bounds
+# on depth and size are well inside the provider's.
 STRICT_KEYWORDS = {
     *("type", "title", "description", "enum", "const", "anyOf", "$defs", "items"),
     *("properties", "required", "additionalProperties"),
@@ -47,70 +39,33 @@ STRICT_MAX_CHARACTERS = 5000
 STRICT_MAX_LITERALS = 1000
 
 
-@attrs.frozen(kw_only=True)
-class Dialect:
-    """One vendor's rules. The defaults suit a server that we know nothing of.
-
-    Attributes:
-        ties_reasoning: It ties reasoning to the next item by id, and refuses either one alone.
-        can_encrypt: It may be asked for encrypted reasoning.
-        streams_format: It can stream a reply that has an output format.
-        format_beside_tools: The models that can call tools while that is set.
-        efforts: The nearest effort to each that it lacks.
-        forces_while_thinking: If not, a forced call needs the effort `"none"`.
-        wants_calls_last: Nothing may come between calls and their results.
-    """
-
-    ties_reasoning: bool = False
-    can_encrypt: bool = True
-    streams_format: bool = True
-    format_beside_tools: re.Pattern[str] | None = FORMAT_BESIDE_TOOLS
-    efforts: Mapping[str, str] = {}
-    forces_while_thinking: bool = True
-    wants_calls_last: bool = False
-
-
-_OPENAI = Dialect(ties_reasoning=True, format_beside_tools=ANY_MODEL)
-
-UNKNOWN = Dialect()
-DIALECTS = {
-    "openai": _OPENAI,
-    "azure": _OPENAI,
-    "deepseek": Dialect(forces_while_thinking=False, wants_calls_last=True),
-    "groq": Dialect(can_encrypt=False, streams_format=False, efforts=THREE_EFFORTS),
-    "ollama": Dialect(format_beside_tools=None, efforts=THREE_EFFORTS),
-    "xai": Dialect(format_beside_tools=ANY_MODEL, efforts=FOUR_EFFORTS),
-}
-
-
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     """The JSON body of a streaming request."""
-    dialect = DIALECTS.get(settings.vendor, UNKNOWN)
+    rules = rules_for("responses", settings.vendor, settings.model)
     cache.prepare(request.messages, settings.origin, VALID_ID)
-    can_encrypt = dialect.can_encrypt and not NEVER_REASONS.match(settings.model)
-    text, instructions = _output_format(request, settings.model, dialect, cache)
+    text, instructions = _output_format(request, rules, cache)
     body = {
         "model": settings.model,
         "instructions": instructions if instructions.strip() else None,
         "tools": encoded_tools(request.tools, _tool) or None,
-        "input": cache.items(_items, dialect),
+        "input": cache.items(_items, rules),
         "stream": True,
         "store": False,
-        "include": ["reasoning.encrypted_content"] if can_encrypt else None,
+        "include": ["reasoning.encrypted_content"] if rules.can_encrypt else None,
         "tool_choice": _tool_choice(settings.tool_choice),
         "text": text,
-        "reasoning": _reasoning(settings, dialect),
+        "reasoning": _reasoning(settings, rules),
         "max_output_tokens": settings.max_tokens,
         "temperature": settings.temperature,
     }
     return json.dumps(merge_body(body, _beside_ours(settings.extra_body, body)))
 
 
-def _items(history: Iterable[Message], _is_start: bool, dialect: Dialect) -> list[_Json]:
+def _items(history: Iterable[Message], _is_start: bool, rules: Rules) -> list[_Json]:
     items: list[_Json] = []
     for message in history:
         if isinstance(message, AssistantMessage):
-            items += _reply(message, dialect)
+            items += _reply(message, rules)
         elif isinstance(message, ToolResultMessage):
             items.append(_result(message))
         else:
@@ -146,25 +101,23 @@ def _tool_choice(choice: str | None) -> str | _Json | None:
     return {"type": "function", "name": choice}
 
 
-def _output_format(
-    request: Request, model: str, dialect: Dialect, cache: HistoryCache
-) -> tuple[_Json | None, str]:
+def _output_format(request: Request, rules: Rules, cache: HistoryCache) -> tuple[_Json | None, str]:
     """The `text` field, and the instructions, which carry the schema where it cannot."""
     if request.output_schema is None:
         return None, request.instructions
-    blocks_tools = request.tools and not holds_for(dialect.format_beside_tools, model)
-    if blocks_tools or not dialect.streams_format:
+    blocks_tools = request.tools and not rules.format_beside_tools
+    if blocks_tools or rules.response_format is None:
         return None, instructions_with_schema(request)
     schema = fit_output(request.output_schema, cache)
     wanted = {"name": "output", "schema": schema, "strict": is_strict(schema)}
     return {"format": {"type": "json_schema", **wanted}}, request.instructions
 
 
-def _reasoning(settings: Settings, dialect: Dialect) -> _Json | None:
+def _reasoning(settings: Settings, rules: Rules) -> _Json | None:
     effort = settings.reasoning_effort
-    if not dialect.forces_while_thinking and settings.forces_call:
+    if not rules.forces_while_thinking and settings.forces_call:
         effort = "none"
-    return {"effort": dialect.efforts.get(effort, effort)} if effort else None
+    return {"effort": rules.efforts.get(effort, effort)} if effort else None
 
 
 def _content(parts: tuple[Content, ...], separator: str = "\n\n") -> str | list[_Json]:
@@ -191,23 +144,23 @@ def _result(result: ToolResultMessage) -> _Json:
     return {"type": "function_call_output", "call_id": result.call_id, "output": output}
 
 
-def _reply(message: AssistantMessage, dialect: Dialect) -> list[_Json]:
+def _reply(message: AssistantMessage, rules: Rules) -> list[_Json]:
     """OpenAI ties reasoning to the next item by their ids, and refuses either one alone."""
     items: list[_Json] = []
     after_reasoning: bool | None = None  # whether the latest reasoning, if any, was sent
-    for part, can_go in zip(message.content, _sendable(message, dialect), strict=True):
+    for part, can_go in zip(message.content, _sendable(message, rules), strict=True):
         if isinstance(part, ReasoningPart):
             after_reasoning = can_go
-        elif isinstance(part, ProviderPart) and after_reasoning is False and dialect.ties_reasoning:
+        elif isinstance(part, ProviderPart) and after_reasoning is False and rules.ties_reasoning:
             continue  # it cannot go without its id
         if can_go:
             items.append(_item(part, with_id=bool(after_reasoning)))
-    if dialect.wants_calls_last:
+    if rules.wants_calls_last:
         items.sort(key=lambda item: item.get("type") == "function_call")
     return items
 
 
-def _sendable(message: AssistantMessage, dialect: Dialect) -> list[bool]:
+def _sendable(message: AssistantMessage, rules: Rules) -> list[bool]:
     """Whether each part can go back. Reasoning needs whatever came directly after it."""
     answered = {
         str(part.provider_data.get("call_id"))
@@ -219,12 +172,12 @@ def _sendable(message: AssistantMessage, dialect: Dialect) -> list[bool]:
     follower: ReplyPart | None = None
     for part in reversed(message.content):
         if isinstance(part, ReasoningPart):
-            can_go = is_whole and follower is not None and _can_replay(part, follower, dialect)
+            can_go = is_whole and follower is not None and _can_replay(part, follower, rules)
         else:
             can_go = not _is_left_out(part, answered)
         if can_go:
             follower = part
-        elif dialect.ties_reasoning:  # other servers put an empty message before a call
+        elif rules.ties_reasoning:  # other servers put an empty message before a call
             follower = None
         verdicts.append(can_go)
     return verdicts[::-1]
@@ -242,9 +195,9 @@ def _is_left_out(part: ReplyPart, answered: set[str]) -> bool:
     return isinstance(part, TextPart) and not part.text.strip()
 
 
-def _can_replay(part: ReasoningPart, follower: ReplyPart, dialect: Dialect) -> bool:
+def _can_replay(part: ReasoningPart, follower: ReplyPart, rules: Rules) -> bool:
     data = part.provider_data or {}
-    if dialect.ties_reasoning:
+    if rules.ties_reasoning:
         return bool(part.signature and data.get("id") and (follower.provider_data or {}).get("id"))
     # With only a summary the server would look for it by id. Open models take their own words.
     return bool(part.signature or data.get("content"))

@@ -1,0 +1,238 @@
+"""What a model takes: one table, by API, host and model family, with each rule's source."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Rules:
+    """The defaults suit a model and a server that we know nothing of."""
+
+    # Reasoning
+    efforts: Mapping[str, str] = {}  # the nearest effort to each that it lacks
+    takes_effort: bool = True
+    takes_budget: bool = False  # thinking takes a number of tokens instead of an effort
+    takes_reasoning: bool = True  # the history may hold some
+    forces_while_thinking: bool = True  # if not, a forced call turns thinking off
+    # Output schemas
+    response_format: Literal["json_schema", "json_object"] | None = "json_schema"  # when streaming
+    # Servers of open models, such as vLLM, apply a format from the first token, so no tool is ever
+    # called (users' reports).
+    format_beside_tools: bool = False
+    shows_schema: bool = False  # others only constrain the model, or do nothing
+
+    # Chat Completions
+    valid_id: str = ".+"  # of a call
+    max_tokens_field: str = "max_tokens"
+    takes_stream_options: bool = True
+    nests_effort: bool = False  # it goes in `reasoning`
+    thinking_off_fields: Mapping[str, Any] = {}  # what stands for the effort "none"
+    tools_need_no_effort: bool = False  # it refuses tools unless the effort is "none"
+    reply_fields: Mapping[str, Any] = {}  # what every reply must have, whoever wrote it
+    signs_calls: bool = False  # a reply's first call must have Gemini's signature
+    takes_user_after_tool: bool = True  # if not, a reply must come between them
+    files: Literal["file", "document_url"] = "file"
+
+    # Responses
+    prefers_responses: bool = False  # "provider:name" picks this API
+    ties_reasoning: bool = False  # to the next item by id, and refuses either one alone
+    can_encrypt: bool = True  # it may be asked for encrypted reasoning
+    wants_calls_last: bool = False  # nothing may come between calls and their results
+
+    # Gemini
+    budgets: Mapping[str, int] = {}  # for each effort
+    media_in_results: bool = True
+    mixes_tools: bool = True  # its own tools may go beside functions, given a flag
+
+    # Claude
+    thinking_off: str | None = "disabled"  # the type that does so; `None` if it always thinks
+    binds_thinking: bool = False  # it refuses its thinking once anything before that has changed
+
+    # Bedrock
+    inside_results: tuple[str, ...] = ("text",)  # the kinds of block that a result may hold
+    beside_results: tuple[str, ...] = ()  # the kinds that may share a message with results
+    takes_status: bool = False  # a result can be marked as an error
+    takes_format: bool = False  # it can be given an output schema
+    caches_tools: bool = False  # a cache point may follow the tools
+    max_tokens: int | None = None  # the limit to send, if the user gives none
+
+
+_VERSION = re.compile(r"(?:claude|gemini|gpt)-(?:[a-z]+-){0,2}(\d{1,2})(?:[-.](\d{1,2})\b)?\b")
+_NEWEST = (99, 0)
+
+
+class _Row:
+    """`rules` hold where all else fits.
+
+    `api` and `host` are names with spaces between, and `model` is searched for in the model's
+    name. `since` and `before` bound the version in that name; an alias with none is the newest.
+    """
+
+    def __init__(
+        self,
+        model: str = "",
+        *,
+        api: str = "",
+        host: str = "",
+        since: tuple[int, int] = (0, 0),
+        before: tuple[int, int] = (100, 0),
+        **rules: object,
+    ) -> None:
+        self.model, self.apis, self.hosts = model, api.split(), host.split()
+        self.since, self.before, self.rules = since, before, rules
+
+    def fits(self, api: str, host: str, model: str, version: tuple[int, int]) -> bool:
+        return (
+            api in (self.apis or [api])
+            and host in (self.hosts or [host])
+            and self.since <= version < self.before
+            and re.search(self.model, model) is not None
+        )
+
+
+_THREE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
+_FROM_LOW = {"none": "low", "minimal": "low"}
+_LEVELS = {"none": "minimal", "xhigh": "high", "max": "high"}
+_BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
+_BUDGETS |= dict.fromkeys(("high", "xhigh", "max"), 24576)
+_OPENAIS = r"(^|[/:])((chat)?gpt-\d|o\d\b)"
+# Azure's deployments have any name, so one is OpenAI's unless it is named for another's model.
+_OTHERS = "claude|cohere|deepseek|glm|gpt-oss|grok|kimi|llama|\\bmai-|minimax|\\bphi|qwen|stral"
+_NOT_OTHERS = f"^(?!.*({_OTHERS}))"
+_IN_RESPONSES = r"^(?!.*audio).*(gpt-(4o|4[.-]?1(?!\d)|[5-9])|\bo[34]\b)"
+_MISTRALS = "[sx]tral"
+_OPENAI_APIS = "chat responses"
+
+# Every row that fits applies, and a later one overrides an earlier one.
+_TABLE = (
+    # --- OpenAI's models. The `openai` SDK's types, and recordings.
+    _Row(f"{_OPENAIS}|(^|[/:])grok-", api=_OPENAI_APIS, format_beside_tools=True),
+    *(
+        _Row(
+            model,
+            host=host,
+            api=_OPENAI_APIS,
+            max_tokens_field="max_completion_tokens",
+            format_beside_tools=True,
+            shows_schema=True,
+            ties_reasoning=True,
+        )
+        for host, model in (("openai", ""), ("azure", _NOT_OTHERS))
+    ),
+    _Row(host="openai azure", valid_id=".{1,40}"),
+    _Row(r"^(ft:)?(chat)?gpt-[34]", api="responses", can_encrypt=False, takes_reasoning=False),
+    # learn.microsoft.com/azure/foundry/openai/how-to/reasoning; community.openai.com/t/1386454
+    _Row(r"gpt-(5[.-]?[6-9]|[6-9])(?!\d)", host="openai azure", tools_need_no_effort=True),
+    # --- Azure. Only Responses takes a PDF (openai/openai-python#2826), and only Chat takes audio.
+    _Row(_IN_RESPONSES, host="azure", prefers_responses=True),
+    # earendil-works/pi#6228. They know only `max_tokens`: pydantic/pydantic-ai#6593.
+    _Row(_OTHERS, host="azure", can_encrypt=False),
+    # --- DeepSeek. api-docs.deepseek.com/guides/thinking_mode and /guides/json_mode; no forced call
+    # while thinking: deepseek-ai/DeepSeek-V3#1376.
+    _Row(host="deepseek", api=_OPENAI_APIS, forces_while_thinking=False, wants_calls_last=True),
+    _Row(
+        host="deepseek",
+        api="chat",
+        response_format="json_object",
+        format_beside_tools=False,
+        thinking_off_fields={"thinking": {"type": "disabled"}},
+        reply_fields={"reasoning_content": ""},
+    ),
+    # --- Groq. console.groq.com/docs/openai and /docs/structured-outputs; the `groq` SDK's types.
+    _Row(host="groq", response_format=None, can_encrypt=False, efforts=_THREE_EFFORTS),
+    # vercel/ai#8056
+    _Row("^(?!.*r1).*(llama|gemma|kimi|allam|stral)", host="groq", takes_reasoning=False),
+    # --- Mistral. Ids and the order of roles: the request validator in `mistral-common`, which its
+    # models have on Azure too. Fields and documents: the `mistralai` SDK's types.
+    *(
+        _Row(
+            model,
+            host=host,
+            api="chat",
+            valid_id="[A-Za-z0-9]{9}",
+            format_beside_tools=False,
+            takes_stream_options=False,
+            takes_user_after_tool=False,
+        )
+        for host, model in (("mistral", ""), ("azure", _MISTRALS))
+    ),
+    _Row(host="mistral", files="document_url"),
+    # --- Ollama. docs.ollama.com/api/openai-compatibility; ollama/ollama#14821.
+    _Row(host="ollama", format_beside_tools=False, efforts=_THREE_EFFORTS),
+    # --- OpenRouter. openrouter.ai/docs/client-sdks/typescript/models/chatrequesteffort.md
+    _Row(host="openrouter", nests_effort=True),
+    # --- xAI. Efforts: the `xai-sdk` types. A format beside tools: recordings.
+    _Row(
+        host="xai",
+        api=_OPENAI_APIS,
+        format_beside_tools=True,
+        efforts={"minimal": "low", "max": "xhigh"},
+    ),
+    # --- Gemini. The `google-genai` SDK's types; ai.google.dev/gemini-api/docs/thinking,
+    # /thought-signatures, /structured-output and /tool-combination.
+    _Row(host="google", api="chat", format_beside_tools=False, signs_calls=True),
+    _Row(api="gemini", format_beside_tools=True, signs_calls=True, efforts=_LEVELS),
+    _Row("^(?!.*-lite)", api="gemini", since=(3, 7), efforts=_LEVELS | _FROM_LOW),
+    _Row("-pro", api="gemini", efforts=_LEVELS | _FROM_LOW),
+    _Row("-pro", api="gemini", before=(3, 1), efforts=_LEVELS | _FROM_LOW | {"medium": "high"}),
+    _Row(
+        api="gemini",
+        before=(3, 0),
+        takes_budget=True,
+        budgets=_BUDGETS,
+        format_beside_tools=False,
+        signs_calls=False,
+        media_in_results=False,
+        mixes_tools=False,
+    ),
+    _Row("-pro", api="gemini", budgets=_BUDGETS | {"none": 128, "xhigh": 32768, "max": 32768}),
+    # --- Claude. Under platform.claude.com/docs/en: build-with-claude/effort and
+    # /thinking-troubleshooting, and models/*/whats-new-*. Later models are assumed to follow these.
+    _Row(api="anthropic", efforts=_FROM_LOW),
+    _Row(api="anthropic", host="anthropic", format_beside_tools=True),
+    _Row("claude", api="anthropic bedrock", efforts=_FROM_LOW, format_beside_tools=True),
+    _Row("claude", api="anthropic bedrock", before=(4, 6), takes_budget=True),
+    _Row("claude", api="anthropic bedrock", before=(4, 7), efforts=_FROM_LOW | {"xhigh": "high"}),
+    _Row("claude", since=(5, 5), before=_NEWEST, binds_thinking=True),
+    _Row("claude-sonnet", since=(5, 5), before=_NEWEST, thinking_off="between_tools"),
+    _Row("claude-opus", since=(5, 5), before=_NEWEST, thinking_off=None),
+    _Row("claude-(fable|mythos)", before=_NEWEST, thinking_off=None),
+    _Row("claude-(fable|mythos)", since=(5, 1), before=_NEWEST, binds_thinking=True),
+    # --- Bedrock. botocore's model of the API, and Pydantic AI's findings on the live service
+    # (pydantic_ai/providers/bedrock.py). Nova's efforts follow users' code.
+    _Row(
+        "nova",
+        api="bedrock",
+        inside_results=("text", "image"),
+        beside_results=("text", "image", "document"),
+        takes_status=True,
+        efforts=_THREE_EFFORTS,
+    ),
+    _Row(
+        "claude",
+        api="bedrock",
+        inside_results=("text", "image", "document"),
+        beside_results=("text", "image"),
+        takes_status=True,
+        caches_tools=True,
+    ),
+    _Row("claude", api="bedrock", since=(4, 5), before=(4, 7), takes_format=True),
+    _Row("claude", api="bedrock", since=(3, 7), before=_NEWEST, max_tokens=32_000),
+)
+
+
+@functools.lru_cache(maxsize=256)
+def rules_for(api: str, host: str, model: str) -> Rules:
+    """`api` is a format's folder, and `host` a vendor, or empty for an unknown server."""
+    model = model.lower()
+    found = _VERSION.search(model)
+    version = (int(found[1]), int(found[2] or 0)) if found else _NEWEST
+    rules: dict[str, Any] = {}
+    for row in _TABLE:
+        if row.fits(api, host, model, version):
+            rules |= row.rules
+    return Rules(**rules)
