@@ -52,6 +52,13 @@ def digest_of(value: object, length: int = 32) -> str:
     return hashlib.sha256(json.dumps(value)).hexdigest()[:length]
 
 
+def _as_released(value: object) -> object:
+    """Ids were first made when text had these fields alone, and in this order."""
+    if isinstance(value, TextPart):
+        return {"provider_data": value.provider_data, "text": value.text}
+    return list(map(_as_released, value)) if isinstance(value, list | tuple) else value
+
+
 def prefix_of(caller: Caller) -> str:
     """How the ids of this caller's conversations begin, and nobody else's."""
     # Quoting leaves no "/" or "#" in the owner, so no two threads share a name.
@@ -74,15 +81,13 @@ class Thread:
 
     def turn_id(self, *request: object) -> str:
         """The same for the same request, so that the store itself refuses a second copy."""
-        return digest_of([self.conversation_id, *request])
+        return digest_of(_as_released([self.conversation_id, *request]))
 
     def message_turn_id(self, message_id: str, prompt: Sequence[Content]) -> str:
         """The turn that a new message starts. Stores hold these ids, so they must not change."""
         parts = [
             {"data": x.data, "media_type": x.media_type, "name": None}
             if isinstance(x, FilePart)
-            else {"provider_data": x.provider_data, "text": x.text}
-            if isinstance(x, TextPart)
             else x
             for x in prompt
         ]

@@ -15,7 +15,6 @@ from .._values.events import (
     Event,
     HostedToolCalled,
     ReasoningDelta,
-    Retrying,
     TextDelta,
     ToolCallDelta,
 )
@@ -24,6 +23,7 @@ from .._values.messages import AssistantMessage, UserMessage
 from .state import ModelContext, TurnState
 
 _MAX_HELD_EVENTS = 4096
+_OF_A_REPLY = (TextDelta, ReasoningDelta, ToolCallDelta, HostedToolCalled)
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -83,7 +83,6 @@ class GuardBuffer:
         self._state = state
         self._context = context
         self._held: deque[Event] = deque()
-        self._hosted_calls: list[Event] = []  # a checked reply does not hold these to tell again
         self._is_open = not self._prompts  # they have passed, and nothing is held any more
         self._opened = trio.Event()
         self.holds_whole_reply = bool(self._reply_checks)
@@ -95,14 +94,8 @@ class GuardBuffer:
         return self.holds_whole_reply or not self._has_passed
 
     def offer(self, event: Event) -> bool:
-        if self.holds_whole_reply:
-            if isinstance(event, TextDelta | ReasoningDelta | ToolCallDelta):
-                return True
-            if isinstance(event, HostedToolCalled):
-                self._hosted_calls.append(event)
-                return True
-            if isinstance(event, Retrying):
-                self._hosted_calls.clear()
+        if self.holds_whole_reply and isinstance(event, _OF_A_REPLY):
+            return True
         if self._is_open:
             return self._state.outbox.offer(event)
         if has_room := len(self._held) < _MAX_HELD_EVENTS:
@@ -171,12 +164,11 @@ class GuardBuffer:
                 verdict = await owner.resources.own_loop.run(call)
             if not isinstance(verdict, AssistantMessage | None):
                 raise _bad_verdict("reply", "None or an AssistantMessage")
-            if verdict is not None and verdict != message:
-                self._hosted_calls.clear()  # a query may quote what the guard took out
+            if verdict is not None and verdict.content != message.content:
+                # A query may quote what the guard took out.
+                verdict = attrs.evolve(verdict, hosted_calls=())
             message = verdict or message
         self.holds_whole_reply = False
-        for event in self._hosted_calls:
-            await self._state.outbox.send(event)
         return message
 
 

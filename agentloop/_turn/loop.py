@@ -95,7 +95,9 @@ class Loop:
             reply = await call.ask(await self._instructions_of(self.step.plan))
             await self._answer_calls()
             await state.outbox.send(
-                StepFinished(finish_reason=reply.finish_reason, usage=call.usage)
+                StepFinished(
+                    finish_reason=reply.finish_reason, usage=call.usage, citations=reply.citations
+                )
             )
         return "completed"
 

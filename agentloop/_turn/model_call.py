@@ -191,6 +191,8 @@ class ModelCall:
 
     async def _stream(self, message: AssistantMessage, model: Model, *, with_calls: bool) -> None:
         reply = self._new_reply(model)
+        for call in message.hosted_calls:
+            reply.add_hosted_call(call.name, call.arguments)
         for part in message.content:
             if isinstance(part, TextPart) and part.citations:
                 reply.add_text_part(part)

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from .messages import Content, FinishReason, ResultStatus, text_of
+from .messages import Citation, Content, FinishReason, ResultStatus, text_of
 from .pausing import PendingCall
 from .results import ErrorInfo, TurnStatus
 from .usage import Usage
@@ -93,10 +93,16 @@ class MediaLeftOut(Event):
 
 @attrs.frozen(kw_only=True)
 class StepFinished(Event):
-    """A step has ended: its reply is whole and its calls are done. `usage` is its own alone."""
+    """A step has ended: its reply is whole and its calls are done.
+
+    Attributes:
+        usage: Its own alone.
+        citations: Its reply's sources, with offsets in that reply's text.
+    """
 
     finish_reason: FinishReason
     usage: Usage
+    citations: tuple[Citation, ...] = attrs.field(default=(), repr=False)
 
 
 @attrs.frozen(kw_only=True)

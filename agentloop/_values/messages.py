@@ -312,6 +312,8 @@ class AssistantMessage:
             with `"continue"` the provider asks to be called again.
         model: The name of the model that was asked.
         origin: The wire format and host that wrote it, and may be sent its signatures.
+        hosted_calls: The calls that the provider ran itself, to show again. They have no ids or
+            results, and no model is sent them.
     """
 
     content: tuple[ReplyPart, ...] = attrs.field(converter=_as_reply_parts)
@@ -320,6 +322,7 @@ class AssistantMessage:
     )
     model: str = attrs.field(default="", kw_only=True)
     origin: str = attrs.field(default="", kw_only=True, repr=False)
+    hosted_calls: tuple[ToolCall, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
 
     @property
     def text(self) -> str:

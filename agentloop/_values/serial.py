@@ -53,7 +53,12 @@ _EVENTS: dict[str, type] = {
     "subagent": events.SubagentEvent,
     "turn_finished": events.TurnFinished,
 }
-_SEQUENCES = {"content": _PARTS, "subagent_history": _MESSAGES, "subagent_calls": _MESSAGES}
+_SEQUENCES = {
+    "content": _PARTS,
+    "hosted_calls": {"tool_call": messages.ToolCall},
+    "subagent_history": _MESSAGES,
+    "subagent_calls": _MESSAGES,
+}
 _TAGS = {cls: tag for table in (_PARTS, _MESSAGES, _EVENTS) for tag, cls in table.items()}
 _FIELDS = {
     cls: [(field.name, field.alias, field.default is None) for field in attrs.fields(cls)]
@@ -69,14 +74,14 @@ def _to_plain(value: Any, allowed: Mapping[str, type]) -> dict[str, Any]:
     plain: dict[str, Any] = {"type": tag}
     for name, alias, is_optional in _FIELDS[type(value)]:
         item = getattr(value, name)
+        if name in ("citations", "hosted_calls") and not item:
+            continue
         if name in _SEQUENCES and item is not None:
             item = [_to_plain(each, _SEQUENCES[name]) for each in item]
         elif name == "event":
             item = _to_plain(item, _EVENTS)
         elif name == "usage":
             item = _plain_usage(item)
-        elif name == "citations" and not item:
-            continue
         if item is not None or not is_optional:
             plain[alias] = item
     return plain

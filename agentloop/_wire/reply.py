@@ -245,6 +245,7 @@ class ReplyBuffer:
 
     is_sent: bool | None = None
     is_usage_given = False
+    hosted_calls: list[ToolCall] | None = None
     _progress_at_usage = 0
 
     def __init__(self, *, max_bytes: int, taken_ids: Container[str] = ()) -> None:
@@ -358,8 +359,10 @@ class ReplyBuffer:
             raise ModelError("The reply holds JSON that is nested too deeply.", kind="protocol")
         encoded = json.dumps(arguments)
         self.charge(_PART_OVERHEAD + len(name) + len(encoded), values=count_values(encoded))
-        event = HostedToolCalled(name=json.mend_surrogates(name), arguments=json.loads(encoded))
-        self.unsent.append(event)
+        call = ToolCall("", json.mend_surrogates(name), encoded.decode())
+        self.hosted_calls = self.hosted_calls or []
+        self.hosted_calls.append(call)
+        self.unsent.append(HostedToolCalled(name=call.name, arguments=call.arguments))
 
     def start(self, kind: Literal["text", "reasoning", "call", "provider"]) -> Draft:
         """Begin a new part, to stream into. One of kind `"provider"` sends no deltas."""
@@ -439,7 +442,7 @@ class ReplyBuffer:
         if reason in ("stop", "tool_calls"):
             reason = "tool_calls" if self._own_ids else "stop"
         parts = self._split_at_tags(parts)
-        return AssistantMessage(parts, finish_reason=reason, model=model, origin=self.origin)
+        return self._message(parts, reason, model)
 
     def to_partial_message(self, model: str) -> AssistantMessage | None:
         """The text and reasoning so far. Calls and provider blocks may be incomplete, so go."""
@@ -456,7 +459,14 @@ class ReplyBuffer:
                 room -= len(draft)
         if not (parts := self._split_at_tags(parts)):
             return None
-        return AssistantMessage(parts, finish_reason="interrupted", model=model, origin=self.origin)
+        return self._message(parts, "interrupted", model)
+
+    def _message(self, parts: list[ReplyPart], why: FinishReason, model: str) -> AssistantMessage:
+        is_kept = self.hosted_calls and self.size <= self._meter.max_bytes
+        hosted = tuple(self.hosted_calls or ()) if is_kept else ()
+        return AssistantMessage(
+            parts, finish_reason=why, model=model, origin=self.origin, hosted_calls=hosted
+        )
 
     def _split_at_tags(self, parts: list[ReplyPart]) -> list[ReplyPart]:
         return self._meter.tags.split(parts) if self._meter.tags else parts

@@ -306,6 +306,8 @@ class Relay:
         if message.finish_reason != "interrupted":
             reply.finish_reason = message.finish_reason
         with self._without_deltas():
+            for call in message.hosted_calls:
+                reply.add_hosted_call(call.name, call.arguments)
             for part in message.content:
                 if isinstance(part, TextPart):
                     reply.add_text_part(part)
@@ -333,6 +335,8 @@ class Relay:
                     self._reply.add_text(delta)
                 elif isinstance(delta, Reasoned):
                     self._reply.add_reasoning(delta.text)
+                elif isinstance(delta, Hosted):
+                    self._reply.add_hosted_call(delta.name, delta.arguments)
 
     @contextlib.contextmanager
     def _without_deltas(self) -> Iterator[None]:

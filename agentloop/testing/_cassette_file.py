@@ -31,7 +31,7 @@ VERSION = 1
 RECORD_AGAIN = 'To record it again, delete the file or pass mode="record".'
 # No model is sent these, and some are new in every run.
 _BOOKKEEPING = ("idempotency_key", "approval", "subagent_history", "client_id", "source")
-_ABOUT_A_REPLY = ("model", "origin", "finish_reason")
+_ABOUT_A_REPLY = ("model", "origin", "finish_reason", "hosted_calls")
 _MAX_SHOWN = 6
 _EXCERPT = 200
 _WIDTH = 100

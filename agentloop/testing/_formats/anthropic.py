@@ -1,9 +1,11 @@
 """Anthropic's Messages, also as Vertex AI serves them."""
 
+import itertools
 from typing import Any, ClassVar
 
+from ..._values import json
 from ..._values.errors import ModelError
-from ..._values.messages import ReasoningPart, TextPart, ToolCall, text_of
+from ..._values.messages import ProviderPart, ReasoningPart, TextPart, ToolCall, text_of
 from ..._wire.request import Request
 from .._script import Call
 from .reading import Block, Json, attachment, history, result, tool_spec, unknown
@@ -25,6 +27,7 @@ def read(body: Json) -> Request:
         messages=history((each["role"], _blocks(each["content"])) for each in body["messages"]),
         instructions=text_of(_blocks(body.get("system") or []), "\n\n"),
         tools=[tool_spec(tool, tool["input_schema"]) for tool in tools],
+        web_search=any(x.get("type", "").startswith("web_search") for x in body.get("tools") or ()),
         tool_choice="required" if choice["type"] == "any" else choice.get("name", choice["type"]),
         output_schema=(body.get("output_config") or {}).get("format", {}).get("schema"),
     )
@@ -44,6 +47,8 @@ def _block(block: Json) -> Block:
             return ReasoningPart(text, signature=signature)
         case {"type": "tool_use", "id": id, "name": name, "input": arguments}:
             return ToolCall(id, name, arguments)
+        case {"type": "server_tool_use" | "web_search_tool_result"}:
+            return ProviderPart(block)
         case {"type": "tool_result", "tool_use_id": id}:
             content = _blocks(block.get("content", []))
             return result(id, content, is_error=block.get("is_error", False))
@@ -90,6 +95,30 @@ class AnthropicWriter(Writer):
             + self._delta(type="input_json_delta", partial_json=call.arguments_json)
             + self._stop()
         )
+
+    def cited_text(self, part: TextPart) -> bytes:
+        """Claude cites whole blocks, so each span is one. A source with none goes on the last."""
+        size, data = len(part.text), b""
+        cuts = {min(at, size) for x in part.citations if x.start < x.end for at in (x.start, x.end)}
+        for start, end in itertools.pairwise([0, *sorted(cuts - {0, size}), size]):
+            self.index += bool(start)
+            data += self._start(type="text", text="", citations=[])
+            for x in part.citations:
+                if x.start <= start < x.end or (x.start == x.end and end == size):
+                    source = {"url": x.url, "title": x.title, "encrypted_index": SIGNATURE}
+                    citation = {"type": "web_search_result_location", "cited_text": "", **source}
+                    data += self._delta(type="citations_delta", citation=citation)
+            data += self.text(part.text[start:end]) + self._stop()
+        return data
+
+    def search(self, arguments: Json) -> bytes:
+        call_id = f"srvtoolu_{self.number}_{self.index}"
+        data = self._start(type="server_tool_use", id=call_id, name="web_search", input={})
+        data += self._delta(type="input_json_delta", partial_json=json.dumps(arguments).decode())
+        data += self._stop()
+        self.index += 1
+        data += self._start(type="web_search_tool_result", tool_use_id=call_id, content=[])
+        return data + self._stop()
 
     def report_usage(self, reason: str | None = None) -> bytes:
         delta = {"stop_reason": reason, "stop_sequence": None}

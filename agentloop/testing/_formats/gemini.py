@@ -1,6 +1,7 @@
 """Gemini's `streamGenerateContent`, also as Vertex AI serves it."""
 
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ def read(body: Json) -> Request:
         messages=history(joined(_turns(body["contents"]))),
         instructions="\n\n".join(part["text"] for part in system["parts"]),
         tools=[tool_spec(x, x.get("parametersJsonSchema", x.get("parameters"))) for x in functions],
+        web_search=any("googleSearch" in _camel(tool) for tool in body.get("tools") or ()),
         tool_choice=allowed[0] if len(allowed) == 1 else _CHOICES.get(calling.get("mode", "")),
         output_schema=(body.get("generationConfig") or {}).get("responseJsonSchema"),
     )
@@ -81,9 +83,32 @@ class GeminiWriter(Writer):
         "server": (500, "INTERNAL", ""),
     }
     _has_broken_call = False
+    _bytes_written = 0
+
+    @functools.cached_property
+    def _grounding(self) -> dict[str, list[Any]]:
+        """Searches and sources are told last, with offsets in bytes of all the text."""
+        return collections.defaultdict(list)
 
     def text(self, text: str) -> bytes:
+        self._bytes_written += len(json.mend_surrogates(text).encode())
         return self._chunk({"text": text})
+
+    def cited_text(self, part: TextPart) -> bytes:
+        chunks = self._grounding["groundingChunks"]
+        for x in part.citations:
+            if text := part.text[x.start : x.end]:
+                start = self._bytes_written + len(part.text[: x.start].encode())
+                span = {"startIndex": start, "endIndex": start + len(text.encode()), "text": text}
+                support = {"segment": span, "groundingChunkIndices": [len(chunks)]}
+                self._grounding["groundingSupports"].append(support)
+            chunks.append({"web": {"uri": x.url, "title": x.title}})
+        return self.text(part.text)
+
+    def search(self, arguments: Json) -> bytes:
+        queries = arguments.get("queries") or [arguments.get("query", "")]
+        self._grounding["webSearchQueries"] += queries
+        return b""
 
     def reasoning(self, part: ReasoningPart) -> bytes:
         signed = {"thoughtSignature": part.signature} if part.signature else {}
@@ -100,7 +125,9 @@ class GeminiWriter(Writer):
 
     def ending(self) -> bytes:
         usual = "MALFORMED_FUNCTION_CALL" if self._has_broken_call else "STOP"
-        ending = {"finishReason": _REASONS.get(self.reason, usual)}
+        ending: Json = {"finishReason": _REASONS.get(self.reason, usual)}
+        if self._grounding:
+            ending["groundingMetadata"] = dict(self._grounding)
         return self._chunk({"text": ""}, ending, usageMetadata=self._counts())
 
     @classmethod

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..._values.errors import ModelError
 from ..._values.messages import (
+    Citation,
     Content,
+    ProviderPart,
     ReasoningPart,
     TextPart,
     ToolCall,
@@ -35,6 +37,7 @@ def read(body: Json) -> Request:
         messages=history(joined([turn for turn in turns if turn[0] not in SYSTEM_ROLES])),
         instructions="\n\n".join(filter(None, [body.get("instructions"), *system])),
         tools=[tool_spec(each, each.get("parameters")) for each in functions],
+        web_search=any(x["type"].startswith("web_search") for x in body.get("tools") or ()),
         tool_choice=choice["name"] if isinstance(choice, dict) else choice,
         output_schema=(body.get("text") or {}).get("format", {}).get("schema"),
     )
@@ -49,6 +52,8 @@ def _turn(item: Json) -> Turn:
         case {"type": "reasoning", "summary": summary}:
             text = "\n\n".join(each["text"] for each in summary)
             return "assistant", [ReasoningPart(text, signature=item.get("encrypted_content"))]
+        case {"type": "web_search_call"}:
+            return "assistant", [ProviderPart(item)]
         case {"role": role, "content": content}:
             return role, _content(content)
     raise unknown(item)
@@ -88,12 +93,24 @@ class ResponsesWriter(Writer):
     def text(self, text: str) -> bytes:
         return self._about("output_text.delta", content_index=0, delta=text, logprobs=[])
 
-    def end_text(self, whole: str) -> bytes:
+    def end_text(self, whole: str, notes: Sequence[Json] = ()) -> bytes:
+        part = {**_text_part(whole), "annotations": notes}
         return (
             self._about("output_text.done", content_index=0, text=whole, logprobs=[])
-            + self._about("content_part.done", content_index=0, part=_text_part(whole))
-            + self._done(content=[_text_part(whole)])
+            + self._about("content_part.done", content_index=0, part=part)
+            + self._done(content=[part])
         )
+
+    def cited_text(self, part: TextPart) -> bytes:
+        notes = [{"type": "url_citation", **url_citation(x)} for x in part.citations]
+        data = self.begin_text() + self.text(part.text)
+        added = functools.partial(self._about, "output_text.annotation.added", content_index=0)
+        data += b"".join(added(annotation_index=at, annotation=x) for at, x in enumerate(notes))
+        return data + self.end_text(part.text, notes)
+
+    def search(self, arguments: Json) -> bytes:
+        data = self._added(type="web_search_call")
+        return data + self._done(action={"type": "search", **arguments})
 
     def reasoning(self, part: ReasoningPart) -> bytes:
         summary = {"type": "summary_text", "text": part.text}
@@ -155,6 +172,10 @@ class ResponsesWriter(Writer):
     def _event(self, kind: str, **fields: Any) -> bytes:
         data = {"type": kind, "sequence_number": next(self._sequence), **fields}
         return event(data, is_named=True)
+
+
+def url_citation(x: Citation) -> Json:
+    return {"url": x.url, "title": x.title, "start_index": x.start, "end_index": x.end}
 
 
 def _text_part(text: str) -> Json:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
 
 from ..._values import json
-from ..._values.errors import ModelError, ModelErrorKind
-from ..._values.messages import ReasoningPart
+from ..._values.errors import ConfigError, ModelError, ModelErrorKind
+from ..._values.events import HostedToolCalled
+from ..._values.messages import ReasoningPart, TextPart
 from ..._values.usage import Usage
 from .._script import Call, Finish, Item, estimate_tokens
 from .reading import Json
@@ -51,7 +52,11 @@ class Writer(abc.ABC):
         self.usage = next((item for item in items if isinstance(item, Usage)), estimate)
         self._open_text: list[str] = []
 
-    def write(self, item: str | ReasoningPart | Call | Finish | Usage) -> bytes:
+    def write(
+        self, item: str | TextPart | ReasoningPart | Call | HostedToolCalled | Finish | Usage
+    ) -> bytes:
+        if isinstance(item, TextPart) and not item.citations:
+            item = item.text
         if isinstance(item, Finish):
             return b""
         if isinstance(item, Usage):
@@ -65,6 +70,12 @@ class Writer(abc.ABC):
         if isinstance(item, str):
             self._open_text.append(item)
             return before + self.begin_text() + self.text(item)
+        if isinstance(item, TextPart):
+            return before + self.cited_text(item)
+        if isinstance(item, HostedToolCalled):
+            if item.name != "web_search":
+                raise _unplayable(f"the hosted tool {item.name!r}")
+            return before + self.search(dict(item.arguments))
         if isinstance(item, ReasoningPart):
             return before + self.reasoning(item)
         call_id = f"call_{self.number}_{self.calls}" if item.id is None else item.id
@@ -86,6 +97,12 @@ class Writer(abc.ABC):
 
     def end_text(self, whole: str) -> bytes:
         return b""
+
+    def cited_text(self, part: TextPart) -> bytes:
+        raise _unplayable("citations")
+
+    def search(self, arguments: Json) -> bytes:
+        raise _unplayable("a web search")
 
     def report_usage(self) -> bytes:
         """At once, so that it counts if the reply is cut. Some formats can tell it only last."""
@@ -128,6 +145,13 @@ class Writer(abc.ABC):
         if seconds % 1:
             headers.append(("retry-after-ms", str(round(seconds * 1000))))
         return headers
+
+
+def _unplayable(what: str) -> ConfigError:
+    return ConfigError(
+        f"The model server cannot play {what} in this wire format.",
+        next_action="Use a ScriptedModel, or take it out of the script.",
+    )
 
 
 def uncached_tokens(usage: Usage) -> int:
