@@ -1,8 +1,23 @@
-"""Token counts."""
+"""Token counts, and what they cost."""
 
 from collections.abc import Mapping
 
 import attrs
+
+
+@attrs.frozen
+class Bill:
+    """What sets one request's cost, besides its token counts.
+
+    Attributes:
+        units: Hosted tools' calls, and those of the tokens that may have a rate of their own.
+        context: The service tier and the like, where they are not the usual ones.
+        passes: Parts of the request that are priced apart, such as an advisor's.
+    """
+
+    units: dict[str, int] = attrs.field(factory=dict)
+    context: dict[str, str] = attrs.field(factory=dict)
+    passes: tuple["Usage", ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -17,6 +32,7 @@ class Usage:
         is_estimate: Whether some tokens are estimated, as for a reply that was stopped. It takes
             no part in `==` either.
         by_model: The same for each model name.
+        bill: Internal. Only a `reply.usage` has one, until it is priced.
     """
 
     input_tokens: int = 0
@@ -28,6 +44,7 @@ class Usage:
     cost: float | None = attrs.field(default=None, eq=False)
     is_estimate: bool = attrs.field(default=False, eq=False)
     by_model: Mapping[str, "Usage"] = attrs.field(factory=dict, repr=False, hash=False)
+    bill: Bill | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def total_tokens(self) -> int:

@@ -6,12 +6,12 @@ import msgspec
 
 from ..._values import json
 from ..._values.messages import FinishReason, parse_arguments
-from ..._values.usage import Usage
 from .. import failures
 from ..blocks import STOP_REASONS, Block, BlockDecoder, began_again, not_open
 from ..format import token_count
 from ..reply import ReplyBuffer
 from ..sse import EventData
+from ..usage import read_anthropic_usage
 
 
 class Delta(msgspec.Struct, gc=False):
@@ -51,6 +51,7 @@ def parse_event(data: EventData) -> Event:
     return msgspec.convert(value, Event, strict=False)
 
 
+_FIELD_OVERHEAD = 256
 _FINISH_REASONS: dict[str, FinishReason] = {
     **STOP_REASONS,
     "pause_turn": "continue",
@@ -58,14 +59,6 @@ _FINISH_REASONS: dict[str, FinishReason] = {
 }
 # The reply must be discarded, calls and all, but another attempt may succeed.
 _SERVER_FAULTS = ("schema_enforcement_failed", "server_timeout")
-_COUNTS = (
-    "input_tokens",
-    "output_tokens",
-    "cache_read_input_tokens",
-    "cache_creation_input_tokens",
-    "thinking_tokens",
-)
-_FIELD_OVERHEAD = 256
 
 
 class AnthropicDecoder(BlockDecoder["_Block"]):
@@ -73,7 +66,7 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
 
     def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
-        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._usage: dict[str, Any] = {}
         self._is_output_counted = False  # the count that a stream starts with is a placeholder
         self._container = ""
         self._has_begun = self._has_reason = False
@@ -120,7 +113,7 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
                 raise began_again()
             self._read_message(event.message)
         elif event.type == "message_delta":
-            self._read_usage(event.usage)
+            read_anthropic_usage(self.reply, event.usage, self._usage)
             if token_count(event.usage, "output_tokens") or not self.reply.progress:
                 self._is_output_counted = True
             self._read_ending(event.delta.stop_reason, event.delta.container)
@@ -143,7 +136,7 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
 
     def _read_message(self, message: dict[str, Any]) -> None:
         self._has_begun = True
-        self._read_usage(message.get("usage"))
+        read_anthropic_usage(self.reply, message.get("usage"), self._usage)
         self._is_output_counted = bool(message.get("stop_reason"))
         for start in message.get("content") or ():
             self.stop(self._start(start))
@@ -159,23 +152,6 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
             raise failures.bad_ending("with stop_reason", reason, is_passing=is_passing)
         self.reply.announce(_FINISH_REASONS[reason])
         self.complete = self._has_reason = True
-
-    def _read_usage(self, usage: Any) -> None:
-        if not isinstance(usage, dict):
-            return
-        if isinstance(details := usage.get("output_tokens_details"), dict):
-            usage = {**details, **usage}
-        for name in _COUNTS:  # each is a running total, and may be left out
-            if count := token_count(usage, name):
-                self._counts[name] = count
-        uncached, output, cache_read, cache_write, thinking = self._counts.values()
-        self.reply.usage = Usage(
-            input_tokens=uncached + cache_read + cache_write,
-            output_tokens=output,
-            cache_read_tokens=cache_read,
-            cache_write_tokens=cache_write,
-            reasoning_tokens=thinking,
-        )
 
 
 class _Block(Block):

@@ -6,12 +6,12 @@ from typing import Any
 from ..._values import json
 from ..._values.errors import ModelError
 from ..._values.messages import FinishReason, parse_arguments
-from ..._values.usage import Usage
 from .. import failures
 from ..blocks import STOP_REASONS, Block, BlockDecoder, began_again, not_open
-from ..format import FrameDecoder, token_count
+from ..format import FrameDecoder
 from ..reply import ReplyBuffer
 from ..sse import EventData
+from ..usage import read_bedrock_usage
 
 _Json = dict[str, Any]
 
@@ -45,7 +45,7 @@ class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
             case "messageStop":
                 self._read_ending(json.loads(payload)["stopReason"])
             case "metadata":
-                self._read_usage(json.loads(payload).get("usage"))
+                read_bedrock_usage(self.reply, json.loads(payload))
                 self.ended = self.complete
             case name if name.endswith("Exception"):
                 raise failures.from_event({"code": name, "error": failures.parse_body(payload)})
@@ -56,7 +56,7 @@ class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
             if response.keys() & {"message", "Message", "error"}:
                 raise failures.from_event(response)
             raise failures.no_reply_in(data)
-        self._read_usage(response.get("usage"))
+        read_bedrock_usage(self.reply, response)
         for block in response["output"]["message"]["content"]:
             if use := block.get("toolUse"):
                 arguments = json.dumps(use.pop("input", {})).decode()
@@ -104,17 +104,6 @@ class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
             raise ModelError(message, kind="protocol")
         self.reply.finish_reason = _FINISH_REASONS[reason]
         self.complete = True
-
-    def _read_usage(self, usage: object) -> None:
-        read = token_count(usage, "cacheReadInputTokens")
-        written = token_count(usage, "cacheWriteInputTokens")
-        if usage:
-            self.reply.usage = Usage(
-                input_tokens=token_count(usage, "inputTokens") + read + written,
-                output_tokens=token_count(usage, "outputTokens"),
-                cache_read_tokens=read,
-                cache_write_tokens=written,
-            )
 
 
 class _Block(Block):

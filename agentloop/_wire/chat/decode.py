@@ -8,12 +8,12 @@ import msgspec
 from ..._values import json
 from ..._values.errors import ModelError
 from ..._values.messages import FinishReason, parse_arguments
-from ..._values.usage import Usage
 from .. import failures
 from ..blocks import Holder
-from ..format import Decoder, arguments_text, token_count
+from ..format import Decoder, arguments_text
 from ..reply import Draft, ReplyBuffer, utf8_slices
 from ..sse import EventData
+from ..usage import read_chat_usage
 
 
 class Function(msgspec.Struct, gc=False):
@@ -209,9 +209,9 @@ class ChatDecoder(Decoder):
 
     def _read_chunk(self, chunk: Chunk, data: EventData) -> None:
         if chunk.usage:
-            self._read_usage(chunk.usage)
+            read_chat_usage(self.reply, chunk.usage, data)
         if isinstance(chunk.x_groq, dict):
-            self._read_usage(chunk.x_groq.get("usage"))
+            read_chat_usage(self.reply, chunk.x_groq.get("usage"), data)
             chunk.error = chunk.error or chunk.x_groq.get("error")
         if chunk.choices is None:
             event = json.loads(data)  # usage, a ping or an error
@@ -227,6 +227,7 @@ class ChatDecoder(Decoder):
             elif choice.message is not None and not self._has_deltas:
                 self._read_delta(choice.message, True)
             if choice.finish_reason or choice.usage or choice.error:
+                read_chat_usage(self.reply, choice.usage, data)
                 self._read_ending(choice, chunk)
         if chunk.error:
             raise failures.from_event(chunk.error)
@@ -274,7 +275,6 @@ class ChatDecoder(Decoder):
         self.reply.add_reasoning(text)
 
     def _read_ending(self, choice: Choice, chunk: Chunk) -> None:
-        self._read_usage(choice.usage)
         if error := choice.error or chunk.error:
             raise failures.from_event(error)
         if not choice.finish_reason:
@@ -291,26 +291,6 @@ class ChatDecoder(Decoder):
             raise failures.bad_ending("with finish_reason", given, is_passing=is_passing)
         self.reply.announce(_FINISH_REASONS[given])
         self.complete = True
-
-    def _read_usage(self, usage: Any) -> None:
-        prompt = token_count(usage, "prompt_tokens")
-        completion = token_count(usage, "completion_tokens")
-        if not (prompt or completion):
-            return
-        prompt_details = usage.get("prompt_tokens_details")
-        self.reply.usage = Usage(
-            input_tokens=prompt,
-            # xAI and Gemini count reasoning in the total but not in the completion.
-            output_tokens=max(
-                completion, token_count(usage, "total_tokens") - prompt if prompt else 0
-            ),
-            cache_read_tokens=token_count(prompt_details, "cached_tokens")
-            or token_count(usage, "prompt_cache_hit_tokens")
-            or token_count(usage, "cached_tokens"),
-            cache_write_tokens=token_count(prompt_details, "cache_write_tokens"),
-            reasoning_tokens=token_count(usage.get("completion_tokens_details"), "reasoning_tokens")
-            or token_count(usage, "reasoning_tokens"),
-        )
 
 
 class _ReasoningDetails(Holder):

@@ -10,11 +10,11 @@ import msgspec
 from ..._values import json
 from ..._values.errors import ModelError, ModelErrorKind
 from ..._values.messages import FinishReason
-from ..._values.usage import Usage
 from .. import failures
-from ..format import Decoder, token_count
+from ..format import Decoder
 from ..reply import Draft, DraftKind, ReplyBuffer
 from ..sse import EventData
+from ..usage import GeminiUsage
 
 
 class Content(msgspec.Struct, gc=False):
@@ -25,6 +25,7 @@ class Candidate(msgspec.Struct, gc=False, rename="camel"):
     content: Content | None = None
     finish_reason: str | None = None
     finish_message: Any = None
+    grounding_metadata: Any = None
 
 
 class Chunk(msgspec.Struct, gc=False, rename="camel"):
@@ -63,13 +64,6 @@ _FAILURES: dict[ModelErrorKind, str] = {
 _ERROR_KINDS = {name: kind for kind, names in _FAILURES.items() for name in names.split()}
 _BAD_CALLS = ("MALFORMED_FUNCTION_CALL", "UNEXPECTED_TOOL_CALL")
 _TEXT_FIELDS = frozenset(("text", "thought", "thoughtSignature"))
-_COUNTS = (
-    "promptTokenCount",
-    "toolUsePromptTokenCount",
-    "candidatesTokenCount",
-    "thoughtsTokenCount",
-    "cachedContentTokenCount",
-)
 
 
 class GeminiDecoder(Decoder):
@@ -79,7 +73,7 @@ class GeminiDecoder(Decoder):
         super().__init__(reply)
         self._unsigned: Draft | None = None  # the last part, if more text may join it
         self._unread_usage = self._usage_shape = b""
-        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._usage = GeminiUsage()
         self._has_ending = False
 
     def read_event(self, data: EventData) -> None:
@@ -124,6 +118,8 @@ class GeminiDecoder(Decoder):
                             draft.append(text)
                             continue
                     self._read_part(part)
+            if candidate.grounding_metadata:
+                self._usage.read_grounding(candidate.grounding_metadata)
             if candidate.finish_reason and not chunk.error:
                 self._read_ending(candidate, candidate.finish_reason.upper())
         if chunk.error:
@@ -201,20 +197,8 @@ class GeminiDecoder(Decoder):
 
     def settle_usage(self) -> None:
         unread, self._unread_usage = self._unread_usage, b""
-        usage = json.loads(unread) if unread else None
-        given = {name: count for name in _COUNTS if (count := token_count(usage, name))}
-        prompt_count = given.get("promptTokenCount", 0)
-        if 0 < prompt_count < sum(given.values()) == token_count(usage, "totalTokenCount"):
-            self._counts = dict.fromkeys(_COUNTS, 0)  # it adds up, so what it omits is zero
-        self._counts |= given  # each is a running total, and may be left out
-        if not any(self._counts.values()):
+        if (usage := self._usage.read(json.loads(unread) if unread else None)) is None:
             return
-        prompt, tool_prompt, output, thoughts, cached = self._counts.values()
-        self.reply.usage = Usage(
-            input_tokens=prompt + tool_prompt,
-            output_tokens=output + thoughts,
-            cache_read_tokens=cached,
-            reasoning_tokens=thoughts,
-        )
+        self.reply.usage = usage
         if not (self._has_ending or self.complete):
             self.reply.estimate_output()

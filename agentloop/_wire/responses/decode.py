@@ -13,11 +13,11 @@ import msgspec
 from ..._values import json
 from ..._values.errors import ModelError
 from ..._values.messages import FinishReason
-from ..._values.usage import Usage
 from .. import failures
-from ..format import Decoder, arguments_text, token_count
+from ..format import Decoder, arguments_text
 from ..reply import Draft, DraftKind, ReplyBuffer
 from ..sse import EventData
+from ..usage import read_responses_usage
 
 _Json = dict[str, Any]
 _KINDS: dict[str, DraftKind] = {
@@ -256,7 +256,7 @@ class ResponsesDecoder(Decoder):
     def read_document(self, data: EventData) -> None:
         response = json.loads(data)
         if "output" not in response:
-            self._read_usage(response.get("usage"))
+            read_responses_usage(self.reply, response)
             _raise_if_error(response)
             raise failures.no_reply_in(data)
         self._read_ending(response, "completed")
@@ -282,7 +282,7 @@ class ResponsesDecoder(Decoder):
             _raise_if_error(json.loads(data))
 
     def _read_ending(self, response: dict[str, Any], status: str) -> None:
-        self._read_usage(response.get("usage"))
+        read_responses_usage(self.reply, response)
         if status == "completed":
             status = response.get("status") or status
         if status == "failed" or response.get("error"):
@@ -297,19 +297,6 @@ class ResponsesDecoder(Decoder):
             if self.reply.finish_reason != "refusal":
                 self.reply.finish_reason = _INCOMPLETE_REASONS[reason]
         self.complete = self.ended = True
-
-    def _read_usage(self, usage: Any) -> None:
-        prompt, output = token_count(usage, "input_tokens"), token_count(usage, "output_tokens")
-        if not (prompt or output):
-            return
-        input_details = usage.get("input_tokens_details")
-        self.reply.usage = Usage(
-            input_tokens=prompt,
-            output_tokens=output,
-            cache_read_tokens=token_count(input_details, "cached_tokens"),
-            cache_write_tokens=token_count(input_details, "cache_write_tokens"),
-            reasoning_tokens=token_count(usage.get("output_tokens_details"), "reasoning_tokens"),
-        )
 
 
 def _raise_if_error(value: dict[str, Any]) -> None:
