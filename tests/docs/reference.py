@@ -256,7 +256,7 @@ def member_bullets(cls, parameters, notes):
     """Attributes that are not arguments, and methods. Takes the notes that it uses."""
     arguments = {each.partition(":")[0] for each in parameters}
     kept = KEPT_OF.get(cls.__name__)
-    for name in () if kept else assigned_in_init(cls):
+    for name in sorted(kept) if kept else assigned_in_init(cls):
         if not (name.startswith("_") or name in arguments or name in members_of(cls)):
             yield bullet([f".{name}"], notes.pop(name, ""))
     for name, (owner, node) in members_of(cls).items():
