@@ -28,7 +28,7 @@ from .._values.messages import (
     ToolResultMessage,
     UserMessage,
 )
-from .._values.progress import Progress
+from .._values.progress import Progress, last_whole_reply
 
 M = TypeVar("M", bound=Message)
 
@@ -240,7 +240,7 @@ class Transcript:
 
     def add_reply(self, reply: AssistantMessage) -> None:
         self.messages.append(reply)
-        self.last_reply = reply
+        self.last_reply = last_whole_reply(self.messages)
         self.calls = reply.calls
         self.results = [None] * len(self.calls)
         self.call_ids.update([call.id for call in self.calls])

@@ -48,8 +48,18 @@ class Progress:
     usage: Usage = attrs.field(factory=Usage)
 
     def last_reply_in(self, messages: list[Message]) -> AssistantMessage | None:
-        replies = (each for each in reversed(messages) if isinstance(each, AssistantMessage))
-        return next(replies) if self.has_replied else None
+        return last_whole_reply(messages) if self.has_replied else None
+
+
+def last_whole_reply(messages: list[Message]) -> AssistantMessage:
+    """The last reply, joined to any that the provider broke off only to go on with this one."""
+    earlier = reversed(messages)
+    reply = next(each for each in earlier if isinstance(each, AssistantMessage))
+    for each in earlier:
+        if not isinstance(each, AssistantMessage) or each.finish_reason != "continue":
+            break
+        reply = attrs.evolve(reply, content=each.content + reply.content)
+    return reply
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)

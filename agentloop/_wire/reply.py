@@ -353,6 +353,11 @@ class ReplyBuffer:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments).decode()
         self.start_call(name, id=id).append(text)
 
+    def drop_calls(self) -> None:
+        """Forget the calls so far, which the provider has taken back."""
+        self._drafts = [draft for draft in self._drafts if draft.kind != "call"]
+        self._own_ids.clear()
+
     def add_hosted_call(self, name: str, arguments: Mapping[str, Any]) -> None:
         """Tell of a call that the provider runs itself. Call it once for each."""
         if json.is_deeper_than(arguments, json.MAX_KEPT_DEPTH):

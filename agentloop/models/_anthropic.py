@@ -20,10 +20,11 @@ class Anthropic(HTTPModel):
             Anthropic's.
         api_key: By default `ANTHROPIC_API_KEY`, which is never sent to a `base_url=` argument.
         max_tokens: The most tokens in one reply, thinking included. By default 32,000.
-        reasoning_effort: Turns thinking on, except in a step whose `tool_choice` forces a call.
+        reasoning_effort: Turns thinking on. Up to Claude 4.5, not in a step that forces a call.
+        temperature: Left out where Claude refuses it: while thinking, and from 4.7 on.
         cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`. Writing to the cache costs extra.
         extra_body: Merged over the request's top-level fields; `None` removes a field. Its
-            `"tools"`, such as Anthropic's web search, are added to the agent's.
+            `"tools"`, such as Anthropic's code execution, are added to the agent's.
     """
 
     _format = "anthropic"
@@ -39,8 +40,11 @@ class Anthropic(HTTPModel):
 
     def _all_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:
         headers = super()._all_headers(endpoint, key)
-        betas = headers.get("anthropic-beta", "")
-        is_needed = binds_thinking(self.name, endpoint.vendor)
-        if is_needed and BINDING_BETA not in betas:
-            headers["anthropic-beta"] = f"{betas},{BINDING_BETA}".lstrip(",")
+        if binds_thinking(self.name, endpoint.vendor):
+            add_beta(headers, BINDING_BETA)
         return headers
+
+
+def add_beta(headers: dict[str, str], flag: str) -> None:
+    if flag not in (flags := headers.get("anthropic-beta", "")):
+        headers["anthropic-beta"] = f"{flags},{flag}".lstrip(",")

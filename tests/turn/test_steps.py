@@ -175,7 +175,7 @@ async def test_a_provider_may_ask_to_be_called_again():
     result = await Agent(ScriptedModel(["a", Finish("continue")], ["b", Finish("length")])).run(
         "go"
     )
-    assert (result.text, result.finish_reason, result.usage.requests) == ("b", "length", 2)
+    assert (result.text, result.finish_reason, result.usage.requests) == ("ab", "length", 2)
 
 
 async def test_instructions_follow_the_deps_and_stay_out_of_history():

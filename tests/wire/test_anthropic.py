@@ -12,6 +12,7 @@ from agentloop import (
     AssistantMessage,
     ConfigError,
     FilePart,
+    HostedToolCalled,
     ImagePart,
     PayloadTooLargeError,
     ToolCall,
@@ -21,7 +22,7 @@ from agentloop import (
 from agentloop._wire.anthropic import encode
 from agentloop._wire.format import Settings
 from agentloop._wire.history_cache import HistoryCache
-from agentloop.models import Anthropic, Request
+from agentloop.models import Anthropic, Request, WebSearch
 from tests.wire.harness import cases, play, read, sse
 from tests.wire.sdk_types import validate
 
@@ -127,13 +128,89 @@ async def test_a_paused_server_tool_is_sent_only_while_it_can_finish():
     body = block(TEXT) + block(SEARCH, typed('{"query"'), typed(':"x"}')) + ending("pause_turn")
     played = await run([body])
     assert replayed(played) == [TEXT, {**SEARCH, "input": {"query": "x"}}]
-    assert played.result.text == "Done."
+    assert played.result.text == "Looking. Done."
     paused = played.result.messages[:2]
     assert replayed(await run(history=paused)) == [TEXT]
     whole = (await run([block(SEARCH) + block(FOUND) + block(TEXT) + ending("end_turn")])).result
     assert replayed(await run(history=whole.messages)) == [SEARCH, FOUND, TEXT]
     elsewhere = await run(history=whole.messages, options={"base_url": "http://localhost:2"})
     assert replayed(elsewhere) == [TEXT]
+
+
+PAGE = {"url": "https://tides.example/", "title": "Tides"}
+HIT = {**FOUND, "content": [{"type": "web_search_result", **PAGE, "encrypted_content": "c"}]}
+CITATION = {"type": "web_search_result_location", **PAGE, "cited_text": "", "encrypted_index": "i"}
+CITED = {"type": "text", "text": "At 12°. ", "citations": [CITATION]}
+
+
+async def test_a_paused_search_keeps_its_answer_and_sources():
+    """Each search is told once, and a source goes back for as long as its search does."""
+    body = block(TEXT) + block(SEARCH, typed('{"query":"x"}')) + block(HIT) + block(CITED)
+    played = await run([body + ending("pause_turn")], tools=[WebSearch()])
+    result = played.result
+    assert played.requests[0]["tools"] == [{"type": "web_search_20250305", "name": "web_search"}]
+    told = [(x.name, x.arguments) for x in played.events if isinstance(x, HostedToolCalled)]
+    assert told == [("web_search", {"query": "x"})]
+    assert result.output == result.text == "Looking. At 12°. Done."
+    sources = [(x.url, x.title, result.text[x.start : x.end]) for x in result.citations]
+    assert sources == [(*PAGE.values(), "At 12°. ")]
+    later = await run([block(CITED) + ending("end_turn")], history=result.messages)
+    assert later.result.text == "At 12°. "
+    whole = await run(history=later.result.messages)
+    assert whole.requests[0]["messages"][3]["content"] == [CITED]
+    trimmed = await run(history=later.result.messages[-2:])
+    assert replayed(trimmed) == [{"type": "text", "text": "At 12°. "}]
+
+
+async def test_search_is_declared_once():
+    """The API refuses two tools of one name."""
+    own = {"type": "web_search_20250305", "name": "web_search", "max_uses": 1}
+    played = await run(tools=[WebSearch()], options={"extra_body": {"tools": [own]}})
+    assert played.requests[0]["tools"] == [own]
+
+    async def web_search(): ...
+
+    played = await run(tools=[WebSearch(), web_search])
+    assert (played.requests, type(played.result.error)) == ([], ConfigError)
+
+
+async def test_a_failed_search_goes_back_and_a_cut_one_does_not():
+    """The first is a whole pair, and the second never ran."""
+    error = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
+    failed = {**FOUND, "content": error}
+    cut = block({**SEARCH, "id": "srvtoolu_2"}, typed('{"que'))
+    first = await run([block(SEARCH) + block(failed) + cut + ending("max_tokens")])
+    assert sum(isinstance(event, HostedToolCalled) for event in first.events) == 1
+    assert replayed(await run(history=first.result.messages)) == [SEARCH, failed]
+
+
+async def test_a_refusal_says_why():
+    """Its details are in the history, and are not sent back."""
+    details = {"type": "refusal", "category": "cyber", "explanation": "Declined."}
+    delta = {"stop_reason": "refusal", "stop_details": details}
+    result = (await run([sse({"type": "message_delta", "delta": delta})])).result
+    assert (result.text, result.finish_reason) == ("Declined.", "refusal")
+    assert result.messages[-1].content[-1].provider_data == {"stop_details": details}
+    assert replayed(await run(history=result.messages)) == [{**TEXT, "text": "Declined."}]
+
+
+async def test_a_model_that_declined_leaves_only_its_text():
+    """After the server's own fallback, its calls are not run and its thinking is not sent."""
+    handover = {"type": "fallback", "from": {"model": "a"}, "to": {"model": "b"}}
+    body = block(THINKING, signed("a")) + block(TEXT) + block(CALL) + block(handover) + block(TEXT)
+    first = await run([body + ending("end_turn")], tools=[look])
+    assert (len(first.requests), first.result.finish_reason) == (1, "stop")
+    again = await run(history=first.result.messages, sdk_type=beta.MessageCreateParamsStreaming)
+    assert replayed(again) == [TEXT, handover, TEXT]
+
+
+async def test_paused_work_goes_on_in_its_container():
+    """Even if `extra_body` names the container's skills."""
+    delta = {"stop_reason": "pause_turn", "container": {"id": "box"}}
+    body = block(SEARCH) + sse({"type": "message_delta", "delta": delta})
+    options = {"extra_body": {"container": {"skills": []}}}
+    played = await run([body], beta.MessageCreateParamsStreaming, options=options)
+    assert played.requests[1]["container"] == {"skills": [], "id": "box"}
 
 
 async def test_a_server_tool_may_finish_after_our_calls():

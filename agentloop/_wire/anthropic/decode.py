@@ -22,6 +22,7 @@ class Delta(msgspec.Struct, gc=False):
     partial_json: str | None = None
     citation: Any = None
     stop_reason: str | None = None
+    stop_details: Any = None
     container: Any = None
 
 
@@ -69,6 +70,7 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
         self._usage: dict[str, Any] = {}
         self._is_output_counted = False  # the count that a stream starts with is a placeholder
         self._container = ""
+        self._stop_details: Any = None
         self._has_begun = self._has_reason = False
 
     def read_event(self, data: EventData) -> None:
@@ -100,6 +102,12 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
         super().close()
         if self._container:
             self.reply.start("provider").keep({"container": self._container})
+        if isinstance(details := self._stop_details, dict):
+            # A classifier's refusal may come with no words but these.
+            reason = details.get("explanation") if details.get("type") == "refusal" else None
+            if isinstance(reason, str) and not self.reply.progress:
+                self.reply.add_text(reason)
+            self.reply.start("provider").keep({"stop_details": details})
 
     def _read_other(self, event: Event, data: EventData) -> None:
         if event.type == "content_block_start":
@@ -116,7 +124,7 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
             read_anthropic_usage(self.reply, event.usage, self._usage)
             if token_count(event.usage, "output_tokens") or not self.reply.progress:
                 self._is_output_counted = True
-            self._read_ending(event.delta.stop_reason, event.delta.container)
+            self._read_ending(msgspec.structs.asdict(event.delta))
         elif event.type == "message_stop":
             self.complete |= self._has_reason and not self.open
             self.ended = True
@@ -132,6 +140,8 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
 
     def _start(self, start: dict[str, Any]) -> "_Block":
         self.expect_block()
+        if start["type"] == "fallback":  # the model declined, and the server hands over to another
+            self.reply.drop_calls()
         return _Block(self.reply, start)
 
     def _read_message(self, message: dict[str, Any]) -> None:
@@ -140,9 +150,11 @@ class AnthropicDecoder(BlockDecoder["_Block"]):
         self._is_output_counted = bool(message.get("stop_reason"))
         for start in message.get("content") or ():
             self.stop(self._start(start))
-        self._read_ending(message.get("stop_reason"), message.get("container"))
+        self._read_ending(message)
 
-    def _read_ending(self, reason: str | None, container: Any) -> None:
+    def _read_ending(self, ending: dict[str, Any]) -> None:
+        reason, container = ending.get("stop_reason"), ending.get("container")
+        self._stop_details = ending.get("stop_details") or self._stop_details
         if isinstance(container, dict) and isinstance(container.get("id"), str):
             self._container = container["id"]
         if not reason:
@@ -202,6 +214,11 @@ class _Block(Block):
         if self.type == "text":
             if citations := [*(block.get("citations") or ()), *self._citations]:
                 draft.keep({"citations": citations})
+                length = len(draft.text)  # each backs its whole block
+                for each in citations:
+                    if isinstance(each, dict):
+                        url = each.get("url") or each.get("source")
+                        draft.cite(url, each.get("title"), 0, length)
         elif self.type == "thinking":
             if signature := streamed.get("signature") or block.get("signature"):
                 draft.signature = json.mend_surrogates(signature)
@@ -216,6 +233,9 @@ class _Block(Block):
                 if block["input"] is None:  # cut off, so it never ran
                     return
             draft.keep(block | streamed)
+            if self.type in ("server_tool_use", "mcp_tool_use"):
+                arguments = block["input"] if isinstance(block.get("input"), dict) else {}
+                self.reply.add_hosted_call(str(block.get("name") or self.type), arguments)
 
     def _close_call(self) -> None:
         block = self._start

@@ -41,7 +41,12 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     system = [request.instructions] if request.instructions.strip() else []
     if request.output_schema is not None:
         can_be_native = rules.format_beside_tools or not request.tools
-        if can_be_native and (schema := reduce_schema(request.output_schema)):
+        # A search always cites, and citations exclude a format (build-with-claude/citations).
+        if (
+            can_be_native
+            and not request.web_search
+            and (schema := reduce_schema(request.output_schema))
+        ):
             output_config["format"] = {"type": "json_schema", "schema": schema}
         else:
             system = [instructions_with_schema(request)]
@@ -74,7 +79,11 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     extra = dict(settings.extra_body)
     if isinstance(extra.get("output_config"), dict):  # an effort must not displace the schema
         extra["output_config"] = merge_body(output_config, extra["output_config"])
+    if container and isinstance(extra.get("container"), dict):  # its skills, say
+        extra["container"] = {**extra["container"], "id": container}
     body = merge_body(body, extra)
+    if request.web_search:
+        body["tools"] = [*body.get("tools", ()), *_search_tool(request, extra)]
     if binds_thinking(settings.model, settings.vendor) and extra.get("thinking", {}) is not None:
         body["thinking"] = _forgiving(body.get("thinking", {"type": "adaptive"}))
     return json.dumps(body)
@@ -98,6 +107,18 @@ def _forgiving(thinking: Any) -> Any:
 def _tool(tool: ToolSpec) -> _Json:
     description = {"description": tool.description} if tool.description else {}
     return {"name": tool.name, **description, "input_schema": {"type": "object", **tool.schema}}
+
+
+def _search_tool(request: Request, extra_body: Mapping[str, Any]) -> list[_Json]:
+    """The first version, which every model and host has. One in `extra_body` stands in for it."""
+    if any(tool.name == "web_search" for tool in request.tools):
+        raise ConfigError(
+            "Anthropic's search is named \"web_search\", and so is one of the agent's tools.",
+            next_action="Rename that tool, or remove WebSearch() from tools=.",
+        )
+    if any(tool.get("name") == "web_search" for tool in extra_body.get("tools") or ()):
+        return []
+    return [{"type": "web_search_20250305", "name": "web_search"}]
 
 
 def _tool_choice(choice: str | None) -> _Json | None:
@@ -144,6 +165,7 @@ def _encode_history(
     unfinished = [part.provider_data for part in parts if isinstance(part, ProviderPart)]
     uses, results = (_server_ids(cache.provider_data, field) for field in ("id", "tool_use_id"))
     live = (uses & results) | _server_ids(unfinished, "id")
+    live |= _found_urls(cache.provider_data, live)
     messages = cache.items(_messages, live, settings.vendor)
     if messages[-1]["role"] == "assistant":
         last = messages[-1]["content"][-1]
@@ -152,7 +174,7 @@ def _encode_history(
             messages.append({"role": "user", "content": [_text("Continue.")]})
         elif last["type"] == "text":
             last["text"] = last["text"].rstrip()  # trailing space is refused here
-    containers = [data["container"] for data in unfinished if "type" not in data]
+    containers = [data["container"] for data in unfinished if data.keys() == {"container"}]
     return messages, containers[-1] if containers else None
 
 
@@ -190,8 +212,21 @@ def _server_ids(blocks: Iterable[Mapping[str, Any]], field: str) -> set[str]:
     return {str(data[field]) for data in blocks if field in data}
 
 
+def _found_urls(blocks: Iterable[Mapping[str, Any]], live: set[str]) -> set[str]:
+    return {
+        str(page.get("url"))
+        for data in blocks
+        if str(data.get("tool_use_id")) in live and isinstance(data.get("content"), list)
+        for page in data["content"]
+        if isinstance(page, Mapping)
+    }
+
+
 def _reply(message: AssistantMessage, live: set[str], vendor: str) -> list[_Json]:
-    """`live` holds the ids of server tool uses to send: half of a pair is refused."""
+    """`live` holds the ids of the server tool uses to send, and the URLs that they found.
+
+    Half of a pair is refused, and so is a citation whose search has been trimmed away.
+    """
     takes_unsigned = vendor not in ("anthropic", "vertex") and message.finish_reason != "length"
     blocks: list[_Json] = []
     for part in message.content:
@@ -201,7 +236,7 @@ def _reply(message: AssistantMessage, live: set[str], vendor: str) -> list[_Json
             del data["caller"]
         if isinstance(part, TextPart):
             if part.text.strip():
-                blocks.append(_cited(part.text, data.get("citations")))
+                blocks.append(_cited(part.text, data.get("citations"), live))
         elif isinstance(part, ToolCall):
             call = {"id": part.id, "name": part.name, "input": parse_arguments(part.arguments_json)}
             blocks.append({"type": "tool_use", **call, **data})
@@ -212,6 +247,8 @@ def _reply(message: AssistantMessage, live: set[str], vendor: str) -> list[_Json
                 signature = part.signature or ""
                 blocks.append({"type": "thinking", "thinking": part.text, "signature": signature})
         elif "type" in data:
+            if data["type"] == "fallback":  # see build-with-claude/refusals-and-fallback
+                blocks = [x for x in blocks if x["type"] not in (*_THINKING, "connector_text")]
             use_id = data.get("id" if data["type"].endswith("tool_use") else "tool_use_id")
             if use_id is None or str(use_id) in live:
                 blocks.append(data)
@@ -224,12 +261,15 @@ def _text(text: str) -> _Json:
     return {"type": "text", "text": text}
 
 
-def _cited(text: str, citations: Iterable[Any] | None) -> _Json:
+def _cited(text: str, citations: Iterable[Any] | None, live: set[str]) -> _Json:
     # Replies name a cited document's file, but requests may not.
     sent = [
         {name: value for name, value in citation.items() if name != "file_id"}
         for citation in citations or ()
         if isinstance(citation, Mapping)
+        and (
+            citation.get("type") != "web_search_result_location" or str(citation.get("url")) in live
+        )
     ]
     return {**_text(text), "citations": sent} if sent else _text(text)
 
