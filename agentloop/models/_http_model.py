@@ -18,7 +18,7 @@ from .._values.secrets import Secrets
 from .._wire.fitting import fit_request
 from .._wire.format import Settings, load_format
 from .._wire.history_cache import HistoryCache, MediaMemory
-from .._wire.request import Request
+from .._wire.request import FORMATS_WITHOUT_SEARCH, Request, no_web_search
 from .._wire.slips import require_answer
 from .._wire.think_tags import VENDORS_WITHOUT_TAGS
 from ._credentials import KeyFunction, ask_for_key
@@ -161,6 +161,8 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         """Make one attempt, streaming into `reply`. Cancelling it closes the connection."""
         require_reply(reply)
         reply.is_sent = False
+        if request.web_search and self._format in FORMATS_WITHOUT_SEARCH:  # inside another model
+            raise no_web_search(self.name)
         try:
             endpoint, url = await self._locate()
             memory = reply.history_cache.media if reply.history_cache else MediaMemory()

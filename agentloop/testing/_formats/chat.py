@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from ..._values.errors import ModelError
-from ..._values.messages import Content, ReasoningPart, TextPart, ToolCall, text_of
+from ..._values.messages import Citation, Content, ReasoningPart, TextPart, ToolCall, moved, text_of
 from ..._values.usage import Usage
 from ..._wire.request import Request
 from .._script import Call
@@ -83,6 +83,10 @@ def openai_usage(usage: Usage, sent: str, received: str) -> Json:
     }
 
 
+def url_citation(x: Citation) -> Json:
+    return {"url": x.url, "title": x.title, "start_index": x.start, "end_index": x.end}
+
+
 class ChatWriter(Writer):
     errors: ClassVar[ErrorTable] = {
         "auth": (401, "invalid_api_key", ""),
@@ -93,11 +97,18 @@ class ChatWriter(Writer):
         "bad_request": (400, "", ""),
         "server": (500, "", ""),
     }
+    _length = 0  # of the text so far, in which sources are placed
 
     def begin(self) -> bytes:
         return self._delta({"role": "assistant", "content": ""})
 
+    def cited_text(self, part: TextPart) -> bytes:
+        cited = moved(part.citations, self._length, self._length + len(part.text))
+        notes = [{"type": "url_citation", "url_citation": url_citation(x)} for x in cited]
+        return self.text(part.text) + self._delta({"annotations": notes})
+
     def text(self, text: str) -> bytes:
+        self._length += len(text)
         return self._delta({"content": text})
 
     def reasoning(self, part: ReasoningPart) -> bytes:

@@ -7,7 +7,6 @@ from typing import Any
 
 from ..._values.errors import ModelError
 from ..._values.messages import (
-    Citation,
     Content,
     ProviderPart,
     ReasoningPart,
@@ -18,7 +17,7 @@ from ..._values.messages import (
 )
 from ..._wire.request import Request
 from .._script import Call
-from .chat import SYSTEM_ROLES, ChatWriter, openai_usage
+from .chat import SYSTEM_ROLES, ChatWriter, openai_usage, url_citation
 from .reading import Json, Turn, from_data_url, history, joined, result, tool_spec, unknown
 from .writing import SIGNATURE, Writer, event
 
@@ -172,10 +171,6 @@ class ResponsesWriter(Writer):
     def _event(self, kind: str, **fields: Any) -> bytes:
         data = {"type": kind, "sequence_number": next(self._sequence), **fields}
         return event(data, is_named=True)
-
-
-def url_citation(x: Citation) -> Json:
-    return {"url": x.url, "title": x.title, "start_index": x.start, "end_index": x.end}
 
 
 def _text_part(text: str) -> Json:
