@@ -46,8 +46,8 @@ class ServerEntry:
 
 def read_mcp_config(
     path: str, encoding: str | None = None, *, can_ask: bool = False
-) -> list[ServerEntry]:
-    """With `can_ask`, the tools that may write need approval."""
+) -> list[ServerEntry | ConfigError]:
+    """Each server, or what is wrong with it. With `can_ask`, tools that may write need approval."""
     text = read_bounded(path, _MAX_BYTES, encoding)
     document = _parse_jsonc(text, path) if text.strip() else None
     holders = [document, document.get("mcp")] if isinstance(document, dict) else []
@@ -62,13 +62,16 @@ def read_mcp_config(
             f'{path} has no "mcpServers" or "servers" object.',
             next_action=f"Write it as {_EXAMPLE}.",
         )
-    entries = [
-        entry
-        for table, inputs in tables
-        for name, fields in table.items()
-        if not (isinstance(fields, str) and name.startswith(("//", "_", "$", "#")))  # a comment
-        if (entry := _Reader(path, name, fields, inputs).read(can_ask))
-    ]
+    entries: list[ServerEntry | ConfigError] = []
+    for table, inputs in tables:
+        for name, fields in table.items():
+            if isinstance(fields, str) and name.startswith(("//", "_", "$", "#")):  # a comment
+                continue
+            try:
+                if entry := _Reader(path, name, fields, inputs).read(can_ask):
+                    entries.append(entry)
+            except ConfigError as error:
+                entries.append(error)
     if not entries:
         note(f"{path} has no enabled server.")
     return entries
@@ -122,8 +125,7 @@ class _Reader:
         if spelled == "sse":
             raise self._refuse(
                 "the old HTTP+SSE transport is not supported.",
-                'Set "type" to "http" and "url" to its Streamable HTTP endpoint, often /mcp, '
-                'or add "disabled": true.',
+                'Set "type" to "http" and "url" to its Streamable HTTP endpoint, often /mcp.',
             )
         if spelled not in _KINDS:
             raise self._refuse('its "type" is unknown.', 'Set "type" to "stdio" or "http".')

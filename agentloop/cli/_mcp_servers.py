@@ -4,7 +4,7 @@ import argparse
 import collections
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
@@ -20,14 +20,29 @@ if TYPE_CHECKING:
     from ..mcp import McpServer
 
 _MAX_NAME = 64
+_T = TypeVar("_T")
 
 
 def choose_servers(options: argparse.Namespace, *, can_ask: bool = False) -> list[ServerEntry]:
-    return [
-        entry
-        for path in options.mcp_config
-        for entry in read_mcp_config(path, options.encoding, can_ask=can_ask)
-    ]
+    return _usable(
+        [
+            entry
+            for path in options.mcp_config
+            for entry in read_mcp_config(path, options.encoding, can_ask=can_ask)
+        ]
+    )
+
+
+def _usable(outcomes: Sequence[_T | ConfigError]) -> list[_T]:
+    """A file is shared with other apps, so a server that fails is skipped, unless all do."""
+    usable = [each for each in outcomes if not isinstance(each, ConfigError)]
+    for each in outcomes:
+        if isinstance(each, ConfigError):
+            if not usable and each is outcomes[-1]:
+                raise each
+            for line in f"Skipped {each.message} {each.next_action}".splitlines():
+                note(line)
+    return usable
 
 
 async def with_servers(
@@ -35,49 +50,46 @@ async def with_servers(
     entries: Sequence[ServerEntry],
     work: Callable[[Agent[Any, Any]], Awaitable[int]],
 ) -> int:
-    """Start all side by side, then `work`. If one fails, the rest end and its error is raised."""
+    """Start all side by side, then `work`."""
     if not entries:
         return await work(agent)
     with importing_for("--mcp-config"):
         from ..mcp import open_mcp
-    servers: dict[int, McpServer] = {}
-    failures: list[AgentloopError] = []
+    outcomes: dict[int, tuple[McpServer, ServerEntry] | ConfigError] = {}
     settled = trio.Event()
+
+    def settle(index: int, outcome: "tuple[McpServer, ServerEntry] | ConfigError") -> None:
+        outcomes[index] = outcome
+        if len(outcomes) == len(entries):
+            settled.set()
 
     async def hold(index: int, entry: ServerEntry) -> None:
         try:
-            async with open_mcp(**entry.options) as servers[index]:
-                if len(servers) == len(entries):
-                    settled.set()
+            async with open_mcp(**entry.options) as server:
+                settle(index, (server, entry))
                 await trio.sleep_forever()
         except AgentloopError as error:
-            failures.append(_in_the_files_terms(error, entry))
-            settled.set()
+            settle(index, _in_the_files_terms(error, entry))
 
     with bare_errors():
         async with trio.open_nursery() as nursery:
             for index, entry in enumerate(entries):
                 nursery.start_soon(hold, index, entry)
             await settled.wait()
-            if failures:
-                raise failures[0]
+            servers = _usable([outcomes[index] for index in range(len(entries))])
             uses = collections.Counter(team_of(agent).root.tools.keys())
-            uses.update(each.name for server in servers.values() for each in server.tools)
-            toolsets = [_NamedApart(servers[at], entry, uses) for at, entry in enumerate(entries)]
+            uses.update(each.name for server, _ in servers for each in server.tools)
+            toolsets = [_NamedApart(server, entry, uses) for server, entry in servers]
             exit_code = await work(agent.replace(tools=[*agent.tools, *toolsets]))
             nursery.cancel_scope.cancel()
     return exit_code
 
 
-def _in_the_files_terms(error: AgentloopError, entry: ServerEntry) -> AgentloopError:
+def _in_the_files_terms(error: AgentloopError, entry: ServerEntry) -> ConfigError:
     entry.secrets.scrub(error)
     # The file has no key for the time that a start may take.
     remedy = "Check its entry." if error.code == "mcp_start_timeout" else error.next_action
-    return ConfigError(
-        f"{entry.label}: {error.message}",
-        code=error.code,
-        next_action=f'{remedy} To go on without it, add "disabled": true.',
-    )
+    return ConfigError(f"{entry.label}: {error.message}", code=error.code, next_action=remedy)
 
 
 class _NamedApart:

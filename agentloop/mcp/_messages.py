@@ -73,6 +73,11 @@ class Mender:
         if not _mend_schema(listed.get("inputSchema")):
             self._on_left_out(listed["name"], "its inputSchema does not describe an object")
             return False
+        execution = listed.get("execution")
+        if isinstance(execution, dict) and execution.get("taskSupport") == "required":
+            # MCP 2025-11-25, "Tasks": a server must refuse a plain call to such a tool.
+            self._on_left_out(listed["name"], "it runs only as a task, which is not supported")
+            return False
         faults = self._faults("tools/list", tools=[listed])
         for _, _, field, *inner in faults:
             if field == "annotations" and inner:  # the other hints may decide on approval

@@ -20,7 +20,7 @@ from .._values.checks import require, require_seconds
 from .._values.errors import ConfigError, PayloadTooLargeError, ToolError
 from .._values.groups import bare_errors
 from .._values.messages import Content
-from .._wire.schemas import resolve_reference
+from ._arguments import mend_arguments
 from ._callers import Caller
 from ._content import to_parts
 from ._session import Session
@@ -33,7 +33,6 @@ _MAX_NAME = 64
 _MAX_KEPT_NAMES = 10_000
 _MAX_WAITING_REPORTS = 256
 _MAX_REPORT_CHARS = 4096
-_Schema = dict[str, Any]
 
 
 @attrs.frozen
@@ -113,7 +112,7 @@ class ServerTools:
             latest = self._made.get(listed.name)
             if latest and latest[1].needs_approval and not needs_approval:
                 raise ToolError("The tool has changed and now needs approval, so it was not run.")
-            arguments = _drop_nulls(arguments, [listed.input_schema], listed.input_schema)
+            arguments = mend_arguments(arguments, [listed.input_schema], listed.input_schema)
             return await call_tool(self.session, listed.name, arguments, _agentloop_ctx)
 
         made = tool(
@@ -181,65 +180,3 @@ async def call_tool(
     if isinstance(outcome[0], ToolError):
         raise outcome.pop()  # type: ignore[misc]
     return to_parts(outcome[0]) or ""
-
-
-def _drop_nulls(value: Any, schemas: list[Any], root: _Schema) -> Any:
-    """Models write null for what they mean to omit, so drop each that is optional and refused."""
-    if not isinstance(value, dict | list) or not (branches := _branches(schemas, root)):
-        return value
-    if isinstance(value, list):
-        return [
-            _drop_nulls(item, [_item_schema(each, at) for each in branches], root)
-            for at, item in enumerate(value)
-        ]
-    kept = {}
-    for key, item in value.items():
-        declared = [
-            each["properties"][key]
-            for each in branches
-            if isinstance(each.get("properties"), dict) and key in each["properties"]
-        ]
-        is_refused = item is None and declared and not any(_may_be_null(s, root) for s in declared)
-        # The server's own error best tells the model about a required one.
-        if not is_refused or all(key in _list(each, "required") for each in branches):
-            others = [each.get("additionalProperties") for each in branches]
-            kept[key] = _drop_nulls(item, declared or others, root)
-    return kept
-
-
-def _item_schema(array: _Schema, index: int) -> object:
-    by_position = _list(array, "prefixItems") or _list(array, "items")
-    return by_position[index] if index < len(by_position) else array.get("items")
-
-
-def _branches(schemas: list[Any], root: _Schema) -> list[_Schema]:
-    """These schemas, and all that they refer to or combine."""
-    found: dict[int, _Schema] = {}
-    waiting = list(schemas)
-    while waiting:
-        if isinstance(each := waiting.pop(), dict) and id(each) not in found:
-            found[id(each)] = each
-            waiting.append(resolve_reference(each.get("$ref"), root))
-            for key in ("allOf", "anyOf", "oneOf"):
-                waiting += _list(each, key)
-    return list(found.values())
-
-
-def _may_be_null(schema: object, root: _Schema) -> bool:
-    """True if any branch allows null, or none says what it allows."""
-    verdicts = []
-    for each in _branches([schema], root):
-        if each.get("nullable") is True:  # OpenAPI's spelling
-            return True
-        if "const" in each or "enum" in each:
-            verdicts.append(None in (_list(each, "enum") or [each.get("const")]))
-        elif "type" in each:
-            verdicts.append("null" in (_list(each, "type") or [each["type"]]))
-        if any(option in ({}, True) for option in _list(each, "anyOf") + _list(each, "oneOf")):
-            return True
-    return any(verdicts) or not verdicts
-
-
-def _list(schema: _Schema, key: str) -> list[Any]:
-    value = schema.get(key)
-    return value if isinstance(value, list) else []

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import types
@@ -70,10 +71,14 @@ def test_errors_name_the_place_and_no_secret(tmp_path, capsys, server, wanted):
 
 
 def test_two_real_servers_with_the_same_tool(tmp_path, monkeypatch, capsys):
-    """The shared name is told apart, and the rest stay."""
+    """The shared name is told apart, the rest stay, and each unusable entry is skipped aloud."""
     entry = {"command": sys.executable, "args": [str(Path(__file__).parents[1] / "mcp/server.py")]}
     servers = {
         "one": entry | {"includeTools": ["text", "count", "die"], "disabledTools": ["die"]},
+        "old": {"type": "sse", "url": "http://127.0.0.1:1/sse"},
+        "unset": {"command": "${UNSET_HERE}"},
+        "absent": {"command": "no-such-program"},
+        "dies": {"command": "false"},
         "2 b": entry | {"includeTools": ["text"]},
     }
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
@@ -81,7 +86,9 @@ def test_two_real_servers_with_the_same_tool(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mine", types.SimpleNamespace(agent=Agent(model)))
     monkeypatch.setattr(sys, "path", sys.path[:])
     assert main(["run", "mine:agent", "--mcp-config", str(tmp_path / "mcp.json"), "go"]) == 0
-    assert capsys.readouterr().out == "Done.\n"
+    out, err = capsys.readouterr()
+    assert out == "Done.\n"
+    assert re.findall(r"Skipped .*?, server '(\w+)'", err) == ["old", "unset", "absent", "dies"]
     assert [each.name for each in model.requests[0].tools] == ["one_text", "count", "_2_b_text"]
     assert model.requests[1].messages[-1].text == "xxx"
 

@@ -45,7 +45,8 @@ async def test_a_fault_costs_only_its_own_tool_or_block(kind, caplog):
         {"name": "bare"},
         listed("scalar", type="string"),
         listed("odd_property", properties={"a": "string"}),
-        {"name": "empty", "inputSchema": {}},
+        listed("slow") | {"execution": {"taskSupport": "required"}},
+        {"name": "empty", "inputSchema": {}, "execution": {"taskSupport": "optional"}},
         listed("php", properties=[], required=None),
         listed("extras") | {"description": 1, "outputSchema": [], "annotations": hints},
     ]
@@ -63,7 +64,7 @@ async def test_a_fault_costs_only_its_own_tool_or_block(kind, caplog):
             assert (given.status, [part.text for part in given.content]) == ("ok", texts)
         failed = await call(tools, "empty", result='{"content": ["no"], "isError": true}')
         assert (failed.status, failed.text) == ("error", "no")
-    for name in ("no name", "'bare'", "'scalar'", "'odd_property'"):
+    for name in ("no name", "'bare'", "'scalar'", "'odd_property'", "'slow'"):
         assert name in caplog.text
 
 
@@ -88,6 +89,34 @@ async def test_only_nulls_that_the_schema_refuses_are_left_out():
         rows = [{"n": None, "next": {"n": 1, "next": None}}, None]
         given = await call(tools, "echo", **nulls, limit=None, order=None, rows=rows)
     assert json.loads(given.text) == nulls | {"rows": [{"next": {"n": 1}}, None]}
+
+
+async def test_a_value_in_a_string_is_converted_by_the_schema():
+    """At any depth. One that the schema allows, or that has no reading, is sent as it is."""
+    whole, row = {"type": "integer"}, {"$ref": "#/$defs/row"}
+    cases = [
+        (row, '{"n": "3", "tag": "4"}', {"n": 3, "tag": "4"}),
+        ({"type": "array", "items": row}, '["{\\"n\\": null}"]', [{}]),
+        ({"anyOf": [whole, {"type": "null"}]}, "7", 7),
+        ({"type": "number"}, "1.5", 1.5),
+        ({"type": "number"}, "9007199254740993", 9007199254740993),
+        ({"type": "boolean"}, "False", False),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"type": "string"}, 12, "12"),
+        ({"type": ["string", "object"]}, "{}", "{}"),
+        ({"anyOf": [whole, {"description": "Any."}]}, "1", "1"),
+        ({}, "[1]", "[1]"),
+        (whole, "1.5", "1.5"),
+        (whole, "true", "true"),
+        ({"type": "number"}, "1e999", "1e999"),
+        (row, "[1]", "[1]"),
+    ]
+    schemas, written, wanted = (
+        {f"a{at}": each for at, each in enumerate(column)} for column in zip(*cases, strict=True)
+    )
+    defined = {"row": {"type": "object", "properties": {"n": whole, "tag": {"type": "string"}}}}
+    async with opened("json", [listed("echo", properties=schemas, **{"$defs": defined})]) as tools:
+        assert json.loads((await call(tools, "echo", **written)).text) == wanted
 
 
 @pytest.mark.parametrize("status", [400, 401, 404])
