@@ -50,6 +50,7 @@ class Rules:
 
     # Claude
     thinking_off: str | None = "disabled"  # the type that does so; `None` if it always thinks
+    samples: Literal["always", "unless_thinking", "never"] = "always"  # takes temperature and such
     binds_thinking: bool = False  # it refuses its thinking once anything before that has changed
 
     # Bedrock
@@ -197,6 +198,15 @@ _TABLE = (
     _Row("claude", api="anthropic bedrock", efforts=_FROM_LOW, format_beside_tools=True),
     _Row("claude", api="anthropic bedrock", before=(4, 6), takes_budget=True),
     _Row("claude", api="anthropic bedrock", before=(4, 7), efforts=_FROM_LOW | {"xhigh": "high"}),
+    # build-with-claude/thinking, "Limits and feature compatibility"
+    _Row("claude", samples="unless_thinking"),
+    _Row("claude", since=(4, 7), before=_NEWEST, samples="never"),
+    _Row("claude-(fable|mythos)", samples="never"),
+    _Row(api="anthropic", forces_while_thinking=False),
+    _Row("claude", api="bedrock", forces_while_thinking=False),  # not confirmed there
+    _Row("claude", api="anthropic", since=(4, 6), forces_while_thinking=True),
+    # Off by default: Google's organization policy constraints/vertexai.allowedPartnerModelFeatures.
+    _Row(api="anthropic", host="vertex", response_format=None),
     _Row("claude", since=(5, 5), before=_NEWEST, binds_thinking=True),
     _Row("claude-sonnet", since=(5, 5), before=_NEWEST, thinking_off="between_tools"),
     _Row("claude-opus", since=(5, 5), before=_NEWEST, thinking_off=None),

@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from agentloop import Agent, ConfigError, Limits, ModelError
-from agentloop.models import Vertex
+from agentloop.models import Vertex, WebSearch
 from agentloop.otel import Tracing
 from tests.models.google_cloud import TOKEN, serving_cloud
 from tests.models.servers import ONCE, SSE
@@ -165,6 +165,15 @@ async def test_each_location_has_the_sdks_host(location):
     for name, root in [(CLAUDE, claude_root), (GEMINI, gemini_root)]:
         request = await sent_by(name, project="p", location=location)
         assert str(request.url).startswith(f"{root}projects/p/locations/{location}/publishers/")
+
+
+def test_claudes_search_comes_with_its_flag(cloud):
+    """It is added to the user's own."""
+    model = Vertex(CLAUDE, project="p", extra_headers={"anthropic-beta": "mine"})
+    Agent(model, tools=[WebSearch()]).run_sync("Hi")
+    (request,) = cloud.requests
+    assert request.headers["anthropic-beta"] == "mine,web-search-2025-03-05"
+    assert [tool["name"] for tool in request.body["tools"]] == ["web_search"]
 
 
 async def test_a_name_stays_in_the_path():

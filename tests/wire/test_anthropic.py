@@ -272,6 +272,51 @@ def test_older_models_think_on_a_budget(name, kind):
     assert body["thinking"].get("budget_tokens", 0) < body["max_tokens"]
 
 
+def encoded(request=None, **settings):
+    request = Request(messages=[UserMessage("go")], **(request or {}))
+    return json.loads(encode(request, Settings(**settings), HistoryCache()))
+
+
+@pytest.mark.parametrize(
+    ("model", "effort", "extra", "kept"),
+    [
+        ("claude-sonnet-4-5", None, {}, "temperature top_k top_p"),
+        ("claude-sonnet-4-6", "none", {}, "temperature top_k top_p"),
+        ("claude-sonnet-4-5", "low", {}, ""),
+        ("claude-sonnet-4-6", "low", {"top_p": 0.95}, "top_p"),
+        ("claude-sonnet-4-6", None, {"thinking": {"type": "adaptive"}}, ""),
+        ("claude-opus-4-7", None, {"top_p": 0.95}, ""),
+        ("claude-mythos-preview", None, {}, ""),
+        ("qwen3", "low", {}, "temperature top_k top_p"),
+    ],
+)
+def test_sampling_options_go_only_where_they_are_taken(model, effort, extra, kept):
+    """Claude refuses them while it thinks, and from 4.7 on always."""
+    extra = {"top_k": 5, "top_p": 0.5, **extra}
+    body = encoded(model=model, reasoning_effort=effort, temperature=0, extra_body=extra)
+    assert body.keys() & {"temperature", "top_k", "top_p"} == set(kept.split())
+
+
+@pytest.mark.parametrize(("version", "thinks"), [("4-5", False), ("4-6", True)])
+def test_only_a_budget_excludes_a_forced_call(version, thinks):
+    """Adaptive thinking stays on."""
+    body = encoded(model=f"claude-opus-{version}", reasoning_effort="high", tool_choice="required")
+    assert ("thinking" in body) == thinks
+
+
+@pytest.mark.parametrize(
+    ("vendor", "searches", "is_native"),
+    [("anthropic", False, True), ("anthropic", True, False), ("vertex", False, False)],
+)
+def test_a_schema_is_asked_for_in_words_where_a_format_may_fail(vendor, searches, is_native):
+    """Vertex AI's default policy forbids one, and citations exclude one."""
+    schema = {"type": "object", "properties": {"grams": {"type": "integer"}}}
+    request = {"output_schema": schema, "web_search": searches}
+    body = encoded(request, model="claude-sonnet-4-6", vendor=vendor)
+    assert "grams" in str(body["output_config" if is_native else "system"])
+    assert ("output_config" in body) == is_native
+
+
 @pytest.mark.parametrize(
     ("field", "reduced"),
     [

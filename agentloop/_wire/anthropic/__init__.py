@@ -8,6 +8,7 @@ from .decode import AnthropicDecoder
 from .encode import encode
 from .rules import TOOL_SCHEMAS
 
+# Types: the SDK's. Limits: platform.claude.com/docs/en/build-with-claude/vision
 _MESSAGES = MediaRules(carried=(*WEB_IMAGES, PDF), wanted="text, a PDF, JPEG, PNG, GIF or WebP")
 _CLAUDE = attrs.evolve(
     _MESSAGES,

@@ -23,7 +23,8 @@ from .. import media
 from ..format import Settings, add_blocks, merge_body
 from ..history_cache import HistoryCache
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
-from .rules import BUDGETS, MAX_TOKENS, MIN_BUDGET, ModelRules, reduce_schema, rules_for
+from ..rules import Rules, rules_for
+from .rules import BUDGETS, MAX_TOKENS, MIN_BUDGET, reduce_schema
 
 _Json = dict[str, Any]
 
@@ -36,11 +37,11 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     """The JSON body of a streaming request."""
     messages, container = _encode_history(request, settings, history)
     max_tokens = settings.max_tokens or MAX_TOKENS
-    rules = rules_for(settings.model, settings.vendor)
+    rules = rules_for("anthropic", settings.vendor, settings.model)
     thinking, output_config = thinking_for(settings, rules, max_tokens)
     system = [request.instructions] if request.instructions.strip() else []
     if request.output_schema is not None:
-        can_be_native = rules.format_beside_tools or not request.tools
+        can_be_native = rules.response_format and (rules.format_beside_tools or not request.tools)
         # A search always cites, and citations exclude a format (build-with-claude/citations).
         if (
             can_be_native
@@ -86,7 +87,19 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
         body["tools"] = [*body.get("tools", ()), *_search_tool(request, extra)]
     if binds_thinking(settings.model, settings.vendor) and extra.get("thinking", {}) is not None:
         body["thinking"] = _forgiving(body.get("thinking", {"type": "adaptive"}))
+    for name in refused_sampling(body, rules):
+        body.pop(name, None)
     return json.dumps(body)
+
+
+def refused_sampling(fields: Mapping[str, Any], rules: Rules) -> set[str]:
+    """The sampling options that would fail a request with this `thinking` and `top_p`."""
+    thinking, top_p = fields.get("thinking"), fields.get("top_p")
+    thinks = isinstance(thinking, Mapping) and thinking.get("type") != "disabled"
+    if rules.samples == "always" or (rules.samples == "unless_thinking" and not thinks):
+        return set()
+    takes_top_p = rules.samples != "never" and isinstance(top_p, int | float) and top_p >= 0.95
+    return {"temperature", "top_k"} if takes_top_p else {"temperature", "top_k", "top_p"}
 
 
 def binds_thinking(model: str, vendor: str) -> bool:
@@ -94,7 +107,7 @@ def binds_thinking(model: str, vendor: str) -> bool:
 
     Only on Anthropic's host: a gateway may drop `BINDING_BETA`, which the remedy needs.
     """
-    return vendor == "anthropic" and rules_for(model, vendor).binds_thinking
+    return vendor == "anthropic" and rules_for("anthropic", vendor, model).binds_thinking
 
 
 def _forgiving(thinking: Any) -> Any:
@@ -127,9 +140,7 @@ def _tool_choice(choice: str | None) -> _Json | None:
     return {"type": _CHOICES[choice]} if choice in _CHOICES else {"type": "tool", "name": choice}
 
 
-def thinking_for(
-    settings: Settings, rules: ModelRules, max_tokens: int
-) -> tuple[_Json | None, _Json]:
+def thinking_for(settings: Settings, rules: Rules, max_tokens: int) -> tuple[_Json | None, _Json]:
     """The `thinking` field, and what the effort adds to `output_config`."""
     effort = settings.reasoning_effort
     if effort is None:
@@ -146,8 +157,7 @@ def thinking_for(
             )
         budget = min(BUDGETS.get(effort, max_tokens), max_tokens * 3 // 4)
         thinking, config = {"type": "enabled", "budget_tokens": max(budget, MIN_BUDGET)}, {}
-    # The API refuses thinking beside a forced call.
-    return None if settings.forces_call else thinking, config
+    return None if settings.forces_call and not rules.forces_while_thinking else thinking, config
 
 
 _VALID_ID = re.compile(r"[A-Za-z0-9_-]+")

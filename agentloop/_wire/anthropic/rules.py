@@ -1,18 +1,17 @@
-"""What Anthropic's API and its models accept. docs/providers.md names the source of each rule."""
+"""The schemas and limits that Anthropic's API accepts from every model."""
 
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any
 
-import attrs
-
 from ..._values import json
+from .. import rules
 from ..schemas import COMBINATORS, NOT_IN_CLAUDES_KEYS, SchemaRules
 
+# The API's errors, as users report them: nspady/google-calendar-mcp#39, for one.
 TOOL_SCHEMAS = SchemaRules(refused_at_root=COMBINATORS, refused_in_keys=NOT_IN_CLAUDES_KEYS)
 
-# A native output schema.
+# platform.claude.com/docs/en/build-with-claude/structured-outputs/schema-rules
 OUTPUT_KEYWORDS = ("type", "title", "description", "required", "enum", "const")
 OUTPUT_FORMATS = "date date-time duration email hostname ipv4 ipv6 time uri uuid".split()  # noqa: SIM905
 MAX_UNIONS = 16
@@ -23,38 +22,7 @@ MIN_BUDGET = 1024
 BUDGETS = {"minimal": MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
 
 
-@attrs.frozen(kw_only=True)
-class ModelRules:
-    """What differs from model to model.
-
-    Attributes:
-        thinking_off: The type of `thinking` that turns it off; `None` if the model always thinks.
-        takes_budget: Thinking takes a budget of tokens instead of an effort.
-        efforts: The nearest effort to each that the model lacks.
-        binds_thinking: It refuses its own thinking once anything before that has changed.
-        format_beside_tools: It can call tools while an output format is set.
-    """
-
-    thinking_off: str | None = "disabled"
-    takes_budget: bool = False
-    efforts: Mapping[str, str] = {"none": "low", "minimal": "low"}
-    binds_thinking: bool = False
-    format_beside_tools: bool = True
-
-
-_NO_XHIGH = {**ModelRules().efforts, "xhigh": "high"}
 _GENERATION = re.compile(r"claude-(?:([a-z]+)-)?(\d+)(?:[-.](\d{1,2})\b)?")
-# Families (empty for all), the generation from which the row holds, and its rules. First fit wins.
-_CLAUDE: list[tuple[tuple[str, ...], tuple[int, int], ModelRules]] = [
-    (("fable", "mythos"), (5, 1), ModelRules(thinking_off=None, binds_thinking=True)),
-    (("fable", "mythos"), (0, 0), ModelRules(thinking_off=None)),
-    (("opus",), (5, 5), ModelRules(thinking_off=None, binds_thinking=True)),
-    (("sonnet",), (5, 5), ModelRules(thinking_off="between_tools", binds_thinking=True)),
-    ((), (5, 5), ModelRules(binds_thinking=True)),
-    ((), (4, 7), ModelRules()),
-    ((), (4, 6), ModelRules(efforts=_NO_XHIGH)),
-    ((), (0, 0), ModelRules(takes_budget=True)),
-]
 
 
 def generation_of(model: str) -> tuple[int, int]:
@@ -63,16 +31,8 @@ def generation_of(model: str) -> tuple[int, int]:
     return (int(found[2]), int(found[3] or 0)) if found else (0, 0)
 
 
-@functools.lru_cache(maxsize=256)
-def rules_for(model: str, vendor: str) -> ModelRules:
-    """The rules of a model, by its name. A gateway may put a prefix before that."""
-    if found := _GENERATION.search(model):
-        generation = generation_of(model)
-        for families, since, rules in _CLAUDE:
-            if generation >= since and (not families or found[1] in families):
-                return rules
-    # Servers of open models apply a format from the first token, so no tool is ever called.
-    return ModelRules(format_beside_tools=vendor == "anthropic" or "claude" in model)
+def rules_for(model: str, vendor: str) -> rules.Rules:
+    return rules.rules_for("bedrock", vendor, model)
 
 
 _UNSAID = ("$defs", "$schema", "$id", "additionalProperties", "discriminator")
