@@ -20,7 +20,7 @@ sys.path.insert(1, sys.argv[1])
 from tests.promises import test_promises as promises
 logging.disable()
 promise = getattr(promises, sys.argv[2])
-promises.check([promise], phases=[Phase.generate], report_multiple_bugs=False)
+promises.check([promise], phases=[Phase.explicit, Phase.generate], report_multiple_bugs=False)
 """
 
 

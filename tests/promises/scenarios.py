@@ -76,3 +76,18 @@ scenarios = st.builds(
     interruption=st.sampled_from(["stop", "after_step", "cancel", "break", "raise"]),
     point=st.integers(0, 100).map(lambda percent: percent / 100),
 )
+
+# Too rare among the random ones: a turn that ends on a final result longer than the history keeps.
+LONG_FINAL = Scenario(
+    steps=[StepPlan(0, 0, [CallPlan("final", 0, 0, "huge", 0)])],
+    ending="answer",
+    event_buffer=64,
+    workers=16,
+    reader_delay=0,
+    hooked=False,
+    reports_usage=True,
+    guarded=frozenset(),
+    steer_at=[],
+    interruption="stop",
+    point=1,
+)

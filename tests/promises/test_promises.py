@@ -5,7 +5,7 @@ import itertools
 import logging
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 
 from agentloop import (
     CustomEvent,
@@ -28,7 +28,7 @@ from agentloop import (
 from agentloop.testing import check_history
 from tests.promises.playing import REPLY_CAP, RESULT_CAP, BodyError, Play
 from tests.promises.playing_on_asyncio import AsyncioPlay
-from tests.promises.scenarios import HANDOFF, SUBAGENTS, TOOL_KINDS, scenarios
+from tests.promises.scenarios import HANDOFF, LONG_FINAL, SUBAGENTS, TOOL_KINDS, scenarios
 from tests.support import of_type, tool_results
 
 
@@ -238,6 +238,7 @@ def check(promises, player=Play, examples=200, **options):
 
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None, **options)
     @given(scenarios)
+    @example(LONG_FINAL)
     def check_scenario(scenario):
         whole = player(scenario)
         cut = player(scenario, interrupt_at=1 + int(scenario.point * whole.points))
