@@ -1,6 +1,8 @@
 """Which images and files providers take.
 
-docs/providers.md names the sources, under "Images and files".
+Each format's `__init__.py` has its own. The types come from the vendors' SDKs and botocore's model,
+and the limits from platform.claude.com/docs/en/build-with-claude/vision,
+developers.openai.com/api/docs/guides/images-vision and Google's guide to image understanding.
 """
 
 import math
@@ -36,6 +38,8 @@ class MediaRules:
     wanted: str = ""
     image_types: tuple[str, ...] = _ANY
     max_images: float = math.inf
+    max_documents: float = math.inf
+    max_parts: float = math.inf  # images and documents together
     max_image_bytes: float = math.inf
     max_total_bytes: float = math.inf
     max_side: float = math.inf
