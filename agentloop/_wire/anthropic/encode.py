@@ -59,7 +59,7 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
         system_blocks[-1]["cache_control"] = cache
     elif cache and tools:
         tools[-1] = {**_tool(request.tools[-1]), "cache_control": cache}
-    body = {
+    body: _Json = {
         "model": settings.model,
         "max_tokens": max_tokens,
         "stream": True,
