@@ -53,7 +53,7 @@ _EVENTS: dict[str, type] = {
     "subagent": events.SubagentEvent,
     "turn_finished": events.TurnFinished,
 }
-_SEQUENCES = {
+_SEQUENCES: dict[str, Mapping[str, type]] = {
     "content": _PARTS,
     "hosted_calls": {"tool_call": messages.ToolCall},
     "subagent_history": _MESSAGES,
