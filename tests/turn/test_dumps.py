@@ -14,6 +14,7 @@ from agentloop import (
     FilePart,
     HandedOff,
     HistoryError,
+    HostedToolCalled,
     ImagePart,
     MediaLeftOut,
     ModelError,
@@ -75,6 +76,7 @@ EVENTS = [
     CustomEvent(call_id="a", name="progress", value=None),
     ToolFinished(call_id="a", name="find", status="ok", content=MESSAGES[0].content),
     HandedOff(agent="billing"),
+    HostedToolCalled(name="web_search", arguments={"query": "tides"}),
     Steered(content=MESSAGES[0].content),
     SubagentEvent(call_id="a", event=SubagentEvent(call_id="b", event=TextDelta(text="x", seq=3))),
     TurnFinished(
