@@ -227,6 +227,7 @@ class ModelCall:
 
     def _new_reply(self, model: Model) -> Reply:
         state = self._state
+        self._cache.called = model.name
         reply = Reply(
             max_bytes=state.limits.max_response_bytes,
             sink=self._sink,

@@ -26,6 +26,7 @@ from .._values.messages import (
     parse_arguments,
 )
 from .media import is_text_file
+from .rules import rules_for
 from .think_tags import as_written
 
 if TYPE_CHECKING:  # what judges images and files is imported only if there are any
@@ -43,15 +44,31 @@ class HistoryCache:
     Attributes:
         provider_data: That of every `ProviderPart` in the prepared history.
         output_schema: The latest one, as given and as sent.
+        called: The name that the turn's replies get now. A wrapper's differs from its model's.
+        spent: How many messages, from the start, hold state that the server no longer has.
     """
 
     def __init__(self) -> None:
         self.media = MediaMemory()
         self.output_schema: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
+        self.called = ""
+        self.spent = 0
+        self._reader = "", "", ""
         self._begin("", ANY_ID)
 
+    def address(self, api: str, host: str, model: str) -> None:
+        """Say whom the next request is for, as `rules_for` is told."""
+        self._reader = api, host, model
+
+    def _may_read(self, writer: str) -> bool:
+        api, host, model = self._reader
+        if not model or writer in ("", model, self.called):
+            return True
+        lineage = rules_for(api, host, model).lineage
+        return bool(lineage) and lineage == rules_for(api, host, writer).lineage
+
     def _begin(self, origin: str, valid_id: re.Pattern[str]) -> None:
-        self._rules = origin, valid_id
+        self._rules = origin, valid_id, self._reader, self.spent
         self._ids = _CallIds(valid_id)
         self._seen: tuple[Message, ...] = ()
         self._prepared: list[Message] = []
@@ -68,13 +85,20 @@ class HistoryCache:
 
         - No text is blank, unless it carries provider data, and no message is empty. A reply that
           is only reasoning is left out.
-        - Reasoning, signatures and provider data are kept only in replies from `origin`.
+        - Reasoning, signatures and provider data are kept only in replies from `origin`, by a
+          model whose own the addressed one takes.
         - Each call has a legal name, a JSON object as arguments, and an id that is unique and
           matches `valid_id`. A replacement id is nine letters and digits, which suits everyone.
         """
-        if (origin, valid_id) != self._rules or messages[: len(self._seen)] != self._seen:
+        rules = origin, valid_id, self._reader, self.spent
+        if rules != self._rules or messages[: len(self._seen)] != self._seen:
             self._begin(origin, valid_id)  # another model, or a hook has edited the history
-        for message in messages[len(self._seen) :]:
+        for index in range(len(self._seen), len(messages)):
+            message = messages[index]
+            if isinstance(message, AssistantMessage) and (
+                index < self.spent or not self._may_read(message.model)
+            ):
+                message = attrs.evolve(message, origin="another model")
             if (prepared := _prepare(message, origin, self._ids)) is not None:
                 self._add(prepared)
         self._seen = messages

@@ -16,7 +16,9 @@ class Rules:
     efforts: Mapping[str, str] = {}  # the nearest effort to each that it lacks
     takes_effort: bool = True
     takes_budget: bool = False  # thinking takes a number of tokens instead of an effort
-    takes_reasoning: bool = True  # the history may hold some
+    # A host's models of one lineage take each other's reasoning and blocks. With none, a model gets
+    # only its own: others refuse even the field (vercel/ai#8056).
+    lineage: str = ""
     forces_while_thinking: bool = True  # if not, a forced call turns thinking off
     # Output schemas
     response_format: Literal["json_schema", "json_object"] | None = "json_schema"  # when streaming
@@ -105,13 +107,14 @@ _OPENAIS = r"(^|[/:])((chat)?gpt-\d|o\d\b)"
 _OTHERS = "claude|cohere|deepseek|glm|gpt-oss|grok|kimi|llama|\\bmai-|minimax|\\bphi|qwen|stral"
 _NOT_OTHERS = f"^(?!.*({_OTHERS}))"
 _IN_RESPONSES = r"^(?!.*audio).*(gpt-(4o|4[.-]?1(?!\d)|[5-9])|\bo[34]\b)"
-_MISTRALS = "[sx]tral"
+_MISTRALS = "(mi|mini|magi|code|dev)stral|(mi|pi|vo)xtral"
 _OPENAI_APIS = "chat responses"
 
 # Every row that fits applies, and a later one overrides an earlier one.
 _TABLE = (
     # --- OpenAI's models. The `openai` SDK's types, and recordings.
     _Row(f"{_OPENAIS}|(^|[/:])grok-", api=_OPENAI_APIS, format_beside_tools=True),
+    _Row(_OPENAIS, lineage="openai"),
     *(
         _Row(
             model,
@@ -125,7 +128,7 @@ _TABLE = (
         for host, model in (("openai", ""), ("azure", _NOT_OTHERS))
     ),
     _Row(host="openai azure", valid_id=".{1,40}"),
-    _Row(r"^(ft:)?(chat)?gpt-[34]", api="responses", can_encrypt=False, takes_reasoning=False),
+    _Row(r"^(ft:)?(chat)?gpt-[34]", api="responses", can_encrypt=False, lineage="gpt-4"),
     # learn.microsoft.com/azure/foundry/openai/how-to/reasoning; community.openai.com/t/1386454
     _Row(r"gpt-(5[.-]?[6-9]|[6-9])(?!\d)", host="openai azure", tools_need_no_effort=True),
     # --- Azure. Only Responses takes a PDF (openai/openai-python#2826), and only Chat takes audio.
@@ -135,6 +138,7 @@ _TABLE = (
     # --- DeepSeek. api-docs.deepseek.com/guides/thinking_mode and /guides/json_mode; no forced call
     # while thinking: deepseek-ai/DeepSeek-V3#1376.
     _Row(host="deepseek", api=_OPENAI_APIS, forces_while_thinking=False, wants_calls_last=True),
+    _Row(host="deepseek", lineage="deepseek"),
     _Row(
         host="deepseek",
         api="chat",
@@ -145,10 +149,9 @@ _TABLE = (
     ),
     # --- Groq. console.groq.com/docs/openai and /docs/structured-outputs; the `groq` SDK's types.
     _Row(host="groq", response_format=None, can_encrypt=False, efforts=_THREE_EFFORTS),
-    # vercel/ai#8056
-    _Row("^(?!.*r1).*(llama|gemma|kimi|allam|stral)", host="groq", takes_reasoning=False),
+    _Row("gpt-oss", host="groq", efforts=_THREE_EFFORTS | _FROM_LOW),
     # --- Mistral. Ids and the order of roles: the request validator in `mistral-common`, which its
-    # models have on Azure too. Fields and documents: the `mistralai` SDK's types.
+    # models have anywhere. Fields and documents: the `mistralai` SDK's types.
     *(
         _Row(
             model,
@@ -156,12 +159,22 @@ _TABLE = (
             api="chat",
             valid_id="[A-Za-z0-9]{9}",
             format_beside_tools=False,
-            takes_stream_options=False,
             takes_user_after_tool=False,
         )
-        for host, model in (("mistral", ""), ("azure", _MISTRALS))
+        for host, model in (("mistral", ""), ("", _MISTRALS))
     ),
-    _Row(host="mistral", files="document_url"),
+    _Row(host="mistral", files="document_url", takes_stream_options=False),
+    _Row(_MISTRALS, host="azure", takes_stream_options=False),
+    # Only "none" and "high", and only some models: docs.mistral.ai/capabilities/reasoning,
+    # vercel/ai#13688 and anomalyco/models.dev#1986.
+    _Row(
+        host="mistral", efforts=dict.fromkeys(("minimal", "low", "medium", "xhigh", "max"), "high")
+    ),
+    _Row(
+        r"(mini|magi|code|dev)stral|xtral|nemo|large-(latest|2[45])|-2(40|41|50)\d",
+        host="mistral",
+        takes_effort=False,
+    ),
     # --- Ollama. docs.ollama.com/api/openai-compatibility; ollama/ollama#14821.
     _Row(host="ollama", format_beside_tools=False, efforts=_THREE_EFFORTS),
     # --- OpenRouter. openrouter.ai/docs/client-sdks/typescript/models/chatrequesteffort.md
@@ -176,6 +189,7 @@ _TABLE = (
     # --- Gemini. The `google-genai` SDK's types; ai.google.dev/gemini-api/docs/thinking,
     # /thought-signatures, /structured-output and /tool-combination.
     _Row(host="google", api="chat", format_beside_tools=False, signs_calls=True),
+    _Row("gemini", since=(3, 0), lineage="gemini"),
     _Row(api="gemini", format_beside_tools=True, signs_calls=True, efforts=_LEVELS),
     _Row("^(?!.*-lite)", api="gemini", since=(3, 7), efforts=_LEVELS | _FROM_LOW),
     _Row("-pro", api="gemini", efforts=_LEVELS | _FROM_LOW),
@@ -193,6 +207,7 @@ _TABLE = (
     _Row("-pro", api="gemini", budgets=_BUDGETS | {"none": 128, "xhigh": 32768, "max": 32768}),
     # --- Claude. Under platform.claude.com/docs/en: build-with-claude/effort and
     # /thinking-troubleshooting, and models/*/whats-new-*. Later models are assumed to follow these.
+    _Row("claude", lineage="claude"),
     _Row(api="anthropic", efforts=_FROM_LOW),
     _Row(api="anthropic", host="anthropic", format_beside_tools=True),
     _Row("claude", api="anthropic bedrock", efforts=_FROM_LOW, format_beside_tools=True),

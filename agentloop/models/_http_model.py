@@ -304,6 +304,9 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         is_first = request.step == 1 and isinstance(request.messages[-1], UserMessage)
         return choice if is_first or request.tool_choice else None
 
+    def _extra_body(self) -> Mapping[str, Any]:
+        return self.extra_body
+
     def _body(self, request: Request, endpoint: Endpoint, reply: Reply) -> bytes:
         wire = load_format(self._format)
         request, reply.original_keys = fit_request(request, wire.tool_schemas(self.name))
@@ -315,10 +318,12 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             temperature=self.temperature,
             reasoning_effort=self.reasoning_effort,
             tool_choice=self._tool_choice(request),
-            extra_body=self.extra_body,
+            extra_body=self._extra_body(),
             cache_ttl=_CACHE_TTLS[self._cache],
         )
-        body = wire.encode(request, settings, reply.history_cache or HistoryCache())
+        cache = reply.history_cache or HistoryCache()
+        cache.address(self._format.removeprefix("openai-"), endpoint.vendor, self.name)
+        body = wire.encode(request, settings, cache)
         size = len(body)
         if size > request.limits.max_request_bytes:
             del body  # the traceback keeps this frame

@@ -1,12 +1,81 @@
 """OpenAI's two APIs. Most other servers speak Chat Completions too."""
 
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
 import attrs
 
+from .._values.errors import ModelError
+from .._wire.request import Request
+from ._endpoint import Endpoint
 from ._http_model import HTTPModel
+from ._protocol import Reply
+
+if TYPE_CHECKING:
+    from .._http.values import URL
+
+# The fields that we add unasked, and how a server refuses each. Some do not name the field.
+_REFUSALS = {
+    "openai-chat": {
+        "max_completion_tokens": "max_completion_tokens.*(extra|not permitted)"
+        "|(unknown|unrecognized|unsupported|extra) (request )?(field|param|arg).*max_completion",
+        "stream_options": "stream_?options|include_usage|^extra (inputs|fields) (are )?not perm",
+    },
+    "openai-responses": {"include": r"encrypted.content.*not supported|param\w*\W+include\b"},
+}
+# A container has expired (pydantic/pydantic-ai#7461), or an item was made under another account.
+_SPENT = (
+    "container is expired|expected container_id"
+    "|item with id .* not found|encrypted content .*could not"
+)
+
+
+@attrs.frozen
+class _OpenAIModel(HTTPModel):
+    """A gateway or a deployment's name can hide the rules, so some are learned from a refusal."""
+
+    _default_provider = "openai"
+
+    _refused: set[str] = attrs.field(factory=set, init=False, repr=False, eq=False)
+
+    def _extra_body(self) -> Mapping[str, Any]:
+        fields: dict[str, Any] = dict.fromkeys(self._refused)
+        if "max_completion_tokens" in fields:
+            fields["max_tokens"] = self.max_tokens
+        return {**fields, **self.extra_body}
+
+    async def _attempt(
+        self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
+    ) -> None:
+        guessed: set[str] = set()
+        try:
+            while True:
+                left_out = {*self._refused, *guessed, *self.extra_body}
+                try:
+                    await super()._attempt(request, reply, endpoint, url)
+                    guessed.clear()
+                    return
+                except ModelError as error:
+                    if reply.size or error.status not in (400, 404, 422):
+                        raise
+                    said = str(error.details.get("provider_message", "")).lower()
+                    for field, wording in _REFUSALS[self._format].items():
+                        if field not in left_out and re.search(wording, said):
+                            guessed.add(field)
+                            self._refused.add(field)
+                            break
+                    else:
+                        cache = reply.history_cache
+                        if not cache or cache.spent or not re.search(_SPENT, said):
+                            raise
+                        cache.spent = len(request.messages)
+        finally:
+            self._refused.difference_update(guessed)  # only what worked is remembered
 
 
 @attrs.frozen(cache_hash=True)
-class OpenAIChat(HTTPModel):
+class OpenAIChat(_OpenAIModel):
     """A model on any server that speaks OpenAI's Chat Completions API.
 
     It is a frozen value that holds no connection, so any number of turns may share it.
@@ -33,14 +102,13 @@ class OpenAIChat(HTTPModel):
     """
 
     _format = "openai-chat"
-    _default_provider = "openai"
 
     def _path(self) -> str:
         return "chat/completions"
 
 
 @attrs.frozen(cache_hash=True)
-class OpenAIResponses(HTTPModel):
+class OpenAIResponses(_OpenAIModel):
     """A model on OpenAI's Responses API, or on a server that speaks it.
 
     It takes the same options as `OpenAIChat`. The server is asked to store nothing: reasoning
@@ -51,7 +119,6 @@ class OpenAIResponses(HTTPModel):
     """
 
     _format = "openai-responses"
-    _default_provider = "openai"
 
     def _path(self) -> str:
         return "responses"

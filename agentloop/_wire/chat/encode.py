@@ -61,7 +61,7 @@ def _effort(request: Request, settings: Settings, rules: Rules) -> Mapping[str, 
     effort = settings.reasoning_effort
     if rules.thinking_off_fields and (effort == "none" or settings.forces_call):
         return rules.thinking_off_fields
-    if effort is None:
+    if effort is None or not rules.takes_effort:
         needs_none = request.tools and rules.tools_need_no_effort
         return {"reasoning_effort": "none" if needs_none else None}
     effort = rules.efforts.get(effort, effort)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..._values import json
+from ..._values.errors import ConfigError
 from ..._values.messages import (
     AssistantMessage,
     Content,
@@ -40,20 +41,23 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         "temperature": settings.temperature,
         "thinkingConfig": _thinking(settings.reasoning_effort, rules),
     }
+    theirs = _own_tools(settings.extra_body.get("tools"))
+    tools = _tools(request, theirs, rules)
+    has_own = request.web_search or bool(theirs)
     if request.output_schema is not None:
-        if not rules.format_beside_tools and (request.tools or settings.extra_body.get("tools")):
+        if not rules.format_beside_tools and (tools or settings.extra_body.get("tools")):
             instructions.append(f"{_SCHEMA_IN_WORDS}\n{json.dumps(request.output_schema).decode()}")
         elif not settings.forces_call:  # all refuse it beside a forced call
             config["responseMimeType"] = "application/json"
             config["responseJsonSchema"] = request.output_schema
     cache.prepare(request.messages, settings.origin)
-    declarations = encoded_tools(request.tools, _declaration)
+    is_mixed = bool(request.tools) and has_own and rules.mixes_tools
     system = [{"text": text} for text in instructions]
     body: _Json = {
         "systemInstruction": {"parts": system} if system else None,
-        "tools": [{"functionDeclarations": declarations}] if declarations else None,
+        "tools": tools or None,
         "contents": cache.items(_contents, settings.origin, rules),
-        "toolConfig": _tool_config(settings.tool_choice),
+        "toolConfig": _tool_config(settings.tool_choice, is_mixed) or None,
         "generationConfig": config,
     }
     body = _merge(body, settings.extra_body)
@@ -63,16 +67,35 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     return json.dumps(body)
 
 
+def _own_tools(extra: object) -> set[str]:
+    """The names of Gemini's own tools in `extra_body`."""
+    tools = [each for each in extra if isinstance(each, dict)] if isinstance(extra, list) else []
+    return {_camel_case(name) for each in tools for name in each} - {"functionDeclarations"}
+
+
+def _tools(request: Request, theirs: set[str], rules: Rules) -> list[_Json]:
+    declarations = encoded_tools(request.tools, _declaration)
+    tools: list[_Json] = [{"functionDeclarations": declarations}] if declarations else []
+    if request.web_search and tools and not rules.mixes_tools:
+        raise ConfigError(
+            "Before Gemini 3, a model cannot have WebSearch() beside other tools.",
+            next_action="Use a later model, or give the search to a sub-agent with no other tool.",
+        )
+    if request.web_search and "googleSearch" not in theirs:
+        tools.append({"googleSearch": {}})
+    return tools
+
+
 def _declaration(tool: ToolSpec) -> _Json:
     return {"name": tool.name, "description": tool.description, "parametersJsonSchema": tool.schema}
 
 
-def _tool_config(choice: str | None) -> _Json | None:
-    if choice is None:
-        return None
-    if choice in _MODES:
-        return {"functionCallingConfig": {"mode": _MODES[choice]}}
-    return {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": [choice]}}
+def _tool_config(choice: str | None, is_mixed: bool) -> _Json:
+    config: _Json = {"includeServerSideToolInvocations": True} if is_mixed else {}
+    if choice is None or (is_mixed and choice == "auto"):  # the flag has a default mode of its own
+        return config
+    named = {} if choice in _MODES else {"allowedFunctionNames": [choice]}
+    return {**config, "functionCallingConfig": {"mode": _MODES.get(choice, "ANY"), **named}}
 
 
 def _thinking(effort: str | None, rules: Rules) -> _Json | None:

@@ -27,6 +27,13 @@ _Json = dict[str, Any]
 
 VALID_ID = re.compile(r".{1,64}")
 
+# The `openai` SDK's input types. They also list an image's settings, but some servers refuse those
+# (Yeachan-Heo/gajae-code#1688), and none needs them.
+INPUT_FIELDS = {
+    "image_generation_call": ("result",),
+    "code_interpreter_call": ("code", "container_id", "outputs"),
+}
+
 # Strict mode: the `openai` SDK's types, and community.openai.com/t/1366742 for literals. The bounds
 # on depth and size are well inside the provider's.
 STRICT_KEYWORDS = {
@@ -47,7 +54,7 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     body = {
         "model": settings.model,
         "instructions": instructions if instructions.strip() else None,
-        "tools": encoded_tools(request.tools, _tool) or None,
+        "tools": _tools(request, settings.extra_body.get("tools")) or None,
         "input": cache.items(_items, rules),
         "stream": True,
         "store": False,
@@ -85,6 +92,18 @@ def _beside_ours(extra_body: Mapping[str, Any], body: _Json) -> _Json:
     return extra
 
 
+def _tools(request: Request, extra: object) -> list[Any]:
+    """A search that `extra_body` sets up stands for ours."""
+    tools = encoded_tools(request.tools, _tool)
+    if request.web_search:
+        given = (
+            [each for each in extra if isinstance(each, dict)] if isinstance(extra, list) else []
+        )
+        if not any(str(each.get("type")).startswith("web_search") for each in given):
+            tools.append({"type": "web_search"})
+    return tools
+
+
 def _tool(tool: ToolSpec) -> _Json:
     return {
         "type": "function",
@@ -105,7 +124,7 @@ def _output_format(request: Request, rules: Rules, cache: HistoryCache) -> tuple
     """The `text` field, and the instructions, which carry the schema where it cannot."""
     if request.output_schema is None:
         return None, request.instructions
-    blocks_tools = request.tools and not rules.format_beside_tools
+    blocks_tools = (request.tools or request.web_search) and not rules.format_beside_tools
     if blocks_tools or rules.response_format is None:
         return None, instructions_with_schema(request)
     schema = fit_output(request.output_schema, cache)
@@ -162,11 +181,9 @@ def _reply(message: AssistantMessage, rules: Rules) -> list[_Json]:
 
 def _sendable(message: AssistantMessage, rules: Rules) -> list[bool]:
     """Whether each part can go back. Reasoning needs whatever came directly after it."""
-    answered = {
-        str(part.provider_data.get("call_id"))
-        for part in message.content
-        if isinstance(part, ProviderPart) and _is_output(part.provider_data)
-    }
+    items = [part.provider_data for part in message.content if isinstance(part, ProviderPart)]
+    answered = {str(item.get("call_id")) for item in items if _is_output(item)}
+    answered -= {str(item.get("call_id")) for item in items if _has_failed(item)}
     is_whole = message.finish_reason not in ("interrupted", "refusal")  # which lose their calls
     verdicts: list[bool] = []
     follower: ReplyPart | None = None
@@ -187,11 +204,18 @@ def _is_output(item: Mapping[str, Any]) -> bool:
     return str(item.get("type")).endswith("_output")
 
 
+def _has_failed(item: Mapping[str, Any]) -> bool:
+    """The server would look for such an item by its id, in vain (can1357/oh-my-pi#3226)."""
+    if item.get("type") == "image_generation_call":
+        return not item.get("result")
+    return item.get("status") == "failed"
+
+
 def _is_left_out(part: ReplyPart, answered: set[str]) -> bool:
     if isinstance(part, ProviderPart):  # one that waits for an answer would be refused for ever
         item = part.provider_data
         waits = bool(item.get("call_id")) and str(item["call_id"]) not in answered
-        return waits or item.get("type") == "mcp_approval_request"
+        return waits or _has_failed(item) or item.get("type") == "mcp_approval_request"
     return isinstance(part, TextPart) and not part.text.strip()
 
 
@@ -224,6 +248,8 @@ def _item(part: ReplyPart, *, with_id: bool) -> _Json:
 
 def _as_input(item: _Json) -> _Json:
     """An unmodelled item, without what the API sends but does not list as input."""
+    if fields := INPUT_FIELDS.get(str(item.get("type"))):
+        return {name: item[name] for name in ("type", "id", "status", *fields) if name in item}
     item.pop("created_by", None)
     action = item.get("action")
     if isinstance(action, dict) and isinstance(sources := action.get("sources"), list):
