@@ -150,6 +150,7 @@ class _Chat:
         if result.status == "completed" and isinstance(result.messages[-1], ToolResultMessage):
             answer, output = result.output, agent.output
             self._narrator.show_answer(answer if output is str else answer_as_json(answer, output))
+        self._narrator.show_sources(result.citations)
         note_cost(result)
         return result
 

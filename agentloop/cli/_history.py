@@ -18,6 +18,7 @@ from ..store import Store, StoredMessage, open_store
 from ..store._paging import Pages
 from ..store._store import recorder_of
 from ._input import decode_argument
+from ._narration import as_json, sources_in
 from ._terminal import printable, printable_json
 
 _Row = TypeVar("_Row")
@@ -116,6 +117,8 @@ def _describe_call(call: ToolCall) -> str:
 def _pieces(message: Message) -> Iterator[str]:
     if isinstance(message, ToolResultMessage):
         yield f"{message.name} [{message.status}]"
+    elif isinstance(message, AssistantMessage):
+        yield from (f"[{x.name} {as_json(x.arguments)}]" for x in message.hosted_calls)
     for part in message.content:
         match part:
             case TextPart():
@@ -124,5 +127,7 @@ def _pieces(message: Message) -> Iterator[str]:
                 yield _describe_call(part)
             case ImagePart() | FilePart():
                 yield f"[{part.media_type}, {len(part.data):,} bytes]"
-    if isinstance(message, AssistantMessage) and message.finish_reason in ("interrupted", "length"):
-        yield "[cut short]"
+    if isinstance(message, AssistantMessage):
+        yield from (f"[source: {line}]" for line in sources_in(message.citations).values())
+        if message.finish_reason in ("interrupted", "length"):
+            yield "[cut short]"

@@ -12,14 +12,18 @@ from .._values.events import (
     CustomEvent,
     Event,
     HandedOff,
+    HostedToolCalled,
     MediaLeftOut,
     Retrying,
+    StepFinished,
+    StepStarted,
     SubagentEvent,
     TextDelta,
     ToolFinished,
     ToolStarted,
 )
 from .._values.foreign import masked
+from .._values.messages import Citation
 from .._values.pausing import PendingCall, is_nested
 from .._values.results import TurnResult
 from .._values.usage import Usage
@@ -90,6 +94,14 @@ def answer_as_json(answer: object, output: object) -> str:
     return printable_json(json.dumps(OutputReader(output).with_tags(answer), masked).decode())
 
 
+def sources_in(citations: Sequence[Citation]) -> dict[str, str]:
+    """A line for each page, by its address. The address is in it, as a title can say anything."""
+    titles: dict[str, str] = {}
+    for each in citations:
+        titles[each.url] = titles.get(each.url) or _excerpt(each.title)
+    return {url: f"{title} <{url}>".lstrip() for url, title in titles.items()}
+
+
 def _excerpt(text: str) -> str:
     start = " ".join(text[:_EXCERPT_CHARS].split())
     return start if len(text) <= _EXCERPT_CHARS else f"{start}... ({len(text):,} characters)"
@@ -102,11 +114,20 @@ class Narrator:
         self._out = out
         self._held: list[str] = []
         self._is_mid_line = False
+        self._cited: Sequence[Citation] = ()  # by the last step
+        self._listed: Sequence[Citation] = ()
 
     def show(self, event: Event, indent: str = "  ") -> None:
         match event:
             case TextDelta(text=text) if indent == "  ":
                 self._write(text)
+            case StepFinished() if indent == "  ":
+                self._cited = event.citations
+            case StepStarted() if indent == "  ":
+                self.show_sources(self._cited)
+            case HostedToolCalled():  # The text so far may begin the answer, so it stays held.
+                self.end_line()
+                note(f"{indent}{event.name} {_excerpt(as_json(event.arguments))}", DIM)
             case SubagentEvent():
                 self.show(event.event, indent + "  ")
             case ToolStarted():
@@ -133,6 +154,14 @@ class Narrator:
         """For a final tool's result, which came with no deltas."""
         self._write(text)
         self.end_line()
+
+    def show_sources(self, citations: Sequence[Citation]) -> None:
+        """The caller gives the last reply's, so that they follow the answer, even a partial one."""
+        if citations != self._listed:  # they are equal if a turn ends before its next reply
+            for url, line in sources_in(citations).items():
+                self.end_line()
+                note(f"Source: {line}", DIM, link=url)
+        self._cited, self._listed = (), citations
 
     def end_line(self) -> None:
         if self._is_mid_line:

@@ -90,7 +90,10 @@ class _Job:
             narrator.release_held()
         if not self._prints_events:
             note_cost(turn.result)
-        return self._conclude(turn.result, agent.output)
+        exit_code = self._conclude(turn.result, agent.output)
+        if not self._prints_events:
+            narrator.show_sources(turn.result.citations)
+        return exit_code
 
     def _conclude(self, result: TurnResult[Any], output: object) -> int:
         if result.error is not None:

@@ -14,6 +14,7 @@ from .._values.errors import GuardError, StoreError
 from .._values.events import (
     Event,
     HandedOff,
+    HostedToolCalled,
     Retrying,
     StepFinished,
     StepStarted,
@@ -23,7 +24,7 @@ from .._values.events import (
     TurnFinished,
 )
 from ..store import TurnRecord, open_store
-from ._narration import dollars, if_estimated, path_of
+from ._narration import as_json, dollars, if_estimated, path_of, sources_in
 from ._terminal import printable
 
 _GLYPHS = ("░", "█", "·", "…")  # a step, a call, neither, a cut label
@@ -42,6 +43,7 @@ class Span:
     status: str = ""
     retries: int = 0
     handed_to: str = ""
+    footnotes: list[str] = attrs.Factory(list)  # a hosted call has no known length to draw
     children: list["Span"] = attrs.Factory(list)
 
 
@@ -79,7 +81,10 @@ class Timeline:
                 self.spans.append(self._step)
             case Retrying() if self._step:
                 self._step.retries += 1
+            case HostedToolCalled() if self._step:
+                self._step.footnotes.append(f"{event.name} {as_json(event.arguments)}")
             case StepFinished() if self._step:
+                self._step.footnotes += [f"cites {x}" for x in sources_in(event.citations).values()]
                 close(self._step.children, self.last_time, "interrupted")
                 is_usual = event.finish_reason in ("stop", "tool_calls")
                 close([self._step], time, "ok" if is_usual else event.finish_reason)
@@ -132,6 +137,9 @@ def run(options: argparse.Namespace) -> int:
     lines = [*_summary(record, end), "", *_chart(timeline.spans, record.started_at, end, width)]
     for line in lines:
         print("\n".join(_chop(printable(line), width)))
+    for depth, span in walk(timeline.spans):
+        for footnote in span.footnotes:  # not chopped, so that an address can be copied
+            print(printable(f"{'  ' * depth}{span.label}: {footnote}"))
     sys.stdout.flush()
     return 0
 

@@ -4,10 +4,13 @@ import contextlib
 import importlib.util
 import os
 import re
+import string
 import sys
 from collections.abc import Iterator
+from urllib.parse import quote
 
 from .._values.errors import ConfigError
+from .._values.messages import is_web_url
 
 DIM, RED, YELLOW = "2", "31", "33"
 # Control codes, line separators, lone surrogates, and the marks that reorder text.
@@ -32,9 +35,12 @@ def printable_json(document: str) -> str:
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", document)
 
 
-def note(line: str, colour: str = YELLOW) -> None:
+def note(line: str, colour: str = YELLOW, *, link: str = "") -> None:
     line = printable(line)
     if sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        if is_web_url(link):  # OSC 8, whose address may hold only printable ASCII
+            address = quote(link, safe=string.punctuation)
+            line = f"\x1b]8;;{address}\x1b\\{line}\x1b]8;;\x1b\\"
         line = f"\x1b[{colour}m{line}\x1b[0m"
     print(line, file=sys.stderr, flush=True)
 

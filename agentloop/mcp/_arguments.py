@@ -44,7 +44,7 @@ def mend_arguments(value: Any, schemas: list[Any], root: _Schema) -> Any:
         # The server's own error best tells the model about a required one.
         if not is_refused or all(key in _list(each, "required") for each in branches):
             # Which pattern a key fits is for the server to say, so such a value stays as it is.
-            others = [
+            others: list[Any] = [
                 {} if "patternProperties" in each else each.get("additionalProperties")
                 for each in branches
             ]

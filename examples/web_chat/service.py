@@ -80,7 +80,7 @@ class Site:
 
 
 async def serve(options: argparse.Namespace) -> None:
-    agent = build_agent(options.model)
+    agent = build_agent(options.model, search=options.search)
     model = options.model or "scripted (pass --model for a real one)"
     config = hypercorn.Config()
     config.bind = [f"127.0.0.1:{options.port}"]
@@ -109,6 +109,7 @@ async def serve(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", metavar="PROVIDER:NAME")
+    parser.add_argument("--search", action="store_true", help="let the model search the web")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free one")
     parser.add_argument("--store", default="web_chat.db", help="an SQLite file")
     parser.add_argument("--grace", type=float, default=10, help="seconds to drain on SIGTERM")

@@ -9,16 +9,19 @@ from agentloop import (
     Agent,
     Answer,
     Approve,
+    Citation,
     Deny,
+    HostedToolCalled,
     ModelError,
     PendingCall,
+    TextPart,
     ToolContext,
     ToolError,
     ToolResultMessage,
     tool,
 )
 from agentloop.asgi import Caller
-from agentloop.models import Model, Request
+from agentloop.models import Model, Request, WebSearch
 from agentloop.testing import Call, Finish, ScriptedModel, Wait
 
 
@@ -72,7 +75,7 @@ def typed(text: str) -> list[str | Wait | Call]:
     return [item for word in re.findall(r"\S+\s*", text) for item in (word, Wait(0.05))]
 
 
-def script(request: Request) -> Sequence[str | Wait | Call | Finish]:
+def script(request: Request) -> Sequence[str | Wait | Call | Finish | TextPart | HostedToolCalled]:
     """Choose a reply by keyword."""
     last = request.messages[-1]
     if isinstance(last, ToolResultMessage):
@@ -86,17 +89,28 @@ def script(request: Request) -> Sequence[str | Wait | Call | Finish]:
             Call("check_stock", {"product": "Desk lamp"}),
             Call("quote_shipping", {"city": "Lisbon"}),
         ]
+    if "search" in words:
+        sources = (
+            Citation("https://lamps.example/bulbs", "Choosing a bulb"),
+            Citation("https://light.example/led", f"Results for {last.text}"),
+        )
+        return [
+            HostedToolCalled(name="web_search", arguments={"query": last.text}),
+            *typed("Warm LED bulbs suit a desk"),
+            TextPart(" best.", citations=sources),
+        ]
     if "essay" in words:
         return [*typed("Lamps have a long history, which"), Finish("length")]
     if "failure" in words:
         raise ModelError("The scripted model failed, as you asked.", kind="server")
-    return typed(f"You said: {last.text}\nI follow a script. Try “stock”, “refund” or “failure”.")
+    hint = "I follow a script. Try “stock”, “refund”, “search” or “failure”."
+    return typed(f"You said: {last.text}\n{hint}")
 
 
-def build_agent(model: Model | str | None = None) -> Agent:
+def build_agent(model: Model | str | None = None, *, search: bool = False) -> Agent:
     return Agent(
         model or ScriptedModel(script, record=False),
-        tools=[check_stock, quote_shipping, refund],
+        tools=[check_stock, quote_shipping, refund, *([WebSearch()] if search else [])],
         instructions=(
             "You help the customers of a small shop. Be brief, and write plain text. If a refund "
             "was interrupted or timed out, say that it may have gone through, and do not repeat it."

@@ -5,7 +5,7 @@ import math
 
 import trio
 
-from agentloop import Agent, ReasoningPart, ToolContext, tool
+from agentloop import Agent, Citation, HostedToolCalled, ReasoningPart, TextPart, ToolContext, tool
 from agentloop.testing import Call, ScriptedModel, Wait
 from tests.asgi.support import history, serving
 
@@ -138,3 +138,19 @@ async def test_tanstack_tool_turn(node, node_modules, tmp_path):
     shown = [part["content"] for part in parts if part["type"] in ("text", "tool-result")]
     assert shown == ["Hi", "found a", "Done.", "Again", "Still here."]
     assert [message["content"] for message in stored if "content" in message] == shown
+
+
+async def test_searches_and_sources(node, node_modules, tmp_path):
+    """The events name the client's own message, and say what the stored one does."""
+    call = {"name": "web_search", "arguments": {"query": "a"}}
+    source = {"url": "https://a.example", "title": "A", "start": 0, "end": 2}
+    reply = [HostedToolCalled(**call), TextPart("So.", citations=[Citation(**source)])]
+    script = AG_UI % "await run();"
+    events, messages, stored = await drive(node, node_modules, tmp_path, script, reply)
+    assert essence(messages) == essence(stored)
+    named = {"messageId": messages[-1]["id"]}
+    assert [(x["name"], x["value"]) for x in events if x["type"] == "CUSTOM"] == [
+        ("agentloop.hosted_tool_called", named | call),
+        ("agentloop.citations", named | {"citations": [source]}),
+    ]
+    assert stored[-1]["metadata"] == {"hostedCalls": [call], "citations": [source]}

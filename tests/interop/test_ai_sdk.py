@@ -9,9 +9,12 @@ import trio
 
 from agentloop import (
     Agent,
+    Citation,
     GuardError,
+    HostedToolCalled,
     ModelError,
     ReasoningPart,
+    TextPart,
     ToolContext,
     client_tool,
     tool,
@@ -264,3 +267,19 @@ async def test_a_sub_agents_pauses(drive, depth):
     assert shown[2] == ["Asking.", *helped, PAID, PAID, "Done."]
     assert stored == [*shown[:2], ["Asking.", helped[0], PAID, PAID, "Done."]]
     assert (seen["errors"], seen["toolCalls"]) == ([], [])
+
+
+async def test_searches_and_sources(drive):
+    """They outlast a pause, a failed attempt's are taken back, and the client runs nothing."""
+    hosted = HostedToolCalled(name="web_search", arguments={"query": "a"})
+    cited = [Citation("https://a.example", "A", 0, 2), Citation("https://a.example", "", 3, 5)]
+    said = [hosted, "So ", TextPart("it is.", citations=cited)]
+    replies = [hosted, ModelError("Busy.", kind="server")], [*said, REFUND], said
+    agent = Agent(ScriptedModel(*replies, retry=Retry(initial_delay=0.01)), tools=[refund])
+    seen = await drive(agent, f'{HI} await approve("r"); await look();', may_answer=lambda *_: True)
+    found = [("web_search", "output-available", None), "So it is."]
+    assert agreed(seen)[-1][-1] == [*found, PAID, "source-url", *found, "source-url"]
+    shown, stored = (seen["looks"][-1][each][-1]["parts"][-1] for each in ("shown", "stored"))
+    assert (shown, shown["title"]) == (stored, "A")
+    assert shown["providerMetadata"] == {"agentloop": {"spans": [[3, 5], [6, 8]]}}
+    assert (seen["toolCalls"], seen["posts"]) == ([], 2)

@@ -16,7 +16,7 @@ from ..._values.messages import (
 from ..._values.pausing import PendingCall, is_nested
 from ...store import Store, StoredMessage, TurnRecord
 from .._pages import cursor_after, flaw_of, read_limit, read_position, state_of
-from .translator import content_of, result_of
+from .translator import citations_of, content_of, result_of
 
 _Approved = dict[str, tuple[ToolCall, ToolResultMessage | None]]
 
@@ -147,8 +147,13 @@ def _reply(
         if isinstance(part, ReasoningPart) and part.text:
             yield {"id": f"{message_id}-{index}", "role": "reasoning", "content": part.text}
     reply: Json = {"content": message.text} if message.text else {}
-    if flaw := flaw_of(message.finish_reason):
-        reply = {"content": message.text, "metadata": flaw}
+    metadata = flaw_of(message.finish_reason)
+    if hosted := [{"name": x.name, "arguments": x.arguments} for x in message.hosted_calls]:
+        metadata |= {"hostedCalls": hosted}
+    if cited := citations_of(message.citations):
+        metadata |= {"citations": cited}
+    if metadata:
+        reply = {"content": message.text, "metadata": metadata}
     # Of a sub-agent's history, a client is given only the calls that it approved or is asked about.
     asked = [
         ToolCall(inner.id, inner.name, inner.arguments)

@@ -10,7 +10,7 @@ from ..._threads.records import Json, as_shown, result_id
 from ..._values import events as ours
 from ..._values import json
 from ..._values.history import was_denied
-from ..._values.messages import Content, ImagePart, TextPart, text_of
+from ..._values.messages import Citation, Content, ImagePart, TextPart, text_of
 from ..._values.pausing import nested_id
 from ..._wire.media import as_base64
 from .._pages import caveat_of, client_calls_of, flaw_of, interrupts_of, usage_of
@@ -44,6 +44,10 @@ def result_of(call_id: str, status: str, parts: Sequence[Content]) -> Json:
         "content": content_of(parts),
         "metadata": {"status": status} | ({"denied": True} if was_denied(status, parts) else {}),
     }
+
+
+def citations_of(citations: Sequence[Citation]) -> list[Json]:
+    return [{"url": x.url, "title": x.title, "start": x.start, "end": x.end} for x in citations]
 
 
 def _custom(name: str, /, **value: object) -> Json:
@@ -93,11 +97,16 @@ class Translator:
                 yield from self._reasoning(text, event.seq)
             case ours.ToolCallDelta():
                 yield from self._call(event.call_id, event.name, event.text)
+            case ours.HostedToolCalled():  # not as a tool call, which a client would want to run
+                call = {"name": event.name, "arguments": event.arguments}
+                yield _custom("hosted_tool_called", messageId=self._message_id, **call)
             case ours.StepStarted():
                 yield from self.close_step("next_step")
                 self._begin_reply(event.seq)
             case ours.StepFinished():  # Its calls stay known: a pause lists them again.
                 yield from self.close_step("step_end")
+                if cited := citations_of(event.citations):
+                    yield _custom("citations", messageId=self._message_id, citations=cited)
                 if flaw := flaw_of(event.finish_reason):
                     yield _custom("cut_off", messageId=self._message_id, **flaw)
             case ours.Retrying():

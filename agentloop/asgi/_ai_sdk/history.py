@@ -5,7 +5,8 @@ by the id of the first of its turns.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..._threads import records
 from ..._threads.records import Json
@@ -19,11 +20,20 @@ from ..._values.messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    text_of,
 )
 from ..._values.pausing import PendingCall
 from ...store import StoredMessage, TurnRecord
 from .._pages import cursor_after, read_limit, read_position, state_of
-from .translator import call_part, content_parts, metadata_of, result_fields, with_pending
+from .translator import (
+    call_part,
+    content_parts,
+    hosted_part,
+    metadata_of,
+    result_fields,
+    source_parts,
+    with_pending,
+)
 
 
 def reply_id(first: TurnRecord) -> str:
@@ -50,6 +60,20 @@ async def _turns_around(turns: ThreadTurns, record: TurnRecord) -> list[TurnReco
     return reply
 
 
+def _parts_of(message: AssistantMessage, position: int) -> Iterator[Json]:
+    for index, call in enumerate(message.hosted_calls):
+        yield hosted_part(f"{position}-{index}", call.name, call.arguments)
+    # Claude starts a part at each citation, even in mid-sentence. The stream shows them as one.
+    for is_text, parts in itertools.groupby(message.content, lambda x: isinstance(x, TextPart)):
+        for part in [TextPart(text_of(list(parts), ""))] if is_text else parts:
+            if isinstance(part, ToolCall):
+                yield call_part(part.id, part.name, part.arguments)
+            elif isinstance(part, TextPart | ReasoningPart) and part.text:
+                kind = "text" if is_text else "reasoning"
+                yield {"type": kind, "text": part.text, "state": "done"}
+    yield from source_parts(message.citations)
+
+
 class _Reply:
     """One assistant message, built from the rows that its turns wrote."""
 
@@ -68,12 +92,7 @@ class _Reply:
             self._parts += [*self._step, {"type": "step-start"}]
             self._step, self._steers = self._steers, []
             self._finish_reason = message.finish_reason
-            for part in message.content:
-                if isinstance(part, ToolCall):
-                    self._step.append(call_part(part.id, part.name, part.arguments))
-                elif isinstance(part, TextPart | ReasoningPart) and part.text:
-                    kind = "text" if isinstance(part, TextPart) else "reasoning"
-                    self._step.append({"type": kind, "text": part.text, "state": "done"})
+            self._step += _parts_of(message, row.position)
         elif isinstance(message, ToolResultMessage):
             for shown in self._step:
                 if shown.get("toolCallId") == message.call_id:

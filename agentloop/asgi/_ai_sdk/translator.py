@@ -14,7 +14,7 @@ from ..._values import events as ours
 from ..._values import json
 from ..._values.events import TurnFinished
 from ..._values.history import was_denied
-from ..._values.messages import Content, FilePart, TextPart, parse_arguments, text_of
+from ..._values.messages import Citation, Content, FilePart, TextPart, parse_arguments, text_of
 from ..._values.pausing import PendingCall, is_nested, nested_id
 from ..._wire.media import as_base64
 from .._pages import caveat_of, flaw_of, usage_of
@@ -47,6 +47,24 @@ def call_part(call_id: str, name: str, arguments: object) -> Json:
         "input": arguments,
         "providerExecuted": True,
     }
+
+
+def hosted_part(key: str, name: str, arguments: object) -> Json:
+    # Only the model sees the result, but a call with no output would seem to run for ever.
+    done = {"state": "output-available", "output": None}
+    return call_part(f"hosted-{key}", name, arguments) | done
+
+
+def source_parts(citations: Sequence[Citation]) -> list[Json]:
+    """One for each page, with the spans of the step's text that it backs."""
+    parts: dict[str, Json] = {}
+    for each in citations:
+        new = {"type": "source-url", "sourceId": each.url, "url": each.url}
+        part = parts.setdefault(each.url, new | {"providerMetadata": {"agentloop": {"spans": []}}})
+        part["providerMetadata"]["agentloop"]["spans"].append([each.start, each.end])
+        if each.title:
+            part.setdefault("title", each.title)
+    return list(parts.values())
 
 
 def pending_part(call: PendingCall) -> Json:
@@ -113,7 +131,7 @@ def chunks_of(part: Json) -> Iterator[Json]:
             yield {"type": f"{kind}-start", "id": kind}
             yield {"type": f"{kind}-delta", "id": kind, "delta": str(part["text"])}
             yield {"type": f"{kind}-end", "id": kind}
-        case "steering-message":
+        case "steering-message" | "source-url":
             yield part
         case _:
             yield input_chunk(part)
@@ -246,6 +264,11 @@ class Translator:
                 yield {"type": "start-step"}
             case ours.StepFinished():
                 self._finish_reason = event.finish_reason
+                for part in source_parts(event.citations):
+                    yield from self._add(part)
+            case ours.HostedToolCalled():
+                key = f"{event.turn_id}-{event.seq}"
+                yield from self._add(hosted_part(key, event.name, event.arguments))
             case ours.Retrying():
                 yield from self._void_attempt()
                 why = {"attempt": event.attempt, "delay": event.delay, "code": event.error.code}
@@ -269,6 +292,11 @@ class Translator:
                 yield self._step[-1]
             case ours.TurnFinished():
                 yield from self._finish(event)
+
+    def _add(self, part: Json) -> Iterator[Json]:
+        yield from self._close_prose()
+        self._step.append(part)
+        yield from chunks_of(part)
 
     def _write(self, kind: str, text: str, seq: int) -> Iterator[Json]:
         if self._prose is None or self._prose["type"] != kind:

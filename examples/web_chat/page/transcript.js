@@ -71,10 +71,12 @@ export class Transcript {
   #applyCustom({ name, value, metadata }) {
     if (name === "progress") this.#update(metadata.toolCallId, { progress: value });
     if (name === "agentloop.tool_started") this.#update(value.toolCallId, { state: "running" });
+    if (name === "agentloop.hosted_tool_called") this.#addSearch(value.messageId, value);
+    if (name === "agentloop.citations") this.#addSources(value.citations);
     if (name === "agentloop.cut_off") this.items.push({ kind: "note", text: CUT_OFF });
     if (name === "agentloop.retrying") {
       const voided = [...value.messageIds, ...value.toolCallIds];
-      this.items = this.items.filter((item) => !voided.includes(item.id));
+      this.items = this.items.filter((item) => !voided.includes(item.id ?? item.messageId));
     }
   }
 
@@ -87,10 +89,23 @@ export class Transcript {
   }
 
   #addMessage({ id, role, content, toolCalls = [], ...rest }) {
+    for (const call of rest.metadata?.hostedCalls ?? []) this.#addSearch(id, call);
     if (role === "tool") this.#addResult({ content, ...rest });
     else if (role !== "reasoning" && content) this.items.push({ kind: role, id, text: textOf(content) });
     for (const call of toolCalls) this.#addCall(call.id, call.function.name, call.function.arguments);
+    if (rest.metadata?.citations) this.#addSources(rest.metadata.citations);
     if (rest.metadata?.finishReason) this.items.push({ kind: "note", text: CUT_OFF });
+  }
+
+  // Above the reply's text, as a stored message does not say where in it the search came.
+  #addSearch(messageId, { name, arguments: { query } }) {
+    const text = name === "web_search" ? `Searched the web${query ? ` for “${query}”` : ""}.` : `Used ${name}.`;
+    const index = this.items.findIndex((item) => item.id === messageId);
+    this.items.splice(index < 0 ? this.items.length : index, 0, { kind: "search", messageId, text });
+  }
+
+  #addSources(citations) {
+    this.items.push({ kind: "sources", sources: [...new Map(citations.map((each) => [each.url, each])).values()] });
   }
 
   #addCall(id, name, json) {

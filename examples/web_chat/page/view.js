@@ -52,6 +52,19 @@ function drawCall(card, call, isIdle) {
   part(".decision").hidden = !canAnswer;
 }
 
+// The host is shown too, as a title can say anything. Any other scheme could run a script.
+function drawSources(list, sources) {
+  while (list.children.length > sources.length) list.lastChild.remove();
+  sources.forEach(({ url, title }, index) => {
+    const [link, host] = (list.children[index] ?? list.appendChild(copyOf("source"))).children;
+    const address = /^https?:\/\//i.test(url) && URL.canParse(url) ? new URL(url) : null;
+    if (address) link.href = address;
+    else link.removeAttribute("href");
+    setText(link, title || url);
+    setText(host, address?.host ?? "");
+  });
+}
+
 function elementAt(index, { kind, id }) {
   const old = log.children[index];
   // A card is never reused for another call: a finger on its way to Approve means this one.
@@ -73,6 +86,7 @@ export function drawTranscript(transcript, isIdle) {
     const element = elementAt(index, item);
     element.dataset.id = item.id ?? "";
     if (item.kind === "tool") return drawCall(element, item, isIdle);
+    if (item.kind === "sources") return drawSources(element, item.sources);
     setText(element.querySelector(".text") ?? element, item.text);
     if (item.kind !== "user") return;
     // Not disabled, which would take the focus from it whenever another tab starts a turn.

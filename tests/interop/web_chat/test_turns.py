@@ -145,3 +145,30 @@ def test_an_answer_that_was_cut_off_says_so(page):
     say(page, "Write an essay")
     expect(page.locator("#log")).to_contain_text("This answer was cut off")
     expect_same_after_reload(page)
+
+
+def test_sources_are_links_whose_text_stays_text(page):
+    """Live and after a reload. The page itself links only http and https."""
+    query = "search <img src=x> bulbs"
+    say(page, query)
+    texts = [query, f"Searched the web for “{query}”.", "Warm LED bulbs suit a desk best."]
+    expect_ended(page, texts, [])
+    expect_same_after_reload(page)
+    links = page.get_by_role("list", name="Sources").get_by_role("link")
+    expect(links).to_have_text(["Choosing a bulb", f"Results for {query}"])
+    expect(links.first).to_have_attribute("href", "https://lamps.example/bulbs")
+    screenshot(page, "sources")
+    drawn = page.evaluate("""async () => {
+        const { Transcript } = await import("/transcript.js");
+        const { drawTranscript } = await import("/view.js");
+        const live = new Transcript();
+        const tell = (name, value) =>
+            live.apply({ type: "CUSTOM", name: `agentloop.${name}`, value });
+        tell("hosted_tool_called", { messageId: "void", name: "web_search", arguments: {} });
+        tell("retrying", { messageIds: ["void"], toolCallIds: [] });
+        const urls = ["javascript:void 0", "https://", "HTTP://a.example/<b>"];
+        tell("citations", { citations: urls.map((url) => ({ url, title: "" })) });
+        drawTranscript(live, false);
+        return [...document.querySelectorAll("#log :is(a, p)")].map((each) => each.href);
+    }""")
+    assert drawn == ["", "", "http://a.example/%3Cb%3E"]
