@@ -108,7 +108,7 @@ async def test_deepseek_stops_thinking_when_told_to_or_forced_to_call(options):
         ("xai", "minimal", "low"),
         ("xai", "xhigh", "xhigh"),
         ("xai", "max", "xhigh"),
-        ("mistral", "max", "max"),
+        ("mistral", "max", "high"),
     ],
 )
 async def test_a_provider_gets_the_nearest_effort_that_it_knows(provider, asked, sent):
