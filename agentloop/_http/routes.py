@@ -22,11 +22,12 @@ class Route:
     proxy: str = attrs.field(repr=False)
     # `ssl` would encode the host by older rules, and check faß.de's certificate for fass.de.
     ascii_host: str = attrs.field(repr=False)
+    ca_variable: str = attrs.field(repr=False)
 
     @classmethod
     def to(cls, url: URL) -> Self:
         proxy = _find_proxy(url.scheme, url.host, url.port)
-        return cls(url.scheme, url.host, url.port, proxy, url.ascii_host)
+        return cls(url.scheme, url.host, url.port, proxy, url.ascii_host, url.ca_variable)
 
     def proxy_error(self, cause: Exception, package: str) -> ConfigError:
         """Why the HTTP client in `package` could not be made for this proxy."""
@@ -70,12 +71,12 @@ def _covers(entry: str, host: str, port: int) -> bool:
         return f".{host}".endswith(f".{entry.lstrip('*.')}")
 
 
-def trusting_context() -> ssl.SSLContext:
-    return _load_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+def trusting_context(variable: str = "SSL_CERT_FILE") -> ssl.SSLContext:
+    return _load_context(variable, os.environ.get(variable), os.environ.get("SSL_CERT_DIR"))
 
 
-@functools.lru_cache(maxsize=1)
-def _load_context(file: str | None, directory: str | None) -> ssl.SSLContext:
+@functools.lru_cache(maxsize=2)
+def _load_context(variable: str, file: str | None, directory: str | None) -> ssl.SSLContext:
     """Shared, since loading takes tens of milliseconds. The choice is the same as httpx's."""
     import certifi
 
@@ -88,7 +89,7 @@ def _load_context(file: str | None, directory: str | None) -> ssl.SSLContext:
         raise ConfigError(
             f"The certificates in {file or directory or 'the default bundle'} "
             f"cannot be loaded: {error}.",
-            next_action="Point SSL_CERT_FILE at a PEM file, or unset it.",
+            next_action=f"Point {variable} at a PEM file, or unset it.",
         ) from None
     context.set_alpn_protocols(["http/1.1"])
     return context

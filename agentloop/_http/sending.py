@@ -72,7 +72,7 @@ async def post(
 
 
 def _make_transport(route: Route) -> Closable:
-    context = trusting_context() if route.scheme == "https" else None
+    context = trusting_context(route.ca_variable) if route.scheme == "https" else None
     if not route.proxy and not is_httpx_patched():
         return DirectTransport(route.ascii_host, route.port, context)
     from .via_httpx import make_transport

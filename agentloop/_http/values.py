@@ -26,6 +26,7 @@ class URL:
     port: int
     netloc: str
     target: str
+    ca_variable: str = "SSL_CERT_FILE"  # names the file of the authorities to trust there
 
     @classmethod
     def parse(cls, text: str) -> Self:

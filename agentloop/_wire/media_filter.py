@@ -98,7 +98,7 @@ class Attachments:
     def left_out(self, rules: MediaRules) -> dict[PartIndex, str]:
         """Why each part that breaks `rules` cannot go. Where there are too many, the oldest do."""
         reasons = {}
-        images = total = widest = 0
+        images = parts = total = widest = 0
         for place, item in self.found.items():
             is_picture = is_image(item.part)
             if place[0] != self.asked_about:
@@ -108,11 +108,15 @@ class Attachments:
                 )
                 if not reason and is_picture and (images >= rules.max_images or is_crowded):
                     reason = "this model takes no more images in one request"
+                is_full = not is_picture and parts - images >= rules.max_documents
+                if not reason and (is_full or parts >= rules.max_parts):
+                    reason = "this model takes no more files in one request"
                 if not reason and total + item.size > rules.max_total_bytes:
                     reason = "the request would be too large"
                 if reason:
                     reasons[place] = reason
                     continue
+            parts += 1
             images, total, widest = images + is_picture, total + item.size, max(widest, item.side)
         return reasons
 
@@ -188,7 +192,9 @@ NO_VISION = (
     r"|unknown variant .image_url|content\W* must be a string|required for image input"
 )
 UNDECODABLE = r"(failed|unable) to (decode|load) image|image: unknown format|cannot identify image"
-TOO_MANY = r"too (many|much)|at most \d|up to \d+ image|number of (input )?image|\d+ images"
+TOO_MANY = (
+    r"too (many|much)|at most \d|(up to|number of) .{0,8}(image|document)|\d (image|document)s"
+)
 TOO_WIDE = r"pixel|dimension|resolution|\dpx"
 TOO_HEAVY = r"too.(large|big)|bytes|\d ?[mk]i?b\b|size"
 
@@ -220,6 +226,8 @@ def guesses(
     """Rules stricter than `rules`, under which a request that drew `said` might get through."""
     if re.search(NO_VISION, said):
         yield attrs.evolve(rules, max_images=0)
+    if re.search(TOO_MANY, said) and "document" in said:
+        yield from _fewer_documents(said, rules, attachments)
     limits = ("max_images", "max_image_bytes", "max_total_bytes", "max_side", "crowd")
     tighter = {
         name: min(getattr(rules, name), getattr(likely, name))
@@ -259,6 +267,20 @@ def guesses(
         parts,
     ):
         yield attrs.evolve(rules, refused=rules.refused.union(group))
+
+
+def _fewer_documents(
+    said: str, rules: MediaRules, attachments: Attachments
+) -> Iterator[MediaRules]:
+    """Bedrock counts documents alone, and Claude both kinds, as in "27 + 3 > 20"."""
+    gone = attachments.left_out(rules)
+    sent = [item.part for place, item in attachments.found.items() if place not in gone]
+    if "image" in said:
+        for limit in _lower_limits(said.rpartition(">")[2], len(sent), least_stated=1):
+            yield attrs.evolve(rules, max_parts=limit)
+    else:
+        for limit in _lower_limits(said, sum(not is_image(x) for x in sent), least_stated=1):
+            yield attrs.evolve(rules, max_documents=limit)
 
 
 def _lower_limits(said: str, refused: int, *, least_stated: int) -> Iterator[int]:

@@ -60,7 +60,9 @@ class Rules:
     beside_results: tuple[str, ...] = ()  # the kinds that may share a message with results
     takes_status: bool = False  # a result can be marked as an error
     takes_format: bool = False  # it can be given an output schema
-    caches_tools: bool = False  # a cache point may follow the tools
+    caches_tools: bool = False  # a cache point may follow the tools, or a result
+    cache_ttls: Mapping[str, str | None] = {}  # what stands for each that it lacks
+    streams_tools: bool = True
     max_tokens: int | None = None  # the limit to send, if the user gives none
 
 
@@ -99,6 +101,9 @@ class _Row:
 
 _THREE_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _FROM_LOW = {"none": "low", "minimal": "low"}
+_TO_XHIGH = {"minimal": "low", "max": "xhigh"}
+_ONLY_HIGH = dict.fromkeys(("minimal", "low", "medium", "xhigh", "max"), "high")
+_NO_CACHE = {"5m": None, "1h": None}
 _LEVELS = {"none": "minimal", "xhigh": "high", "max": "high"}
 _BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
 _BUDGETS |= dict.fromkeys(("high", "xhigh", "max"), 24576)
@@ -229,6 +234,7 @@ _TABLE = (
     _Row("claude-(fable|mythos)", since=(5, 1), before=_NEWEST, binds_thinking=True),
     # --- Bedrock. botocore's model of the API, and Pydantic AI's findings on the live service
     # (pydantic_ai/providers/bedrock.py). Nova's efforts follow users' code.
+    _Row(api="bedrock", valid_id="[A-Za-z0-9_-]{1,64}"),  # Claude refuses Converse's "." and ":"
     _Row(
         "nova",
         api="bedrock",
@@ -236,7 +242,19 @@ _TABLE = (
         beside_results=("text", "image", "document"),
         takes_status=True,
         efforts=_THREE_EFFORTS,
+        cache_ttls={"1h": "5m"},
     ),
+    _Row("nova-(micro|lite|pro)|llama|mistral-large-24|pixtral", api="bedrock", takes_effort=False),
+    _Row(f"{_MISTRALS}|llama|deepseek|gpt-oss|qwen", api="bedrock", cache_ttls=_NO_CACHE),
+    _Row("qwen", api="bedrock", efforts=_THREE_EFFORTS),
+    _Row("gpt-oss", api="bedrock", efforts=_THREE_EFFORTS | _FROM_LOW),
+    _Row(r"gpt-\d|grok", api="bedrock", nests_effort=True, samples="never", efforts=_TO_XHIGH),
+    _Row(r"gpt-6-astra|gpt-6\.1-sol|grok", api="bedrock", efforts=_TO_XHIGH | _FROM_LOW),
+    _Row(r"deepseek\.v3|glm", api="bedrock", efforts=_ONLY_HIGH),
+    _Row(r"glm-5\.3", api="bedrock", efforts=_FROM_LOW),
+    _Row(_MISTRALS, api="bedrock", valid_id="[A-Za-z0-9]{9}"),  # as the Vercel AI SDK finds
+    # The API's error, as users report it. Other models are found by that refusal.
+    _Row("llama[34]|mistral-large-24|pixtral-large", api="bedrock", streams_tools=False),
     _Row(
         "claude",
         api="bedrock",

@@ -1,4 +1,4 @@
-"""Amazon Bedrock's ConverseStream API."""
+"""Amazon Bedrock's ConverseStream and Converse APIs."""
 
 import os
 import re
@@ -13,7 +13,8 @@ from .._values.checks import require
 from .._values.errors import ConfigError, ModelError
 from .._wire.bedrock.encode import maker_of
 from .._wire.request import Request
-from ._endpoint import SERVICES, Endpoint, checked_name, configured_url, is_trusted
+from .._wire.rules import rules_for
+from ._endpoint import SERVICES, Endpoint, checked_name, is_trusted, parse_base_url
 from ._http_model import HTTPModel, Signed
 from ._protocol import Reply
 
@@ -30,6 +31,7 @@ _OWN_HOSTS = re.compile(
 _REGION_IN_URL = re.compile(rf"\bbedrock-runtime(?:-fips)?\.({_REGION})\.")
 _REGION_IN_ARN = re.compile(rf"^arn:[^:]+:[^:]+:({_REGION}):")
 _STALE_KEYS = re.compile("security token included in the request is (expired|invalid)")
+_NO_STREAMING = re.compile(r"(n't |not |un)support.{0,40}streaming")
 _DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}
 
 
@@ -43,7 +45,7 @@ class Bedrock(HTTPModel):
         region: By default the one in an AWS URL or in the model's ARN, `AWS_REGION`,
             `AWS_DEFAULT_REGION`, or else the AWS profile's.
         base_url: The server's root, such as a private endpoint. By default
-            `AWS_ENDPOINT_URL_BEDROCK_RUNTIME`, or else the region's.
+            `AWS_ENDPOINT_URL_BEDROCK_RUNTIME`, `AWS_ENDPOINT_URL`, or else the region's.
         api_key: A Bedrock key; by default `AWS_BEARER_TOKEN_BEDROCK`, which is never sent to a
             `base_url=` argument. Without one, requests are signed with AWS's usual credentials,
             which needs the `bedrock` extra. `None` is no key and no signature.
@@ -64,6 +66,8 @@ class Bedrock(HTTPModel):
     cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
     _own_account: "Account | None" = attrs.field(default=None, init=False, repr=False, eq=False)
     _profile_region: str = attrs.field(default="", init=False, repr=False, eq=False)
+    # Whether each kind of request that was refused a stream had tools.
+    _unstreamed: set[bool] = attrs.field(factory=set, init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -84,8 +88,7 @@ class Bedrock(HTTPModel):
     def _may_sign(self) -> bool:
         # An api_key= that turns out empty, as for an unknown tenant, must not spend the operator's.
         return self.api_key is ... and (
-            self.credentials is not None
-            or is_trusted(self.base_url, SERVICES["bedrock"].url_variable, _OWN_HOSTS)
+            self.credentials is not None or is_trusted(self.base_url, _url_variable(), _OWN_HOSTS)
         )
 
     async def _given_key(self) -> str | EllipsisType:
@@ -95,6 +98,8 @@ class Bedrock(HTTPModel):
     async def _attempt(
         self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
     ) -> None:
+        if os.environ.get("AWS_CA_BUNDLE"):
+            url = attrs.evolve(url, ca_variable="AWS_CA_BUNDLE")
         try:
             await super()._attempt(request, reply, endpoint, url)
             return
@@ -105,10 +110,41 @@ class Bedrock(HTTPModel):
         # Keys in a file do not say when they end, and whatever renews the file may have done so.
         await super()._attempt(request, reply, endpoint, url)
 
+    async def _send(
+        self,
+        request: Request,
+        reply: Reply,
+        endpoint: Endpoint,
+        url: "URL",
+        headers: Mapping[str, str],
+        key: str,
+    ) -> None:
+        """By ConverseStream, or by Converse where only that is taken."""
+        has_tools = bool(request.tools or self.extra_body.get("toolConfig"))
+        # Any other host may serve only ConverseStream, so it has to refuse that first.
+        is_foreseen = (
+            has_tools
+            and not rules_for("bedrock", "", self.name).streams_tools
+            and _OWN_HOSTS.fullmatch(url.host)
+        )
+        if not (is_foreseen or has_tools in self._unstreamed):
+            try:
+                await super()._send(request, reply, endpoint, url, headers, key)
+                return
+            except ModelError as error:
+                said = str(error.details.get("provider_message"))
+                if error.kind != "bad_request" or reply.size or not _NO_STREAMING.search(said):
+                    raise
+            self._unstreamed.add(has_tools)
+        path, mark, query = url.target.partition("?")
+        url = attrs.evolve(url, target=path.removesuffix("-stream") + mark + query)
+        headers = {**headers, "accept": "application/json"}
+        await super()._send(request, reply, endpoint, url, headers, key)
+
     async def _find_region(self) -> str:
         if self.region:
             return self.region
-        url = configured_url("bedrock", self.base_url)
+        url = self._configured_url()
         if found := _REGION_IN_URL.search(url) or _REGION_IN_ARN.search(self.name):
             return found[1]
         for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
@@ -127,15 +163,19 @@ class Bedrock(HTTPModel):
         object.__setattr__(self, "_profile_region", _checked(region, "the AWS profile's region"))
         return region
 
+    def _configured_url(self) -> str:
+        return self.base_url or os.environ.get(_url_variable(), "").strip()
+
     async def _base_url(self) -> str:
-        if url := await super()._base_url():
+        if url := self._configured_url():
             return url
         region = await self._find_region()
         domain = _DOMAINS.get(region.partition("-")[0], "amazonaws.com")
-        is_fips = os.environ.get("AWS_USE_FIPS_ENDPOINT", "").lower() == "true"
-        return f"https://bedrock-runtime{'-fips' if is_fips else ''}.{region}.{domain}"
+        fips = "-fips" if _is_on("AWS_USE_FIPS_ENDPOINT") else ""
+        return f"https://bedrock-runtime{fips}.{region}.{domain}"
 
     def _endpoint_at(self, base_url: str) -> Endpoint:
+        parse_base_url(base_url, _url_variable())  # so that an error names the right variable
         endpoint = super()._endpoint_at(base_url)
         # One host serves many makers' models, and each refuses the others' reasoning.
         maker = maker_of(self.name)
@@ -162,6 +202,18 @@ class Bedrock(HTTPModel):
         super()._advise(error, url, key)
         if error.kind == "auth" and not key and self.api_key is ...:
             error.next_action += " To sign for a host that is not Bedrock's, pass credentials=."
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() == "true"
+
+
+def _url_variable() -> str:
+    """The one that botocore would read, or empty."""
+    if _is_on("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"):
+        return ""
+    own = SERVICES["bedrock"].url_variable
+    return own if os.environ.get(own, "").strip() else "AWS_ENDPOINT_URL"
 
 
 def _checked(region: object, setting: str) -> str:

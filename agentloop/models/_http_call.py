@@ -186,7 +186,7 @@ class HTTPCall:
             problem, retryable = f"The TLS certificate of {self._server} was refused", False
             remedy = (
                 "Check the host in base_url=. To trust a private authority, "
-                "set SSL_CERT_FILE to its PEM file."
+                f"set {self._url.ca_variable} to its PEM file."
             )
         elif isinstance(cause, ssl.SSLError) and _is_handshake_refusal(error, cause):
             problem, retryable = f"The TLS handshake with {self._server} failed", False

@@ -259,7 +259,7 @@ async def test_typed_output(name):
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        (CLAUDE, {"thinking": {"type": "adaptive"}}),
+        (CLAUDE, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}),
         (OLD_CLAUDE, {"thinking": {"type": "enabled", "budget_tokens": 2048}}),
         (NOVA, {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": "low"}}),
         ("openai.gpt-oss-120b-1:0", {"reasoning_effort": "low"}),
@@ -279,9 +279,14 @@ async def test_effort_is_in_each_makers_words(name, fields):
     ("choice", "sent"), [("required", {"any": {}}), ("look", {"tool": {"name": "look"}})]
 )
 async def test_a_forced_call_has_no_thinking(choice, sent):
-    """Claude refuses the two together."""
-    options = {"tool_choice": choice, "reasoning_effort": "low", "temperature": 0, "max_tokens": 9}
-    (body,) = (await talk(options=options, tools=[look])).requests
+    """Claude refuses it beside a budget of thinking."""
+    options = {
+        "tool_choice": choice,
+        "reasoning_effort": "low",
+        "temperature": 0,
+        "max_tokens": 9000,
+    }
+    (body,) = (await talk(name=OLD_CLAUDE, options=options, tools=[look])).requests
     assert body["toolConfig"]["toolChoice"] == sent
-    assert body["inferenceConfig"] == {"maxTokens": 9, "temperature": 0}
+    assert body["inferenceConfig"] == {"maxTokens": 9000, "temperature": 0}
     assert "additionalModelRequestFields" not in body

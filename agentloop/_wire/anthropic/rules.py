@@ -1,11 +1,9 @@
 """The schemas and limits that Anthropic's API accepts from every model."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..._values import json
-from .. import rules
 from ..schemas import COMBINATORS, NOT_IN_CLAUDES_KEYS, SchemaRules
 
 # The API's errors, as users report them: nspady/google-calendar-mcp#39, for one.
@@ -20,19 +18,6 @@ MAX_OPTIONAL = 24
 MAX_TOKENS = 32_000  # the API wants a limit, and every model since Claude 3.7 allows this one
 MIN_BUDGET = 1024
 BUDGETS = {"minimal": MIN_BUDGET, "low": 2048, "medium": 8192, "high": 16_000}
-
-
-_GENERATION = re.compile(r"claude-(?:([a-z]+)-)?(\d+)(?:[-.](\d{1,2})\b)?")
-
-
-def generation_of(model: str) -> tuple[int, int]:
-    """Such as (4, 5), from the name of a Claude model; (0, 0) from any other."""
-    found = _GENERATION.search(model)
-    return (int(found[2]), int(found[3] or 0)) if found else (0, 0)
-
-
-def rules_for(model: str, vendor: str) -> rules.Rules:
-    return rules.rules_for("bedrock", vendor, model)
 
 
 _UNSAID = ("$defs", "$schema", "$id", "additionalProperties", "discriminator")

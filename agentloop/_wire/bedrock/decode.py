@@ -1,6 +1,7 @@
 """A ConverseStream response, written into a `ReplyBuffer`."""
 
 import base64
+import sys
 from typing import Any
 
 from ..._values import json
@@ -20,6 +21,7 @@ _FINISH_REASONS: dict[str, FinishReason] = {
     "guardrail_intervened": "refusal",
     "content_filtered": "refusal",
 }
+_HOSTED_NAMES = {"nova_grounding": "web_search"}
 _REJECTIONS = ("malformed_model_output", "malformed_tool_use")
 
 
@@ -45,7 +47,8 @@ class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
             case "messageStop":
                 self._read_ending(json.loads(payload)["stopReason"])
             case "metadata":
-                read_bedrock_usage(self.reply, json.loads(payload))
+                read_bedrock_usage(self.reply, event := json.loads(payload))
+                self._read_trace(event)
                 self.ended = self.complete
             case name if name.endswith("Exception"):
                 raise failures.from_event({"code": name, "error": failures.parse_body(payload)})
@@ -57,6 +60,7 @@ class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
                 raise failures.from_event(response)
             raise failures.no_reply_in(data)
         read_bedrock_usage(self.reply, response)
+        self._read_trace(response)
         for block in response["output"]["message"]["content"]:
             if use := block.get("toolUse"):
                 arguments = json.dumps(use.pop("input", {})).decode()
@@ -64,18 +68,24 @@ class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
                 self._read_delta(0, {"toolUse": {"input": arguments}})
             elif "toolResult" in block:
                 self._start(0, block)
+            elif image := block.get("image"):
+                self._start(0, {"image": {"format": image.get("format")}})
+                self._read_delta(0, block)
             elif reasoning := block.get("reasoningContent"):
                 self._read_delta(0, {"reasoningContent": reasoning.get("reasoningText", reasoning)})
             else:
-                for each in block.get("citationsContent", {}).get("content", [block]):
+                cited = block.get("citationsContent") or {}
+                for each in cited.get("content") or [block]:
                     self._read_delta(0, each)
+                for each in cited.get("citations") or ():
+                    self._cite(0, each)
             self.stop(self.open.pop(0, None))
         self._read_ending(response["stopReason"])
         self.ended = True
 
     def _read_delta(self, index: int, delta: _Json) -> None:
         block = self.open.get(index)
-        for kind in ("text", "reasoningContent", "toolUse", "toolResult"):
+        for kind in ("text", "reasoningContent", "toolUse", "toolResult", "image"):
             if not (value := delta.get(kind)):
                 continue
             if block is None or block.kind != kind:
@@ -83,9 +93,22 @@ class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
                     raise not_open()
                 block = self._begin(index, kind, {})  # only the tools' blocks are announced
             block.read(value)
+        if "citation" in delta:
+            self._cite(index, delta["citation"])
+
+    def _cite(self, index: int, citation: _Json) -> None:
+        block = self.open.get(index)
+        if block is None or block.kind != "text":
+            block = self._begin(index, "text", {})
+        block.cite(citation)
+
+    def _read_trace(self, response: _Json) -> None:
+        match response:
+            case {"trace": {"promptRouter": {"invokedModelId": str(model)}}}:
+                self.reply.response_model = failures.printable(model, limit=256)
 
     def _start(self, index: int, start: _Json) -> None:
-        for kind in ("toolUse", "toolResult"):
+        for kind in ("toolUse", "toolResult", "image"):
             if start.get(kind):
                 self._begin(index, kind, start[kind])
 
@@ -112,10 +135,12 @@ class _Block(Block):
         super().__init__(reply)
         self._fields = start
         self._streamed = bytearray()  # a signature, or the input of a tool that Bedrock runs
-        self._redacted = bytearray()
+        self._binary = bytearray()  # redacted reasoning, or an image
+        self._characters = 0
+        self._span = (0, 0)  # of the last citation
         if kind == "toolUse" and start.get("type") != "server_tool_use":
             self.draft = reply.start_call(start["name"], id=start.get("toolUseId") or "")
-        elif kind in ("toolUse", "toolResult"):
+        elif kind in ("toolUse", "toolResult", "image"):
             self.draft = reply.start("provider")
             self.charge_json(start)
         else:
@@ -124,6 +149,7 @@ class _Block(Block):
     def read(self, value: Any) -> None:
         if self.kind == "text":
             self.draft.append(value)
+            self._characters += len(value)
         elif self.draft.kind == "call":
             self.draft.append(value.get("input") or "")
         elif self.kind == "toolResult":
@@ -131,19 +157,37 @@ class _Block(Block):
             self._fields.setdefault("content", []).extend(value)
         elif self.kind == "toolUse":
             self.gather(self._streamed, value.get("input") or "", is_json=True)
+        elif self.kind == "image":
+            if error := value.get("error"):
+                raise failures.from_event({"error": error})
+            self._gather_binary(value["source"].get("bytes"))
         else:
             self.draft.append(value.get("text") or "")
             self.gather(self._streamed, value.get("signature") or "", is_json=False)
-            # Each piece is base64 by itself, so the pieces cannot be joined as text.
-            redacted = base64.b64decode(value.get("redactedContent") or "", validate=True)
-            self.charge(len(redacted))
-            self._redacted += redacted
+            self._gather_binary(value.get("redactedContent"))
+
+    def _gather_binary(self, piece: str | None) -> None:
+        # Each piece is base64 by itself, so the pieces cannot be joined as text.
+        data = base64.b64decode(piece or "", validate=True)
+        self.charge(len(data))
+        self._binary += data
+
+    def cite(self, citation: _Json) -> None:
+        """It backs the text since the last one or, if it comes first, the whole block."""
+        if self._characters > self._span[1]:
+            self._span = self._span[1], self._characters
+        web = (citation.get("location") or {}).get("web") or {}
+        url = web.get("url") or citation.get("source")
+        self.draft.cite(url, citation.get("title"), self._span[0], self._span[1] or sys.maxsize)
 
     def close(self) -> None:
         self.uncharge()
         draft, streamed = self.draft, self._streamed.decode("utf-8", "replace")
-        if self._redacted:
-            draft.keep({"redactedContent": base64.b64encode(self._redacted).decode()})
+        binary = base64.b64encode(self._binary).decode()
+        if self.kind == "image":
+            draft.keep({"image": {**self._fields, "source": {"bytes": binary}}})
+        elif binary:
+            draft.keep({"redactedContent": binary})
         elif draft.kind == "reasoning":
             self.reply.charge(len(streamed))
             draft.signature = streamed or None
@@ -153,6 +197,8 @@ class _Block(Block):
             arguments = parse_arguments(streamed or "{}")
             if arguments is not None:  # otherwise it was cut off, and never ran
                 draft.keep({"toolUse": {**self._fields, "input": arguments}})
+                name = self._fields["name"]
+                self.reply.add_hosted_call(_HOSTED_NAMES.get(name, name), arguments)
 
     def charge(self, size: int, values: int = 0) -> None:
         super().charge(size, values)

@@ -1,11 +1,8 @@
-"""A `Request` as a ConverseStream body."""
+"""A `Request` as the body of Converse or ConverseStream."""
 
-import functools
 import re
 from collections.abc import Iterable
 from typing import Any
-
-import attrs
 
 from ..._values import json
 from ..._values.messages import (
@@ -20,59 +17,17 @@ from ..._values.messages import (
     parse_arguments,
 )
 from .. import media
-from ..anthropic.encode import thinking_for
-from ..anthropic.rules import MAX_TOKENS, TOOL_SCHEMAS, generation_of, reduce_schema
-from ..anthropic.rules import rules_for as claude_rules_for
+from ..anthropic.encode import BINDING_BETA, refused_sampling, thinking_for
+from ..anthropic.rules import MAX_TOKENS, reduce_schema
 from ..format import Settings, add_blocks, merge_body
 from ..history_cache import HistoryCache
 from ..media_rules import BEDROCK_DOCUMENTS, WEB_IMAGES
 from ..request import Request, ToolSpec, instructions_with_schema
-from ..schemas import COMBINATORS, SchemaRules
+from ..rules import Rules, rules_for
 
 _Json = dict[str, Any]
 
-VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")  # Converse also takes "." and ":", but Claude not
-NOVA_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}
-_PLAIN_SCHEMAS = SchemaRules(
-    refused_at_root=COMBINATORS | {"$ref"}, needs_items=True, needs_properties=True
-)
 _GEOGRAPHY = re.compile(r"^(?:[a-z]{2}|us-gov|apac|global)\.")
-
-
-@attrs.frozen(kw_only=True)
-class ModelRules:
-    """What differs from model to model. The defaults suit any, such as one known only by an ARN.
-
-    Attributes:
-        inside_results: The kinds of block that a tool result may hold.
-        beside_results: The kinds of block that may share a message with tool results.
-        takes_status: A tool result can be marked as an error.
-        takes_format: It can be given an output schema.
-        caches_tools: A cache point may follow the tools.
-        max_tokens: The limit on a reply to send, if the user gives none.
-    """
-
-    inside_results: tuple[str, ...] = ("text",)
-    beside_results: tuple[str, ...] = ()
-    takes_status: bool = False
-    takes_format: bool = False
-    caches_tools: bool = False
-    max_tokens: int | None = None
-    tool_schemas: SchemaRules = _PLAIN_SCHEMAS
-
-
-_NOVA = ModelRules(
-    inside_results=("text", "image"),
-    beside_results=("text", "image", "document"),
-    takes_status=True,
-)
-_CLAUDE = ModelRules(
-    inside_results=("text", "image", "document"),
-    beside_results=("text", "image"),
-    takes_status=True,
-    caches_tools=True,
-    tool_schemas=TOOL_SCHEMAS,
-)
 
 
 def maker_of(model: str) -> str:
@@ -82,26 +37,16 @@ def maker_of(model: str) -> str:
     return _GEOGRAPHY.sub("", model.rpartition("/")[2]).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=256)
-def rules_for(model: str) -> ModelRules:
-    if maker_of(model) != "anthropic":
-        return _NOVA if "nova" in model else ModelRules()
-    generation = generation_of(model)
-    return attrs.evolve(
-        _CLAUDE,
-        takes_format=(4, 5) <= generation <= (4, 6),
-        max_tokens=MAX_TOKENS if generation >= (3, 7) else None,
-    )
-
-
-_MERGED_BY_FIELD = ("inferenceConfig", "outputConfig", "toolConfig", "additionalModelRequestFields")
+_MODEL_FIELDS = "additionalModelRequestFields"
+_MERGED_BY_FIELD = ("inferenceConfig", "outputConfig", "toolConfig")
 
 
 def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes:
     """The JSON body of a request. The model's name goes in the URL."""
-    rules = rules_for(settings.model)
+    rules = rules_for("bedrock", settings.vendor, settings.model)
     max_tokens = settings.max_tokens or rules.max_tokens
-    model_fields, output_config = _reasoning(settings, max_tokens or MAX_TOKENS)
+    model_fields = _model_fields(settings, rules, max_tokens or MAX_TOKENS)
+    output_config = {}
     instructions = request.instructions
     if request.output_schema is not None:
         if rules.takes_format and (schema := reduce_schema(request.output_schema)):
@@ -112,23 +57,27 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     system: list[_Json] = [{"text": instructions}] if instructions.strip() else []
     # Converse has no choice of "none", so the tools are withheld.
     tools = [] if settings.tool_choice == "none" else [_tool(tool) for tool in request.tools]
-    if (ttl := settings.cache_ttl) and (system or (tools and rules.caches_tools)):
+    ttl = settings.cache_ttl and rules.cache_ttls.get(settings.cache_ttl, settings.cache_ttl)
+    if ttl and (system or (tools and rules.caches_tools)):
         (system or tools).append(_cache_point(ttl))  # what other conversations can reuse
+    refused = refused_sampling(model_fields, rules)
+    temperature = None if "temperature" in refused else settings.temperature
     body: _Json = {
         "system": system or None,
-        "inferenceConfig": {"maxTokens": max_tokens, "temperature": settings.temperature},
+        "inferenceConfig": {"maxTokens": max_tokens, "temperature": temperature},
         "outputConfig": output_config,
         "toolConfig": {"tools": tools or None, "toolChoice": _tool_choice(settings.tool_choice)},
-        "additionalModelRequestFields": model_fields,
     }
     extra = dict(settings.extra_body)
     for name in _MERGED_BY_FIELD:
         if isinstance(given := extra.get(name, {}), dict):
             extra[name] = merge_body(body[name], given) or None  # an empty one is refused
-    prepared = history.prepare(request.messages, settings.origin, VALID_ID)
+    if isinstance(extra.get(_MODEL_FIELDS, {}), dict):
+        extra[_MODEL_FIELDS] = model_fields or None
+    prepared = history.prepare(request.messages, settings.origin, re.compile(rules.valid_id))
     body["messages"] = _encode_history(prepared, rules, has_tools=bool(extra["toolConfig"]))
     if ttl:
-        _mark_end(body["messages"][-1]["content"], ttl)
+        _mark_end(body["messages"], ttl, rules)
     return json.dumps(merge_body(body, extra))
 
 
@@ -137,7 +86,12 @@ def _cache_point(ttl: str) -> _Json:
     return {"cachePoint": {"type": "default", **({} if ttl == "5m" else {"ttl": ttl})}}
 
 
-def _mark_end(blocks: list[_Json], ttl: str) -> None:
+def _mark_end(messages: list[_Json], ttl: str, rules: Rules) -> None:
+    blocks = next(  # the first message always fits
+        blocks
+        for blocks in (each["content"] for each in reversed(messages) if each["role"] == "user")
+        if rules.caches_tools or "toolResult" not in blocks[0]
+    )
     end = len(blocks)
     while "document" in blocks[end - 1]:  # a cache point after one is refused
         end -= 1
@@ -156,29 +110,42 @@ def _tool_choice(choice: str | None) -> _Json | None:
     return {"any": {}} if choice == "required" else {"tool": {"name": choice}}
 
 
-def _reasoning(settings: Settings, max_tokens: int) -> tuple[_Json, _Json]:
-    """The effort as the model's own fields, and what it adds to `outputConfig`."""
-    model, effort = settings.model, settings.reasoning_effort
-    if effort is None:
-        return {}, {}
-    maker = maker_of(model)
+def _model_fields(settings: Settings, rules: Rules, max_tokens: int) -> _Json:
+    """What Converse passes on to the model, with the user's own."""
+    given = settings.extra_body.get(_MODEL_FIELDS)
+    given = given if isinstance(given, dict) else {}
+    fields = merge_body(_reasoning(settings, rules, max_tokens), given)
+    thinking = fields.get("thinking", given.get("thinking", {"type": "adaptive"}))
+    if rules.binds_thinking and isinstance(thinking, dict) and thinking.get("type") == "adaptive":
+        # Or trimming would fail the turn. AWS's guide: claude-messages-thinking-block-binding.
+        binding = {"prefix_mismatch_behavior": "drop_block"}
+        fields["thinking"] = {"block_binding": binding, **thinking}
+        if BINDING_BETA not in (betas := fields.get("anthropic_beta", [])):
+            fields["anthropic_beta"] = [*betas, BINDING_BETA]
+    return fields
+
+
+def _reasoning(settings: Settings, rules: Rules, max_tokens: int) -> _Json:
+    if settings.reasoning_effort is None or not rules.takes_effort:
+        return {}
+    maker = maker_of(settings.model)
     if maker == "anthropic":
-        thinking, config = thinking_for(settings, claude_rules_for(model, ""), max_tokens)
-        return {"thinking": thinking}, config
+        # Not `outputConfig.effort`. AWS's guide: claude-messages-adaptive-thinking.
+        thinking, config = thinking_for(settings, rules, max_tokens)
+        return {"thinking": thinking, "output_config": config or None}
+    effort = rules.efforts.get(settings.reasoning_effort, settings.reasoning_effort)
     if maker == "amazon":
-        enabled = {"type": "enabled", "maxReasoningEffort": NOVA_EFFORTS.get(effort, effort)}
-        return {"reasoningConfig": None if effort == "none" else enabled}, {}
-    if maker in ("openai", "xai") and "gpt-oss" not in model:
-        return {"reasoning": {"effort": effort}}, {}
-    return {"reasoning_config" if maker == "qwen" else "reasoning_effort": effort}, {}
+        enabled = {"type": "enabled", "maxReasoningEffort": effort}
+        return {} if effort == "none" else {"reasoningConfig": enabled}
+    if rules.nests_effort:
+        return {"reasoning": {"effort": effort}}
+    return {"reasoning_config" if maker == "qwen" else "reasoning_effort": effort}
 
 
 _FORMATS = {**BEDROCK_DOCUMENTS, **{each: each.removeprefix("image/") for each in WEB_IMAGES}}
 
 
-def _encode_history(
-    history: Iterable[Message], rules: ModelRules, *, has_tools: bool
-) -> list[_Json]:
+def _encode_history(history: Iterable[Message], rules: Rules, *, has_tools: bool) -> list[_Json]:
     """Messages whose roles alternate, from a user's to a user's.
 
     Converse refuses calls and results in a request that offers no tools, so they are then told in
@@ -198,7 +165,7 @@ def _encode_history(
 class _Writer:
     """Gathers all of the user's side between two replies, since its results must come first."""
 
-    def __init__(self, rules: ModelRules, has_tools: bool) -> None:
+    def __init__(self, rules: Rules, has_tools: bool) -> None:
         self.said: list[_Json] = []
         self._results: list[_Json] = []
         self._messages: list[_Json] = []
