@@ -197,7 +197,7 @@ class _Block(Block):
             arguments = parse_arguments(streamed or "{}")
             if arguments is not None:  # otherwise it was cut off, and never ran
                 draft.keep({"toolUse": {**self._fields, "input": arguments}})
-                name = self._fields["name"]
+                name: str = self._fields["name"]
                 self.reply.add_hosted_call(_HOSTED_NAMES.get(name, name), arguments)
 
     def charge(self, size: int, values: int = 0) -> None:

@@ -120,7 +120,8 @@ def _model_fields(settings: Settings, rules: Rules, max_tokens: int) -> _Json:
         # Or trimming would fail the turn. AWS's guide: claude-messages-thinking-block-binding.
         binding = {"prefix_mismatch_behavior": "drop_block"}
         fields["thinking"] = {"block_binding": binding, **thinking}
-        if BINDING_BETA not in (betas := fields.get("anthropic_beta", [])):
+        betas = fields.get("anthropic_beta", [])
+        if isinstance(betas, list) and BINDING_BETA not in betas:
             fields["anthropic_beta"] = [*betas, BINDING_BETA]
     return fields
 
