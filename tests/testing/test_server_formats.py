@@ -95,7 +95,10 @@ async def test_tool_choice_and_output_schema_are_shown(format):
     if format == "bedrock":  # "auto" is its default, and for "none" the tools are withheld
         choices[1:3] = None, None
     assert [request.tool_choice for request in server.requests[:-1]] == choices
-    assert list(server.requests[-1].output_schema["properties"]) == ["n"]
+    if format == "vertex-claude":  # it is asked for in words
+        assert '"properties":{"n"' in server.requests[-1].instructions
+    else:
+        assert list(server.requests[-1].output_schema["properties"]) == ["n"]
 
 
 @pytest.mark.parametrize("reason", ["length", "refusal"])
