@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from .._values import json
@@ -15,6 +16,13 @@ from .shapes import MismatchError, show
 
 _FENCE = re.compile(r"^```(?:json)?[ \t]*\r?\n", re.MULTILINE | re.IGNORECASE)
 _FENCED = re.compile(_FENCE.pattern + "(.*?)^```", _FENCE.flags | re.DOTALL)
+_OPENING = re.compile(r"[{}\[]")
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}\[\]]', re.DOTALL)
+_LIKE_OBJECT = re.compile(r"""\{\s*(["'}]|\w+\s*:)""")
+_LIKE_LIST = re.compile(r'\[\s*([-\d"\[\]{]|true|false|null)')
+_LINE_END = re.compile(r"[.`* \t\r]*(\n|$)")
+_OBJECT_START = re.compile(r'(\[\s*)?\{\s*"')
+_ANY_START = re.compile(_OBJECT_START.pattern + r'|\[\s*"|(?:(?<=: )|(?<=\n))\[')
 
 
 class OutputReader:
@@ -52,7 +60,7 @@ class OutputReader:
 
     def read(self, text: str) -> Any:
         """The value, or a `MismatchError` whose text is for the model."""
-        value = _json_in(text)
+        value = _json_in(text, may_be_list=self.is_wrapped)
         if self.is_wrapped and isinstance(value, dict) and value.keys() == {"value"}:
             try:
                 return self._type.convert(value["value"], text)
@@ -103,11 +111,11 @@ def _missing_tag(given: Any, tagged: Any, tags: list[dict[str, str]]) -> dict[st
     return next(filter(None, (_missing_tag(*pair, tags) for pair in pairs)), None)
 
 
-def _json_in(text: str) -> Any:
+def _json_in(text: str, *, may_be_list: bool) -> Any:
     # Models without a JSON mode put a code fence around it, and often a sentence before.
     blocks = _FENCED.findall(text) if 0 < text.count("```") <= 8 else []
     problem = ""
-    for candidate in [text, *blocks] if len(blocks) == 1 else [text]:
+    for candidate in chain([text], blocks if len(blocks) == 1 else _amid_prose(text, may_be_list)):
         try:
             value = json.loads(candidate)
             if not json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
@@ -116,6 +124,29 @@ def _json_in(text: str) -> Any:
         except (ValueError, TypeError) as error:
             problem = str(error)
     raise MismatchError.saying(f"not valid JSON ({problem})")
+
+
+def _amid_prose(text: str, may_be_list: bool) -> Iterator[str]:
+    """The one object or list in the text. Any rival, even a broken one, would make it a guess."""
+    found: set[str] = set()
+    is_answer, end = False, 0
+    while opening := _OPENING.search(text, end):
+        start, depth = opening.start(), 0
+        for token in _STRING_OR_BRACKET.finditer(text, start):
+            depth += (token[0] in "{[") - (token[0] in "}]")
+            if depth <= 0:
+                break
+        if depth:  # what was found may be a mere piece of the answer
+            return
+        before, end = text[end:start].rstrip(" \t`*"), token.end()
+        span = text[start:end]
+        if _LIKE_OBJECT.search(span) or (may_be_list and _LIKE_LIST.match(span)):
+            found.add(span)
+            # Prose has brackets too, as in "see [1]", so one with no string must stand apart.
+            is_apart = before[-1:] in (":\n" if span[1:-1].isdigit() else ":\n.!")
+            is_answer |= '"' in span or bool(is_apart and _LINE_END.match(text, end))
+    if is_answer and len(found) == 1:
+        yield from found
 
 
 class PartialOutput:
@@ -136,7 +167,11 @@ class PartialOutput:
         import jiter
 
         # JSON has no line that starts with a backtick, so such a line is a fence or half of one.
-        text = _FENCE.split(self._utf8.decode(), maxsplit=1)[-1].partition("\n`")[0]
+        text = json_after_reasoning(self._utf8.decode())
+        text = _FENCE.split(text, maxsplit=1)[-1].partition("\n`")[0].lstrip()
+        if not text.startswith(("{", "[", '"')):  # a sentence may come first
+            start = (_ANY_START if self._is_wrapped else _OBJECT_START).search(text)
+            text = text[start.start() :] if start else text
         try:
             value = jiter.from_json(
                 text.encode(), partial_mode="trailing-strings", allow_inf_nan=False
