@@ -10,6 +10,7 @@ from .._values import json
 from .._values.errors import ToolDefinitionError
 from .._values.events import Event, Retrying, StepStarted, TextDelta
 from .._values.foreign import masked, rewrite_records
+from .._values.messages import AssistantMessage, TextPart
 from .._wire.think_tags import json_after_reasoning
 from .schema import located, schema_for
 from .shapes import MismatchError, show
@@ -99,6 +100,12 @@ class OutputReader:
         return text
 
 
+def answer_text(reply: AssistantMessage) -> str:
+    """A reply's text without what Responses marks as a remark on the way to the answer."""
+    texts = [part for part in reply.content if isinstance(part, TextPart)]
+    return "".join([p.text for p in texts if (p.provider_data or {}).get("phase") != "commentary"])
+
+
 def _missing_tag(given: Any, tagged: Any, tags: list[dict[str, str]]) -> dict[str, str] | None:
     pairs: Iterable[tuple[Any, Any]] = ()
     if isinstance(given, dict) and isinstance(tagged, dict):
@@ -157,7 +164,7 @@ class PartialOutput:
         self._utf8 = bytearray()
 
     def note(self, event: Event) -> Event:
-        if isinstance(event, TextDelta):
+        if isinstance(event, TextDelta) and event.phase is None:
             self._utf8 += event.text.encode()
         elif isinstance(event, StepStarted | Retrying):
             self._utf8.clear()

@@ -6,6 +6,7 @@ import trio
 
 from .._hosts.crossings import resolve
 from .._tools.final import read_answer
+from .._tools.output import answer_text
 from .._tools.shapes import MismatchError
 from .._values.errors import ConfigError, OutputError, unfinished_output
 from .._values.groups import lone_errors
@@ -30,7 +31,7 @@ def final_result(plan: Plan, messages: Sequence[Message]) -> ToolResultMessage |
 def _read(step: Step, source: AssistantMessage | ToolResultMessage) -> object:
     reader = step.plan.output
     if isinstance(source, AssistantMessage):
-        return reader.read(json_after_reasoning(source.text)) if reader else source.text
+        return reader.read(json_after_reasoning(answer_text(source))) if reader else source.text
     final = step.finals.get(source.call_id)
     return read_answer(source, reader) if final is None else final.answer()
 

@@ -1,7 +1,7 @@
 """What a running turn tells its consumer. Later releases may add classes and fields."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
@@ -38,9 +38,14 @@ class StepStarted(Event):
 
 @attrs.frozen(kw_only=True)
 class TextDelta(Event):
-    """A piece of the reply's visible text."""
+    """A piece of the reply's visible text.
+
+    Attributes:
+        phase: `"commentary"` if the model marks it as a remark, and no part of a typed answer.
+    """
 
     text: str
+    phase: Literal["commentary"] | None = attrs.field(default=None, repr=False)
 
 
 @attrs.frozen(kw_only=True)

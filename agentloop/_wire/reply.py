@@ -31,7 +31,7 @@ from .._values.usage import Usage
 from .density import ValueCounter, check_values, count_values
 from .failures import rejected_reply
 from .fitting import KeyRenamer, KeysByTool
-from .think_tags import TagSplitter
+from .think_tags import TagSplitter, tool_name
 from .tokens import tokens_in_bytes
 
 DraftKind = Literal["text", "reasoning", "call", "provider"]
@@ -39,12 +39,14 @@ DraftKind = Literal["text", "reasoning", "call", "provider"]
 _SLICE = 64 * 2**10
 _new = object.__new__
 _set_text = vars(TextDelta)["text"].__set__  # the slot's own setter, as events are frozen
+_set_phase = vars(TextDelta)["phase"].__set__
 
 
 def unstamped_text(text: str) -> TextDelta:
     """The commonest event, without the three fields that its sink is about to set."""
     event = _new(TextDelta)
     _set_text(event, text)
+    _set_phase(event, None)
     return event
 
 
@@ -96,6 +98,7 @@ class Draft:
     call_id: str = ""
     name: str = ""
     is_finished: bool = False
+    is_commentary: bool = False
     signature: str | None = None
     provider_data: ProviderData | None = None
     renamer: KeyRenamer | None = None
@@ -141,7 +144,10 @@ class Draft:
                 return
             self._store(data)
         if self._is_answer:
-            self._meter.unsent.append(unstamped_text(text))
+            event = _new(TextDelta)  # as `unstamped_text` does, without a call for each delta
+            _set_text(event, text)
+            _set_phase(event, None)
+            self._meter.unsent.append(event)
         else:
             self._announce(text)
 
@@ -169,7 +175,13 @@ class Draft:
         elif self.kind == "call":
             unsent.append(ToolCallDelta(call_id=self.call_id, name=self.name, text=text))
         elif self.kind == "text" and tags is not None and tags.answer_start is None:
+            count = len(unsent)
             tags.feed(text)
+            for event in unsent[count:] if self.is_commentary else ():
+                if isinstance(event, TextDelta):
+                    _set_phase(event, "commentary")
+        elif self.kind == "text" and self.is_commentary:
+            unsent.append(TextDelta(text=text, phase="commentary"))
         elif self.kind == "text":
             self._is_answer = True
             unsent.append(unstamped_text(text))
@@ -305,6 +317,11 @@ class ReplyBuffer:
         """The part that `add_text` would add to, unless it would start one."""
         return self._drafts[-1] if self._drafts and self._drafts[-1].kind == "text" else None
 
+    @property
+    def text_drafts(self) -> list[Draft]:
+        """The parts that hold visible text."""
+        return [draft for draft in self._drafts if draft.kind == "text" and len(draft)]
+
     def add_progress(self, size: int) -> None:
         """Count content that is held outside the drafts for now."""
         self._meter.progress += size
@@ -382,7 +399,7 @@ class ReplyBuffer:
         draft = self.start("call")
         draft.renamer = KeyRenamer(self.original_keys) if self.original_keys else None
         self.charge(len(name) + len(id))
-        draft.name = json.mend_surrogates(name)
+        draft.name = tool_name(name)
         draft.call_id = self.unique_id(json.mend_surrogates(id))
         return draft
 

@@ -1,12 +1,14 @@
-"""Reasoning that an open model writes between tags, which its server passes on as text.
+"""An open model's markup that its server passes on: reasoning in tags, and tokens in a name.
 
 Only a tag that opens the reply counts: anywhere else, the answer may be speaking of it.
 """
 
+import re
 from collections.abc import Callable
 
 import attrs
 
+from .._values import json
 from .._values.messages import AssistantMessage, ReasoningPart, ReplyPart, TextPart, moved
 
 _TAGS = {
@@ -15,6 +17,10 @@ _TAGS = {
     "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
 }
+# As in "f<|channel|>commentary" (gpt-oss), "[TOOL_CALLS]f[ARGS]" (Mistral), "functions.f:0" (Kimi)
+# and "function<|tool_sep|>f" (DeepSeek, with wide bars). No tool's own name has such characters.
+_CONTROL = re.compile(r"<[^<>]{1,40}>|<[|\uff5c].*|\[[A-Z_]{3,20}\]")
+_RECIPIENT = re.compile(r"(?:\bfunctions\.|\bto=(?!functions\.)|^function<.tool.sep.>)([\w-]+)")
 _MAX_OPENING = 64  # blank space and the tag
 # These serve no open model, so such tags are there because the prompt asked for them.
 VENDORS_WITHOUT_TAGS = ("anthropic", "openai", "vertex")
@@ -131,6 +137,16 @@ def as_written(reply: AssistantMessage) -> AssistantMessage:
 def _tag_of(part: ReplyPart) -> str:
     tag = (part.provider_data or {}).get("think_tag") if isinstance(part, ReasoningPart) else None
     return tag if isinstance(tag, str) and tag in _TAGS else ""
+
+
+def tool_name(written: str) -> str:
+    """The name of a call, without the control tokens that its server left on it."""
+    if written.isidentifier() or len(written) > 1024:
+        return json.mend_surrogates(written)
+    if recipient := _RECIPIENT.search(written):
+        return recipient[1]
+    name = next(filter(None, map(str.strip, _CONTROL.split(written))), written)
+    return json.mend_surrogates(name)
 
 
 def json_after_reasoning(text: str) -> str:

@@ -20,6 +20,7 @@ from .._hosts.to_asyncio import run_on_asyncio
 from .._hosts.trio_calls import ask_trio
 from .._scheduler.requests import TurnRequest, recorder_of, require_agent, require_turn_id
 from .._tools.final import read_answer
+from .._tools.output import answer_text
 from .._tools.shapes import MismatchError
 from .._tools.tools import spec_of
 from .._turn.agent import Agent, DepsT, team_of
@@ -76,7 +77,7 @@ class RemoteTurnHandle(Generic[OutputT]):
         outcome, reply, messages = await _queueing.wait_for_ending(self._client.store, self.id)
         text, error = reply.text if reply else "", None
         final = final_result(self._team.author_of_last_reply(messages).current(), messages)
-        answer = final or text
+        answer = final or (answer_text(reply) if reply and self._team.root.output else text)
         if info := outcome.error:
             error = AgentloopError(
                 info.message, code=info.code, details=info.details, next_action=info.next_action

@@ -12,7 +12,9 @@ from .. import failures
 from ..blocks import Holder
 from ..format import Decoder, arguments_text
 from ..reply import Draft, ReplyBuffer, utf8_slices
+from ..sources import Source, cite_all, objects_in, sources_in
 from ..sse import EventData
+from ..think_tags import tool_name
 from ..usage import read_chat_usage
 
 
@@ -36,6 +38,10 @@ class Delta(msgspec.Struct, gc=False):
     reasoning_details: list[dict[str, Any]] | None = None
     tool_calls: list[CallFragment] | None = None
     function_call: Function | None = None
+    annotations: Any = None
+    executed_tools: Any = None  # Groq's
+    images: Any = None  # OpenRouter's
+    audio: Any = None
     extra_content: Any = None
 
 
@@ -52,6 +58,9 @@ class Chunk(msgspec.Struct, gc=False):
     choices: list[Choice] | None = None
     usage: Any = None
     x_groq: Any = None
+    citations: Any = None  # Perplexity's and xAI's
+    search_results: Any = None  # Perplexity's
+    web_search: Any = None  # Z.ai's
     error: Any = None
 
 
@@ -84,6 +93,7 @@ _MAX_NAME = 1024
 class _Call:
     draft: Draft
     given_id: str
+    name: str  # as it was sent
     probes: int = 0
 
     def is_whole(self) -> bool:
@@ -109,10 +119,10 @@ class CallAssembler:
             if not (given_id or name or arguments or fragment.extra_content):
                 return
             call = self._start(index, given_id, name)
-        elif name and name != call.draft.name:
+        elif name and name != call.name:
             self._reply.charge(len(name))
-            so_far = call.draft.name
-            call.draft.name = (name if name.startswith(so_far) else so_far + name)[:_MAX_NAME]
+            call.name = (name if name.startswith(call.name) else call.name + name)[:_MAX_NAME]
+            call.draft.name = tool_name(call.name)
         elif name and len(arguments) > 1 and _is_resent(call, arguments):
             arguments = ""
         if fragment.extra_content:  # Gemini's thought signature
@@ -121,7 +131,7 @@ class CallAssembler:
             call.draft.append(arguments)
 
     def _start(self, index: int | None, given_id: str, name: str) -> _Call:
-        call = _Call(self._reply.start_call(name, id=given_id), given_id)
+        call = _Call(self._reply.start_call(name, id=given_id), given_id, name)
         self._by_index[index] = self._by_index[None] = call
         if given_id:
             self._by_id[index, given_id] = self._by_id[None, given_id] = call
@@ -135,10 +145,10 @@ def _is_resent(call: _Call, arguments: str) -> bool:
 
 
 def _starts_another(call: _Call, given_id: str, name: str, arguments: str) -> bool:
-    if not (name and call.draft.name):
+    if not (name and call.name):
         return False
     opens_object = arguments.lstrip().startswith("{")
-    is_renamed = name != call.draft.name
+    is_renamed = name != call.name and tool_name(name) != call.draft.name
     if given_id and call.given_id and given_id != call.given_id:
         return is_renamed or opens_object or not arguments
     if given_id and not is_renamed and _is_resent(call, arguments):
@@ -166,6 +176,7 @@ class ChatDecoder(Decoder):
         super().__init__(reply)
         self._calls = CallAssembler(reply)
         self._details = _ReasoningDetails(reply)
+        self._extras = _Extras(reply)
         self._extra_content: Any = None
         self._has_reasoning = self._has_deltas = self._has_other_events = False
         self._plain_text: Draft | None = None  # set while the next chunk is likely just more text
@@ -203,6 +214,7 @@ class ChatDecoder(Decoder):
     def close(self) -> None:
         if self._has_other_events and not (self._has_deltas or self.reply.size):
             raise ModelError("The stream has events, but no chat chunks.", kind="protocol")
+        self._extras.close()
         kept = {"reasoning_details": self._details.take(), "extra_content": self._extra_content}
         if kept := {field: value for field, value in kept.items() if value}:
             self.reply.start("provider").keep(kept)
@@ -213,6 +225,8 @@ class ChatDecoder(Decoder):
         if isinstance(chunk.x_groq, dict):
             read_chat_usage(self.reply, chunk.x_groq.get("usage"), data)
             chunk.error = chunk.error or chunk.x_groq.get("error")
+        if chunk.citations or chunk.search_results or chunk.web_search:
+            self._extras.read_lists([chunk.citations, chunk.search_results, chunk.web_search])
         if chunk.choices is None:
             event = json.loads(data)  # usage, a ping or an error
             if "error" in (event.get("object"), event.get("type")):
@@ -248,6 +262,8 @@ class ChatDecoder(Decoder):
         if delta.refusal:
             self.reply.finish_reason = "refusal"
             self.reply.add_text(delta.refusal)
+        if delta.annotations or delta.executed_tools or delta.images or delta.audio:
+            self._extras.read(delta)
         if delta.tool_calls:
             for fragment in delta.tool_calls:
                 self._calls.read(fragment, is_whole=is_whole)
@@ -266,6 +282,10 @@ class ChatDecoder(Decoder):
             elif kind == "refusal":
                 self.reply.finish_reason = "refusal"
                 self.reply.add_text(_text_in(block.get("refusal")))
+            elif kind == "image_url":
+                self._extras.read(Delta(images=[block]))
+            elif kind == "tool_reference":  # Mistral's source
+                self._extras.read(Delta(annotations=[block]))
 
     def _add_reasoning(self, text: str, field: str) -> None:
         if text and not self._has_reasoning:
@@ -291,6 +311,52 @@ class ChatDecoder(Decoder):
             raise failures.bad_ending("with finish_reason", given, is_passing=is_passing)
         self.reply.announce(_FINISH_REASONS[given])
         self.complete = True
+
+
+class _Extras(Holder):
+    """Sources, the server's own calls, images and speech."""
+
+    def __init__(self, reply: ReplyBuffer) -> None:
+        super().__init__(reply)
+        self._sources: list[Source] = []
+        self._lists: list[Any] = []
+        self._calls: set[str] = set()
+        self._media: dict[str, list[Any]] = {}
+
+    def read_lists(self, lists: list[Any]) -> None:
+        if lists != self._lists:  # Perplexity repeats them in every chunk
+            self._lists = lists
+            for each in lists:
+                self._add_sources(each)
+
+    def read(self, delta: Delta) -> None:
+        self._add_sources(delta.annotations)
+        for call in objects_in(delta.executed_tools):
+            name, arguments = str(call.get("type")), arguments_text(call.get("arguments"))
+            if (key := f"{call.get('index')} {arguments}") not in self._calls:
+                self._calls.add(key)  # it comes again with its output
+                name = "web_search" if name.endswith("search") else name
+                self.reply.add_hosted_call(name, parse_arguments(arguments) or {})
+            if isinstance(found := call.get("search_results"), dict):
+                self._add_sources(found.get("results"))
+        if isinstance(delta.audio, dict) and not delta.content:
+            self.reply.add_text(_text_in(delta.audio.get("transcript")))
+        for field, items in ("images", delta.images), ("audio", [delta.audio]):
+            for item in objects_in(items):
+                self.charge_json(item)
+                self.reply.add_progress(1)
+                self._media.setdefault(field, []).append(item)
+
+    def close(self) -> None:
+        self.uncharge()
+        cite_all(self.reply, self._sources)
+        if self._media:
+            self.reply.start("provider").keep(self._media)
+
+    def _add_sources(self, value: Any) -> None:
+        for source in sources_in(value):
+            self.charge_json({"source": list(source)})
+            self._sources.append(source)
 
 
 class _ReasoningDetails(Holder):

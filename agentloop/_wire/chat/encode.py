@@ -170,6 +170,7 @@ def _reply(message: AssistantMessage, rules: Rules) -> _Json | None:
             reasoning_field = (part.provider_data or {}).get("field", reasoning_field)
         elif isinstance(part, ProviderPart):
             reply.update(part.provider_data)
+            reply.pop("audio", None)  # its transcript is the text
     if text.strip():
         reply["content"] = text
     elif not calls:

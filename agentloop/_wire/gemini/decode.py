@@ -15,6 +15,7 @@ from ..format import Decoder
 from ..reply import Draft, DraftKind, ReplyBuffer
 from ..sse import EventData
 from ..usage import GeminiUsage
+from .grounding import Grounding
 
 
 class Content(msgspec.Struct, gc=False):
@@ -26,6 +27,8 @@ class Candidate(msgspec.Struct, gc=False, rename="camel"):
     finish_reason: str | None = None
     finish_message: Any = None
     grounding_metadata: Any = None
+    citation_metadata: Any = None
+    url_context_metadata: Any = None
 
 
 class Chunk(msgspec.Struct, gc=False, rename="camel"):
@@ -75,6 +78,7 @@ class GeminiDecoder(Decoder):
         self._unread_usage = self._usage_shape = b""
         self._usage = GeminiUsage()
         self._has_ending = False
+        self._grounding = Grounding(reply)
 
     def read_event(self, data: EventData) -> None:
         if len(data) < 16 and data.strip() in (b"[DONE]", b""):  # which some gateways add
@@ -97,6 +101,7 @@ class GeminiDecoder(Decoder):
         self.ended = True
 
     def close(self) -> None:
+        self._grounding.close()
         self.settle_usage()
 
     def _read_chunk(self, chunk: Chunk) -> None:
@@ -110,6 +115,8 @@ class GeminiDecoder(Decoder):
             self._unread_usage, self._usage_shape = usage, shape
         if chunk.candidates:
             candidate = chunk.candidates[0]
+            if candidate.url_context_metadata:  # what led to the text beside it
+                self._grounding.read_pages(candidate.url_context_metadata)
             if candidate.content is not None:
                 for part in candidate.content.parts or ():
                     draft = self._unsigned
@@ -120,6 +127,9 @@ class GeminiDecoder(Decoder):
                     self._read_part(part)
             if candidate.grounding_metadata:
                 self._usage.read_grounding(candidate.grounding_metadata)
+                self._grounding.read(candidate.grounding_metadata)
+            if candidate.citation_metadata:
+                self._grounding.read_recited(candidate.citation_metadata)
             if candidate.finish_reason and not chunk.error:
                 self._read_ending(candidate, candidate.finish_reason.upper())
         if chunk.error:
@@ -139,6 +149,7 @@ class GeminiDecoder(Decoder):
         else:
             self._unsigned = None
             self.reply.start("provider").keep(part)
+            self._grounding.read_part(part)
 
     def _read_text(self, part: dict[str, Any]) -> None:
         text = part.pop("text", "")

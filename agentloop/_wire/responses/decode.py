@@ -12,11 +12,13 @@ import msgspec
 
 from ..._values import json
 from ..._values.errors import ModelError
-from ..._values.messages import FinishReason
+from ..._values.messages import FinishReason, parse_arguments
 from .. import failures
 from ..format import Decoder, arguments_text
 from ..reply import Draft, DraftKind, ReplyBuffer
+from ..sources import cite_all, objects_in, sources_in
 from ..sse import EventData
+from ..think_tags import tool_name
 from ..usage import read_responses_usage
 
 _Json = dict[str, Any]
@@ -31,6 +33,9 @@ _KEPT_FIELDS = {
     "call": ("id", "namespace", "caller"),
 }
 _KEY_OVERHEAD = 128
+_CLIENT_TOOLS = ("computer", "local_shell", "apply_patch", "custom_tool")
+_SEARCHES = ("web_search", "x_search", "search_results")  # OpenAI's, xAI's and Perplexity's
+_ARGUMENTS = ("query", "queries", "code", "revised_prompt", "url")
 
 
 @attrs.define(eq=False)
@@ -108,7 +113,8 @@ class Items:
         if item is None or (not item_id and (index is None or item.is_done or len(item.draft))):
             return None
         if kind == "call":
-            return item if item.draft.name in ("", data.get("name") or item.draft.name) else None
+            name = tool_name(data.get("name") or item.draft.name)
+            return item if item.draft.name in ("", name) else None
         return None if item.is_done else item
 
     def _known(self, data: _Json) -> Item | None:
@@ -124,6 +130,7 @@ class Items:
             item = Item(self._reply.start_call(data.get("name") or "", id=call_id), index)
         else:
             item = Item(self._reply.start(kind), index)
+            item.draft.is_commentary = data.get("phase") == "commentary"
         self._all.append(item)
         self._reply.charge(len(str(index)))
         for item_id in (None, data.get("id"), data.get("call_id")):
@@ -141,17 +148,21 @@ class Items:
             signature = json.mend_surrogates(data.get("encrypted_content") or "")
             self._reply.charge(len(signature))
             draft.signature = signature or None
+        if draft.kind == "text":
+            _cite(draft, data.get("content"))
         if item.is_done:
             return
         item.is_done = True
         if draft.kind == "provider":
             draft.keep(data)
+            if call := _hosted_call(data):
+                self._reply.add_hosted_call(*call)
             return
         if draft.kind == "text":
             _append_rest(draft, self._message_text(data.get("content") or []))
         elif draft.kind == "call":
             if not draft.name:
-                draft.name = json.mend_surrogates(data.get("name") or "")
+                draft.name = tool_name(data.get("name") or "")
                 self._reply.charge(len(draft.name))
             draft.is_finished = status == "completed"
             arguments = arguments_text(data.get("arguments"))
@@ -173,6 +184,33 @@ class Items:
 
 def _kind_of(data: _Json) -> DraftKind:
     return _KINDS.get(data.get("type", "message"), "provider")
+
+
+def _cite(draft: Draft, content: object) -> None:
+    offset = 0  # each block counts from its own start
+    for block in objects_in(content):
+        for url, title, start, end in sources_in(block.get("annotations")):
+            draft.cite(url, title, offset + start, offset + end)
+        offset += len(block.get("text") or block.get("refusal") or "")
+
+
+def _hosted_call(item: _Json) -> tuple[str, _Json] | None:
+    """The name and arguments of an item that is a call which the provider ran."""
+    kind = str(item.get("type"))
+    name = kind.removesuffix("_call").rpartition(":")[2]  # as in "openrouter:web_search"
+    if name == kind and kind not in ("program", "search_results"):
+        return None
+    is_local = name == "shell" and (item.get("environment") or {}).get("type") in (None, "local")
+    if name in _CLIENT_TOOLS or is_local or item.get("execution") == "client":
+        return None
+    given = item.get("action") if isinstance(item.get("action"), dict) else item.get("arguments")
+    arguments = parse_arguments(arguments_text(given)) or {
+        field: item[field] for field in _ARGUMENTS if item.get(field)
+    }
+    if name in _SEARCHES:
+        arguments.pop("sources", None)  # what it found
+        return "web_search", arguments
+    return str(item.get("name") or name), arguments
 
 
 def _append_rest(draft: Draft, whole: str) -> None:
@@ -269,6 +307,13 @@ class ResponsesDecoder(Decoder):
             self._items.add(json.loads(data)["item"], event.output_index)
         elif event.type == "response.output_item.done":
             self._items.finish(json.loads(data)["item"], event.output_index)
+        elif event.type == "response.output_text.annotation.added":
+            item, note = (
+                self._items.find("text", event.item_id, event.output_index),
+                json.loads(data),
+            )
+            if item and not note.get("content_index"):  # a later block's are placed when it is done
+                _cite(item.draft, [{"annotations": [note.get("annotation")]}])
         elif event.type in _WHOLES:
             kind, field = _WHOLES[event.type]
             item = self._items.find(kind, event.item_id, event.output_index)
@@ -290,6 +335,10 @@ class ResponsesDecoder(Decoder):
         reason = (response.get("incomplete_details") or {}).get("reason")
         is_cut = status != "completed" or bool(reason)
         self._items.finish_all(response.get("output") or [], is_cut=is_cut)
+        lists = [response.get("citations")]  # xAI's, and then Perplexity's
+        for item in response.get("output") or ():
+            lists += [item.get("results")] if item.get("type") == "search_results" else []
+        cite_all(self.reply, [source for each in lists for source in sources_in(each)])
         if is_cut or self._items.has_incomplete:
             reason = reason or (status if is_cut else "length")
             if reason not in _INCOMPLETE_REASONS:
