@@ -77,7 +77,7 @@ _OVERFLOW_WORDING = (
     r"|but the configured context size is"  # DS4
     r"|too many total text bytes"  # Bedrock
     r"|tokens in (the )?request.{0,20}(more than|exceed).{0,20}max"  # Z.ai, behind gateways
-    r"|(input|prompt|request)\b.{0,40}(more|longer|greater|larger) than.{0,30}"
+    r"|(input|prompt|request)\b((?!max_|output).){0,40}(more|longer|greater|larger) than.{0,30}"
     r"(max\w* (allowed |input |number of )*tokens|token limit|input length)(?!.{0,20} per )"
     r"|(input|prompt|request|message|total) tokens\b.{0,30}exceed(?!.{0,60} per )"
     r"|too large for model with \d+ maximum"  # Mistral

@@ -68,7 +68,7 @@ async def test_json_amid_prose_is_the_answer(kind, text, wanted):
 )
 async def test_an_answer_is_never_guessed(kind, text):
     with pytest.raises(OutputError):
-        await Agent(ScriptedModel(lambda _: text, *[text] * 5), output=kind).run("go")
+        await Agent(ScriptedModel(lambda _: text), output=kind).run("go")
 
 
 async def test_partial_output_starts_after_a_sentence():
@@ -89,7 +89,7 @@ async def test_commentary_is_shown_but_is_no_part_of_a_typed_answer(base_url):
     headers = {"content-type": "text/event-stream"}
     transport = httpx.MockTransport(lambda _: httpx.Response(200, content=body, headers=headers))
     async with httpx.AsyncClient(transport=transport) as client:
-        model = OpenAIResponses("m", api_key="k", base_url=base_url, http_client=client)
+        model = OpenAIResponses("m", api_key="k", base_url=base_url, client=client)
         async with Agent(model, output=Verdict).open_turn("go") as turn:
             seen = [
                 (e.phase, turn.partial_output()) async for e in turn if isinstance(e, TextDelta)
@@ -131,7 +131,7 @@ def test_control_tokens_leave_a_name(name):
         ("The prompt has more than the maximum number of tokens", "context_overflow"),
         ("Total tokens (9000) exceed the limit of 8192", "context_overflow"),
         ("Request tokens exceed your limit per minute", "bad_request"),
-        ("max_tokens is greater than the maximum allowed", "bad_request"),
+        ("Bad request: max_tokens is greater than the maximum allowed tokens", "bad_request"),
     ],
 )
 def test_wordings_of_an_overflow(words, kind):
