@@ -152,6 +152,8 @@ def _amid_prose(text: str, may_be_list: bool) -> Iterator[str]:
             # Prose has brackets too, as in "see [1]", so one with no string must stand apart.
             is_apart = before[-1:] in (":\n" if span[1:-1].isdigit() else ":\n.!")
             is_answer |= '"' in span or bool(is_apart and _LINE_END.match(text, end))
+    if any('"' in span for span in found):
+        found = {span for span in found if not span[1:-1].isdigit()}  # footnotes
     if is_answer and len(found) == 1:
         yield from found
 

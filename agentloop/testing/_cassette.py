@@ -50,6 +50,7 @@ from ._cassette_file import (
     ModelFacts,
     Reasoned,
     Recording,
+    Remarked,
     cassette_error,
     mark_of,
     plain_message,
@@ -287,6 +288,8 @@ class Relay:
         match delta:
             case str():
                 event = TextDelta(text=delta)
+            case Remarked():
+                event = TextDelta(text=delta.text, phase="commentary")
             case Reasoned():
                 event = ReasoningDelta(text=delta.text)
             case Called():
@@ -356,7 +359,7 @@ class Relay:
 def _as_delta(event: Event) -> Delta:
     match event:
         case TextDelta():
-            return event.text
+            return Remarked(event.text) if event.phase else event.text
         case ReasoningDelta():
             return Reasoned(event.text)
         case ToolCallDelta():

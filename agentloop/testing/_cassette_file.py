@@ -72,6 +72,10 @@ class ModelFacts(_Stored):
     price: Price | None = None
 
 
+class Remarked(_Stored, tag="commentary"):
+    text: str
+
+
 class Reasoned(_Stored, tag="reasoning"):
     text: str
 
@@ -94,7 +98,7 @@ class Hosted(_Stored, tag="hosted_tool_called"):
     arguments: dict[str, Any]
 
 
-Delta: TypeAlias = str | Reasoned | Called | LeftOut | Hosted
+Delta: TypeAlias = str | Remarked | Reasoned | Called | LeftOut | Hosted
 
 
 class Failure(_Stored):
