@@ -59,7 +59,7 @@ def outcome(pieces, **options):
     except PayloadTooLargeError:
         return "too large"
     events = [
-        (type(event), event.text, getattr(event, "call_id", None), getattr(event, "name", None))
+        (type(event), *[getattr(event, name, None) for name in ("text", "call_id", "name")])
         for event in reply.unsent
     ]
     return events, str(error), reply.usage, reply.size, attrs.asdict(reply.to_message())
