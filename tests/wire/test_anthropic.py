@@ -1,5 +1,6 @@
 """Anthropic's Messages format: what is read from it, and what is sent to it."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -160,6 +161,15 @@ async def test_a_paused_search_keeps_its_answer_and_sources():
     assert whole.requests[0]["messages"][3]["content"] == [CITED]
     trimmed = await run(history=later.result.messages[-2:])
     assert replayed(trimmed) == [{"type": "text", "text": "At 12°. "}]
+
+
+async def test_a_typed_answer_may_follow_a_pause():
+    """What was said before the search does not spoil it."""
+    paused = (await run([block(TEXT) + block(SEARCH) + ending("pause_turn")])).result.messages[:2]
+    rest = block(FOUND) + block({**TEXT, "text": '{"grams": 40}'}) + ending("end_turn")
+    parcel = dataclasses.make_dataclass("Parcel", [("grams", int)])
+    played = await run([rest], prompt=None, history=paused, output=parcel)
+    assert (played.result.output, len(played.requests)) == (parcel(40), 1)
 
 
 async def test_search_is_declared_once():
