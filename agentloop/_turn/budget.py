@@ -21,7 +21,7 @@ from .._wire.reply import ReplyBuffer
 from .._wire.request import Request
 from .._wire.tokens import InputEstimator
 from ..models._http_model import HTTPModel, provider_of
-from ..models._prices import listed_pricing, own_pricing
+from ..models._prices import Pricing, listed_pricing, own_pricing
 from ..models._protocol import Model
 
 _adding = threading.Lock()  # a child may be on another thread than its ancestors
@@ -83,15 +83,15 @@ class Budget:
         if self.invalid_outputs > self.limits.max_output_retries:
             raise invalid_output(problem, self.invalid_outputs) from None
 
-    def pricing_for(self, model: Model) -> Callable[[Usage], float] | None:
+    def pricing_for(self, model: Model) -> Pricing | None:
         """What a request to the model costs. A turn with `max_cost` fails if that is unknown."""
         limited = [budget for budget in self._lineage() if budget.limits.max_cost is not None]
-        if (pricing := own_pricing(model)) is not None or not limited:
+        if (pricing := own_pricing(model)) is not None:
             return pricing
         stands_for = getattr(model, "priced_by", None)  # a cassette's recorded provider
         provider = provider_of(model) if isinstance(model, HTTPModel) else stands_for
         try:
-            return listed_pricing(provider, model.name)
+            return listed_pricing(provider, model.name, is_needed=bool(limited))
         except ConfigError as error:
             for budget in limited:
                 if budget is not self:
@@ -115,7 +115,7 @@ class Budget:
         if self._has_lost_request:
             self._has_lost_request, pricing = False, self.pricing_for(model)
             usage = Usage(input_tokens=self._estimator.estimate(request), is_estimate=True)
-            self.spend(as_one_request(usage, model.name, pricing(usage) if pricing else None))
+            self.spend(as_one_request(usage, model.name, pricing))
 
     @functools.cached_property
     def _estimator(self) -> InputEstimator:

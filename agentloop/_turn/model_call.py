@@ -175,9 +175,7 @@ class ModelCall:
                 raise
             raise
         finally:
-            if (cost := usage.cost) is None and pricing is not None:
-                cost = pricing(usage)
-            spent = as_one_request(usage, model.name, cost, resends=reply.resends)
+            spent = as_one_request(usage, model.name, pricing, resends=reply.resends)
             self.usage = self.usage + spent if self.usage.requests else spent
             state.budget.spend(spent)
         await reply.send_unsent()

@@ -1,6 +1,6 @@
 """Token counts, and what they cost."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import attrs
 
@@ -29,8 +29,8 @@ class Usage:
         output_tokens: Includes `reasoning_tokens`.
         requests: Model calls, failed attempts included.
         cost: US dollars; `None` unless every request had a price. It takes no part in `==`.
-        is_estimate: Whether some tokens are estimated, as for a reply that was stopped. It takes
-            no part in `==` either.
+        is_estimate: Whether some tokens are estimated, as for a reply that was stopped, or the
+            cost lacks a rate, as for a hosted tool's fee. It takes no part in `==` either.
         by_model: The same for each model name.
         bill: Internal. Only a `reply.usage` has one, until it is priced.
     """
@@ -75,8 +75,12 @@ def _total_cost(first: Usage, second: Usage) -> float | None:
     return None if other.requests or other.total_tokens else priced.cost
 
 
-def as_one_request(usage: Usage, model: str, cost: float | None, *, resends: int = 0) -> Usage:
+def as_one_request(
+    usage: Usage, model: str, pricing: Callable[[Usage], Usage] | None, *, resends: int = 0
+) -> Usage:
     """`usage`, counted as one request to `model`, and one more for each time it was resent."""
+    if usage.cost is None and pricing is not None:  # the provider's own figure wins
+        usage = pricing(usage)
 
     def counted(by_model: dict[str, Usage]) -> Usage:
         return Usage(
@@ -86,7 +90,7 @@ def as_one_request(usage: Usage, model: str, cost: float | None, *, resends: int
             cache_write_tokens=usage.cache_write_tokens,
             reasoning_tokens=usage.reasoning_tokens,
             requests=1 + resends,
-            cost=cost,
+            cost=usage.cost,
             is_estimate=usage.is_estimate,
             by_model=by_model,
         )

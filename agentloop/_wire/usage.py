@@ -110,8 +110,6 @@ def read_responses_usage(reply: ReplyBuffer, response: dict[str, Any]) -> None:
         if (fee := _FEES.get(str(item.get("type"))))
         and _at(item, "action", "type") in (None, "search")  # to open or scan a page is free
     )
-    if isinstance(searches := _at(response, "tool_usage", "web_search"), dict):
-        fees["web_searches"] = token_count(searches, "num_requests")
     tier = response.get("service_tier")
     reply.usage = _openai_usage(usage, "input_tokens", "output_tokens", tier, fees)
 
@@ -123,8 +121,12 @@ def _anthropic_usage(usage: dict[str, Any], passes: tuple[Usage, ...] = ()) -> U
     units = {
         "cache_write_1h_tokens": for_an_hour,
         "web_searches": token_count(usage.get("server_tool_use"), "web_search_requests"),
+        "code_executions": token_count(usage.get("server_tool_use"), "code_execution_requests"),
     }
     context = {name: usage.get(name) for name in ("service_tier", "speed", "inference_geo")}
+    for each in _objects(usage.get("iterations")):
+        if each.get("type") == "fallback_message":  # no list says what the declined try costs
+            usage, context["route"] = usage | {"model": each.get("model")}, "fallback"
     own = Usage(
         input_tokens=token_count(usage, "input_tokens") + read + written,
         output_tokens=token_count(usage, "output_tokens"),

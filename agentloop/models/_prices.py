@@ -1,15 +1,21 @@
 """What a model's tokens cost."""
 
+import contextlib
 import functools
+import importlib.util
 import math
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
 from .._values.checks import is_number, require
 from .._values.errors import ConfigError
-from .._values.usage import Usage
+from .._values.usage import Bill, Usage
+
+# Gives one request's usage its cost, if that is known.
+Pricing: TypeAlias = Callable[[Usage], Usage]
 
 # genai-prices' names for the providers that we call otherwise.
 _PROVIDER_IDS = {
@@ -19,6 +25,7 @@ _PROVIDER_IDS = {
     "vertex": "google",
     "xai": "x-ai",
 }
+_UNLISTED = ("image_generations", "maps_searches")  # units that it has no name for
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:
@@ -45,29 +52,69 @@ def require_price(price: object) -> None:
     require(isinstance(price, Price | None), "price", price, wanted)
 
 
-def _cost_at(price: Price, usage: Usage) -> float:
+def _with_cost(usage: Usage, cost: float, is_exact: bool) -> Usage:
+    return attrs.evolve(usage, cost=cost, is_estimate=usage.is_estimate or not is_exact)
+
+
+# What an image or a video costs to read is the rate for text, unless another is listed.
+_AS_TEXT = {
+    f"{form.format(kind)}_tokens"
+    for form in ("input_{}", "cache_{}_read")
+    for kind in ("image", "video")
+}
+
+
+def _at_price(price: Price, usage: Usage) -> Usage:
     read, written = usage.cache_read_tokens, usage.cache_write_tokens
-    return (
+    cost = (
         max(0, usage.input_tokens - read - written) * price.input
         + read * (price.input if price.cache_read is None else price.cache_read)
         + written * (price.input if price.cache_write is None else price.cache_write)
         + usage.output_tokens * price.output
     ) / 1e6
+    bill = usage.bill
+    is_exact = bill is None or not (
+        bill.units.keys() - _AS_TEXT or any(each.bill for each in bill.passes)
+    )
+    return _with_cost(usage, cost, is_exact)
 
 
-def own_pricing(model: object) -> Callable[[Usage], float] | None:
-    """What one request to the model costs, by its `price`, if it has one."""
+def own_pricing(model: object) -> Pricing | None:
+    """By the model's `price`, if it has one."""
     price = getattr(model, "price", None)
     # A user's own model may have an attribute of that name that means something else.
-    return functools.partial(_cost_at, price) if isinstance(price, Price) else None
+    return functools.partial(_at_price, price) if isinstance(price, Price) else None
 
 
-@functools.lru_cache(maxsize=256)
-def listed_pricing(provider: str | None, name: str) -> Callable[[Usage], float]:
-    """The same from genai-prices' offline list. An unknown price raises, and is never zero."""
+def listed_pricing(provider: str | None, name: str, *, is_needed: bool) -> Pricing | None:
+    """By genai-prices' offline list. If a price `is_needed`, an unknown one raises."""
+    if is_needed:
+        _require_listed(provider, name)
+    elif provider is None or not _start_loading():
+        return None
+    return functools.partial(_at_listed_price, provider, name)
+
+
+@functools.cache
+def _start_loading() -> bool:
+    """Whether there is a list. It takes 0.2 s to import, so that is done while a model thinks."""
+
+    def load() -> None:
+        with contextlib.suppress(ImportError):
+            import genai_prices  # noqa: F401
+
+    if importlib.util.find_spec("genai_prices") is None:
+        return False
+    loading = threading.Timer(0.1, load)  # the request goes out first
+    loading.daemon = True
+    loading.start()
+    return True
+
+
+def _require_listed(provider: str | None, name: str) -> None:
     remedy = "Pass price=Price(input=..., output=...) to the model's class or to make_model"
     try:
-        import genai_prices
+        import genai_prices  # noqa: F401
     except ImportError:
         raise ConfigError(
             f"Limits(max_cost=) needs the price of model {name!r}.",
@@ -75,28 +122,96 @@ def listed_pricing(provider: str | None, name: str) -> Callable[[Usage], float]:
             next_action=f"{remedy}. Or, for a hosted model, "
             "pip install 'path/to/agentloop[prices]' to look it up.",
         ) from None
-
-    # Vertex AI also takes a model's name as the end of a resource's.
-    listed = name.rpartition("/")[2] if provider == "vertex" else name
-
-    def cost(usage: Usage) -> float:
-        cached = usage.cache_read_tokens + usage.cache_write_tokens
-        counts = genai_prices.Usage(
-            input_tokens=max(usage.input_tokens, cached),
-            output_tokens=usage.output_tokens,
-            cache_read_tokens=usage.cache_read_tokens,
-            cache_write_tokens=usage.cache_write_tokens,
+    if _listing(provider, name) is None:
+        raise ConfigError(
+            f"Limits(max_cost=) needs the price of model {name!r}, "
+            "which genai-prices does not list.",
+            code="unknown_price",
+            next_action=f"{remedy}, with zeros if it is free.",
         )
-        provider_id = provider and _PROVIDER_IDS.get(provider, provider)
-        return float(genai_prices.calc_price(counts, listed, provider_id=provider_id).total_price)
 
+
+@functools.lru_cache(maxsize=256)
+def _listing(provider: str | None, name: str) -> Any:
+    """The list's `model` and `provider` for a name, or `None`."""
+    if provider in ("gemini", "vertex"):  # which also take a name as the end of a resource's
+        name = name.rpartition("/")[2]
     try:
-        if cost(Usage(input_tokens=1, output_tokens=1)) > 0:  # a listed model may have no prices
-            return cost
-    except LookupError:
-        pass
-    raise ConfigError(
-        f"Limits(max_cost=) needs the price of model {name!r}, which genai-prices does not list.",
-        code="unknown_price",
-        next_action=f"{remedy}, with zeros if it is free.",
+        import genai_prices
+
+        listing = genai_prices.calc_price(
+            genai_prices.Usage(input_tokens=1, output_tokens=1),
+            name,
+            provider_id=provider and _PROVIDER_IDS.get(provider, provider),
+        )
+    except (ImportError, LookupError):
+        return None
+    return listing if listing.total_price > 0 else None  # a listed model may have no prices
+
+
+_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+
+
+def _at_listed_price(provider: str | None, name: str, usage: Usage) -> Usage:
+    if (listing := _listing(provider, name)) is None:
+        # These say what they charge, so a refused request must not leave a turn's sum unknown.
+        is_free = not usage.total_tokens and provider in ("openrouter", "xai")
+        return _with_cost(usage, 0.0, True) if is_free else usage
+    if not usage.total_tokens:
+        return _with_cost(usage, 0.0, True)
+    bill = usage.bill or Bill()
+    cost, is_exact = 0.0, True
+    counts = {name: getattr(usage, name) for name in _COUNTS}
+    context = {key: value for key, value in bill.context.items() if key != "model"}
+    for each in bill.passes:
+        counts = {name: count - getattr(each, name) for name, count in counts.items()}
+    parts = [(counts | {"output_reasoning_tokens": usage.reasoning_tokens}, bill)]
+    parts += [({n: getattr(each, n) for n in _COUNTS}, each.bill or Bill()) for each in bill.passes]
+    for tokens, part in parts:
+        other = part.context.get("model")
+        found = _listing(provider, other) if other else listing
+        dollars, has_rates = _calculate(found or listing, tokens, part.units, context)
+        cost, is_exact = cost + dollars, is_exact and has_rates and found is not None
+    return _with_cost(usage, cost, is_exact)
+
+
+def _calculate(
+    listing: Any, tokens: dict[str, int], units: dict[str, int], context: dict[str, str]
+) -> tuple[float, bool]:
+    """The dollars, and whether the list has a rate for all that was used."""
+    import genai_prices
+
+    model, is_google = listing.model, listing.provider.id == "google"
+
+    def calculate(counts: dict[str, int], context: dict[str, str]) -> Any:
+        used = genai_prices.Usage(**counts)
+        return model.calc_price(used, listing.provider, price_context=context)
+
+    read = tokens["cache_read_tokens"]
+    tokens["input_tokens"] = max(tokens["input_tokens"], read + tokens["cache_write_tokens"])
+    reasoning = tokens.get("output_reasoning_tokens", 0)
+    tokens["output_reasoning_tokens"] = min(reasoning, tokens["output_tokens"])
+    counts = tokens | {name: count for name, count in units.items() if name not in _UNLISTED}
+    for kind in ("audio", "image", "video"):
+        if count := units.get(f"input_{kind}_tokens"):  # unless told, as little as can be is cached
+            least = max(0, read + count - tokens["input_tokens"])
+            counts.setdefault(f"cache_{kind}_read_tokens", least)
+    if "web_searches" in units and model.id.startswith(("gemini-1", "gemini-2")):
+        counts["web_searches"] = 1  # ai.google.dev/gemini-api/docs/pricing: by the prompt, until 3
+    try:
+        found = calculate(counts, context)
+    except ValueError:  # the server's details do not add up
+        fees = {name: count for name, count in counts.items() if not name.endswith("_tokens")}
+        return float(calculate(tokens | fees, context).total_price), False
+    rates = vars(found.model_price)
+    has_rates = all(
+        rates.get(name.replace("_tokens", "_mtok") if "_tokens" in name else f"{name}_kcount")
+        or name in _AS_TEXT
+        or (is_google and name in ("input_audio_tokens", "cache_audio_read_tokens"))
+        for name in units
+    ) and all(  # the list falls back to the usual rates for a tier that it lacks
+        calculate(counts, {key: value}).model_price != calculate(counts, {}).model_price
+        for key, value in context.items()
     )
+    # OpenAI's search models charge a fee that neither their usage nor the list has.
+    return float(found.total_price), has_rates and "-search-" not in model.id
