@@ -91,7 +91,7 @@ class Budget:
         stands_for = getattr(model, "priced_by", None)  # a cassette's recorded provider
         provider = provider_of(model) if isinstance(model, HTTPModel) else stands_for
         try:
-            return listed_pricing(provider, model.name, is_needed=bool(limited))
+            return listed_pricing(provider, model, is_needed=bool(limited))
         except ConfigError as error:
             for budget in limited:
                 if budget is not self:

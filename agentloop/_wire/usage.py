@@ -114,6 +114,26 @@ def read_responses_usage(reply: ReplyBuffer, response: dict[str, Any]) -> None:
     reply.usage = _openai_usage(usage, "input_tokens", "output_tokens", tier, fees)
 
 
+_ANTHROPIC_COUNTS = (
+    "input_tokens",
+    "output_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+    "thinking_tokens",
+)
+_ANTHROPIC_CONTEXT = ("service_tier", "speed", "inference_geo")
+_ANTHROPIC_FIELDS = (
+    *_ANTHROPIC_CONTEXT,
+    "cache_creation",
+    "server_tool_use",
+    "output_tokens_details",
+    "iterations",
+    "cost",
+    "cost_details",
+    "is_byok",
+)
+
+
 def _anthropic_usage(usage: dict[str, Any], passes: tuple[Usage, ...] = ()) -> Usage:
     read = token_count(usage, "cache_read_input_tokens")
     written = token_count(usage, "cache_creation_input_tokens")
@@ -123,7 +143,7 @@ def _anthropic_usage(usage: dict[str, Any], passes: tuple[Usage, ...] = ()) -> U
         "web_searches": token_count(usage.get("server_tool_use"), "web_search_requests"),
         "code_executions": token_count(usage.get("server_tool_use"), "code_execution_requests"),
     }
-    context = {name: usage.get(name) for name in ("service_tier", "speed", "inference_geo")}
+    context = {name: usage.get(name) for name in _ANTHROPIC_CONTEXT}
     for each in _objects(usage.get("iterations")):
         if each.get("type") == "fallback_message":  # no list says what the declined try costs
             usage, context["route"] = usage | {"model": each.get("model")}, "fallback"
@@ -143,7 +163,8 @@ def read_anthropic_usage(reply: ReplyBuffer, usage: Any, so_far: dict[str, Any])
     if not isinstance(usage, dict):
         return
     # Each is a running total, and may be left out.
-    so_far |= {name: value for name, value in usage.items() if value}
+    so_far |= {name: usage[name] for name in _ANTHROPIC_FIELDS if usage.get(name)}
+    so_far |= {name: count for name in _ANTHROPIC_COUNTS if (count := token_count(usage, name))}
     # The SDK's `BetaUsage.iterations`: these two kinds are not in the top-level counts.
     passes = tuple(
         _anthropic_usage(each)
@@ -195,10 +216,13 @@ class GeminiUsage:
     def __init__(self) -> None:
         self._so_far: dict[str, Any] = {}
         self._fees: dict[str, int] = {}
+        self._queries: set[int] = set()
 
     def read_grounding(self, grounding: Any) -> None:
         if isinstance(queries := _at(grounding, "webSearchQueries"), list) and any(queries):
-            self._fees["web_searches"] = len({str(query) for query in queries if query})
+            # Hashes, so that a long stream of them holds little.
+            self._queries.update(hash(str(query)) for query in queries if query)
+            self._fees["web_searches"] = len(self._queries)
         if any("maps" in each for each in _objects(_at(grounding, "groundingChunks"))):
             self._fees["maps_searches"] = 1
 
@@ -209,7 +233,11 @@ class GeminiUsage:
             total = token_count(usage, "totalTokenCount")
             if 0 < given["promptTokenCount"] < sum(given.values()) == total:
                 self._so_far |= given  # it adds up, so what it omits is zero
-            self._so_far |= {name: value for name, value in (usage | given).items() if value}
+            given |= {
+                name: usage.get(name, 0)
+                for name in (*_GEMINI_DETAILS, "serviceTier", "trafficType")
+            }
+            self._so_far |= {name: value for name, value in given.items() if value}
         counts = [self._so_far.get(name, 0) for name in _GEMINI_COUNTS]
         if not any(counts):
             return None

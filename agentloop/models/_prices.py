@@ -86,13 +86,18 @@ def own_pricing(model: object) -> Pricing | None:
     return functools.partial(_at_price, price) if isinstance(price, Price) else None
 
 
-def listed_pricing(provider: str | None, name: str, *, is_needed: bool) -> Pricing | None:
+def listed_pricing(provider: str | None, model: Any, *, is_needed: bool) -> Pricing | None:
     """By genai-prices' offline list. If a price `is_needed`, an unknown one raises."""
     if is_needed:
-        _require_listed(provider, name)
+        _require_listed(provider, model.name)
     elif provider is None or not _start_loading():
         return None
-    return functools.partial(_at_listed_price, provider, name)
+    pricing = functools.partial(_at_listed_price, provider, model.name)
+    # Vertex AI's pricing page: Claude costs more in a region. The list has the global rates.
+    location = getattr(model, "_location", None)
+    if location and "claude" in model.name and location() != "global":
+        return lambda usage: attrs.evolve(pricing(usage), is_estimate=usage.total_tokens > 0)
+    return pricing
 
 
 @functools.cache

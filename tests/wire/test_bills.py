@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from agentloop import Agent, Limits, StepFinished
-from agentloop.models import Anthropic, Price
+from agentloop.models import Anthropic, Price, Vertex
 from agentloop.testing import Cassette
 from tests.wire.converse import delta, frames
 from tests.wire.harness import SSE, cases, chunk, play, sse
@@ -168,6 +168,16 @@ async def test_bedrock_bills_an_hour_of_cache(tier):
     assert (usage.cost, usage.is_estimate) == (pytest.approx(0.006), tier != "default")
 
 
+@pytest.mark.parametrize("location", ["global", "us-east5"])
+async def test_a_vertex_region_has_no_listed_rate(location):
+    answer = httpx.Response(200, headers={"content-type": SSE}, content=claude())
+    async with httpx.AsyncClient(transport=httpx.MockTransport(lambda _: answer)) as client:
+        access = {"base_url": "http://127.0.0.1:1", "api_key": "key-for-tests", "client": client}
+        model = Vertex(SONNET, project="my-project", location=location, **access)
+        usage = (await Agent(model).run("Hi.")).usage
+    assert (usage.cost, usage.is_estimate) == (pytest.approx(0.0045), location != "global")
+
+
 async def test_a_cassette_keeps_the_bill(tmp_path):
     body = claude(iterations=[ADVICE], **HOUR)
     answer = httpx.Response(200, headers={"content-type": SSE}, content=body)
@@ -234,6 +244,7 @@ async def test_recordings_agree_with_genai_prices(row):
         for event in events
         for candidate in event.get("candidates", ())
         for query in candidate.get("groundingMetadata", {}).get("webSearchQueries", ())
+        if query  # Google does not bill an empty one
     }
     fees = genai_prices.Usage(
         web_searches=items.count(("web_search_call", "search"))
