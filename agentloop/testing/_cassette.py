@@ -336,6 +336,8 @@ class Relay:
             for delta in self.deltas:
                 if isinstance(delta, str):
                     self._reply.add_text(delta)
+                elif isinstance(delta, Remarked):
+                    self._reply.add_text(delta.text)
                 elif isinstance(delta, Reasoned):
                     self._reply.add_reasoning(delta.text)
                 elif isinstance(delta, Hosted):

@@ -333,7 +333,7 @@ class _Extras(Holder):
         self._add_sources(delta.annotations)
         for call in objects_in(delta.executed_tools):
             name, arguments = str(call.get("type")), arguments_text(call.get("arguments"))
-            if (key := f"{call.get('index')} {arguments}") not in self._calls:
+            if (key := str(call.get("index", arguments))) not in self._calls:
                 self._calls.add(key)  # it comes again with its output
                 name = "web_search" if name.endswith("search") else name
                 self.reply.add_hosted_call(name, parse_arguments(arguments) or {})
