@@ -142,12 +142,19 @@ class Draft:
                 data = text.encode()
             if not data:
                 return
+            meter, size = self._meter, len(data)
+            if self._is_answer and meter.size + size <= meter.max_bytes:
+                meter.size += size  # the commonest delta is spared two calls
+                meter.progress += size
+                self._utf8 += data
+                event = _new(TextDelta)
+                _set_text(event, text)
+                _set_phase(event, None)
+                meter.unsent.append(event)
+                return
             self._store(data)
         if self._is_answer:
-            event = _new(TextDelta)  # as `unstamped_text` does, without a call for each delta
-            _set_text(event, text)
-            _set_phase(event, None)
-            self._meter.unsent.append(event)
+            self._meter.unsent.append(unstamped_text(text))
         else:
             self._announce(text)
 
