@@ -31,7 +31,9 @@ from agentloop.models import (
     Anthropic,
     Bedrock,
     Fallback,
+    Gemini,
     OpenAIChat,
+    OpenAIResponses,
     Reply,
     Retry,
     WebSearch,
@@ -195,7 +197,7 @@ async def test_a_cassette_holds_no_key_from_a_query_or_a_source(tmp_path, monkey
     assert len(queries(events)) == len(result.citations) == 1
 
 
-@pytest.mark.parametrize("kind", [Anthropic])
+@pytest.mark.parametrize("kind", [OpenAIResponses, Anthropic, Gemini, OpenAIChat])
 async def test_the_model_server_plays_both(kind):
     searches = kind is not OpenAIChat
     async with open_model_server(REPLY if searches else REPLY[1:], "Yes.") as server:
