@@ -10,7 +10,7 @@ import attrs
 from ._http.values import split_url
 from ._tools.context import ToolContext
 from ._turn.family import current_parent
-from ._turn.hooks import NextModel, NextTool
+from ._turn.hooks import NextModel, NextTool, keeps_reply
 from ._turn.state import ModelContext, active_agent
 from ._values import json
 from ._values.checks import needs_extra, require
@@ -115,6 +115,7 @@ class Tracing:
 
         return end
 
+    @keeps_reply
     async def around_model(
         self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:

@@ -62,6 +62,10 @@ class TurnHandle(Generic[OutputT]):
         """Add a user message before the next model call, as `Turn.steer` does."""
         return ask_trio(self._driver.token, self._driver.steer, prompt)
 
+    def notify(self, text: Prompt) -> bool:
+        """Tell the model something that is not the user's, as `Turn.notify` does."""
+        return ask_trio(self._driver.token, self._driver.steer, text, "notice")
+
     @either_loop
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended. This never raises the turn's error.
@@ -293,6 +297,18 @@ class Scheduler:
         if seat is not None:
             ask_trio(self._token, seat.stop, str(reason), after_step)
         return seat is not None
+
+    def steer(self, turn_id: str, prompt: Prompt) -> bool:
+        """Steer a turn, as `Turn.steer` does. False also if there is no such turn."""
+        require_turn_id(turn_id)
+        seat = self._admission.find(turn_id)
+        return seat is not None and ask_trio(self._token, seat.driver.steer, prompt)
+
+    def notify(self, turn_id: str, text: Prompt) -> bool:
+        """Give a turn a notice, as `Turn.notify` does. False also if there is no such turn."""
+        require_turn_id(turn_id)
+        seat = self._admission.find(turn_id)
+        return seat is not None and ask_trio(self._token, seat.driver.steer, text, "notice")
 
     @trio.lowlevel.enable_ki_protection
     @either_loop

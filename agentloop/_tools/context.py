@@ -1,13 +1,15 @@
 """What a running tool knows of its turn."""
 
+from collections.abc import Callable
 from typing import Any, Generic, Protocol
 
 import trio
 from typing_extensions import TypeVar
 
 from .._hosts.crossings import either_loop
+from .._hosts.trio_calls import ask_trio
 from .._values import json
-from .._values.errors import AgentloopError, too_large
+from .._values.errors import AgentloopError, ToolError, too_large
 from .._values.events import CustomEvent, Event
 from .._values.limits import Limits
 from .._values.messages import ToolCall
@@ -42,17 +44,20 @@ class RunningTurn(Protocol):
 
     def context(self) -> Any: ...
 
+    async def stop_call(self, call_id: str) -> bool: ...
+
 
 class ToolContext(Generic[DepsT_co]):
     """A tool's access to its turn: deps, ids and `emit`. Annotate its first parameter with it."""
 
-    __slots__ = ("__weakref__", "_call", "_deps", "_returned", "_token", "_turn")
+    __slots__ = ("__weakref__", "_call", "_deps", "_on_started", "_returned", "_token", "_turn")
 
     def __init__(self, turn: RunningTurn, call: ToolCall) -> None:
         self._turn = turn
         self._call = call
         self._deps: DepsT_co = turn.deps
         self._returned = False
+        self._on_started: Callable[[object, bool], None] | None = None
         self._token = trio.lowlevel.current_trio_token()
 
     def __repr__(self) -> str:
@@ -121,6 +126,27 @@ class ToolContext(Generic[DepsT_co]):
         else:
             trio.from_thread.run(self._send, event)
 
+    def started(self, value: object = None, *, daemon: bool = False) -> None:
+        """Go on in the background from now on, and tell the model `value`. From any thread.
+
+        Nothing waits for a `daemon`, which is cancelled when the turn ends.
+
+        Raises:
+            AgentloopError: The tool has no `background_after=`, or has returned.
+            ToolError: It is a daemon, and `Limits.max_background_calls` are running already.
+        """
+        ask_trio(self._token, self._start, value, daemon)
+
+    def _start(self, value: object, is_daemon: bool) -> None:
+        self._require_running()
+        if self._on_started is None:
+            raise AgentloopError(
+                f"The tool {self._call.name!r} cannot go on in the background.",
+                code="not_background",
+                next_action="Make it with tool(fn, background_after=math.inf).",
+            )
+        self._on_started(value, is_daemon)
+
     def _snapshot(self, name: str, value: object) -> CustomEvent:
         self._require_running()
         if not isinstance(name, str):
@@ -161,7 +187,22 @@ class ToolContext(Generic[DepsT_co]):
 
 def forbid_events(context: ToolContext) -> None:
     """Make `emit` raise from now on, since the call is not running."""
-    context._returned = True  # noqa: SLF001
+    context._returned, context._on_started = True, None  # noqa: SLF001
+
+
+def allow_started(context: ToolContext, on_started: Callable[[object, bool], None]) -> None:
+    context._on_started = on_started  # noqa: SLF001
+
+
+async def stop_call(ctx: ToolContext, call_id: str) -> str:
+    """Stop a call that runs in the background.
+
+    Args:
+        call_id: The id that its result gave.
+    """
+    if not await ctx._turn.stop_call(call_id):  # noqa: SLF001
+        raise ToolError(f"No call with the id {call_id[:80]!r} runs in the background.")
+    return "It has ended."
 
 
 def model_context(context: ToolContext) -> Any:

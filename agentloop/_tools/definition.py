@@ -40,6 +40,8 @@ class _Options(TypedDict, total=False):
     enabled: Callable[[Any], bool] | None
     deferred: bool
     final: bool
+    read_only: bool
+    background_after: float | None
     runs_on: LoopName | None
 
 
@@ -60,11 +62,14 @@ def tool(fn: Any = None, **options: Any) -> Any:
         sequential: Earlier calls finish before it starts, and later ones wait for it.
         interruptible: If false, a begun call finishes despite a stop. Needs `timeout`.
         needs_approval: Pause the turn before it runs: a bool, or a sync or async function of
-            `(ctx, arguments)`, which gets the arguments as the tool would.
+            `(ctx, arguments)`, which gets the arguments as the tool would. It may return `Deny`.
         idempotent: Recovery after a crash may run it again.
         enabled: A sync function of the `ModelContext`. A step has the tool only if it says so.
         deferred: It is not offered until the model has found it with `search_tools`.
         final: An `"ok"` result is the turn's answer, with no further model call.
+        read_only: It changes nothing, so it is `idempotent`, and may start while the reply still
+            streams.
+        background_after: Seconds after which the model goes on, and gets the result as a notice.
         runs_on: The loop that its async code needs, `"asyncio"` or `"trio"`. By default, that of
             the turn's caller.
 

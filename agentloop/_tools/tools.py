@@ -15,6 +15,7 @@ from typing_extensions import ParamSpec, TypeVar
 from .._hosts.crossings import LoopName
 from .._values.checks import require, require_seconds
 from .._values.errors import ConfigError, ToolError
+from .._values.pausing import Deny
 from .._wire.request import ToolSpec
 from .context import ToolContext
 from .shapes import MismatchError
@@ -25,7 +26,9 @@ R = TypeVar("R", default=Any, covariant=True)
 Q = ParamSpec("Q")
 T = TypeVar("T")
 
-ApprovalRule = bool | Callable[[ToolContext[Any], dict[str, Any]], bool | Awaitable[bool]]
+ApprovalRule = (
+    bool | Callable[[ToolContext[Any], dict[str, Any]], bool | Deny | Awaitable[bool | Deny]]
+)
 """A tool's `needs_approval`: a bool, or a sync or async function of `(ctx, arguments)`."""
 
 
@@ -52,6 +55,8 @@ class Tool(Generic[P, R]):
     enabled: Callable[[Any], bool] | None = None
     deferred: bool = False
     final: bool = False
+    read_only: bool = False
+    background_after: float | None = None
     _subagent: Any = None
     runs_on: LoopName | None = None
     runs_on_client: bool = False
@@ -59,6 +64,15 @@ class Tool(Generic[P, R]):
     _needs_instance: bool = False
 
     def __attrs_post_init__(self) -> None:
+        if self.read_only:
+            object.__setattr__(self, "idempotent", True)
+        if self.background_after is not None:
+            require_seconds("background_after", self.background_after, allow_zero=True)
+            if self.final or self.runs_on_client:
+                raise ConfigError(
+                    f"Tool {self.name!r} is final or a client's, so its step must wait for it.",
+                    next_action="Leave background_after= out.",
+                )
         if self.timeout is not None:
             require_seconds("timeout", self.timeout)
         limiter, rule, enabled = self.limiter, self.needs_approval, self.enabled

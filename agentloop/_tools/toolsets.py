@@ -1,5 +1,6 @@
 """What `tools=` takes: tools, and toolsets whose tools may change from step to step."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -7,6 +8,7 @@ from .._hosts.blocks import Block
 from .._values.checks import require
 from .._values.errors import ConfigError, ToolDefinitionError
 from .._values.log import logger
+from .context import stop_call
 from .definition import tool
 from .search import SEARCH, ToolSearch
 from .tools import Tool, lacks_instance
@@ -60,6 +62,11 @@ def _require_list(setting: str, items: object) -> None:
     _require_entered(items)
     is_list = isinstance(items, Sequence) and not isinstance(items, str | bytes)
     require(is_list, setting, items, "a list, such as [first, second]")
+
+
+@functools.cache
+def _stop_tool() -> Tool:
+    return tool(stop_call)
 
 
 class Listing(NamedTuple):
@@ -128,16 +135,18 @@ class Catalog:
             left_out = {x.name for x, _ in found if x.deferred and may_clash(x.name)}
             found = [(x, owner) for x, owner in found if not (x.deferred and x.name in left_out)]
         has_search = any(each.deferred for each, _ in found)
+        has_stop = any(each.background_after is not None for each, _ in found)
+        ours = [SEARCH] * has_search + [stop_call.__name__] * has_stop
         # A newcomer must never replace a tool that is in use, which may need approval.
         for index in sorted(range(len(found)), key=is_newcomer):
             name = found[index][0].name
-            if name not in kept and not (has_search and name == SEARCH):
+            if name not in kept and name not in ours:
                 kept[name] = index
             elif not may_clash(name):
                 raise ConfigError(
                     f"Two tools are named {name!r}."
                     if name in kept
-                    else f"An agent with deferred tools needs the name {name!r} for its own.",
+                    else f"This agent needs the name {name!r} for a tool of its own.",
                     next_action="Rename one with tool(fn, name=...).",
                 )
             else:
@@ -149,6 +158,8 @@ class Catalog:
         if has_search:
             search = ToolSearch([each for each in tools.values() if each.deferred])
             tools |= {each.name: each for each in search.tools}
+        if has_stop:
+            tools[stop_call.__name__] = _stop_tool()
         return Listing(
             tools=tools,
             instructions=tuple(text for _, text in read if text),

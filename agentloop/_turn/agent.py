@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 
 from .._hosts.crossings import either_loop
 from .._hosts.sync import run_sync
+from .._tools.context import ToolContext
 from .._tools.output import OutputReader
 from .._tools.tools import Tool
 from .._tools.toolsets import Catalog, Toolset
@@ -18,7 +19,7 @@ from .._values.checks import require, takes_arguments
 from .._values.errors import ConfigError
 from .._values.limits import Limits
 from .._values.messages import Message, Prompt
-from .._values.pausing import Answer
+from .._values.pausing import Answer, PendingCall
 from .._values.progress import TurnStart
 from .._values.results import OutputT, TurnResult
 from ..models._protocol import Model
@@ -58,6 +59,7 @@ class _Changes(TypedDict, Generic[T], total=False):
     handoffs: "Sequence[Agent[Any, Any]] | Callable[[], Sequence[Agent[Any, Any]]]"
     validate: Callable[[ModelContext[Any], Any], object] | None
     on_tool_error: Literal["tell", "raise"]
+    ask: Callable[[ToolContext[Any], PendingCall], Awaitable[Answer | None] | Answer | None] | None
 
 
 @attrs.frozen(init=False, eq=False)
@@ -80,6 +82,8 @@ class Agent(Generic[DepsT, OutputT]):
         validate: A sync or async function of `(ctx, output)`. If it raises `OutputError(reason)`,
             the model is told the reason and answers again.
         on_tool_error: With `"raise"`, a tool's unexpected exception fails the turn.
+        ask: A sync or async function of `(ctx, pending)`, for each call that would pause the turn,
+            a sub-agent's too. An `Answer` settles the call in this turn, and `None` pauses.
     """
 
     model: Model
@@ -96,6 +100,9 @@ class Agent(Generic[DepsT, OutputT]):
     )
     validate: Callable[[ModelContext[DepsT], Any], object] | None = attrs.field(repr=False)
     on_tool_error: Literal["tell", "raise"] = attrs.field(repr=False)
+    ask: (
+        Callable[[ToolContext[DepsT], PendingCall], Awaitable[Answer | None] | Answer | None] | None
+    ) = attrs.field(repr=False)
     _plan: Plan = attrs.field(init=False, repr=False)
     _get_team: LazyTeam = attrs.field(init=False, repr=False)
 
@@ -114,6 +121,8 @@ class Agent(Generic[DepsT, OutputT]):
         handoffs: "Sequence[Agent[Any, Any]] | Callable[[], Sequence[Agent[Any, Any]]]" = (),
         validate: Callable[[ModelContext[DepsT], OutputT], object] | None = None,
         on_tool_error: Literal["tell", "raise"] = "tell",
+        ask: Callable[[ToolContext[DepsT], PendingCall], Awaitable[Answer | None] | Answer | None]
+        | None = None,
     ) -> None:
         is_usable = isinstance(instructions, str) or takes_arguments(instructions, 1)
         require(is_usable, "instructions", instructions, "a str, or a function that takes the deps")
@@ -127,6 +136,7 @@ class Agent(Generic[DepsT, OutputT]):
         require(
             on_tool_error in ("tell", "raise"), "on_tool_error", on_tool_error, '"tell" or "raise"'
         )
+        require(ask is None or takes_arguments(ask, 2), "ask", ask, "a function of (ctx, pending)")
         catalog = tools if isinstance(tools, Catalog) else Catalog(tools)  # from `replace`
         check_hooks(hooks, catalog.toolsets)
         reader = _reader_for(output)
@@ -143,6 +153,7 @@ class Agent(Generic[DepsT, OutputT]):
             handoffs if callable(handoffs) else tuple(handoffs),
             validate,
             on_tool_error,
+            ask,
         )
         needs_deps = isinstance(deps_type, type) and deps_type not in (NoneType, object, Any)
         plan = Plan(
@@ -156,6 +167,7 @@ class Agent(Generic[DepsT, OutputT]):
             listing=catalog.read(),
             output=reader,
             validate=validate,
+            asks=() if ask is None else (ask,),
             raises_tool_errors=on_tool_error == "raise",
             hooks=self.hooks,
             list_targets=functools.partial(_plans_of, self.handoffs) if self.handoffs else None,

@@ -11,6 +11,7 @@ from .._tools.shapes import MismatchError
 from .._values.errors import ConfigError, OutputError, unfinished_output
 from .._values.groups import lone_errors
 from .._values.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
+from .._values.notices import without_last_notices
 from .._wire.think_tags import json_after_reasoning
 from .plan import Plan
 from .state import ModelContext, TurnState
@@ -20,7 +21,7 @@ from .step import Step
 def final_result(plan: Plan, messages: Sequence[Message]) -> ToolResultMessage | None:
     """Of the results that end the history, the first `"ok"` one of a final tool."""
     first = None
-    for message in reversed(messages):
+    for message in reversed(without_last_notices(messages)):
         if not isinstance(message, ToolResultMessage):
             break
         if message.status == "ok" and (tool := plan.tools.get(message.name)) and tool.final:
@@ -53,6 +54,9 @@ class Answering:
         if transcript.has_waiting_messages or (source := self._source_of(step)) is None:
             return False
         plan = step.plan
+        reason = source.finish_reason if isinstance(source, AssistantMessage) else None
+        if plan.output is not None and reason in ("length", "refusal"):
+            raise unfinished_output(reason)
         try:
             self.output = _read(step, source)
             if plan.validate is not None:
@@ -67,6 +71,15 @@ class Answering:
             self._correct(plan, error.message)
         return not transcript.has_waiting_messages  # a steer may have come during `validate`
 
+    def is_idle(self, step: Step) -> bool:
+        """Whether the model has nothing more to do until it is told something new."""
+        transcript = self._state.transcript
+        if transcript.has_waiting_messages:
+            return False
+        if transcript.last_reply is None and not transcript.calls:  # it goes on from a pause
+            return isinstance(transcript.to_send()[-1], AssistantMessage)
+        return self._source_of(step) is not None
+
     def _source_of(self, step: Step) -> AssistantMessage | ToolResultMessage | None:
         transcript, plan = self._state.transcript, step.plan
         reply = transcript.last_reply
@@ -76,8 +89,6 @@ class Answering:
             return final_result(plan, transcript.so_far())
         if reply.finish_reason in ("continue", "interrupted"):
             return None
-        if plan.output is not None and reply.finish_reason in ("length", "refusal"):
-            raise unfinished_output(reply.finish_reason)
         return reply
 
     @trio.lowlevel.disable_ki_protection

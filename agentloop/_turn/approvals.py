@@ -12,18 +12,24 @@ from .._tools.final import FinalResult
 from .._tools.results import to_content
 from .._tools.tools import Tool, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ConfigError, ToolError
-from .._values.history import DENIED, find_open_calls
+from .._values.groups import lone_errors
+from .._values.history import DENIED, unfinished, waiting_calls
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
-from .._values.pausing import Answer, Approve, Deny, PendingKind, Provide, nested_id
+from .._values.pausing import Answer, Approve, Deny, PendingKind, Provide, nested_id, pending_call
 from .handoffs import Team
 from .plan import Plan
 from .state import TurnState
+from .step import Step
 from .transcript import Transcript
+
+_DENIED_LATE = "This call was denied after it began, and may have had effects."
 
 
 @trio.lowlevel.disable_ki_protection
-async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> PendingKind | None:
+async def pause_kind(
+    state: TurnState, call: ToolCall, tool: Tool | None
+) -> PendingKind | Deny | None:
     """Why the call cannot run yet; `None` if it can, or is bound to fail without running."""
     if call.subagent_history is not None:  # it has begun, so any approval was given
         return None
@@ -50,11 +56,53 @@ async def pause_kind(state: TurnState, call: ToolCall, tool: Tool | None) -> Pen
         context: ToolContext = ToolContext(state, call)
         forbid_events(context)
         try:
-            if not await resolve(tool.needs_approval(context, values), tool.runs_on):
-                return None
+            verdict: Any = await resolve(tool.needs_approval(context, values), tool.runs_on)
+            if isinstance(verdict, Deny) or not verdict:
+                return verdict or None
         except Exception:
             logger.exception("The needs_approval of tool %r failed, so it is asked", call.name)
     return "approval"
+
+
+def askers_of(state: TurnState) -> list[tuple[Any, TurnState, str]]:
+    """Each `ask` that may answer for this turn, nearest first, with its turn and its ids' start."""
+    found, prefix = [], ""
+    for turn in (state, *state.ancestors()):
+        found += [(ask, turn, prefix) for ask in turn.active.asks]
+        if turn.delegated_by is None:
+            break
+        prefix = nested_id(turn.delegated_by, prefix)
+    return found
+
+
+async def ask_about(state: TurnState, step: Step, index: int, kind: PendingKind) -> bool:
+    """Settle the call with the first answer that an `ask` gives. False if none does."""
+    call, asked = state.transcript.calls[index], list[object]()
+    async with state.tree.setdefault(ask_about, trio.StrictFIFOLock()):
+        for ask, turn, prefix in askers_of(state):
+            if ask in asked:
+                continue
+            asked.append(ask)
+            try:
+                answer = await _ask(ask, turn, attrs.evolve(call, id=prefix + call.id), kind)
+                await trio.lowlevel.checkpoint_if_cancelled()
+                if answer is not None:
+                    apply_answer(state.transcript, index, answer, step.tools[call.name], step.plan)
+                    for final in state.transcript.provided:
+                        step.note_final(final)
+                    return True
+            except Exception as error:
+                turn.lifecycle.fail(error)
+                await trio.sleep_forever()  # which that has cancelled
+    return False
+
+
+@trio.lowlevel.disable_ki_protection
+async def _ask(ask: Any, turn: TurnState, call: ToolCall, kind: PendingKind) -> Any:
+    context: ToolContext = ToolContext(turn, call)
+    forbid_events(context)
+    with lone_errors():
+        return await resolve(ask(context, pending_call(call, kind)))
 
 
 def apply_answers(
@@ -64,7 +112,8 @@ def apply_answers(
     answers = {} if answers is None else answers
     if not isinstance(answers, Mapping):
         raise _refuse("answers= is not a mapping.", "Pass answers={call.id: Approve()}.")
-    open_ids = list(_ids_of(transcript.calls[index] for index in transcript.open_indexes()))
+    open_calls = [transcript.calls[index] for index in transcript.open_indexes()]
+    open_ids = list(_ids_of([*open_calls, *transcript.paused.values()]))
     for call_id in answers:
         if open_ids.count(call_id) != 1:
             raise _refuse(
@@ -78,19 +127,37 @@ def apply_answers(
     for index in transcript.open_indexes():
         call = transcript.calls[index]
         tool = plan.tools.get(call.name)
-        inner = {
-            inner_id: answers[outer_id]
-            for inner_id in _ids_of(find_open_calls(call.subagent_history or ()))
-            if (outer_id := nested_id(call.id, inner_id)) in answers
-        }
+        inner = _inner_answers(call, answers)
         if inner and (get_team := subagent_of(tool)):
             transcript.replace_call(index, _with_inner_answers(call, inner, get_team(), has_deps))
         if call.had_deps and not has_deps and isinstance(answers.get(call.id), Approve):
             _require_no_need_of_deps(call, tool, plan)
         if call.id in answers:
-            _apply(transcript, index, answers[call.id], tool, plan)
+            apply_answer(transcript, index, answers[call.id], tool, plan)
         elif transcript.prompts and not inner:
             transcript.set_aside(index)
+    for call in list(transcript.paused.values()):
+        answer, inner = answers.get(call.id), _inner_answers(call, answers)
+        tool = team.author_of(call, transcript.messages).current().tools.get(call.name)
+        if not isinstance(answer, Deny | None) and answer != Approve():
+            raise _refuse(
+                f"Call {call.id!r} has begun.", "Answer its sub-agent's calls, or Deny it."
+            )
+        if isinstance(answer, Deny):
+            text = f"{_DENIED_LATE} {answer.reason}".strip()
+            transcript.cut_off(attrs.evolve(unfinished(call), content=text, status="error"))
+        elif inner and (get_team := subagent_of(tool)):
+            transcript.pause_in_background(_with_inner_answers(call, inner, get_team(), has_deps))
+        elif transcript.prompts:
+            transcript.cut_off(unfinished(call))
+
+
+def _inner_answers(call: ToolCall, answers: Mapping[str, Answer]) -> dict[str, Answer]:
+    return {
+        inner_id: answers[outer_id]
+        for inner_id in _ids_of(waiting_calls(call.subagent_history or ()))
+        if (outer_id := nested_id(call.id, inner_id)) in answers
+    }
 
 
 def _require_no_need_of_deps(call: ToolCall, tool: Tool | None, plan: Plan) -> None:
@@ -107,7 +174,7 @@ def _ids_of(calls: Iterable[ToolCall]) -> Iterator[str]:
     """The ids of these open calls, and of those that their sub-agents wait on, at any depth."""
     for call in calls:
         yield call.id
-        for inner_id in _ids_of(find_open_calls(call.subagent_history or ())):
+        for inner_id in _ids_of(waiting_calls(call.subagent_history or ())):
             yield nested_id(call.id, inner_id)
 
 
@@ -122,7 +189,7 @@ def _with_inner_answers(
     return attrs.evolve(call, subagent_history=child.finish(paused=True))
 
 
-def _apply(
+def apply_answer(
     transcript: Transcript, index: int, answer: Answer, tool: Tool | None, plan: Plan
 ) -> None:
     call = transcript.calls[index]
@@ -140,8 +207,7 @@ def _apply(
         return
     value: object
     if isinstance(answer, Deny):
-        late = "This call was denied after it began, and may have had effects."
-        value = ToolError(f"{late if has_begun else DENIED} {answer.reason}".strip())
+        value = ToolError(f"{_DENIED_LATE if has_begun else DENIED} {answer.reason}".strip())
     elif isinstance(answer, Provide) and on_client:
         value = answer.value
     else:

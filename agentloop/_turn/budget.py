@@ -69,6 +69,9 @@ class Budget:
             if dollars is not None and (budget.usage.cost or 0) >= dollars:
                 raise self._exceeded(budget, "max_cost", dollars)
 
+    def has_calls_left(self, count: int) -> bool:
+        return all(x.calls_made + count <= x.limits.max_tool_calls for x in self._lineage())
+
     def claim_calls(self, count: int) -> None:
         lineage = self._lineage()
         for budget in lineage:

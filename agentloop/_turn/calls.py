@@ -1,19 +1,24 @@
 """Running one step's tool calls: side by side, started in order, each with exactly one result."""
 
+import functools
 import itertools
 from collections import deque
+from collections.abc import Callable
 
 import attrs
 import trio
 
 from .._tools.results import to_content
-from .._values.events import HandedOff, ToolFinished, ToolStarted
-from .._values.groups import bare_errors, without_cancelled
+from .._tools.tools import Tool
+from .._values.events import HandedOff, ToolStarted
+from .._values.groups import bare_errors
 from .._values.messages import ToolCall, ToolResultMessage
-from .._values.pausing import PendingCall, PendingKind, nested_id
-from .approvals import pause_kind
-from .executing import Execution
-from .family import Delegation
+from .._values.notices import resume_mark
+from .._values.pausing import Deny, PendingKind, pending_call
+from .approvals import apply_answer, ask_about, askers_of, pause_kind
+from .background import Background
+from .early import EarlyCalls
+from .executing import Execution, finished_event
 from .outbox import Outbox
 from .plan import Plan
 from .state import TurnState
@@ -21,9 +26,15 @@ from .step import Step
 
 
 class CallRunner:
-    def __init__(self, step: Step, state: TurnState) -> None:
+    def __init__(
+        self, step: Step, state: TurnState, background: Background | None, early: EarlyCalls | None
+    ) -> None:
         self._step = step
         self._state = state
+        self._background = background
+        self._early = early
+        self._ready: deque[int] = deque()
+        self._slots: trio.Semaphore | None = None
 
     async def answer(self) -> None:
         """Run the last reply's open calls, but for those that must wait for the caller."""
@@ -37,109 +48,157 @@ class CallRunner:
         state.budget.claim_calls(unanswered)
         for _, batch in itertools.groupby(state.transcript.open_indexes(), self._barrier_at):
             is_held_up = step.is_waiting
-            ready: deque[int] = deque()
+            to_ask: list[tuple[int, PendingKind]] = []
             for index in batch:
                 call = state.transcript.calls[index]
                 hold = await pause_kind(state, call, step.tools.get(call.name))
-                if hold == "approval":
-                    had_deps = state.resources.has_deps or call.had_deps
-                    asked = attrs.evolve(call, approval="asked", had_deps=had_deps)
-                    state.transcript.replace_call(index, asked)
-                if kind := hold or ("waiting" if is_held_up else None):
-                    step.note_pending(index, [_pending(call, kind)])
+                if isinstance(hold, Deny):
+                    apply_answer(state.transcript, index, hold, step.tools[call.name], step.plan)
+                    report_settled(state, index)
+                elif hold and askers_of(state):
+                    to_ask.append((index, hold))
+                elif hold or is_held_up:
+                    self._hold(index, hold or "waiting")
                 else:
-                    ready.append(index)
-            await self._run_side_by_side(ready)
+                    self._ready.append(index)
+            await self._run_side_by_side(to_ask, is_held_up)
 
     def _barrier_at(self, index: int) -> int | None:
         """A key that groups neighbouring calls, but gives each sequential one its own group."""
         tool = self._step.tools.get(self._state.transcript.calls[index].name)
         return index if tool is not None and tool.sequential else None
 
-    async def _run_side_by_side(self, ready: deque[int]) -> None:
-        workers = self._state.limits.max_tool_workers
-        slots = trio.Semaphore(workers) if len(ready) > workers else None
+    def _hold(self, index: int, kind: PendingKind) -> None:
+        state = self._state
+        call = state.transcript.calls[index]
+        if kind == "approval":
+            had_deps = state.resources.has_deps or call.had_deps
+            asked = attrs.evolve(call, approval="asked", had_deps=had_deps)
+            state.transcript.replace_call(index, asked)
+        self._step.note_pending(index, [pending_call(call, kind)])
+
+    async def _run_side_by_side(
+        self, to_ask: list[tuple[int, PendingKind]], is_held_up: bool
+    ) -> None:
+        count, workers = len(self._ready), self._state.limits.max_tool_workers
+        self._slots = slots = trio.Semaphore(workers) if count + len(to_ask) > workers else None
         with bare_errors():
             async with trio.open_nursery() as nursery:
-                for _ in range(len(ready)):
+                if to_ask:
+                    nursery.start_soon(self._ask, to_ask, is_held_up, nursery, name="ask")
+                for _ in range(count):
                     if slots is not None:
                         try:
                             slots.acquire_nowait()
                         except trio.WouldBlock:
                             await slots.acquire()
-                    nursery.start_soon(self._work, ready, slots, name="tool")
+                    nursery.start_soon(self._work, name="tool")
+
+    async def _ask(
+        self, calls: list[tuple[int, PendingKind]], is_held_up: bool, nursery: trio.Nursery
+    ) -> None:
+        state, step = self._state, self._step
+        for index, kind in calls:
+            if not await ask_about(state, step, index, kind):
+                self._hold(index, kind)
+            elif state.transcript.results[index] is not None:
+                report_settled(state, index)
+            elif is_held_up:
+                self._hold(index, "waiting")
+            else:
+                self._ready.append(index)
+                nursery.start_soon(self._work_in_turn, name="tool")
+
+    async def _work_in_turn(self) -> None:
+        if self._slots is not None:
+            await self._slots.acquire()
+        await self._work()
 
     @trio.lowlevel.enable_ki_protection
-    async def _work(self, ready: deque[int], slots: trio.Semaphore | None) -> None:
+    async def _work(self) -> None:
         state = self._state
         try:
             # Trio runs tasks in any order, so each takes the next call once it is able to begin.
             await state.outbox.wait_for_room()
-            index = ready.popleft()
+            index = self._ready.popleft()
             call = state.transcript.calls[index]
-            tool = self._step.tools.get(call.name)
             trio.lowlevel.current_task().name = f"tool:{call.name}"
             try:
-                if tool is None or tool.limiter is None:
-                    await self._begin(index, call)
-                else:
-                    await self._begin_limited(index, call, tool.limiter)
+                await self._run(index, call, self._step.tools.get(call.name))
             finally:
                 await self._report(state.transcript.results[index])
-        except Exception as error:
-            state.lifecycle.fail(error)
         except BaseException as raised:
-            if without_cancelled(raised) is not None:  # Ctrl-C has not stopped the turn yet
-                state.lifecycle.stop("cancelled")
-            raise
+            if not state.lifecycle.note_raised_in_call(raised):
+                raise
         finally:
-            if slots is not None:
-                slots.release()
+            if self._slots is not None:
+                self._slots.release()
 
-    async def _begin_limited(
-        self, index: int, call: ToolCall, limiter: trio.CapacityLimiter
-    ) -> None:
-        # Other turns share the limiter, so it is never held while waiting for our consumer.
+    async def _run(self, index: int, call: ToolCall, tool: Tool | None) -> None:
+        """Run the call and record its result, unless a stop came first."""
+        state, release = self._state, _do_nothing
+        early = self._early and self._early.get(call)
+        if tool is not None and tool.limiter is not None and not early:
+            release = await self._take_token(tool.limiter)
+        try:
+            if state.lifecycle.is_stopping:
+                return
+            state.outbox.put(_started(call))
+            execution = early.execution if early else Execution(self._step, state, call)
+            state.transcript.answer(index, execution.cut_off)
+            if state.resources.journal is not None and not await self._commit_start(index, call):
+                return
+            self._step.note_begun(index, call.name)
+            try:
+                if self._early and early:
+                    self._early.adopt(call)
+                    await early.join()
+                elif tool is None or tool.background_after is None or self._background is None:
+                    await execution.run()
+                else:
+                    on_end, release = release, _do_nothing
+                    await self._background.run(index, execution, tool.background_after, on_end)
+            finally:
+                self._record(index, execution)
+        finally:
+            release()
+
+    async def _take_token(self, limiter: trio.CapacityLimiter) -> Callable[[], None]:
+        """Gives what releases it. Other turns share it, so it never waits for our consumer."""
+        borrower = object()
+        release = functools.partial(limiter.release_on_behalf_of, borrower)
         while True:
-            async with limiter:
-                if self._state.outbox.has_room():
-                    return await self._begin(index, call)
+            await limiter.acquire_on_behalf_of(borrower)
+            if self._state.outbox.has_room():
+                return release
+            release()
             await self._state.outbox.wait_for_room()
 
-    async def _begin(self, index: int, call: ToolCall) -> None:
-        """Run the call and record its result, unless a stop came first."""
+    async def _commit_start(self, index: int, call: ToolCall) -> bool:
+        """So that no crash can hide that it began. False if it will not begin after all."""
         state = self._state
-        if state.lifecycle.is_stopping:
-            return
-        state.outbox.put(_started(call))
-        execution = Execution(self._step, state, call)
-        state.transcript.answer(index, execution.result)
-        if state.resources.journal is not None:
-            try:
-                await state.resources.journal.commit()  # so that no crash can hide that it began
-            finally:
-                if state.lifecycle.is_stopping:  # the tool will not begin after all
-                    state.transcript.reopen(index, call)
-            if state.transcript.results[index] is None:
-                return
-        self._step.note_begun(index, call.name)
+        assert state.resources.journal is not None
         try:
-            await execution.run()
+            await state.resources.journal.commit()
         finally:
-            self._step.note_ended(index)
-            if (child := execution.delegation) is not None and child.pending:
-                self._note_paused_child(index, call, child)
-            else:
-                state.transcript.answer(index, execution.result)
-            state.resources.note_change()
+            if state.lifecycle.is_stopping:
+                state.transcript.reopen(index, call)
+        return state.transcript.results[index] is not None
 
-    def _note_paused_child(self, index: int, call: ToolCall, child: Delegation) -> None:
-        self._state.transcript.reopen(index, attrs.evolve(call, subagent_history=child.history))
-        inner = [attrs.evolve(each, id=nested_id(call.id, each.id)) for each in child.pending]
-        self._step.note_pending(index, [_pending(call, "waiting"), *inner])
+    def _record(self, index: int, execution: Execution) -> None:
+        transcript = self._state.transcript
+        self._step.note_ended(index)
+        if (result := transcript.results[index]) is not None and result.is_background:
+            return
+        if paused := execution.paused():
+            transcript.reopen(index, paused[0])
+            self._step.note_pending(index, paused[1])
+        else:
+            transcript.answer(index, execution.result)
+        self._state.resources.note_change()
 
     async def _report(self, result: ToolResultMessage | None) -> None:
-        if result is None or result.status not in ("ok", "error"):
+        if result is None or result.status not in ("ok", "error") or result.is_background:
             return
         outbox = self._state.outbox
         try:
@@ -147,9 +206,34 @@ class CallRunner:
         finally:
             report_result(outbox, result, self._step.plan)
 
+    async def resume_in_background(self, call: ToolCall) -> None:
+        """Go on with a sub-agent that paused after its step."""
+        state, tool, release = self._state, self._step.tools.get(call.name), _do_nothing
+        assert self._background is not None
+        await state.outbox.wait_for_room()
+        if tool is not None and tool.limiter is not None:
+            release = await self._take_token(tool.limiter)
+        try:
+            state.outbox.put(_started(call))
+            if tool is None or any(self._step.refusals([call])):
+                self._background.give_up(call)
+                return
+            execution = Execution(self._step, state, call)
+            state.transcript.add_record(resume_mark(execution.cut_off))
+            if state.resources.journal is not None:
+                await state.resources.journal.commit()
+            on_end, release = release, _do_nothing
+            await self._background.run(None, execution, 0, on_end)
+        finally:
+            release()
+
+
+def _do_nothing() -> None:
+    pass
+
 
 def report_result(outbox: Outbox, result: ToolResultMessage, plan: Plan) -> None:
-    outbox.put(_finished(result))
+    outbox.put(finished_event(result))
     if result.status == "ok" and result.name in plan.transfers:
         outbox.put(HandedOff(agent=plan.transfers[result.name]))
 
@@ -159,7 +243,7 @@ def report_settled(state: TurnState, index: int) -> None:
     result = state.transcript.results[index]
     assert result is not None
     state.outbox.put(_started(state.transcript.calls[index]))
-    state.outbox.put(_finished(result))
+    state.outbox.put(finished_event(result))
 
 
 def set_aside_pending(state: TurnState) -> None:
@@ -169,21 +253,8 @@ def set_aside_pending(state: TurnState) -> None:
         result = state.transcript.set_aside(index)
         if call.subagent_history is None:  # or it has started already
             state.outbox.put(_started(call))
-        state.outbox.put(_finished(result))
-
-
-def _finished(result: ToolResultMessage) -> ToolFinished:
-    return ToolFinished(
-        call_id=result.call_id,
-        name=result.name,
-        status=result.status,
-        content=result.content,
-    )
+        state.outbox.put(finished_event(result))
 
 
 def _started(call: ToolCall) -> ToolStarted:
     return ToolStarted(call_id=call.id, name=call.name, arguments=call.arguments)
-
-
-def _pending(call: ToolCall, kind: PendingKind) -> PendingCall:
-    return PendingCall(id=call.id, name=call.name, arguments=call.arguments, kind=kind)

@@ -13,6 +13,7 @@ from .._tools.tools import Tool
 from .._values.errors import AgentloopError, ToolError
 from .._values.log import logger
 from .._values.messages import AssistantMessage
+from .._values.notices import without_last_notices
 from .._values.progress import TurnStart
 from .._values.results import TurnResult
 from .driver import Driver, build_turn
@@ -29,9 +30,9 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         delegation = link.delegation if link else None
         if delegation is not None and delegation.subagent is not get_team:
             delegation = None
-        start = TurnStart(prompt=prompt)
+        start = TurnStart(prompt=prompt, is_delegated=True)
         if delegation is not None and (history := delegation.take_history()):
-            start = TurnStart(history=history, has_unreported_answers=True)
+            start = TurnStart(history=history, has_unreported_answers=True, is_delegated=True)
 
         def keep_approved(result: TurnResult[Any]) -> None:
             if link is not None and link.state is not None:
@@ -39,8 +40,7 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
 
         async def prepare() -> Driver:
             driver = build_turn(get_team(), start, ctx.deps, link)
-            if start.has_unreported_answers:
-                driver.watch(keep_approved)
+            driver.watch(keep_approved)
             return driver
 
         try:
@@ -60,7 +60,8 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         if result.finish_reason in ("length", "refusal"):
             flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
             raise ToolError(f"The sub-agent's answer {flaw}:\n{result.text}")
-        if isinstance(last := result.messages[-1], AssistantMessage) and not last.text.strip():
+        last = without_last_notices(result.messages)[-1]
+        if isinstance(last, AssistantMessage) and not last.text.strip():
             raise ToolError("The sub-agent gave no answer. Its calls may have had effects.")
         reader = get_team().root.output
         # `Execution` tags the answer of a sub-agent that it knows of, unless it keeps the value.

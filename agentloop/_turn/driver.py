@@ -16,7 +16,7 @@ from .._values.errors import AgentloopError, ConfigError
 from .._values.events import Retrying, TurnFinished, TurnStarted
 from .._values.groups import bare_errors
 from .._values.log import logger
-from .._values.messages import Prompt
+from .._values.messages import Prompt, UserSource
 from .._values.progress import Progress, Snapshot, TurnStart
 from .._values.results import ErrorInfo, TurnResult, TurnStatus, describe_error
 from .approvals import apply_answers
@@ -63,7 +63,8 @@ class Driver:
 
     @property
     def tools_running(self) -> list[str]:
-        return list(self._loop.step.running.values())
+        background = self._loop.background
+        return [*self._loop.step.running.values(), *(background.running if background else ())]
 
     def stop(self, reason: str, after_step: bool = False) -> None:
         self.lifecycle.stop(reason, after_step=after_step)
@@ -74,10 +75,10 @@ class Driver:
     def hand_over(self) -> None:
         self.lifecycle.hand_over()
 
-    def steer(self, prompt: Prompt) -> bool:
-        state, message = self._state, user_message(prompt)
+    def steer(self, prompt: Prompt, source: UserSource = "steer") -> bool:
+        state, message = self._state, attrs.evolve(user_message(prompt), source=source)
         is_going_on = self.lifecycle.phase is Phase.RUNNING and not self.lifecycle.steps_ended
-        if is_going_on and state.budget.has_step_left() and state.transcript.add_steer(message):
+        if is_going_on and state.budget.has_step_left() and state.transcript.add_waiting(message):
             state.resources.note_change()
             return True
         return False
@@ -230,7 +231,7 @@ class Driver:
             usage=state.budget.usage,
             stop_reason=lifecycle.reason if status == "stopped" else None,
             error=lifecycle.error,
-            pending=self._loop.step.pending if status == "paused" else (),
+            pending=self._loop.pending if status == "paused" else (),
             output=self._loop.answering.output,
         )
 
@@ -285,6 +286,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
     ancestors = ().__iter__ if parent is None else parent.lineage
     is_in_tool = parent is not None and parent.call_id is not None
     token, escort = trio.lowlevel.current_trio_token(), Escort.if_needed(parent)
+    above = parent if is_in_tool and escort is None else None
     lenders = ancestors() if parent is not None and parent.token is token else ()  # of one run
     resources = TurnResources(deps, next((each.resources.pool for each in lenders), None))
     outbox = Outbox(turn_id, plan.limits.event_buffer, progress.step, start.last_seq)
@@ -306,6 +308,8 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         limits=plan.limits,
         ancestors=ancestors,
         is_in_tool=is_in_tool,
+        delegated_by=above.call_id if above and start.is_delegated else None,
+        tree=above.state.tree if above and above.state else {},
         active=ActiveAgent(plan.model),
         resources=resources,
         budget=budget,

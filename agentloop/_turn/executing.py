@@ -1,5 +1,8 @@
 """One call, from its arguments to its result, through the tool hooks."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -7,16 +10,18 @@ import trio
 
 from .._hosts.context import CutOffError
 from .._hosts.crossings import loop_needed_by
-from .._tools.context import ToolContext, forbid_events
+from .._tools.context import ToolContext, allow_started, forbid_events
 from .._tools.final import FinalResult
 from .._tools.invoking import invoke
 from .._tools.results import to_content
 from .._tools.tools import Tool, bind, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ToolError
+from .._values.events import ToolFinished
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import interrupted
 from .._values.log import logger
 from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
+from .._values.pausing import PendingCall, nested_id, pending_call
 from .family import Delegation, ParentLink
 from .hooks import chain
 from .state import TurnState
@@ -33,22 +38,27 @@ class Execution:
     """
 
     __slots__ = (
-        "_call",
         "_context",
         "_finals",
         "_pausing",
+        "_put_off",
         "_state",
         "_step",
         "_tool",
+        "call",
+        "cut_off",
         "delegation",
         "result",
     )
 
-    def __init__(self, step: Step, state: TurnState, call: ToolCall) -> None:
-        self.result = interrupted(call)
+    def __init__(
+        self, step: Step, state: TurnState, call: ToolCall, *, is_early: bool = False
+    ) -> None:
+        self.result = self.cut_off = interrupted(call)
+        self._put_off: list[Callable[[], object]] | None = [] if is_early else None
         self._step = step
         self._state = state
-        self._call = call
+        self.call = call
         self._tool = step.tools.get(call.name)
         self._context: ToolContext = ToolContext(state, call)
         self._finals: tuple[FinalResult, ...] = ()  # a hook may run the tool more than once
@@ -58,10 +68,10 @@ class Execution:
             self._pausing = trio.CancelScope()
 
     async def run(self) -> None:
-        with ParentLink(self._state, self._call.id, self.delegation) as link:
+        with ParentLink(self._state, self.call.id, self.delegation) as link:
             try:
                 if not self._step.plan.tool_hooks:
-                    self.result = await self._run_tool(self._call)
+                    self.result = await self._run_tool(self.call)
                     if self._finals:
                         self._keep_final(self._finals[0])
                 elif self.delegation is None:
@@ -69,13 +79,41 @@ class Execution:
                 else:
                     with self._pausing:
                         await self._run_hooks()
+            except Exception as error:
+                self._when_due(self._state.lifecycle.fail, error)
             finally:
                 forbid_events(self._context)
                 if link.escorts:
                     await link.reap()
 
+    def allow_started(self, on_started: Callable[[object, bool], None]) -> None:
+        allow_started(self._context, on_started)
+
+    def paused(self) -> tuple[ToolCall, list[PendingCall]] | None:
+        """If its sub-agent has paused: the call with that agent's history, and what is pending."""
+        call, child = self.call, self.delegation
+        if child is None or not child.pending:
+            return None
+        inner = [attrs.evolve(each, id=nested_id(call.id, each.id)) for each in child.pending]
+        kept = attrs.evolve(call, subagent_history=child.history)
+        return kept, [pending_call(call, "waiting"), *inner]
+
+    def _when_due(self, action: Callable[..., object], *args: object, **options: object) -> None:
+        """An early call may yet be forgotten, and its exception with it."""
+        if self._put_off is None:
+            action(*args, **options)
+        else:
+            self._put_off.append(functools.partial(action, *args, **options))
+
+    def catch_up(self, *, is_forgotten: bool = False) -> None:
+        """Do what an early call has put off."""
+        while self._put_off:
+            action = self._put_off.pop(0)
+            if not is_forgotten:
+                action()
+
     async def _run_hooks(self) -> None:
-        call = self._call
+        call = self.call
         run = chain(
             self._step.plan.tool_hooks, self._context, self._run_for_hook, ToolResultMessage
         )
@@ -103,7 +141,7 @@ class Execution:
         return result
 
     async def _run_tool(self, call: ToolCall) -> ToolResultMessage:
-        state, tool, own = self._state, self._tool, self._call
+        state, tool, own = self._state, self._tool, self.call
         try:
             if tool is None:
                 raise ToolError(self._step.explain_unknown(own.name))
@@ -126,9 +164,12 @@ class Execution:
             error = without_cancelled(raised)
             if not isinstance(error, Exception):
                 raise
-            is_stopped = state.lifecycle.is_stopping and (tool is None or tool.interruptible)
+            is_stopped = (state.lifecycle.is_stopping or _is_cancelled()) and (
+                tool is None or tool.interruptible
+            )
             if is_stopped or isinstance(error, CutOffError):
-                logger.error(
+                self._when_due(
+                    logger.error,
                     "Tool %r raised while being stopped, in turn %r",
                     own.name,
                     state.id,
@@ -146,15 +187,16 @@ class Execution:
         name = type(error).__name__
         result = self._error(f"The tool failed with {name}. Try another way, or tell the user.")
         if self._step.plan.raises_tool_errors and isinstance(error, Exception):
-            self._state.lifecycle.fail(error)
+            self._when_due(self._state.lifecycle.fail, error)
             return result
         hint = ""
         if loop := loop_needed_by(error):
             hint = f'. It seems to need {loop}: make it with tool(fn, runs_on="{loop}")'
         elif self._context.deps is None and _used_none_as_deps(self._tool, error):
             hint = ". Its ctx.deps is None: pass deps= to each turn, also to one that resumes"
-        call = self._call
-        logger.error(
+        call = self.call
+        self._when_due(
+            logger.error,
             "Tool %r failed in call %r of turn %r%s",
             call.name,
             call.id,
@@ -166,7 +208,24 @@ class Execution:
 
     def _error(self, text: str) -> ToolResultMessage:
         content = to_content(text or "The tool failed.", self._state.limits)
-        return ToolResultMessage(self._call.id, self._call.name, content, status="error")
+        return ToolResultMessage(self.call.id, self.call.name, content, status="error")
+
+
+def finished_event(result: ToolResultMessage) -> ToolFinished:
+    return ToolFinished(
+        call_id=result.call_id, name=result.name, status=result.status, content=result.content
+    )
+
+
+async def outlast(ended: trio.Event) -> None:
+    """Wait for work in another task, even if cancelled. So is that work, which bounds the wait."""
+    try:
+        if not ended.is_set():
+            await ended.wait()
+    finally:
+        if not ended.is_set():
+            with trio.CancelScope(shield=True):
+                await ended.wait()
 
 
 def _used_none_as_deps(tool: Tool | None, error: BaseException) -> bool:
@@ -182,3 +241,8 @@ def _arguments_of(call: ToolCall) -> dict[str, Any]:
             "Call it again with complete JSON, shorter if need be."
         )
     return arguments
+
+
+def _is_cancelled() -> bool:
+    """As by `stop_call`, while its turn goes on."""
+    return trio.current_effective_deadline() == -math.inf

@@ -1,6 +1,7 @@
 """Guards: checks on prompts and replies, and holding a reply back until they have passed."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from .._values.events import (
 )
 from .._values.groups import bare_errors, lone_errors
 from .._values.messages import AssistantMessage, UserMessage
+from .._values.notices import is_notice
 from .state import ModelContext, TurnState
 
 _MAX_HELD_EVENTS = 4096
@@ -152,7 +154,7 @@ class GuardBuffer:
     def _prompts_to_check(self, refusals: list[Exception]) -> Iterator[UserMessage]:
         yield from self._prompts
         if refusals:  # no step follows to check these, nor any that come meanwhile
-            yield from self._state.transcript.steers
+            yield from itertools.filterfalse(is_notice, self._state.transcript.steers)
 
     async def check_reply(self, message: AssistantMessage) -> AssistantMessage:
         for check, owner in self._reply_checks:

@@ -11,7 +11,7 @@ from .._tools.definition import tool
 from .._tools.tools import Tool, subagent_of
 from .._tools.toolsets import Catalog
 from .._values.errors import ConfigError
-from .._values.messages import AssistantMessage, Message, ToolResultMessage
+from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from .hooks import methods_of
@@ -41,6 +41,7 @@ class Team:
         self.plans = (self.root, *(x for x in self._by_transfer.values() if x is not self.root))
         self.required_deps = next(filter(None, (x.required_deps for x in self.plans)), None)
         toolsets = [each for plan in self.plans for each in plan.catalog.toolsets]
+        self.needs_nursery = any(plan.needs_nursery for plan in self.plans)
         self.turn_hooks = methods_of(with_others(root.hooks, toolsets), "around_turn")
         self.watchers = tuple(dict.fromkeys(each for x in self.plans for each in x.watchers))
 
@@ -73,6 +74,10 @@ class Team:
         while end and not isinstance(messages[end - 1], AssistantMessage):
             end -= 1
         return self.active_after(messages[:end])
+
+    def author_of(self, call: ToolCall, messages: Sequence[Message]) -> Plan:
+        ids = ([x.id for x in getattr(each, "calls", ())] for each in messages)
+        return self.active_after(messages[: next(i for i, x in enumerate(ids) if call.id in x)])
 
     def _gather(self, root: Plan) -> None:
         found, targets_of = {root.name: root}, dict[str | None, list[Plan]]()
@@ -133,6 +138,7 @@ def _under(root: Plan, plan: Plan, targets: Iterable[Plan]) -> Plan:
         model=plan.model,
         instructions=plan.instructions,
         required_deps=plan.required_deps,
+        asks=with_others(plan.asks, root.asks),
         catalog=catalog,
         listing=catalog.read(),
         hooks=with_others(root.hooks, plan.hooks),

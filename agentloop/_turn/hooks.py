@@ -20,6 +20,7 @@ from .state import ModelContext
 
 T = TypeVar("T")
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 NextModel: TypeAlias = Callable[[Request], Awaitable[AssistantMessage]]
 """The `call_next` of `around_model`: the inner hooks, and then the model."""
@@ -64,6 +65,12 @@ class TurnHook(Protocol):
 
 Hook: TypeAlias = ModelHook | ToolHook | TurnHook | Guard
 """What `hooks=` takes: a `Guard`, or an object with `around_` methods."""
+
+
+def keeps_reply(around_model: F) -> F:
+    """Marks a shipped hook that returns the model's reply as it is, so calls may start early."""
+    vars(around_model)["keeps_reply"] = True
+    return around_model
 
 
 def check_hooks(hooks: Sequence[object], toolsets: Sequence[object]) -> None:

@@ -110,6 +110,14 @@ class Lifecycle:
         self.fail(lone if isinstance(lone, Exception) else error)
         return True
 
+    def note_raised_in_call(self, raised: BaseException) -> bool:
+        """As `note_raised`, but a cancellation may be this call's alone."""
+        if isinstance(raised, Exception):
+            self.fail(raised)
+        elif without_cancelled(raised) is not None:  # Ctrl-C has not stopped the turn yet
+            self.stop("cancelled")
+        return isinstance(raised, Exception)
+
     def open_steps_scope(self) -> trio.CancelScope:
         """From now on a failure cancels only this, so that `around_turn` hooks see the error."""
         self._steps_scope = trio.CancelScope()

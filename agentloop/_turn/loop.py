@@ -1,6 +1,8 @@
 """The agent loop: ask the model, answer its calls, and go on until it has nothing to call."""
 
 import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import trio
 
@@ -9,10 +11,15 @@ from .._http.connections import Connections
 from .._tools.toolsets import Catalog
 from .._values.errors import ConfigError
 from .._values.events import Steered, StepFinished, StepStarted
+from .._values.groups import bare_errors
+from .._values.notices import is_mark, is_notice
+from .._values.pausing import PendingCall
 from .._values.results import TurnStatus
 from .._wire.history_cache import HistoryCache
 from .answering import Answering
+from .background import Background
 from .calls import CallRunner, set_aside_pending
+from .early import EarlyCalls
 from .family import ParentLink
 from .guards import reply_checks
 from .handoffs import Team
@@ -29,7 +36,7 @@ class Loop:
 
     Attributes:
         step: The current one.
-        is_paused: It ended because the calls in `step.pending` need the caller.
+        is_paused: It ended because the calls in `pending` need the caller.
     """
 
     def __init__(self, team: Team, state: TurnState) -> None:
@@ -39,15 +46,22 @@ class Loop:
             self.step.note_final(final)
         self.answering = Answering(state)
         self.is_paused = False
+        self.background: Background | None = None
+        self._early: EarlyCalls | None = None
         self._ended: trio.Event | None = None  # only a stopped turn is waited for
         self._team = team
         self._instructions: dict[Catalog, str] = {}
         self._state = state
         self._note_active()
 
+    @property
+    def pending(self) -> tuple[PendingCall, ...]:
+        return *self.step.pending, *(self.background.pending if self.background else ())
+
     def _note_active(self) -> None:
         active, plan = self._state.active, self.step.plan
         active.model, active.name, active.guards = plan.model, plan.name, plan.guards
+        active.asks = plan.asks
         active.checks_replies = bool(reply_checks(self._state))
 
     @trio.lowlevel.enable_ki_protection
@@ -57,6 +71,8 @@ class Loop:
         try:
             with ParentLink(self._state, None):
                 steps = functools.partial(self._take_steps, connections, HistoryCache())
+                if self._team.needs_nursery or self._state.transcript.paused:
+                    steps = functools.partial(self._in_nursery, steps)
                 if hooks := self._team.turn_hooks:
                     await TurnHooks(self._state, steps).run(hooks)
                 else:
@@ -77,29 +93,87 @@ class Loop:
 
     async def _take_steps(self, connections: Connections, cache: HistoryCache) -> TurnStatus:
         """Run until the model answers, a call needs the caller, or a stop is due."""
-        state, transcript = self._state, self._state.transcript
+        state = self._state
         await self._begin()
-        await self._answer_calls()
-        while not await self.answering.is_answered(self.step):
+        await self._answer_calls(None)
+        while not await self._is_answered():
             # Wait before the checks. A stop that came during a later wait would be missed by them.
             await state.outbox.wait_for_room()
             await trio.lowlevel.checkpoint_if_cancelled()
             if state.lifecycle.phase is not Phase.RUNNING:
                 state.lifecycle.note_cancelled()
                 break
-            if self.step.is_waiting and not transcript.has_waiting_messages:
+            if self._must_pause():
                 self.is_paused = True
                 return "paused"
             await self._begin_step()
-            call = ModelCall(self.step, state, connections, cache)
+            early = self._early_calls()
+            call = ModelCall(self.step, state, connections, cache, early)
             reply = await call.ask(await self._instructions_of(self.step.plan))
-            await self._answer_calls()
+            await self._answer_calls(early)
             await state.outbox.send(
                 StepFinished(
                     finish_reason=reply.finish_reason, usage=call.usage, citations=reply.citations
                 )
             )
         return "completed"
+
+    async def _in_nursery(self, take_steps: Callable[[], Awaitable[TurnStatus]]) -> TurnStatus:
+        """Take the steps in a nursery, for the calls that outlast one or begin before it."""
+        state = self._state
+        status: TurnStatus = "completed"
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                self.background = background = Background(state, nursery)
+                state.resources.stop_call = background.stop
+                try:
+                    status = await take_steps()
+                    state.lifecycle.end_steps()
+                except BaseException as raised:
+                    # Noted here, so that the calls know why the nursery cancels them.
+                    if not state.lifecycle.note_raised(raised):
+                        raise
+                finally:
+                    state.resources.stop_call = None
+                    background.cancel_all()
+                    if self._early is not None:
+                        self._early.watch(None)
+                    state.outbox.wake_senders()
+        return status
+
+    async def _is_answered(self) -> bool:
+        """Only what follows the outcome of every awaited call can be the answer."""
+        if (background := self.background) is not None:
+            while background.is_awaited and self._can_only_wait():
+                await self._state.resources.wait_for_change()
+            if background.is_awaited or background.pending:
+                return False
+        return await self.answering.is_answered(self.step)
+
+    def _can_only_wait(self) -> bool:
+        state = self._state
+        if state.lifecycle.phase is not Phase.RUNNING:
+            return False
+        if self.step.is_waiting:
+            return not state.transcript.has_waiting_user
+        return self.answering.is_idle(self.step) and state.budget.has_step_left()
+
+    def _must_pause(self) -> bool:
+        if self.step.is_waiting:
+            return not self._state.transcript.has_waiting_user
+        background = self.background
+        has_paused = background is not None and background.pending and not background.is_awaited
+        return bool(has_paused) and self.answering.is_idle(self.step)
+
+    def _early_calls(self) -> EarlyCalls | None:
+        self._early = None
+        if (
+            self.background
+            and self.step.plan.starts_early
+            and not self._state.active.checks_replies
+        ):
+            self._early = EarlyCalls(self.step, self._state, self.background.nursery)
+        return self._early
 
     async def _begin(self) -> None:
         """Do what can fail for a mistake, before any tool runs or any model is paid."""
@@ -109,6 +183,10 @@ class Loop:
         await self._instructions_of(self._team.active_after(self._state.transcript.messages))
         if self._state.transcript.calls:
             self.step.choose_tools(self._state)
+        for call in list(self._state.transcript.paused.values()):
+            plan = self._team.author_of(call, self._state.transcript.messages)
+            (step := Step(self.step.number, plan, is_asking=False)).choose_tools(self._state)
+            await CallRunner(step, self._state, self.background, None).resume_in_background(call)
 
     async def _begin_step(self) -> None:
         outbox, transcript = self._state.outbox, self._state.transcript
@@ -120,12 +198,14 @@ class Loop:
         outbox.begin_step(number)
         outbox.put(StepStarted())
         while steer := transcript.take_steer():
-            await outbox.send(Steered(content=steer.content))
+            if not is_mark(steer):
+                source: Any = "notice" if is_notice(steer) else "steer"
+                await outbox.send(Steered(content=steer.content, source=source))
         self.step.choose_tools(self._state)
 
-    async def _answer_calls(self) -> None:
+    async def _answer_calls(self, early: EarlyCalls | None) -> None:
         if self._state.transcript.calls:
-            await CallRunner(self.step, self._state).answer()
+            await CallRunner(self.step, self._state, self.background, early).answer()
         # A tool may have swallowed its cancellation; the turn stops all the same.
         await trio.lowlevel.checkpoint_if_cancelled()
 

@@ -22,6 +22,7 @@ from .._wire.slips import with_correction
 from ..models._fallback import candidates_of
 from ..models._protocol import DeltaSink, Model, Reply
 from ..models._retry import with_retries
+from .early import EarlyCalls, LookingSink
 from .guards import GuardBuffer
 from .hooks import chain
 from .lifecycle import Phase
@@ -36,7 +37,12 @@ class ModelCall:
     """One step's model call. However `ask` ends, what arrived is in the transcript."""
 
     def __init__(
-        self, step: Step, state: TurnState, connections: Connections, cache: HistoryCache
+        self,
+        step: Step,
+        state: TurnState,
+        connections: Connections,
+        cache: HistoryCache,
+        early: EarlyCalls | None,
     ) -> None:
         self.usage = Usage()
         self._step = step
@@ -50,6 +56,9 @@ class ModelCall:
                 step.plan.guards, state, ModelContext(state, step.plan.model)
             )
         self._sink: DeltaSink = self._buffer or state.outbox
+        self._early = early
+        if early is not None:
+            self._sink = LookingSink(self._sink, early, self._buffer)
         # Each call that a hook was given, with the tools of the request that it answered.
         self._calls_given: list[tuple[ToolCall, tuple[ToolSpec, ...]]] = []
         self._retries = 0
@@ -80,6 +89,8 @@ class ModelCall:
             self._shown = None
         state.transcript.add_reply(message)
         self._step.note_reply(self._offered)
+        if self._early is not None:
+            self._early.keep_only(message.calls)
         return message
 
     def _ask_models(self) -> Awaitable[AssistantMessage]:
@@ -159,12 +170,16 @@ class ModelCall:
         pricing = state.budget.pricing_for(model)
         reply = self._new_reply(model)
         usage = reply.usage
+        if self._early is not None:
+            self._early.watch(reply, self._key_prefix)
         try:
             await _respond(model, request, reply)
             message = reply.to_message(model.name, key_prefix=self._key_prefix)
             usage = state.budget.usage_of(request, reply, None)
         except BaseException as error:
             usage = state.budget.usage_of(request, reply, error)
+            if self._early is not None:
+                self._early.watch(None)
             if not isinstance(error, Exception):
                 raise
             try:
@@ -185,7 +200,8 @@ class ModelCall:
         """Make what the hooks gave as good as a model's reply: streamed, with unique ids."""
         if self._shown is None or not self._shown[0].size:  # a hook answered by itself
             await self._stream(message, model, with_calls=False)
-        return self._with_own_ids(message)
+        # No hook has changed a reply whose calls may have begun, and those know their keys.
+        return message if self._early else self._with_own_ids(message)
 
     async def _stream(self, message: AssistantMessage, model: Model, *, with_calls: bool) -> None:
         reply = self._new_reply(model)

@@ -26,10 +26,13 @@ class Plan:
         required_deps: The type of the deps, if a turn cannot do without them.
         listing: What its `catalog` held when this was made. `current` reads that again.
         output: `None` for plain text.
+        asks: Its own `ask=`, and then its root's.
         list_targets: Gives the plans that it may hand off to, if there are any.
         transfers: By the name of each handoff's tool, that of its agent.
         watchers: Told as a turn starts; what each returns is told how it ended. For tracing.
         is_selective: Some steps may offer only some of its tools.
+        starts_early: It has a read-only tool, and no hook that could change a reply.
+        needs_nursery: A call may run outside its step.
     """
 
     name: str | None
@@ -42,6 +45,7 @@ class Plan:
     listing: Listing
     output: OutputReader | None
     validate: Callable[[ModelContext[Any], Any], object] | None
+    asks: tuple[Any, ...]
     raises_tool_errors: bool
     hooks: tuple[Any, ...]
     list_targets: Callable[[], Sequence["Plan"]] | None
@@ -58,6 +62,8 @@ class Plan:
     is_selective: bool = attrs.field(init=False)
     has_final_tools: bool = attrs.field(init=False)
     web_search: bool = attrs.field(init=False)
+    starts_early: bool = attrs.field(init=False)
+    needs_nursery: bool = attrs.field(init=False)
     _newer: list["Plan"] = attrs.field(init=False, factory=list)
 
     def __attrs_post_init__(self) -> None:
@@ -66,7 +72,11 @@ class Plan:
         derived = {
             "tools": self.listing.tools,
             "specs": tuple(map(spec_of, tools)),
-            "model_hooks": methods_of(hooks, "around_model"),
+            "model_hooks": (model_hooks := methods_of(hooks, "around_model")),
+            "starts_early": any(tool.read_only for tool in tools)
+            and all(getattr(each, "keeps_reply", False) for each in model_hooks),
+            "needs_nursery": bool(self.catalog.toolsets)
+            or any(tool.read_only or tool.background_after is not None for tool in tools),
             "tool_hooks": methods_of(hooks, "around_tool"),
             "guards": tuple(hook for hook in self.hooks if isinstance(hook, Guard)),
             "watchers": methods_of(self.hooks, "_turn_started"),

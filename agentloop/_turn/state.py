@@ -2,10 +2,11 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Generic, Protocol
 
 import attrs
+import trio
 
 from .._hosts.own_loop import OwnLoop
 from .._http.connections import Pool
@@ -43,7 +44,7 @@ class TurnResources:
     Attributes:
         has_deps: The caller gave some, whatever `around_turn` hooks put in their place.
         pool: Where connections come from and go back to, if a scheduler keeps any.
-        home: The loop that the caller's callbacks and deps belong to.
+        own_loop: The loop that the caller's callbacks and deps belong to.
     """
 
     def __init__(self, deps: Any, pool: Pool | None) -> None:
@@ -52,10 +53,19 @@ class TurnResources:
         self.pool = pool
         self.own_loop = OwnLoop()
         self.journal: Journal | None = None
+        self.stop_call: Callable[[str], Awaitable[bool]] | None = None  # while it can have any
+        self._changed: trio.Event | None = None
 
     def note_change(self) -> None:
         if self.journal is not None:
             self.journal.note()
+        if self._changed is not None:
+            self._changed.set()
+
+    async def wait_for_change(self) -> None:
+        """Such as a steer, a notice, a call's end or a stop after the step."""
+        self._changed = trio.Event()
+        await self._changed.wait()
 
     @contextlib.contextmanager
     def lending(self, deps: Any) -> Iterator[None]:
@@ -83,6 +93,7 @@ class ActiveAgent:
     model: Model
     name: str | None = None
     guards: tuple[Any, ...] = ()
+    asks: tuple[Any, ...] = ()
     checks_replies: bool = False
 
 
@@ -94,6 +105,8 @@ class TurnState:
         key_prefix: Starts its calls' idempotency keys. Random, since a caller may reuse an `id`.
         ancestors: Lists the turns that this one runs inside, the nearest first.
         is_in_tool: Its parent opened it in a call, and not in a model hook or a guard.
+        delegated_by: The id of the parent's call, if `as_tool` runs it for that.
+        tree: Like `scratch`, but shared with the turns that run under its calls.
     """
 
     id: str
@@ -103,6 +116,8 @@ class TurnState:
     scratch: dict[Any, Any] = attrs.field(factory=dict)
     ancestors: Callable[[], Iterator["TurnState"]]
     is_in_tool: bool
+    delegated_by: str | None
+    tree: dict[Any, Any]
     active: ActiveAgent
     resources: TurnResources
     budget: Budget
@@ -120,6 +135,9 @@ class TurnState:
 
     def context(self) -> "ModelContext[Any]":
         return ModelContext(self, self.active.model)
+
+    async def stop_call(self, call_id: str) -> bool:
+        return self.resources.stop_call is not None and await self.resources.stop_call(call_id)
 
 
 class ModelContext(Generic[DepsT_co]):

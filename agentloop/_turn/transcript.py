@@ -13,6 +13,8 @@ from .._values.history import (
     approved_calls,
     find_open_calls,
     interrupted,
+    lost_in_background,
+    paused_in_background,
     require_messages,
     unfinished,
     without_subagents,
@@ -28,11 +30,20 @@ from .._values.messages import (
     ToolResultMessage,
     UserMessage,
 )
+from .._values.notices import (
+    for_model,
+    is_mark,
+    is_notice,
+    outcome_notice,
+    pause_mark,
+    without_last_notices,
+)
 from .._values.progress import Progress, last_whole_reply
 
 M = TypeVar("M", bound=Message)
 
 MAX_WAITING_STEERS = 16
+_NOT_THE_USERS = ("correction", "notice")
 
 
 def user_message(prompt: Prompt) -> UserMessage:
@@ -69,7 +80,8 @@ class Transcript:
         calls: The calls of the last reply, while they are open.
         results: For each of `calls`, its result so far.
         prompts: User messages that wait for the open calls to be answered.
-        steers: The same, from `steer`.
+        steers: The same, from `steer`, with the notices.
+        paused: By id, the background calls whose sub-agents wait for answers.
         answered_by_caller: The indexes of the calls whose results came as `answers=`.
         provided: What the caller gave for final tools, which a history may be unable to hold.
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
@@ -78,7 +90,13 @@ class Transcript:
     """
 
     def __init__(
-        self, history: Iterable[Message], prompts: list[UserMessage], key_prefix: str
+        self,
+        history: Iterable[Message],
+        prompts: list[UserMessage],
+        key_prefix: str,
+        waiting: Iterable[UserMessage] = (),
+        *,
+        is_resumed: bool = False,
     ) -> None:
         require_messages("history=", history)
         self.messages = list(history)
@@ -93,13 +111,16 @@ class Transcript:
         # repeated. If the turn ends before that, they must not turn into "not run".
         self._begun: dict[int, ToolResultMessage] = {}
         self._refused: list[UserMessage] = []
-        self._subagent_calls: dict[str, tuple[Message, ...]] = {}  # by the id of an open call
-        self._sent_as: dict[int, Message] = {}  # by index, results without what no model may see
+        self._subagent_calls: dict[str, tuple[Message, ...]] = {}  # by call id
+        self._sent_as: dict[int, Message | None] = {}  # by index, where a model gets less or more
+        self._quiet: list[UserMessage] = []  # waiting notices that force no step
+        self.paused: dict[str, ToolCall] = {}
         self.dropped_at: int | None = None
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
             self._reopen_calls(key_prefix)
         self.call_ids: set[str] = set()
+        has_background = any(x and x.is_background for x in self.results)
         for index, message in enumerate(self.messages):
             if isinstance(message, AssistantMessage):
                 for call in message.calls:
@@ -109,6 +130,33 @@ class Transcript:
                         self.messages[index] = without_subagents(message)
             elif isinstance(message, ToolResultMessage):
                 self._hide_records(index, message)
+                has_background |= bool(message.is_background)
+            elif message.source == "notice":
+                self._sent_as[index] = for_model(message)
+        self.steers += waiting
+        if has_background:
+            self._find_background(is_new=not is_resumed)
+
+    def _find_background(self, *, is_new: bool) -> None:
+        history = [*self.so_far(), *self.prompts, *self.steers]
+        self.paused = {call.id: call for call in paused_in_background(history)}
+        for result in lost_in_background(history):
+            if is_new:
+                self.cut_off(result)
+            else:
+                self.add_record(outcome_notice(result))
+                self.unreported.append(result)
+
+    def cut_off(self, result: ToolResultMessage) -> None:
+        """As a new turn is built: end a background call, before the prompt if that can be."""
+        self.add_record(outcome_notice(result))
+        if self.prompts and not self.calls:
+            self._append(self.steers.pop())
+
+    def _append(self, message: UserMessage) -> None:
+        if message.source == "notice":
+            self._sent_as[len(self.messages)] = for_model(message)
+        self.messages.append(message)
 
     def _hide_records(self, index: int, result: ToolResultMessage) -> None:
         if result.subagent_calls or result.answer is not None:
@@ -127,6 +175,7 @@ class Transcript:
         waiting, results = _pop_last(history, UserMessage), _pop_last(history, ToolResultMessage)
         tools = tools_for(history)
         started = [result for result in results if result.call_id in progress.unreported]
+        started = [result for result in started if not result.is_background]
         begun = {
             result.call_id: result
             for result in started
@@ -134,9 +183,8 @@ class Transcript:
         }
         history += [result for result in results if result.call_id not in begun]
         prompts = len(waiting) - progress.steers
-        self = cls(history, waiting[:prompts], key_prefix)
-        self.steers += waiting[prompts:]
-        self.unreported = [result for result in started if result.status in ("ok", "error")]
+        self = cls(history, waiting[:prompts], key_prefix, waiting[prompts:], is_resumed=True)
+        self.unreported += [result for result in started if result.status in ("ok", "error")]
         self.last_reply = progress.last_reply_in(history)
         self._begun = {i: begun[call.id] for i, call in enumerate(self.calls) if call.id in begun}
         return self
@@ -145,8 +193,11 @@ class Transcript:
     def of_subagent(cls, history: Iterable[Message], key_prefix: str) -> Self:
         """A paused sub-agent's, whose last reply stays open even if answers have filled it."""
         self = cls(history, [], key_prefix)
-        if not self.calls:
+        if not self.calls and isinstance(
+            without_last_notices(self.messages)[-1], ToolResultMessage
+        ):
             self._reopen_calls(key_prefix)
+            self._sent_as = {i: x for i, x in self._sent_as.items() if i < len(self.messages)}
         return self
 
     def take_unreported_answers(self) -> None:
@@ -157,6 +208,7 @@ class Transcript:
                 self.replace_call(index, attrs.evolve(call, approval=None))
 
     def _reopen_calls(self, key_prefix: str) -> None:
+        self.steers[:0] = _pop_last(self.messages, UserMessage)  # notices that a pause has kept
         given: list[ToolResultMessage] = []  # reversed, so the next is last
         while isinstance(reply := self.messages.pop(), ToolResultMessage):
             given.append(reply)
@@ -175,7 +227,7 @@ class Transcript:
         ]
 
     def require_question(self) -> None:
-        if self.prompts or self.calls:
+        if self.prompts or self.calls or self.paused or self.steers:
             return
         asked = self.to_send()
         if not asked or (
@@ -200,7 +252,9 @@ class Transcript:
         tail = itertools.takewhile(
             lambda each: not isinstance(each, AssistantMessage), reversed(self.to_send())
         )
-        return [x for x in tail if isinstance(x, UserMessage) and x.source != "correction"][::-1]
+        return [x for x in tail if isinstance(x, UserMessage) and x.source not in _NOT_THE_USERS][
+            ::-1
+        ]
 
     def note_refused(self, prompt: UserMessage) -> None:
         """`finish` takes it out, so that a store never loses it without the turn's end too.
@@ -218,25 +272,47 @@ class Transcript:
 
     @property
     def has_waiting_messages(self) -> bool:
-        return bool(self.prompts or self.steers)
+        """Whether something that the model has not seen calls for another step."""
+        if not self.steers:
+            return bool(self.prompts)
+        news = (x for x in self.steers if not is_mark(x) and x not in self._quiet)
+        return bool(self.prompts) or any(news)
+
+    @property
+    def has_waiting_user(self) -> bool:
+        """Whether one of those is the user's, and so sets pending calls aside."""
+        return not all(map(is_notice, [*self.prompts, *self.steers]))
 
     def add_prompt(self, message: UserMessage) -> None:
         self.prompts.append(message)
 
-    def add_steer(self, message: UserMessage) -> bool:
-        if has_room := len(self.steers) < MAX_WAITING_STEERS:
-            self.steers.append(attrs.evolve(message, source="steer"))
+    def add_waiting(self, message: UserMessage, *, spare: int = 0) -> bool:
+        """A steer or a notice, if there is room. Calls' outcomes take none."""
+        if has_room := sum(x.call_id is None for x in self.steers) < MAX_WAITING_STEERS + spare:
+            self.steers.append(message)
         return has_room
+
+    def add_record(self, notice: UserMessage, *, is_quiet: bool = False) -> None:
+        """What has become of a background call."""
+        self.paused.pop(str(notice.call_id), None)
+        self.steers.append(notice)
+        self._quiet += [notice] * is_quiet
+
+    def pause_in_background(self, call: ToolCall) -> None:
+        self.add_record(pause_mark(call))
+        self.paused[call.id] = call
 
     def to_send(self) -> list[Message]:
         """The history to ask about. A reply cut short at its end is asked for afresh."""
         end = len(self.messages)
         while end and _was_cut_short(self.messages[end - 1]):
             end -= 1
-        messages = self.messages[:end]
+        if not self._sent_as:
+            return self.messages[:end]
+        messages: list[Message | None] = [*self.messages[:end]]
         for index, message in self._sent_as.items():
             messages[index] = message
-        return messages
+        return list(filter(None, messages))
 
     def add_reply(self, reply: AssistantMessage) -> None:
         self.messages.append(reply)
@@ -253,9 +329,12 @@ class Transcript:
                 self._subagent_calls[call.id] = record
         elif (begun := self._begun.get(index)) and begun.subagent_calls:
             self._subagent_calls.setdefault(call.id, begun.subagent_calls)
-        if record := self._subagent_calls.get(call.id):
+        self.results[index] = self.with_subagent_calls(result)
+
+    def with_subagent_calls(self, result: ToolResultMessage) -> ToolResultMessage:
+        if record := self._subagent_calls.get(result.call_id):
             result = attrs.evolve(result, subagent_calls=record)
-        self.results[index] = result
+        return result
 
     def note_subagent(self, call_id: str, history: tuple[Message, ...]) -> None:
         """The call's result will keep what was approved in this history, whatever hooks do."""
@@ -297,15 +376,17 @@ class Transcript:
         """Move the oldest steer into the history."""
         if not self.steers:
             return None
-        self.messages.append(steer := self.steers.pop(0))
+        self._append(steer := self.steers.pop(0))
         return steer
 
     def finish(self, *, paused: bool) -> tuple[Message, ...]:
         """The history to hand back. Only a paused one lacks results."""
         if paused:
             self._begun = {}  # a pending call has no result
-            return self.so_far()
+            return *self.so_far(), *self.steers
         self.close_calls()
+        for call in list(self.paused.values()):
+            self.add_record(outcome_notice(unfinished(call)))
         self.messages += self.steers
         self.steers.clear()
         while self._refused:  # the last first, so that `dropped_at` ends as the first
@@ -332,9 +413,9 @@ class Transcript:
         for index, result in enumerate(results, len(self.messages)):
             self._hide_records(index, result)
         self.messages += results
-        self._subagent_calls.clear()
         self.calls, self.results, self._begun = (), [], {}
-        self.messages += self.prompts
+        for prompt in self.prompts:
+            self._append(prompt)
         self.prompts = []
 
 

@@ -118,6 +118,13 @@ class Turn(Generic[OutputT]):
         """
         return ask_trio(self._driver.token, self._driver.steer, prompt)
 
+    def notify(self, text: Prompt) -> bool:
+        """As `steer`, but with a notice: something for the model that is not the user's word.
+
+        It sets no pending call aside, no prompt guard checks it, and the web does not show it.
+        """
+        return ask_trio(self._driver.token, self._driver.steer, text, "notice")
+
     @either_loop
     async def wait(self) -> TurnResult[OutputT]:
         """Wait until the turn has ended, discarding every event but `TurnFinished`.
@@ -231,6 +238,10 @@ class SyncTurn(Generic[OutputT]):
     def steer(self, prompt: Prompt) -> bool:
         """Add a user message before the next model call. See `Turn.steer`."""
         return self._turn.steer(prompt)
+
+    def notify(self, text: Prompt) -> bool:
+        """Add a notice before the next model call. See `Turn.notify`."""
+        return self._turn.notify(text)
 
     def wait(self) -> TurnResult[OutputT]:
         """Block until the turn has ended. See `Turn.wait`."""

@@ -120,6 +120,14 @@ class ToolStarted(Event):
 
 
 @attrs.frozen(kw_only=True)
+class ToolBackgrounded(Event):
+    """A call goes on in the background, and its step no longer waits for it."""
+
+    call_id: str
+    name: str
+
+
+@attrs.frozen(kw_only=True)
 class CustomEvent(Event):
     """A tool's own event, sent with `ToolContext.emit`. `value` is a JSON snapshot."""
 
@@ -134,7 +142,8 @@ class ToolFinished(Event):
 
     Attributes:
         status: `"ok"` or `"error"`. A pending call that a new message sets aside is `"not_run"`,
-            or `"interrupted"` if its sub-agent had begun.
+            or `"interrupted"` if its sub-agent had begun. So is a background call that `stop_call`
+            or its turn's end cancels.
     """
 
     call_id: str
@@ -157,9 +166,10 @@ class HandedOff(Event):
 
 @attrs.frozen(kw_only=True)
 class Steered(Event):
-    """A message from `steer` has entered the history, for this step's model call."""
+    """A steer or a notice has entered the history, for this step's model call."""
 
     content: tuple[Content, ...]
+    source: Literal["steer", "notice"] = "steer"
 
     @property
     def text(self) -> str:

@@ -14,6 +14,7 @@ from .messages import (
     ToolResultMessage,
     text_of,
 )
+from .notices import is_notice, outcome_in, unended_calls, without_last_notices
 from .pausing import nested_id
 
 DENIED = "This call was denied, so it was not run."
@@ -45,10 +46,13 @@ def unanswered_error(index: int, call: ToolCall) -> HistoryError:
 
 
 def find_open_calls(messages: Sequence[Message]) -> list[ToolCall]:
-    """The last reply's calls that have no result yet. Any other flaw raises `HistoryError`."""
+    """The last reply's calls that have no result yet. Any other flaw raises `HistoryError`.
+
+    Notices may wait behind them.
+    """
     expected: list[ToolCall] = []  # reversed, so the next is last
     skipped: list[ToolCall] = []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(without_last_notices(messages)):
         if isinstance(message, ToolResultMessage):
             while expected and expected[-1].id != message.call_id:
                 skipped.append(expected.pop())
@@ -106,6 +110,40 @@ def unfinished(call: ToolCall, why: str = "the turn ended before it began") -> T
     return ToolResultMessage(call.id, call.name, f"This call was not run: {why}.", status="not_run")
 
 
+def _calls_by_id(history: Sequence[Message]) -> dict[str, ToolCall]:
+    return {x.id: x for each in history if isinstance(each, AssistantMessage) for x in each.calls}
+
+
+def paused_in_background(history: Sequence[Message]) -> list[ToolCall]:
+    """The background calls whose sub-agents wait for answers, each with that agent's history."""
+    marks = [x for x in unended_calls(history).values() if is_notice(x) and x.subagent_history]
+    calls = _calls_by_id(history) if marks else {}
+    return [attrs.evolve(calls[str(x.call_id)], subagent_history=x.subagent_history) for x in marks]
+
+
+def lost_in_background(history: Sequence[Message]) -> list[ToolResultMessage]:
+    """An outcome for each background call that was still running when its turn ended."""
+    unended = unended_calls(history)
+    calls = _calls_by_id(history) if unended else {}
+    return [
+        attrs.evolve(interrupted(calls[call_id]), subagent_calls=last.subagent_calls)
+        for call_id, last in unended.items()
+        if not (is_notice(last) and last.subagent_history)
+    ]
+
+
+def background_outcomes(history: Sequence[Message]) -> list[ToolResultMessage]:
+    """How the background calls of a turn that is over have ended, but for those that paused."""
+    names = {x.call_id: x.name for x in history if isinstance(x, ToolResultMessage)}
+    told = [x for x in history if is_notice(x) and x.status and x.call_id in names]
+    return [*(outcome_in(x, names[str(x.call_id)]) for x in told), *lost_in_background(history)]
+
+
+def waiting_calls(history: Sequence[Message]) -> list[ToolCall]:
+    """The calls of a paused history that answers may be for."""
+    return [*find_open_calls(history), *paused_in_background(history)]
+
+
 def approved_calls(
     call_id: str,
     history: Sequence[Message] | None,
@@ -118,9 +156,14 @@ def approved_calls(
     if not history:
         return None
     given = {each.call_id: each for each in history if isinstance(each, ToolResultMessage)}
+    given |= {each.call_id: each for each in background_outcomes(history)}
+    paused = {call.id: call for call in paused_in_background(history)}
     found: list[Message] = []
     for call in (x for each in history if isinstance(each, AssistantMessage) for x in each.calls):
-        result = given.get(call.id) or (close(call) if close else None)
+        result = given.get(call.id)
+        if result is None or call.id in paused:
+            call = paused.get(call.id, call)
+            result = close(call) if close else None
         if call.approval == "given":
             found += [AssistantMessage([call]), *([result] if result else [])]
         inner = result.subagent_calls if result else approved_calls(call.id, call.subagent_history)

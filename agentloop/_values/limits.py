@@ -32,6 +32,7 @@ class Limits:
         max_depth: Levels of sub-agents. They count toward this and the three limits above.
         max_output_retries: Times that an invalid typed answer goes back to the model.
         max_tool_workers: Calls that run at once. The rest wait, in order.
+        max_background_calls: Calls in the background at once. Past it, a call stays in its step.
         event_buffer: Events that may wait for the consumer. Past it, senders wait.
         max_event_bytes: One custom event, as JSON. Past it, `emit` raises.
         max_response_bytes: Any one event or JSON body, and all that is kept from one stream.
@@ -49,6 +50,7 @@ class Limits:
     max_depth: int = attrs.field(default=4, validator=_at_least(0))
     max_output_retries: int = attrs.field(default=2, validator=_at_least(0))
     max_tool_workers: int = attrs.field(default=16, validator=_at_least(1))
+    max_background_calls: int = attrs.field(default=16, validator=_at_least(0))
     event_buffer: int = attrs.field(default=64, validator=_at_least(1))
     max_event_bytes: int = attrs.field(default=2**20, validator=_at_least(1))
     max_response_bytes: int = attrs.field(default=16 * 2**20, validator=_at_least(1))

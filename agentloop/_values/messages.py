@@ -21,7 +21,7 @@ FinishReason: TypeAlias = Literal[
 """Why a reply ended, as in `AssistantMessage.finish_reason`."""
 ResultStatus: TypeAlias = Literal["ok", "error", "interrupted", "not_run"]
 """How a tool call ended, as in `ToolResultMessage.status`."""
-UserSource: TypeAlias = Literal["prompt", "steer", "correction", "context"]
+UserSource: TypeAlias = Literal["prompt", "steer", "correction", "context", "notice"]
 """Where a user message came from, as in `UserMessage.source`."""
 ProviderData: TypeAlias = Mapping[str, Any]
 """A provider's own JSON on a part, which is sent back only to that provider."""
@@ -278,10 +278,15 @@ class UserMessage:
     """What the user said. `content` takes a string or a sequence of parts.
 
     Attributes:
-        source: A turn's `"prompt"`, a `"steer"`, our `"correction"` of an invalid reply, or the
-            `"context"` that a web client sent about its page.
+        source: A turn's `"prompt"`, a `"steer"`, our `"correction"` of an invalid reply, the
+            `"context"` that a web client sent about its page, or a `"notice"`, which is not the
+            user's.
         client_id: The id that a web client gave it. Such a prompt is answered even if the model
             cannot take one of its images or files, as AG-UI requires.
+        call_id: In a notice, the background call that it reports on.
+        status: How that call ended; `content` then has a heading and its result. With none, the
+            notice only marks that the call's sub-agent paused or went on, and no model is sent it.
+        subagent_history, subagent_calls: For that call, as in `ToolCall` and `ToolResultMessage`.
     """
 
     content: tuple[Content, ...] = attrs.field(converter=as_content)
@@ -289,6 +294,14 @@ class UserMessage:
         default="prompt", kw_only=True, repr=False, validator=_one_of(UserSource)
     )
     client_id: str | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+    call_id: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    status: ResultStatus | None = attrs.field(default=None, kw_only=True, repr=False)
+    subagent_history: "tuple[Message, ...] | None" = attrs.field(
+        default=None, kw_only=True, repr=False
+    )
+    subagent_calls: "tuple[Message, ...] | None" = attrs.field(
+        default=None, kw_only=True, repr=False
+    )
 
     @property
     def text(self) -> str:
@@ -358,6 +371,8 @@ class ToolResultMessage:
             sent it.
         answer: For a final tool, the text that gives its value, where `content` would not. It is
             empty if no text can. No model is sent it.
+        is_background: True if it only stands in for a call that went on in the background. A
+            later notice has the outcome.
     """
 
     call_id: str
@@ -368,6 +383,7 @@ class ToolResultMessage:
         default=None, kw_only=True, repr=False
     )
     answer: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    is_background: bool | None = attrs.field(default=None, kw_only=True, repr=False)
 
     @property
     def text(self) -> str:

@@ -5,6 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
+from .messages import ToolCall
+
 PendingKind: TypeAlias = Literal["approval", "client", "waiting"]
 """What a call waits for, as in `PendingCall.kind`."""
 
@@ -52,6 +54,10 @@ class Provide:
 
 Answer: TypeAlias = Approve | Deny | Provide
 """What `answers=` takes for a pending call."""
+
+
+def pending_call(call: ToolCall, kind: PendingKind) -> PendingCall:
+    return PendingCall(id=call.id, name=call.name, arguments=call.arguments, kind=kind)
 
 
 def nested_id(call_id: str, inner_id: str) -> str:

@@ -32,7 +32,7 @@ class Progress:
         length: How many places its conversation has so far, the gaps of open calls included.
         has_replied: Whether the last reply among those is this turn's.
         unreported: The ids of this step's calls that have a `ToolStarted` and no `ToolFinished`.
-        steers: How many of its last messages are steers that still wait.
+        steers: How many of its last messages are steers or notices that still wait.
     """
 
     step: int = 0
@@ -69,6 +69,7 @@ class TurnStart:
     Attributes:
         id: `None` asks for a random one.
         has_unreported_answers: It is a sub-agent, and its parent wrote answers into its history.
+        is_delegated: `as_tool` runs it, so its parent's `ask` may answer for it.
         last_seq: Of the events that earlier owners sent. 0 for a new turn.
     """
 
@@ -78,6 +79,7 @@ class TurnStart:
     prompt: Prompt | None = None
     answers: Mapping[str, Answer] | None = None
     has_unreported_answers: bool = False
+    is_delegated: bool = False
     last_seq: int = 0
     progress: Progress = Progress()
 

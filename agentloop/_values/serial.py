@@ -46,6 +46,7 @@ _EVENTS: dict[str, type] = {
     "media_left_out": events.MediaLeftOut,
     "step_finished": events.StepFinished,
     "tool_started": events.ToolStarted,
+    "tool_backgrounded": events.ToolBackgrounded,
     "custom": events.CustomEvent,
     "tool_finished": events.ToolFinished,
     "steered": events.Steered,

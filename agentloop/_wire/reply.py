@@ -5,7 +5,7 @@ failure is still there. Nothing here waits: the deltas queue in `unsent`.
 """
 
 import operator
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -120,6 +120,11 @@ class Draft:
     @property
     def is_blank(self) -> bool:
         return not self._utf8 or self._utf8.isspace()
+
+    @property
+    def ends_an_object(self) -> bool:
+        """Whether a call's arguments may be whole."""
+        return self._utf8[-16:].rstrip().endswith(b"}")
 
     def head(self, size: int) -> str:
         """The text in the first `size` bytes."""
@@ -318,6 +323,11 @@ class ReplyBuffer:
     def progress(self) -> int:
         """Bytes of content so far. Empty parts add none."""
         return self._meter.progress
+
+    @property
+    def drafts(self) -> Sequence[Draft]:
+        """The parts so far."""
+        return self._drafts
 
     @property
     def open_text(self) -> Draft | None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import attrs
 
 from .._tools.results import to_content
-from .._turn.hooks import NextModel
+from .._turn.hooks import NextModel, keeps_reply
 from .._turn.state import ModelContext
 from .._values.limits import Limits
 from .._values.log import logger
@@ -161,6 +161,7 @@ class TrimHistory:
     def __repr__(self) -> str:
         return f"TrimHistory(max_tokens={self._max_tokens})"
 
+    @keeps_reply
     async def around_model(
         self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:
