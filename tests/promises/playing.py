@@ -30,7 +30,7 @@ from agentloop import (
 from agentloop.hooks import Guard
 from agentloop.models import Price, Retry
 from agentloop.testing import Call, ScriptedModel, Wait
-from tests.promises.scenarios import SUBAGENTS, TOOL_KINDS
+from tests.promises.scenarios import STOP_CALL, SUBAGENTS, TOOL_KINDS, may_leave_its_step
 from tests.support import live_tasks, read_all
 
 RESULT_CAP = 400
@@ -115,6 +115,8 @@ class Play(trio.abc.Instrument):
         self.attempts = collections.Counter()
         self.emitted = collections.defaultdict(list)
         self.begun, self.cleaned, self.returned = [], [], []
+        self.asking = self.most_asked = 0
+        self.notified = []
         self.cut_off, self.passed_hook = [], []
         self.approved, self.denied, self.steered = [], [], []
         self.begun_after_stop, self.reasons_seen = [], set()
@@ -131,6 +133,7 @@ class Play(trio.abc.Instrument):
             max_tool_workers=scenario.workers,
             max_tool_result_bytes=RESULT_CAP,
             max_response_bytes=REPLY_CAP,
+            max_background_calls=2,
             max_cost=10**9,
         )
         tools = [self.make_tool(kind, **options) for kind, options in TOOL_KINDS.items()]
@@ -146,13 +149,15 @@ class Play(trio.abc.Instrument):
         other = Agent(
             self.make_model(self.reply),
             name="other",
-            tools=[*tools, SimpleNamespace(tools=[child.as_tool() for child in children])],
+            tools=[*tools, SimpleNamespace(tools=list(map(self.delegate_to, children)))],
             handoffs=lambda: [other],
         )
         guarded = scenario.guarded | ({"reply"} if scenario.ending == "refused" else set())
         guards = [Guard(**{kind: getattr(self, f"check_{kind}")}) for kind in sorted(guarded)]
         hooks = [SlowHook(self)] * scenario.hooked + guards
-        self.agent = other.replace(name="root", limits=limits, hooks=hooks)
+        self.agent = other.replace(
+            name="root", limits=limits, hooks=hooks, ask=self.ask if scenario.asks else None
+        )
         self.run()
 
     def run(self):
@@ -162,7 +167,29 @@ class Play(trio.abc.Instrument):
         await trio.sleep(seconds)
 
     def make_tool(self, kind, timeout=None, **options):
+        if "background_after" in options:
+            options["background_after"] *= self.second
         return tool(self.work, name=kind, timeout=timeout and timeout * self.second, **options)
+
+    def delegate_to(self, child):
+        return tool(child.as_tool(), background_after=0 if may_leave_its_step(child.name) else None)
+
+    async def ask(self, ctx, pending):
+        """Leaves those that emit nothing to a pause."""
+        self.asking += 1
+        self.most_asked = max(self.most_asked, self.asking)
+        try:
+            await self.sleep(1)
+        finally:
+            self.asking -= 1
+            self.due_by = max(self.due_by, self.now())
+        own_id = pending.id.rpartition("/")[2]
+        return self.answer(own_id) if self.plan_of(own_id).emits else None
+
+    def answer(self, own_id):
+        is_denied = self.plan_of(own_id).outcome == "crash"
+        (self.denied if is_denied else self.approved).append(own_id)
+        return Deny() if is_denied else Approve()
 
     async def check_prompt(self, ctx, message):
         await self.sleep(1.5)  # a little longer than the model takes
@@ -190,12 +217,14 @@ class Play(trio.abc.Instrument):
             }[self.scenario.ending]
         step = self.scenario.steps[index]
         if self.attempts[index] <= step.failed_attempts:
-            return ["void", ModelError("cut", kind="network")]
+            void = Call("read_only", {"prompt": f"{index}.0"}, id=f"{index}.0.void")
+            return ["void", void, Wait(self.second), ModelError("cut", kind="network")]
         calls = []
         for place, call in enumerate(step.calls):
             name = f"{index}.{place}"
-            calls.append(Call(call.kind, {"prompt": name}, id=name))
-        return [*["word "] * step.deltas, Wait(self.second), *calls]
+            arguments = {"call_id": "0.0"} if call.kind == STOP_CALL else {"prompt": name}
+            calls.append(Call(call.kind, arguments, id=name))
+        return [*["word "] * step.deltas, *calls, Wait(self.second)]
 
     def child_reply(self, kind, request):
         self.attempts["child"] += 1
@@ -210,6 +239,7 @@ class Play(trio.abc.Instrument):
 
     async def work(self, ctx: ToolContext, prompt: str):
         plan = self.plan_of(prompt)
+        is_void = ctx.call_id.endswith(".void")
         self.begun.append(ctx.call_id)
         # On asyncio its code runs a tick after its call began, from when no stop may cancel it.
         may_be_late = plan.kind == "uninterruptible" and self.cancelled is not trio.Cancelled
@@ -218,10 +248,14 @@ class Play(trio.abc.Instrument):
         try:
             for _ in range(plan.emits):
                 await self.emit(ctx)
-            await self.sleep(plan.seconds)
+            if plan.kind == "daemon" and not is_void:
+                ctx.started("up", daemon=True)
+            await self.sleep(plan.seconds * (4 if may_leave_its_step(plan.kind) else 1))
         except self.cancelled:
-            if "timeout" not in TOOL_KINDS.get(plan.kind, {}):
-                self.reasons_seen.add(ctx.stop_reason)
+            if "timeout" not in TOOL_KINDS.get(plan.kind, {}) and not is_void:
+                # These may be cancelled alone, or by the turn's failure.
+                if not (may_leave_its_step(plan.kind) or plan.kind == "read_only"):
+                    self.reasons_seen.add(ctx.stop_reason)
                 self.cut_off += [ctx.call_id] * (plan.outcome != "swallow")
             if plan.outcome == "crash_in_cleanup":
                 raise OSError from None
@@ -252,8 +286,12 @@ class Play(trio.abc.Instrument):
         self.points += 1
         if self.interrupted_at is None and not self.leaving:
             self.most_buffered = max(self.most_buffered, self.turn.statistics().events_buffered)
-        if self.points in self.scenario.steer_at and self.turn.steer(f"steer {self.points}"):
-            self.steered.append(f"steer {self.points}")
+        if self.points in self.scenario.steer_at:
+            text = f"steer {self.points}"
+            if self.points % 2:
+                self.notified += [text] * self.turn.notify(text)
+            else:
+                self.steered += [text] * self.turn.steer(text)
         if self.points == self.interrupt_at:
             self.interrupt(self.scenario.interruption)
 
@@ -304,10 +342,8 @@ class Play(trio.abc.Instrument):
             # One answer at a time, so that the other calls pause again.
             call = next(call for call in reversed(result.pending) if call.kind == "approval")
             own_id = call.id.rpartition("/")[2]  # a sub-agent's call, as that knows it
-            is_denied = self.plan_of(own_id).outcome == "crash"
-            (self.denied if is_denied else self.approved).append(own_id)
             prompt, history = None, load_messages(dump_messages(result.messages))
-            answers = {call.id: Deny() if is_denied else Approve()}
+            answers = {call.id: self.answer(own_id)}
 
     async def read_events(self):
         async for event in self.turn:

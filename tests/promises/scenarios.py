@@ -1,5 +1,7 @@
 """Random turns: what the model says, what the tools do, how the caller reads and interrupts."""
 
+import math
+
 import attrs
 from hypothesis import strategies as st
 
@@ -12,8 +14,18 @@ TOOL_KINDS = {
     "gated_write": {"needs_approval": True, "sequential": True},
     "disabled": {"enabled": lambda ctx: False},
     "final": {"final": True},
+    "background": {"background_after": 1.5},
+    "daemon": {"background_after": math.inf},
+    "read_only": {"read_only": True},
 }
-SUBAGENTS = {"subagent": "plain", "gated_subagent": "gated"}  # with the tool that each calls
+# With the tool that each calls.
+SUBAGENTS = {
+    "subagent": "plain",
+    "gated_subagent": "gated",
+    "background_subagent": "plain",
+    "background_gated_subagent": "gated",
+}
+STOP_CALL = "stop_call"  # which names the turn's first call
 HANDOFF = "transfer_to_other"
 
 
@@ -43,14 +55,17 @@ class Scenario:
     hooked: bool
     reports_usage: bool
     guarded: frozenset[str]
-    steer_at: list[int]
+    asks: bool
+    steer_at: list[int]  # at an odd point it is a notice
     interruption: str
     point: float  # as a share of the scheduling points of an uninterrupted run
 
 
 calls = st.builds(
     CallPlan,
-    kind=st.sampled_from([*TOOL_KINDS, *SUBAGENTS, *SUBAGENTS, HANDOFF]),
+    kind=st.sampled_from(
+        [*TOOL_KINDS, *SUBAGENTS, "gated_subagent", "background", "read_only", HANDOFF, STOP_CALL]
+    ),
     emits=st.integers(0, 5),
     seconds=st.integers(0, 3),
     outcome=st.sampled_from(["ok", "huge", "tool_error", "crash", "crash_in_cleanup", "swallow"]),
@@ -72,13 +87,13 @@ scenarios = st.builds(
     hooked=st.booleans(),
     reports_usage=st.booleans(),
     guarded=st.frozensets(st.sampled_from(["prompt", "reply"])),
+    asks=st.booleans(),
     steer_at=st.lists(st.integers(1, 120), max_size=2),
     interruption=st.sampled_from(["stop", "after_step", "cancel", "break", "raise"]),
     point=st.integers(0, 100).map(lambda percent: percent / 100),
 )
 
-# Too rare among the random ones: a turn that ends on a final result longer than the history keeps.
-LONG_FINAL = Scenario(
+_LONG_FINAL = Scenario(
     steps=[StepPlan(0, 0, [CallPlan("final", 0, 0, "huge", 0)])],
     ending="answer",
     event_buffer=64,
@@ -87,7 +102,19 @@ LONG_FINAL = Scenario(
     hooked=False,
     reports_usage=True,
     guarded=frozenset(),
+    asks=False,
     steer_at=[],
     interruption="stop",
     point=1,
 )
+_SLOW = [StepPlan(0, 0, [CallPlan(kind, 1, 3, "ok", 0) for kind in ("read_only", "gated")])]
+# Too rare among the random ones: an answer longer than the history keeps, and stops during an
+# early call and a question.
+RARE = [
+    _LONG_FINAL,
+    *(attrs.evolve(_LONG_FINAL, steps=_SLOW, asks=True, point=n / 10) for n in range(10)),
+]
+
+
+def may_leave_its_step(kind):
+    return kind.startswith(("background", "daemon"))
