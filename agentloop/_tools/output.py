@@ -22,6 +22,8 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}\[\]]', re.DOTALL)
 _LIKE_OBJECT = re.compile(r"""\{\s*(["'}]|\w+\s*:)""")
 _LIKE_LIST = re.compile(r'\[\s*([-\d"\[\]{]|true|false|null)')
 _LINE_END = re.compile(r"[.`* \t\r]*(\n|$)")
+_GOES_ON = re.compile(r"[`*]*(\(|[ \t]*[a-z,;?])")  # a link's address, or more of the sentence
+_FIRST_KEY = re.compile(r"""\{\s*["']?([^"'{}:\n]++)["']?\s*:""")
 _OBJECT_START = re.compile(r'(\[\s*)?\{\s*"')
 _ANY_START = re.compile(_OBJECT_START.pattern + r'|\[\s*"|(?:(?<=: )|(?<=\n))\[')
 
@@ -125,12 +127,21 @@ def _json_in(text: str, *, may_be_list: bool) -> Any:
     for candidate in chain([text], blocks if len(blocks) == 1 else _amid_prose(text, may_be_list)):
         try:
             value = json.loads(candidate)
+            if candidate in blocks and _has_rival(value, text.replace(candidate.strip(), "")):
+                raise MismatchError.saying("there is JSON both in and outside the code fence")
             if not json.is_deeper_than(value, json.MAX_KEPT_DEPTH):
                 return json.plain_copy(value)  # mends escaped surrogates
             problem = "it is nested too deeply"
         except (ValueError, TypeError) as error:
             problem = str(error)
     raise MismatchError.saying(f"not valid JSON ({problem})")
+
+
+def _has_rival(value: Any, prose: str) -> bool:
+    """Whether the prose has the like of a fenced value, which may then be a mere example."""
+    if isinstance(value, dict):
+        return not value.keys().isdisjoint(_FIRST_KEY.findall(prose))
+    return isinstance(value, list) and any(_amid_prose(prose, True))
 
 
 def _amid_prose(text: str, may_be_list: bool) -> Iterator[str]:
@@ -151,7 +162,10 @@ def _amid_prose(text: str, may_be_list: bool) -> Iterator[str]:
             found.add(span)
             # Prose has brackets too, as in "see [1]", so one with no string must stand apart.
             is_apart = before[-1:] in (":\n" if span[1:-1].isdigit() else ":\n.!")
-            is_answer |= '"' in span or bool(is_apart and _LINE_END.match(text, end))
+            # Nor is it an answer in `row["id"]`, or in a sentence that only speaks of it.
+            is_spoken_of = text[start - 1 : start].isalnum() or _GOES_ON.match(text, end)
+            is_answer |= '"' in span and (before[-1:] in ":\n" or not is_spoken_of)
+            is_answer |= bool(is_apart and _LINE_END.match(text, end))
     if any('"' in span for span in found):
         found = {span for span in found if not span[1:-1].isdigit()}  # footnotes
     if is_answer and len(found) == 1:
