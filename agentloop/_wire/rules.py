@@ -1,4 +1,7 @@
-"""What a model takes: one table, by API, host and model family, with each rule's source."""
+"""What a model takes: one table, by API, host and model family, with each rule's source.
+
+No rule was tried on a live service. One that is "unconfirmed" was not found in a source either.
+"""
 
 import functools
 import re
@@ -108,17 +111,20 @@ _LEVELS = {"none": "minimal", "xhigh": "high", "max": "high"}
 _BUDGETS = {"none": 0, "minimal": 512, "low": 1024, "medium": 8192}
 _BUDGETS |= dict.fromkeys(("high", "xhigh", "max"), 24576)
 _OPENAIS = r"(^|[/:])((chat)?gpt-\d|o\d\b)"
+_MISTRALS = "(mi|mini|magi|code|dev)stral|(mi|pi|vo)xtral"
 # Azure's deployments have any name, so one is OpenAI's unless it is named for another's model.
-_OTHERS = "claude|cohere|deepseek|glm|gpt-oss|grok|kimi|llama|\\bmai-|minimax|\\bphi|qwen|stral"
+_OTHERS = f"claude|deepseek|gpt-oss|kimi|llama|minimax|qwen|{_MISTRALS}"
+_OTHERS += "|(?<![a-z])((cohere|glm|grok|phi)(?![a-z])|mai-)"  # not as part of a word
 _NOT_OTHERS = f"^(?!.*({_OTHERS}))"
 _IN_RESPONSES = r"^(?!.*audio).*(gpt-(4o|4[.-]?1(?!\d)|[5-9])|\bo[34]\b)"
-_MISTRALS = "(mi|mini|magi|code|dev)stral|(mi|pi|vo)xtral"
+_PRO = r"-pro\b[^/]*$"  # not in the path before a name
 _OPENAI_APIS = "chat responses"
 
 # Every row that fits applies, and a later one overrides an earlier one.
 _TABLE = (
     # --- OpenAI's models. The `openai` SDK's types, and recordings.
     _Row(f"{_OPENAIS}|(^|[/:])grok-", api=_OPENAI_APIS, format_beside_tools=True),
+    # The API itself omits another family's reasoning: its reasoning guide, at second hand.
     _Row(_OPENAIS, lineage="openai"),
     *(
         _Row(
@@ -140,8 +146,8 @@ _TABLE = (
     _Row(_IN_RESPONSES, host="azure", prefers_responses=True),
     # earendil-works/pi#6228. They know only `max_tokens`: pydantic/pydantic-ai#6593.
     _Row(_OTHERS, host="azure", can_encrypt=False),
-    # --- DeepSeek. api-docs.deepseek.com/guides/thinking_mode and /guides/json_mode; no forced call
-    # while thinking: deepseek-ai/DeepSeek-V3#1376.
+    # --- DeepSeek. api-docs.deepseek.com/guides/thinking_mode; no forced call while thinking:
+    # deepseek-ai/DeepSeek-V3#1376. JSON mode: a copy of its guide. Lineage: unconfirmed.
     _Row(host="deepseek", api=_OPENAI_APIS, forces_while_thinking=False, wants_calls_last=True),
     _Row(host="deepseek", lineage="deepseek"),
     _Row(
@@ -155,6 +161,7 @@ _TABLE = (
     # --- Groq. console.groq.com/docs/openai and /docs/structured-outputs; the `groq` SDK's types.
     _Row(host="groq", response_format=None, can_encrypt=False, efforts=_THREE_EFFORTS),
     _Row("gpt-oss", host="groq", efforts=_THREE_EFFORTS | _FROM_LOW),
+    _Row("qwen3-", host="groq", efforts=dict.fromkeys((*_ONLY_HIGH, "high"), "default")),
     # --- Mistral. Ids and the order of roles: the request validator in `mistral-common`, which its
     # models have anywhere. Fields and documents: the `mistralai` SDK's types.
     *(
@@ -172,9 +179,7 @@ _TABLE = (
     _Row(_MISTRALS, host="azure", takes_stream_options=False),
     # Only "none" and "high", and only some models: docs.mistral.ai/capabilities/reasoning,
     # vercel/ai#13688 and anomalyco/models.dev#1986.
-    _Row(
-        host="mistral", efforts=dict.fromkeys(("minimal", "low", "medium", "xhigh", "max"), "high")
-    ),
+    _Row(host="mistral", efforts=_ONLY_HIGH),
     _Row(
         r"(mini|magi|code|dev)stral|xtral|nemo|large-(latest|2[45])|-2(40|41|50)\d",
         host="mistral",
@@ -191,14 +196,14 @@ _TABLE = (
         format_beside_tools=True,
         efforts={"minimal": "low", "max": "xhigh"},
     ),
-    # --- Gemini. The `google-genai` SDK's types; ai.google.dev/gemini-api/docs/thinking,
-    # /thought-signatures, /structured-output and /tool-combination.
+    # --- Gemini. The `google-genai` SDK's types; ai.google.dev/gemini-api/docs/tool-combination.
+    # Budgets: a copy of /thinking. Each model's levels, and the lineage, are unconfirmed.
     _Row(host="google", api="chat", format_beside_tools=False, signs_calls=True),
     _Row("gemini", since=(3, 0), lineage="gemini"),
     _Row(api="gemini", format_beside_tools=True, signs_calls=True, efforts=_LEVELS),
     _Row("^(?!.*-lite)", api="gemini", since=(3, 7), efforts=_LEVELS | _FROM_LOW),
-    _Row("-pro", api="gemini", efforts=_LEVELS | _FROM_LOW),
-    _Row("-pro", api="gemini", before=(3, 1), efforts=_LEVELS | _FROM_LOW | {"medium": "high"}),
+    _Row(_PRO, api="gemini", efforts=_LEVELS | _FROM_LOW),
+    _Row(_PRO, api="gemini", before=(3, 1), efforts=_LEVELS | _FROM_LOW | {"medium": "high"}),
     _Row(
         api="gemini",
         before=(3, 0),
@@ -209,10 +214,10 @@ _TABLE = (
         media_in_results=False,
         mixes_tools=False,
     ),
-    _Row("-pro", api="gemini", budgets=_BUDGETS | {"none": 128, "xhigh": 32768, "max": 32768}),
+    _Row(_PRO, api="gemini", budgets=_BUDGETS | {"none": 128, "xhigh": 32768, "max": 32768}),
     # --- Claude. Under platform.claude.com/docs/en: build-with-claude/effort and
     # /thinking-troubleshooting, and models/*/whats-new-*. Later models are assumed to follow these.
-    _Row("claude", lineage="claude"),
+    _Row("claude", lineage="claude"),  # unconfirmed: the API drops what a model cannot read
     _Row(api="anthropic", efforts=_FROM_LOW),
     _Row(api="anthropic", host="anthropic", format_beside_tools=True),
     _Row("claude", api="anthropic bedrock", efforts=_FROM_LOW, format_beside_tools=True),
@@ -223,7 +228,7 @@ _TABLE = (
     _Row("claude", since=(4, 7), before=_NEWEST, samples="never"),
     _Row("claude-(fable|mythos)", samples="never"),
     _Row(api="anthropic", forces_while_thinking=False),
-    _Row("claude", api="bedrock", forces_while_thinking=False),  # not confirmed there
+    _Row("claude", api="bedrock", forces_while_thinking=False),  # unconfirmed there
     _Row("claude", api="anthropic", since=(4, 6), forces_while_thinking=True),
     # Off by default: Google's organization policy constraints/vertexai.allowedPartnerModelFeatures.
     _Row(api="anthropic", host="vertex", response_format=None),

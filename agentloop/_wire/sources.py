@@ -26,7 +26,11 @@ def span_of(start: object, end: object) -> tuple[int, int]:
 
 
 def sources_in(value: Any) -> Iterator[Source]:
-    """From OpenAI's annotations, or a list of URLs or of search results."""
+    """From OpenAI's annotations, or a list of URLs or of search results.
+
+    docs.x.ai/developers/tools/citations, and the `groq` SDK's types. Perplexity's, Mistral's
+    and Z.ai's shapes follow others' clients.
+    """
     for item in value if isinstance(value, list) else ():
         if isinstance(item, str):
             yield Source(item, "")

@@ -338,7 +338,7 @@ class Vertex(HTTPModel):
         url = parse_url(endpoint.url(self._version(endpoint) + self._resource(access.project)))
         headers = self._all_headers(endpoint, access.token)
         if request.web_search and self._is_claude:
-            add_beta(headers, "web-search-2025-03-05")  # as LiteLLM does, for this host alone
+            add_beta(headers, "web-search-2025-03-05")  # users report that this host needs it
         if quota_project := self.quota_project or access.quota_project:
             checked_name(quota_project, "the quota project", _PROJECT, _A_PROJECT)
             headers.setdefault("x-goog-user-project", quota_project)

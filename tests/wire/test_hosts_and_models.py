@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from agentloop import Agent, AssistantMessage, ConfigError, ModelError, UserMessage
+from agentloop._wire.rules import rules_for
 from agentloop.models import OpenAIChat, OpenAIResponses, Retry, WebSearch
 from tests.wire.harness import DONE, FORMATS, SSE, chunk, play, sse
 from tests.wire.test_provider_rules import look, request_to
@@ -202,3 +203,20 @@ async def test_geminis_own_tools_beside_ours():
     model = served(FORMATS["gemini"].model, None, [], "gemini-2.5-pro")
     with pytest.raises(ConfigError, match="beside other tools"):
         await Agent(model, tools=[look, WebSearch()]).run("Hi.")
+
+
+@pytest.mark.parametrize("word", ["australia", "philips", "coherence", "ngrok"])
+def test_a_word_in_a_deployments_name_is_no_maker(word):
+    assert rules_for("chat", "azure", f"gpt-5-{word}") == rules_for("chat", "azure", "gpt-5")
+    for other in ("Phi-4", "Mistral-Large-3", "my_grok4", "Cohere-command-a", "MAI-DS-R1"):
+        assert rules_for("chat", "azure", other).max_tokens_field == "max_tokens"
+
+
+def test_a_project_is_no_pro_model():
+    path = "projects/my-project/locations/global/publishers/google/models/gemini-2.5-flash"
+    assert rules_for("gemini", "google", path).budgets["none"] == 0
+
+
+def test_groqs_qwen_only_thinks_or_not():
+    efforts = rules_for("chat", "groq", "qwen/qwen3-32b").efforts
+    assert {efforts.get(each, each) for each in ("none", "low", "high")} == {"none", "default"}
