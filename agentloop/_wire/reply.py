@@ -27,7 +27,7 @@ from .._values.messages import (
     is_web_url,
     moved,
 )
-from .._values.usage import Usage
+from .._values.usage import Bill, Usage
 from .density import ValueCounter, check_values, count_values
 from .failures import rejected_reply
 from .fitting import KeyRenamer, KeysByTool
@@ -271,6 +271,7 @@ class ReplyBuffer:
     is_usage_given = False
     hosted_calls: list[ToolCall] | None = None
     _progress_at_usage = 0
+    _has_fee = False
 
     def __init__(self, *, max_bytes: int, taken_ids: Container[str] = ()) -> None:
         self._usage = _NO_USAGE
@@ -287,6 +288,10 @@ class ReplyBuffer:
 
     @property
     def usage(self) -> Usage:
+        if self._has_fee and self._usage.total_tokens:
+            bill = self._usage.bill or Bill()
+            bill = attrs.evolve(bill, units=bill.units | {"other_fees": 1})
+            return attrs.evolve(self._usage, bill=bill)
         return self._usage
 
     @usage.setter
@@ -391,6 +396,10 @@ class ReplyBuffer:
         """Forget the calls so far, which the provider has taken back."""
         self._drafts = [draft for draft in self._drafts if draft.kind != "call"]
         self._own_ids.clear()
+
+    def note_fee(self) -> None:
+        """A hosted tool ran that the usage does not count, so a price gives only an estimate."""
+        self._has_fee = True
 
     def add_hosted_call(self, name: str, arguments: Mapping[str, Any]) -> None:
         """Tell of a call that the provider runs itself. Call it once for each."""

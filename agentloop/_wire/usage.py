@@ -42,7 +42,11 @@ def _dollars(value: Any) -> float | None:
 
 
 def _charged(usage: dict[str, Any]) -> float | None:
-    """The provider's own figure."""
+    """The provider's own figure.
+
+    docs.x.ai/developers/cost-tracking; openrouter.ai/docs/use-cases/usage-accounting, and its SDKs'
+    types for `is_byok`; copies of Perplexity's schema and of DeepInfra's quickstart.
+    """
     if (ticks := _dollars(usage.get("cost_in_usd_ticks"))) is not None:  # xAI
         return ticks / 1e10
     cost = _dollars(usage.get("cost"))  # OpenRouter
@@ -96,6 +100,7 @@ _FEES = {
     "web_search_call": "web_searches",
     "file_search_call": "storage_searches",
     "code_interpreter_call": "code_executions",
+    "shell_call_output": "code_executions",  # only a hosted shell's is in a reply; unconfirmed
     "image_generation_call": "image_generations",
 }
 
@@ -108,7 +113,7 @@ def read_responses_usage(reply: ReplyBuffer, response: dict[str, Any]) -> None:
         fee
         for item in _objects(response.get("output"))
         if (fee := _FEES.get(str(item.get("type"))))
-        and _at(item, "action", "type") in (None, "search")  # to open or scan a page is free
+        and _at(item, "action", "type") in (None, "search")  # unconfirmed: the others are free
     )
     tier = response.get("service_tier")
     reply.usage = _openai_usage(usage, "input_tokens", "output_tokens", tier, fees)
@@ -225,6 +230,8 @@ class GeminiUsage:
             self._fees["web_searches"] = len(self._queries)
         if any("maps" in each for each in _objects(_at(grounding, "groundingChunks"))):
             self._fees["maps_searches"] = 1
+        if _at(grounding, "imageSearchQueries") or _at(grounding, "retrievalQueries"):
+            self._fees["other_fees"] = 1
 
     def read(self, usage: Any) -> Usage | None:
         """The usage so far, if there is any."""

@@ -25,7 +25,7 @@ _PROVIDER_IDS = {
     "vertex": "google",
     "xai": "x-ai",
 }
-_UNLISTED = ("image_generations", "maps_searches")  # units that it has no name for
+_UNLISTED = ("image_generations", "maps_searches", "other_fees")  # units that it has no name for
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:

@@ -5,6 +5,7 @@ import json
 import genai_prices
 import httpx
 import pytest
+from botocore.eventstream import EventStreamBuffer
 
 from agentloop import Agent, Limits, StepFinished
 from agentloop.models import Anthropic, Price, Vertex
@@ -23,8 +24,8 @@ def listed(provider, name, context=None, **counts):
     return float(found.total_price)
 
 
-def claude(**usage):
-    message = {"content": [{"type": "text", "text": "Hi."}], "stop_reason": "end_turn"}
+def claude(*blocks, **usage):
+    message = {"content": [*blocks, {"type": "text", "text": "Hi."}], "stop_reason": "end_turn"}
     return sse({"type": "message_start", "message": {**message, "usage": COUNTS | usage}})
 
 
@@ -59,8 +60,10 @@ async def usage_of(format, name, body, **options):
 HOUR = {"cache_creation_input_tokens": 500, "cache_creation": {"ephemeral_1h_input_tokens": 500}}
 FLEX, PRIORITY = {"service_tier": "flex"}, {"service_tier": "priority"}
 AUDIO = [{"modality": "AUDIO", "tokenCount": 800}]
+CITED = sse({**chunk(content="So. "), "citations": ["https://a.example/"]})
 
 EXACT = [
+    ("chat", "gpt-5.4", CITED + chat(cost=0.5), 0.5),
     ("anthropic", SONNET, claude(**HOUR), 0.0075),
     ("anthropic", SONNET, claude(server_tool_use={"web_search_requests": 2}), 0.0245),
     ("anthropic", SONNET, claude(iterations=[{"type": "compaction", **COUNTS}]), 0.009),
@@ -121,11 +124,17 @@ EXACT = [
         ),
     ),
 ]
+RAN_CODE = {"type": "server_tool_use", "id": "s", "name": "bash_code_execution", "input": {}}
 ESTIMATED = [
+    ("anthropic", SONNET, claude(RAN_CODE)),
     ("anthropic", SONNET, claude(inference_geo="us")),
     ("anthropic", SONNET, claude(iterations=[ADVICE | {"model": "unlisted"}])),
     ("anthropic", SONNET, claude(iterations=[ADVICE | {"type": "fallback_message"}])),
     ("chat", "gpt-5.4", chat("scale")),
+    ("chat", "gpt-5.4", sse(chunk(executed_tools=[{"index": 0, "type": "search"}])) + chat()),
+    ("chat", "gpt-5.4", CITED + chat()),
+    ("responses", "gpt-5.4", responses({"type": "shell_call_output", "id": "s"})),
+    ("gemini", "gemini-3-flash-preview", gemini(["a"]).replace(b"webSearch", b"imageSearch")),
     ("chat", "gpt-4o-search-preview", chat()),
     ("chat", "gpt-audio", chat(prompt_tokens_details={"audio_tokens": 5000})),
     ("responses", "gpt-5.4", responses({"type": "code_interpreter_call", "id": "c"})),
@@ -166,6 +175,20 @@ async def test_bedrock_bills_an_hour_of_cache(tier):
     name, kind = f"global.anthropic.{SONNET}", "application/vnd.amazon.eventstream"
     usage = (await play([body], format="bedrock", name=name, content_type=kind)).result.usage
     assert (usage.cost, usage.is_estimate) == (pytest.approx(0.006), tier != "default")
+
+
+@pytest.mark.parametrize("is_grounded", [False, True])
+async def test_novas_search_has_no_listed_fee(is_grounded):
+    source = delta(citation={"location": {"web": {"url": "https://a.example/"}}})
+    body = frames(
+        delta(text="Hi."),
+        *[source] * is_grounded,
+        {"messageStop": {"stopReason": "end_turn"}},
+        {"metadata": {"usage": {"inputTokens": 1000, "outputTokens": 100}}},
+    )
+    name, kind = "us.amazon.nova-premier-v1:0", "application/vnd.amazon.eventstream"
+    usage = (await play([body], format="bedrock", name=name, content_type=kind)).result.usage
+    assert (usage.cost, usage.is_estimate) == (pytest.approx(listed("aws", name)), is_grounded)
 
 
 @pytest.mark.parametrize("location", ["global", "us-east5"])
@@ -263,3 +286,22 @@ async def test_recordings_agree_with_genai_prices(row):
     except LookupError:
         cost = 0
     assert usage.cost == (pytest.approx(float(cost)) if cost else None)
+
+
+@pytest.mark.parametrize("row", cases("bedrock"))
+async def test_bedrocks_recordings_agree_with_genai_prices(row):
+    events = EventStreamBuffer()
+    events.add_data(row["body"])
+    told = [json.loads(e.payload) for e in events if e.headers.get(":event-type") == "metadata"]
+    if row["error"] or not told:
+        pytest.skip("It has no final usage.")
+    aws = genai_prices.data_snapshot.get_snapshot().find_provider(None, "aws", None)
+    name, kind = f"us.anthropic.{SONNET}", "application/vnd.amazon.eventstream"
+    theirs = aws.extract_usage(told[-1])[1]
+    played = await play(
+        [row["body"]], format="bedrock", name=name, content_type=kind, limits=Limits(max_steps=1)
+    )
+    usage = next(event.usage for event in played.events if isinstance(event, StepFinished))
+    assert (usage.input_tokens, usage.output_tokens) == (theirs.input_tokens, theirs.output_tokens)
+    cost = genai_prices.calc_price(theirs, name, provider_id="aws").total_price
+    assert usage.cost == pytest.approx(float(cost))

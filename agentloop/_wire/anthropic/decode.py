@@ -236,6 +236,8 @@ class _Block(Block):
             if self.type in ("server_tool_use", "mcp_tool_use"):
                 arguments = block["input"] if isinstance(block.get("input"), dict) else {}
                 self.reply.add_hosted_call(str(block.get("name") or self.type), arguments)
+            if self.type == "server_tool_use" and "code_execution" in str(block.get("name")):
+                self.reply.note_fee()  # for the container, which recordings never count
 
     def _close_call(self) -> None:
         block = self._start

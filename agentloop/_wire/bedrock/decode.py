@@ -177,6 +177,8 @@ class _Block(Block):
         if self._characters > self._span[1]:
             self._span = self._span[1], self._characters
         web = (citation.get("location") or {}).get("web") or {}
+        if web:
+            self.reply.note_fee()
         url = web.get("url") or citation.get("source")
         self.draft.cite(url, citation.get("title"), self._span[0], self._span[1] or sys.maxsize)
 
@@ -198,6 +200,7 @@ class _Block(Block):
             if arguments is not None:  # otherwise it was cut off, and never ran
                 draft.keep({"toolUse": {**self._fields, "input": arguments}})
                 name: str = self._fields["name"]
+                self.reply.note_fee()
                 self.reply.add_hosted_call(_HOSTED_NAMES.get(name, name), arguments)
 
     def charge(self, size: int, values: int = 0) -> None:

@@ -336,6 +336,7 @@ class _Extras(Holder):
             if (key := str(call.get("index", arguments))) not in self._calls:
                 self._calls.add(key)  # it comes again with its output
                 name = "web_search" if name.endswith("search") else name
+                self.reply.note_fee()
                 self.reply.add_hosted_call(name, parse_arguments(arguments) or {})
             if isinstance(found := call.get("search_results"), dict):
                 self._add_sources(found.get("results"))
@@ -357,6 +358,7 @@ class _Extras(Holder):
         for source in sources_in(value):
             self.charge_json({"source": list(source)})
             self._sources.append(source)
+            self.reply.note_fee()
 
 
 class _ReasoningDetails(Holder):
