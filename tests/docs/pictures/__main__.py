@@ -9,6 +9,7 @@ FILES = {
     "demo": "demo.svg",
     "web-chat": "web-chat.png",
     "task-tree": "task-tree.svg",
+    "background-tree": "background-tree.svg",
     "benchmark": "benchmark.svg",
 }
 

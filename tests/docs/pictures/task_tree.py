@@ -79,11 +79,9 @@ def label_of(task, parent):
     return re.sub(r"^turn:.{2,}", "turn:ID", task.name)  # a sub-agent's turn has a random id
 
 
-def draw():
-    clock = trio.testing.MockClock(autojump_threshold=0)
-    parents, moments = trio.run(watch_a_stop, clock=clock)
-    graph = graphviz.Digraph(
-        "A turn's task tree, and what a stop does",
+def new_graph(title):
+    return graphviz.Digraph(
+        title,
         graph_attr={
             "rankdir": "LR",
             "fontname": FONT,
@@ -100,6 +98,16 @@ def draw():
         },
         edge_attr={"arrowhead": "none", "color": "#57606a"},
     )
+
+
+def as_svg(graph):
+    return re.sub(rb"<!--.*?-->\n|<!DOCTYPE.*?>\n", b"", graph.pipe("svg"), flags=re.DOTALL)
+
+
+def draw():
+    clock = trio.testing.MockClock(autojump_threshold=0)
+    parents, moments = trio.run(watch_a_stop, clock=clock)
+    graph = new_graph("A turn's task tree, and what a stop does")
     numbers = {task: number for number, task in enumerate(parents)}
     # Graphviz stacks clusters from the bottom up.
     for moment, (caption, states) in reversed(list(enumerate(moments.items()))):
@@ -118,4 +126,4 @@ def draw():
                 if parent:
                     style = "dashed" if state == "ended" else "solid"
                     panel.edge(f"n{moment}_{numbers[parent]}", node, style=style)
-    return re.sub(rb"<!--.*?-->\n|<!DOCTYPE.*?>\n", b"", graph.pipe("svg"), flags=re.DOTALL)
+    return as_svg(graph)
