@@ -11,6 +11,7 @@ from .._tools.tools import Tool
 from .._values.errors import ConfigError
 from .._values.history import (
     approved_calls,
+    background_outcomes,
     find_open_calls,
     interrupted,
     lost_in_background,
@@ -145,7 +146,6 @@ class Transcript:
                 self.cut_off(result)
             else:
                 self.add_record(outcome_notice(result))
-                self.unreported.append(result)
 
     def cut_off(self, result: ToolResultMessage) -> None:
         """As a new turn is built: end a background call, before the prompt if that can be."""
@@ -185,6 +185,9 @@ class Transcript:
         prompts = len(waiting) - progress.steers
         self = cls(history, waiting[:prompts], key_prefix, waiting[prompts:], is_resumed=True)
         self.unreported += [result for result in started if result.status in ("ok", "error")]
+        if progress.unreported:
+            outcomes = background_outcomes([*self.so_far(), *self.prompts, *self.steers])
+            self.unreported += [x for x in outcomes if x.call_id in progress.unreported]
         self.last_reply = progress.last_reply_in(history)
         self._begun = {i: begun[call.id] for i, call in enumerate(self.calls) if call.id in begun}
         return self
@@ -208,7 +211,8 @@ class Transcript:
                 self.replace_call(index, attrs.evolve(call, approval=None))
 
     def _reopen_calls(self, key_prefix: str) -> None:
-        self.steers[:0] = _pop_last(self.messages, UserMessage)  # notices that a pause has kept
+        # Notices that a pause has kept. They stay ahead of a new prompt, where a store has them.
+        (self.prompts or self.steers)[:0] = _pop_last(self.messages, UserMessage)
         given: list[ToolResultMessage] = []  # reversed, so the next is last
         while isinstance(reply := self.messages.pop(), ToolResultMessage):
             given.append(reply)
@@ -273,10 +277,9 @@ class Transcript:
     @property
     def has_waiting_messages(self) -> bool:
         """Whether something that the model has not seen calls for another step."""
-        if not self.steers:
-            return bool(self.prompts)
-        news = (x for x in self.steers if not is_mark(x) and x not in self._quiet)
-        return bool(self.prompts) or any(news)
+        if not (self.steers or self.prompts):
+            return False
+        return any(not is_mark(x) and x not in self._quiet for x in (*self.prompts, *self.steers))
 
     @property
     def has_waiting_user(self) -> bool:
@@ -383,7 +386,7 @@ class Transcript:
         """The history to hand back. Only a paused one lacks results."""
         if paused:
             self._begun = {}  # a pending call has no result
-            return *self.so_far(), *self.steers
+            return *self.so_far(), *self.prompts, *self.steers
         self.close_calls()
         for call in list(self.paused.values()):
             self.add_record(outcome_notice(unfinished(call)))

@@ -31,7 +31,8 @@ class Progress:
         cut_steps: Steps whose reply was lost with an earlier owner. They count toward no limit.
         length: How many places its conversation has so far, the gaps of open calls included.
         has_replied: Whether the last reply among those is this turn's.
-        unreported: The ids of this step's calls that have a `ToolStarted` and no `ToolFinished`.
+        unreported: The ids of the calls, this step's or in the background, that have a
+            `ToolStarted` and no `ToolFinished`.
         steers: How many of its last messages are steers or notices that still wait.
     """
 

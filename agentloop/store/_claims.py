@@ -16,7 +16,7 @@ from .._values.progress import TurnStart
 from .._values.results import describe_error
 from ._database import Connection, is_outage
 from ._listing import title_among
-from ._ownership import begin, missing_results, take_over
+from ._ownership import begin, cut_off_paused, missing_results, take_over
 from ._reads import StoredMessage, TurnRow, latest_turn, messages_after, require_turn, revision_of
 from ._recorder import Journal, Recorder, RunningTurn
 from ._writes import Entry
@@ -107,6 +107,7 @@ class NewTurn:
                 details={"index": keep},
                 next_action="Cut just before or just after a UserMessage.",
             )
+        history = [*history, *cut_off_paused(history)]  # they may have gone on since
         return attrs.evolve(self, stored=self.stored[:keep], history=history, cut_after=cut_after)
 
     def open_journal(self, recorder: Recorder, turn: RunningTurn) -> Journal:

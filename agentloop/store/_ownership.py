@@ -5,10 +5,13 @@ Locks are taken in one order: a conversation's row, then its turn's.
 
 from collections.abc import Sequence
 
+import attrs
+
 from .._values.errors import ConfigError, conversation_busy
 from .._values.events import TurnFinished
-from .._values.history import unfinished, without_subagents
+from .._values.history import paused_in_background, unfinished, without_subagents
 from .._values.messages import AssistantMessage, Message
+from .._values.notices import outcome_notice
 from .._values.progress import StopRequest
 from .._values.results import ErrorInfo, TurnStatus
 from .._values.serial import dump_event
@@ -95,6 +98,11 @@ def queue_until(db: Connection, turn_id: str, until: float) -> None:
     db.execute("UPDATE agentloop_turns SET queued_until = ? WHERE id = ?", [until, turn_id])
 
 
+def cut_off_paused(history: Sequence[Message]) -> list[Message]:
+    """An end for each sub-agent that is paused in the background, so that none can go on."""
+    return [outcome_notice(unfinished(call)) for call in paused_in_background(history)]
+
+
 def missing_results(history: Sequence[StoredMessage]) -> dict[int, Message | None]:
     """By position, a "not run" for each call of the last reply that has no result.
 
@@ -109,7 +117,9 @@ def missing_results(history: Sequence[StoredMessage]) -> dict[int, Message | Non
             }
             if (closed := without_subagents(reply)) != reply:
                 changes[history[index].position] = closed
-            return changes
+            end = max([history[-1].position, *changes])
+            notices = cut_off_paused([row.message for row in history])
+            return changes | dict(enumerate(notices, end + 1))
     return {}
 
 
@@ -125,6 +135,7 @@ def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
         error=None if isinstance(cause, str) else cause,
         usage=progress.usage,
     )
+    missing = missing_results(messages_after(db, record.conversation_id, 0))
     entry = Entry(
         turn_id=record.id,
         conversation_id=record.conversation_id,
@@ -132,8 +143,8 @@ def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
         lease=0,
         last_seq=outcome.seq,
         lines=[event_line(db.now(), dump_event(outcome))],
-        messages=missing_results(messages_after(db, record.conversation_id, 0)),
-        progress=progress,
+        messages=missing,
+        progress=attrs.evolve(progress, length=max([progress.length, *missing])),
         outcome=outcome,
     )
     write(db, (entry, record.last_seq))

@@ -11,7 +11,9 @@ import attrs
 
 from .._values.errors import StoreError
 from .._values.events import TurnFinished
+from .._values.history import paused_in_background
 from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+from .._values.notices import without_last_notices
 from .._values.pausing import PendingCall
 from .._values.results import ErrorInfo
 from ._claims import InterruptedTurn, NewTurn, require_ownerless
@@ -119,6 +121,17 @@ def _as_it_paused(reply: Message, pending: Sequence[PendingCall]) -> Message:
     return attrs.evolve(reply, content=parts)
 
 
+def _with_gaps_again(stored: list[Message], pending: Sequence[PendingCall]) -> list[Message]:
+    """A paused turn's history, without the results that a later turn has given its open calls."""
+    open_ids = {x.id for x in pending} - {x.id for x in paused_in_background(stored)}
+    messages = list(without_last_notices(stored))
+    tail = stored[len(messages) :]
+    while isinstance(last := messages.pop(), ToolResultMessage):
+        if last.call_id not in open_ids:
+            tail.insert(0, last)
+    return [*messages, _as_it_paused(last, pending), *tail]
+
+
 def _require_messages_held(db: Connection, turn: TurnRow) -> None:
     record = turn.record
     if db.execute(
@@ -146,17 +159,10 @@ async def wait_for_ending(store: Store, turn_id: str) -> Ending:
         _require_messages_held(db, turn)
         progress = turn.progress
         rows = messages_after(db, turn.record.conversation_id, 0, progress.length)
-        pending = {call.id for call in outcome.pending}
         messages = [row.message for row in rows if row.position <= progress.length]
-        # A later turn may have filled the gaps that a pause left.
-        tail: list[Message] = []
-        while pending and isinstance(result := messages[-1], ToolResultMessage):
-            messages.pop()
-            if result.call_id not in pending:
-                tail.insert(0, result)
-        if pending:
-            messages[-1] = _as_it_paused(messages[-1], outcome.pending)
-        return Ending(outcome, progress.last_reply_in(messages), messages + tail)
+        if outcome.pending:
+            messages = _with_gaps_again(messages, outcome.pending)
+        return Ending(outcome, progress.last_reply_in(messages), messages)
 
     return await _wait_for(store, turn_id, work)
 

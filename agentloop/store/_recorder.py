@@ -16,7 +16,14 @@ import trio
 from trio_util import AsyncValue
 
 from .._values.errors import StoreError
-from .._values.events import Event, StepStarted, ToolFinished, ToolStarted, TurnFinished
+from .._values.events import (
+    Event,
+    StepStarted,
+    ToolBackgrounded,
+    ToolFinished,
+    ToolStarted,
+    TurnFinished,
+)
 from .._values.messages import Message
 from .._values.progress import Snapshot, StopRequest
 from .._values.results import ErrorInfo, TurnStatus, describe_error
@@ -70,6 +77,7 @@ class Journal:
         self._characters = 0
         self._room = trio.lowlevel.ParkingLot()
         self._unreported = set(unreported)
+        self._in_background: set[str] = set()
         # Kept here too, since a turn that is failing or handing over ignores it.
         self._stop_request: StopRequest | None = None
         self._outcome: TurnFinished | None = None
@@ -96,7 +104,9 @@ class Journal:
         elif isinstance(event, ToolFinished):
             self._unreported.discard(event.call_id)
         elif isinstance(event, StepStarted):
-            self._unreported.clear()
+            self._unreported &= self._in_background
+        elif isinstance(event, ToolBackgrounded):
+            self._in_background.add(event.call_id)
         line = event_line(time.time(), dump_event(event))
         self._lines.append(line)
         self._characters += len(line)

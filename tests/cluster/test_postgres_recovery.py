@@ -7,6 +7,7 @@ import pytest
 
 from agentloop.store._postgres import Postgres
 from tests.store.test_agent_recovery import *  # noqa: F403
+from tests.store.test_background_recovery import *  # noqa: F403
 from tests.store.test_recovery import *  # noqa: F403
 
 del url  # noqa: F821 (SQLite's, which would hide this folder's)
