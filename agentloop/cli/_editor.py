@@ -6,13 +6,13 @@ This is prompt_toolkit and not `readline`, whose wait cannot be cancelled from a
 import os
 import signal
 import stat
-import sys
+from typing import TextIO
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import DummyHistory, FileHistory, History, InMemoryHistory
 from prompt_toolkit.input import create_input
-from prompt_toolkit.input.typeahead import clear_typeahead, get_typeahead, store_typeahead
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output.vt100 import Vt100_Output
 from prompt_toolkit.search import stop_search
@@ -79,7 +79,10 @@ def _suspend(event: KeyPressEvent) -> None:
 class Editor:
     """Reads from standard input and draws on standard error. Both must be a terminal."""
 
-    def __init__(self, history_file: str | None, interruption: type[Exception]) -> None:
+    def __init__(
+        self, history_file: str | None, interruption: type[Exception], screen: TextIO
+    ) -> None:
+        self._screen = screen
         self._input = create_input()
         self._interruption = interruption
         self._file = None if history_file is None else _HistoryFile(history_file)
@@ -87,7 +90,7 @@ class Editor:
         self._answers = self._make_session(DummyHistory())
 
     def _make_session(self, history: History) -> PromptSession[str]:
-        output = Vt100_Output.from_pty(sys.stderr)
+        output = Vt100_Output.from_pty(self._screen)
         output.enable_cpr = False  # only menus need the cursor's row, and not every terminal tells
         keys = KeyBindings()
         keys.add("tab")(lambda event: event.current_buffer.insert_text("\t"))
@@ -132,5 +135,6 @@ class Editor:
         store_typeahead(self._input, keys := get_typeahead(self._input))
         return bool(keys)
 
-    def discard_keys(self) -> None:
-        clear_typeahead(self._input)
+    def discard_keys(self) -> int:
+        """Gives how many there were."""
+        return len(get_typeahead(self._input))

@@ -12,7 +12,8 @@ import trio
 from .. import AssistantMessage, FilePart, ImagePart, Message, TextPart, ToolCall, ToolResultMessage
 from .._values import json
 from .._values.errors import ConfigError, StoreError
-from .._values.history import find_open_calls
+from .._values.history import waiting_calls
+from .._values.notices import is_mark, is_notice
 from .._values.serial import dump_messages
 from ..store import Store, StoredMessage, open_store
 from ..store._paging import Pages
@@ -105,18 +106,25 @@ def _as_json(row: StoredMessage) -> str:
 def _as_row(row: StoredMessage) -> str:
     message = row.message
     role = {AssistantMessage: "assistant", ToolResultMessage: "tool"}.get(type(message), "user")
+    role = "notice" if is_notice(message) else role
     return printable(f"{row.position:<4} {row.turn_id}  {role:<9}  {' '.join(_pieces(message))}")
 
 
 def _describe_call(call: ToolCall) -> str:
-    text = f"{call.name}({call.arguments_json})"
-    inner = " ".join(map(_describe_call, find_open_calls(call.subagent_history or ())))
-    return f"{text} [paused at {inner}]" if inner else text
+    return " ".join([f"{call.name}({call.arguments_json})", *_paused_at(call.subagent_history)])
+
+
+def _paused_at(history: Sequence[Message] | None) -> Iterator[str]:
+    if inner := " ".join(map(_describe_call, waiting_calls(history or ()))):
+        yield f"[paused at {inner}]"
 
 
 def _pieces(message: Message) -> Iterator[str]:
     if isinstance(message, ToolResultMessage):
-        yield f"{message.name} [{message.status}]"
+        yield f"{message.name} [{'background' if message.is_background else message.status}]"
+    elif is_notice(message) and is_mark(message):
+        yield f"[call {message.call_id}]"
+        yield from _paused_at(message.subagent_history)
     elif isinstance(message, AssistantMessage):
         yield from (f"[{x.name} {as_json(x.arguments)}]" for x in message.hosted_calls)
     for part in message.content:

@@ -4,8 +4,10 @@ import codecs
 import contextlib
 import os
 import re
+import secrets
 import select
 import sys
+from typing import Literal, TextIO
 
 import trio
 
@@ -16,6 +18,7 @@ from ._terminal import has_cli_extra, note, printable
 MAX_PROMPT_BYTES = 16 * 2**20
 _TERMINAL_LINE_BYTES = 4095  # Linux drops what is typed past this
 _QUIET_SECONDS = 0.2
+_PASTE_BYTES = 256  # well under any terminal's buffer, or a network's packet
 
 
 def _not_text(what: str, named: str | None) -> ConfigError:
@@ -97,19 +100,23 @@ class Lines:
             note("The terminal may have cut that line. Pipe long text to `agentloop run`.")
         return decode_prompt(bytes(line), "utf-8" if self._decoder else self._encoding).rstrip("\n")
 
-    async def discard_typed_ahead(self) -> None:
-        """Until the terminal is quiet: it holds only the start of a long paste at first."""
+    async def discard_typed_ahead(self) -> int:
+        """Until the terminal is quiet. Gives how many bytes, but counts a paste only in part."""
         if not self.is_terminal:
-            return
+            return 0
         import termios
 
+        count, is_quiet = len(self._buffer), False
         self._buffer.clear()
-        is_quiet = False
         while not is_quiet:
             with trio.move_on_after(_QUIET_SECONDS) as waiting:
                 await trio.lowlevel.wait_readable(0)
             is_quiet = waiting.cancelled_caught
-            termios.tcflush(0, termios.TCIFLUSH)
+            if is_quiet or count >= _PASTE_BYTES:
+                termios.tcflush(0, termios.TCIFLUSH)
+            elif select.select([0], [], [], 0)[0]:  # Ctrl-C may have emptied it since
+                count += len(os.read(0, 2**16))
+        return count
 
     async def _fill(self) -> bool:
         if sys.stdin is None:
@@ -139,7 +146,9 @@ class InterruptedLineError(Exception):
 
 
 class Prompter:
-    def __init__(self, encoding: str | None, history_file: str | None) -> None:
+    def __init__(self, encoding: str | None, history_file: str | None, screen: TextIO) -> None:
+        self._screen = screen
+        self._may_be_pasting = False
         self._lines = Lines(encoding)
         self.is_terminal = self._lines.is_terminal
         self._editor = None
@@ -149,7 +158,7 @@ class Prompter:
         if can_edit and has_cli_extra("prompt_toolkit", "line editing and --history-file"):
             from ._editor import Editor
 
-            self._editor = Editor(history_file, InterruptedLineError)
+            self._editor = Editor(history_file, InterruptedLineError, screen)
 
     async def read_prompt(self) -> str | None:
         """The next prompt, or `None` at the end of the input."""
@@ -167,13 +176,28 @@ class Prompter:
             self._editor.save(line)
         return line
 
-    async def read_answer(self, question: str) -> str | None:
+    async def answer(self, question: str) -> str | None:
         """As `read_prompt`, but the line can neither recall a prompt nor be recalled."""
         # What was typed before the question was shown is no answer to it.
-        await self._lines.discard_typed_ahead()
-        if self._editor:
-            self._editor.discard_keys()
-        return await self._read(question, is_answer=True)
+        count = await self._lines.discard_typed_ahead()
+        count += self._editor.discard_keys() if self._editor else 0
+        self._may_be_pasting |= count >= _PASTE_BYTES
+        line = await self._read(question, is_answer=True)
+        return line and line.strip()
+
+    async def approve(self) -> Literal[True] | str | None:
+        """True for a yes, or else as `answer`."""
+        line = await self.answer("Run it? [y/N, or say why not] ")
+        # No wait shows that a paste has ended, but a line that it could not have held does.
+        code = str(1000 + secrets.randbelow(9000))
+        while line and line.lower() in ("y", "yes"):
+            if not self._may_be_pasting:
+                return True
+            line = await self.answer(f"That may be the rest of a paste. To run it, type {code}: ")
+            if line == code:
+                self._may_be_pasting = False
+                return True
+        return line
 
     async def _read(self, question: str, *, is_answer: bool) -> str | None:
         if self._editor is None:
@@ -185,11 +209,11 @@ class Prompter:
     async def _read_plainly(self, question: str) -> str | None:
         if not self.is_terminal:
             return await self._lines.read()
-        print(question, end="", file=sys.stderr, flush=True)
+        print(question, end="", file=self._screen, flush=True)
         line = None
         try:
             line = await self._lines.read()
         finally:
             if line is None:
-                print(file=sys.stderr)
+                print(file=self._screen)
         return line

@@ -1,7 +1,7 @@
 """A turn's events as text: the model's words on one stream, and all else on standard error."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from .._hosts.crossings import loop_needed_by
@@ -15,16 +15,19 @@ from .._values.events import (
     HostedToolCalled,
     MediaLeftOut,
     Retrying,
+    Steered,
     StepFinished,
     StepStarted,
     SubagentEvent,
     TextDelta,
+    ToolBackgrounded,
     ToolFinished,
     ToolStarted,
+    TurnFinished,
 )
 from .._values.foreign import masked
 from .._values.messages import Citation
-from .._values.pausing import PendingCall, is_nested
+from .._values.pausing import PendingCall, is_nested, nested_id
 from .._values.results import TurnResult
 from .._values.usage import Usage
 from .._wire.media_filter import describe
@@ -32,6 +35,8 @@ from ._flags import advice_for
 from ._terminal import DIM, RED, YELLOW, note, printable_json, printable_lines
 
 _EXCERPT_CHARS = 160
+_MAX_PUT_OFF = 200
+_OUTCOMES = {"ok": (" ->", DIM), "error": (" failed:", RED)}
 _FLAWS = {
     "length": "The answer was cut off by the model's output limit.",
     "refusal": "The model refused to answer.",
@@ -116,39 +121,76 @@ class Narrator:
         self._is_mid_line = False
         self._cited: Sequence[Citation] = ()  # by the last step
         self._listed: Sequence[Citation] = ()
+        self._running: dict[str, str] = {}  # names, by nested id
+        self._background: set[str] = set()
+        self._put_off: list[tuple[str, str]] = []  # until the model's line ends
 
-    def show(self, event: Event, indent: str = "  ") -> None:
+    def show(self, event: Event) -> None:
         match event:
-            case TextDelta(text=text) if indent == "  ":
-                self._write(text)
-            case StepFinished() if indent == "  ":
+            case TextDelta():
+                self._write(event.text)
+            case StepFinished():
                 self._cited = event.citations
-            case StepStarted() if indent == "  ":
+                if self._background:  # the turn may now wait
+                    self.end_line()
+            case StepStarted():
+                self.release_held()
                 self.show_sources(self._cited)
-            case HostedToolCalled():  # The text so far may begin the answer, so it stays held.
+            case TurnFinished():
                 self.end_line()
-                note(f"{indent}{event.name} {_excerpt(as_json(event.arguments))}", DIM)
+                for key, name in self._running.items():
+                    if key in self._background and event.status != "paused":
+                        note(f"  {name} (background) was cut off.")
+                self._running, self._background = {}, set()
+            case _:
+                self._show_activity(event, "  ", "", self._aside)
+
+    def _show_activity(
+        self, event: Event, indent: str, prefix: str, say: Callable[[str, str], None]
+    ) -> None:
+        key = prefix + getattr(event, "call_id", "")
+        name = self._running.get(key) or getattr(event, "name", "")
+        if is_background := key in self._background:
+            name, say = f"{name} (background)", self._beside
+        match event:
+            case HostedToolCalled() | MediaLeftOut():
+                # The text so far may be the answer, or begin it, so it stays held.
+                if not prefix:
+                    self.end_line()
+                if isinstance(event, MediaLeftOut):
+                    self._beside(f"{indent}{describe(event)}.", YELLOW)
+                else:
+                    self._beside(f"{indent}{event.name} {_excerpt(as_json(event.arguments))}", DIM)
             case SubagentEvent():
-                self.show(event.event, indent + "  ")
+                label = f"{name} > " if is_background else "  "
+                self._show_activity(event.event, indent + label, nested_id(key, ""), say)
             case ToolStarted():
-                self._aside(f"{indent}{event.name} {_excerpt(as_json(event.arguments))}", DIM)
+                self._running[key] = event.name
+                say(f"{indent}{event.name} {_excerpt(as_json(event.arguments))}", DIM)
+            case ToolBackgrounded():
+                self._background.add(key)
+                say(f"{indent}{event.name} goes on in the background.", DIM)
             case CustomEvent():
-                self._aside(f"{indent}  {event.name}: {_excerpt(as_json(event.value))}", DIM)
-            case ToolFinished(status="ok"):
-                self._aside(f"{indent}{event.name} -> {_excerpt(event.text)}", DIM)
-            case ToolFinished(status="not_run" | "interrupted"):
-                self._aside(f"{indent}{event.name}: {_excerpt(event.text)}")
+                label = f"{name} " if is_background else "  "
+                say(f"{indent}{label}{event.name}: {_excerpt(as_json(event.value))}", DIM)
             case ToolFinished():
-                self._aside(f"{indent}{event.name} failed: {_excerpt(event.text)}", RED)
+                self._running.pop(key, None)
+                self._background.discard(key)
+                sign, colour = _OUTCOMES.get(event.status, (":", YELLOW))
+                say(f"{indent}{name}{sign} {_excerpt(event.text)}", colour)
+            case Steered(source="notice"):
+                say(f"{indent}Notice to the model: {_excerpt(event.text)}", DIM)
             case HandedOff():
-                self._aside(f"{indent}Handed off to {event.agent}.")
-            case MediaLeftOut():
-                # It follows the reply's text, which may be the answer, so that stays held.
-                self.end_line()
-                note(f"{indent}{describe(event)}.")
+                say(f"{indent}Handed off to {event.agent}.", YELLOW)
             case Retrying():
-                self._held.clear()
-                self._aside(f"{indent}{event.error.message} Starting over in {event.delay:.1f} s.")
+                if not prefix:
+                    self._held.clear()
+                say(f"{indent}{event.error.message} Starting over in {event.delay:.1f} s.", YELLOW)
+
+    def path_to(self, call: PendingCall) -> str:
+        """As `path_of`, while the turn runs."""
+        around = (name for key, name in self._running.items() if is_nested(call.id, key))
+        return " > ".join([*around, call.name])
 
     def show_answer(self, text: str) -> None:
         """For a final tool's result, which came with no deltas."""
@@ -167,6 +209,7 @@ class Narrator:
         if self._is_mid_line:
             print(file=self._out, flush=True)
             self._is_mid_line = False
+        self._catch_up()
 
     def release_held(self) -> None:
         for line in "".join(self._held).strip().splitlines():
@@ -179,8 +222,24 @@ class Narrator:
         elif text := text.removesuffix("\r"):  # its LF comes in the next piece
             print(printable_lines(text), end="", file=self._out, flush=True)
             self._is_mid_line = not text.endswith("\n")
+            if not self._is_mid_line:
+                self._catch_up()
 
-    def _aside(self, line: str, colour: str = YELLOW) -> None:
+    def _beside(self, line: str, colour: str) -> None:
+        """For what may come at any time. It must not split the model's words, or release them."""
+        self._put_off.append((line, colour))
+        if not self._is_mid_line:
+            self._catch_up()
+        elif len(self._put_off) >= _MAX_PUT_OFF:
+            note("")
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        for line, colour in self._put_off:
+            note(line, colour)
+        self._put_off.clear()
+
+    def _aside(self, line: str, colour: str) -> None:
         self.end_line()
         self.release_held()
         note(line, colour)

@@ -19,6 +19,7 @@ from .._values.events import (
     StepFinished,
     StepStarted,
     SubagentEvent,
+    ToolBackgrounded,
     ToolFinished,
     ToolStarted,
     TurnFinished,
@@ -40,6 +41,7 @@ class Span:
     start: float
     end: float
     is_call: bool = False
+    is_background: bool = False
     status: str = ""
     retries: int = 0
     handed_to: str = ""
@@ -54,11 +56,17 @@ def walk(spans: list[Span], depth: int = 0) -> Iterator[tuple[int, Span]]:
 
 
 def close(spans: list[Span], time: float, status: str) -> None:
-    """End those that are still open, and whatever is open inside them."""
+    """End those that are still open, and whatever is open inside them, but for the background."""
     for span in spans:
-        if not span.status:
+        if not (span.status or span.is_background):
             span.end, span.status = time, status
             close(span.children, time, status)
+
+
+def close_all(spans: list[Span], time: float, status: str) -> None:
+    for _, span in walk(spans):
+        if not span.status:
+            span.end, span.status = time, status
 
 
 class Timeline:
@@ -90,13 +98,17 @@ class Timeline:
                 close([self._step], time, "ok" if is_usual else event.finish_reason)
             case ToolStarted():
                 if earlier := self._calls.get(event.call_id):
-                    close([earlier], self.last_time, "interrupted")
+                    close_all([earlier], self.last_time, "interrupted")
                 call = self._calls[event.call_id] = Span(event.name, time, time, is_call=True)
                 # A call that was approved runs before the turn's first step.
                 (self._step.children if self._step else self.spans).append(call)
+            case ToolBackgrounded() if event.call_id in self._calls:
+                self._calls[event.call_id].is_background = True
             case ToolFinished() if event.call_id in self._calls:
-                call = self._last_finished = self._calls.pop(event.call_id)
-                close(call.children, time, "interrupted")
+                call = self._calls.pop(event.call_id)
+                if not call.is_background:
+                    self._last_finished = call
+                close_all(call.children, time, "interrupted")
                 call.end, call.status = time, event.status  # even if a turn inside it paused
             case HandedOff() if self._last_finished:
                 self._last_finished.handed_to = event.agent
@@ -106,7 +118,7 @@ class Timeline:
                 if self._step:
                     close(self._step.children, time, "interrupted")
                     close([self._step], time, event.status)
-                close(self.spans, time, "interrupted")
+                close_all(self.spans, time, "interrupted")
         self.last_time = time
 
     def _add_from_subagent(self, call: Span, event: Event, time: float) -> None:
@@ -130,9 +142,9 @@ def run(options: argparse.Namespace) -> int:
     )
     end = max(end, record.started_at, timeline.last_time)
     if record.status == "running":
-        close(timeline.spans, end, "running")
+        close_all(timeline.spans, end, "running")
     else:  # nothing runs while a turn waits for its next worker
-        close(timeline.spans, timeline.last_time, "interrupted")
+        close_all(timeline.spans, timeline.last_time, "interrupted")
     width = max(shutil.get_terminal_size().columns, 2)
     lines = [*_summary(record, end), "", *_chart(timeline.spans, record.started_at, end, width)]
     for line in lines:
@@ -225,7 +237,9 @@ def _chop(text: str, width: int) -> list[str]:
 
 
 def _note(span: Span) -> str:
-    notes = [] if span.status == "ok" else [span.status]
+    notes = ["background"] if span.is_background else []
+    if span.status != "ok":
+        notes.append(span.status)
     if span.handed_to:
         notes.append(f"to {span.handed_to}")
     if span.retries:

@@ -2,11 +2,15 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 import re
 import string
 import sys
+import tempfile
+import threading
 from collections.abc import Iterator
+from typing import IO, Any
 from urllib.parse import quote
 
 from .._values.errors import ConfigError
@@ -43,6 +47,54 @@ def note(line: str, colour: str = YELLOW, *, link: str = "") -> None:
             line = f"\x1b]8;;{address}\x1b\\{line}\x1b]8;;\x1b\\"
         line = f"\x1b[{colour}m{line}\x1b[0m"
     print(line, file=sys.stderr, flush=True)
+
+
+class Curtain:
+    """Keeps back what anyone prints while a question is open. The question goes to `screen`."""
+
+    def __init__(self) -> None:
+        self.screen = sys.stderr
+        self._streams = sys.stdout, sys.stderr
+        self._held: IO[str] | None = None
+        self._lock = threading.RLock()  # sync tools print from threads
+
+    def write(self, index: int, text: str) -> int:
+        with self._lock:
+            if self._held is None:
+                return self._streams[index].write(text)
+            self._held.write(json.dumps([index, text]) + "\n")
+            return len(text)
+
+    @contextlib.contextmanager
+    def drawn(self) -> Iterator[None]:
+        # A file, so that a server which logs all night neither stalls nor fills the memory.
+        with tempfile.SpooledTemporaryFile(2**20, "w+", encoding="ascii") as held:
+            self._held = held
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._held = None
+                    held.seek(0)
+                    for index, text in map(json.loads, held):
+                        print(text, end="", file=self._streams[index], flush=True)
+
+
+class _BehindCurtain:
+    def __init__(self, stream: object, write: object) -> None:
+        self._stream, self.write = stream, write
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def open_curtain() -> Iterator[Curtain]:
+    curtain = Curtain()
+    out: Any = _BehindCurtain(sys.stdout, lambda text: curtain.write(0, text))
+    err: Any = _BehindCurtain(sys.stderr, lambda text: curtain.write(1, text))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        yield curtain
 
 
 def has_cli_extra(package: str, adds: str) -> bool:

@@ -22,9 +22,10 @@ PAY = Call("pay", {"euros": 9})
 # As under a shell, the terminal controls the process, so that its Ctrl-C is a signal.
 LOGIN = "import os, sys; os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
 APP = """
-import os, trio
-from agentloop import Agent, tool
+import math, os, sys, trio
+from agentloop import Agent, ToolContext, tool
 from agentloop.testing import ScriptedModel
+from agentloop.toolkit import run_command
 
 @tool(needs_approval=True)
 def pay(euros: int) -> str:
@@ -37,7 +38,26 @@ async def work():
     finally:
         print("cleaned up", flush=True)
 
-agent = Agent(ScriptedModel(), tools=[pay, work])
+SERVER = '''
+import os, socket
+listener = socket.create_server(("127.0.0.1", 0))
+with open("address", "w") as file:
+    file.write(f"{os.getpid()} {listener.getsockname()[1]}")
+print("up", flush=True)
+while client := listener.accept()[0]:
+    print(*["GET " + "x" * 50] * int(client.recv(9)), sep=chr(10), flush=True)
+    client.close()
+'''
+
+@tool(background_after=math.inf, runs_on="trio")
+async def serve(ctx: ToolContext):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(lambda: run_command([sys.executable, "-c", SERVER], ctx=ctx))
+        while not (os.path.exists("address") and os.path.getsize("address")):
+            await trio.sleep(0.01)
+        ctx.started("Up.", daemon=True)
+
+agent = Agent(ScriptedModel(), tools=[pay, work, serve])
 """
 
 
@@ -161,23 +181,65 @@ async def test_ctrl_c_stops_only_the_turn_and_an_early_yes_approves_nothing(monk
     assert denial.endswith("too much")
 
 
-async def test_a_paste_longer_than_the_terminals_buffer_approves_nothing():
-    """Its rest arrives only once its start has been discarded."""
+@pytest.mark.parametrize("term", ["xterm", "dumb"])
+async def test_the_rest_of_a_paste_approves_nothing_however_late(monkeypatch, term):
+    """Not at a later question either. Only a number from the screen shows that it has ended."""
+    monkeypatch.setenv("TERM", term)
 
     async def reply(request):
-        if len(server.requests) > 1:
-            return "Done."
-        nursery.start_soon(chat.type, "y\r" * 20_000)
-        return PAY
+        if len(server.requests) == 1:
+            await chat.type("y\r" * 200)
+        return ["Again", PAY] if len(server.requests) < 4 else "Done."
+
+    def is_doubted(times):
+        return lambda: sum("rest of a paste" in row for row in chat.rows) == times
 
     async with open_model_server(reply) as server, open_chat(server) as chat:
-        async with trio.open_nursery() as nursery:
-            await chat.type("pay\r")
-            await chat.wait_until(lambda: QUESTION in "".join(chat.rows))
-        await chat.type("too much\r", "Done.", ">")
+        await chat.type("pay\r", QUESTION)
+        for times in (1, 2):
+            await chat.type("y\r")
+            await chat.wait_until(is_doubted(times))
+        await chat.type("too much\r", QUESTION)
+        await chat.type("y\r")
+        await chat.wait_until(lambda: is_doubted(3)() and chat.rows[-1].endswith(":"))
+        await chat.type(f"{chat.rows[-1][-5:-1]}\r", QUESTION)
+        await chat.type("y\r", "Done.", ">")
         await chat.type(CTRL_D)
         assert await chat.exit_code() == 0
     assert prompts(server)[1].endswith("too much")
+    assert prompts(server)[2:] == ["paid 9", "paid 9"]
+
+
+@pytest.mark.parametrize(("term", "loop"), [("xterm", "asyncio"), ("dumb", "trio")])
+async def test_a_server_serves_on_behind_a_question(monkeypatch, term, loop):
+    """Its log, though longer than any buffer, waits for the answer. Ctrl-C at the next ends it."""
+    monkeypatch.setenv("TERM", term)
+    asked = 'pay needs approval: {"euros":9}', QUESTION
+
+    async def visit(lines):
+        with trio.fail_after(60):
+            async with await trio.open_tcp_stream("127.0.0.1", port) as client:
+                await client.send_all(b"%d" % lines)
+                assert await client.receive_some() == b""
+
+    async with (
+        open_model_server(Call("serve"), PAY, ["Again", PAY]) as server,
+        open_chat(server, "--runs-on", loop) as chat,
+    ):
+        await chat.type("go\r", *asked)
+        pid, port = map(int, (await trio.Path("address").read_text()).split())
+        await visit(2)
+        await chat.type("y", asked[0], f"{QUESTION} y")
+        await chat.type("\r", *asked)
+        assert any(row.startswith('  serve (background) stdout: "GET') for row in chat.rows)
+        await visit(3000)
+        await chat.type("n", asked[0], f"{QUESTION} n")
+        await chat.type(CTRL_C, "  serve (background) was cut off.", "Stopped.", ">")
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+        await chat.type(CTRL_D)
+        assert await chat.exit_code() == 0
+    assert prompts(server)[2:] == ["paid 9"]
 
 
 async def test_a_history_file_is_private_and_holds_no_answer(tmp_path):
