@@ -18,7 +18,7 @@ from .._values.groups import bare_errors
 from .._values.log import logger
 from .._values.messages import Prompt, UserSource
 from .._values.progress import Progress, Snapshot, TurnStart
-from .._values.results import ErrorInfo, TurnResult, TurnStatus, describe_error
+from .._values.results import ErrorInfo, TurnResult, TurnStatus, cut_off_citations, describe_error
 from .approvals import apply_answers
 from .budget import Budget
 from .calls import report_result, report_settled
@@ -243,6 +243,7 @@ def _last_event(result: TurnResult[Any]) -> TurnFinished:
         usage=result.usage,
         pending=result.pending,
         error=None if result.error is None else describe_error(result.error),
+        citations=cut_off_citations(result),
     )
 
 

@@ -187,10 +187,16 @@ class SubagentEvent(Event):
 
 @attrs.frozen(kw_only=True)
 class TurnFinished(Event):
-    """The last event of every turn, sent once all its work has ended."""
+    """The last event of every turn, sent once all its work has ended.
+
+    Attributes:
+        citations: If it stopped or failed, the sources of its last step that got a reply, since
+            that step may have had no `StepFinished`.
+    """
 
     status: TurnStatus
     stop_reason: str | None = None
     usage: Usage = attrs.field(factory=Usage)
     pending: tuple[PendingCall, ...] = ()
     error: ErrorInfo | None = None
+    citations: tuple[Citation, ...] = attrs.field(default=(), repr=False)

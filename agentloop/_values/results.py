@@ -7,7 +7,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from .errors import AgentloopError
-from .messages import Citation, FinishReason, Message
+from .messages import AssistantMessage, Citation, FinishReason, Message
 from .pausing import PendingCall
 from .usage import Usage
 
@@ -86,3 +86,11 @@ class TurnResult(Generic[OutputT]):
                 next_action=_WITHOUT_OUTPUT[self.status],
             ) from self.error
         return self._output
+
+
+def cut_off_citations(result: TurnResult[Any]) -> tuple[Citation, ...]:
+    """Of the last message alone, where `result.citations` spans a reply that was continued."""
+    if result.status not in ("stopped", "failed") or not result.citations:
+        return ()
+    replies = (each for each in reversed(result.messages) if isinstance(each, AssistantMessage))
+    return next((reply.citations for reply in replies), ())

@@ -28,6 +28,7 @@ from .._values.messages import (
 from .media import is_text_file
 from .rules import rules_for
 from .think_tags import as_written
+from .tokens import is_for_caller
 
 if TYPE_CHECKING:  # what judges images and files is imported only if there are any
     from .media_filter import Attachments, PartIndex, Sniffed
@@ -135,6 +136,9 @@ def _prepare(message: Message, origin: str, ids: "_CallIds") -> Message | None:
     if isinstance(message, AssistantMessage):
         is_own = message.origin == origin
         parts = _reply_parts(as_written(message) if is_own else message, is_own, ids)
+        parts = tuple(
+            [x for x in parts if not (type(x) is ProviderPart and is_for_caller(x.provider_data))]
+        )
         if all(isinstance(part, ReasoningPart) for part in parts):
             return None
         return message if parts == message.content else attrs.evolve(message, content=parts)

@@ -6,7 +6,7 @@ from .reply import ReplyBuffer
 from .request import Request
 
 # What decoders keep to send back, as against a provider's own content, such as an image.
-_BOOKKEEPING = frozenset(("reasoning_details", "extra_content", "container"))
+_BOOKKEEPING = frozenset(("reasoning_details", "extra_content", "container", "searchEntryPoint"))
 
 
 def with_correction(request: Request, error: ModelError) -> Request | None:

@@ -10,6 +10,7 @@ from .._values.messages import (
     FilePart,
     ImagePart,
     Message,
+    ProviderData,
     ProviderPart,
     ReplyPart,
     ToolCall,
@@ -20,6 +21,12 @@ from .request import Request
 FRAME_TOKENS = 4  # a message's role, id and punctuation
 _IMAGE_TOKENS = 1600  # providers scale an image down, so its bytes say little
 _PAGE_TOKENS = 2500  # a PDF's page is read both as text and as an image
+# What a server says about a reply. It is kept for the caller, and no model wrote it or reads it.
+_REMARKS = frozenset(("searchEntryPoint", "promptFeedback", "finishReason", "stop_details"))
+
+
+def is_for_caller(data: ProviderData) -> bool:
+    return not _REMARKS.isdisjoint(data)
 
 
 def tokens_in_bytes(size: int) -> int:
@@ -45,7 +52,7 @@ def as_read(part: Content | ReplyPart) -> str | ImagePart | FilePart:
     if isinstance(part, ToolCall):
         return f"{part.name} {part.arguments_json}"
     if isinstance(part, ProviderPart):
-        return json.dumps(part.provider_data).decode()
+        return "" if is_for_caller(part.provider_data) else json.dumps(part.provider_data).decode()
     return part.text
 
 

@@ -312,3 +312,30 @@ def test_any_shape_gives_a_reply_or_a_model_error(value):
         kept, container[key] = container[key], value
         assert_reply_or_model_error(sse(*events), "gemini")
         container[key] = kept
+
+
+ENTRY_POINT = {"searchEntryPoint": {"renderedContent": "<div>tides</div>" * 99}}
+BLOCKED = {"promptFeedback": {"blockReason": "OTHER"}}
+EXPLAINED = {"promptFeedback": {"blockReason": "OTHER", "blockReasonMessage": "Not allowed."}}
+UNSAFE = {"finishReason": "SAFETY", "finishMessage": "Unsafe."}
+GROUNDED = {"candidates": [{"groundingMetadata": ENTRY_POINT}]}
+
+
+@pytest.mark.parametrize(
+    ("events", "kept", "text", "written"),
+    [
+        ([GROUNDED, GROUNDED, chunk({"text": "Noon."}, end="STOP")], ENTRY_POINT, "Noon.", 5),
+        ([BLOCKED], BLOCKED, "", 0),
+        ([EXPLAINED], EXPLAINED, "Not allowed.", 0),
+        ([{"candidates": [UNSAFE]}], UNSAFE, "", 0),
+    ],
+)
+async def test_remarks_on_a_reply_are_kept_but_not_billed_or_sent(events, kept, text, written):
+    history = await step(sse(*events))
+    reply = history[-1]
+    assert [x.provider_data for x in reply.content if isinstance(x, ProviderPart)] == [kept]
+    assert reply.text == text
+    assert read([sse(*events)], format="gemini")[0].progress == written
+    contents = (await sent(*history, GO))["contents"]
+    replies = [each["parts"] for each in contents if each["role"] == "model"]
+    assert replies == ([[{"text": text}]] if text else [])

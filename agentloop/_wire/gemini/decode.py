@@ -15,7 +15,7 @@ from ..format import Decoder
 from ..reply import Draft, DraftKind, ReplyBuffer
 from ..sse import EventData
 from ..usage import GeminiUsage
-from .grounding import Grounding
+from .grounding import Grounding, keep_remark
 
 
 class Content(msgspec.Struct, gc=False):
@@ -136,8 +136,14 @@ class GeminiDecoder(Decoder):
             self.settle_usage()
             raise failures.from_event(chunk.error)
         if chunk.prompt_feedback and chunk.prompt_feedback.get("blockReason"):
-            self.reply.finish_reason = "refusal"
-            self.complete = True
+            self._read_block(chunk.prompt_feedback)
+
+    def _read_block(self, feedback: dict[str, Any]) -> None:
+        reason = feedback.get("blockReasonMessage")
+        text = reason if isinstance(reason, str) and not self.reply.progress else ""
+        keep_remark(self.reply, {"promptFeedback": feedback}, text)
+        self.reply.finish_reason = "refusal"
+        self.complete = True
 
     def _read_part(self, part: dict[str, Any]) -> None:
         part = {name: value for name, value in part.items() if value is not None}
@@ -203,6 +209,9 @@ class GeminiDecoder(Decoder):
                 kind=_ERROR_KINDS.get(given, "protocol"),
                 details=failures.rejected_reply("") if given in _BAD_CALLS else None,
             )
+        if _FINISH_REASONS[given] == "refusal":
+            why = {"finishReason": given, "finishMessage": candidate.finish_message}
+            keep_remark(self.reply, why)
         self.reply.announce(_FINISH_REASONS[given])
         self.complete = True
 

@@ -22,6 +22,7 @@ class Grounding(Holder):
         self._chunks: list[_Json] = []
         self._supports: list[_Json] = []
         self._recited: list[_Json] = []
+        self._entry_point: _Json = {}  # search suggestions, which Google's terms ask apps to show
 
     def read_part(self, part: _Json) -> None:
         if isinstance(code := part.get("executableCode"), dict):
@@ -49,6 +50,8 @@ class Grounding(Holder):
     def read(self, grounding: Any) -> None:
         if not isinstance(grounding, dict):
             return
+        if isinstance(entry_point := grounding.get("searchEntryPoint"), dict) and entry_point:
+            self._entry_point = entry_point
         queries = [_strings(grounding.get(f"{kind}SearchQueries")) for kind in ("web", "image")]
         self._tell("web_search", "queries", queries[0] + queries[1])
         self._tell("retrieval", "queries", _strings(grounding.get("retrievalQueries")))
@@ -68,6 +71,9 @@ class Grounding(Holder):
             self.reply.add_hosted_call(name, {field: new})
 
     def close(self) -> None:
+        if entry_point := self._entry_point:
+            self._entry_point = {}
+            keep_remark(self.reply, {"searchEntryPoint": entry_point})
         if not (self._chunks or self._recited):
             return
         self.uncharge()
@@ -101,6 +107,14 @@ class Grounding(Holder):
             yield Source(each.get("uri"), each.get("title"), *span)
         if not self._supports:  # as with a typed answer
             yield from (Source(**chunk) for chunk in self._chunks)
+
+
+def keep_remark(reply: ReplyBuffer, data: _Json, text: str = "") -> None:
+    """Keep what the server says about a reply. No model wrote it, so it is not billed as output."""
+    before = reply.progress
+    reply.add_text(text)
+    reply.start("provider").keep(data)
+    reply.add_progress(before - reply.progress)
 
 
 def _page_in(chunk: _Json) -> _Json:

@@ -84,6 +84,7 @@ class Translator:
         self._being_written: list[str] = []
         self._open_reasoning: str | None = None
         self._is_text_open = False
+        self._awaits_sources = False  # whether this attempt has text, and its step has not finished
         self._calls = OpenCalls[str]("Not run: the reply that made this call was cut short.")
         self._children: dict[str, Translator] = {}
         self.newly_pending: set[str] = set()  # pending calls that no earlier run has shown
@@ -105,8 +106,7 @@ class Translator:
                 self._begin_reply(event.seq)
             case ours.StepFinished():  # Its calls stay known: a pause lists them again.
                 yield from self.close_step("step_end")
-                if cited := citations_of(event.citations):
-                    yield _custom("citations", messageId=self._message_id, citations=cited)
+                yield from self._cite(event.citations)
                 if flaw := flaw_of(event.finish_reason):
                     yield _custom("cut_off", messageId=self._message_id, **flaw)
             case ours.Retrying():
@@ -171,15 +171,23 @@ class Translator:
         if end.status == "paused":
             self._calls.close(*self._calls.having("paused", "shown"))
         yield from self.close_step("turn_end")
+        if self._awaits_sources:
+            yield from self._cite(end.citations)
+
+    def _cite(self, citations: Sequence[Citation]) -> Iterator[Json]:
+        self._awaits_sources = False
+        if cited := citations_of(citations):
+            yield _custom("citations", messageId=self._message_id, citations=cited)
 
     def _begin_reply(self, seq: int) -> None:
+        self._awaits_sources = False
         self._message_id = f"{self._turn_id}-{seq}"
         self._message_ids, self._call_ids = [], {}
 
     def _text(self, text: str) -> Iterator[Json]:
         yield from self._close_reasoning()
         if not self._is_text_open:
-            self._is_text_open = True
+            self._is_text_open = self._awaits_sources = True
             yield {"type": "TEXT_MESSAGE_START", "messageId": self._message_id, "role": "assistant"}
         yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": self._message_id, "delta": text}
 

@@ -233,6 +233,7 @@ class Translator:
         self._prose: Json | None = None  # the text or reasoning part that is growing
         self._arguments: dict[str, SharedText] = {}  # of the calls that are being written
         self._finish_reason = "stop"
+        self._awaits_sources = False  # whether this attempt has text, and its step has not finished
         self._earlier = {call.id: call for call in paused}  # for which the message last paused
         self._calls = OpenCalls[Json]("This call was not run.")
         for call in paused:
@@ -248,6 +249,7 @@ class Translator:
     def _translate(self, event: ours.Event) -> Iterator[Json]:
         match event:
             case ours.TextDelta(text=text) if text:
+                self._awaits_sources = True
                 yield from self._write("text", text, event.seq)
             case ours.ReasoningDelta(text=text) if text:
                 yield from self._write("reasoning", text, event.seq)
@@ -264,8 +266,7 @@ class Translator:
                 yield {"type": "start-step"}
             case ours.StepFinished():
                 self._finish_reason = event.finish_reason
-                for part in source_parts(event.citations):
-                    yield from self._add(part)
+                yield from self._cite(event.citations)
             case ours.HostedToolCalled():
                 key = f"{event.turn_id}-{event.seq}"
                 yield from self._add(hosted_part(key, event.name, event.arguments))
@@ -292,6 +293,11 @@ class Translator:
                 yield self._step[-1]
             case ours.TurnFinished():
                 yield from self._finish(event)
+
+    def _cite(self, citations: Sequence[Citation]) -> Iterator[Json]:
+        self._awaits_sources = False
+        for part in source_parts(citations):
+            yield from self._add(part)
 
     def _add(self, part: Json) -> Iterator[Json]:
         yield from self._close_prose()
@@ -321,7 +327,7 @@ class Translator:
 
     def _void_attempt(self) -> Iterator[Json]:
         self._step = [part for part in self._step if part["type"] == "steering-message"]
-        self._prose, self._arguments = None, {}
+        self._prose, self._arguments, self._awaits_sources = None, {}, False
         self._calls.close(*self._calls.having("shown"))
         yield {"type": "reset-step"}
         yield from self._step
@@ -397,6 +403,8 @@ class Translator:
 
     def _finish(self, end: ours.TurnFinished) -> Iterator[Json]:
         yield from self._close_prose()
+        if self._awaits_sources:
+            yield from self._cite(end.citations)
         yield from self._pause(end.pending) if end.pending else self._cut_off("turn_end")
         yield from self._close_step()
         metadata = metadata_of(end, self._finish_reason) | {"usage": usage_of(end.usage)}
