@@ -24,13 +24,14 @@ from .._values.messages import (
     UserMessage,
     text_of,
 )
+from .._values.notices import is_notice
 from .._values.results import describe_error
 from .._wire.media import file_as_text
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens
 from ..models._protocol import Model
 from ._allowance import CountTokens, allowance_for, ask_within, check_options
-from ._cutting import Cuts, shorten
+from ._cutting import Cuts, is_result, shorten
 
 _INSTRUCTIONS = (
     "Merge the summary and the transcript into one summary, from which an assistant can go on "
@@ -55,6 +56,8 @@ def _as_text(message: Message) -> str:
     """The message as plain text, so that the summariser needs no support for tools or media."""
     if isinstance(message, ToolResultMessage):
         lines = [f"[result of {message.name}: {message.status}]"]
+    elif is_notice(message):
+        lines = ["[notice]"]
     else:
         lines = ["[user]" if isinstance(message, UserMessage) else "[assistant]"]
     for part in message.content:
@@ -229,7 +232,7 @@ class CompactHistory:
         opening = self._opening(progress, room)
         if opening:
             newest = cuts.after(cuts.places[-1])
-            uncuttable = [m for m in newest if isinstance(m, UserMessage | AssistantMessage)]
+            uncuttable = [m for m in newest if not is_result(m)]
             if cost([*opening, *uncuttable]) + room / 10 > room:
                 return cuts.trimmed(room)  # drop the summary to fit the prompt and newest reply
         return [*opening, *cuts.trimmed(room - cost(opening), start=len(progress.covered))]

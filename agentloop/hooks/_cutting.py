@@ -1,6 +1,7 @@
 """Leaving old messages out of a request: where a history may be cut, and what is sent then.
 
 A cut is the index of a user message or a reply, never of a result, so calls keep their results.
+A notice counts as a result: it goes with what it follows, and may be shortened.
 """
 
 import bisect
@@ -22,12 +23,17 @@ from .._values.messages import (
     ToolResultMessage,
     UserMessage,
 )
+from .._values.notices import is_notice
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens
 from ._allowance import Allowance, CountTokens, allowance_for, ask_within, check_options
 
 _OPENING = UserMessage("[The start of this conversation is left out.]")
 _LEAST_BYTES = 120  # a shortened result keeps the note that says so, and a few words
+
+
+def is_result(message: Message) -> bool:
+    return isinstance(message, ToolResultMessage) or is_notice(message)
 
 
 class Cuts:
@@ -42,8 +48,10 @@ class Cuts:
     ) -> None:
         self.messages = messages
         self.allowance = allowance
-        self.places = [i for i, m in enumerate(messages) if not isinstance(m, ToolResultMessage)]
+        self.places = [i for i, m in enumerate(messages) if not is_result(m)]
         self._users = [i for i in self.places if isinstance(messages[i], UserMessage)]
+        if messages and is_notice(messages[0]):
+            self.places.insert(0, 0)  # it follows nothing
         self._before = [0.0, *itertools.accumulate(allowance.cost([m]) for m in messages)]
         self._prompts = self._find_prompts(ctx, hook)
 
@@ -104,12 +112,7 @@ class Cuts:
         """Shorten the largest results until all fits."""
 
         def capped(cap: int) -> list[Message]:
-            return [
-                attrs.evolve(m, content=shorten(m.content, cap))
-                if isinstance(m, ToolResultMessage)
-                else m
-                for m in messages
-            ]
+            return [_capped(m, cap) for m in messages]
 
         largest = max(sum(map(_size, m.content)) for m in messages)
         caps = range(_LEAST_BYTES, max(largest, _LEAST_BYTES) + 1)
@@ -120,6 +123,17 @@ class Cuts:
                 "with hardly any of the tool results. Raise the hook's max_tokens= if you can."
             )
         return capped(caps[max(fitting - 1, 0)])
+
+
+def _capped(message: Message, cap: int) -> Message:
+    if isinstance(message, ToolResultMessage):
+        return attrs.evolve(message, content=shorten(message.content, cap))
+    if is_notice(message):
+        # Its first parts say that it is not the user's word, and which call it is about.
+        parts = message.content
+        whole = min(2 if message.call_id else 1, len(parts) - 1)
+        return attrs.evolve(message, content=(*parts[:whole], *shorten(parts[whole:], cap)))
+    return message
 
 
 def _size(part: object) -> int:
