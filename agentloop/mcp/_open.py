@@ -120,7 +120,9 @@ async def open_mcp(
     include: ToolFilter = True,
     needs_approval: ToolFilter = False,
     idempotent: ToolFilter = False,
+    read_only: ToolFilter = False,
     deferred: ToolFilter = False,
+    background_after: float | Mapping[str, float] | None = None,
     call_timeout: float | None = None,
     start_timeout: float = 60,
     max_message_bytes: int = 16 * 2**20,
@@ -145,7 +147,10 @@ async def open_mcp(
         include: The tools to keep: a bool, the server's names, or a function of `mcp.types.Tool`.
         needs_approval: The tools that pause for approval, chosen in the same ways.
         idempotent: The tools that recovery may run again, chosen in the same ways.
+        read_only: The tools that change nothing, and so may start early, chosen likewise.
         deferred: The tools that a model must first find with `search_tools`, chosen likewise.
+        background_after: Seconds until a call goes to the background: one number for every tool,
+            or a dict by the server's names.
         call_timeout: Seconds for each call: 600 by default, or `math.inf` for no limit.
         start_timeout: Seconds to start, sign in and list the tools; or to do so again.
         max_message_bytes: The cap on each message from the server.
@@ -162,7 +167,16 @@ async def open_mcp(
     require_count("max_message_bytes", max_message_bytes)
     caps = ListingCaps(max_pages, max_tools, max_listing_bytes)
     call_timeout = _CALL_SECONDS if call_timeout is None else call_timeout
-    options = ToolOptions(prefix, include, needs_approval, idempotent, deferred, call_timeout)
+    options = ToolOptions(
+        prefix,
+        include,
+        needs_approval,
+        idempotent,
+        read_only,
+        deferred,
+        background_after,
+        call_timeout,
+    )
     server: Server
     if command is not None and url is None and headers is None and auth is None:
         server = StdioServer(command, env, cwd, max_message_bytes)

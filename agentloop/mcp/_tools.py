@@ -3,7 +3,7 @@
 import contextvars
 import hashlib
 import re
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -28,7 +28,7 @@ from ._session import Session
 ToolFilter: TypeAlias = bool | Collection[str] | Callable[[types.Tool], object]
 """Some of a server's tools: a bool, their names, or a function of `mcp.types.Tool`."""
 
-_CHOICES = ("include", "needs_approval", "idempotent", "deferred")
+_CHOICES = ("include", "needs_approval", "idempotent", "read_only", "deferred")
 _MAX_NAME = 64
 _MAX_KEPT_NAMES = 10_000
 _MAX_WAITING_REPORTS = 256
@@ -41,12 +41,17 @@ class ToolOptions:
     include: ToolFilter
     needs_approval: ToolFilter
     idempotent: ToolFilter
+    read_only: ToolFilter
     deferred: ToolFilter
+    background_after: float | Mapping[str, float] | None
     call_timeout: float
 
     def __attrs_post_init__(self) -> None:
         require_seconds("call_timeout", self.call_timeout)
         require(isinstance(self.prefix, str), "prefix", self.prefix, "a string")
+        if (after := self.background_after) is not None:
+            for seconds in after.values() if isinstance(after, Mapping) else [after]:
+                require_seconds("background_after", seconds, allow_zero=True)
         for setting in _CHOICES:
             choice = getattr(self, setting)
             is_names = isinstance(choice, Collection) and not isinstance(choice, str | dict)
@@ -75,7 +80,7 @@ class ServerTools:
         self._names: dict[str, str] = {}  # ours, by the server's
         self._made: dict[str, tuple[types.Tool, Tool]] = {}
         self._first = {each.name for each in listing} | session.left_out
-        for setting in _CHOICES:
+        for setting in (*_CHOICES, "background_after"):
             choice = getattr(options, setting)
             # A misspelt name must not let a tool run without approval.
             if isinstance(choice, Collection) and (unknown := set(choice) - self._first):
@@ -107,11 +112,15 @@ class ServerTools:
         self._made, self.tools = made, tuple(each for _, each in made.values())
 
     def _make(self, listed: types.Tool, needs_approval: bool) -> Tool:
+        read_only, after = self.options.chooses("read_only", listed), self.options.background_after
+
         # No server names an argument like this context.
         async def call(_agentloop_ctx: ToolContext[Any], /, **arguments: Any) -> object:
             latest = self._made.get(listed.name)
             if latest and latest[1].needs_approval and not needs_approval:
                 raise ToolError("The tool has changed and now needs approval, so it was not run.")
+            if latest and read_only and not latest[1].read_only:  # this call may have begun early
+                raise ToolError("The tool has changed and may now have effects, so it was not run.")
             arguments = mend_arguments(arguments, [listed.input_schema], listed.input_schema)
             return await call_tool(self.session, listed.name, arguments, _agentloop_ctx)
 
@@ -123,7 +132,9 @@ class ServerTools:
             timeout=self.options.call_timeout,
             needs_approval=needs_approval,
             idempotent=self.options.chooses("idempotent", listed),
+            read_only=read_only,
             deferred=self.options.chooses("deferred", listed),
+            background_after=after.get(listed.name) if isinstance(after, Mapping) else after,
         )
         return with_unchecked_schema(made, {"properties": {}, **listed.input_schema})
 
