@@ -21,6 +21,7 @@ WORKLOADS = {
 FROM_ASYNCIO = ["burst", "steps50", "steps200", "wide200", "many500", "cold"]
 ASYNCIO_SHARE_OF_TARGET = 0.6
 MAX_KIB_PER_TURN = 45
+MAX_EARLY_SECONDS = 1.7
 FLOODS = {
     "quiet": "None: a slow stream",
     "deltas": "A burst of 20,000 deltas",
@@ -91,6 +92,16 @@ def test_memory(need, side_by_side, report):
     report.add("Memory for each live turn, in KiB", row)
     used, limit = figures["agentloop"], min(MAX_KIB_PER_TURN, best_peer(figures))
     report.judge(used <= limit, f"{used:.1f} KiB, over the target of {limit:.1f}")
+
+
+@needing(Need("early", "asyncio", peers=True))
+def test_starting_early(need, side_by_side, report):
+    """Calls that change nothing run while their reply streams, from either host."""
+    figures = medians(side_by_side(need), "wall_s")
+    row = {"Workload": f"`{need.workload}`", **figures, "Target": f"≤ {MAX_EARLY_SECONDS}"}
+    report.add("Wall time, in s", row)
+    took = max(figures["agentloop"], figures["asyncio"])
+    report.judge(took <= MAX_EARLY_SECONDS, f"{took:.2f} s, over the target of {MAX_EARLY_SECONDS}")
 
 
 @needing(*(Need("burst", model) for model in ("OpenAIResponses", "Anthropic", "Gemini")))

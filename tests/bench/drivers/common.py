@@ -22,21 +22,22 @@ from collections import namedtuple
 class Workload(
     namedtuple(
         "Workload",
-        "turns steps width deltas pace_ms tools result_bytes tls",
-        defaults=(1, 2, False),
+        "turns steps width deltas pace_ms tools result_bytes tls call_ms",
+        defaults=(1, 2, False, 0),
     )
 ):
     @property
     def model(self):
         """The model's name, which is the server's script."""
         reply = f"s{self.steps}-w{self.width}-d{self.deltas}-p{self.pace_ms}"
-        return f"bench-{reply}-t{self.tools}-r{self.result_bytes}"
+        return f"bench-{reply}-t{self.tools}-r{self.result_bytes}-c{self.call_ms}"
 
     def shrunk(self, factor):
         return Workload(*(-(-size // factor) for size in self[:4]), *self[4:])
 
     def warm_up(self):
-        return self._replace(turns=1, steps=min(self.steps, 1), width=1, deltas=5, pace_ms=0)
+        steps = min(self.steps, 1)
+        return self._replace(turns=1, steps=steps, width=1, deltas=5, pace_ms=0, call_ms=0)
 
 
 WORKLOADS = {
@@ -51,7 +52,9 @@ WORKLOADS = {
     "many2000": Workload(2000, 2, 1, 50, 20),
     "tls500": Workload(500, 2, 1, 50, 20, tls=True),
     "long100": Workload(1, 100, 1, 5, 0, tools=30, result_bytes=8192),
+    "early": Workload(1, 1, 3, 5, 0, call_ms=500),
 }
+EARLY_SECONDS = (1, 0.1, 0.1)  # that each call of `early` takes
 OPEN_FILES = 8192
 # With quotes and a line break, which a request's JSON has to escape.
 RECORD = 'Order "A-1042" left the warehouse on Tuesday and is due at the depot by noon.\n'
@@ -87,7 +90,21 @@ def make_search_tool(number, result_bytes):
     return search
 
 
-def make_tools(load):
+def make_slow_tool(gather):
+    sleep = __import__("trio" if gather is gather_trio else "asyncio").sleep
+
+    async def look_up(x: int) -> str:
+        """Take a while, and change nothing."""
+        await sleep(EARLY_SECONDS[x % 1000])  # the call's place in its reply
+        return await work(x)
+
+    look_up.__name__ = look_up.__qualname__ = tool_name(0)
+    return look_up
+
+
+def make_tools(load, gather):
+    if load.call_ms:
+        return [make_slow_tool(gather)]
     if load.tools == 1:
         return [work]
     return [make_search_tool(number, load.result_bytes) for number in range(load.tools)]
@@ -212,8 +229,11 @@ async def gather_trio(turn, count):
 async def measure(build, gather, port, options):
     load = WORKLOADS[options.workload].shrunk(options.shrink)
     with trusting_tls(port) if load.tls else contextlib.nullcontext(base_url(port)) as url:
-        tools = make_tools(load)
-        return await time_turns(lambda model: build(url, model, tools), gather, load, port, options)
+
+        def build_for(each):
+            return build(url, each.model, make_tools(each, gather))
+
+        return await time_turns(build_for, gather, load, port, options)
 
 
 async def time_turns(build, gather, load, port, options):
@@ -221,12 +241,12 @@ async def time_turns(build, gather, load, port, options):
     # One small turn pays for lazy imports and schema caches. For `cold` it is the measurement.
     first = load if options.workload == "cold" else load.warm_up()
     take_request_count(port)
-    seen = await build(first.model)()
+    seen = await build(first)()
     figures = {"cpu_s": time.process_time() - prelude.STARTED}
     if options.workload == "cold":
         figures["uncompiled"] = uncompiled_modules()
     else:
-        turn = build(load.model)
+        turn = build(load)
         calls = 0
         take_request_count(port)
         memory = reset_peak_memory()

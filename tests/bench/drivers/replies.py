@@ -1,7 +1,7 @@
 """Streamed replies, with the fields that the vendors send. Each event is one HTTP chunk.
 
 A reply is a generator function of its words, or of the names of the tools that it calls. It yields
-`(is_delta, chunk)`.
+`(is_delta, chunk)`. A paced reply pauses before each delta: a word, or the end of a call.
 """
 
 import functools
@@ -54,7 +54,8 @@ def chat_calls(reply_id, names):
             {"function": {"arguments": '{"x":'}},
             {"function": {"arguments": f"{reply_id * 1000 + index}}}"}},
         ):
-            yield False, chat_event(reply_id, {"tool_calls": [{"index": index, **part}]})
+            is_last = part["function"]["arguments"].endswith("}")
+            yield is_last, chat_event(reply_id, {"tool_calls": [{"index": index, **part}]})
     yield False, chat_ending(reply_id, "tool_calls")
 
 

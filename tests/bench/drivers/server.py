@@ -1,8 +1,9 @@
 """A model server on loopback. Prints its port, then serves.
 
-The model's name is a script, such as `bench-s2-w1-d50-p20-t1-r2`: `s` steps of `w` parallel calls,
-then `d` text deltas, `p` milliseconds apart or in one burst. The steps go round `t` tools, whose
-results have `r` bytes. `GET /requests` gives the number of model requests since it was last asked.
+The model's name is a script, such as `bench-s2-w1-d50-p20-t1-r2-c0`: `s` steps of `w` parallel
+calls, then `d` text deltas, `p` milliseconds apart or in one burst. The steps go round `t` tools,
+whose results have `r` bytes. In Chat Completions, each call takes `c` milliseconds to stream.
+`GET /requests` gives the number of model requests since it was last asked.
 `GET /tls` gives a port that serves the same over TLS, and its authority's certificate.
 """
 
@@ -20,7 +21,7 @@ OK = b"HTTP/1.1 200 OK\r\n"
 SSE_HEAD = OK + b"content-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 END = b"0\r\n\r\n"
 WORDS = [" The", " quick", " brown", " fox", " jumps", " over", " the", " lazy"]
-SCRIPT = re.compile(r"bench-s(\d+)-w(\d+)-d(\d+)-p(\d+)-t(\d+)-r(\d+)")
+SCRIPT = re.compile(r"bench-s(\d+)-w(\d+)-d(\d+)-p(\d+)-t(\d+)-r(\d+)-c(\d+)")
 # By the end of the path: how to read a request, call tools and send text.
 FORMATS = {
     "/chat/completions": (histories.chat, replies.chat_calls, replies.chat_text),
@@ -80,7 +81,7 @@ class Server:
         self.requests += 1
         request = json.loads(body)
         script = SCRIPT.search(request.get("model", path))
-        steps, width, deltas, pace_ms, tools, result_bytes = map(int, script.groups())
+        steps, width, deltas, pace_ms, tools, result_bytes, call_ms = map(int, script.groups())
         read, call, say = next(each for ending, each in FORMATS.items() if path.endswith(ending))
         history = read(request)
         if omission := find_omission(history, body, tools, result_bytes):
@@ -88,6 +89,7 @@ class Server:
             return
         if (step := len(history.calls) // width) < steps:
             events = call(self.requests, [common.tool_name(step % tools)] * width)
+            pace_ms = call_ms
         else:
             events = say(self.requests, itertools.islice(itertools.cycle(WORDS), deltas))
         await stream(writer, events, pace_ms / 1000)

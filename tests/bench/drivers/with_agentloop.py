@@ -7,7 +7,7 @@ import tempfile
 
 import trio
 
-from agentloop import Agent, Limits, TextDelta, models, open_scheduler
+from agentloop import Agent, Limits, TextDelta, models, open_scheduler, tool
 
 FORMATS = ["OpenAIChat", "OpenAIResponses", "Anthropic", "Gemini"]
 
@@ -28,6 +28,8 @@ async def main(port, options, gather):
         if options.format in ("Anthropic", "Gemini"):  # these add the version themselves
             base_url = base_url.removesuffix("/v1")
         llm = getattr(models, options.format)(model, base_url=base_url, api_key="none")
+        if options.workload == "early":
+            tools = [tool(each, read_only=True) for each in tools]
         agent = Agent(llm, tools=tools, limits=Limits(max_steps=1000))
         conversations.clear()
 
@@ -63,6 +65,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.format == "OpenAIResponses" and common.WORKLOADS[options.workload].steps:
         parser.error("the server calls no tools in OpenAIResponses' format; use burst or paced")
+    if options.format != "OpenAIChat" and options.workload == "early":
+        parser.error("the server paces calls only in OpenAIChat's format")
     with common.serving(options.port) as port:
         if options.host == "trio":
             common.report(trio.run(main, port, options, common.gather_trio))
