@@ -108,6 +108,8 @@ class Timeline:
                 call = self._calls.pop(event.call_id)
                 if not call.is_background:
                     self._last_finished = call
+                elif event.status == "interrupted":  # after a crash, this comes only on recovery
+                    time = self.last_time
                 close_all(call.children, time, "interrupted")
                 call.end, call.status = time, event.status  # even if a turn inside it paused
             case HandedOff() if self._last_finished:

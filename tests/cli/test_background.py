@@ -6,8 +6,9 @@ import runpy
 import pytest
 import trio
 
-from agentloop import open_scheduler
+from agentloop import StepStarted, ToolBackgrounded, ToolFinished, ToolStarted, open_scheduler
 from agentloop.cli import main
+from agentloop.cli._show import Timeline
 from agentloop.store import open_store
 from tests.cli.test_teams import command
 
@@ -140,3 +141,15 @@ def test_history_and_show(capsys):
     assert chart["serve"].endswith(" background, interrupted")
     assert chart["serve"].rindex("█") > chart["tests"].rindex("█")
     assert any(row.endswith(" background, paused") for row in rows("show", "lead"))
+
+
+def test_the_time_after_a_crash_is_not_drawn_as_work():
+    """The next owner reports the lost calls, perhaps much later."""
+    timeline, calls = Timeline(), [{"call_id": each, "name": "tests"} for each in "ab"]
+    timeline.add(StepStarted(), 0)
+    for call in calls:
+        timeline.add(ToolStarted(**call, arguments={}), 1)
+        timeline.add(ToolBackgrounded(**call), 2)
+    for call in calls:
+        timeline.add(ToolFinished(**call, status="interrupted", content=()), 3600)
+    assert [span.end for span in timeline.spans[0].children] == [2, 2]

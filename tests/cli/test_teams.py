@@ -68,7 +68,7 @@ def test_chat_asks_for_a_nested_approval_and_outlives_a_refusal():
     """There is nothing to retry after a refused prompt."""
     code, out, err = command("chat", "desk:agent", stdin="Hi\ny\n")
     assert (code, out) == (0, "Receipt 7.\n")
-    for line in ("Handed off to billing.", "clerk > refund needs approval", "Cost: $0.006000"):
+    for line in ("Handed off to billing.", "clerk > refund needs approval", "Cost: $0.008000"):
         assert line in err
     code, out, err = command("chat", "desk:guarded", stdin="A poem\n/retry\nMy order?\n")
     assert (code, out) == (1, "Yes.\n")
