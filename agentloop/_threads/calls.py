@@ -5,6 +5,7 @@ from typing import Generic, Literal, TypeVar
 
 from .._values.history import interrupted
 from .._values.messages import Content, TextPart, ToolCall
+from .._values.pausing import is_nested
 
 T = TypeVar("T")
 # "paused" is a call whose sub-agent has paused, and "background" one that outlasts its step.
@@ -16,6 +17,10 @@ _CUT_OFF_BY: dict[Moment, tuple[State, ...]] = {
     "next_step": ("running", "paused", "shown"),
     "turn_end": ("running", "paused", "background", "shown"),
 }
+
+
+def is_within(call_id: str, outer_id: str) -> bool:
+    return call_id == outer_id or is_nested(call_id, outer_id)
 
 
 class OpenCalls(Generic[T]):
@@ -40,9 +45,18 @@ class OpenCalls(Generic[T]):
     def having(self, *states: State) -> list[str]:
         return [id for state in states for id, its in self.states.items() if its == state]
 
+    def is_in_background(self, call_id: str) -> bool:
+        return any(is_within(call_id, outer) for outer in self.having("background"))
+
+    def lost_by(self, moment: Moment) -> list[str]:
+        """Only the turn's end cuts off a background call, or one inside it."""
+        spared = [] if moment == "turn_end" else self.having("background")
+        due = self.having(*_CUT_OFF_BY[moment])
+        return [id for id in due if not any(is_within(id, outer) for outer in spared)]
+
     def cut_off_by(self, moment: Moment) -> Iterator[tuple[str, str, Sequence[Content]]]:
         """The id, status and content of a result for each call that will now never get one."""
-        for call_id in self.having(*_CUT_OFF_BY[moment]):
+        for call_id in self.lost_by(moment):
             if self.states[call_id] == "shown":
                 yield call_id, "not_run", self._not_run
             else:

@@ -1,13 +1,15 @@
 """What is stored with a thread's turns, and reading its turns and messages back."""
 
+import contextlib
 import re
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
 
-from .._values.history import approved_calls
+from .._values.history import approved_calls, interrupted
 from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
+from .._values.notices import is_notice, outcome_in
 from .._values.pausing import PendingCall
 from ..store import Store, StoredMessage, TurnRecord
 
@@ -91,6 +93,30 @@ async def read_rows(
             yield row
 
 
+async def read_notices(
+    store: Store, conversation: str, after: int, call_ids: Iterable[str]
+) -> list[UserMessage]:
+    """What is said of these background calls after that position, up to their outcomes."""
+    found: list[UserMessage] = []
+    if unended := set(call_ids):
+        async with contextlib.aclosing(read_rows(store, conversation, after)) as rows:
+            async for row in rows:
+                if is_notice(notice := row.message) and notice.call_id in unended:
+                    found.append(notice)
+                    if notice.status:
+                        unended.remove(notice.call_id)
+                    if not unended:
+                        break
+    return found
+
+
+def outcome_of(stand_in: ToolResultMessage, notice: UserMessage | None) -> ToolResultMessage:
+    """Of a background call that is over. One that was cut off has no notice until the next turn."""
+    if notice is None:
+        return interrupted(ToolCall(stand_in.call_id, stand_in.name))
+    return outcome_in(notice, stand_in.name)
+
+
 def approved_in(message: Message) -> Iterator[tuple[ToolCall, ToolResultMessage | None]]:
     """The calls approved in sub-agents. A paused reply holds them, and later its result does."""
     records = []
@@ -100,6 +126,9 @@ def approved_in(message: Message) -> Iterator[tuple[ToolCall, ToolResultMessage 
         records = [
             approved_calls(x.id, x.subagent_history) for x in message.calls if x.subagent_history
         ]
+    elif message.call_id:
+        paused = approved_calls(message.call_id, message.subagent_history)
+        records = [message.subagent_calls or paused]
     for reply, *rest in filter(None, records):
         assert isinstance(reply, AssistantMessage)
         results = {x.call_id: x for x in rest if isinstance(x, ToolResultMessage)}

@@ -8,11 +8,13 @@ from ..._threads.records import Json
 from ..._threads.turns import ThreadTurns
 from ..._values.messages import (
     AssistantMessage,
+    Message,
     ReasoningPart,
     ToolCall,
     ToolResultMessage,
     UserMessage,
 )
+from ..._values.notices import is_notice
 from ..._values.pausing import PendingCall, is_nested
 from ...store import Store, StoredMessage, TurnRecord
 from .._pages import cursor_after, flaw_of, read_limit, read_position, state_of
@@ -28,7 +30,7 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
     while True:
         after = read_position(query, latest)
         rows, following = await _read_rows(turns, after, limit)
-        approved = await _read_approved(turns, rows)
+        approved, outcomes = await _read_later(turns, rows)
         before, latest = latest, await turns.latest()
         if _phase(before) == _phase(latest):  # else a turn began or ended meanwhile
             break
@@ -52,7 +54,13 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
             break
         if row is following:
             next_cursor = cursor_after(rows[-1].position, latest)
-        elif getattr(row.message, "call_id", None) not in streamed_calls:
+        elif getattr(message := row.message, "call_id", None) in streamed_calls:
+            continue
+        elif isinstance(message, ToolResultMessage) and message.is_background:
+            if all(call.id != message.call_id for call in pending):
+                outcome = records.outcome_of(message, outcomes.get(row.position))
+                messages.append(_result(outcome, records.branch_of(author)))
+        else:
             messages += _shown(row, author, pending, approved.get(row.position, {}))
     return {"messages": messages, "endings": endings, "nextCursor": next_cursor, **state_of(latest)}
 
@@ -69,26 +77,50 @@ async def _read_rows(
     return rows, next(iter(await read(conversation, after=rows[-1].position, limit=1)), None)
 
 
-async def _read_approved(turns: ThreadTurns, rows: Sequence[StoredMessage]) -> dict[int, _Approved]:
-    """By a reply's position, what was approved in its sub-agents. It may be on a later page."""
+async def _read_later(
+    turns: ThreadTurns, rows: Sequence[StoredMessage]
+) -> tuple[dict[int, _Approved], dict[int, UserMessage]]:
+    """What these rows are shown with, though it may be on a later page.
+
+    That is, by position, what was approved in each reply's sub-agents, and each stand-in's outcome.
+    """
+    store, conversation = turns.store, turns.thread.conversation_id
     approved: dict[int, _Approved] = {}
+    outcomes: dict[int, UserMessage] = {}
+    unended: dict[str, tuple[int, _Approved]] = {}  # each stand-in's position, and its reply's
     inner: _Approved = {}
-    step_end = 0
+    after = step_end = 0
+
+    def note(message: Message, into: _Approved) -> None:
+        into |= {call.id: (call, result) for call, result in records.approved_in(message)}
+
+    def note_notice(notice: UserMessage) -> None:
+        if notice.call_id in unended:
+            position, into = unended[notice.call_id]
+            note(notice, into)
+            if notice.status:
+                outcomes[position] = notice
+                del unended[notice.call_id]
+
     while rows:
         for row in rows:
-            if isinstance(row.message, AssistantMessage):
+            if is_notice(message := row.message):
+                note_notice(message)
+                continue
+            if isinstance(message, AssistantMessage):
                 inner = approved[row.position] = {}
-                step_end = row.position + len(row.message.calls)
-            inner |= {call.id: (call, result) for call, result in records.approved_in(row.message)}
+                step_end = row.position + len(message.calls)
+            elif isinstance(message, ToolResultMessage) and message.is_background:
+                unended[message.call_id] = row.position, inner
+            note(message, inner)
         if (after := rows[-1].position) >= step_end:
             break
-        rows = await turns.store.read_messages(
-            turns.thread.conversation_id,
-            after=after,
-            limit=step_end - after,
-            max_bytes=records.PAGE_BYTES,
+        rows = await store.read_messages(
+            conversation, after=after, limit=step_end - after, max_bytes=records.PAGE_BYTES
         )
-    return approved
+    for notice in await records.read_notices(store, conversation, after, unended):
+        note_notice(notice)
+    return approved, outcomes
 
 
 async def _resumed_calls(turns: ThreadTurns, live: TurnRecord) -> Sequence[PendingCall]:

@@ -6,7 +6,7 @@ by the id of the first of its turns.
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from ..._threads import records
 from ..._threads.records import Json
@@ -30,6 +30,7 @@ from .translator import (
     content_parts,
     hosted_part,
     metadata_of,
+    pending_part,
     result_fields,
     source_parts,
     with_pending,
@@ -85,6 +86,8 @@ class _Reply:
         self._parts: list[Json] = []
         self._step: list[Json] = []
         self._steers: list[Json] = []  # they open the next step, as in the stream
+        self._calls: dict[str, Json] = {}  # the newest part with each id
+        self._stand_ins: dict[str, ToolResultMessage] = {}  # of the calls with no outcome yet
 
     def add(self, row: StoredMessage) -> None:
         message = row.message
@@ -93,29 +96,69 @@ class _Reply:
             self._step, self._steers = self._steers, []
             self._finish_reason = message.finish_reason
             self._step += _parts_of(message, row.position)
+            self._calls |= {x["toolCallId"]: x for x in self._step if "toolCallId" in x}
         elif isinstance(message, ToolResultMessage):
-            for shown in self._step:
-                if shown.get("toolCallId") == message.call_id:
-                    shown |= result_fields(message.call_id, message.status, message.content)
+            if message.is_background:
+                self._stand_ins[message.call_id] = message
+            else:
+                self._add_result(message)
+        elif message.source == "notice":
+            return self._add_notice(message)
         elif message.source == "steer":
             said = {"id": records.id_at(row.position), "parts": content_parts(message.content)}
             self._steers.append({"type": "steering-message", **said})
         self.add_approved(message)
 
     def add_approved(self, message: Message) -> None:
-        inner = {
-            call.id: call_part(call.id, call.name, call.arguments)
-            | (result_fields(call.id, result.status, result.content) if result else {})
-            for call, result in records.approved_in(message)
-        }
-        if inner:
-            self._step = [inner.pop(part.get("toolCallId", ""), part) for part in self._step]
-            self._step += inner.values()
+        # Until a background call ends, "interrupted" is only what a crash would leave.
+        is_running = self._end is None and getattr(message, "call_id", None) in self._stand_ins
+        for call, result in records.approved_in(message):
+            if (part := self._calls.get(call.id)) is None:
+                self._step.append(part := self._calls.setdefault(call.id, {}))
+            part.clear()
+            part |= call_part(call.id, call.name, call.arguments)
+            if result and not (is_running and result.status == "interrupted"):
+                self._add_result(result)
+
+    def _add_result(self, result: ToolResultMessage) -> None:
+        if part := self._calls.get(result.call_id):
+            part |= result_fields(result.call_id, result.status, result.content)
+
+    def _add_notice(self, notice: UserMessage) -> None:
+        if notice.call_id in self._stand_ins:
+            if notice.status:
+                self._add_result(records.outcome_of(self._stand_ins.pop(notice.call_id), notice))
+            self.add_approved(notice)
+
+    def cut_off(self, but: Container[str]) -> None:
+        """End the background calls of which no more will be heard."""
+        for call_id, stand_in in self._stand_ins.items():
+            if call_id not in but:
+                self._add_result(records.outcome_of(stand_in, None))
+
+    async def finish(self, turns: ThreadTurns, latest: TurnRecord | None, after: int) -> list[Json]:
+        """Its messages. A call that was answered along with a prompt ends after that prompt."""
+        store, conversation = turns.store, turns.thread.conversation_id
+        for notice in await records.read_notices(store, conversation, after, self._stand_ins):
+            self._add_notice(notice)
+        if self._end is not None:
+            resumed = records.notes_of(latest)["calls"] if latest and not latest.outcome else ()
+            self.cut_off(but=[*resumed, *(call.id for call in records.pending_of(latest))])
+        return self._messages(latest)
 
     def parts(self, pending: Sequence[PendingCall]) -> list[Json]:
-        return [*self._parts, *with_pending(self._step, pending), *self._steers]
+        # A call that paused in the background may be in an earlier step.
+        waiting = {call.id: call for call in pending}
+        in_step = {part.get("toolCallId") for part in self._step}
+        parts = [
+            pending_part(waiting.pop(id))
+            if (id := part.get("toolCallId")) in waiting and id not in in_step
+            else part
+            for part in self._parts
+        ]
+        return [*parts, *with_pending(self._step, list(waiting.values())), *self._steers]
 
-    def messages(self, latest: TurnRecord | None) -> list[Json]:
+    def _messages(self, latest: TurnRecord | None) -> list[Json]:
         is_latest = latest is not None and latest.id == self.turn_ids[-1]
         parts = self.parts(records.pending_of(latest) if is_latest else ())
         # With no parts, only a stop or a failure is worth showing: an edit dropped any other reply.
@@ -137,7 +180,9 @@ async def read_parts_before(turns: ThreadTurns, earlier: Sequence[TurnRecord]) -
                 is_in_step = True
             elif is_in_step := is_in_step and isinstance(row.message, ToolResultMessage):
                 reply.add_approved(row.message)  # a later turn's result has taken them over
-    return reply.parts(records.pending_of(earlier[-1]))
+    pending = records.pending_of(earlier[-1])
+    reply.cut_off(but=[call.id for call in pending])
+    return reply.parts(pending)
 
 
 async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
@@ -165,8 +210,10 @@ async def _read_messages(
 
     async with contextlib.aclosing(records.read_rows(turns.store, conversation, after)) as rows:
         async for row in rows:
-            message = row.message
-            if isinstance(message, UserMessage) and message.source == "context":
+            message, before, after = row.message, after, row.position
+            if isinstance(message, UserMessage) and message.source in ("context", "notice"):
+                if reply:  # whichever turn wrote it, it begins no message
+                    reply.add(row)
                 continue
             is_prompt = isinstance(message, UserMessage) and message.source == "prompt"
             # A result stays with its call, though a later prompt's turn may have written it.
@@ -176,7 +223,8 @@ async def _read_messages(
             if is_prompt or not is_own:
                 if reply and row.turn_id not in reply.turn_ids:  # a turn may have several prompts
                     # A turn that failed with nothing to show gives way to the next try.
-                    show([x for x in reply.messages(latest) if is_prompt or x["parts"]])
+                    ended = await reply.finish(turns, latest, before)
+                    show([x for x in ended if is_prompt or x["parts"]])
                 if is_prompt and (len(messages) >= limit or size >= records.PAGE_BYTES):
                     cursor = cursor_after(row.position - 1, latest)
                     return {"messages": messages, "nextCursor": cursor}
@@ -188,5 +236,5 @@ async def _read_messages(
                     show([{"id": records.id_of(message, row.position, author), **said}])
             if reply:
                 reply.add(row)
-    show(reply.messages(latest) if reply else ())
+    show(await reply.finish(turns, latest, after) if reply else ())
     return {"messages": messages, "nextCursor": None}

@@ -17,6 +17,7 @@ function stateOf({ status, denied }, text) {
 
 export class Transcript {
   items = [];
+  #background = [];
 
   constructor(pages = []) {
     this.turn = pages.at(-1)?.turn ?? null;
@@ -45,15 +46,18 @@ export class Transcript {
   }
 
   // Nobody will tell us how the calls in progress end, or not for now.
-  loseTrack() {
-    for (const call of this.calls("running")) this.#finish(call, "stopped");
+  loseTrack(spared = []) {
+    for (const call of this.calls("running")) {
+      if (!spared.some((id) => `${call.id}/`.startsWith(`${id}/`))) this.#finish(call, "stopped");
+    }
   }
 
   apply(event) {
     if (event.subagentRunId) return; // the calls that it asks about come as the top agent's
     switch (event.type) {
       case "TEXT_MESSAGE_START":
-        this.loseTrack(); // the model speaks while a call is open only if a crash cut that call off
+        // If the model speaks while a call is open, that call is in the background or a crash cut it off.
+        this.loseTrack(this.#background);
         return this.items.push({ kind: "assistant", id: event.messageId, text: "" });
       case "TEXT_MESSAGE_CONTENT":
         return (this.#find(event.messageId).text += event.delta);
@@ -71,6 +75,7 @@ export class Transcript {
   #applyCustom({ name, value, metadata }) {
     if (name === "progress") this.#update(metadata.toolCallId, { progress: value });
     if (name === "agentloop.tool_started") this.#update(value.toolCallId, { state: "running" });
+    if (name === "agentloop.tool_backgrounded") this.#background.push(value.toolCallId);
     if (name === "agentloop.hosted_tool_called") this.#addSearch(value.messageId, value);
     if (name === "agentloop.citations") this.#addSources(value.citations);
     if (name === "agentloop.cut_off") this.items.push({ kind: "note", text: CUT_OFF });

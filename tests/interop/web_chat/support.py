@@ -21,11 +21,12 @@ expect.set_options(timeout=30_000)
 class Service:
     def __init__(self, folder):
         self.folder = folder
+        self.program = SERVICE
         self.port = 0
         self.process = None
 
     def start(self, *flags):
-        command = [sys.executable, SERVICE, "--port", str(self.port), *flags]
+        command = [sys.executable, self.program, "--port", str(self.port), *flags]
         self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, text=True)
         assert self.process.stdout.readline().startswith("Model: ")
         self.url = self.process.stdout.readline().split()[-1]

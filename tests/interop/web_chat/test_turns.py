@@ -172,3 +172,40 @@ def test_sources_are_links_whose_text_stays_text(page):
         return [...document.querySelectorAll("#log :is(a, p)")].map((each) => each.href);
     }""")
     assert drawn == ["", "", "http://a.example/%3Cb%3E"]
+
+
+IN_BACKGROUND = """
+import sys, trio
+sys.path.insert(0, {folder!r})
+import service
+from agentloop import Agent, tool
+from agentloop.testing import Call, ScriptedModel
+
+@tool(background_after=0)
+async def build() -> str:
+    while not await trio.Path("may_end").exists():
+        await trio.sleep(0.05)
+    return "41 passed"
+
+model = ScriptedModel(Call("build"), "Waiting.", "Green.")
+service.build_agent = lambda *_, **__: Agent(model, tools=[build])
+service.main()
+"""
+
+
+def test_a_background_call_runs_while_the_model_speaks(page, service):
+    service.end(signal.SIGTERM)
+    program = IN_BACKGROUND.format(folder=str(service.program.parent))
+    service.program = service.folder / "in_background.py"
+    service.program.write_text(program, encoding="utf-8")
+    service.start()
+    page.reload()
+    say(page, "Build")
+    for _ in range(2):
+        expect(page.locator("#log .text")).to_have_text(["Build", "Waiting."])
+        expect(page.locator(".state")).to_have_text([re.compile("Running")])
+        page.reload()
+    (service.folder / "may_end").touch()
+    expect_ended(page, ["Build", "Waiting.", "Green."], ["Done"])
+    expect(page.locator(".result")).to_have_text(["41 passed"])
+    expect_same_after_reload(page)
