@@ -186,6 +186,20 @@ async def test_a_subagent_is_approved_in_the_background(tmp_path):
     assert not of_type(events, "SUBAGENT_ERROR")
 
 
+async def test_a_chat_that_rejoins_is_sent_the_approved_calls(tmp_path):
+    async with serving(delegating(), tmp_path, protocol="ai-sdk") as client:
+        await streamed(client, body("ai-sdk"))
+        for _ in range(2):
+            messages = await reloaded(client)
+            asked = messages[-1]["parts"][-1]
+            asked |= {"state": "approval-responded", "approval": {"approved": True}}
+            await streamed(client, {"id": "t", "messages": messages})
+        lines = (await client.get("/threads/t/events")).text.splitlines()
+        chunks = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+        expected = [("c", "Paid twice."), ("c/r1", "paid"), ("c/r2", "paid")]
+        assert sorted(outcomes(chunks)) == outcomes(await reloaded(client)) == expected
+
+
 @either_protocol
 async def test_a_new_prompt_cuts_off_a_paused_subagent(tmp_path, protocol):
     async with serving(delegating(), tmp_path, protocol=protocol) as client:

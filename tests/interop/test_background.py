@@ -10,7 +10,7 @@ from agentloop.testing import Call, Wait
 from tests.asgi.support import history, serving
 from tests.asgi.test_background import BUILD, building, delegating, outcomes
 from tests.interop.test_agui import AG_UI
-from tests.interop.test_ai_sdk import HI, agreed, drive  # noqa: F401
+from tests.interop.test_ai_sdk import HI, agreed, drive, gist  # noqa: F401
 
 BUILT, PAID = ("build", "output-available", "41 passed"), ("refund", "output-available", "paid")
 SLOWLY = ["Wait", Wait(0.2), "ing."]  # so that the outcome comes in mid-sentence
@@ -45,7 +45,9 @@ async def test_an_outcome_in_the_middle_of_a_step_that_pauses(drive):  # noqa: F
 
 
 async def test_a_subagent_that_pauses_twice(drive):  # noqa: F811
-    first, _, done = agreed(await drive(delegating(), approving("c/r1", "c/r2")))
+    seen = await drive(delegating(), approving("c/r1", "c/r2"))
+    first, _, done = shown = [gist(look["shown"]) for look in seen["looks"]]
+    assert (shown, seen["errors"]) == ([gist(look["stored"]) for look in seen["looks"]], [])
     assert first[1][0] == ("clerk", "input-available", None)
     assert done[1] == [("clerk", "output-available", "Paid twice."), "Waiting.", PAID, PAID, "Done."]
 
