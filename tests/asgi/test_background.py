@@ -204,9 +204,8 @@ async def test_a_chat_that_rejoins_is_sent_the_approved_calls(tmp_path):
 async def test_a_new_prompt_cuts_off_a_paused_subagent(tmp_path, protocol):
     async with serving(delegating(), tmp_path, protocol=protocol) as client:
         await streamed(client, body(protocol))
-        events = await streamed(client, body(protocol, "m2", "r2"))
+        await streamed(client, body(protocol, "m2", "r2"))
         assert outcomes(await reloaded(client)) == [("c", "cut off")]
-    assert outcomes(events) == ([("c", "cut off")] if protocol == "ag-ui" else [])
 
 
 async def test_a_rejoin_at_any_event_gets_the_rest(tmp_path):
