@@ -110,7 +110,9 @@ async def reloaded(client):
 
 @either_protocol
 async def test_the_outcome_is_shown_once(tmp_path, protocol):
-    async with serving(building(BUILD, "Waiting.", "Green."), tmp_path, protocol=protocol) as client:
+    async with serving(
+        building(BUILD, "Waiting.", "Green."), tmp_path, protocol=protocol
+    ) as client:
         events = await streamed(client, body(protocol))
         assert outcomes(events) == outcomes(await reloaded(client)) == [("b", "41 passed")]
 
@@ -152,7 +154,9 @@ async def test_a_crash_cuts_it_off(tmp_path, protocol):
         ):
             live.backup(left)
         await client.post("/threads/t/stop")
-    async with serving(building("Lost.", ends_at=None), copy, protocol=protocol, keep_alive=0.2) as client:
+    async with serving(
+        building("Lost.", ends_at=None), copy, protocol=protocol, keep_alive=0.2
+    ) as client:
         events = await streamed(client, body(protocol))
         assert outcomes(events) == outcomes(await reloaded(client)) == [("b", "cut off")]
 
@@ -181,7 +185,9 @@ async def test_a_subagent_is_approved_in_the_background(tmp_path):
         messages = await reloaded(client)
     expected = [("c/r1", "paid"), ("c/r2", "paid"), ("c", "Paid twice.")]
     assert outcomes(events) == outcomes(messages) == expected
-    begun = [x["toolCallId"] for x in of_type(events, "TOOL_CALL_START") if "subagentRunId" not in x]
+    begun = [
+        x["toolCallId"] for x in of_type(events, "TOOL_CALL_START") if "subagentRunId" not in x
+    ]
     assert begun == [x["id"] for x in messages[1]["toolCalls"]] == ["c", "c/r1", "c/r2"]
     assert not of_type(events, "SUBAGENT_ERROR")
 

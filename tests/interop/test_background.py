@@ -49,7 +49,13 @@ async def test_a_subagent_that_pauses_twice(drive):  # noqa: F811
     first, _, done = shown = [gist(look["shown"]) for look in seen["looks"]]
     assert (shown, seen["errors"]) == ([gist(look["stored"]) for look in seen["looks"]], [])
     assert first[1][0] == ("clerk", "input-available", None)
-    assert done[1] == [("clerk", "output-available", "Paid twice."), "Waiting.", PAID, PAID, "Done."]
+    assert done[1] == [
+        ("clerk", "output-available", "Paid twice."),
+        "Waiting.",
+        PAID,
+        PAID,
+        "Done.",
+    ]
 
 
 async def test_a_daemon_and_a_denial_by_ask(drive):  # noqa: F811

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
-from ..._threads.calls import Moment, OpenCalls
+from ..._threads.calls import Moment, OpenCalls, is_within
 from ..._threads.errors import failure_of
 from ..._threads.records import Json, as_shown, result_id
 from ..._values import events as ours
@@ -14,6 +14,14 @@ from ..._values.messages import Citation, Content, ImagePart, TextPart, text_of
 from ..._values.pausing import nested_id
 from ..._wire.media import as_base64
 from .._pages import caveat_of, client_calls_of, flaw_of, interrupts_of, usage_of
+
+_OfCall = (
+    ours.ToolStarted
+    | ours.ToolBackgrounded
+    | ours.CustomEvent
+    | ours.ToolFinished
+    | ours.SubagentEvent
+)
 
 
 def content_of(parts: Sequence[Content]) -> str | list[Json]:
@@ -86,7 +94,8 @@ class Translator:
         self._is_text_open = False
         self._awaits_sources = False  # whether this attempt has text, and its step has not finished
         self._calls = OpenCalls[str]("Not run: the reply that made this call was cut short.")
-        self._children: dict[str, Translator] = {}
+        self._children: dict[str, tuple[str, Translator]] = {}  # each with the call that runs it
+        self._earlier: set[str] = set()  # the calls of step 0, which may go on in the background
         self.newly_pending: set[str] = set()  # pending calls that no earlier run has shown
         self.shown_by_top: set[str] = set()  # calls whose results belong to no sub-agent
 
@@ -111,7 +120,7 @@ class Translator:
                     yield _custom("cut_off", messageId=self._message_id, **flaw)
             case ours.Retrying():
                 yield from self._close_reply()
-                void_ids = [result_id(call_id) for call_id in self._calls.having("shown")]
+                void_ids = [result_id(call_id) for call_id in self._calls.lost_by("retry")]
                 yield from starmap(self._result, self._calls.cut_off_by("retry"))
                 yield _custom(
                     "retrying",
@@ -124,7 +133,10 @@ class Translator:
                 self._begin_reply(event.seq)
             case ours.ToolStarted():
                 if event.step:  # the calls of step 0 were shown by an earlier run
+                    self._earlier.discard(event.call_id)
                     yield from self._announce(event.call_id, event.name, event.arguments)
+                else:
+                    self._earlier.add(event.call_id)
                 yield from self._close_reply()
                 call_id = self._id_of(event)
                 self._calls.open(call_id, event.name, "running")
@@ -133,6 +145,9 @@ class Translator:
                 yield _custom(
                     "tool_started", toolCallId=call_id, name=event.name, arguments=event.arguments
                 )
+            case ours.ToolBackgrounded():
+                self._calls.open(call_id := self._id_of(event), event.name, "background")
+                yield _custom("tool_backgrounded", toolCallId=call_id)
             case ours.CustomEvent(name=name, value=value):
                 metadata = {"toolCallId": self._id_of(event)}
                 yield {"type": "CUSTOM", "name": name, "value": value, "metadata": metadata}
@@ -140,7 +155,7 @@ class Translator:
                 yield self._result(self._id_of(event), event.status, event.content)
             case ours.HandedOff():
                 yield _custom("handed_off", agent=event.agent)
-            case ours.Steered():
+            case ours.Steered(source="steer"):
                 yield _custom("steered", content=content_of(event.content))
             case ours.MediaLeftOut():
                 yield _custom(
@@ -155,21 +170,27 @@ class Translator:
             case ours.TurnFinished():
                 yield from self._finish(event)
 
-    def _id_of(
-        self, event: ours.ToolStarted | ours.CustomEvent | ours.ToolFinished | ours.SubagentEvent
-    ) -> str:
-        if self._resumed_in and not event.step:
+    def _is_earlier(self, event: _OfCall) -> bool:
+        return not event.step or event.call_id in self._earlier
+
+    def _id_of(self, event: _OfCall) -> str:
+        if self._resumed_in and self._is_earlier(event):
             return nested_id(self._resumed_in, event.call_id)
         return self._call_prefix + event.call_id
 
     def _finish(self, end: ours.TurnFinished) -> Iterator[Json]:
         if end.step:
-            self.newly_pending = {call.id for call in end.pending}
+            self.newly_pending |= {
+                call.id
+                for call in end.pending
+                if not any(is_within(call.id, x) for x in self._earlier)
+            }
         for call in end.pending:
-            if call.id in self.newly_pending and not self._is_subagent:
+            is_open = self._call_prefix + call.id in self._calls.views
+            if call.id in self.newly_pending and not (self._is_subagent or is_open):
                 yield from self._announce(call.id, call.name, call.arguments)
         if end.status == "paused":
-            self._calls.close(*self._calls.having("paused", "shown"))
+            self._calls.close(*self._calls.having("paused", "background", "shown"))
         yield from self.close_step("turn_end")
         if self._awaits_sources:
             yield from self._cite(end.citations)
@@ -231,25 +252,29 @@ class Translator:
 
     def _subagent(self, outer: ours.SubagentEvent) -> Iterator[Json]:
         call_id, event, run_id = self._id_of(outer), outer.event, outer.event.turn_id
-        if (child := self._children.get(run_id)) is None:
-            child = Translator(run_id, is_subagent=True, resumed_in=None if outer.step else call_id)
+        if run_id not in self._children:
+            resumed_in = call_id if self._is_earlier(outer) else None
+            child = Translator(run_id, is_subagent=True, resumed_in=resumed_in)
             child.shown_by_top = self.shown_by_top
-            self._children[run_id] = child
+            self._children[run_id] = call_id, child
             yield {
                 "type": "SUBAGENT_STARTED",
                 "subagentRunId": run_id,
                 "name": self._calls.views.get(call_id, "subagent"),
                 "parentToolCallId": call_id,
             }
+        _, child = self._children[run_id]
         yield from self._attributed(run_id, child.translate(event))
         if isinstance(event, ours.TurnFinished):
-            if event.status == "paused" and self._calls.states.get(call_id) == "running":
-                self._calls.states[call_id] = "paused"
+            state = self._calls.states.get(call_id)
+            if event.status == "paused" and state in ("running", "background"):
+                self._calls.states[call_id] = "paused" if state == "running" else state
                 self.newly_pending |= {nested_id(outer.call_id, x) for x in child.newly_pending}
             yield from self._close_child(run_id, event)
 
     def _close_child(self, run_id: str, end: ours.TurnFinished | None) -> Iterator[Json]:
-        yield from self._attributed(run_id, self._children.pop(run_id).close_step("turn_end"))
+        _, child = self._children.pop(run_id)
+        yield from self._attributed(run_id, child.close_step("turn_end"))
         if end and end.status == "completed":
             yield {"type": "SUBAGENT_FINISHED", "subagentRunId": run_id}
         elif end and end.status == "paused":
@@ -276,8 +301,9 @@ class Translator:
 
     def close_step(self, moment: Moment) -> Iterator[Json]:
         yield from self._close_reply()
-        for run_id in list(self._children):
-            yield from self._close_child(run_id, None)
+        for run_id, (call_id, _) in list(self._children.items()):
+            if moment == "turn_end" or not self._calls.is_in_background(call_id):
+                yield from self._close_child(run_id, None)
         yield from starmap(self._result, self._calls.cut_off_by(moment))
 
     def _attributed(self, run_id: str, events: Iterator[Json]) -> Iterator[Json]:

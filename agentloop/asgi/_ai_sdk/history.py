@@ -103,7 +103,8 @@ class _Reply:
             else:
                 self._add_result(message)
         elif message.source == "notice":
-            return self._add_notice(message)
+            self._add_notice(message)
+            return
         elif message.source == "steer":
             said = {"id": records.id_at(row.position), "parts": content_parts(message.content)}
             self._steers.append({"type": "steering-message", **said})
@@ -148,15 +149,11 @@ class _Reply:
 
     def parts(self, pending: Sequence[PendingCall]) -> list[Json]:
         # A call that paused in the background may be in an earlier step.
-        waiting = {call.id: call for call in pending}
-        in_step = {part.get("toolCallId") for part in self._step}
-        parts = [
-            pending_part(waiting.pop(id))
-            if (id := part.get("toolCallId")) in waiting and id not in in_step
-            else part
-            for part in self._parts
-        ]
-        return [*parts, *with_pending(self._step, list(waiting.values())), *self._steers]
+        ids = self._calls.keys() - {part.get("toolCallId") for part in self._step}
+        earlier = {call.id: pending_part(call) for call in pending if call.id in ids}
+        parts = [earlier.get(part.get("toolCallId", ""), part) for part in self._parts]
+        rest = [call for call in pending if call.id not in earlier]
+        return [*parts, *with_pending(self._step, rest), *self._steers]
 
     def _messages(self, latest: TurnRecord | None) -> list[Json]:
         is_latest = latest is not None and latest.id == self.turn_ids[-1]

@@ -275,11 +275,13 @@ class Translator:
                 why = {"attempt": event.attempt, "delay": event.delay, "code": event.error.code}
                 yield _data("agentloop.retrying", why)
             case ours.ToolStarted() | ours.ToolFinished():
-                if event.step:
+                if event.step and not self._calls.is_in_background(event.call_id):
                     yield from self._announce(event.call_id, event.name, event.seq)
                 yield from self._progress(event.call_id, event)
+            case ours.ToolBackgrounded():
+                self._note_background(event.call_id)
             case ours.SubagentEvent():
-                yield from self._subagent(event.call_id, event.event, is_resumed=not event.step)
+                yield from self._subagent(event.call_id, event.event)
             case ours.CustomEvent():
                 yield _data(event.name, event.value) | {"id": event.call_id}
             case ours.HandedOff():
@@ -287,7 +289,7 @@ class Translator:
             case ours.MediaLeftOut():
                 what = {"mediaType": event.media_type, "reason": event.reason, "name": event.name}
                 yield _data("agentloop.media_left_out", what)
-            case ours.Steered():
+            case ours.Steered(source="steer"):
                 said = {"id": f"steer-{event.seq}", "parts": content_parts(event.content)}
                 self._step.append({"type": "steering-message", **said})
                 yield self._step[-1]
@@ -328,7 +330,7 @@ class Translator:
     def _void_attempt(self) -> Iterator[Json]:
         self._step = [part for part in self._step if part["type"] == "steering-message"]
         self._prose, self._arguments, self._awaits_sources = None, {}, False
-        self._calls.close(*self._calls.having("shown"))
+        self._calls.close(*self._calls.lost_by("retry"))
         yield {"type": "reset-step"}
         yield from self._step
 
@@ -364,23 +366,34 @@ class Translator:
     def _result(self, call_id: str, status: str, content: Sequence[Content]) -> Iterator[Json]:
         yield from self._close_input(call_id)
         part, fields = self._calls.views[call_id], result_fields(call_id, status, content)
+        ends_step = not self._calls.is_in_background(call_id) and call_id not in self._earlier
         self._calls.close(call_id)
         self._earlier.pop(call_id, None)
         if "approval" in fields and "approval" not in part:  # only what was asked can be denied
-            fields = {"state": "output-error", "errorText": text_of(content)}
+            yield approval_request(call_id)
         part |= fields
-        if not self._calls.views:  # results can be large, and each stalled follower would keep them
+        # Results can be large, and each stalled follower would keep them.
+        if ends_step and not any(x.get("toolCallId") in self._calls.views for x in self._step):
             self._step, self._can_redo_step = [], False
         yield from result_chunks(call_id, fields)
 
-    def _subagent(self, call_id: str, event: ours.Event, *, is_resumed: bool) -> Iterator[Json]:
+    def _note_background(self, call_id: str) -> None:
+        if self._calls.states.get(call_id) == "running":
+            self._calls.states[call_id] = "background"
+
+    def _subagent(self, call_id: str, event: ours.Event) -> Iterator[Json]:
         """Of a sub-agent's work, the client sees only the calls for which it paused: its step 0."""
-        if is_resumed and not event.step:
-            if isinstance(event, ours.ToolStarted | ours.ToolFinished):
-                yield from self._progress(nested_id(call_id, event.call_id), event)
-            elif isinstance(event, ours.SubagentEvent):
-                inner_id = nested_id(call_id, event.call_id)
-                yield from self._subagent(inner_id, event.event, is_resumed=True)
+        inner_id = nested_id(call_id, getattr(event, "call_id", ""))
+        if call_id not in self._earlier or (
+            event.step and self._calls.states.get(inner_id) != "background"
+        ):
+            return
+        if isinstance(event, ours.ToolStarted | ours.ToolFinished):
+            yield from self._progress(inner_id, event)
+        elif isinstance(event, ours.ToolBackgrounded):
+            self._note_background(inner_id)
+        elif isinstance(event, ours.SubagentEvent):
+            yield from self._subagent(inner_id, event.event)
 
     def _cut_off(self, moment: Moment) -> Iterator[Json]:
         for result in self._calls.cut_off_by(moment):
@@ -391,6 +404,9 @@ class Translator:
         for call in pending:
             if call.kind == "approval" and self._earlier.get(call.id, call).kind != "approval":
                 yield approval_request(call.id)
+        in_step = {part.get("toolCallId") for part in self._step}
+        # One that paused in the background stays in the step that made it.
+        new = [call for call in new if call.id in in_step or call.id not in self._calls.views]
         if not self._can_redo_step:  # as when a sub-agent went on, and has paused again
             unseen = [call for call in new if call.id not in self._calls.views]
             parts = [{"type": "step-start"}, *with_pending((), unseen)] if unseen else []
