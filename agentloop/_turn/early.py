@@ -11,13 +11,11 @@ from typing import Any
 import attrs
 import trio
 
-from .._tools.tools import Tool
+from .._tools.tools import Tool, spec_of
 from .._values.events import Event, SubagentEvent
 from .._values.messages import ToolCall, parse_arguments
 from .._wire.reply import Draft, ReplyBuffer
-from ..models._protocol import DeltaSink
 from .executing import Execution, outlast
-from .guards import GuardBuffer
 from .outbox import Outbox
 from .state import TurnState
 from .step import Step
@@ -29,6 +27,12 @@ _MAX_PARSES = 32  # of one call's unfinished arguments, which would otherwise co
 def may_start_early(tool: Tool) -> bool:
     is_plain = tool.needs_approval is False and tool.background_after is None
     return tool.read_only and is_plain and not (tool.sequential or tool.runs_on_client)
+
+
+def _takes_nothing(tool: Tool) -> bool:
+    """Then no arguments need be waited for. Most formats send none, and do not say so."""
+    schema = spec_of(tool).schema
+    return not (schema.get("properties", True) or schema.get("additionalProperties"))
 
 
 class _HeldEvents:
@@ -160,7 +164,8 @@ class EarlyCalls:
 
     def _whole_arguments(self, draft: Draft, is_over: bool) -> str | None:
         if draft.is_blank:
-            return "{}" if draft.is_finished else None
+            tool = self._step.tools.get(draft.name)
+            return "{}" if draft.is_finished or (tool and _takes_nothing(tool)) else None
         if not draft.ends_an_object or self._parses >= _MAX_PARSES * (1 + is_over):
             return None
         if parse_arguments(text := draft.text) is None:
@@ -205,16 +210,3 @@ class EarlyCalls:
 
     def adopt(self, call: ToolCall) -> None:
         del self._calls[call.id]
-
-
-class LookingSink:
-    """Passes a reply's deltas on, and has the early calls look at the reply as it grows."""
-
-    def __init__(self, sink: DeltaSink, early: EarlyCalls, buffer: GuardBuffer | None) -> None:
-        self.wait_for_room = sink.wait_for_room
-        self._sink, self._early, self._buffer = sink, early, buffer
-
-    def offer(self, event: Event) -> bool:
-        if self._buffer is None or not self._buffer.hides_reply:
-            self._early.look()
-        return self._sink.offer(event)

@@ -22,7 +22,7 @@ from .._wire.slips import with_correction
 from ..models._fallback import candidates_of
 from ..models._protocol import DeltaSink, Model, Reply
 from ..models._retry import with_retries
-from .early import EarlyCalls, LookingSink
+from .early import EarlyCalls
 from .guards import GuardBuffer
 from .hooks import chain
 from .lifecycle import Phase
@@ -57,8 +57,6 @@ class ModelCall:
             )
         self._sink: DeltaSink = self._buffer or state.outbox
         self._early = early
-        if early is not None:
-            self._sink = LookingSink(self._sink, early, self._buffer)
         # Each call that a hook was given, with the tools of the request that it answered.
         self._calls_given: list[tuple[ToolCall, tuple[ToolSpec, ...]]] = []
         self._retries = 0
@@ -172,6 +170,7 @@ class ModelCall:
         usage = reply.usage
         if self._early is not None:
             self._early.watch(reply, self._key_prefix)
+            reply.on_flush = self._look
         try:
             await _respond(model, request, reply)
             message = reply.to_message(model.name, key_prefix=self._key_prefix)
@@ -190,11 +189,17 @@ class ModelCall:
                 raise
             raise
         finally:
+            if self._early is not None:
+                reply.on_flush = None  # or the two would form a cycle
             spent = as_one_request(usage, model.name, pricing, resends=reply.resends)
             self.usage = self.usage + spent if self.usage.requests else spent
             state.budget.spend(spent)
         await reply.send_unsent()
         return message
+
+    def _look(self) -> None:
+        if self._early is not None and not (self._buffer and self._buffer.hides_reply):
+            self._early.look()
 
     async def _adopt(self, message: AssistantMessage, model: Model) -> AssistantMessage:
         """Make what the hooks gave as good as a model's reply: streamed, with unique ids."""

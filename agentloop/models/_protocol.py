@@ -37,6 +37,7 @@ class Reply(ReplyBuffer):
     """
 
     credentials: set[str] | None = None  # if someone sets it, a shipped model adds those it sends
+    on_flush: Callable[[], None] | None = None  # a call may become whole with no delta
     resends = 0  # how often the request went again because a kept connection closed
 
     def __init__(
@@ -73,6 +74,8 @@ class Reply(ReplyBuffer):
 
     def flush_nowait(self) -> bool:
         """Send the deltas that there is room for, and say whether that was all."""
+        if self.on_flush is not None:
+            self.on_flush()
         unsent = self.unsent
         if self._sink is not None:
             offer = self._sink.offer
