@@ -26,6 +26,7 @@ from ._values.messages import (
     ToolResultMessage,
     UserMessage,
 )
+from ._values.notices import is_notice
 from ._values.results import TurnResult, describe_error
 from ._values.usage import Usage
 from ._wire.request import Request
@@ -307,7 +308,7 @@ def _messages_json(messages: Sequence[Message], *, output: bool = False) -> str:
     for message in reversed(messages):
         is_result = isinstance(message, ToolResultMessage)
         role = "tool" if is_result else "user" if isinstance(message, UserMessage) else "assistant"
-        entry: dict[str, Any] = {"role": role, "parts": []}
+        entry: dict[str, Any] = {"role": "system" if is_notice(message) else role, "parts": []}
         if output and isinstance(message, AssistantMessage):
             reason = message.finish_reason
             entry["finish_reason"] = _FINISH_REASONS.get(reason, reason)
