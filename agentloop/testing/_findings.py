@@ -254,7 +254,7 @@ class Judge:
         error = lone_leaf(error)
         place = place_in(traceback.walk_tb(error.__traceback__))
         while_cancelled = led_to(lambda each: isinstance(each, trio.Cancelled), error)
-        if self._cancelled.is_set() and (call.received or while_cancelled):
+        if (self._cancelled.is_set() or call.is_cut) and (call.received or while_cancelled):
             problem = f"raised {_summary(error)} in its clean-up, at {place}"
             converted = isinstance(error, ToolError) or isinstance(error.__cause__, trio.Cancelled)
             fix = _CONVERTED if converted else ""

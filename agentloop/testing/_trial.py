@@ -59,6 +59,7 @@ class Trial(trio.abc.Instrument):
         self._clock = None if setup.real_time else trio.testing.MockClock(autojump_threshold=0)
         self._host = trio.CancelScope()
         self._turn: Turn[Any] | None = None
+        self._timers: trio.Nursery | None = None
         self._cancelled = trio.Event()
         self._cancelled_at = math.inf
         self._tasks: dict[Task, None] = {}
@@ -118,13 +119,19 @@ class Trial(trio.abc.Instrument):
         if self.stuck:
             self._park()
         call, cancelled = task.context.get(CURRENT_CALL), incoming_cancellation(task)
-        if call is not None and call.running and self._cancelled.is_set():
+        if call is not None and call.running and (self._cancelled.is_set() or call.is_cut):
             self._timed_step = (call, time.perf_counter())
+        if call is None or cancelled is None:
+            return
+        is_cancelled = self._cancelled.is_set() or call.is_cut
+        if not is_cancelled and self._timers and call.is_cancelled_from_outside():
+            is_cancelled = call.is_cut = True
+            self._timers.start_soon(self._time_cut_call, call, name="<clean-up timer>")
         # Whether a cancellation reached asyncio code can only be seen on that loop.
-        if call is None or cancelled is None or call.on_asyncio is not None:
+        if call.on_asyncio is not None:
             return
         call.note_abandoned_thread(task)
-        if self._cancelled.is_set() and call.tool.interruptible and call.shields_over(task) == []:
+        if is_cancelled and call.tool.interruptible and call.shields_over(task) == []:
             if not call.received:
                 call.interrupted_at = place_in(task.iter_await_frames()) or call.place()
             if earlier := call.received.get(task):
@@ -202,6 +209,7 @@ class Trial(trio.abc.Instrument):
     async def _take_turn(self, agent: Agent[Any, Any], deps: object) -> TurnResult[Any]:
         setup = self._setup
         async with trio.open_nursery() as nursery:
+            self._timers = nursery
             nursery.start_soon(self._time_cleanup, name="<clean-up timer>")
             try:
                 with self._host:
@@ -214,7 +222,7 @@ class Trial(trio.abc.Instrument):
             except Exception as error:
                 if self._turn is None or error is not self._turn.result.error:
                     raise
-            self._turn = None
+            self._turn = self._timers = None
             nursery.cancel_scope.cancel()
         return turn.result
 
@@ -224,20 +232,31 @@ class Trial(trio.abc.Instrument):
         due = self._cancelled_at + allowance + 1e-6  # to take exactly the allowance is fine
         await trio.sleep_until(due)
         for call in sorted(self.calls, key=lambda call: call.grace):
-            if call.running:
-                await trio.sleep_until(due + call.grace)
-            if call.running:
-                call.overstayed = True
-                problem = f"overstayed cleanup_timeout={allowance:g}"
-                self._judge.blame(call, "overstayed", problem, call.place())
-                call.cancel_again()
-                for task in list(self._tasks):
-                    for shield in call.shields_over(task) or ():
-                        shield.shield = False
+            await self._end_by(call, due)
         await trio.sleep(_LAST_CHANCE_SECONDS)
         if not self.findings:
             self._judge.add("overstayed", f"The turn overstayed cleanup_timeout={allowance:g}.")
         self._park()
+
+    async def _time_cut_call(self, call: WatchedCall) -> None:
+        await self._end_by(call, trio.current_time() + self._setup.cleanup_timeout + 1e-6)
+        if call.running:
+            await trio.sleep(_LAST_CHANCE_SECONDS)
+        if call.running:
+            self._park()
+
+    async def _end_by(self, call: WatchedCall, due: float) -> None:
+        """Break into the clean-up of a call that outlasts its allowance."""
+        if call.running:
+            await trio.sleep_until(due + call.grace)
+        if call.running and not call.overstayed:
+            call.overstayed = True
+            problem = f"overstayed cleanup_timeout={self._setup.cleanup_timeout:g}"
+            self._judge.blame(call, "overstayed", problem, call.place())
+            call.cancel_again()
+            for task in list(self._tasks):
+                for shield in call.shields_over(task) or ():
+                    shield.shield = False
 
 
 def _on_its_loop(call: WatchedCall, awaitable: Awaitable[object]) -> Awaitable[object]:

@@ -43,6 +43,7 @@ class WatchedCall:
         scope: Directly around an async tool; a cancellation from outside must pass through it.
         on_asyncio: What the tool gave, if that is awaited on asyncio.
         cancel_again: Breaks into its clean-up on asyncio, where a turn cancels only once.
+        is_cut: The turn itself cancelled it, as it does a daemon or a void reply's early call.
         received: The latest such cancellation in each of the call's tasks.
         dropped: Those that were caught, with the tool going on to its next checkpoint.
         waited: It has been suspended at least once.
@@ -56,6 +57,7 @@ class WatchedCall:
     on_asyncio: object = None
     cancel_again: Callable[[], object] = lambda: None
     running: bool = True
+    is_cut: bool = False
     overstayed: bool = False
     waited: bool = False
     blocked: float = 0
@@ -88,6 +90,12 @@ class WatchedCall:
             if scope.shield:
                 shields.append(scope)
         return None
+
+    def is_cancelled_from_outside(self) -> bool:
+        """And not by a timeout, which has a deadline."""
+        scopes = list(scopes_around(self.task)) if self.task else []
+        outer = scopes[scopes.index(self.scope) :] if self.scope in scopes else []
+        return any(scope.cancel_called and scope.deadline == math.inf for scope in outer)
 
     def note_abandoned_thread(self, task: Task) -> None:
         if is_running := awaited_thread(task):
