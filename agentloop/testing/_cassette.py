@@ -6,11 +6,13 @@ as a replay does. So a test sees the same either way.
 
 import contextlib
 import copy
+import itertools
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 import msgspec
@@ -26,11 +28,13 @@ from .._values.events import (
     HostedToolCalled,
     MediaLeftOut,
     ReasoningDelta,
+    Steered,
     TextDelta,
     ToolCallDelta,
 )
 from .._values.groups import lone_errors, without_cancelled
 from .._values.messages import AssistantMessage, ProviderPart, TextPart, ToolCall
+from .._values.notices import is_mark, is_notice
 from .._wire.request import Request
 from ..models._fallback import Fallback
 from ..models._http_model import HTTPModel, provider_of
@@ -53,6 +57,7 @@ from ._cassette_file import (
     Remarked,
     cassette_error,
     mark_of,
+    notices_in,
     plain_message,
     plain_request,
     read_file,
@@ -60,8 +65,8 @@ from ._cassette_file import (
 )
 from ._cassette_keys import keys_of, request_without, without_keys
 
-# Seconds to wait for a recorded stop, beyond what the recording took.
-_STOP_MARGIN = 5
+# Seconds to wait for a recorded stop or notice, beyond what the recording took.
+_MARGIN = 5
 
 
 class Cassette:
@@ -133,15 +138,7 @@ class Cassette:
             raise
 
     async def _replay(self, request: Request, reply: Reply) -> None:
-        asked, inside, deps = plain_request(request), enclosing_calls(), _deps_mark()
-        if (recording := self._tape.take(self.name, asked, inside, deps, self._played)) is None:
-            asked = request_without(asked, keys_of(self._model))
-            recording = self._tape.take(self.name, asked, inside, deps, self._played)
-        if recording is None:
-            await trio.lowlevel.checkpoint()  # a request that is being stopped needs no reply
-            if not os.path.exists(self._path):  # noqa: ASYNC240
-                raise self._missing()
-            raise self._tape.explain_miss(self.name, asked)
+        recording = await self._find(plain_request(request))
         relay = Relay(reply)
         try:
             await trio.lowlevel.checkpoint()
@@ -150,7 +147,7 @@ class Cassette:
                 relay.add(delta)
                 await reply.send_unsent()
             if recording.stopped_after is not None:
-                await trio.sleep(recording.stopped_after + _STOP_MARGIN)
+                await trio.sleep(recording.stopped_after + _MARGIN)
         except BaseException:
             if recording.stopped_after is None:
                 relay.cut()
@@ -165,6 +162,47 @@ class Cassette:
             error = _as_error(recording.error)
             error.add_note(f"This error was replayed from {self._path}. {RECORD_AGAIN}")
             raise error
+
+    async def _find(self, asked: dict[str, Any]) -> Recording:
+        inside, deps = enclosing_calls(), _deps_mark()
+        while True:
+            if (found := self._tape.take(self.name, asked, inside, deps, self._played)) is None:
+                asked = request_without(asked, keys_of(self._model))
+                found = self._tape.take(self.name, asked, inside, deps, self._played)
+            if found is None:
+                await trio.lowlevel.checkpoint()  # a request that is being stopped needs no reply
+                if not os.path.exists(self._path):  # noqa: ASYNC240
+                    raise self._missing()
+                raise self._tape.explain_miss(self.name, asked)
+            if found.heard_after is None or not (missing := found.notices - notices_in(asked)):
+                return found
+            asked = await self._hear(asked, missing, found.heard_after + _MARGIN)
+            if found.suits(notices_in(asked)):  # or others came first, and a later reply is due
+                return found
+
+    async def _hear(
+        self, asked: dict[str, Any], missing: Counter[str], seconds: float
+    ) -> dict[str, Any]:
+        """A replay outruns the tools, so wait for these notices, and add them to this step."""
+        keys, link = keys_of(self._model), current_parent()
+        asked = request_without(asked, keys)
+        wanted, had = notices_in(asked) + missing, asked["messages"]
+        with trio.move_on_after(seconds):
+            while link is not None and (state := link.state) is not None:
+                # From the history's end, since an earlier attempt may have waited for some.
+                transcript = state.transcript
+                last = [*itertools.takewhile(is_notice, reversed(transcript.to_send()))][::-1]
+                heard = request_without({"messages": [*map(plain_message, last)]}, keys)
+                known = len([*itertools.takewhile(lambda x: "source" in x, reversed(had))])
+                now = {**asked, "messages": had + heard["messages"][known:]}
+                if wanted <= notices_in(now):
+                    return now
+                while not (transcript.steers and is_notice(transcript.steers[0])):
+                    await state.resources.wait_for_change()
+                if (notice := transcript.take_steer()) and not is_mark(notice):
+                    await state.outbox.send(Steered(content=notice.content, source="notice"))
+        problem = "has a reply that followed a notice, which now has not come or says otherwise."
+        raise cassette_error(self._path, CassetteError.code, problem, RECORD_AGAIN)
 
     async def _record(self, request: Request, reply: Reply) -> None:
         assert self._model is not None
@@ -191,6 +229,8 @@ class Cassette:
             recording.usage, recording.inside_calls = _plain_usage(own), enclosing_calls()
             recording.response_id, recording.response_model = own.response_id, own.response_model
             recording.deps = deps
+            if recording.notices:
+                recording.heard_after = math.ceil(self._tape.seconds)
             relay.end(recording)
             if _lacks_credentials(self._model, error):
                 return  # or the next run, with the key set, would replay the complaint

@@ -21,6 +21,7 @@ import msgspec
 from .._values.errors import AgentloopError, HistoryError, ModelErrorKind
 from .._values.json import dumps
 from .._values.messages import AssistantMessage, Message
+from .._values.notices import is_notice
 from .._values.serial import dump_messages, load_messages
 from .._values.usage import Usage
 from .._wire.request import Request
@@ -122,6 +123,7 @@ class Recording(_Stored):
         inside_calls: For a sub-agent, the ids of the calls that it ran in.
         digest: Finds a request that had a key taken out of it.
         deps: A short digest of the turn's deps, which chooses among equal requests.
+        heard_after: If the request has notices, the seconds that models had taken by then.
     """
 
     model: str
@@ -136,6 +138,15 @@ class Recording(_Stored):
     inside_calls: list[str] = []
     digest: str | None = None
     deps: str | None = None
+    heard_after: int | None = None
+
+    @property
+    def notices(self) -> collections.Counter[str]:
+        return notices_in(self.request)
+
+    def suits(self, heard: collections.Counter[str]) -> bool:
+        """A reply with no calls would pass for the answer, so it must have heard them all."""
+        return _has_calls(self.reply) or heard <= self.notices
 
     def read_reply(self) -> tuple[AssistantMessage, Usage]:
         dump = {"version": 1, "messages": [{**self.reply, "type": "assistant"}]}
@@ -247,6 +258,10 @@ class Tape:
         for place, each in enumerate(contents.exchanges if contents else ()):
             for digest in filter(None, (digest_of(each.request), each.digest)):
                 self._places[each.model, digest].append(place)
+        self._courses = collections.defaultdict[tuple[str, str], list[int]](list)
+        if contents and any(each.heard_after is not None for each in contents.exchanges):
+            for place, each in enumerate(contents.exchanges):
+                self._courses[each.model, _course_of(each.request)].append(place)
 
     def next_ticket(self) -> int:
         """A request's rank in the file. Replay goes by who asks first, not by whose reply ends."""
@@ -277,10 +292,18 @@ class Tape:
         deps: str | None,
         played: set[int],
     ) -> Recording | None:
-        """The next reply to this request, if any, besides those that the caller has `played`."""
+        """The next reply to this request, if any, besides those that the caller has `played`.
+
+        Failing that, the next to one that differs only in when its notices came. It may have
+        some that `request` still lacks.
+        """
         assert self.contents is not None
         exchanges = self.contents.exchanges
-        places = self._places.get((model, digest_of(request)), ())
+        places = [x for x in self._places.get((model, digest_of(request)), ()) if x not in played]
+        if not places and self._courses:
+            heard = notices_in(request)
+            alike = self._courses.get((model, _course_of(request)), ())
+            places = [place for place in alike if exchanges[place].suits(heard)]
 
         def rank(place: int) -> tuple[bool, bool, int]:
             # Sub-agents that ask the same must each get their own reply, or their parent's next
@@ -318,6 +341,8 @@ def plain_message(message: Message) -> dict[str, Any]:
     for fields in (plain, *plain["content"]):
         for name in _BOOKKEEPING:
             fields.pop(name, None)
+    if is_notice(message):
+        plain["source"] = "notice"
     for part, fields in zip(message.content, plain["content"], strict=True):
         if data := getattr(part, "data", None):
             fields["data"] = f"{len(data)} bytes, sha256 {hashlib.sha256(data).hexdigest()}"
@@ -348,6 +373,25 @@ def plain_request(request: Request) -> dict[str, Any]:
 
 def digest_of(request: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def notices_in(request: dict[str, Any]) -> collections.Counter[str]:
+    return collections.Counter(digest_of(x) for x in request.get("messages", ()) if "source" in x)
+
+
+def _has_calls(message: dict[str, Any]) -> bool:
+    return any(part.get("type") == "tool_call" for part in message.get("content", ()))
+
+
+def _course_of(request: dict[str, Any]) -> str:
+    """A digest without the notices, or the replies that only waited for one."""
+    kept: list[dict[str, Any]] = []
+    for message in request.get("messages", ()):
+        if "source" not in message:
+            kept.append(message)
+        elif kept and kept[-1].get("type") == "assistant" and not _has_calls(kept[-1]):
+            kept.pop()
+    return digest_of({**request, "messages": kept})
 
 
 def mark_of(deps: object) -> str | None:
