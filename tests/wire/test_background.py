@@ -134,3 +134,21 @@ async def test_an_early_call_runs_once_and_its_result_is_sent(format):
     assert sorted(runs) == [0, 1, 9, 9]
     sent = [message.text for message in server.requests[1].messages[2:]]
     assert sent == ["All.", "All.", "Read 1.", "Read 0."]
+
+
+@pytest.mark.parametrize("format", MODELS)
+async def test_a_server_gets_a_notice_marked_and_behind_the_results(format):
+    """The prompt has no such mark."""
+
+    async def look() -> str:
+        turn.notify("A file has changed.")
+        return "Seen."
+
+    async with open_model_server(Call("look"), "Done.") as server:
+        agent = Agent(model_for(server, format), tools=[look])
+        async with agent.open_turn("Go.") as turn:
+            await turn.wait()
+    prompt, _, result, notice = server.requests[1].messages
+    assert (prompt.text, result.text) == ("Go.", "Seen.")
+    assert MARK in notice.text
+    assert notice.text.endswith("A file has changed.")
