@@ -8,8 +8,9 @@ import sqlite3
 import pytest
 import trio
 
-from agentloop import Agent, Approve, Deny, ToolContext, tool
-from agentloop.testing import Call, ScriptedModel
+from agentloop import Agent, Approve, Deny, ModelError, ToolContext, tool
+from agentloop.models import Retry
+from agentloop.testing import Call, ScriptedModel, Wait
 from tests.asgi.support import (
     events_of,
     frames_of,
@@ -45,7 +46,11 @@ def building(*replies, ends_at=2, **options):
             may_end.set()
         return next(script)
 
-    return Agent(ScriptedModel(reply), tools=[build, serve, refund], **options)
+    return Agent(
+        ScriptedModel(reply, retry=Retry(initial_delay=0.01)),
+        tools=[build, serve, refund],
+        **options,
+    )
 
 
 @tool(needs_approval=True)
@@ -221,3 +226,36 @@ async def test_a_rejoin_at_any_event_gets_the_rest(tmp_path):
             rest = await client.get("/threads/t/events", params={"lastEventId": event_id})
             events_of(rest)
             assert [x for x in frames_of(rest)[1:] if x[0]] == frames[index:]
+
+
+@either_protocol
+async def test_a_retry_forgets_an_early_start_and_spares_a_background_call(tmp_path, protocol):
+    began = []
+
+    @tool(read_only=True)
+    async def look(ctx: ToolContext) -> str:
+        began.append(ctx.call_id)
+        return "seen"
+
+    failing = [Call("look", id="void"), "Hm", Wait(0.2), ModelError("Busy.", kind="server")]
+    agent = building(BUILD, failing, Call("look", id="l"), "Waiting.", "Green.", ends_at=3)
+    agent = agent.replace(tools=[*agent.tools, look])
+    async with serving(agent, tmp_path, protocol=protocol) as client:
+        events, messages = await streamed(client, body(protocol)), await reloaded(client)
+    assert began == ["void", "l"]
+    ran = sorted(x for x in outcomes(events) if not x[1].startswith("Not run"))
+    assert ran == outcomes(messages) == [("b", "41 passed"), ("l", "seen")]
+
+
+@either_protocol
+async def test_trying_again_after_a_stop(tmp_path, protocol):
+    agent = building(BUILD, "Waiting.", "It was lost.", ends_at=None)
+    async with serving(agent, tmp_path, protocol=protocol) as client:
+        await leave_at(client, body(protocol), "Waiting.")
+        await client.post("/threads/t/stop")
+        await streamed(client, body(protocol))
+        await streamed(client, body(protocol, run="r2") | {"trigger": "regenerate-message"})
+        messages = await reloaded(client)
+    assert [each["id"] for each in messages if each["role"] == "user"] == ["m1"]
+    assert outcomes(messages) == [("b", "cut off")]
+    assert "It was lost." in json.dumps(messages[-1])
