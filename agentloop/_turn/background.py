@@ -89,6 +89,7 @@ class Background:
             if content and not state.transcript.add_waiting(notice, spare=len(self._jobs)):
                 raise ToolError("Too many notices wait for the model already.")
             job.is_daemon |= is_daemon
+            self._note_daemon(job)
             state.resources.note_change()
         elif is_daemon and self._is_full:
             raise ToolError(
@@ -109,8 +110,13 @@ class Background:
             state.transcript.answer(job.index, stand_in(job.call, value, is_daemon=job.is_daemon))
             self._adopt(job)
 
+    def _note_daemon(self, job: _Job) -> None:
+        if job.is_daemon:
+            self._state.transcript.daemons.add(job.call.id)
+
     def _adopt(self, job: _Job) -> None:
         job.index, self._jobs[job.call.id] = None, job
+        self._note_daemon(job)
         self._state.outbox.put(ToolBackgrounded(call_id=job.call.id, name=job.call.name))
         job.released.set()
 
@@ -148,6 +154,8 @@ class Background:
     def _report(self, result: ToolResultMessage, *, is_quiet: bool = False) -> None:
         state = self._state
         is_cut = result.status == "interrupted"
+        if not (is_cut or is_quiet):
+            state.transcript.daemons.discard(result.call_id)
         # A daemon's end must not follow the answer. The next turn finds that it has no outcome.
         if not (is_cut and state.lifecycle.steps_ended) or result.subagent_calls:
             state.transcript.add_record(outcome_notice(result), is_quiet=is_quiet)

@@ -83,6 +83,7 @@ class Transcript:
         prompts: User messages that wait for the open calls to be answered.
         steers: The same, from `steer`, with the notices.
         paused: By id, the background calls whose sub-agents wait for answers.
+        daemons: The ids of the background calls whose end a next owner need take no step for.
         answered_by_caller: The indexes of the calls whose results came as `answers=`.
         provided: What the caller gave for final tools, which a history may be unable to hold.
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
@@ -116,6 +117,7 @@ class Transcript:
         self._sent_as: dict[int, Message | None] = {}  # by index, where a model gets less or more
         self._quiet: list[UserMessage] = []  # waiting notices that force no step
         self.paused: dict[str, ToolCall] = {}
+        self.daemons: set[str] = set()
         self.dropped_at: int | None = None
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
@@ -185,6 +187,8 @@ class Transcript:
         prompts = len(waiting) - progress.steers
         self = cls(history, waiting[:prompts], key_prefix, waiting[prompts:], is_resumed=True)
         self.unreported += [result for result in started if result.status in ("ok", "error")]
+        self.daemons = set(progress.daemons)
+        self._quiet = [x for x in self.steers if x.call_id in self.daemons]
         if progress.unreported:
             outcomes = background_outcomes([*self.so_far(), *self.prompts, *self.steers])
             self.unreported += [x for x in outcomes if x.call_id in progress.unreported]

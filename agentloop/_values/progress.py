@@ -34,6 +34,7 @@ class Progress:
         unreported: The ids of the calls, this step's or in the background, that have a
             `ToolStarted` and no `ToolFinished`.
         steers: How many of its last messages are steers or notices that still wait.
+        daemons: The ids of the background calls whose end calls for no further step.
     """
 
     step: int = 0
@@ -46,6 +47,7 @@ class Progress:
     has_replied: bool = False
     unreported: tuple[str, ...] = ()
     steers: int = 0
+    daemons: tuple[str, ...] = ()
     usage: Usage = attrs.field(factory=Usage)
 
     def last_reply_in(self, messages: list[Message]) -> AssistantMessage | None:
