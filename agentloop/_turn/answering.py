@@ -11,7 +11,7 @@ from .._tools.shapes import MismatchError
 from .._values.errors import ConfigError, OutputError, unfinished_output
 from .._values.groups import lone_errors
 from .._values.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
-from .._values.notices import without_last_notices
+from .._values.notices import is_notice, without_last_notices
 from .._wire.think_tags import json_after_reasoning
 from .plan import Plan
 from .state import ModelContext, TurnState
@@ -76,8 +76,9 @@ class Answering:
         transcript = self._state.transcript
         if transcript.has_waiting_messages:
             return False
-        if transcript.last_reply is None and not transcript.calls:  # it goes on from a pause
-            return isinstance(transcript.to_send()[-1], AssistantMessage)
+        is_resuming = transcript.last_reply is None and not transcript.calls
+        if is_resuming and isinstance(transcript.to_send()[-1], AssistantMessage):
+            return True
         return self._source_of(step) is not None
 
     def _source_of(self, step: Step) -> AssistantMessage | ToolResultMessage | None:
@@ -86,6 +87,8 @@ class Answering:
         if reply is None or reply.calls:
             if step.is_waiting or not plan.has_final_tools:
                 return None
+            if not transcript.calls and is_notice(transcript.to_send()[-1]):
+                return None  # the model has yet to hear it
             return final_result(plan, transcript.so_far())
         if reply.finish_reason in ("continue", "interrupted"):
             return None

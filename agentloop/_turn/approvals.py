@@ -88,12 +88,18 @@ async def ask_about(state: TurnState, step: Step, index: int, kind: PendingKind)
                 await trio.lowlevel.checkpoint_if_cancelled()
                 if answer is not None:
                     apply_answer(state.transcript, index, answer, step.tools[call.name], step.plan)
+                    if (now := state.transcript.calls[index]).approval == "asked":
+                        # Or after another pause, `take_unreported_answers` would report it again.
+                        state.transcript.replace_call(index, attrs.evolve(now, approval=None))
                     for final in state.transcript.provided:
                         step.note_final(final)
                     return True
             except Exception as error:
                 turn.lifecycle.fail(error)
                 await trio.sleep_forever()  # which that has cancelled
+            except BaseException as raised:
+                state.lifecycle.note_raised_in_call(raised)  # Ctrl-C must reach every other call
+                raise
     return False
 
 
@@ -145,7 +151,9 @@ def apply_answers(
             )
         if isinstance(answer, Deny):
             text = f"{_DENIED_LATE} {answer.reason}".strip()
-            transcript.cut_off(attrs.evolve(unfinished(call), content=text, status="error"))
+            result = attrs.evolve(unfinished(call), content=text, status="error")
+            transcript.cut_off(result)
+            transcript.denied.append((call, result))
         elif inner and (get_team := subagent_of(tool)):
             transcript.pause_in_background(_with_inner_answers(call, inner, get_team(), has_deps))
         elif transcript.prompts:

@@ -10,8 +10,8 @@ from .._tools.results import to_content
 from .._values.errors import ToolError
 from .._values.events import ToolBackgrounded
 from .._values.history import unfinished
-from .._values.messages import Content, ToolCall, ToolResultMessage, UserMessage
-from .._values.notices import outcome_notice, stand_in
+from .._values.messages import Content, ToolCall, ToolResultMessage
+from .._values.notices import outcome_notice, stand_in, started_notice
 from .._values.pausing import PendingCall
 from .executing import Execution, finished_event, outlast
 from .state import TurnState
@@ -73,6 +73,7 @@ class Background:
             self._adopt(job)
             return True
         try:
+            await trio.lowlevel.checkpoint()  # so that even at 0 s, the tool has always begun
             with trio.move_on_after(seconds):
                 await job.released.wait()
             self._detach(job, ())
@@ -84,12 +85,15 @@ class Background:
         state = self._state
         content = () if value is None else to_content(value, state.limits)
         if job.index is None:
-            heading = f"Background call {job.call.id} to {job.call.name} has started:"
-            notice = UserMessage([heading, *content], source="notice")
-            if content and not state.transcript.add_waiting(notice, spare=len(self._jobs)):
-                raise ToolError("Too many notices wait for the model already.")
-            job.is_daemon |= is_daemon
-            self._note_daemon(job)
+            # A model that was told to wait must hear that the wait is off, even with no value.
+            if content or (is_daemon and not job.is_daemon):
+                is_daemon |= job.is_daemon
+                notice = started_notice(job.call, content, is_daemon=is_daemon)
+                is_quiet = self._is_quiet(is_daemon)
+                if not state.transcript.add_waiting(notice, len(self._jobs), is_quiet=is_quiet):
+                    raise ToolError("Too many notices wait for the model already.")
+                job.is_daemon = is_daemon
+                self._note_daemon(job)
             state.resources.note_change()
         elif is_daemon and self._is_full:
             raise ToolError(
@@ -102,6 +106,10 @@ class Background:
     @property
     def _is_full(self) -> bool:
         return len(self._jobs) >= self._state.limits.max_background_calls
+
+    def _is_quiet(self, is_daemon: bool) -> bool:
+        """Nothing waits for a daemon, so its news must not cost a turn its answer."""
+        return is_daemon and not self._state.budget.has_step_left()
 
     def _detach(self, job: _Job, value: tuple[Content, ...]) -> None:
         state = self._state
@@ -147,8 +155,7 @@ class Background:
                 state.resources.note_change()
                 return
             result = unfinished(paused[0])
-        # Nothing waits for a daemon, so its end must not cost a turn its answer.
-        is_quiet = job.is_daemon and not state.budget.has_step_left()
+        is_quiet = self._is_quiet(job.is_daemon)
         self._report(state.transcript.with_subagent_calls(result), is_quiet=is_quiet)
 
     def _report(self, result: ToolResultMessage, *, is_quiet: bool = False) -> None:

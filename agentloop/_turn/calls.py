@@ -246,6 +246,15 @@ def report_settled(state: TurnState, index: int) -> None:
     state.outbox.put(finished_event(result))
 
 
+def report_answers(state: TurnState) -> None:
+    """The same for each call that `answers=` has ended."""
+    for index in state.transcript.answered_by_caller:
+        report_settled(state, index)
+    for call, result in state.transcript.denied:
+        state.outbox.put(_started(call))
+        state.outbox.put(finished_event(result))
+
+
 def set_aside_pending(state: TurnState) -> None:
     """Close the calls that would have paused the turn, had no new message come."""
     for index in state.transcript.open_indexes():

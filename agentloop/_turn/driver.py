@@ -21,7 +21,7 @@ from .._values.progress import Progress, Snapshot, TurnStart
 from .._values.results import ErrorInfo, TurnResult, TurnStatus, cut_off_citations, describe_error
 from .approvals import apply_answers
 from .budget import Budget
-from .calls import report_result, report_settled
+from .calls import report_answers, report_result
 from .family import Escort, ParentLink
 from .handoffs import Team
 from .lifecycle import Lifecycle, Phase
@@ -125,8 +125,7 @@ class Driver:
         self._is_announced, transcript = True, self._state.transcript
         if not self.outbox.seq:
             self.outbox.put(TurnStarted())
-        for index in transcript.answered_by_caller:
-            report_settled(self._state, index)
+        report_answers(self._state)
         for result in transcript.unreported:
             report_result(self.outbox, result, self._loop.step.plan)
         if self._was_asking:

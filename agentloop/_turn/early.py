@@ -47,8 +47,11 @@ class _HeldEvents:
     def blocker(self) -> trio.lowlevel.ParkingLot | None:
         if self._held is None:
             return self._outbox.blocker()
-        is_full = len(self._held) >= _MAX_HELD_EVENTS and not self._is_dropping
-        return self._room if is_full else None
+        return self._room if self.is_full and not self._is_dropping else None
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._held or ()) >= _MAX_HELD_EVENTS
 
     def offer(self, event: Event) -> bool:
         if self._held is None:
@@ -101,6 +104,11 @@ class EarlyCall:
         self.execution = Execution(step, attrs.evolve(state, outbox=outbox), call, is_early=True)
         self.scope = trio.CancelScope()
         self.ended = trio.Event()
+
+    @property
+    def failed_while_held_up(self) -> bool:
+        """Its timeout may have struck only because its events had to wait for the reply."""
+        return self._events.is_full and self.execution.result.status == "error"
 
     def forget(self) -> None:
         self.scope.cancel()
@@ -199,14 +207,24 @@ class EarlyCalls:
     def keep_only(self, calls: tuple[ToolCall, ...]) -> None:
         """The reply is whole, with these calls."""
         self._reply = None
-        kept = {call.id: (call.name, call.arguments_json.rstrip()) for call in calls}
-        for call_id, early in list(self._calls.items()):
-            call = early.execution.call
-            if kept.get(call_id) != (call.name, call.arguments_json.rstrip()):
-                self._calls.pop(call_id).forget()
+        for early, call in zip(self._calls.values(), (*calls, None), strict=False):
+            if call is None or _identity(call) != _identity(early.execution.call):
+                self._forget_from(early)
+                return
+
+    def _forget_from(self, first: EarlyCall) -> None:
+        """None may stay ahead of a call that now starts late."""
+        while not first.scope.cancel_called:
+            self._calls.popitem()[1].forget()
 
     def get(self, call: ToolCall) -> EarlyCall | None:
+        if (early := self._calls.get(call.id)) and early.failed_while_held_up:
+            self._forget_from(early)
         return self._calls.get(call.id)
 
     def adopt(self, call: ToolCall) -> None:
         del self._calls[call.id]
+
+
+def _identity(call: ToolCall) -> tuple[str, ...]:
+    return call.id, call.name, call.arguments_json.rstrip(), call.idempotency_key

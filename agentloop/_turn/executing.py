@@ -24,7 +24,7 @@ from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
 from .._values.pausing import PendingCall, nested_id, pending_call
 from .family import Delegation, ParentLink
 from .hooks import chain
-from .state import TurnState
+from .state import ActiveAgent, TurnState
 from .step import Step
 
 
@@ -57,9 +57,14 @@ class Execution:
         self.result = self.cut_off = interrupted(call)
         self._put_off: list[Callable[[], object]] | None = [] if is_early else None
         self._step = step
-        self._state = state
         self.call = call
         self._tool = step.tools.get(call.name)
+        if self._tool is not None and self._tool.background_after is not None:
+            # After a handoff, its sub-agents still answer to this agent's guards and `ask`.
+            plan = step.plan
+            active = ActiveAgent(plan.model, plan.name, plan.guards, plan.asks)
+            state = attrs.evolve(state, active=active)
+        self._state = state
         self._context: ToolContext = ToolContext(state, call)
         self._finals: tuple[FinalResult, ...] = ()  # a hook may run the tool more than once
         self.delegation: Delegation | None = None
@@ -129,7 +134,7 @@ class Execution:
 
     def _keep_final(self, final: FinalResult) -> None:
         self.result = final.for_history(self._state.limits)
-        self._step.note_final(final)
+        self._when_due(self._step.note_final, final)
 
     @trio.lowlevel.enable_ki_protection
     async def _run_for_hook(self, call: ToolCall) -> ToolResultMessage:

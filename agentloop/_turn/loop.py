@@ -144,26 +144,27 @@ class Loop:
     async def _is_answered(self) -> bool:
         """Only what follows the outcome of every awaited call can be the answer."""
         if (background := self.background) is not None:
-            while background.is_awaited and self._can_only_wait():
+            while background.is_awaited and self._is_idle() and self._can_go_on():
                 await self._state.resources.wait_for_change()
             if background.is_awaited or background.pending:
                 return False
         return await self.answering.is_answered(self.step)
 
-    def _can_only_wait(self) -> bool:
-        state = self._state
-        if state.lifecycle.phase is not Phase.RUNNING:
-            return False
-        if self.step.is_waiting:
-            return not state.transcript.has_waiting_user
-        return self.answering.is_idle(self.step) and state.budget.has_step_left()
-
-    def _must_pause(self) -> bool:
+    def _is_idle(self) -> bool:
+        """Whether there is nothing to ask the model. Only a user overtakes a pending call."""
         if self.step.is_waiting:
             return not self._state.transcript.has_waiting_user
-        background = self.background
-        has_paused = background is not None and background.pending and not background.is_awaited
-        return bool(has_paused) and self.answering.is_idle(self.step)
+        return self.answering.is_idle(self.step)
+
+    def _can_go_on(self) -> bool:
+        """Whether a step or a pause could follow a wait."""
+        is_running = self._state.lifecycle.phase is Phase.RUNNING
+        return is_running and (self.step.is_waiting or self._state.budget.has_step_left())
+
+    def _must_pause(self) -> bool:
+        if (background := self.background) is None or not background.pending:
+            return self.step.is_waiting and self._is_idle()
+        return not background.is_awaited and self._is_idle()
 
     def _early_calls(self) -> EarlyCalls | None:
         self._early = None

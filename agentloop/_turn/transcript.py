@@ -84,6 +84,7 @@ class Transcript:
         steers: The same, from `steer`, with the notices.
         paused: By id, the background calls whose sub-agents wait for answers.
         daemons: The ids of the background calls whose end a next owner need take no step for.
+        denied: The paused calls that `answers=` has ended, whose events are yet to be sent.
         answered_by_caller: The indexes of the calls whose results came as `answers=`.
         provided: What the caller gave for final tools, which a history may be unable to hold.
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
@@ -118,6 +119,7 @@ class Transcript:
         self._quiet: list[UserMessage] = []  # waiting notices that force no step
         self.paused: dict[str, ToolCall] = {}
         self.daemons: set[str] = set()
+        self.denied: list[tuple[ToolCall, ToolResultMessage]] = []
         self.dropped_at: int | None = None
         self.last_reply: AssistantMessage | None = None
         if find_open_calls(self.messages):
@@ -293,10 +295,11 @@ class Transcript:
     def add_prompt(self, message: UserMessage) -> None:
         self.prompts.append(message)
 
-    def add_waiting(self, message: UserMessage, *, spare: int = 0) -> bool:
+    def add_waiting(self, message: UserMessage, spare: int = 0, *, is_quiet: bool = False) -> bool:
         """A steer or a notice, if there is room. Calls' outcomes take none."""
         if has_room := sum(x.call_id is None for x in self.steers) < MAX_WAITING_STEERS + spare:
             self.steers.append(message)
+            self._quiet += [message] * is_quiet
         return has_room
 
     def add_record(self, notice: UserMessage, *, is_quiet: bool = False) -> None:

@@ -58,6 +58,12 @@ def stand_in(call: ToolCall, value: Sequence[Content], *, is_daemon: bool) -> To
     return ToolResultMessage(call.id, call.name, [text, *value], is_background=True)
 
 
+def started_notice(call: ToolCall, value: Sequence[Content], *, is_daemon: bool) -> UserMessage:
+    text = f"Background call {call.id} to {call.name} has started"
+    text += ", and goes on until you give your answer." if is_daemon else "."
+    return UserMessage([text, *value], source="notice")
+
+
 def outcome_notice(result: ToolResultMessage) -> UserMessage:
     heading = f"Background call {result.call_id} to {result.name} {_ENDINGS[result.status]}"
     return UserMessage(
