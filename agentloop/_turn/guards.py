@@ -108,7 +108,7 @@ class GuardBuffer:
         await (self._state.outbox.wait_for_room() if self._is_open else self._opened.wait())
 
     async def beside_prompt_checks(
-        self, ask: Callable[[], Awaitable[AssistantMessage]], on_pass: Callable[[], None] | None
+        self, ask: Callable[[], Awaitable[AssistantMessage]], on_pass: Callable[[], None]
     ) -> AssistantMessage:
         """What `ask` gives, once the prompts have passed. A refusal fails the turn."""
         with bare_errors():
@@ -120,9 +120,7 @@ class GuardBuffer:
         await trio.lowlevel.checkpoint_if_cancelled()
         return message
 
-    async def _check_prompts(
-        self, asking: trio.CancelScope, on_pass: Callable[[], None] | None
-    ) -> None:
+    async def _check_prompts(self, asking: trio.CancelScope, on_pass: Callable[[], None]) -> None:
         """One refusal ends the model call, but not the checks.
 
         A bad message that stayed in the history would have the next, good prompt refused.
@@ -148,8 +146,7 @@ class GuardBuffer:
         finally:
             refusals.clear()  # or they form a cycle with this frame
         self._has_passed = True
-        if on_pass is not None:
-            on_pass()
+        on_pass()
         while self._held:
             await state.outbox.send(self._held.popleft())
         self._is_open = True

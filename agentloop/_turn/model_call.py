@@ -96,8 +96,7 @@ class ModelCall:
         return with_retries(models, self._attempt, self._prepare_retry)
 
     async def _guard(self, buffer: GuardBuffer) -> AssistantMessage:
-        on_pass = self._early.look if self._early else None
-        message = await buffer.beside_prompt_checks(self._ask_models, on_pass)
+        message = await buffer.beside_prompt_checks(self._ask_models, self._look)
         if buffer.holds_whole_reply:
             model = self._step.plan.model
             self._shown = None
