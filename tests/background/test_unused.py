@@ -1,4 +1,4 @@
-"""An agent with no background or read-only tool sends the bytes that it did before there were any."""
+"""An agent with no background or read-only tool sends the bytes that it always did."""
 
 import functools
 import hashlib
