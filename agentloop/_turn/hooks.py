@@ -73,6 +73,24 @@ def keeps_reply(around_model: F) -> F:
     return around_model
 
 
+def cuts_history(around_model: F) -> F:
+    """Marks a shipped hook that measures the history, to leave some of it out."""
+    vars(around_model)["cuts_history"] = True
+    return around_model
+
+
+def before_history(around_model: F) -> F:
+    """Marks a shipped hook that goes outside those, though a toolset's hooks are innermost."""
+    vars(around_model)["before_history"] = True
+    return around_model
+
+
+def model_methods(hooks: Sequence[object]) -> tuple[Any, ...]:
+    methods = methods_of(hooks, "around_model")
+    at = next((i for i, x in enumerate(methods) if hasattr(x, "cuts_history")), len(methods))
+    return *methods[:at], *sorted(methods[at:], key=lambda x: not hasattr(x, "before_history"))
+
+
 def check_hooks(hooks: Sequence[object], toolsets: Sequence[object]) -> None:
     require(isinstance(hooks, Sequence), "hooks", hooks, "a list, such as [first, second]")
     for hook in (*hooks, *toolsets):

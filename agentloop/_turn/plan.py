@@ -14,7 +14,7 @@ from .._wire.request import FORMATS_WITHOUT_SEARCH, ToolSpec, WebSearch, no_web_
 from ..models._fallback import candidates_of
 from ..models._protocol import Model
 from .guards import Guard
-from .hooks import methods_of
+from .hooks import methods_of, model_methods
 from .state import ModelContext
 
 
@@ -72,7 +72,7 @@ class Plan:
         derived = {
             "tools": self.listing.tools,
             "specs": tuple(map(spec_of, tools)),
-            "model_hooks": (model_hooks := methods_of(hooks, "around_model")),
+            "model_hooks": (model_hooks := model_methods(hooks)),
             "starts_early": any(tool.read_only for tool in tools)
             and all(getattr(each, "keeps_reply", False) for each in model_hooks),
             "needs_nursery": bool(self.catalog.toolsets)

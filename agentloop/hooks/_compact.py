@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from .._turn.agent import Agent
-from .._turn.hooks import Hook, NextModel, keeps_reply
+from .._turn.hooks import Hook, NextModel, cuts_history, keeps_reply
 from .._turn.state import ModelContext
 from .._values.checks import require_count
 from .._values.errors import AgentloopError
@@ -206,6 +206,7 @@ class CompactHistory:
     def __repr__(self) -> str:
         return f"CompactHistory({self._writer.model!r}, max_tokens={self._max_tokens})"
 
+    @cuts_history
     @keeps_reply
     async def around_model(
         self, ctx: ModelContext, request: Request, call_next: NextModel

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import attrs
 
 from .._tools.results import to_content
-from .._turn.hooks import NextModel, keeps_reply
+from .._turn.hooks import NextModel, cuts_history, keeps_reply
 from .._turn.state import ModelContext
 from .._values.limits import Limits
 from .._values.log import logger
@@ -175,6 +175,7 @@ class TrimHistory:
     def __repr__(self) -> str:
         return f"TrimHistory(max_tokens={self._max_tokens})"
 
+    @cuts_history
     @keeps_reply
     async def around_model(
         self, ctx: ModelContext, request: Request, call_next: NextModel
