@@ -85,6 +85,8 @@ class _HeldEvents:
         assert self._held is not None
         try:
             while self._held:
+                await self._outbox.wait_for_room()
+                await trio.lowlevel.checkpoint_if_cancelled()  # or `send` would drop an ending
                 await self._outbox.send(self._held[0])
                 self._held.popleft()
         finally:
