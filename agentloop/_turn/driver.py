@@ -109,6 +109,7 @@ class Driver:
                 length=since + len(messages),
                 has_replied=transcript.last_reply is not None,
                 steers=len(transcript.steers),
+                daemons=tuple(transcript.daemons),
                 usage=budget.usage,
             ),
             messages=messages,

@@ -9,6 +9,7 @@ import trio
 from agentloop import (
     ConfigError,
     HistoryError,
+    Limits,
     StepFinished,
     ToolBackgrounded,
     ToolFinished,
@@ -179,3 +180,19 @@ async def test_a_turn_killed_while_it_waits_tells_the_model_and_repeats_nothing(
         assert await stored(scheduler.store, "c") == result.messages
     assert outcomes(result.messages) == [("serve", "interrupted"), ("hang", "interrupted")]
     assert not ran
+
+
+async def test_a_daemon_lost_after_the_answer_does_not_cost_the_answer(url, database):
+    """The turn would have cancelled it anyway, and has no step left to ask again."""
+    ran, answered = [], 0
+    agent = make_agent(ran.append, "serve").replace(
+        limits=Limits(max_steps=2), validate=lambda ctx, answer: trio.sleep(0.05)
+    )
+    for copy, _ in await crashes_of(url, database, agent, ran):
+        async with serving(copy) as scheduler:
+            for record in await scheduler.store.interrupted_turns():
+                answered += (await stored(scheduler.store, "c"))[-1].text == "Done."
+                check_ending(await (await scheduler.resume_turn(agent, record.id)).wait())
+                result = await run(scheduler, agent, "Well?", conversation_id="c")
+                assert not backgrounds.untold(result.messages)
+    assert answered
