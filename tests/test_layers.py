@@ -16,7 +16,7 @@ PACKAGE = Path(agentloop.__file__).parent
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["asgi", "temporal", "mcp", "otel", "testing", "hooks"],
+    ["asgi", "temporal", "mcp", "otel", "testing", "hooks", "code", "skills"],
     ["_threads"],
     ["toolkit"],
     ["__init__"],

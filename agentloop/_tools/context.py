@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 from .._hosts.crossings import either_loop
 from .._hosts.trio_calls import ask_trio
 from .._values import json
+from .._values.checks import require
 from .._values.errors import AgentloopError, ToolError, too_large
 from .._values.events import CustomEvent, Event
 from .._values.limits import Limits
@@ -50,13 +51,23 @@ class RunningTurn(Protocol):
 class ToolContext(Generic[DepsT_co]):
     """A tool's access to its turn: deps, ids and `emit`. Annotate its first parameter with it."""
 
-    __slots__ = ("__weakref__", "_call", "_deps", "_on_started", "_returned", "_token", "_turn")
+    __slots__ = (
+        "__weakref__",
+        "_call",
+        "_deps",
+        "_on_started",
+        "_pin",
+        "_returned",
+        "_token",
+        "_turn",
+    )
 
     def __init__(self, turn: RunningTurn, call: ToolCall) -> None:
         self._turn = turn
         self._call = call
         self._deps: DepsT_co = turn.deps
         self._returned = False
+        self._pin: str | None = None
         self._on_started: Callable[[object, bool], None] | None = None
         self._token = trio.lowlevel.current_trio_token()
 
@@ -126,6 +137,15 @@ class ToolContext(Generic[DepsT_co]):
         else:
             trio.from_thread.run(self._send, event)
 
+    def pin(self, key: str) -> None:
+        """If this call's result is `"ok"`, keep both in every request, however the history is cut.
+
+        That lasts until another call pins the same `key`. Pins get a quarter of the budget.
+        """
+        require(isinstance(key, str) and key, "key", key, "a str that is not empty")
+        self._require_running()
+        self._pin = json.mend_surrogates(key)
+
     def started(self, value: object = None, *, daemon: bool = False) -> None:
         """Go on in the background from now on, and tell the model `value`. From any thread.
 
@@ -188,6 +208,10 @@ class ToolContext(Generic[DepsT_co]):
 def forbid_events(context: ToolContext) -> None:
     """Make `emit` raise from now on, since the call is not running."""
     context._returned, context._on_started = True, None  # noqa: SLF001
+
+
+def pin_of(context: ToolContext) -> str | None:
+    return context._pin  # noqa: SLF001
 
 
 def allow_started(context: ToolContext, on_started: Callable[[object, bool], None]) -> None:

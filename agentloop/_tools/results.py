@@ -1,5 +1,7 @@
 """From what a tool returned to the parts that the model is sent."""
 
+from typing import Any
+
 import attrs
 
 from .._values import json
@@ -24,6 +26,24 @@ def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
             next_action="Ask for less, or raise Limits(max_tool_binary_bytes=...).",
         )
     return _shortened(parts, limits.max_tool_result_bytes)
+
+
+def uncut(value: object, limits: Limits) -> tuple[Content, ...]:
+    """What tool hooks see of a value: far more than a history keeps, but still within a cap."""
+    cap = max(limits.max_tool_result_bytes * 2, limits.max_response_bytes)
+    return _shortened(_as_parts(value, cap), cap)
+
+
+def form_of(value: object, content: tuple[Content, ...], limits: Limits) -> Any:
+    """The `form` of a result whose `uncut` content is this."""
+    if (
+        sum(_size(x.text) for x in content if isinstance(x, TextPart))
+        > limits.max_tool_result_bytes
+    ):
+        return "cut"
+    items = value if isinstance(value, list | tuple) else ()
+    is_text = isinstance(value, str | Content) or any(isinstance(x, Content) for x in items)
+    return None if is_text else "json"
 
 
 def _as_parts(value: object, cap: int) -> tuple[Content, ...]:

@@ -91,9 +91,16 @@ class Catalog:
     Args:
         earlier: The catalog that this one is a changed copy of. A clash that came late to that
             one is no mistake in this one.
+        adapt: Changes each tool as it is listed.
     """
 
-    def __init__(self, items: Any, earlier: "Catalog | None" = None) -> None:
+    def __init__(
+        self,
+        items: Any,
+        earlier: "Catalog | None" = None,
+        adapt: Callable[[Tool], Tool] | None = None,
+    ) -> None:
+        self._adapt = adapt
         items = [items] if is_toolset(items) else items
         _require_list("tools", items)
         self.entries = tuple(each if is_toolset(each) else _as_tool(each) for each in items)
@@ -121,7 +128,9 @@ class Catalog:
     def _list(
         self, read: list[tuple[list[Any], Any]], before: Listing, may_clash: Callable[[str], bool]
     ) -> Listing:
-        found = list(self._with_owners(read))
+        found = [
+            (self._adapt(x) if self._adapt else x, owner) for x, owner in self._with_owners(read)
+        ]
         kept: dict[str, int] = {}
         left_out: set[str] = set()
 

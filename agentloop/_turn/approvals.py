@@ -9,7 +9,7 @@ import trio
 from .._hosts.crossings import resolve
 from .._tools.context import ToolContext, forbid_events
 from .._tools.final import FinalResult
-from .._tools.results import to_content
+from .._tools.results import form_of, to_content, uncut
 from .._tools.tools import Tool, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ConfigError, ToolError
 from .._values.groups import lone_errors
@@ -236,6 +236,8 @@ def apply_answer(
             error.next_action or "Provide text, parts or plain data.",
         ) from None
     result = ToolResultMessage(call.id, call.name, content, status="error" if failed else "ok")
+    if plan.marks_results and not failed:
+        result = attrs.evolve(result, form=form_of(value, uncut(value, plan.limits), plan.limits))
     transcript.answer_for_caller(index, result)
 
 

@@ -88,6 +88,8 @@ class Budget:
 
     def pricing_for(self, model: Model) -> Pricing | None:
         """What a request to the model costs. A turn with `max_cost` fails if that is unknown."""
+        if is_free(model):
+            return None
         limited = [budget for budget in self._lineage() if budget.limits.max_cost is not None]
         if (pricing := own_pricing(model)) is not None:
             return pricing
@@ -143,6 +145,11 @@ class Budget:
 
     def _lineage(self) -> tuple["Budget", ...]:
         return self, *self._ancestors()
+
+
+def is_free(model: Model) -> bool:
+    """Whether it only stands in for a model, as a program does, and so makes no request."""
+    return getattr(model, "is_free", False) is True
 
 
 def _has_worked(reply: ReplyBuffer, ending: BaseException) -> bool:

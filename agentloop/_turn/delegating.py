@@ -17,7 +17,7 @@ from .._values.notices import without_last_notices
 from .._values.progress import TurnStart
 from .._values.results import TurnResult
 from .driver import Driver, build_turn
-from .family import current_parent
+from .family import Delegation, current_parent
 from .handoffs import Team
 from .turn import open_turn
 
@@ -25,37 +25,7 @@ from .turn import open_turn
 def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -> Tool:
     @either_loop
     async def delegate(ctx: ToolContext, prompt: str) -> object:
-        link = current_parent()
-        # A function that wraps this tool has work of its own, which could not be resumed.
-        delegation = link.delegation if link else None
-        if delegation is not None and delegation.subagent is not get_team:
-            delegation = None
-        start = TurnStart(prompt=prompt, is_delegated=True)
-        if delegation is not None and (history := delegation.take_history()):
-            start = TurnStart(history=history, has_unreported_answers=True, is_delegated=True)
-
-        def keep_approved(result: TurnResult[Any]) -> None:
-            if link is not None and link.state is not None:
-                link.state.transcript.note_subagent(ctx.call_id, result.messages)
-
-        async def prepare() -> Driver:
-            driver = build_turn(get_team(), start, ctx.deps, link)
-            driver.watch(keep_approved)
-            return driver
-
-        try:
-            result = await _run(prepare)
-        except AgentloopError as error:
-            # If it passed one of our limits, this turn is failing too, and needs no result.
-            await trio.lowlevel.checkpoint_if_cancelled()
-            logger.warning("Sub-agent %r failed: %s", name, error)
-            # Only the code: the message may name a server, and results reach clients.
-            raise ToolError(f"The sub-agent failed with {error.code}.") from None
-        if result.status == "paused":
-            if delegation is None:
-                logger.error("Sub-agent %r paused. Put its as_tool(...) in tools= unwrapped.", name)
-                raise ToolError("The sub-agent needs an approval that cannot be asked for here.")
-            delegation.pause(result.messages, result.pending)
+        if (result := await run_subagent(ctx, get_team, get_team(), name, prompt)) is None:
             return None
         if result.finish_reason in ("length", "refusal"):
             flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
@@ -65,9 +35,54 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
             raise ToolError("The sub-agent gave no answer. Its calls may have had effects.")
         reader = get_team().root.output
         # `Execution` tags the answer of a sub-agent that it knows of, unless it keeps the value.
-        return reader.with_tags(result.output) if reader and not delegation else result.output
+        return (
+            reader.with_tags(result.output)
+            if reader and not _delegation_to(get_team)
+            else result.output
+        )
 
     return attrs.evolve(tool(delegate, name=name, description=description), subagent=get_team)
+
+
+def _delegation_to(get_team: Callable[[], Team]) -> Delegation | None:
+    """None under a function that wraps the tool: its own work could not be resumed."""
+    delegation = link.delegation if (link := current_parent()) else None
+    return delegation if delegation is not None and delegation.subagent is get_team else None
+
+
+async def run_subagent(
+    ctx: ToolContext, get_team: Callable[[], Team], team: Team, name: str, prompt: str
+) -> TurnResult[Any] | None:
+    """Start the call's sub-agent, or go on with it. `None` if it has paused."""
+    link, delegation = current_parent(), _delegation_to(get_team)
+    start = TurnStart(prompt=prompt, is_delegated=True)
+    if delegation is not None and (history := delegation.take_history()):
+        start = TurnStart(history=history, has_unreported_answers=True, is_delegated=True)
+
+    def keep_approved(result: TurnResult[Any]) -> None:
+        if link is not None and link.state is not None:
+            link.state.transcript.note_subagent(ctx.call_id, result.messages)
+
+    async def prepare() -> Driver:
+        driver = build_turn(team, start, ctx.deps, link)
+        driver.watch(keep_approved)
+        return driver
+
+    try:
+        result = await _run(prepare)
+    except AgentloopError as error:
+        # If it passed one of our limits, this turn is failing too, and needs no result.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        logger.warning("Sub-agent %r failed: %s", name, error)
+        # Only the code: the message may name a server, and results reach clients.
+        raise ToolError(f"The sub-agent failed with {error.code}.") from None
+    if result.status != "paused":
+        return result
+    if delegation is None:
+        logger.error("Sub-agent %r paused. Put its as_tool(...) in tools= unwrapped.", name)
+        raise ToolError("The sub-agent needs an approval that cannot be asked for here.")
+    delegation.pause(result.messages, result.pending)
+    return None
 
 
 async def _run(prepare: Callable[[], Awaitable[Driver]]) -> TurnResult[Any]:

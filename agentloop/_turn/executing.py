@@ -10,17 +10,17 @@ import trio
 
 from .._hosts.context import CutOffError
 from .._hosts.crossings import loop_needed_by
-from .._tools.context import ToolContext, allow_started, forbid_events
+from .._tools.context import ToolContext, allow_started, forbid_events, pin_of
 from .._tools.final import FinalResult
 from .._tools.invoking import invoke
-from .._tools.results import to_content
+from .._tools.results import form_of, to_content, uncut
 from .._tools.tools import Tool, bind, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ToolError
 from .._values.events import ToolFinished
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.history import interrupted
 from .._values.log import logger
-from .._values.messages import ToolCall, ToolResultMessage, parse_arguments
+from .._values.messages import Content, ToolCall, ToolResultMessage, parse_arguments
 from .._values.pausing import PendingCall, nested_id, pending_call
 from .family import Delegation, ParentLink
 from .hooks import chain
@@ -45,6 +45,7 @@ class Execution:
         "_state",
         "_step",
         "_tool",
+        "_value",
         "call",
         "cut_off",
         "delegation",
@@ -66,6 +67,7 @@ class Execution:
             state = attrs.evolve(state, active=active)
         self._state = state
         self._context: ToolContext = ToolContext(state, call)
+        self._value: tuple[object, tuple[Content, ...]] | None = None  # with what hooks saw of it
         self._finals: tuple[FinalResult, ...] = ()  # a hook may run the tool more than once
         self.delegation: Delegation | None = None
         if subagent := subagent_of(self._tool):
@@ -75,7 +77,7 @@ class Execution:
     async def run(self) -> None:
         with ParentLink(self._state, self.call.id, self.delegation) as link:
             try:
-                if not self._step.plan.tool_hooks:
+                if not self._step.plan.sees_whole_results:
                     self.result = await self._run_tool(self.call)
                     if self._finals:
                         self._keep_final(self._finals[0])
@@ -84,9 +86,12 @@ class Execution:
                 else:
                     with self._pausing:
                         await self._run_hooks()
+                if (key := pin_of(self._context)) and self.result.status == "ok":
+                    self.result = attrs.evolve(self.result, pin=key)
             except Exception as error:
                 self._when_due(self._state.lifecycle.fail, error)
             finally:
+                self._value = None
                 forbid_events(self._context)
                 if link.escorts:
                     await link.reap()
@@ -127,10 +132,19 @@ class Execution:
             if given.status == "ok" and self._tool is not None and self._tool.final:
                 self._keep_final(FinalResult.of_hooks(given, self._finals, self._step.plan.output))
             else:
-                content = to_content(given.content or "", self._state.limits)
-                self.result = attrs.evolve(given, content=content)
+                self.result = self._cut_to_size(given)
         except ToolError as error:
             self.result = self._error(str(error))
+
+    def _cut_to_size(self, given: ToolResultMessage) -> ToolResultMessage:
+        limits, (value, seen) = self._state.limits, self._value or ("", None)
+        form = form_of(value, given.content, limits)
+        # From the value if no hook changed it, since a table is better cut by its rows.
+        is_own = form == "cut" and given.content == seen
+        content = to_content(value if is_own else given.content or "", limits)
+        return attrs.evolve(
+            given, content=content, form=form if self._step.plan.marks_results else None
+        )
 
     def _keep_final(self, final: FinalResult) -> None:
         self.result = final.for_history(self._state.limits)
@@ -160,6 +174,9 @@ class Execution:
             tagger = subagent_of(tool)().root.output if child else None
             if tagger and not (tool.final and reader):
                 value = tagger.with_tags(value)  # as it will be read only as text
+            if not tool.final and self._step.plan.sees_whole_results:
+                self._value = value, uncut(value, state.limits)
+                return ToolResultMessage(own.id, own.name, self._value[1])
             if not tool.final or (child and child.pending):
                 return ToolResultMessage(own.id, own.name, to_content(value, state.limits))
             final = FinalResult.of_value(own, value, reader, state.limits)

@@ -61,7 +61,7 @@ class Loop:
     def _note_active(self) -> None:
         active, plan = self._state.active, self.step.plan
         active.model, active.name, active.guards = plan.model, plan.name, plan.guards
-        active.asks = plan.asks
+        active.plan, active.asks = plan, plan.asks
         active.checks_replies = bool(reply_checks(self._state))
 
     @trio.lowlevel.enable_ki_protection

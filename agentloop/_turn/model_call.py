@@ -22,6 +22,7 @@ from .._wire.slips import with_correction
 from ..models._fallback import candidates_of
 from ..models._protocol import DeltaSink, Model, Reply
 from ..models._retry import with_retries
+from .budget import is_free
 from .early import EarlyCalls
 from .guards import GuardBuffer
 from .hooks import chain
@@ -162,6 +163,10 @@ class ModelCall:
 
     async def _call(self, model: Model, request: Request) -> AssistantMessage:
         state = self._state
+        if is_free(model):
+            await _respond(model, request, reply := self._new_reply(model))
+            await reply.send_unsent()
+            return reply.to_message(model.name, key_prefix=self._key_prefix)
         if self._retries:  # the attempts before this one may have spent the rest
             state.budget.check_spending()
         state.budget.count_lost_request(request, model)

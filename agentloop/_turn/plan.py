@@ -29,6 +29,7 @@ class Plan:
         asks: Its own `ask=`, and then its root's.
         list_targets: Gives the plans that it may hand off to, if there are any.
         transfers: By the name of each handoff's tool, that of its agent.
+        marks_results: Its model is a program, which must know each result's `form`.
         watchers: Told as a turn starts; what each returns is told how it ended. For tracing.
         is_selective: Some steps may offer only some of its tools.
         starts_early: It has a read-only tool, and no hook that could change a reply.
@@ -50,6 +51,7 @@ class Plan:
     hooks: tuple[Any, ...]
     list_targets: Callable[[], Sequence["Plan"]] | None
     transfers: Mapping[str, str] = {}
+    marks_results: bool = False
 
     tools: Mapping[str, Tool] = attrs.field(init=False)
     specs: tuple[ToolSpec, ...] = attrs.field(init=False)
@@ -62,6 +64,7 @@ class Plan:
     is_selective: bool = attrs.field(init=False)
     has_final_tools: bool = attrs.field(init=False)
     web_search: bool = attrs.field(init=False)
+    sees_whole_results: bool = attrs.field(init=False)
     starts_early: bool = attrs.field(init=False)
     needs_nursery: bool = attrs.field(init=False)
     _newer: list["Plan"] = attrs.field(init=False, factory=list)
@@ -77,7 +80,8 @@ class Plan:
             and all(getattr(each, "keeps_reply", False) for each in model_hooks),
             "needs_nursery": bool(self.catalog.toolsets)
             or any(tool.read_only or tool.background_after is not None for tool in tools),
-            "tool_hooks": methods_of(hooks, "around_tool"),
+            "tool_hooks": (tool_hooks := methods_of(hooks, "around_tool")),
+            "sees_whole_results": bool(tool_hooks) or self.marks_results,
             "guards": tuple(hook for hook in self.hooks if isinstance(hook, Guard)),
             "watchers": methods_of(self.hooks, "_turn_started"),
             "is_selective": any(tool.deferred or tool.enabled for tool in tools),

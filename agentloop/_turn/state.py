@@ -91,6 +91,7 @@ class ActiveAgent:
     """
 
     model: Model
+    plan: Any = None
     name: str | None = None
     guards: tuple[Any, ...] = ()
     asks: tuple[Any, ...] = ()

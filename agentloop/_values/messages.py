@@ -373,6 +373,9 @@ class ToolResultMessage:
             empty if no text can. No model is sent it.
         is_background: True if it only stands in for a call that went on in the background. A
             later notice has the outcome.
+        pin: The key that its tool gave `ctx.pin`.
+        form: For a program's call: `"json"` if the value was not a string, or `"cut"` if a limit
+            shortened it.
     """
 
     call_id: str
@@ -384,6 +387,8 @@ class ToolResultMessage:
     )
     answer: str | None = attrs.field(default=None, kw_only=True, repr=False)
     is_background: bool | None = attrs.field(default=None, kw_only=True, repr=False)
+    pin: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    form: Literal["json", "cut"] | None = attrs.field(default=None, kw_only=True, repr=False)
 
     @property
     def text(self) -> str:

@@ -55,6 +55,7 @@ TOPICS = {
         "models _wire",
     ),
     "Ready-made hooks": ("long-histories guards", "hooks _turn.guards"),
+    "Code mode": ("code-mode", "code"),
     "Toolkit": ("toolkit", "toolkit _values.text"),
     "Testing": (
         "testing checking-cancellation",

@@ -1,0 +1,5 @@
+"""Code mode: the model writes a program that calls its tools. Needs the `code` extra."""
+
+from ._mode import CodeMode
+
+__all__ = ["CodeMode"]
