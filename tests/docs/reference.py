@@ -56,6 +56,7 @@ TOPICS = {
     ),
     "Ready-made hooks": ("long-histories guards", "hooks _turn.guards"),
     "Code mode": ("code-mode", "code"),
+    "Skills": ("skills", "skills"),
     "Toolkit": ("toolkit", "toolkit _values.text"),
     "Testing": (
         "testing checking-cancellation",
