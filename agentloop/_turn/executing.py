@@ -63,7 +63,9 @@ class Execution:
         if self._tool is not None and self._tool.background_after is not None:
             # After a handoff, its sub-agents still answer to this agent's guards and `ask`.
             plan = step.plan
-            active = ActiveAgent(plan.model, plan.name, plan.guards, plan.asks)
+            active = ActiveAgent(
+                plan.model, plan=plan, name=plan.name, guards=plan.guards, asks=plan.asks
+            )
             state = attrs.evolve(state, active=active)
         self._state = state
         self._context: ToolContext = ToolContext(state, call)
