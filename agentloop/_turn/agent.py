@@ -358,3 +358,12 @@ def _reader_for(output: Any) -> OutputReader | None:
     if output is None or output is NoneType:
         raise ConfigError("output=None names no answer.", next_action="Leave output= out for text.")
     return output if isinstance(output, OutputReader) else OutputReader(output)  # from `replace`
+
+
+def with_last_ask(agent: Agent[Any, Any], ask: Callable[..., Any]) -> Agent[Any, Any]:
+    """A copy that asks this after its own. A wrapper would hide that a sub-agent shares it."""
+    copy = agent.replace()
+    plan = attrs.evolve(copy._plan, asks=(*copy._plan.asks, ask))  # noqa: SLF001
+    object.__setattr__(copy, "_plan", plan)
+    object.__setattr__(copy, "_get_team", LazyTeam(plan))
+    return copy

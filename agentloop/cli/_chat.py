@@ -27,7 +27,7 @@ from .. import (
     Turn,
     TurnResult,
 )
-from .._hosts.crossings import resolve
+from .._turn.agent import with_last_ask
 from .._values.notices import without_last_notices
 from ._hosting import FAILED, PAUSED, reserve_stdout, run_main, until_signal
 from ._input import InterruptedLineError, Prompter
@@ -82,7 +82,7 @@ class _Chat:
         return True
 
     async def work(self, agent: Agent[Any, Any]) -> int:
-        agent = agent.replace(ask=functools.partial(self._ask, agent.ask))
+        agent = with_last_ask(agent, self._ask)
         if self._prompter.is_terminal:
             note("Ctrl-C stops a turn, Ctrl-D leaves, /clear starts afresh.", DIM)
         while not self._has_input_ended:
@@ -165,10 +165,7 @@ class _Chat:
         if self._has_input_ended and isinstance(event, StepStarted):
             self._is_done_denying = True  # or a model that insists would be denied for ever
 
-    async def _ask(self, own: Any, ctx: ToolContext[Any], call: PendingCall) -> Answer | None:
-        answer: Answer | None = None if own is None else await resolve(own(ctx, call))
-        if answer is not None:
-            return answer
+    async def _ask(self, ctx: ToolContext[Any], call: PendingCall) -> Answer | None:
         assert self._turn is not None
         sent = self._turn.statistics().events_sent
         while self._shown_seq < sent:  # what led to the question comes before it

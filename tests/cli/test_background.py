@@ -60,6 +60,14 @@ limited = Agent(model, tools=[pay], limits=Limits(max_steps=2))
 clerk = tool(twice.as_tool(name="clerk", description="Pays."), background_after=0)
 model = ScriptedModel(lambda r: "Waiting." if r.messages[1:] else Call("clerk", {"prompt": "Go"}))
 lead = Agent(model, tools=[clerk])
+
+def abstain(ctx, pending):
+    with open("asked", "a") as file:
+        print(pending.name, file=file)
+
+payer = Agent(ScriptedModel(paying(1), "Paid."), tools=[pay], ask=abstain)
+model = ScriptedModel(Call("payer", {"prompt": "Go"}), "Done.")
+sharing = Agent(model, tools=[payer.as_tool(name="payer", description="Pays.")], ask=abstain)
 """
 
 
@@ -91,6 +99,14 @@ def test_an_agents_own_ask_goes_first():
     code, _, err = command("chat", "site_app:careful", "--runs-on", "asyncio", stdin="Go\ny\n")
     assert (code, err.count("needs approval")) == (0, 1)
     assert ("Too much." in err, "paid 1" in err, "paid 99" in err) == (True, True, False)
+
+
+@needs_chat
+def test_an_ask_that_a_subagent_shares_is_asked_once(tmp_path):
+    """Then the person is."""
+    code, _, err = command("chat", "site_app:sharing", stdin="Go\ny\n")
+    assert (code, err.count("needs approval")) == (0, 1)
+    assert (tmp_path / "asked").read_text() == "pay\n"
 
 
 @needs_chat
