@@ -74,8 +74,9 @@ class Skills:
                 )
         lines = [f"- {each.name}: {each.description}" for each in self._skills.values()]
         self.instructions: str = "\n".join([_INSTRUCTIONS, *lines]) if lines else ""
-        own = {"load_skill": self._load, "read_skill_file": self._read} if lines else {}
-        self.tools: list[Tool] = [tool(fn, name=n, read_only=True) for n, fn in own.items()]
+        load = tool(self._load, name="load_skill", read_only=True)
+        read = tool(self._read, name="read_skill_file", read_only=True)
+        self.tools: list[Tool] = [load, read] if lines else []
 
     def __repr__(self) -> str:
         return f"<Skills {list(self._skills)}>"
@@ -144,7 +145,7 @@ def _read_skill(file: Path) -> _Skill:
     text = re.sub(r"\r\n?", "\n", _read_text(file))
     if not (front := _FRONT_MATTER.match(text)):
         raise ValueError("it has no front matter. Begin it with fields between two lines of ---.")
-    fields = _parse(front[1])
+    fields = _parse(front[1].replace("\xa0", " "))  # as pasted from a web page
     if not isinstance(fields, dict):
         raise ValueError("its front matter has no fields. Give it `name:` and `description:`.")
     name, description = (_one_line(fields.get(key)) for key in ("name", "description"))
