@@ -32,6 +32,7 @@ from ._values.errors import (
     UnreadableBodyError,
 )
 from ._values.events import (
+    Compacted,
     CustomEvent,
     Event,
     HandedOff,
@@ -86,6 +87,7 @@ __all__ = [
     "AssistantMessage",
     "AsyncioLoop",
     "Citation",
+    "Compacted",
     "ConfigError",
     "Content",
     "ConversationBusyError",

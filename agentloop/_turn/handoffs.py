@@ -55,7 +55,8 @@ class Team:
             teams += [child for child in children if child not in teams]
         return [x for team in teams for plan in team.plans for x in candidates_of(plan.model)]
 
-    def active_after(self, messages: Sequence[Message]) -> Plan:
+    def active_after(self, messages: Sequence[Message], before: Plan | None = None) -> Plan:
+        """`before` is the one that was active where these messages begin."""
         if self._by_transfer:
             for message in reversed(messages):
                 if (
@@ -66,7 +67,7 @@ class Team:
                     and (message.name in self._by_transfer or message.text.startswith(_NOW_WITH))
                 ):
                     return self._by_transfer.get(message.name, self.root)
-        return self.root
+        return before or self.root
 
     def author_of_last_reply(self, messages: Sequence[Message]) -> Plan:
         """That reply's calls run with this plan, even if one of them is a handoff."""

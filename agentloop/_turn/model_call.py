@@ -9,7 +9,7 @@ import trio
 
 from .._hosts.crossings import resolve
 from .._http.connections import Connections
-from .._values.errors import ConfigError, ModelError
+from .._values.errors import ConfigError, HistoryError, ModelError
 from .._values.events import Retrying, ToolCallDelta
 from .._values.groups import lone_errors
 from .._values.history import find_open_calls, unanswered_error
@@ -142,8 +142,8 @@ class ModelCall:
                 "A hook's call_next takes a Request, and one at a time.",
                 next_action="In around_model, use `await call_next(request)`.",
             )
-        if request.messages is not original and (unanswered := find_open_calls(request.messages)):
-            raise unanswered_error(len(request.messages), unanswered[0])
+        if request.messages is not original:
+            self._check_history(request.messages)
         self._note_offer(request)
         self._is_in_call_next, before = True, self.usage
         context.response_id = context.response_model = None
@@ -160,6 +160,18 @@ class ModelCall:
                 context.response_id = self._shown[0].response_id
                 context.response_model = self._shown[0].response_model
             self._is_in_call_next, self.usage = False, before + self.usage
+
+    def _check_history(self, messages: tuple[Message, ...]) -> None:
+        """Of a hook's history that only grew since the last step, only the new end is read."""
+        sound = self._state.transcript.last_checked
+        start = len(sound) if messages[: len(sound)] == sound else 0
+        try:
+            is_sound = not find_open_calls(messages[start:])
+        except HistoryError:
+            is_sound = False  # the error must count from the true start
+        if not is_sound and (unanswered := find_open_calls(messages)):
+            raise unanswered_error(len(messages), unanswered[0])
+        self._state.transcript.last_checked = messages
 
     async def _call(self, model: Model, request: Request) -> AssistantMessage:
         state = self._state

@@ -194,5 +194,9 @@ class ModelContext(Generic[DepsT_co]):
         return self._state.scratch
 
 
+def state_of(ctx: ModelContext[Any]) -> TurnState:
+    return ctx._state  # noqa: SLF001
+
+
 def active_agent(ctx: ModelContext[Any]) -> ActiveAgent:
-    return ctx._state.active  # noqa: SLF001
+    return state_of(ctx).active

@@ -90,6 +90,9 @@ class Transcript:
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
         dropped_at: The index of the first message that a guard refused, if there is one.
         last_reply: The newest reply that this turn got.
+        summaries: Those of the history and of this turn, by `summary_of`, the newest last.
+        new_summary: The key of the one that the next reply is to carry.
+        last_checked: The messages that hooks last sent in its place, which were well formed.
     """
 
     def __init__(
@@ -122,6 +125,9 @@ class Transcript:
         self.denied: list[tuple[ToolCall, ToolResultMessage]] = []
         self.dropped_at: int | None = None
         self.last_reply: AssistantMessage | None = None
+        self.summaries: dict[str, str] = {}
+        self.new_summary: str | None = None
+        self.last_checked: tuple[Message, ...] = ()
         if find_open_calls(self.messages):
             self._reopen_calls(key_prefix)
         self.call_ids: set[str] = set()
@@ -133,6 +139,9 @@ class Transcript:
                     # The caller may have added a result by hand. No model may be sent this.
                     if call.subagent_history is not None and index < self.settled:
                         self.messages[index] = without_subagents(message)
+                if message.summary and message.summary_of:
+                    self.summaries[message.summary_of] = message.summary
+                    self._hide_summary(index)
             elif isinstance(message, ToolResultMessage):
                 self._hide_records(index, message)
                 has_background |= bool(message.is_background)
@@ -165,6 +174,10 @@ class Transcript:
     def _hide_records(self, index: int, result: ToolResultMessage) -> None:
         if result.subagent_calls or result.answer is not None:
             self._sent_as[index] = attrs.evolve(result, subagent_calls=None, answer=None)
+
+    def _hide_summary(self, index: int) -> None:
+        if isinstance(reply := self.messages[index], AssistantMessage) and reply.summary:
+            self._sent_as[index] = attrs.evolve(reply, summary=None, summary_of=None)
 
     @classmethod
     def resumed(
@@ -319,13 +332,26 @@ class Transcript:
             end -= 1
         if not self._sent_as:
             return self.messages[:end]
-        messages: list[Message | None] = [*self.messages[:end]]
+        messages: list[Message | None] = [*self.messages]
         for index, message in self._sent_as.items():
             messages[index] = message
+        del messages[end:]
         return list(filter(None, messages))
 
+    def index_of_sent(self, index: int) -> int:
+        """Where the history has that message of `to_send`, which leaves marks out."""
+        for mark in sorted(i for i, sent in self._sent_as.items() if sent is None):
+            index += mark <= index
+        return index
+
     def add_reply(self, reply: AssistantMessage) -> None:
+        """A summary rides on the new reply, since a store never rewrites an older message."""
+        if (key := self.new_summary) or reply.summary:
+            reply = attrs.evolve(reply, summary=self.summaries.get(key or ""), summary_of=key)
+            self.new_summary = None
         self.messages.append(reply)
+        if key:
+            self._hide_summary(len(self.messages) - 1)
         self.last_reply = last_whole_reply(self.messages)
         self.calls = reply.calls
         self.results = [None] * len(self.calls)
@@ -381,6 +407,7 @@ class Transcript:
         parts = [call if part is self.calls[index] else part for part in reply.content]
         self.messages[-1] = reply = attrs.evolve(reply, content=parts)
         self.calls = reply.calls
+        self._hide_summary(len(self.messages) - 1)
 
     def take_steer(self) -> UserMessage | None:
         """Move the oldest steer into the history."""

@@ -97,6 +97,13 @@ class MediaLeftOut(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Compacted(Event):
+    """`CompactHistory` wrote a summary, which covers this many `messages` from the start."""
+
+    messages: int
+
+
+@attrs.frozen(kw_only=True)
 class StepFinished(Event):
     """A step has ended: its reply is whole and its calls are done.
 

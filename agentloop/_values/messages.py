@@ -327,6 +327,8 @@ class AssistantMessage:
         origin: The wire format and host that wrote it, and may be sent its signatures.
         hosted_calls: The calls that the provider ran itself, to show again. They have no ids or
             results, and no model is sent them.
+        summary: A new summary of the history's start, which `CompactHistory` asked this reply with.
+        summary_of: The number and a digest of the messages that it covers. No request has either.
     """
 
     content: tuple[ReplyPart, ...] = attrs.field(converter=_as_reply_parts)
@@ -336,6 +338,8 @@ class AssistantMessage:
     model: str = attrs.field(default="", kw_only=True)
     origin: str = attrs.field(default="", kw_only=True, repr=False)
     hosted_calls: tuple[ToolCall, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
+    summary: str | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+    summary_of: str | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
 
     @property
     def text(self) -> str:

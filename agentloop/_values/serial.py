@@ -44,6 +44,7 @@ _EVENTS: dict[str, type] = {
     "hosted_tool_called": events.HostedToolCalled,
     "retrying": events.Retrying,
     "media_left_out": events.MediaLeftOut,
+    "compacted": events.Compacted,
     "step_finished": events.StepFinished,
     "tool_started": events.ToolStarted,
     "tool_backgrounded": events.ToolBackgrounded,

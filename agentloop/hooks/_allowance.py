@@ -1,15 +1,15 @@
 """Measuring a request against its allowance, which shrinks when a model finds it too large."""
 
+import functools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from .._turn.hooks import NextModel
-from .._turn.state import ModelContext
 from .._values import json
 from .._values.checks import require, require_count
 from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
-from .._values.messages import AssistantMessage, Content, Message, ReplyPart
+from .._values.messages import AssistantMessage, Message
 from .._wire.request import Request
 from .._wire.tokens import FRAME_TOKENS, as_read, fixed_tokens, media_tokens
 
@@ -31,41 +31,42 @@ class Allowance:
 
     Attributes:
         room: What the messages may cost, once instructions and tools are paid for.
+        max_tokens: The hook's budget.
     """
 
     def __init__(self, max_tokens: int, count_tokens: CountTokens) -> None:
         self.room = 0.0
-        self.count_tokens = count_tokens
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
+        # Instructions, tools and a summary are counted at every step.
+        self.count_tokens: CountTokens = functools.lru_cache(256)(count_tokens)
         self._learned_tokens = self._learned_bytes = math.inf
-        # Tokens and bytes by id(message). Holding the message stops Python from reusing its id.
-        self._known: dict[int, tuple[Message, int, int]] = {}
 
     def start(self, request: Request) -> None:
-        """Measure what is new in `request`, and set `room`."""
+        """Set `room`."""
         fixed = fixed_tokens(request, self.count_tokens)
-        if fixed >= self._max_tokens:
+        if fixed >= self.max_tokens:
             raise ConfigError(
                 f"The instructions and tools alone take about {fixed:,} tokens, "
-                f"which leaves nothing of max_tokens={self._max_tokens:,}.",
+                f"which leaves nothing of max_tokens={self.max_tokens:,}.",
                 next_action="Raise the history hook's max_tokens=, or give the agent fewer tools.",
             )
-        self.room = min(self._max_tokens - fixed, self._learned_tokens)
-        self._known = {id(message): self._measure(message) for message in request.messages}
+        self.room = min(self.max_tokens - fixed, self._learned_tokens)
 
-    def cost(self, messages: Iterable[Message]) -> float:
-        """The messages' tokens.
-
-        Once a request was refused for its bytes, a message that takes a tenth of the allowed
+    @property
+    def per_byte(self) -> float:
+        """Once a request was refused for its bytes, a message that takes a tenth of the allowed
         bytes costs at least a tenth of `room`. So whatever fits `room` fits both limits.
         """
-        per_byte = self.room / self._learned_bytes
-        return sum(max(tokens, size * per_byte) for _, tokens, size in map(self._measure, messages))
+        return self.room / self._learned_bytes
+
+    def cost(self, messages: Iterable[Message]) -> float:
+        if per_byte := self.per_byte:
+            return sum(max(self._tokens(each), _bytes(each) * per_byte) for each in messages)
+        return sum(map(self._tokens, messages))
 
     def shrink(self, sent: Sequence[Message], error: ModelError | PayloadTooLargeError) -> bool:
         """Allow less than `sent`, if `error` says that it was too large."""
-        measures = [self._measure(message) for message in sent]
-        tokens, size = sum(m[1] for m in measures), sum(m[2] for m in measures)
+        tokens, size = sum(map(self._tokens, sent)), sum(map(_bytes, sent))
         if isinstance(error, ModelError) and error.kind == "context_overflow":
             if error.status == 413:
                 self._learned_bytes = max(1, size / 2)
@@ -78,29 +79,18 @@ class Allowance:
             return True
         return False
 
-    def _measure(self, message: Message) -> tuple[Message, int, int]:
-        if known := self._known.get(id(message)):
-            return known
-        parts = [self._measure_part(part) for part in message.content]
-        return (
-            message,
-            FRAME_TOKENS + sum(tokens for tokens, _ in parts),
-            _FRAME_BYTES + sum(size for _, size in parts),
-        )
-
-    def _measure_part(self, part: Content | ReplyPart) -> tuple[int, int]:
-        if isinstance(read := as_read(part), str):
-            return self.count_tokens(read), len(json.dumps(read))
-        return media_tokens(read), len(read.data) * 4 // 3  # as base64
+    def _tokens(self, message: Message) -> int:
+        tokens = FRAME_TOKENS
+        for read in map(as_read, message.content):
+            tokens += self.count_tokens(read) if isinstance(read, str) else media_tokens(read)
+        return tokens
 
 
-def allowance_for(
-    ctx: ModelContext, hook: object, max_tokens: int, count_tokens: CountTokens
-) -> Allowance:
-    # One for each model, or a small model's refusal would shrink requests to its fallback too.
-    key = (hook, "allowance", ctx.model.name)
-    allowance: Allowance = ctx.scratch.setdefault(key, Allowance(max_tokens, count_tokens))
-    return allowance
+def _bytes(message: Message) -> int:
+    return _FRAME_BYTES + sum(
+        len(json.dumps(read)) if isinstance(read, str) else len(read.data) * 4 // 3  # as base64
+        for read in map(as_read, message.content)
+    )
 
 
 async def ask_within(

@@ -5,14 +5,13 @@ A notice counts as a result: it goes with what it follows, and may be shortened.
 """
 
 import bisect
-import itertools
 from collections.abc import Sequence
 
 import attrs
 
 from .._tools.results import to_content
 from .._turn.hooks import NextModel, cuts_history, keeps_reply
-from .._turn.state import ModelContext
+from .._turn.state import ModelContext, state_of
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import (
@@ -20,13 +19,14 @@ from .._values.messages import (
     Content,
     Message,
     TextPart,
+    ToolCall,
     ToolResultMessage,
     UserMessage,
 )
 from .._values.notices import is_notice
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens
-from ._allowance import Allowance, CountTokens, allowance_for, ask_within, check_options
+from ._allowance import Allowance, CountTokens, ask_within, check_options
 
 _OPENING = UserMessage("[The start of this conversation is left out.]")
 _LEAST_BYTES = 120  # a shortened result keeps the note that says so, and a few words
@@ -36,57 +36,166 @@ def is_result(message: Message) -> bool:
     return isinstance(message, ToolResultMessage) or is_notice(message)
 
 
+@attrs.frozen
+class _Pin:
+    """A pinned call and its result, without the reply's other parts."""
+
+    index: int  # the result's
+    messages: tuple[Message, Message]
+    cost: float
+
+
 class Cuts:
-    """The ways to cut one request's messages so that they fit an allowance.
+    """The ways to cut one turn's requests so that they fit an allowance.
+
+    A cut depends on the messages alone, so a new process makes the same one. Only what is new in
+    a request is measured, so a step costs the same however long the history is.
 
     Attributes:
-        places: Every possible cut, in order.
+        last: The latest cut there may be: at the newest reply, as a rule.
+        latest: The same, or the turn's prompt if that comes after it.
+        digests: For `CompactHistory` to fill, one for each message from the start.
     """
 
-    def __init__(
-        self, ctx: ModelContext, hook: object, messages: Sequence[Message], allowance: Allowance
-    ) -> None:
-        self.messages = messages
+    def __init__(self, allowance: Allowance, prompt: Message | None) -> None:
         self.allowance = allowance
-        self.places = [i for i, m in enumerate(messages) if not is_result(m)]
-        self._users = [i for i in self.places if isinstance(messages[i], UserMessage)]
-        if messages and is_notice(messages[0]):
-            self.places.insert(0, 0)  # it follows nothing
-        self._before = [0.0, *itertools.accumulate(allowance.cost([m]) for m in messages)]
-        self._prompts = self._find_prompts(ctx, hook)
+        self.messages: tuple[Message, ...] = ()
+        self.digests: list[str] = []
+        self.last = self.latest = 0
+        self._turn_prompt = prompt
+        self._per_byte = 0.0
+        self._before = [0.0]  # what the messages before each index cost
+        self._places: list[int] = []
+        self._replies: list[int] = []
+        self._prompts: list[int] = []
+        self._own_prompts: list[int] = []  # those that equal the turn's
+        self._all_pins: list[tuple[str, _Pin]] = []
+        self._pins_by_key: dict[str, _Pin] = {}  # the newest last
+        self._pins: list[_Pin] = []  # those that are kept
+        self._prompt = -1
 
-    def _find_prompts(self, ctx: ModelContext, hook: object) -> list[int]:
-        """The turn's prompt, and the user messages that have followed it."""
-        users = [self.messages[index] for index in self._users]
-        if not users:
-            return []
-        asked = [user for user in users if getattr(user, "source", "") == "prompt"]
-        prompt = ctx.scratch.setdefault((hook, "prompt"), (asked or users)[-1])
-        # An outer hook may have copied the messages, so fall back from identity to equality.
-        found = [n for n, user in enumerate(users) if user is prompt] or [
-            n for n, user in enumerate(users) if user == prompt
-        ]
-        return self._users[found[-1] if found else -1 :]
+    @classmethod
+    def of_turn(
+        cls, ctx: ModelContext, hook: object, max_tokens: int, count_tokens: CountTokens
+    ) -> "Cuts":
+        # One for each model, or a small model's refusal would shrink requests to its fallback too.
+        if (key := (hook, "cuts", ctx.model.name)) not in ctx.scratch:
+            history = reversed(state_of(ctx).transcript.messages)
+            prompt = next((x for x in history if _source(x) == "prompt"), None)
+            ctx.scratch[key] = cls(Allowance(max_tokens, count_tokens), prompt)
+        cuts: Cuts = ctx.scratch[key]
+        return cuts
+
+    def update(self, messages: tuple[Message, ...]) -> None:
+        """Take in a request's messages, under the allowance as it is now."""
+        known = self.messages
+        if self._per_byte != self.allowance.per_byte:
+            self._per_byte = self.allowance.per_byte
+            self._forget_from(0)
+        elif messages[: len(known)] != known:  # an outer hook has edited them
+            ends = range(1, len(known) + 1)
+            self._forget_from(bisect.bisect(ends, False, key=lambda n: messages[:n] != known[:n]))
+        self.messages = messages
+        for index in range(len(self._before) - 1, len(messages)):
+            self._add(index, messages[index])
+        self._choose_pins()
+        self._prompt = (self._own_prompts or self._prompts or [-1])[-1]
+        self.last = self._replies[-1] if self._replies else max(self._prompt, 0)
+        self.latest = max(self.last, self._prompt)
+        if self.last < self._prompt and not self.leaves_room(self.last, self.allowance.room):
+            self.last = self._prompt  # an earlier turn's reply may go, if it must
+
+    def _forget_from(self, index: int) -> None:
+        del self._before[index + 1 :], self.digests[index:]
+        for indexes in self._places, self._replies, self._prompts, self._own_prompts:
+            del indexes[bisect.bisect_left(indexes, index) :]
+        self._all_pins = [each for each in self._all_pins if each[1].index < index]
+        self._pins_by_key = dict(sorted(dict(self._all_pins).items(), key=lambda x: x[1].index))
+
+    def _add(self, index: int, message: Message) -> None:
+        self._before.append(self._before[-1] + self.allowance.cost([message]))
+        if not is_result(message) or index == 0:
+            self._places.append(index)
+        if isinstance(message, AssistantMessage):
+            self._replies.append(index)
+        elif isinstance(message, UserMessage):
+            if message.source == "prompt":
+                self._prompts.append(index)
+                self._own_prompts += [index] * (message == self._turn_prompt)
+        elif message.pin is not None and message.status == "ok" and self._replies:
+            for call in self.messages[self._replies[-1]].content:
+                if isinstance(call, ToolCall) and call.id == message.call_id:
+                    # With no origin, since a provider's signatures need the whole reply.
+                    pair = AssistantMessage([call], finish_reason="tool_calls"), message
+                    pin = _Pin(index, pair, self.allowance.cost(pair))
+                    self._all_pins.append((message.pin, pin))
+                    self._pins_by_key.pop(message.pin, None)
+                    self._pins_by_key[message.pin] = pin
+
+    def _choose_pins(self) -> None:
+        left = share = min(self.allowance.max_tokens / 4, self.allowance.room / 2)
+        self._pins = []
+        for pin in reversed(self._pins_by_key.values()):
+            if pin.cost <= share:
+                if (left := left - pin.cost) < 0:
+                    break
+                self._pins.append(pin)
 
     def cost_from(self, cut: int) -> float:
         return self._before[-1] - self._before[cut]
 
-    def kept_before(self, cut: int) -> list[Message]:
-        """The turn's prompts, or else the question that the reply at `cut` is answering."""
-        if cut == 0:
+    def first_within(self, cost: float) -> int:
+        """The earliest cut that leaves at most `cost` after it, or else the last."""
+        return min(self._place_at(self._before[-1] - cost), self.last)
+
+    def _place_at(self, before: float) -> int:
+        at = bisect.bisect_left(self._places, before, key=self._before.__getitem__)
+        return self._places[at] if at < len(self._places) else len(self.messages)
+
+    def _question(self, cut: int) -> list[int]:
+        """The prompt that the messages at `cut` are answering, and what a page sent with it."""
+        if 0 <= self._prompt <= cut:
+            prompt = self._prompt
+        elif earlier := bisect.bisect(self._prompts, cut):
+            prompt = self._prompts[earlier - 1]
+            if self._cost_of(prompt) > self.allowance.room / 4:
+                return []
+        else:
             return []
-        kept = [index for index in self._prompts if index < cut]
-        if kept or isinstance(self.messages[cut], UserMessage):
-            return [self.messages[index] for index in kept]
-        earlier = bisect.bisect(self._users, cut)
-        return [self.messages[self._users[earlier - 1]] if earlier else _OPENING]
+        start, end = prompt, prompt + 1
+        while start and _source(self.messages[start - 1]) == "context":
+            start -= 1
+        while end < cut and _source(self.messages[end]) == "context":
+            end += 1
+        return [*range(start, min(end, cut))]
+
+    def _cost_of(self, index: int) -> float:
+        return self._before[index + 1] - self._before[index]
+
+    def kept_before(self, cut: int) -> tuple[list[Message], float]:
+        """What is sent of the messages before `cut`, and its cost."""
+        kept: dict[int, Sequence[Message]] = {i: [self.messages[i]] for i in self._question(cut)}
+        cost = sum(map(self._cost_of, kept))
+        for pin in self._pins:
+            if pin.index < cut:
+                kept[pin.index] = pin.messages
+                cost += pin.cost
+        messages = [message for index in sorted(kept) for message in kept[index]]
+        if cut and not isinstance((messages or [self.messages[cut]])[0], UserMessage):
+            return [_OPENING, *messages], cost + self.allowance.cost([_OPENING])
+        return messages, cost
 
     def after(self, cut: int) -> list[Message]:
-        return [*self.kept_before(cut), *self.messages[cut:]]
+        return [*self.kept_before(cut)[0], *self.messages[cut:]]
 
-    def fits(self, cut: int, room: float) -> bool:
-        left = room - self.cost_from(cut)
-        return left >= 0 and self.allowance.cost(self.kept_before(cut)) <= left
+    def cost_after(self, cut: int) -> float:
+        return self.kept_before(cut)[1] + self.cost_from(cut)
+
+    def leaves_room(self, cut: int, room: float) -> bool:
+        """Whether all fits, if need be with results shortened to a tenth of `room`."""
+        results = [i for i in range(cut, len(self.messages)) if is_result(self.messages[i])]
+        spare = sum(map(self._cost_of, results)) - self.allowance.room / 10
+        return self.cost_after(cut) - max(spare, 0) <= room
 
     def trimmed(self, room: float, *, start: int = 0) -> list[Message]:
         """What is left after the earliest cut that fits.
@@ -95,34 +204,44 @@ class Cuts:
         cut in each is tried. Later requests then choose the same cut until the history has grown
         by a stride; a cut that moved at every step would defeat the provider's prompt cache.
         """
-        stride, tried = max(room / 2, 1), -1.0
-        for cut in self.places:
-            mark = self._before[cut] // stride
-            if cut >= start and mark > tried:
-                tried = mark
-                if self.fits(cut, room):
+        if self.cost_from(start) <= room and self.cost_after(start) <= room:
+            return self.after(start)
+        last, stride = max(self.last, start), room / 2
+        earliest = max(self._before[-1] - room, self._before[start])
+        while stride >= max(room / 64, 1):  # shorter ones, if the prompt or a result is large
+            mark = earliest // stride * stride
+            while mark <= self._before[last] and (cut := max(self._place_at(mark), start)) <= last:
+                if self.cost_after(cut) <= room:
                     return self.after(cut)
-        # Even the last stride is too large, so try every cut.
-        for cut in self.places:
-            if cut >= start and self.fits(cut, room):
-                return self.after(cut)
-        return self._squeezed(self.after(self.places[-1]), room) if self.places else []
+                mark += stride
+            stride /= 2
+        if self.cost_after(last) <= room:
+            return self.after(last)
+        return self._squeezed(last, room)
 
-    def _squeezed(self, messages: list[Message], room: float) -> list[Message]:
-        """Shorten the largest results until all fits."""
+    def _squeezed(self, cut: int, room: float) -> list[Message]:
+        """Shorten the largest results, but for pinned ones, until all fits."""
+        messages, pinned = self.after(cut), [pin.messages[1] for pin in self._pins]
 
         def capped(cap: int) -> list[Message]:
-            return [_capped(m, cap) for m in messages]
+            return [m if m in pinned else _capped(m, cap) for m in messages]
 
         largest = max(sum(map(_size, m.content)) for m in messages)
         caps = range(_LEAST_BYTES, max(largest, _LEAST_BYTES) + 1)
         fitting = bisect.bisect(caps, room, key=lambda cap: self.allowance.cost(capped(cap)))
+        if not fitting and self._pins:
+            self._pins = []
+            return self._squeezed(cut, room)
         if not fitting:
             logger.warning(
                 "The prompt and the newest reply pass the history's budget and are sent whole, "
                 "with hardly any of the tool results. Raise the hook's max_tokens= if you can."
             )
         return capped(caps[max(fitting - 1, 0)])
+
+
+def _source(message: Message) -> str:
+    return message.source if isinstance(message, UserMessage) else ""
 
 
 def _capped(message: Message, cap: int) -> Message:
@@ -181,9 +300,10 @@ class TrimHistory:
         self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:
         """Ask with what fits, and with less if the model finds that too long."""
-        allowance = allowance_for(ctx, self, self._max_tokens, self._count_tokens)
+        cuts = Cuts.of_turn(ctx, self, self._max_tokens, self._count_tokens)
 
         async def fit() -> list[Message]:
-            return Cuts(ctx, self, request.messages, allowance).trimmed(allowance.room)
+            cuts.update(request.messages)
+            return cuts.trimmed(cuts.allowance.room)
 
-        return await ask_within(allowance, request, fit, call_next)
+        return await ask_within(cuts.allowance, request, fit, call_next)

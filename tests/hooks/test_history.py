@@ -185,13 +185,14 @@ async def test_summary_is_reused_extended_and_paid_for():
     first = await agent.run("one", history=chat(20))
     asked = len(writer.requests)
     assert first.usage.by_model["writer"].requests == asked
-    assert "q0 " in writer.requests[0].messages[0].text
+    assert any("q0 " in request.messages[0].text for request in writer.requests)
     second = await agent.run("two", history=first.messages)
     assert len(writer.requests) == asked
     assert model.requests[1].messages[0].text.endswith(f"gist {asked - 1}")
-    await agent.run("three", history=[*second.messages, *chat(2000)])
-    assert f"gist {asked - 1}" in writer.requests[asked].messages[0].text
-    assert len(writer.requests) == asked + 8
+    await agent.run("three", history=[*second.messages, *chat(200)])
+    read = "".join(request.messages[0].text for request in writer.requests[asked:])
+    assert f"gist {asked - 1}\n" in read
+    assert all(f"q{n} " in read for n in range(190))
     assert max(map(size, writer.requests)) <= 3000
 
 
@@ -233,7 +234,8 @@ async def test_summaries_cost_the_same_however_the_history_travels(pauses, tmp_p
                 answers = {result.pending[0].id: Approve()}
                 result = await take_turn(agent, None, result.messages, answers)
             history = result.messages
-        return [[m.text for m in r.messages] for r in writer.requests + model.requests]
+        pieces = sorted(writer.requests, key=lambda r: r.messages[0].text)  # they run side by side
+        return [[m.text for m in r.messages] for r in pieces + model.requests]
 
     async def kept(agent, prompt, history, answers):
         return await agent.run(prompt, history=history, answers=answers)
@@ -278,7 +280,7 @@ async def test_failed_summary_falls_back_to_trimming(failure, caplog):
 
 async def test_stop_while_summarising(autojump_clock):
     """The summariser is cancelled, and the model is never asked."""
-    model, hook = ScriptedModel(), compact(3000, ScriptedModel(Wait(100)))
+    model, hook = ScriptedModel(), compact(3000, ScriptedModel(lambda _: Wait(100)))
     async with Agent(model, hooks=[hook]).open_turn("go", history=chat(20)) as turn:
         await trio.sleep(1)
         turn.stop()

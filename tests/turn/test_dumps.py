@@ -8,6 +8,7 @@ import pytest
 import agentloop
 from agentloop import (
     AssistantMessage,
+    Compacted,
     CustomEvent,
     ErrorInfo,
     Event,
@@ -78,6 +79,7 @@ EVENTS = [
     ToolFinished(call_id="a", name="find", status="ok", content=MESSAGES[0].content),
     HandedOff(agent="billing"),
     ToolBackgrounded(call_id="c", name="build"),
+    Compacted(messages=4),
     HostedToolCalled(name="web_search", arguments={"query": "tides"}),
     Steered(content=MESSAGES[0].content),
     SubagentEvent(call_id="a", event=SubagentEvent(call_id="b", event=TextDelta(text="x", seq=3))),
