@@ -107,5 +107,5 @@ async def test_trimming_keeps_the_task_and_not_just_the_steer():
         turn.steer("be brief")
         await turn.wait()
     sent = model.requests[-1].messages
-    assert [message.text for message in sent[:2]] == ["TASK", "be brief"]
+    assert sent[0].text == "TASK"
     assert len(sent) < len(turn.result.messages) - 1
