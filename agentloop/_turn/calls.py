@@ -266,4 +266,5 @@ def set_aside_pending(state: TurnState) -> None:
 
 
 def _started(call: ToolCall) -> ToolStarted:
-    return ToolStarted(call_id=call.id, name=call.name, arguments=call.arguments)
+    approval = call.approval if call.approval == "given" else None
+    return ToolStarted(call_id=call.id, name=call.name, arguments=call.arguments, approval=approval)

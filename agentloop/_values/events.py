@@ -119,11 +119,12 @@ class StepFinished(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolStarted(Event):
-    """A tool call is about to run."""
+    """A tool call is about to run. `approval` is `"given"` if it waited for one, and got it."""
 
     call_id: str
     name: str
     arguments: Mapping[str, Any] = attrs.field(hash=False)
+    approval: Literal["given"] | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -179,6 +179,32 @@ async def test_what_ask_settles_never_pauses(tmp_path, protocol):
     assert "denied" in json.dumps(events) and "denied" in json.dumps(messages)
 
 
+@pytest.mark.parametrize("background_after", [None, 0])
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_chat_is_streamed_what_ask_approves_in_a_subagent(
+    tmp_path, depth, background_after
+):
+    async def look() -> str:
+        return "private"
+
+    async def ask(ctx, pending):
+        return Approve()
+
+    def reply(request):
+        return "Done." if request.messages[1:] else Call("clerk", {"prompt": "Pay."}, id="c")
+
+    model = ScriptedModel(Call("look"), Call("refund", {}, id="r"), "Done.")
+    agent = Agent(model, tools=[look, refund])
+    for _ in range(depth):
+        clerk = agent.as_tool(name="clerk", description="Pays.")
+        tools = [tool(clerk, background_after=background_after)]
+        agent = Agent(ScriptedModel(reply), tools=tools)
+    async with serving(agent.replace(ask=ask), tmp_path, protocol="ai-sdk") as client:
+        events, messages = await streamed(client, body("ai-sdk")), await reloaded(client)
+    expected = [("c", "Done."), ("c/" * depth + "r", "paid")]
+    assert sorted(outcomes(events)) == sorted(outcomes(messages)) == expected
+
+
 async def test_a_subagent_is_approved_in_the_background(tmp_path):
     async with serving(delegating(), tmp_path) as client:
         events = await post(client, say())

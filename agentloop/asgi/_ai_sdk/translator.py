@@ -235,6 +235,7 @@ class Translator:
         self._finish_reason = "stop"
         self._awaits_sources = False  # whether this attempt has text, and its step has not finished
         self._earlier = {call.id: call for call in paused}  # for which the message last paused
+        self._approved: set[str] = set()  # sub-agents' calls that an `ask` let through
         self._calls = OpenCalls[Json]("This call was not run.")
         for call in paused:
             self._calls.open(call.id, pending_part(call))
@@ -328,11 +329,16 @@ class Translator:
             yield {"type": "finish-step"}
 
     def _void_attempt(self) -> Iterator[Json]:
-        self._step = [part for part in self._step if part["type"] == "steering-message"]
+        self._step = [
+            part
+            for part in self._step
+            if part["type"] == "steering-message" or part.get("toolCallId") in self._approved
+        ]
         self._prose, self._arguments, self._awaits_sources = None, {}, False
         self._calls.close(*self._calls.lost_by("retry"))
         yield {"type": "reset-step"}
-        yield from self._step
+        for part in self._step:
+            yield from chunks_of(part)
 
     def _announce(self, call_id: str, name: str, seq: int) -> Iterator[Json]:
         yield from self._close_prose()
@@ -382,18 +388,29 @@ class Translator:
             self._calls.states[call_id] = "background"
 
     def _subagent(self, call_id: str, event: ours.Event) -> Iterator[Json]:
-        """Of a sub-agent's work, the client sees only the calls for which it paused: its step 0."""
+        """Of a sub-agent's work, the client sees only the calls that needed an answer."""
         inner_id = nested_id(call_id, getattr(event, "call_id", ""))
-        if call_id not in self._earlier or (
-            event.step and self._calls.states.get(inner_id) != "background"
+        if isinstance(event, ours.SubagentEvent):
+            yield from self._subagent(inner_id, event.event)
+            return
+        if (
+            isinstance(event, ours.ToolStarted)
+            and event.approval
+            and inner_id not in self._calls.views
         ):
+            self._approved.add(inner_id)
+            self._calls.open(inner_id, part := call_part(inner_id, event.name, event.arguments))
+            self._step.append(part)
+            yield input_chunk(part)
+        is_resumed = call_id in self._earlier and (
+            not event.step or self._calls.states.get(inner_id) == "background"
+        )
+        if not (is_resumed or inner_id in self._approved):
             return
         if isinstance(event, ours.ToolStarted | ours.ToolFinished):
             yield from self._progress(inner_id, event)
         elif isinstance(event, ours.ToolBackgrounded):
             self._note_background(inner_id)
-        elif isinstance(event, ours.SubagentEvent):
-            yield from self._subagent(inner_id, event.event)
 
     def _cut_off(self, moment: Moment) -> Iterator[Json]:
         for result in self._calls.cut_off_by(moment):
