@@ -10,17 +10,16 @@ from typing import Any
 
 import attrs
 
-from .._values.messages import ToolResultMessage
+from .._wire.found_tools import SEARCH as SEARCH
+from .._wire.found_tools import DeferredSpec, SearchSpec, names_found
+from .._wire.request import ToolSpec
 from .context import ToolContext, model_context
 from .definition import tool
 from .tools import Tool, is_enabled
 
-SEARCH = "search_tools"
 _MAX_QUERY_WORDS = 32
 _MAX_MATCHES = 8
 _MAX_SUMMARY = 200
-# A search's result is the only record of what it found, so this is a stored format.
-_FOUND = re.compile(r"^- ([\w-]+):", re.MULTILINE)
 # A match on one of these alone would put a useless tool on offer for the whole conversation.
 _FILLER = {"a", "an", "the", "to", "of", "at", "for", "from", "with", "and", "or", "is", "are"}
 _FILLER |= {"it", "this", "that", "my", "i", "me", "what", "which", "how"}
@@ -36,8 +35,11 @@ class ToolSearch:
 
     @property
     def tools(self) -> list[Tool]:
-        hidden = [attrs.evolve(x, enabled=functools.partial(_is_found, x)) for x in self._deferred]
-        return [*hidden, tool(self.search, name=SEARCH, idempotent=True)]
+        hidden = [
+            _marked(each, DeferredSpec, enabled=functools.partial(_is_found, each))
+            for each in self._deferred
+        ]
+        return [*hidden, _marked(tool(self.search, name=SEARCH, idempotent=True), SearchSpec)]
 
     async def search(self, ctx: ToolContext, query: str) -> str:
         """Find more tools. Many are hidden until found: search before you say that you cannot.
@@ -57,16 +59,15 @@ class ToolSearch:
         return "\n".join(["You can now call these tools:", *lines])
 
 
+def _marked(each: Tool, kind: type[ToolSpec], **changes: Any) -> Tool:
+    spec = kind(name=each.name, description=each.description, schema=each.schema)
+    return attrs.evolve(each, spec=spec, **changes)
+
+
 def _is_found(each: Tool, ctx: Any) -> bool:
     step, found = ctx.scratch.get(ToolSearch, (None, ()))
     if step != ctx.step:  # once for each step, and not for each of hundreds of tools
-        found = {
-            name
-            for message in ctx.messages
-            if isinstance(message, ToolResultMessage)
-            if (message.name, message.status) == (SEARCH, "ok")
-            for name in _FOUND.findall(message.text)
-        }
+        found = {name for message in ctx.messages for name in names_found(message)}
         ctx.scratch[ToolSearch] = ctx.step, found
     return each.name in found and is_enabled(each, ctx)
 

@@ -94,6 +94,7 @@ class Loop:
     async def _take_steps(self, connections: Connections, cache: HistoryCache) -> TurnStatus:
         """Run until the model answers, a call needs the caller, or a stop is due."""
         state = self._state
+        cache.untrimmed = state.transcript.so_far
         await self._begin()
         await self._answer_calls(None)
         while not await self._is_answered():

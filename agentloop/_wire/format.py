@@ -16,6 +16,8 @@ from .request import Request
 from .schemas import SchemaRules
 from .sse import EventData
 
+_LOOK_BACK = 18  # with a margin, for blocks that the server counts and we do not
+
 
 @attrs.frozen(kw_only=True)
 class Settings:
@@ -63,6 +65,19 @@ def add_blocks(messages: list[dict[str, Any]], role: str, blocks: list[Any]) -> 
         messages[-1]["content"] += blocks
     elif blocks:
         messages.append({"role": role, "content": blocks})
+
+
+def out_of_reach(messages: list[Any]) -> int | None:
+    """Where the last request ended, if a cache mark at the end of this one would not find that.
+
+    Claude looks back 20 blocks from a mark, and a reply with ten calls adds as many.
+    """
+    blocks = 0
+    for index in range(len(messages) - 1, 0, -1):
+        blocks += len(messages[index]["content"])
+        if messages[index]["role"] == "assistant":
+            return index - 1 if blocks >= _LOOK_BACK else None
+    return None
 
 
 def arguments_text(arguments: object) -> str:

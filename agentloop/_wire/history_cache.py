@@ -25,6 +25,7 @@ from .._values.messages import (
     UserMessage,
     parse_arguments,
 )
+from .found_tools import FoundTools
 from .media import is_text_file
 from .rules import rules_for
 from .think_tags import as_written
@@ -46,13 +47,17 @@ class HistoryCache:
         provider_data: That of every `ProviderPart` in the prepared history.
         output_schema: The latest one, as given and as sent.
         called: The name that the turn's replies get now. A wrapper's differs from its model's.
+        untrimmed: Gives the turn's history as it is before any hook; empty outside a turn.
+        key: What OpenAI is to route the turn's requests by, once it is worked out.
         spent: How many messages, from the start, hold state that the server no longer has.
     """
 
     def __init__(self) -> None:
         self.media = MediaMemory()
         self.output_schema: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
-        self.called = ""
+        self.found: FoundTools | None = None
+        self.untrimmed: Callable[[], tuple[Message, ...]] = tuple
+        self.called = self.key = ""
         self.spent = 0
         self._reader = "", "", ""
         self._begin("", ANY_ID)

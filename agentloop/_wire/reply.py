@@ -31,6 +31,7 @@ from .._values.usage import Bill, Usage
 from .density import ValueCounter, check_values, count_values
 from .failures import rejected_reply
 from .fitting import KeyRenamer, KeysByTool
+from .found_tools import CALL, unwrap
 from .think_tags import TagSplitter, tool_name
 from .tokens import tokens_in_bytes
 
@@ -102,6 +103,7 @@ class Draft:
     signature: str | None = None
     provider_data: ProviderData | None = None
     renamer: KeyRenamer | None = None
+    may_wrap: bool = False  # if it is named `CALL`, it stands for a call to a found tool
     _utf8: bytearray = attrs.Factory(bytearray)  # tiny strings would take many times their size
     _half: str = ""
     _is_answer: bool = False  # known to be visible text from here on
@@ -185,7 +187,9 @@ class Draft:
         if self.kind == "reasoning":
             unsent.append(ReasoningDelta(text=text))
         elif self.kind == "call":
-            unsent.append(ToolCallDelta(call_id=self.call_id, name=self.name, text=text))
+            # A wrapped call is announced by `close`, once its own name is known.
+            if not (self.may_wrap and self.name == CALL):
+                unsent.append(ToolCallDelta(call_id=self.call_id, name=self.name, text=text))
         elif self.kind == "text" and tags is not None and tags.answer_start is None:
             count = len(unsent)
             tags.feed(text)
@@ -233,10 +237,14 @@ class Draft:
         return (*dict.fromkeys(moved(self._citations, 0, len(text))),) if self._citations else ()
 
     def close(self) -> None:
-        """Write out a half character that was held back."""
+        """Write out what was held back: a half character, or a wrapped call."""
         if self._half:
             self._half = ""
             self.append("\ufffd")
+        if self.may_wrap and self.name == CALL:
+            self.name, text = unwrap(self.text)
+            self.may_wrap, self._utf8 = False, bytearray(text.encode())
+            self._announce(text)
 
 
 # Charged for each part, so that a stream of endless empty parts also reaches the cap.
@@ -261,6 +269,7 @@ class ReplyBuffer:
         finish_reason: Set it if the reply was cut by `"length"`, or is a `"refusal"`.
         origin: Names whoever may be sent this reply's signatures and provider data.
         original_keys: By tool, what the keys that were renamed for the provider stand for.
+        has_search: The request offered `found_tools.CALL`.
         response_id, response_model: What the server called this reply, and the model behind it.
         is_sent: Whether the server may have the request; `None` if the model does not say.
         is_usage_given: `usage` is to be taken as it is, zeros and all.
@@ -268,7 +277,7 @@ class ReplyBuffer:
     """
 
     is_sent: bool | None = None
-    is_usage_given = False
+    is_usage_given = has_search = False
     hosted_calls: list[ToolCall] | None = None
     _progress_at_usage = 0
     _has_fee = False
@@ -424,6 +433,7 @@ class ReplyBuffer:
             tags.release()  # so that its text comes before the call
         draft = self.start("call")
         draft.renamer = KeyRenamer(self.original_keys) if self.original_keys else None
+        draft.may_wrap = self.has_search
         self.charge(len(name) + len(id))
         draft.name = tool_name(name)
         draft.call_id = self.unique_id(json.mend_surrogates(id))

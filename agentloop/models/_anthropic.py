@@ -22,7 +22,8 @@ class Anthropic(HTTPModel):
         max_tokens: The most tokens in one reply, thinking included. By default 32,000.
         reasoning_effort: Turns thinking on. Up to Claude 4.5, not in a step that forces a call.
         temperature: Left out where Claude refuses it: while thinking, and from 4.7 on.
-        cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`. Writing to the cache costs extra.
+        cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`, or not at all (`False`).
+            By default `"5m"` on Anthropic's own host, if a request has tools or a history.
         extra_body: Merged over the request's top-level fields; `None` removes a field. Its
             `"tools"`, such as Anthropic's code execution, are added to the agent's.
     """
@@ -30,7 +31,7 @@ class Anthropic(HTTPModel):
     _format = "anthropic"
     _default_provider = "anthropic"
 
-    cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
+    cache: bool | Literal["5m", "1h"] | None = attrs.field(default=None, kw_only=True, repr=False)
 
     def _path(self) -> str:
         return "v1/messages"

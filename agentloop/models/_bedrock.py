@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _REGION = r"[a-z]+(?:-[a-z]+)+-[0-9]+"
 # Whole names, since anyone can own one under amazonaws.com, such as a bucket's or an API gateway's.
+# Bedrock refuses a cache point for older ones, as users report (pensarai/apex#943).
+_CACHING_CLAUDE = re.compile(r"claude-(?!v\d|instant|3-(?!7|5-haiku))")
 _OWN_HOSTS = re.compile(
     rf"(vpce-[a-z0-9-]+\.)?bedrock-runtime(-fips)?\.{_REGION}\.(?(1)vpce\.)"
     r"(amazonaws\.(com|com\.cn|eu)|api\.aws|api\.amazonwebservices\.(com\.cn|eu))"
@@ -52,7 +54,8 @@ class Bedrock(HTTPModel):
         credentials: A session or credentials from boto3 or botocore, to sign with. The usual ones
             go only to Bedrock's own hosts and its variable's URL, not to another `base_url=`.
         max_tokens: The most tokens in one reply. By default 32,000 from Claude 3.7 on.
-        cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`. Writing to the cache costs extra.
+        cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`, or not at all (`False`).
+            By default `"5m"` for Claude on AWS's own hosts, if a request has tools or a history.
         extra_body: Merged over the request's top-level fields; `None` removes a field.
             `inferenceConfig`, `outputConfig`, `toolConfig` and `additionalModelRequestFields`
             merge field by field.
@@ -63,7 +66,7 @@ class Bedrock(HTTPModel):
 
     region: str | None = attrs.field(default=None, kw_only=True)
     credentials: Any = attrs.field(default=None, kw_only=True, repr=False)
-    cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
+    cache: bool | Literal["5m", "1h"] | None = attrs.field(default=None, kw_only=True, repr=False)
     _own_account: "Account | None" = attrs.field(default=None, init=False, repr=False, eq=False)
     _profile_region: str = attrs.field(default="", init=False, repr=False, eq=False)
     # Whether each kind of request that was refused a stream had tools.
@@ -173,6 +176,10 @@ class Bedrock(HTTPModel):
         domain = _DOMAINS.get(region.partition("-")[0], "amazonaws.com")
         fips = "-fips" if _is_on("AWS_USE_FIPS_ENDPOINT") else ""
         return f"https://bedrock-runtime{fips}.{region}.{domain}"
+
+    def _is_sure_to_cache(self, endpoint: Endpoint) -> bool:
+        host = endpoint.base.hostname or ""
+        return bool(_CACHING_CLAUDE.search(self.name) and _OWN_HOSTS.fullmatch(host))
 
     def _endpoint_at(self, base_url: str) -> Endpoint:
         parse_base_url(base_url, _url_variable())  # so that an error names the right variable

@@ -17,6 +17,7 @@ from .._values.messages import UserMessage
 from .._values.secrets import Secrets
 from .._wire.fitting import fit_request
 from .._wire.format import Settings, load_format
+from .._wire.found_tools import FoundTools, has_search
 from .._wire.history_cache import HistoryCache, MediaMemory
 from .._wire.request import FORMATS_WITHOUT_SEARCH, Request, no_web_search
 from .._wire.slips import require_answer
@@ -45,7 +46,7 @@ if TYPE_CHECKING:
     from .._http.values import URL
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_CACHE_TTLS = {False: None, True: "5m", "5m": "5m", "1h": "1h"}
+_CACHE_TTLS = {None: None, False: None, True: "5m", "5m": "5m", "1h": "1h"}
 _TOOL_CHOICES = '"auto", "none", "required" or the name of one of the agent\'s tools'
 
 
@@ -143,6 +144,20 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
     def _cache(self) -> Any:
         """`cache=`, which only some classes take."""
         return getattr(self, "cache", False)
+
+    def _is_sure_to_cache(self, endpoint: Endpoint) -> bool:
+        """Whether this model, on this host, is known to take cache marks."""
+        return endpoint.vendor == "anthropic"
+
+    def _cache_ttl(self, request: Request, endpoint: Endpoint) -> str | None:
+        """A write costs a quarter more, so by default only where another request is likely."""
+        if self._cache is not None:
+            return _CACHE_TTLS[self._cache]
+        if not (request.tools or len(request.messages) > 1) or not self._is_sure_to_cache(endpoint):
+            return None
+        # Beside the user's own marks, ours could be too many or have their lifetimes out of order.
+        extra = json.dumps(self.extra_body)
+        return None if b'"cache_control"' in extra or b'"cachePoint"' in extra else "5m"
 
     def _providers(self) -> list[str]:
         """What `provider=` may be."""
@@ -309,6 +324,11 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
 
     def _body(self, request: Request, endpoint: Endpoint, reply: Reply) -> bytes:
         wire = load_format(self._format)
+        cache, choice = reply.history_cache or HistoryCache(), self._tool_choice(request)
+        reply.has_search = has_search(request)
+        if reply.has_search:
+            cache.found = cache.found or FoundTools(cache.untrimmed)
+            request = cache.found.rewrite(request, choice)
         request, reply.original_keys = fit_request(request, wire.tool_schemas(self.name))
         settings = Settings(
             model=self.name,
@@ -317,11 +337,10 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             max_tokens=self.max_tokens,
             temperature=self.temperature,
             reasoning_effort=self.reasoning_effort,
-            tool_choice=self._tool_choice(request),
+            tool_choice=choice,
             extra_body=self._extra_body(),
-            cache_ttl=_CACHE_TTLS[self._cache],
+            cache_ttl=self._cache_ttl(request, endpoint),
         )
-        cache = reply.history_cache or HistoryCache()
         cache.address(self._format.removeprefix("openai-"), endpoint.vendor, self.name)
         body = wire.encode(request, settings, cache)
         size = len(body)

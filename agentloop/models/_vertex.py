@@ -200,7 +200,7 @@ class Vertex(HTTPModel):
     location: str | None = attrs.field(default=None, kw_only=True)
     quota_project: str | None = attrs.field(default=None, kw_only=True, repr=False)
     credentials: Any = attrs.field(default=None, kw_only=True, repr=False)
-    cache: bool | Literal["5m", "1h"] = attrs.field(default=False, kw_only=True, repr=False)
+    cache: bool | Literal["5m", "1h"] | None = attrs.field(default=None, kw_only=True, repr=False)
     _own_access: Credential[Access] | None = attrs.field(
         default=None, init=False, repr=False, eq=False
     )
@@ -285,6 +285,9 @@ class Vertex(HTTPModel):
     def _endpoint_at(self, base_url: str) -> Endpoint:
         endpoint = make_endpoint("vertex", base_url, is_argument=True)
         return attrs.evolve(endpoint, vendor="vertex" if self._is_claude else "google")
+
+    def _is_sure_to_cache(self, endpoint: Endpoint) -> bool:
+        return self._is_claude and bool(_OWN_HOSTS.fullmatch(endpoint.base.hostname or ""))
 
     def _path(self) -> str:
         return ""  # the project in it may have to wait for the credentials

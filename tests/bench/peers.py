@@ -27,11 +27,23 @@ PEERS = {
         {"Pydantic AI": "with_pydantic_ai", "Pydantic AI `iter`": "with_pydantic_ai_iter"},
     ),
 }
+# What each needs to call Claude. These are kept apart, since a library may import what it finds.
+FOR_CLAUDE = {
+    "agno": ["agno", "anthropic"],
+    "strands": ["strands-agents[anthropic]"],
+    "openai_agents": ["openai-agents[litellm]"],
+    "langchain": ["langchain", "langchain-anthropic"],
+    "pydantic_ai": ["pydantic-ai-slim[anthropic]"],
+}
 
 
 def install(name, environment):
     """Gives the peer's Python, having installed its newest release if there was none."""
     return prepare(ENVIRONMENTS / name, PEERS[name].requirements, environment) / "bin" / "python"
+
+
+def install_for_claude(name, environment):
+    return prepare(ENVIRONMENTS / f"{name}-claude", FOR_CLAUDE[name], environment) / "bin/python"
 
 
 def install_agentloop(checkout, environment):

@@ -46,7 +46,7 @@ class Report:
         if self.shrink > 1:
             yield f"**A trial at 1/{self.shrink} of each size: these figures mean nothing.**\n"
         own = [f"{name} {version(name)}" for name in ("trio", "httpx", "msgspec")]
-        versions = ", ".join(own + self.peer_versions)
+        versions = ", ".join(dict.fromkeys(own + self.peer_versions))
         setting = f"Runs of each: {self.repeat}. {describe_machine()}. Versions: {versions}."
         yield textwrap.fill(setting, 100, break_on_hyphens=False)
         for title, rows in self.tables.items():

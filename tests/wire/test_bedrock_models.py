@@ -145,7 +145,7 @@ async def test_past_a_limit_on_files_the_newest_are_kept(kinds, limit, refusal):
 
     def answer(_, body):
         blocks = [block for each in body["messages"] for block in each["content"]]
-        files = [(k, x[k]["source"]["bytes"]) for x in blocks for k in x if k != "text"]
+        files = [(k, x[k]["source"]["bytes"]) for x in blocks for k in x if "source" in x[k]]
         sent.append([(k, int(base64.b64decode(data).split()[-1])) for k, data in files])
         return sum(k in kinds for k, _ in files) > limit and refusal
 

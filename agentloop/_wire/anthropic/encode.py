@@ -20,7 +20,7 @@ from ..._values.messages import (
     parse_arguments,
 )
 from .. import media
-from ..format import Settings, add_blocks, merge_body
+from ..format import Settings, add_blocks, merge_body, out_of_reach
 from ..history_cache import HistoryCache
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
 from ..rules import Rules, rules_for
@@ -59,6 +59,9 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
         system_blocks[-1]["cache_control"] = cache
     elif cache and tools:
         tools[-1] = {**_tool(request.tools[-1]), "cache_control": cache}
+    if cache and (index := out_of_reach(messages)) is not None:
+        messages[index] = json.loads(json.dumps(messages[index]))  # it may be encoded already
+        messages[index]["content"][-1]["cache_control"] = cache
     body: _Json = {
         "model": settings.model,
         "max_tokens": max_tokens,

@@ -19,7 +19,7 @@ from ..._values.messages import (
 from .. import media
 from ..anthropic.encode import BINDING_BETA, refused_sampling, thinking_for
 from ..anthropic.rules import MAX_TOKENS, reduce_schema
-from ..format import Settings, add_blocks, merge_body
+from ..format import Settings, add_blocks, merge_body, out_of_reach
 from ..history_cache import HistoryCache
 from ..media_rules import BEDROCK_DOCUMENTS, WEB_IMAGES
 from ..request import Request, ToolSpec, instructions_with_schema
@@ -77,6 +77,8 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     prepared = history.prepare(request.messages, settings.origin, re.compile(rules.valid_id))
     body["messages"] = _encode_history(prepared, rules, has_tools=bool(extra["toolConfig"]))
     if ttl:
+        if rules.caches_tools and (index := out_of_reach(body["messages"])) is not None:
+            _mark_end(body["messages"][: index + 1], ttl, rules)
         _mark_end(body["messages"], ttl, rules)
     return json.dumps(merge_body(body, extra))
 

@@ -18,7 +18,7 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..openai_rules import fit_output
+from ..openai_rules import cache_key, fit_output
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema, several_replies
 from ..rules import Rules, rules_for
 
@@ -44,6 +44,7 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         "tool_choice": _tool_choice(settings.tool_choice),
         "response_format": response_format,
         "stream": True,
+        "prompt_cache_key": cache_key(request, settings.vendor, cache),
         rules.max_tokens_field: settings.max_tokens,
         "temperature": settings.temperature,
         **_effort(request, settings, rules),

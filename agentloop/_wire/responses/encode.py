@@ -19,7 +19,7 @@ from ..._values.messages import (
 from .. import media
 from ..format import Settings, merge_body
 from ..history_cache import HistoryCache
-from ..openai_rules import fit_output
+from ..openai_rules import cache_key, fit_output
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
 from ..rules import Rules, rules_for
 
@@ -58,6 +58,7 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         "input": cache.items(_items, rules),
         "stream": True,
         "store": False,
+        "prompt_cache_key": cache_key(request, settings.vendor, cache),
         "include": ["reasoning.encrypted_content"] if rules.can_encrypt else None,
         "tool_choice": _tool_choice(settings.tool_choice),
         "text": text,
