@@ -11,6 +11,12 @@ from .._values.log import logger
 from .._values.messages import Content, TextPart
 
 
+class PartsWithData(list[Content]):
+    """Parts for a model, and the same as plain `data` for a program."""
+
+    data: object
+
+
 def to_content(value: object, limits: Limits) -> tuple[Content, ...]:
     """Raises `ToolError` if it has no JSON form, or if binary parts pass their cap."""
     if type(value) is str and value.isascii() and len(value) <= limits.max_tool_result_bytes:

@@ -13,7 +13,7 @@ from .._hosts.crossings import loop_needed_by
 from .._tools.context import ToolContext, allow_started, forbid_events, pin_of
 from .._tools.final import FinalResult
 from .._tools.invoking import invoke
-from .._tools.results import form_of, to_content, uncut
+from .._tools.results import PartsWithData, form_of, to_content, uncut
 from .._tools.tools import Tool, bind, binder_of, can_pause, read_arguments, subagent_of
 from .._values.errors import ToolError
 from .._values.events import ToolFinished
@@ -141,6 +141,8 @@ class Execution:
     def _cut_to_size(self, given: ToolResultMessage) -> ToolResultMessage:
         limits, (value, seen) = self._state.limits, self._value or ("", None)
         form = form_of(value, given.content, limits)
+        if self._value is None and given.form == "json":  # a hook's own answer, as from a cache
+            form = form or "json"
         # From the value if no hook changed it, since a table is better cut by its rows.
         is_own = form == "cut" and given.content == seen
         content = to_content(value if is_own else given.content or "", limits)
@@ -172,13 +174,16 @@ class Execution:
                 read_arguments(tool, _arguments_of(own), own.arguments_json)
             bound = bind(tool, self._context, _arguments_of(call), call.arguments_json)
             value = await invoke(tool, bound)
+            if self._step.plan.marks_results and isinstance(value, PartsWithData):
+                value = value.data
             child, reader = self.delegation, self._step.plan.output
             tagger = subagent_of(tool)().root.output if child else None
             if tagger and not (tool.final and reader):
                 value = tagger.with_tags(value)  # as it will be read only as text
             if not tool.final and self._step.plan.sees_whole_results:
                 self._value = value, uncut(value, state.limits)
-                return ToolResultMessage(own.id, own.name, self._value[1])
+                form = form_of(value, (), state.limits) if self._step.plan.marks_results else None
+                return ToolResultMessage(own.id, own.name, self._value[1], form=form)
             if not tool.final or (child and child.pending):
                 return ToolResultMessage(own.id, own.name, to_content(value, state.limits))
             final = FinalResult.of_value(own, value, reader, state.limits)

@@ -68,8 +68,10 @@ class ModelCall:
 
     async def ask(self, instructions: str) -> AssistantMessage:
         plan, state = self._step.plan, self._state
+        # A program is given only what is new to it, or its many steps would each copy them all.
+        read = getattr(plan.model, "messages_read", 0) if plan.marks_results else 0
         self._request = Request(
-            messages=state.transcript.to_send(),
+            messages=state.transcript.messages[read:] if read else state.transcript.to_send(),
             instructions=instructions,
             tools=self._step.specs,
             web_search=plan.web_search,
@@ -114,7 +116,10 @@ class ModelCall:
                 self._state.transcript.add_reply(partial)
 
     def _attempt(self, model: Model) -> Awaitable[AssistantMessage]:
-        call = self._call_through_hooks if self._step.plan.model_hooks else self._call
+        plan = self._step.plan  # a hook that shortens requests would falsify a program's data
+        call = (
+            self._call_through_hooks if plan.model_hooks and not plan.marks_results else self._call
+        )
         return call(model, self._corrected or self._request)
 
     async def _call_through_hooks(self, model: Model, request: Request) -> AssistantMessage:

@@ -21,7 +21,7 @@ from .._values.checks import require, require_count, require_seconds
 from .._values.errors import ToolError
 from .._values.limits import Limits
 from ._program import Program
-from ._stubs import by_python_name, write_stubs
+from ._stubs import by_python_name, gives_data, write_stubs
 
 _DESCRIPTION = """\
 Run a Python program that calls the functions below, and get its last expression's value and what \
@@ -58,7 +58,7 @@ class CodeMode:
         require_count("max_memory", max_memory)
         self._caps = max_seconds, max_memory
         self._catalog = Catalog(tools, adapt=_for_programs)
-        plan = team_of(Agent(Program({}, Limits(), *self._caps))).root
+        plan = team_of(Agent(Program({}, (), Limits(), "", *self._caps))).root
         listing = self._catalog.read()
         team = Team(attrs.evolve(plan, catalog=self._catalog, listing=listing, marks_results=True))
         self._get_team: Callable[[], Team] = lambda: team
@@ -79,17 +79,19 @@ class CodeMode:
         """Those of the toolsets among its tools."""
         return "\n\n".join(self._catalog.read().instructions)
 
-    def _offer_for(self, listing: Listing) -> tuple[Listing, Tool]:
+    def _offer_for(self, listing: Listing) -> tuple[Listing, Tool, set[str]]:
         description = _DESCRIPTION.format(write_stubs(by_python_name(listing.tools.values())))
         made = tool(self._run_code, name="run_code", description=description)
-        return listing, attrs.evolve(made, subagent=self._get_team)
+        typed = {name for name, each in listing.tools.items() if gives_data(each)}
+        return listing, attrs.evolve(made, subagent=self._get_team), typed
 
     @either_loop
     async def _run_code(self, ctx: ToolContext, code: str) -> str | None:
         if not code.strip():
             raise ToolError("The program is empty.")
         outer, plan = active_agent(model_context(ctx)).plan, self._get_team().root.current()
-        program = Program(by_python_name(plan.tools.values()), outer.limits, *self._caps)
+        tools = by_python_name(plan.tools.values())
+        program = Program(tools, self._offer[2], outer.limits, ctx.idempotency_key, *self._caps)
         # Steps are free here. The other counts are its ancestors' to enforce.
         unbound = {"max_steps": sys.maxsize, "max_tool_calls": sys.maxsize}
         plan = attrs.evolve(
@@ -106,7 +108,7 @@ class CodeMode:
             raise ToolError(f"{program.text}\n{error}".lstrip()) from None
         finally:
             await program.aclose()
-        if program.has_failed:
+        if not program.has_finished:
             raise ToolError(program.text)
         return program.text or "The program ended with no value, and printed nothing."
 

@@ -6,13 +6,14 @@ result, its seed and each reading of its clock.
 
 import contextlib
 import datetime
+import math
 import os
 import signal
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import trio
@@ -33,6 +34,7 @@ with needs_extra("code"):
 
 _MAX_PRINTED = 16 * 2**20
 _MAX_SLEEP_SECONDS = 60
+_BYTES_AROUND_A_CALL = 512  # a reply counts its id and name too
 
 
 class _EndedError(Exception):
@@ -43,16 +45,25 @@ class Program:
     """One run of `run_code`.
 
     Attributes:
-        has_failed: Once it has ended, whether that was by an error.
+        has_finished: It ran to its end. An error did not end it, nor a guard that took its calls.
+        messages_read: How much of the history it has had. Its next request holds only the rest.
     """
 
     name = "run_code"
     is_free = True
 
     def __init__(
-        self, tools: Mapping[str, Tool], limits: Limits, seconds: float, memory: int
+        self,
+        tools: Mapping[str, Tool],
+        gives_data: Container[str],
+        limits: Limits,
+        seed: str,
+        seconds: float,
+        memory: int,
     ) -> None:
-        self.has_failed = False
+        self.has_finished = False
+        self.messages_read = 0
+        self._gives_data = gives_data
         self._tools = tools
         self._limits = limits
         self._seconds, self._memory = seconds, memory
@@ -63,10 +74,11 @@ class Program:
         self._process = contextlib.ExitStack()
         self._pid: int | None = None
         self._at: Any = None  # where the interpreter waits for us
-        self._seed = os.urandom(16).hex()
+        self._seed = seed
         self._made = 0
+        self._room = 0  # the bytes left for the arguments of this step's calls
         self._unsent: list[tuple[str, str, str]] = []  # the id, tool and arguments of each call
-        self._awaited: dict[str, int] = {}  # by our id for a call, Monty's
+        self._awaited: dict[tuple[str, str], int] = {}  # by our id and tool, Monty's id
         self._readings: deque[float] = deque()  # to be played again, or else to be kept
         self._is_replaying = False
         self._slept = 0.0
@@ -75,10 +87,12 @@ class Program:
     def text(self) -> str:
         """What it printed, and then its last value or its error."""
         printed = self._printed.text().rstrip("\n")
-        return "\n".join(filter(None, [printed, self._ending]))
+        ending = self._ending or ("" if self.has_finished else "The program did not finish.")
+        return "\n".join(filter(None, [printed, ending]))
 
     async def respond(self, request: Request, reply: Reply) -> None:
         await in_own_thread(lambda: self._advance(request.messages), name=self.name, abandon=True)
+        self.messages_read += len(request.messages)
         if self._at is None:
             reply.add_text("The program has ended.")
             return
@@ -109,27 +123,25 @@ class Program:
         """Run until it needs the results of new calls, or has ended. On a thread."""
         with self._busy:
             try:
+                self._require_alive()  # `aclose` may have come and gone before this thread began
                 if self._at is None:
                     self._replay(messages)
                 else:
-                    self._run(self._resumed(_results_at_end(messages)))
+                    self._run(self._resumed(_results_in(messages)))
                 if not isinstance(self._at, monty.MontyComplete):
                     return
                 if self._unsent:
                     raise _EndedError(f"{self._unsent[0][1]}(...) was not awaited, so never ran.")
-                self._ending = self._as_text(self._at.output)
+                self._ending, self.has_finished = self._as_text(self._at.output), True
             except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
-                self.has_failed, self._ending = True, self._ending or error.display()
+                self._ending = self._ending or error.display()
             except (monty.MontyError, _EndedError) as error:
-                self.has_failed, self._ending = (
-                    True,
-                    self._ending or f"The program was ended: {error}",
-                )
+                self._ending = self._ending or f"The program was ended: {error}"
             self._at = None
 
     def _replay(self, messages: Sequence[Message]) -> None:
         steps = list(_steps_in(messages))
-        self._seed = steps[0][0].get("seed", "") if steps else self._seed
+        self._seed = steps[0][0].get("seed", self._seed) if steps else self._seed
         results: list[ToolResultMessage] | None = None
         for record, given in [*steps, (None, [])]:
             self._is_replaying = record is not None
@@ -153,9 +165,14 @@ class Program:
             limits={
                 "max_feed_duration_secs": self._seconds,
                 "max_memory": self._memory,
-                "max_suspensions": 5 * (self._limits.max_tool_calls + 1000),
+                "max_suspensions": min(5 * (self._limits.max_tool_calls + 1000), 2**31),
             },
-            os_policy={"datetime": "call_host", "random_start": {"seed": self._seed}},
+            # Monty's own sleep would silently end after 10 s, and a stop would wait for it.
+            os_policy={
+                "datetime": "call_host",
+                "sleep": "call_host",
+                "random_start": {"seed": self._seed},
+            },
         )
         self._pid = self._process.enter_context(session).worker_pid
         self._require_alive()
@@ -174,9 +191,11 @@ class Program:
     def _resumed(self, results: list[ToolResultMessage]) -> Any:
         self._require_alive()
         awaited, self._awaited = self._awaited, {}
-        if awaited.keys() != {each.call_id for each in results}:
+        if awaited.keys() != {(each.call_id, each.name) for each in results}:
             raise _EndedError("its calls were changed or refused.")
-        return self._at.resume({awaited[each.call_id]: _outcome(each) for each in results})
+        return self._at.resume(
+            {awaited[x.call_id, x.name]: _outcome(x, x.name in self._gives_data) for x in results}
+        )
 
     def _run(self, at: Any) -> None:
         """Answer what needs no tool, until every task of the program waits for one."""
@@ -200,16 +219,23 @@ class Program:
         by_place = dict(zip(tool.schema.get("properties", ()), at.args, strict=False))
         if len(by_place) < len(at.args) or by_place.keys() & at.kwargs.keys():
             return {"exc_type": "TypeError", "message": "Pass each argument once, by its name."}
-        room = self._limits.max_response_bytes - sum(len(each[2]) for each in self._unsent[-64:])
+        if not self._unsent:
+            self._room = self._limits.max_response_bytes
+        plain, is_exact = self._checked(by_place | at.kwargs, self._room)
         try:
-            arguments = json.dumps(_plain(by_place | at.kwargs, [room])).decode()
-        except (TypeError, RecursionError) as error:
+            if not is_exact:
+                raise TypeError("JSON has no NaN or infinity, and its keys 1 and '1' are the same.")
+            arguments = json.dumps(plain)
+        except TypeError as error:
             return {"exc_type": "TypeError", "message": f"Arguments must be plain data: {error}"}
         if len(self._unsent) > self._limits.max_tool_calls:
             raise _EndedError(f"it made over {self._limits.max_tool_calls:,} calls at once.")
+        self._room -= len(arguments) + _BYTES_AROUND_A_CALL
+        if self._room < 0:
+            raise self._too_large()
         self._made += 1
-        self._unsent.append((call_id := f"call_{self._made}", tool.name, arguments))
-        self._awaited[call_id] = at.call_id
+        self._unsent.append((call_id := f"call_{self._made}", tool.name, arguments.decode()))
+        self._awaited[call_id, tool.name] = at.call_id
         return {"future": ...}
 
     def _system_call(self, at: monty.FunctionSnapshot) -> Any:
@@ -237,17 +263,30 @@ class Program:
             }
         return {"return_value": now if name == "time.time" else moment.date()}
 
+    def _checked(self, value: object, room: int) -> tuple[Any, bool]:
+        try:
+            plain, size, is_exact = _plain(value, {})
+        except RecursionError:
+            raise _EndedError("a value that it passed on is nested too deeply.") from None
+        if size > room:
+            raise self._too_large()
+        return plain, is_exact
+
+    def _too_large(self) -> _EndedError:
+        cap = format_size(self._limits.max_response_bytes)
+        return _EndedError(f"it passed on over {cap} at once. Pass on less at a time.")
+
     def _as_text(self, value: object) -> str:
+        plain, is_exact = self._checked(value, self._limits.max_response_bytes)
         if value is None or isinstance(value, str):
             return value or ""
+        with contextlib.suppress(TypeError):
+            if is_exact:
+                return json.dumps(plain).decode()
         try:
-            plain = _plain(value, [self._limits.max_response_bytes])
-        except RecursionError:
-            raise _EndedError("its last value holds itself, or is nested too deeply.") from None
-        try:
-            return json.dumps(plain).decode()
-        except TypeError:
             return repr(plain)
+        except (ValueError, RecursionError):
+            raise _EndedError("its last value is too long a number, or too deep.") from None
 
 
 def _named(name: str) -> Any:
@@ -259,21 +298,39 @@ def _named(name: str) -> Any:
     return function
 
 
-def _plain(value: Any, room: list[int]) -> Any:
-    """A copy that fits `room`. Monty's cap counts a shared value once, and JSON would repeat it."""
-    room[0] -= len(value) if isinstance(value, str | bytes) else 8
-    if room[0] < 0:
-        raise _EndedError("a value that it passed on is too large. Pass on less at a time.")
+def _plain(value: Any, seen: dict[int, tuple[Any, int, bool]]) -> tuple[Any, int, bool]:
+    """A copy, about its size as text, and whether JSON would keep it as it is.
+
+    Monty's cap counts a shared value once and text repeats it, so it is sized before it is written.
+    """
+    if isinstance(value, str | bytes):
+        return value, len(value) + 3, True
+    if isinstance(value, int):
+        return value, value.bit_length() // 3 + 2, True
+    if isinstance(value, float):
+        return value, 8, math.isfinite(value)
     if isinstance(value, monty.MontyClassProxy):
-        value = value.attributes
-    if isinstance(value, dict):
-        return {_plain(key, room): _plain(each, room) for key, each in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return tuple([_plain(each, room) for each in value])
-    return value
+        # Its attributes are held, or another value could take their id.
+        fields = value.attributes
+        seen[-id(fields)] = fields, 0, True
+        seen[id(value)] = seen.get(id(value)) or _plain(fields, seen)
+        return seen[id(value)]
+    if not isinstance(value, dict | list | tuple | set | frozenset):
+        return value, 8, True
+    if id(value) not in seen:
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        parts = [_plain(each, seen) for each in items]
+        copy: Any = [part[0] for part in parts]
+        is_exact = all(part[2] for part in parts)
+        if isinstance(value, dict):
+            copy = dict(zip(value, copy[len(value) :], strict=True))
+            is_exact &= not any(type(key) is int and str(key) in value for key in value)
+        seen[id(value)] = copy, 2 + sum(part[1] for part in parts), is_exact
+    return seen[id(value)]
 
 
-def _outcome(result: ToolResultMessage) -> Any:
+def _outcome(result: ToolResultMessage, gives_data: bool) -> Any:
+    """A hook's own answer has no `form`, so it is read as the tool's stub has promised."""
     problem = None if result.status == "ok" else result.text
     if problem is None and result.form == "cut":
         problem = f"{result.name} ran, but its result passed max_tool_result_bytes. Ask for less."
@@ -281,17 +338,15 @@ def _outcome(result: ToolResultMessage) -> Any:
         problem = f"{result.name} ran, but gave an image or file, which a program cannot take."
     if problem is None:
         try:
-            return {"return_value": json.loads(result.text) if result.form else result.text}
+            is_json = result.form or gives_data
+            return {"return_value": json.loads(result.text) if is_json else result.text}
         except ValueError:  # a hook has put words in its place
             return {"return_value": result.text}
     return {"exc_type": "RuntimeError", "message": problem}
 
 
-def _results_at_end(messages: Sequence[Message]) -> list[ToolResultMessage]:
-    start = len(messages)
-    while isinstance(messages[start - 1], ToolResultMessage):
-        start -= 1
-    return [each for each in messages[start:] if isinstance(each, ToolResultMessage)]
+def _results_in(messages: Sequence[Message]) -> list[ToolResultMessage]:
+    return [each for each in messages if isinstance(each, ToolResultMessage)]
 
 
 def _steps_in(messages: Sequence[Message]) -> Iterator[tuple[Any, list[ToolResultMessage]]]:
@@ -299,5 +354,5 @@ def _steps_in(messages: Sequence[Message]) -> Iterator[tuple[Any, list[ToolResul
     for index, reply in enumerate(messages):
         if isinstance(reply, AssistantMessage):
             records = [x.provider_data for x in reply.content if isinstance(x, ProviderPart)]
-            results = _results_at_end(messages[index : index + 1 + len(reply.calls)])
+            results = _results_in(messages[index : index + 1 + len(reply.calls)])
             yield (records[0] if records else {}), results

@@ -1,5 +1,6 @@
 """Tools as the typed Python stubs that a model writes its program against. No I/O."""
 
+import builtins
 import inspect
 import keyword
 import re
@@ -14,14 +15,16 @@ from .._values.errors import ToolDefinitionError
 
 _SIMPLE = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _MAX_DEPTH = 8
+# Monty finds these before a tool. `help` and its like depend on how Python began.
+_BUILT_IN = vars(builtins).keys() - {"help", "exit", "quit", "copyright", "credits", "license", "_"}
 
 
 def by_python_name(tools: Iterable[Tool]) -> dict[str, Tool]:
-    """A name such as `get-user` becomes `get_user`, unless another tool has that."""
+    """A name such as `get-user` becomes `get_user`, and one that is taken, such as `sum`, `sum_`."""
     named: dict[str, Tool] = {}
     for each in sorted(tools, key=lambda each: not _is_name(each.name)):
         name = each.name.replace("-", "_")
-        while name in named or not _is_name(name):
+        while name in named or keyword.iskeyword(name) or name in _BUILT_IN:
             name += "_"
         named[name] = each
     return named
@@ -35,6 +38,11 @@ def write_stubs(tools: Mapping[str, Tool]) -> str:
     writer = _Writer()
     functions = [writer.function(name, each) for name, each in tools.items()]
     return "\n\n".join([*writer.records.values(), *functions])
+
+
+def gives_data(tool: Tool) -> bool:
+    """Whether its annotation rules out a string."""
+    return _result_schema(tool).get("type") in ("integer", "number", "boolean", "array", "object")
 
 
 def _result_schema(tool: Tool) -> Mapping[str, Any]:
@@ -93,12 +101,14 @@ class _Writer:
         kind = schema.get("type")
         if isinstance(target := schema.get("$ref"), str):
             name = target.rpartition("/")[2]
-            known = root.get("$defs") or root.get("definitions") or {}
-            return self._type(known.get(name), root, name, depth + 4)  # it may refer to itself
+            known = root.get("$defs") or root.get("definitions")
+            found = known.get(name) if isinstance(known, dict) else None
+            return self._type(found, root, name, depth + 4)  # it may refer to itself
         if "const" in schema or isinstance(schema.get("enum"), list):
             return f"Literal[{', '.join(map(repr, schema.get('enum') or [schema.get('const')]))}]"
         members = [{**schema, "type": x} for x in kind] if isinstance(kind, list) else None
-        if members := members or schema.get("anyOf") or schema.get("oneOf"):
+        members = members or schema.get("anyOf") or schema.get("oneOf")
+        if members and isinstance(members, list):
             return " | ".join(dict.fromkeys(self._type(x, root, hint, depth + 1) for x in members))
         if kind == "array":
             return f"list[{self._type(schema.get('items'), root, hint, depth + 1)}]"

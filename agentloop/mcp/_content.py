@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from mcp import types
 
+from .._tools.results import PartsWithData
 from .._values import json
 from .._values.errors import ToolError
 from .._values.messages import (
@@ -33,7 +34,14 @@ def to_parts(result: types.CallToolResult) -> list[Content]:
         raise ToolError(
             "\n".join(map(_in_an_error, parts)) or "The tool failed, and did not say why."
         )
-    return parts
+    if structured is None or not all(isinstance(part, TextPart) for part in parts):
+        return parts
+    both = PartsWithData(parts)
+    # The SDK's servers wrap what is not an object, and leave the wrapper out of the text.
+    is_wrapped = isinstance(structured, dict) and list(structured) == ["result"]
+    is_wrapped = is_wrapped and not any(_says(text, structured) for text in texts)
+    both.data = structured["result"] if is_wrapped else structured
+    return both
 
 
 def resource_parts(result: types.ReadResourceResult) -> list[Content]:
