@@ -50,6 +50,7 @@ class Loop:
         self._early: EarlyCalls | None = None
         self._ended: trio.Event | None = None  # only a stopped turn is waited for
         self._team = team
+        self._active, self._read = team.root, 0  # the agent after that many messages
         self._instructions: dict[Catalog, str] = {}
         self._state = state
         self._note_active()
@@ -195,7 +196,9 @@ class Loop:
         number = self._state.budget.claim_step()
         set_aside_pending(self._state)
         transcript.close_calls()
-        self.step = Step(number, self._team.active_after(transcript.messages), is_asking=True)
+        self._active = self._team.active_after(transcript.messages[self._read :], self._active)
+        self._read = len(transcript.messages)
+        self.step = Step(number, self._active, is_asking=True)
         self._note_active()
         outbox.begin_step(number)
         outbox.put(StepStarted())

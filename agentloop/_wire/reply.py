@@ -4,6 +4,7 @@ The turn owns the `ReplyBuffer` and the model writes into it, so whatever arrive
 failure is still there. Nothing here waits: the deltas queue in `unsent`.
 """
 
+import bisect
 import operator
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -37,6 +38,7 @@ from .tokens import tokens_in_bytes
 
 DraftKind = Literal["text", "reasoning", "call", "provider"]
 
+_FEW_IDS = 32
 _SLICE = 64 * 2**10
 _new = object.__new__
 _set_text = vars(TextDelta)["text"].__set__  # the slot's own setter, as events are frozen
@@ -462,10 +464,18 @@ class ReplyBuffer:
 
     def unique_id(self, wanted: str) -> str:
         """Claim this call id, or one like it if it is empty or taken."""
-        candidate, number = wanted, len(self._own_ids)
-        while not candidate or candidate in self._own_ids or candidate in self._taken_ids:
+
+        def is_free(name: str) -> bool:
+            return name not in self._own_ids and name not in self._taken_ids
+
+        candidate, stem, number = wanted, wanted or "call", len(self._own_ids)
+        while not (candidate and is_free(candidate)):
             number += 1
-            candidate = f"{wanted or 'call'}_{number}"
+            if number > _FEW_IDS:  # some models want the same id at each of thousands of steps
+                number = bisect.bisect(
+                    range(1 << 30), False, lo=number, key=lambda n: is_free(f"{stem}_{n}")
+                )
+            candidate = f"{stem}_{number}"
         self._own_ids[candidate] = None
         return candidate
 

@@ -154,6 +154,24 @@ async def test_an_outer_hook_may_change_the_end_at_each_step(autojump_clock):
         assert [request.messages[n].text for n in (0, -1)] == ["the task", f"time {step}"]
 
 
+@both
+async def test_each_message_is_measured_once(make):
+    counted = []
+
+    def count(text):
+        counted.append(text)
+        return len(text)
+
+    hook = TrimHistory(max_tokens=BUDGET, count_tokens=count)
+    if make is compact:
+        writer = ScriptedModel(lambda _: "gist")
+        hook = CompactHistory(writer, max_tokens=BUDGET, count_tokens=count)
+    model = ScriptedModel(*[Call("work", {"text": str(n)}) for n in range(190)], "done")
+    result = await Agent(model, tools=[work], hooks=[hook], limits=LONG).run("go")
+    assert counted.count(result.messages[2].text) == 1
+    assert [each.call_id for each in result.messages[2::2]] == [f"call_{n}" for n in range(1, 191)]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGKILL")
 def test_killed_conversation_sends_the_same_requests(tmp_path):
     program = Path(__file__).with_name("long_conversation.py")
