@@ -20,7 +20,7 @@ _BUILT_IN = vars(builtins).keys() - {"help", "exit", "quit", "copyright", "credi
 
 
 def by_python_name(tools: Iterable[Tool]) -> dict[str, Tool]:
-    """A name such as `get-user` becomes `get_user`, and one that is taken, such as `sum`, `sum_`."""
+    """`get-user` becomes `get_user`, and a name that is taken, such as `sum`, becomes `sum_`."""
     named: dict[str, Tool] = {}
     for each in sorted(tools, key=lambda each: not _is_name(each.name)):
         name = each.name.replace("-", "_")
