@@ -23,11 +23,35 @@ from .._values.checks import require
 from .._values.errors import ConfigError
 from .._values.log import logger
 
-Process = subprocess.Popen[bytes]
-
 # Only a process that is stuck in the kernel, or is another user's, outlasts SIGKILL.
 _KILL_SECONDS = 2.0
 _RECHECK_SECONDS = 0.01
+# Its input ends only when our process does, however that ends.
+_WATCH = 'read _; kill -s TERM -- "-$0" && sleep 1 && kill -s KILL -- "-$0"'
+
+
+class Process(subprocess.Popen[bytes]):
+    """A group's leader, with a watchdog that ends the group if our own process is killed."""
+
+    _watchdog: subprocess.Popen[bytes] | None = None
+
+    def watch(self) -> None:
+        with contextlib.suppress(OSError):  # no shell, or no room for another process
+            self._watchdog = subprocess.Popen(
+                ["/bin/sh", "-c", _WATCH, str(self.pid)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={"PATH": os.defpath},
+                start_new_session=True,
+            )
+
+    def unwatch(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog is not None:
+            with watchdog:  # which closes its input and reaps it
+                watchdog.kill()
 
 
 async def wait_for_leader(process: Process) -> None:
@@ -44,6 +68,7 @@ async def wait_for_leader(process: Process) -> None:
 async def end_group(process: Process, grace: float) -> None:
     """SIGTERM, then SIGKILL after `grace` seconds; reaps the leader. Works under cancellation."""
     if process.poll() is not None and not _signal(process, 0):
+        process.unwatch()
         return
     # The thread bounds the shield. It keeps real time, as processes do, also under a mock clock.
     with trio.CancelScope(shield=True):
@@ -57,6 +82,7 @@ def _end_group(process: Process, grace: float) -> None:
         _wait_until_gone(process, grace)
     finally:
         _signal(process, signal.SIGKILL)
+        process.unwatch()
     if not _wait_until_gone(process, _KILL_SECONDS):
         logger.warning("Process group %d is still there after SIGKILL.", process.pid)
 
@@ -141,7 +167,7 @@ def launch(
     """
     _check(setting, argv, cwd, env)
     try:
-        return subprocess.Popen(
+        process = Process(
             argv,
             bufsize=0,
             stdin=subprocess.PIPE if feed else subprocess.DEVNULL,
@@ -165,6 +191,8 @@ def launch(
             details={"errno": error.errno},
             next_action=remedy,
         ) from error
+    process.watch()
+    return process
 
 
 def _check(setting: str, argv: object, cwd: object, env: Any) -> None:

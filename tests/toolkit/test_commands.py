@@ -1,7 +1,9 @@
 """run_command, with real processes."""
 
 import os
+import select
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -175,3 +177,22 @@ async def test_credentials_are_not_inherited(monkeypatch):
     argv = [sys.executable, "-c", "import os; print(*os.environ)"]
     assert set((await run_command(argv)).stdout.split()) & (secret | plain) == plain
     assert "GH_TOKEN" in (await run_command(argv, env={"GH_TOKEN": "x"})).stdout
+
+
+KILLED_MIDWAY = """
+import sys, trio
+from agentloop.toolkit import run_command
+
+script = 'trap "" TERM; exec 3>"$0"; sleep 0.3; echo up >&3; sleep 50'
+trio.run(run_command, ["sh", "-c", script, sys.argv[1]])
+"""
+
+
+def test_a_command_ends_when_our_process_is_killed(tmp_path):
+    """Even one that ignores SIGTERM. The pipe ends only once all that hold it have gone."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with subprocess.Popen([sys.executable, "-c", KILLED_MIDWAY, pipe]) as ours, open(pipe) as held:
+        assert held.readline() == "up\n"
+        ours.kill()
+        assert select.select([held], [], [], 25)[0]
+        assert held.read() == ""
