@@ -46,7 +46,7 @@ class Skills:
     Each `SKILL.md` is read now. One that is broken is left out, with a logged warning.
 
     Args:
-        folders: Each is a skill or holds skills. The first skill of a name wins.
+        *folders: Each is a skill or holds skills. The first skill of a name wins.
 
     Attributes:
         tools: `load_skill` and `read_skill_file`, if there is any skill.

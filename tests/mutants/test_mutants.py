@@ -220,7 +220,7 @@ MUTANTS = [
         "resumable",
         "a pause loses the notices that wait",
         "_turn/transcript.py",
-        "return *self.so_far(), *self.steers",
+        "return *self.so_far(), *self.prompts, *self.steers",
         "return self.so_far()",
     ),
     Mutant(

@@ -65,7 +65,8 @@ async def crashes_of(url, database, agent, ran, prompt=None):
 async def test_background_work_resumes_from_every_commit(url, database, steps, prompt):
     ran, resumed = [], 0
     agent = make_agent(ran.append, *steps)
-    for copy, ran[:] in await crashes_of(url, database, agent, ran, prompt):
+    for copy, ran_before in await crashes_of(url, database, agent, ran, prompt):
+        ran[:] = ran_before
         async with serving(copy) as scheduler:
             for record in await scheduler.store.interrupted_turns():
                 resumed += 1
@@ -185,9 +186,11 @@ async def test_a_turn_killed_while_it_waits_tells_the_model_and_repeats_nothing(
 async def test_a_daemon_lost_after_the_answer_does_not_cost_the_answer(url, database):
     """The turn would have cancelled it anyway, and has no step left to ask again."""
     ran, answered = [], 0
-    agent = make_agent(ran.append, "serve").replace(
-        limits=Limits(max_steps=2), validate=lambda ctx, answer: trio.sleep(0.05)
-    )
+
+    async def slowly(ctx, answer):
+        await trio.sleep(0.05)
+
+    agent = make_agent(ran.append, "serve").replace(limits=Limits(max_steps=2), validate=slowly)
     for copy, _ in await crashes_of(url, database, agent, ran):
         async with serving(copy) as scheduler:
             for record in await scheduler.store.interrupted_turns():
