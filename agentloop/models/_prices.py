@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import math
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ import attrs
 from .._values.checks import is_number, require
 from .._values.errors import ConfigError
 from .._values.usage import Bill, Usage
+from ._endpoint import configured_url
 
 # Gives one request's usage its cost, if that is known.
 Pricing: TypeAlias = Callable[[Usage], Usage]
@@ -26,6 +28,7 @@ _PROVIDER_IDS = {
     "xai": "x-ai",
 }
 _UNLISTED = ("image_generations", "maps_searches", "other_fees")  # units that it has no name for
+_OPENAI_FAMILY = r"(?i)gpt|\b(o\d|ada\b)|babbage|codex|computer-use|curie|davinci|embedding|moderation|tts|whisper"
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:
@@ -90,7 +93,7 @@ def listed_pricing(provider: str | None, model: Any, *, is_needed: bool) -> Pric
     """By genai-prices' offline list. If a price `is_needed`, an unknown one raises."""
     if is_needed:
         _require_listed(provider, model.name)
-    elif provider is None or not _start_loading():
+    elif provider is None or _is_self_hosted(provider, model) or not _start_loading():
         return None
     pricing = functools.partial(_at_listed_price, provider, model.name)
     # Vertex AI's pricing page: Claude costs more in a region. The list has the global rates.
@@ -100,12 +103,20 @@ def listed_pricing(provider: str | None, model: Any, *, is_needed: bool) -> Pric
     return pricing
 
 
+def _is_self_hosted(provider: str, model: Any) -> bool:
+    """Then the list need not be loaded. Any server is "openai" by default, so the name decides."""
+    if provider not in ("openai", "openai-chat"):
+        return provider == "ollama"
+    is_elsewhere = bool(configured_url(provider, getattr(model, "base_url", None)))
+    return is_elsewhere and not re.search(_OPENAI_FAMILY, model.name)
+
+
 @functools.cache
 def _start_loading() -> bool:
     """Whether there is a list. It takes 0.2 s to import, so that is done while a model thinks."""
 
     def load() -> None:
-        with contextlib.suppress(ImportError):
+        with contextlib.suppress(ImportError, OSError):
             import genai_prices  # noqa: F401
 
     if importlib.util.find_spec("genai_prices") is None:
@@ -149,7 +160,7 @@ def _listing(provider: str | None, name: str) -> Any:
             name,
             provider_id=provider and _PROVIDER_IDS.get(provider, provider),
         )
-    except (ImportError, LookupError):
+    except LookupError:
         return None
     return listing if listing.total_price > 0 else None  # a listed model may have no prices
 
@@ -158,7 +169,11 @@ _COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_to
 
 
 def _at_listed_price(provider: str | None, name: str, usage: Usage) -> Usage:
-    if (listing := _listing(provider, name)) is None:
+    try:
+        listing = _listing(provider, name)
+    except (ImportError, OSError):  # as with no file descriptor left; the next request tries again
+        return usage
+    if listing is None:
         # These say what they charge, so a refused request must not leave a turn's sum unknown.
         is_free = not usage.total_tokens and provider in ("openrouter", "xai")
         return _with_cost(usage, 0.0, True) if is_free else usage

@@ -157,3 +157,19 @@ async def test_an_unknown_price_in_a_turn_opened_by_hand_fails_the_turn_with_the
     model = ScriptedModel(Call("ask"), "Done.", price=dollars(1))
     with pytest.raises(ConfigError, match="home-made-7b"):
         await Agent(model, tools=[ask], limits=Limits(max_cost=1)).run("Go.")
+
+
+def test_a_gateway_is_priced_for_every_listed_name_and_an_open_model_loads_no_list(monkeypatch):
+    from genai_prices.data import providers
+
+    from agentloop.models import OpenAIChat, _prices
+
+    def pricing(name):
+        model = OpenAIChat(name, base_url="http://127.0.0.1:1/v1")
+        return _prices.listed_pricing("openai", model, is_needed=False)
+
+    (listed,) = [each.models for each in providers if each.id == "openai"]
+    assert [each.id for each in listed if pricing(each.id) is None] == []
+    assert "ollama" not in [each.id for each in providers]
+    monkeypatch.setattr(_prices, "_start_loading", pytest.fail)
+    assert pricing("llama3.3") is pricing("Qwen/Qwen3-32B") is None
