@@ -107,12 +107,20 @@ _LONG_FINAL = Scenario(
     interruption="stop",
     point=1,
 )
-_SLOW = [StepPlan(0, 0, [CallPlan(kind, 1, 3, "ok", 0) for kind in ("read_only", "gated")])]
-# Too rare among the random ones: an answer longer than the history keeps, and stops during an
-# early call and a question.
+
+
+def _calling(*kinds, point=1):
+    steps = [StepPlan(0, 0, [CallPlan(kind, 1, 3, "ok", 0) for kind in kinds])]
+    return attrs.evolve(_LONG_FINAL, steps=steps, asks=True, point=point)
+
+
+# Too rare among the random ones: an answer longer than the history keeps, a daemon that outlasts
+# the answer, two questions at once, and stops during an early call and a question.
 RARE = [
     _LONG_FINAL,
-    *(attrs.evolve(_LONG_FINAL, steps=_SLOW, asks=True, point=n / 10) for n in range(10)),
+    _calling("daemon"),
+    _calling("gated", "gated_subagent", "gated_subagent"),
+    *(_calling("read_only", "gated", point=tenths / 10) for tenths in range(10)),
 ]
 
 
