@@ -33,8 +33,8 @@ from .._wire.media import file_as_text
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens
 from ..models._protocol import Model
-from ._allowance import CountTokens, ask_within, check_options
-from ._cutting import Cuts, shorten
+from ._allowance import CountTokens
+from ._cutting import Cuts, Cutter, shorten
 
 _INSTRUCTIONS = (
     "Merge the transcript, and any summaries in it, into one summary, from which an assistant can "
@@ -204,20 +204,19 @@ class CompactHistory:
         hooks: Sequence[Hook] = (),
         max_summaries: int = 0,
     ) -> None:
-        check_options(max_tokens, count_tokens)
+        self._cutter = Cutter(max_tokens, count_tokens)
         require_count("max_summaries", max_summaries, minimum=0)
         if max_input_tokens is not None:
             require_count("max_input_tokens", max_input_tokens)
         instructions = _INSTRUCTIONS if instructions is None else instructions
         self._writer: Agent = Agent(model, instructions=instructions, hooks=hooks)
-        self._max_tokens = max_tokens
         self._max_input_tokens = max_input_tokens
         self._count_tokens = count_tokens
         self._max_summaries = max_summaries
         self._remembered: OrderedDict[str, str] = OrderedDict()  # the next to be dropped first
 
     def __repr__(self) -> str:
-        return f"CompactHistory({self._writer.model!r}, max_tokens={self._max_tokens})"
+        return f"CompactHistory({self._writer.model!r}, max_tokens={self._cutter.max_tokens})"
 
     @cuts_history
     @keeps_reply
@@ -225,13 +224,7 @@ class CompactHistory:
         self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:
         """Ask with what fits, and with less if the model finds that too long."""
-        cuts = Cuts.of_turn(ctx, self, self._max_tokens, self._count_tokens)
-
-        async def fit() -> list[Message]:
-            cuts.update(request.messages)
-            return await self._fit(ctx, cuts)
-
-        return await ask_within(cuts.allowance, request, fit, call_next)
+        return await self._cutter.ask(ctx, request, lambda cuts: self._fit(ctx, cuts), call_next)
 
     async def _fit(self, ctx: ModelContext, cuts: Cuts) -> list[Message]:
         room, cost = cuts.allowance.room, cuts.allowance.cost

@@ -5,7 +5,9 @@ A notice counts as a result: it goes with what it follows, and may be shortened.
 """
 
 import bisect
-from collections.abc import Sequence
+import copy
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
 
@@ -30,6 +32,16 @@ from ._allowance import Allowance, CountTokens, ask_within, check_options
 
 _OPENING = UserMessage("[The start of this conversation is left out.]")
 _LEAST_BYTES = 120  # a shortened result keeps the note that says so, and a few words
+_MEASURES = (
+    "digests",
+    "_per_byte",
+    "_before",
+    "_places",
+    "_replies",
+    "_prompts",
+    "_all_pins",
+    "_pins_by_key",
+)
 
 
 def is_result(message: Message) -> bool:
@@ -74,17 +86,13 @@ class Cuts:
         self._pins: list[_Pin] = []  # those that are kept
         self._prompt = -1
 
-    @classmethod
-    def of_turn(
-        cls, ctx: ModelContext, hook: object, max_tokens: int, count_tokens: CountTokens
-    ) -> "Cuts":
-        # One for each model, or a small model's refusal would shrink requests to its fallback too.
-        if (key := (hook, "cuts", ctx.model.name)) not in ctx.scratch:
-            history = reversed(state_of(ctx).transcript.messages)
-            prompt = next((x for x in history if _source(x) == "prompt"), None)
-            ctx.scratch[key] = cls(Allowance(max_tokens, count_tokens), prompt)
-        cuts: Cuts = ctx.scratch[key]
-        return cuts
+    def take_measures(self, other: "Cuts", messages: tuple[Message, ...]) -> None:
+        """Copy what `other` knows of `messages`, which holds for any turn and any room."""
+        self.messages = messages
+        for name in _MEASURES:
+            setattr(self, name, copy.copy(getattr(other, name)))
+        if self._turn_prompt is not None:
+            self._own_prompts = [i for i in self._prompts if messages[i] == self._turn_prompt]
 
     def update(self, messages: tuple[Message, ...]) -> None:
         """Take in a request's messages, under the allowance as it is now."""
@@ -240,6 +248,54 @@ class Cuts:
         return capped(caps[max(fitting - 1, 0)])
 
 
+class Cutter:
+    """A hook's budget, and what it measured as each conversation's latest turn began.
+
+    The next turn starts from that, as far as its messages are the same. It is only a short cut,
+    and is dropped with the conversation's first message, so it keeps no history alive.
+    """
+
+    def __init__(self, max_tokens: int, count_tokens: CountTokens) -> None:
+        check_options(max_tokens, count_tokens)
+        self.max_tokens, self.count_tokens = max_tokens, count_tokens
+        self._measured: dict[int, tuple[weakref.ref[Message], Cuts]] = {}  # by that message's id
+
+    async def ask(
+        self,
+        ctx: ModelContext,
+        request: Request,
+        choose: Callable[[Cuts], Awaitable[list[Message]]],
+        call_next: NextModel,
+    ) -> AssistantMessage:
+        # One for each model, or a small model's refusal would shrink requests to its fallback too.
+        if (key := (self, ctx.model.name)) not in ctx.scratch:
+            history = reversed(state_of(ctx).transcript.messages)
+            prompt = next((x for x in history if _source(x) == "prompt"), None)
+            ctx.scratch[key] = Cuts(Allowance(self.max_tokens, self.count_tokens), prompt)
+        cuts: Cuts = ctx.scratch[key]
+        messages = request.messages
+
+        async def fit() -> list[Message]:
+            is_first = bool(messages) and not cuts.messages
+            if is_first and (found := self._measured.get(id(messages[0]))):
+                cuts.take_measures(found[1], (messages[0], *found[1].messages))
+            cuts.update(messages)
+            chosen = await choose(cuts)
+            if is_first and len(messages) > 1:
+                self._keep(cuts)
+            return chosen
+
+        return await ask_within(cuts.allowance, request, fit, call_next)
+
+    def _keep(self, cuts: Cuts) -> None:
+        first, rest = cuts.messages[0], cuts.messages[1:]
+        key, measured = id(first), self._measured
+        if key not in map(id, rest):  # or it could never be dropped
+            kept = Cuts(Allowance(self.max_tokens, len), None)
+            kept.take_measures(cuts, rest)
+            measured[key] = weakref.ref(first, lambda _: measured.pop(key, None)), kept
+
+
 def _source(message: Message) -> str:
     return message.source if isinstance(message, UserMessage) else ""
 
@@ -287,12 +343,10 @@ class TrimHistory:
     """
 
     def __init__(self, *, max_tokens: int, count_tokens: CountTokens = estimate_tokens) -> None:
-        check_options(max_tokens, count_tokens)
-        self._max_tokens = max_tokens
-        self._count_tokens = count_tokens
+        self._cutter = Cutter(max_tokens, count_tokens)
 
     def __repr__(self) -> str:
-        return f"TrimHistory(max_tokens={self._max_tokens})"
+        return f"TrimHistory(max_tokens={self._cutter.max_tokens})"
 
     @cuts_history
     @keeps_reply
@@ -300,10 +354,8 @@ class TrimHistory:
         self, ctx: ModelContext, request: Request, call_next: NextModel
     ) -> AssistantMessage:
         """Ask with what fits, and with less if the model finds that too long."""
-        cuts = Cuts.of_turn(ctx, self, self._max_tokens, self._count_tokens)
 
-        async def fit() -> list[Message]:
-            cuts.update(request.messages)
+        async def choose(cuts: Cuts) -> list[Message]:
             return cuts.trimmed(cuts.allowance.room)
 
-        return await ask_within(cuts.allowance, request, fit, call_next)
+        return await self._cutter.ask(ctx, request, choose, call_next)

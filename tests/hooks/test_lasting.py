@@ -1,9 +1,11 @@
 """What a long conversation keeps: summaries, pins and the newest work."""
 
+import gc
 import itertools
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -178,3 +180,39 @@ def test_killed_conversation_sends_the_same_requests(tmp_path):
     subprocess.run(
         [sys.executable, program, "compare", tmp_path, "compact", "40", "3000", "1"], check=True
     )
+
+
+@pytest.mark.parametrize("kind", [TrimHistory, CompactHistory])
+async def test_later_turns_measure_only_what_is_new_and_send_what_a_new_hook_would(kind):
+    counted = []
+
+    def count(text):
+        counted.append(text)
+        return len(text)
+
+    def make(count):
+        writer = [ScriptedModel(lambda x: " ".join(facts(x)))] * (kind is CompactHistory)
+        return kind(*writer, max_tokens=BUDGET, count_tokens=count)
+
+    async def run(hook, number, history):
+        call = Call("work", {"text": f"T{number}", "key": "k" * (number % 7 == 0)}, id=f"c{number}")
+        model = ScriptedModel(call, "ok")
+        agent = Agent(model, tools=[work], hooks=[hook])
+        result = await agent.run(f"ask {number % 3}", history=history)
+        return result.messages, [shown(each) for each in model.requests]
+
+    hook, history = make(count), chat(20)
+    for number in range(40):
+        if number == 20:
+            history = history[:-24]
+        if number == 30:
+            history = [*history[:4], UserMessage("F999 edited"), *history[5:]]
+        _, expected = await run(make(len), number, load_messages(dump_messages(history)))
+        counted.clear()
+        history, sent = await run(hook, number, history)
+        assert sent == expected
+        assert (history[10].text in counted) == (number in (0, 30))
+    old = weakref.ref(history[10])
+    del history
+    gc.collect()
+    assert old() is None
