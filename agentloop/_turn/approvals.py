@@ -1,6 +1,7 @@
 """Which calls must wait for the caller, and what the caller's answers do to them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -135,7 +136,8 @@ def apply_answers(
         tool = plan.tools.get(call.name)
         inner = _inner_answers(call, answers)
         if inner and (get_team := subagent_of(tool)):
-            transcript.replace_call(index, _with_inner_answers(call, inner, get_team(), has_deps))
+            answered = _with_inner_answers(call, inner, get_team(), plan, has_deps)
+            transcript.replace_call(index, answered)
         if call.had_deps and not has_deps and isinstance(answers.get(call.id), Approve):
             _require_no_need_of_deps(call, tool, plan)
         if call.id in answers:
@@ -144,7 +146,8 @@ def apply_answers(
             transcript.set_aside(index)
     for call in list(transcript.paused.values()):
         answer, inner = answers.get(call.id), _inner_answers(call, answers)
-        tool = team.author_of(call, transcript.messages).current().tools.get(call.name)
+        plan = team.author_of(call, transcript.messages).current()
+        tool = plan.tools.get(call.name)
         if not isinstance(answer, Deny | None) and answer != Approve():
             raise _refuse(
                 f"Call {call.id!r} has begun.", "Answer its sub-agent's calls, or Deny it."
@@ -155,7 +158,8 @@ def apply_answers(
             transcript.cut_off(result)
             transcript.denied.append((call, result))
         elif inner and (get_team := subagent_of(tool)):
-            transcript.pause_in_background(_with_inner_answers(call, inner, get_team(), has_deps))
+            answered = _with_inner_answers(call, inner, get_team(), plan, has_deps)
+            transcript.pause_in_background(answered)
         elif transcript.prompts:
             transcript.cut_off(unfinished(call))
 
@@ -187,8 +191,15 @@ def _ids_of(calls: Iterable[ToolCall]) -> Iterator[str]:
 
 
 def _with_inner_answers(
-    call: ToolCall, answers: Mapping[str, Answer], team: Team, has_deps: bool
+    call: ToolCall, answers: Mapping[str, Answer], team: Team, outer: Plan, has_deps: bool
 ) -> ToolCall:
+    if team.root.marks_results:  # a program's calls are under its agent's limits and tool hooks
+        hooks = tuple(SimpleNamespace(around_tool=each) for each in outer.tool_hooks)
+        team = Team(
+            attrs.evolve(
+                team.root, limits=outer.limits, hooks=hooks, instructions=outer.instructions
+            )
+        )
     child = Transcript.of_subagent(call.subagent_history or (), call.idempotency_key)
     apply_answers(child, answers, team, has_deps=has_deps)
     # The child has yet to send these calls' events. The mark tells `take_unreported_answers` so.

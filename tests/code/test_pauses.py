@@ -9,7 +9,9 @@ import trio
 
 from agentloop import (
     Approve,
+    ConfigError,
     Deny,
+    Limits,
     Provide,
     client_tool,
     dump_messages,
@@ -170,3 +172,27 @@ async def test_after_a_crash_it_is_interrupted_and_never_run_afresh(url):
         turn = await scheduler.resume_turn(coder("await charge()", charge), "t")
         result = await turn.wait()
     assert (outcome(result)[0], result.output, ran) == ("interrupted", "done", [])
+
+
+async def test_a_provided_value_is_under_the_agents_limits():
+    limits = Limits(max_tool_result_bytes=1000)
+    agent = shop([], "len(await pick())", limits=limits)
+    result = await answer(agent, await agent.run("go"), Provide("x" * 2000))
+    assert outcome(result)[0] == "error"
+    size = Limits().max_tool_result_bytes + 1000
+    agent = shop([], "len(await pick())", limits=Limits(max_tool_result_bytes=2 * size))
+    result = await answer(agent, await agent.run("go"), Provide("x" * size))
+    assert outcome(result) == ("ok", str(size))
+
+
+async def test_forgotten_deps_that_the_agents_hook_may_need_use_up_no_approval():
+    class Audit:
+        async def around_tool(self, ctx, call, call_next):
+            ctx.deps.append(call.name)
+            return await call_next(call)
+
+    agent = shop(ran := [], "await pay(1)", hooks=[Audit()])
+    paused = await agent.run("go", deps=[])
+    with pytest.raises(ConfigError, match="had deps"):
+        await answer(agent, paused, Approve())
+    assert not ran
