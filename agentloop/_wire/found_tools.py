@@ -140,6 +140,10 @@ def unwrap(text: str) -> tuple[str, str]:
         fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         name = msgspec.json.decode(fields.pop("tool_name"), type=str)
     except (msgspec.DecodeError, KeyError, RecursionError):
+        # As in any call, they may be encoded twice, or hold half a character.
+        parsed = parse_arguments(text)
+        if parsed is not None and (mended := json.dumps(parsed).decode()) != text:
+            return unwrap(mended)
         return (named[1] if (named := _LEADING_NAME.match(text)) else CALL), text
     if fields.keys() != {"tool_arguments"}:  # models also leave it out, or spread it
         return name, msgspec.json.encode(fields).decode()

@@ -186,3 +186,25 @@ async def test_openais_cache_key_outlasts_a_cut_and_new_instructions(kind):
         async with playing(kind, "A", **options) as (model, bodies):
             await Agent(model).run("Go.")
         assert "prompt_cache_key" not in bodies[0]
+
+
+@pytest.mark.parametrize("write", [json.dumps, lambda x: json.dumps(json.dumps(x))])
+async def test_a_wrapped_call_is_mended_and_checked_as_a_direct_one(write):
+    @tool(deferred=True, needs_approval=True)
+    async def label_parcel(text: str) -> None:
+        """Label a parcel."""
+
+    @tool(deferred=True, enabled=lambda ctx: False)
+    async def burn_parcel() -> None:
+        """Burn a parcel."""
+
+    calls = [
+        Call("call_found_tool", write({"tool_name": name, "tool_arguments": arguments}))
+        for name, arguments in [("label_parcel", {"text": "a\ud83d"}), ("burn_parcel", {})]
+    ]
+    async with playing(OpenAIChat, SEARCH, calls) as (model, _):
+        result = await Agent(model, tools=[label_parcel, burn_parcel]).run("Go.")
+    assert [(x.name, x.arguments) for x in result.pending] == [
+        ("label_parcel", {"text": "a\ufffd"})
+    ]
+    assert (result.messages[-1].name, result.messages[-1].status) == ("burn_parcel", "error")
