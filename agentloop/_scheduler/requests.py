@@ -81,8 +81,10 @@ class TurnRequest:
         start, found = self.start, None
         if store is not None and parent is None:
             from ..store._claims import NewTurn
+            from ..store._store import recent_of
 
-            found = await NewTurn.find(recorder_of(store), self.conversation_id, self.metadata)
+            recorder, recent = recorder_of(store), recent_of(store)
+            found = await NewTurn.find(recorder, recent, self.conversation_id, self.metadata)
             if found.history and start.history:
                 raise ConfigError(
                     f"Conversation {self.conversation_id!r} already has a history in the store.",

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,12 @@ from .._values.history import find_open_calls
 from .._values.messages import Message
 from .._values.progress import TurnStart
 from .._values.results import describe_error
+from .._values.serial import dump_messages
 from ._database import Connection, is_outage
 from ._listing import title_among
 from ._ownership import begin, cut_off_paused, missing_results, take_over
 from ._reads import StoredMessage, TurnRow, latest_turn, messages_after, require_turn, revision_of
+from ._recent import Reading, Recent
 from ._recorder import Journal, Recorder, RunningTurn
 from ._writes import Entry
 
@@ -56,36 +59,47 @@ class NewTurn:
     stored: Sequence[StoredMessage] = ()
     history: Sequence[Message] = ()
     cut_after: int | None = None
+    reading: Reading = attrs.Factory(Reading)
+    recent: Recent | None = None
 
     @staticmethod
     async def find(
-        recorder: Recorder, conversation_id: str | None, metadata: Mapping[str, Any] | None
+        recorder: Recorder,
+        recent: Recent,
+        conversation_id: str | None,
+        metadata: Mapping[str, Any] | None,
     ) -> "NewTurn":
         encoded = _encode_metadata(metadata)
         if conversation_id is None:
             return NewTurn(conversation_id=None, metadata=encoded)
         require_id("conversation_id", conversation_id)
-        return await recorder.database.read(lambda db: NewTurn.read(db, conversation_id, encoded))
+        known = recent.get(conversation_id)
+        found = await recorder.database.read(
+            lambda db: NewTurn.read(db, conversation_id, encoded, known)
+        )
+        return attrs.evolve(found, recent=recent)
 
     @staticmethod
-    def read(db: Connection, conversation_id: str, metadata: str) -> "NewTurn":
+    def read(db: Connection, conversation_id: str, metadata: str, known: Reading) -> "NewTurn":
         revision = revision_of(db, conversation_id)
         previous = latest_turn(db, conversation_id)
         if previous and previous.is_running_or_queued:
             raise conversation_busy(conversation_id, previous.record.id)
-        stored = messages_after(db, conversation_id, 0)
+        reading = known.brought_up_to(db, previous)
+        stored, history = reading.rows, reading.messages
         if revision_of(db, conversation_id) != revision:
             raise conversation_busy(conversation_id, None)
-        places: dict[int, Message | None] = {row.position: row.message for row in stored}
         if previous and previous.record.status == "interrupted":  # which this turn will end
-            places |= missing_results(stored)
+            places = {row.position: row.message for row in stored} | missing_results(stored)
+            history = [message for _, message in sorted(places.items()) if message]
         return NewTurn(
             conversation_id=conversation_id,
             metadata=metadata,
             revision=revision,
             previous=previous,
             stored=stored,
-            history=[message for _, message in sorted(places.items()) if message],
+            history=history,
+            reading=reading,
         )
 
     def keeping(self, keep: int) -> "NewTurn":
@@ -108,7 +122,16 @@ class NewTurn:
                 next_action="Cut just before or just after a UserMessage.",
             )
         history = [*history, *cut_off_paused(history)]  # they may have gone on since
-        return attrs.evolve(self, stored=self.stored[:keep], history=history, cut_after=cut_after)
+        return attrs.evolve(
+            self, stored=self.stored[:keep], history=history, cut_after=cut_after, reading=Reading()
+        )
+
+    def pass_on(self, prepared: object, messages: Sequence[Message]) -> None:
+        """Keep what the turn has prepared of its `messages`, if its conversation is still kept."""
+        name, reading = self.conversation_id, self.reading
+        if name and self.recent and self.recent.get(name) is reading:
+            reading.prepared = prepared
+            self.recent.keep(name, reading, len(dump_messages(messages[len(reading.rows) :])))
 
     def open_journal(self, recorder: Recorder, turn: RunningTurn) -> Journal:
         require_id("turn_id", turn.id)
@@ -127,7 +150,7 @@ class NewTurn:
 
         def begin_turn(db: Connection, entry: Entry) -> None:
             entry = attrs.evolve(entry, cut_after=self.cut_after)
-            title = title_among([*self.history, *entry.messages.values()])
+            title = title_among(itertools.chain(self.history, entry.messages.values()))
             ended.append(begin(db, entry, self.revision, self.previous, self.metadata, title))
 
         try:
@@ -136,6 +159,8 @@ class NewTurn:
             if ended and is_outage(error):  # it may be committed, with only the answer lost
                 recorder.end_later(journal.turn_id, journal.owner, describe_error(error))
             raise
+        if self.conversation_id and self.recent:  # only now, when no deletion can come between
+            self.recent.keep(self.conversation_id, self.reading)
         if ended[-1] is not None:
             recorder.signals.fire(ended[-1])
 

@@ -236,18 +236,21 @@ def revision_of(db: Connection, conversation_id: str, *, lock: bool = False) -> 
 def messages_after(
     db: Connection, conversation_id: str, after: int, limit: int = 2**62
 ) -> list[StoredMessage]:
-    rows = db.execute(
+    return decode_rows(message_rows(db, conversation_id, after, limit))
+
+
+def message_rows(db: Connection, conversation_id: str, after: int, limit: int = 2**62) -> list[Any]:
+    return db.execute(
         "SELECT position, turn_id, body FROM agentloop_messages"
         " WHERE conversation_id = ? AND position > ? ORDER BY position LIMIT ?",
         [conversation_id, after, limit],
     )
-    return _messages(rows)
 
 
 def messages_within(
     db: Connection, conversation_id: str, after: int, limit: int, max_bytes: int
 ) -> list[StoredMessage]:
-    return _messages(_page(db, _MESSAGES, conversation_id, after, limit, max_bytes))
+    return decode_rows(_page(db, _MESSAGES, conversation_id, after, limit, max_bytes))
 
 
 def _page(
@@ -275,7 +278,7 @@ def _page(
     )
 
 
-def _messages(rows: list[Any]) -> list[StoredMessage]:
+def decode_rows(rows: list[Any]) -> list[StoredMessage]:
     return [
         StoredMessage(position=position, turn_id=turn_id, message=load_messages(body)[0])
         for position, turn_id, body in rows

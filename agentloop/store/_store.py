@@ -22,6 +22,7 @@ from ._database import Backend, Database, in_thread
 from ._following import Follower
 from ._paging import Messages, Pages
 from ._reads import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
+from ._recent import Recent
 from ._recorder import Recorder
 from ._sqlite import SQLite
 
@@ -35,7 +36,8 @@ class Store:
     Give it to `open_scheduler`, which does the writing.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, recent: Recent) -> None:
+        self._recent = recent
         self._recorder = recorder
         self._database = recorder.database
         self._signals = recorder.signals
@@ -210,6 +212,7 @@ class Store:
         last = await self._database.write(
             lambda db: _writes.delete_conversation(db, conversation_id)
         )
+        self._recent.forget(conversation_id)
         if last is not None:
             self._signals.fire(last)
         return last is not None
@@ -224,6 +227,10 @@ class Store:
 def recorder_of(store: Store) -> Recorder:
     """The store's writing side, for those who run turns."""
     return store._recorder  # noqa: SLF001
+
+
+def recent_of(store: Store) -> Recent:
+    return store._recent  # noqa: SLF001
 
 
 def _check_page(setting: str, id: str, after: int, limit: int = 1) -> None:
@@ -255,7 +262,8 @@ async def open_store(
         with bare_errors():
             async with trio.open_nursery() as nursery:
                 recorder.start(nursery)
-                yield Store(recorder)
+                nursery.start_soon((recent := Recent()).forget_idle)
+                yield Store(recorder, recent)
                 nursery.cancel_scope.cancel()
     finally:
         await recorder.aclose()

@@ -3,7 +3,9 @@
 Its field names are a released format. Add to them; never rename or remove one.
 """
 
+import bisect
 import collections
+import contextlib
 import difflib
 import hashlib
 import itertools
@@ -36,6 +38,8 @@ _ABOUT_A_REPLY = ("model", "origin", "finish_reason", "hosted_calls")
 _MAX_SHOWN = 6
 _EXCERPT = 200
 _WIDTH = 100
+_END = b"\n  ]\n}\n"
+_SMALL_BYTES = 256 * 2**10  # replacing the whole file costs little up to here
 _lock = threading.Lock()  # cassettes may be used from several threads
 _latest = weakref.WeakValueDictionary[tuple[Path, bool], "Tape"]()
 
@@ -187,17 +191,20 @@ def read_file(path: Path) -> Contents:
     return contents
 
 
-def _write_file(path: Path, models: dict[str, ModelFacts], exchanges: list[str]) -> None:
+def _encoded(text: str) -> bytes:
+    # A lone surrogate becomes its escape, which JSON spells as Python does.
+    return text.encode(errors="backslashreplace")
+
+
+def _write_file(path: Path, models: dict[str, ModelFacts], exchanges: list[bytes]) -> int:
     """Replace the file in one step, so that a crash leaves the old one or the new one."""
-    facts, body = _laid_out(msgspec.to_builtins(models), "  "), ",\n".join(exchanges)
-    head = f'{{\n  "cassette": {VERSION},\n  "models": {facts},\n'
-    text = f'{head}  "exchanges": [\n{body}\n  ]\n}}\n'
+    facts = _laid_out(msgspec.to_builtins(models), "  ")
+    head = f'{{\n  "cassette": {VERSION},\n  "models": {facts},\n  "exchanges": [\n'
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            # A lone surrogate becomes its escape, which JSON spells as Python does.
-            draft.write_bytes(text.encode(errors="backslashreplace"))
+            size = draft.write_bytes(_encoded(head) + b",\n".join(exchanges) + _END)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -205,6 +212,25 @@ def _write_file(path: Path, models: dict[str, ModelFacts], exchanges: list[str])
         problem = f"cannot be written: {error.strerror}."
         remedy = "Choose a path that you can write to, on a disk with room."
         raise cassette_error(path, "cassette_unwritable", problem, remedy) from None
+    return size
+
+
+def _insert(path: Path, size: int, exchange: bytes, later: list[bytes]) -> bool:
+    """Add to a file of this size in one write. False if it must be written afresh."""
+    end = b"".join(b",\n" + each for each in later) + _END
+    with contextlib.suppress(OSError), path.open("r+b", buffering=0) as file:
+        if file.seek(0, os.SEEK_END) != size:
+            return False
+        start, new, is_whole = file.seek(size - len(end)), b",\n" + exchange + end, False
+        try:
+            is_whole = file.write(new) == len(new)
+        finally:
+            if not is_whole:  # as on a full disk
+                file.truncate(size)
+                file.seek(start)
+                file.write(end)
+        return is_whole
+    return False
 
 
 def _laid_out(value: Any, margin: str, name: str = "") -> str:
@@ -252,7 +278,8 @@ class Tape:
         self.credentials: set[str] = set()
         self._models: dict[str, ModelFacts] = {}
         self._tickets = itertools.count()
-        self._saved: dict[int, str] = {}
+        self._saved: list[tuple[int, bytes]] = []  # in order of ticket
+        self._size = 0  # of the file, if it has all of those
         self._plays = collections.Counter[int]()
         self._places = collections.defaultdict[tuple[str, str], list[int]](list)
         for place, each in enumerate(contents.exchanges if contents else ()):
@@ -269,7 +296,7 @@ class Tape:
             return next(self._tickets)
 
     def save(self, ticket: int, recording: Recording, facts: ModelFacts) -> None:
-        text = "    " + _laid_out(msgspec.to_builtins(recording), "    ")
+        text = _encoded("    " + _laid_out(msgspec.to_builtins(recording), "    "))
         with _lock:
             if _latest.get((self.path, True)) is not self:
                 raise cassette_error(
@@ -279,10 +306,17 @@ class Tape:
                     "Make all of a file's cassettes before using any, or give each its own file.",
                 )
             self.is_used = True
+            size, self._size = self._size, 0
+            place = bisect.bisect(self._saved, (ticket, text))
+            later = [each for _, each in self._saved[place:]]
+            self._saved.insert(place, (ticket, text))
+            keeps_head = place and self._models.get(recording.model) == facts
             self._models[recording.model] = facts
-            self._saved[ticket] = text
-            texts = [self._saved[each] for each in sorted(self._saved)]
-            _write_file(self.path, dict(sorted(self._models.items())), texts)
+            if keeps_head and size > _SMALL_BYTES and _insert(self.path, size, text, later):
+                self._size = size + len(b",\n" + text)
+            else:
+                texts = [each for _, each in self._saved]
+                self._size = _write_file(self.path, dict(sorted(self._models.items())), texts)
 
     def take(
         self,

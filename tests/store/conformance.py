@@ -440,3 +440,55 @@ async def test_a_forgotten_await_is_named(url):
         forgotten = scheduler.start_turn(ECHO, "go")
         with contextlib.closing(forgotten), pytest.raises(ConfigError, match="Await the call"):
             await scheduler.store.get_turn(forgotten)
+
+
+async def test_a_turn_sees_what_another_process_did_to_its_conversation(url):
+    seen = []
+
+    def reply(request):
+        seen[:] = request.messages
+        return f"reply {len(seen)}"
+
+    agent = Agent(ScriptedModel(reply, record=False))
+
+    async def talk(scheduler, name, count, **options):
+        for n in range(count):
+            await run(scheduler, agent, f"{name} {n}", conversation_id="c", **options)
+            assert seen == (await stored(scheduler.store, "c"))[:-1]
+
+    async with serving(url) as ours, serving(url) as theirs:
+        await talk(ours, "first", 4)
+        await talk(theirs, "added", 2)
+        await talk(ours, "second", 2)
+        await talk(theirs, "edited", 1, keep=2)
+        await talk(theirs, "longer again", 9)
+        await talk(ours, "third", 2)
+        await theirs.store.delete_conversation("c")
+        await talk(theirs, "begun again", 25)
+        await talk(ours, "fourth", 1)
+        assert seen[0].text == "begun again 0"
+
+
+@pytest.mark.parametrize("why", ["deleted", "edited", "idle", "crowded out"])
+async def test_only_a_conversation_in_use_is_kept_in_memory(url, why, monkeypatch, mock_clock):
+    mock_clock.rate = 1
+    monkeypatch.setattr("agentloop.store._recent._MAX_BYTES", 50_000)
+    async with serving(url) as scheduler:
+        for _ in range(3):
+            result = await run(scheduler, ECHO, conversation_id="c")
+        first = weakref.ref(result.messages[0])
+        del result
+        gc.collect()
+        assert first() is (await run(scheduler, ECHO, conversation_id="c")).messages[0]
+        if why == "deleted":
+            await scheduler.store.delete_conversation("c")
+        elif why == "edited":
+            await run(scheduler, ECHO, conversation_id="c", keep=0)
+        elif why == "idle":
+            mock_clock.jump(601)
+        else:
+            for name in "dddeee":
+                await run(scheduler, ECHO, "x" * 12_000, conversation_id=name)
+        await trio.testing.wait_all_tasks_blocked()
+        gc.collect()
+        assert first() is None
