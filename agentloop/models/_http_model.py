@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import attrs
 
 from .._hosts.crossings import either_loop
+from .._hosts.threads import in_own_thread
 from .._http.connections import Connections, out_of_descriptors
 from .._http.values import split_url
 from .._values import json
@@ -69,6 +70,9 @@ def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
     wanted = 'a dict of plain values, such as {"top_p": 0.9}'
     require(isinstance(copy, dict), "extra_body", body, wanted)
     return dict(copy)
+
+
+_MANY_MESSAGES = 2500
 
 
 @attrs.frozen(repr=False)
@@ -221,7 +225,10 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         reply.origin = f"{self._format}:{endpoint.site}"
         if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
             reply.expect_think_tags()
-        body = self._body(request, endpoint, reply)
+        if len(request.messages) > _MANY_MESSAGES:  # encoding them all would hold up the loop
+            body = await in_own_thread(lambda: self._body(request, endpoint, reply))
+        else:
+            body = self._body(request, endpoint, reply)
         signed = await self._sign(url, headers, body)
         connections = reply.connections or Connections()
         sending = HTTPCall(

@@ -454,7 +454,7 @@ async def test_a_turn_sees_what_another_process_did_to_its_conversation(url):
     async def talk(scheduler, name, count, **options):
         for n in range(count):
             await run(scheduler, agent, f"{name} {n}", conversation_id="c", **options)
-            assert seen == (await stored(scheduler.store, "c"))[:-1]
+            assert tuple(seen) == (await stored(scheduler.store, "c"))[:-1]
 
     async with serving(url) as ours, serving(url) as theirs:
         await talk(ours, "first", 4)

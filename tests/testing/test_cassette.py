@@ -512,3 +512,22 @@ async def test_a_true_zero_is_not_replayed_as_an_estimate(tmp_path):
     for model in (ScriptedModel(["Hi", Usage()]), None):
         usage = (await Agent(Cassette(tmp_path / "c.json", model)).run("go")).usage
         assert (usage.input_tokens, usage.output_tokens, usage.is_estimate) == (0, 0, False)
+
+
+async def test_a_long_recording_is_added_to_in_place_and_in_order(path, autojump_clock):
+    def reply(request):
+        return [Wait(int(request.messages[0].text[0])), "Heard."]
+
+    prompts = [f"{seconds} {'long ' * 60_000}" for seconds in "0312"]
+    agent = Agent(Cassette(path, ScriptedModel(reply)))
+    await agent.run(prompts[0])
+    with path.open("rb") as first:
+        async with trio.open_nursery() as nursery:
+            for prompt in prompts[1:]:
+                nursery.start_soon(agent.run, prompt)
+                await trio.sleep(0.1)
+        exchanges = json.load(first)["exchanges"]
+    assert [x["request"]["messages"][0]["content"][0]["text"] for x in exchanges] == prompts
+    path.write_text("{}")  # by someone else, so there is nothing to add to
+    await agent.run("0")
+    assert (await Agent(Cassette(path)).run(prompts[3])).output == "Heard."
