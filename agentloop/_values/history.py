@@ -84,7 +84,7 @@ def interrupted(call: ToolCall) -> ToolResultMessage:
     """The result of a call that has begun. So may those that its sub-agent was about to run."""
     record = approved_calls(call.id, call.subagent_history, interrupted)
     return ToolResultMessage(
-        call.id, call.name, _INTERRUPTED, status="interrupted", subagent_calls=record
+        call.id, call.name, (_INTERRUPTED,), status="interrupted", subagent_calls=record
     )
 
 

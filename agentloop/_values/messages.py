@@ -32,7 +32,8 @@ def _one_of(literal: Any) -> Any:
     allowed = get_args(literal)
 
     def validate(_: object, field: "attrs.Attribute[str]", value: object) -> None:
-        require(value in allowed, field.name, value, f"one of {', '.join(allowed)}")
+        if value not in allowed:
+            require(False, field.name, value, f"one of {', '.join(allowed)}")
 
     return validate
 
@@ -221,7 +222,8 @@ class ToolCall:
 
 def parse_arguments(text: str) -> dict[str, Any] | None:
     """The JSON object in `text`, or `None` if it is cut off, too deep or something else."""
-    text = json.mend_surrogates(_decoded_once(text))
+    if text[:1] != "{" or not text.isascii():
+        text = json.mend_surrogates(_decoded_once(text))
     try:
         value = json.loads(text)
     except ValueError:
@@ -262,6 +264,8 @@ def _as_parts(content: object, allowed: Any, hint: str) -> tuple[Any, ...]:
 
 
 def as_content(content: Prompt) -> tuple[Content, ...]:
+    if type(content) is tuple and len(content) == 1 and type(content[0]) is TextPart:
+        return content  # as nearly every result is
     return _as_parts(content, Content, "TextPart, ImagePart and FilePart")
 
 

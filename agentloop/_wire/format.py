@@ -90,7 +90,7 @@ def arguments_text(arguments: object) -> str:
 def token_count(counts: Any, name: str) -> int:
     """A usable count from a usage object, or 0: an odd one is not worth losing the reply for."""
     value = counts.get(name) if isinstance(counts, dict) else None
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**53 else 0
+    return int(value) if value and isinstance(value, (int, float)) and 0 < value < 2**53 else 0
 
 
 class Decoder(abc.ABC):

@@ -436,7 +436,7 @@ class ReplyBuffer:
         draft = self.start("call")
         draft.renamer = KeyRenamer(self.original_keys) if self.original_keys else None
         draft.may_wrap = self.has_search
-        self.charge(len(name) + len(id))
+        self._meter.charge(len(name) + len(id))
         draft.name = tool_name(name)
         draft.call_id = self.unique_id(json.mend_surrogates(id))
         return draft
@@ -464,11 +464,14 @@ class ReplyBuffer:
 
     def unique_id(self, wanted: str) -> str:
         """Claim this call id, or one like it if it is empty or taken."""
+        if wanted and wanted not in self._own_ids and wanted not in self._taken_ids:
+            self._own_ids[wanted] = None
+            return wanted
 
         def is_free(name: str) -> bool:
             return name not in self._own_ids and name not in self._taken_ids
 
-        candidate, stem, number = wanted, wanted or "call", len(self._own_ids)
+        candidate, stem, number = "", wanted or "call", len(self._own_ids)
         while not (candidate and is_free(candidate)):
             number += 1
             if number > _FEW_IDS:  # some models want the same id at each of thousands of steps

@@ -82,17 +82,23 @@ class SSEParser:
         # An event's first data line needs no check if all of these bytes together fit the cap.
         may_hurry = len(data) <= self._max_shortcut
         for line in lines:
-            if may_hurry and not (self._data or self._is_error):
-                if line[:6] == b"data: ":
+            if may_hurry and not self._is_error:
+                if event := self._data:
+                    if not line and len(event) <= _SLICE:
+                        self._data = b""
+                        self._on_event(event)
+                        continue
+                elif line[:6] == b"data: ":
                     self._data = line[6:]
                     continue
-                if line[:7] == b"event: " and line.find(b"error") < 0:
+                elif line[:7] == b"event: " and line.find(b"error") < 0:
                     continue
             if line:
                 self._check_room(len(line))
                 self._read_line(line)
             else:
                 self._dispatch()
+                may_hurry = len(data) <= self._max_shortcut
         if unfinished:
             self._hold(unfinished)
 

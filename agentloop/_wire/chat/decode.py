@@ -241,7 +241,8 @@ class ChatDecoder(Decoder):
             elif choice.message is not None and not self._has_deltas:
                 self._read_delta(choice.message, True)
             if choice.finish_reason or choice.usage or choice.error:
-                read_chat_usage(self.reply, choice.usage, data)
+                if choice.usage:
+                    read_chat_usage(self.reply, choice.usage, data)
                 self._read_ending(choice, chunk)
         if chunk.error:
             raise failures.from_event(chunk.error)
