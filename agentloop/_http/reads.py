@@ -155,6 +155,18 @@ class Body:
         self._inflater = Inflater.for_encoding(response.headers.get("content-encoding", ""))
         self._chunks = aiter(chunks)
 
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        """The pieces that `read` would give. Use one or the other."""
+        if isinstance(self._response, Response) and self._inflater is None:
+            self._chunks = None
+            return self._response  # whose pieces are already small, and each a checkpoint
+        return self
+
+    async def __anext__(self) -> bytes:
+        if piece := await self.read():
+            return piece
+        raise StopAsyncIteration
+
     async def read(self) -> bytes:
         """The next piece, of at most 64 KiB; empty at the end. Not always a checkpoint.
 

@@ -31,6 +31,7 @@ from .state import ModelContext, TurnState
 from .step import Step
 
 _ASKED_AGAIN = ErrorInfo(code="asked_again", message="A hook set the reply aside.")
+_NO_USAGE = Usage()
 _RESENT = ErrorInfo(code="model_network", message="A kept connection closed with no answer.")
 
 
@@ -45,7 +46,7 @@ class ModelCall:
         cache: HistoryCache,
         early: EarlyCalls | None,
     ) -> None:
-        self.usage = Usage()
+        self.usage = _NO_USAGE
         self._step = step
         self._state = state
         self._connections = connections

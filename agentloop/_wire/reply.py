@@ -179,8 +179,8 @@ class Draft:
         meter.size += size  # as `charge` does, without a call for each delta
         if meter.size > meter.max_bytes:
             raise reply_too_large(meter.max_bytes, meter.size)
-        if self._counter is not None:
-            meter.charge_values(self._counter.feed(data))
+        if self._counter is not None and (count := self._counter.feed(data)):
+            meter.charge_values(count)
         self._utf8 += data
         meter.progress += size
 

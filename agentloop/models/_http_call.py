@@ -79,7 +79,7 @@ class HTTPCall:
                     async with Body(response) as body:
                         reader = self._make_reader(response)
                         watchdog.heard()
-                        while piece := await body.read():
+                        async for piece in body:
                             reader.feed(piece)
                             del piece  # or it is held until the next one comes
                             watchdog.heard()

@@ -48,13 +48,13 @@ class _OpenAIModel(HTTPModel):
     async def _attempt(
         self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
     ) -> None:
-        guessed: set[str] = set()
+        guessed: tuple[str, ...] = ()  # an empty set would cost each live turn 216 bytes
         try:
             while True:
-                left_out = {*self._refused, *guessed, *self.extra_body}
+                left_out = (*self._refused, *guessed, *self.extra_body)
                 try:
                     await super()._attempt(request, reply, endpoint, url)
-                    guessed.clear()
+                    guessed = ()
                     return
                 except ModelError as error:
                     if reply.size or error.status not in (400, 404, 422):
@@ -62,7 +62,7 @@ class _OpenAIModel(HTTPModel):
                     said = str(error.details.get("provider_message", "")).lower()
                     for field, wording in _REFUSALS[self._format].items():
                         if field not in left_out and re.search(wording, said):
-                            guessed.add(field)
+                            guessed += (field,)
                             self._refused.add(field)
                             break
                     else:

@@ -175,12 +175,17 @@ class ChatDecoder(Decoder):
     def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._calls = CallAssembler(reply)
-        self._details = _ReasoningDetails(reply)
-        self._extras = _Extras(reply)
+        self._details: _ReasoningDetails | None = None  # few replies need either
+        self._held_extras: _Extras | None = None
         self._extra_content: Any = None
         self._has_reasoning = self._has_deltas = self._has_other_events = False
         self._plain_text: Draft | None = None  # set while the next chunk is likely just more text
         self._misses_left = _MAX_MISSES
+
+    @property
+    def _extras(self) -> "_Extras":
+        self._held_extras = self._held_extras or _Extras(self.reply)
+        return self._held_extras
 
     def read_event(self, data: EventData) -> None:
         if self._plain_text is not None:
@@ -214,8 +219,10 @@ class ChatDecoder(Decoder):
     def close(self) -> None:
         if self._has_other_events and not (self._has_deltas or self.reply.size):
             raise ModelError("The stream has events, but no chat chunks.", kind="protocol")
-        self._extras.close()
-        kept = {"reasoning_details": self._details.take(), "extra_content": self._extra_content}
+        if self._held_extras:
+            self._held_extras.close()
+        details = self._details and self._details.take()
+        kept = {"reasoning_details": details, "extra_content": self._extra_content}
         if kept := {field: value for field, value in kept.items() if value}:
             self.reply.start("provider").keep(kept)
 
@@ -253,6 +260,7 @@ class ChatDecoder(Decoder):
         elif delta.reasoning and isinstance(delta.reasoning, str):
             self._add_reasoning(delta.reasoning, "reasoning")
         for detail in delta.reasoning_details or ():
+            self._details = self._details or _ReasoningDetails(self.reply)
             text = self._details.read(detail)
             if not (delta.reasoning or delta.reasoning_content):
                 self._add_reasoning(text, "reasoning")
