@@ -195,6 +195,9 @@ class SyncTurn(Generic[OutputT]):
 
     def __init__(self, turn: Turn[OutputT]) -> None:
         self._turn = turn
+        self._driver = driver_of(turn)
+        self._reading = threading.RLock()  # so that the partial output gets its text in order
+        self._last_reader: int | None = None
 
     def __repr__(self) -> str:
         return repr(self._turn)
@@ -203,19 +206,32 @@ class SyncTurn(Generic[OutputT]):
         return self
 
     def __next__(self) -> Event:
-        driver, woken = driver_of(self._turn), threading.Event()
-        refuse_deadlock(driver.token)
+        driver = self._driver
+        if self._last_reader != threading.get_ident():
+            refuse_deadlock(driver.token)
+            self._last_reader = threading.get_ident()
         try:
             if run_of_this_tool() is driver.token:
-                return wait_in(driver.token, driver.outbox.receive)
-            while (event := ask_trio(driver.token, driver.outbox.take, woken.set)) is None:
-                woken.wait()
-                woken.clear()
+                return wait_in(driver.token, self._receive)
+            while True:
+                with self._reading:
+                    if (event := driver.outbox.pop_from_thread(driver.token)) is not None:
+                        return driver.partial_output.note(event) if driver.partial_output else event
+                self._wait_for_event()
         except StopAsyncIteration:
             raise StopIteration from None
+
+    async def _receive(self) -> Event:
+        return await anext(self._turn)
+
+    def _wait_for_event(self) -> None:
+        driver, woken = self._driver, threading.Event()
+        refuse_deadlock(driver.token)
+        try:
+            if ask_trio(driver.token, driver.outbox.must_wait, woken.set):
+                woken.wait()
         finally:
             driver.outbox.forget_reader(woken.set)
-        return driver.partial_output.note(event) if driver.partial_output else event
 
     @property
     def id(self) -> str:
@@ -245,9 +261,8 @@ class SyncTurn(Generic[OutputT]):
 
     def wait(self) -> TurnResult[OutputT]:
         """Block until the turn has ended. See `Turn.wait`."""
-        driver = driver_of(self._turn)
         with contextlib.suppress(trio.RunFinishedError):  # then so has the turn
-            wait_in(driver.token, self._turn.wait)
+            wait_in(self._driver.token, self._turn.wait)
         return self.result
 
     def statistics(self) -> TurnStatistics:

@@ -22,6 +22,7 @@ from agentloop import (
     Limits,
     ModelError,
     SubagentEvent,
+    TextDelta,
     ToolContext,
     ToolResultMessage,
     tool,
@@ -325,3 +326,43 @@ def test_a_loop_that_cannot_start(monkeypatch):
             with pytest.raises(KeyError, match="no selector"):
                 call("go")
     assert agent.run_sync("go").text == "Hello."
+
+
+@pytest.mark.parametrize("capacity", [1, 8, 64])
+def test_readers_on_several_threads_share_the_events(capacity):
+    """Each event comes once and in order, within the bound, and the partial answer is whole."""
+    pieces = ["[", *(f"{n}," for n in range(400)), "400]"]
+    agent = Agent(ScriptedModel(pieces), output=list[int], limits=Limits(event_buffer=capacity))
+
+    def read(_):
+        numbers = []
+        for event in turn:
+            numbers.append(event.seq)
+            if event.seq % 50 == 0:
+                assert turn.statistics().events_buffered <= capacity
+        return numbers
+
+    with agent.open_turn_sync("go") as turn, ThreadPoolExecutor(3) as pool:
+        shares = list(pool.map(read, range(3)))
+        assert sorted(itertools.chain(*shares)) == [*range(1, turn.statistics().events_sent + 1)]
+        assert all(share == sorted(share) for share in shares)
+        assert turn.partial_output() == [*range(401)]
+
+
+def test_a_sync_reader_is_never_ahead_of_what_it_was_given():
+    model = ScriptedModel(["[1,", *["2,"] * 200, "3]"])
+    with Agent(model, output=list[int]).open_turn_sync("go") as turn:
+        first = next(event for event in turn if isinstance(event, TextDelta))
+        counts = turn.statistics()
+        assert counts.events_buffered == counts.events_sent - first.seq
+        assert len(turn.wait().output) == 202
+        assert turn.partial_output() == [1]
+        assert [type(event).__name__ for event in turn] == ["TurnFinished"]
+
+
+def test_partial_output_on_a_tools_thread():
+    def ask() -> list:
+        with Agent(ScriptedModel(["[1,", "2]"]), output=list[int]).open_turn_sync("go") as turn:
+            return [turn.partial_output() for event in turn if isinstance(event, TextDelta)]
+
+    assert calling(ask).run_sync("go").messages[2].text == "[[1],[1,2]]"
