@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import attrs
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaValidator, core_schema
@@ -17,6 +18,70 @@ from .unions import choose_tags, defined, lost_keys, with_tag, without
 
 _SCHEMA_MAPS = ("properties", "patternProperties")
 _DATA = ("default", "enum", "const", "examples", "required")
+_KEPT = "__agentloop_description__"
+
+
+@attrs.frozen(eq=False)
+class _Description:
+    """What pydantic says of a type, which takes it a millisecond or more.
+
+    Attributes:
+        live: Reads the settings that can change without a `model_rebuild`.
+        seen: What they were.
+    """
+
+    core: Any
+    source: Schema
+    validator: Any
+    options: dict[str, bool]
+    tags: dict[Any, dict[str, str]]
+    live: Callable[[], str] | None
+    seen: str | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a class that is pickled by value goes without it
+
+
+def _describe(annotation: Any) -> _Description:
+    """A model keeps its own description. That refers to it, so any table would keep it alive."""
+    own = vars(annotation) if isinstance(annotation, type) else {}
+    core = own.get("__pydantic_core_schema__")
+    if (kept := own.get(_KEPT)) and kept.core is core and kept.live() == kept.seen:
+        return kept  # type: ignore[no-any-return]
+    adapter, tags = pydantic.TypeAdapter(annotation), dict[Any, dict[str, str]]()
+    live = _live_settings(core) if core is adapter.core_schema else None
+    seen = live() if live else None
+    source, validator = _with_tags(adapter, tags)
+    # A result can hold a field under its own name, which pydantic would ignore for an aliased one.
+    can_read_names = "by_name" in inspect.signature(adapter.validate_json).parameters
+    options = {"by_name": True} if can_read_names and _names_are_free(adapter.core_schema) else {}
+    made = _Description(core, source, validator, options, tags, live, seen)
+    if live:
+        setattr(annotation, _KEPT, made)
+    return made
+
+
+def _live_settings(core: Any) -> Callable[[], str] | None:
+    """`None` if the user's own code writes part of the schema, and so may write another."""
+    nodes = [node for node in nodes_of(core) if isinstance(node.get("type"), str)]
+    classes = [node["cls"] for node in nodes if isinstance(node.get("cls"), type)]
+    values = [node["default"] for node in nodes if "default" in node]
+    for cls in classes:
+        config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
+        values += [config, config.get("json_schema_extra")]
+        if "root" in getattr(cls, "model_fields", ()):
+            values.append(cls.model_fields["root"].json_schema_extra)
+    hooks = []
+    for node in nodes:
+        for key, value in (node.get("metadata") or {}).items():
+            if key in ("pydantic_js_functions", "pydantic_js_annotation_functions"):
+                hooks += value
+            elif key.startswith("pydantic_js"):
+                values.append(value)
+    hooks += filter(callable, values)
+    if any(not str(getattr(each, "__module__", "")).startswith("pydantic.") for each in hooks):
+        return None
+    return lambda: repr((values, [cls.__doc__ for cls in classes]))
 
 
 def pydantic_shape(
@@ -24,19 +89,17 @@ def pydantic_shape(
 ) -> Shape:
     """Adds to `definitions` those that are recursive, and inlines the others."""
     try:
-        adapter = pydantic.TypeAdapter(annotation)
-        source, validator = _with_tags(adapter, tags)
+        described = _describe(annotation)
     except (pydantic.PydanticUserError, NameError) as error:
         raise ToolDefinitionError(
             f"pydantic cannot describe it: {str(error).splitlines()[0]}",
             next_action="Give each of the model's fields a type that has a JSON form.",
         ) from error
-    is_discriminated = "discriminator" in source
-    schema = _inline(source, definitions)
+    validator, options = described.validator, described.options
+    tags |= described.tags
+    is_discriminated = "discriminator" in described.source
+    schema = _inline(dict(described.source), definitions)
     expects = "an object" if schema.get("type", "object") == "object" else f"a {schema['type']}"
-    # A result can hold a field under its own name, which pydantic would ignore for an aliased one.
-    can_read_names = "by_name" in inspect.signature(adapter.validate_json).parameters
-    options = {"by_name": True} if can_read_names and _names_are_free(adapter.core_schema) else {}
 
     def convert(value: Any, coerce: bool) -> Any:
         if coerce and (is_discriminated or schema.get("type") in ("object", "array")):

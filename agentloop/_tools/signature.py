@@ -167,7 +167,8 @@ def _docstring(layers: list[Any]) -> str | None:
     return None
 
 
-def _read_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:
+@functools.lru_cache(maxsize=1024)
+def _read_docstring(docstring: str | None) -> tuple[str, Mapping[str, str]]:
     """The text for the model, and each parameter's description."""
     text = inspect.cleandoc(docstring or "").strip()
     if not (section := _PARAMETER_SECTION.search(text)):

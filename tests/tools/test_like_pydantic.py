@@ -1,10 +1,12 @@
 """Arguments are checked as strictly as pydantic would."""
 
 import datetime as dt
+import gc
 import json
 import random
 import re
 import uuid
+import weakref
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Literal, NotRequired
@@ -223,3 +225,58 @@ def test_a_float_that_may_have_lost_digits_is_no_integer(value):
     """It would reach the tool as a number that the model never wrote."""
     assert "expected an integer" in complaint(taking(int), value=value)
     assert call(taking(int), value=1e15) == 10**15
+
+
+def test_a_model_that_has_changed_gets_a_new_schema():
+    sizes, counter = ["S"], iter(range(9))
+
+    class Shirt(BaseModel):
+        size: str = Field(json_schema_extra={"enum": sizes})
+
+    class Cap(Shirt):
+        peak: bool
+
+    class Counted(BaseModel):
+        n: int = Field(json_schema_extra=lambda schema: schema.update(maximum=next(counter)))
+
+    class Hooked(BaseModel):
+        @classmethod
+        def __get_pydantic_json_schema__(cls, core, handler):
+            return handler(core) | {"description": sizes[-1]}
+
+    def shown(model):
+        return taking(model).schema["properties"]["value"]
+
+    assert shown(Hooked)["description"] == "S"
+    shown(Shirt)["properties"]["size"]["enum"].clear()
+    assert shown(Shirt)["properties"]["size"]["enum"] == ["S"]
+    assert list(shown(Cap)["properties"]) == ["size", "peak"]
+    sizes.append("M")
+    assert shown(Shirt)["properties"]["size"]["enum"] == ["S", "M"]
+    assert shown(Hooked)["description"] == "M"
+    Shirt.__doc__ = "Cotton."
+    assert shown(Shirt)["description"] == "Cotton."
+    Shirt.model_fields["size"].annotation = int
+    Shirt.model_rebuild(force=True)
+    assert shown(Shirt)["properties"]["size"]["type"] == "integer"
+    assert shown(Counted) != shown(Counted)
+
+
+def test_a_model_is_described_once_and_not_kept_alive(monkeypatch):
+    class Cat(BaseModel):
+        name: str
+
+    class Dog(BaseModel):
+        name: str
+
+    class Home(BaseModel):
+        pet: Cat | Dog
+
+    first = taking(Home).schema
+    monkeypatch.delattr(TypeAdapter, "json_schema")
+    assert taking(Home).schema == first
+    assert type(call(taking(Home), value={"pet": {"type": "Dog", "name": "Rex"}}).pet) is Dog
+    watched = weakref.ref(Home)
+    del Home
+    gc.collect()
+    assert watched() is None
