@@ -15,7 +15,7 @@ from .._wire.think_tags import json_after_reasoning
 from .schema import located, schema_for
 from .shapes import MismatchError, show
 
-_FENCE = re.compile(r"^```(?:json)?[ \t]*\r?\n", re.MULTILINE | re.IGNORECASE)
+_FENCE = re.compile(r"```(?<![^\n]```)(?i:json)?[ \t]*\r?\n", re.MULTILINE)  # `^` first is slow
 _FENCED = re.compile(_FENCE.pattern + "(.*?)^```", _FENCE.flags | re.DOTALL)
 _OPENING = re.compile(r"[{}\[]")
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}\[\]]', re.DOTALL)
@@ -191,7 +191,9 @@ class PartialOutput:
 
         # JSON has no line that starts with a backtick, so such a line is a fence or half of one.
         text = json_after_reasoning(self._utf8.decode())
-        text = _FENCE.split(text, maxsplit=1)[-1].partition("\n`")[0].lstrip()
+        if "`" in text:
+            text = _FENCE.split(text, maxsplit=1)[-1].partition("\n`")[0]
+        text = text.lstrip()
         if not text.startswith(("{", "[", '"')):  # a sentence may come first
             start = (_ANY_START if self._is_wrapped else _OBJECT_START).search(text)
             text = text[start.start() :] if start else text

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import trio
 
 from .._hosts.crossings import resolve
+from .._hosts.threads import in_own_thread
 from .._tools.final import read_answer
 from .._tools.output import answer_text
 from .._tools.shapes import MismatchError
@@ -16,6 +17,8 @@ from .._wire.think_tags import json_after_reasoning
 from .plan import Plan
 from .state import ModelContext, TurnState
 from .step import Step
+
+_MAX_READ_ON_LOOP = 100_000  # characters, which take 5 to 15 ms
 
 
 def final_result(plan: Plan, messages: Sequence[Message]) -> ToolResultMessage | None:
@@ -58,7 +61,10 @@ class Answering:
         if plan.output is not None and reason in ("length", "refusal"):
             raise unfinished_output(reason)
         try:
-            self.output = _read(step, source)
+            if plan.output is not None and len(source.text) > _MAX_READ_ON_LOOP:
+                self.output = await in_own_thread(lambda: _read(step, source))
+            else:
+                self.output = _read(step, source)
             if plan.validate is not None:
                 await self._validate(plan)
         except MismatchError as error:

@@ -1,6 +1,8 @@
 """`Guard`, `validate=` and `partial_output`."""
 
+import json
 import math
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -376,3 +378,32 @@ async def test_a_refused_sub_agent_fails_alone():
     result = await Agent(model, tools=[clerk.as_tool()], hooks=[Guard(reply=refuse)]).run("go")
     assert (result.output, result.messages[2].status) == ("Done.", "error")
     assert "secret" not in dump_messages(result.messages)
+
+
+async def test_changing_one_partial_output_spoils_no_other():
+    model = ScriptedModel(['[["a"], ', '["b"], ', '["c"]]'])
+    async with Agent(model, output=list[list[str]]).open_turn("go") as turn:
+        async for _ in turn:
+            if so_far := turn.partial_output():
+                assert so_far[0] == ["a"]
+                so_far[0].clear()
+        assert turn.partial_output() == [["a"], ["b"], ["c"]]
+
+
+async def test_a_long_answer_is_read_and_corrected_off_the_loop():
+    readers = []
+
+    @dataclass
+    class Essay:
+        text: str
+
+        def __post_init__(self):
+            readers.append(threading.get_ident())
+
+    text = "word " * 30_000
+    model = ScriptedModel([json.dumps({"txet": text})], [json.dumps({"text": text})])
+    result = await Agent(model, output=Essay).run("go")
+    assert result.output.text == text
+    assert "text: missing" in model.requests[1].messages[-1].text
+    assert len(readers) == 1
+    assert readers != [threading.get_ident()]
