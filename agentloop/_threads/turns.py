@@ -17,6 +17,8 @@ from .._values.log import logger
 from .._values.messages import Content, Prompts, TextPart, UserMessage
 from .._values.pausing import Answer, PendingCall, is_nested
 from ..store import Store, TurnRecord
+from ..store._following import Follower
+from ..store._store import recorder_of
 from .callers import Thread, check_id, digest_of
 from .errors import Invalid, Refusal, TooLarge, thread_busy
 from .records import (
@@ -77,8 +79,6 @@ class SchedulerOrClient(Protocol):
     async def resume_turn(
         self, agent: Agent[Any, Any], turn_id: str, /, *, deps: Any
     ) -> object: ...
-
-    def follow(self, turn_id: str, /) -> AbstractAsyncContextManager[Any]: ...
 
 
 def store_of(scheduler: SchedulerOrClient) -> Store:
@@ -202,6 +202,12 @@ class ThreadTurns:
         is_same = now and latest and (now.id, branch_of(now)) == (latest.id, branch_of(latest))
         if not (is_same or (now and now.id == turn_id)):
             raise thread_busy()
+
+    async def follow(self, turn_id: str) -> Follower:
+        """From its start. It gives deltas before they are stored, so their `seq` may come again."""
+        follower = recorder_of(self.store).follow_eagerly(turn_id)
+        await follower.fetch()
+        return follower
 
     async def revive(self, turn_id: str) -> None:
         """Resume the turn if its owner has died."""

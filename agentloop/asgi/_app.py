@@ -227,8 +227,8 @@ class _App:
         if record.status == "interrupted":
             await revive()
         # From the start, whatever the client has seen: only so can we know what is still open.
-        async with turns.scheduler.follow(record.id) as events:
-            await stream(http, events, encoder, keep_alive=self.keep_alive, when_quiet=revive)
+        events = await turns.follow(record.id)
+        await stream(http, events, encoder, keep_alive=self.keep_alive, when_quiet=revive)
 
 
 def _read_route(request: HTTPRequest, rejoin: re.Pattern[str] | None) -> tuple[str, str]:

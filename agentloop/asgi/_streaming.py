@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import ClassVar, NamedTuple, Protocol, Self
 from weakref import WeakValueDictionary
 
@@ -14,15 +14,18 @@ from .._threads.records import Json
 from .._values import json
 from .._values.events import Event
 from .._values.groups import bare_errors
+from ..store._following import Follower
 from ._http import ClientGone, HttpConnection
 
 _HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
 _WORTH_SHARING = 256 * 1024
+_BATCH_BYTES = 32 * 1024
 
 
 class EventId(NamedTuple):
-    """A turn's number in its thread, an event's `seq`, and which of that event's frames.
+    """A turn's number in its thread, an event's `seq`, and which frame since that event began.
 
+    Deltas count as frames of the event before them, since a crash may give their `seq` to others.
     The last event of a turn has the `part` 0, as has the place before the first.
     """
 
@@ -84,7 +87,7 @@ class Encoder(Protocol):
 
 async def stream(
     http: HttpConnection,
-    events: AsyncIterable[Event],
+    events: Follower,
     encoder: Encoder,
     *,
     keep_alive: float,
@@ -96,8 +99,17 @@ async def stream(
 
     async def write(data: bytes) -> None:
         nonlocal last_write
-        async with writing:
+        if not data:
+            await trio.lowlevel.checkpoint()  # a rejoin may skip a great many events
+            return
+        try:
+            writing.acquire_nowait()  # which spares a pass of the scheduler
+        except trio.WouldBlock:
+            await writing.acquire()
+        try:
             await http.write(data)
+        finally:
+            writing.release()
         last_write = trio.current_time()
 
     async def send_comments() -> None:
@@ -106,6 +118,20 @@ async def stream(
             if trio.current_time() >= last_write + keep_alive:
                 await write(b": keep-alive\n\n")
                 await when_quiet()
+
+    async def send_events() -> None:
+        batch = bytearray()  # a write costs far more than a frame
+        async for event in events:
+            frames = _shared(encoder.feed(event))
+            del event  # it may hold a whole reply, and the client may stall
+            is_large = len(frames.data) >= _BATCH_BYTES
+            if not is_large:
+                batch += frames.data
+            if is_large or len(batch) >= _BATCH_BYTES or not events.has_more_now:
+                await write(bytes(batch))
+                batch.clear()
+            if is_large:
+                await write(frames.data)
 
     async def watch() -> None:
         await http.wait_for_disconnect()
@@ -118,11 +144,7 @@ async def stream(
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(watch)
                 nursery.start_soon(send_comments)
-                async for event in events:
-                    frames = _shared(encoder.feed(event))
-                    del event  # it may hold a whole reply, and the client may stall
-                    if frames.data:
-                        await write(frames.data)
+                await send_events()
                 async with writing:  # so that no comment is cut in half
                     nursery.cancel_scope.cancel()
     except ExceptionGroup as group:

@@ -6,6 +6,7 @@ always agree. A write that fails loses nothing: the next one includes it.
 
 import copy
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,9 @@ from trio_util import AsyncValue
 from .._values.errors import StoreError
 from .._values.events import (
     Event,
+    ReasoningDelta,
     StepStarted,
+    TextDelta,
     ToolBackgrounded,
     ToolFinished,
     ToolStarted,
@@ -29,7 +32,7 @@ from .._values.progress import Snapshot, StopRequest
 from .._values.results import ErrorInfo, TurnStatus, describe_error
 from .._values.serial import dump_event
 from ._database import Connection, Database, Rounds, is_outage
-from ._following import Signals
+from ._following import Follower, Signals, Tail
 from ._ownership import fail_own
 from ._reads import StoredMessage
 from ._writes import Entry, event_line, record, taken_over
@@ -38,6 +41,7 @@ _RETRY_SECONDS = 0.1
 _MAX_UNWRITTEN_CHARACTERS = 2**20
 _MAX_ENDING_SECONDS = 10
 _BATCH_SECONDS = 0.025
+_STREAMED_SECONDS = 0.25  # for deltas that this process's followers have had already
 _TURNS_PER_STATEMENT = 500  # SQLite before 3.32 takes 999 parameters
 
 
@@ -70,6 +74,7 @@ class Journal:
         self.turn_id = turn.id
         self.owner = os.urandom(12).hex()
         self.error: Exception | None = None
+        self.tail = Tail(self.owner)
         self._turn = turn
         self._recorder = recorder
         self._conversation_id = conversation_id
@@ -107,10 +112,18 @@ class Journal:
             self._unreported &= self._in_background
         elif isinstance(event, ToolBackgrounded):
             self._in_background.add(event.call_id)
-        line = event_line(time.time(), dump_event(event))
+        line = event_line(time.time(), dumped := dump_event(event))
         self._lines.append(line)
         self._characters += len(line)
-        self.note()
+        continues, eagerness = self.tail.add(event, dumped), self.tail.eagerness
+        within = _BATCH_SECONDS
+        if True in eagerness and continues:
+            self._recorder.signals.fire(self.turn_id)
+            if False not in eagerness and self.blocker() is None:
+                within = _STREAMED_SECONDS
+        elif True in eagerness and isinstance(event, TextDelta | ReasoningDelta):
+            within = 0  # all that continues it waits for this write
+        self._recorder.note(self, within)
 
     def note(self) -> None:
         self._recorder.note(self)
@@ -195,6 +208,7 @@ class Journal:
 
     def note_written(self, entry: Entry, stop_request: StopRequest | None) -> None:
         self.error = None
+        self.tail.note_written(len(entry.lines), entry.last_seq)
         del self._lines[: len(entry.lines)]
         self._characters = sum(map(len, self._lines))
         self._settled = entry.settled
@@ -242,7 +256,8 @@ class Recorder:
         self.rounds = Rounds(self._write_unwritten)
         self.journals: dict[str, Journal] = {}
         self._unwritten: dict[Journal, None] = {}
-        self._has_unwritten = trio.Event()
+        self._until_batch = trio.CancelScope()
+        self._shortest_wait = math.inf  # that anything in that batch has asked for
         self._has_turns = AsyncValue(False)
         # By owner, the turns that were reported as failed, but are not yet stored as that.
         self._failed: dict[str, tuple[str, ErrorInfo]] = {}
@@ -258,7 +273,7 @@ class Recorder:
             await self._write_failures()  # the last chance
         finally:
             await self.database.aclose()
-            self.signals.fire(None)  # followers then find the store closed
+            self.signals.close()  # followers then find the store closed
 
     async def claim(
         self, journal: Journal, work: Callable[[Connection, Entry], StopRequest | None]
@@ -276,10 +291,19 @@ class Recorder:
         self.note(journal)  # it may have been stopped or steered during that write
         self.signals.fire(journal.turn_id)
 
-    def note(self, journal: Journal) -> None:
-        if journal not in self._unwritten and self.journals.get(journal.turn_id) is journal:
+    def follow_eagerly(self, turn_id: str) -> Follower:
+        return Follower(self.database, self.signals, self.journals, turn_id, 0, is_eager=True)
+
+    def note(self, journal: Journal, within: float = _BATCH_SECONDS) -> None:
+        if self.journals.get(journal.turn_id) is journal:
             self._unwritten[journal] = None
-            self._has_unwritten.set()
+            self._write_within(within)
+
+    def _write_within(self, seconds: float) -> None:
+        if seconds < self._shortest_wait:
+            self._shortest_wait, scope = seconds, self._until_batch
+            wait = _RETRY_SECONDS if self._failed else seconds
+            scope.deadline = min(scope.deadline, trio.current_time() + wait)
 
     def forget(self, journal: Journal) -> None:
         self._unwritten.pop(journal, None)
@@ -293,7 +317,7 @@ class Recorder:
     def end_later(self, turn_id: str, owner: str, error: ErrorInfo) -> None:
         self._failed[owner] = turn_id, error
         self.database.live_owners.add(owner)
-        self._has_unwritten.set()
+        self._write_within(_RETRY_SECONDS)
 
     async def end_as_failed(self, journal: Journal, error: ErrorInfo) -> TurnStatus | None:
         """End a turn with the smallest write, and give its stored status. `None` if not known."""
@@ -307,7 +331,7 @@ class Recorder:
         works = [functools.partial(fail_own, *each, owner) for owner, each in due.items()]
         for owner, outcome in zip(due, await self.database.write_each(works), strict=True):
             if isinstance(outcome, Exception):
-                self._has_unwritten.set()
+                self._write_within(_RETRY_SECONDS)
                 continue
             self._failed.pop(owner, None)
             self.database.live_owners.discard(owner)
@@ -327,9 +351,9 @@ class Recorder:
     @trio.lowlevel.enable_ki_protection
     async def _write_in_batches(self) -> None:
         while True:
-            await self._has_unwritten.wait()
-            await trio.sleep(_RETRY_SECONDS if self._failed else _BATCH_SECONDS)
-            self._has_unwritten = trio.Event()
+            with self._until_batch:
+                await trio.sleep_forever()
+            self._until_batch, self._shortest_wait = trio.CancelScope(), math.inf
             await self.rounds.join()
             if self._failed:
                 await self._write_failures()

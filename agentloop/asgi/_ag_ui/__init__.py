@@ -10,6 +10,7 @@ from ..._threads.records import Json, branch_of, notes_of
 from ..._threads.turns import ThreadTurns
 from ..._values.events import Event, TurnFinished
 from ...store import TurnRecord
+from ...store._following import Delta
 from .._streaming import Encoder, EventId, frame, unknown_event_id
 from .history import read_page
 from .reader import read_request
@@ -50,6 +51,7 @@ class _Framer:
         self._translator = Translator(record.id, self._branch)
         self._run = {"threadId": thread_id, "runId": posted or notes["run_id"]}
         self._after = after
+        self._seq = self._part = 0
         self._still_open: dict[tuple[str, str], Json] = {}
 
     def begin(self) -> bytes:
@@ -59,9 +61,15 @@ class _Framer:
 
     def feed(self, event: Event) -> bytes:
         frames: list[bytes] = []
+        if not isinstance(event, Delta):
+            self._seq, self._part = event.seq, 0
         for part, translated in enumerate(self._translator.translate(event), 1):
-            event_id = EventId(self._after.turn, event.seq, part)
-            if event_id <= self._after:
+            self._part += 1
+            event_id = EventId(self._after.turn, self._seq, self._part)
+            # A client that was connected before an upgrade may name a delta by its own `seq`.
+            if event_id <= self._after and (
+                self._seq == self._after.seq or (event.seq, part) <= self._after[1:]
+            ):
                 self._skip(translated)
                 continue
             if translated["type"] == "TOOL_CALL_RESULT" and (
