@@ -265,7 +265,7 @@ def _as_parts(content: object, allowed: Any, hint: str) -> tuple[Any, ...]:
 
 def as_content(content: Prompt) -> tuple[Content, ...]:
     if type(content) is tuple and len(content) == 1 and type(content[0]) is TextPart:
-        return content  # as nearly every result is
+        return (content[0],)  # as nearly every result is
     return _as_parts(content, Content, "TextPart, ImagePart and FilePart")
 
 

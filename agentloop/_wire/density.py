@@ -5,6 +5,7 @@ from .._values.errors import too_large
 _VALUE_BYTES = 128  # no less than a decoded value takes, on average, besides its text
 _FREE_VALUES = 2**16  # allowed under any cap, so that ordinary events need no counting
 _SLICE = 64 * 2**10
+_QUOTE, _BACKSLASH = b'"\\'
 _UNCOUNTED = bytes(set(range(256)) - set(b'"{[,:'))
 
 
@@ -19,6 +20,8 @@ class ValueCounter:
 
     def feed(self, data: bytes | bytearray) -> int:
         """How many of `{[,:` these next bytes have outside strings."""
+        if len(data) < _SLICE and not (self._escaped or _QUOTE in data or _BACKSLASH in data):
+            return 0 if self._in_string else len(data.translate(None, _UNCOUNTED))
         count = 0
         for start in range(0, len(data), _SLICE):
             piece = data[start + self._escaped : start + _SLICE].replace(b"\\\\", b"")

@@ -43,6 +43,9 @@ _SLICE = 64 * 2**10
 _new = object.__new__
 _set_text = vars(TextDelta)["text"].__set__  # the slot's own setter, as events are frozen
 _set_phase = vars(TextDelta)["phase"].__set__
+_set_call_id, _set_name, _set_arguments = (
+    vars(ToolCallDelta)[name].__set__ for name in ("call_id", "name", "text")
+)
 
 
 def unstamped_text(text: str) -> TextDelta:
@@ -191,13 +194,19 @@ class Draft:
         elif self.kind == "call":
             # A wrapped call is announced by `close`, once its own name is known.
             if not (self.may_wrap and self.name == CALL):
-                unsent.append(ToolCallDelta(call_id=self.call_id, name=self.name, text=text))
+                event = _new(ToolCallDelta)  # unstamped, as a text's is
+                _set_call_id(event, self.call_id)
+                _set_name(event, self.name)
+                _set_arguments(event, text)
+                unsent.append(event)
         elif self.kind == "text" and tags is not None and tags.answer_start is None:
             count = len(unsent)
             tags.feed(text)
-            for event in unsent[count:] if self.is_commentary else ():
-                if isinstance(event, TextDelta):
-                    _set_phase(event, "commentary")
+            if tags.answer_start == 0:
+                self._meter.tags = None  # there were none, and it takes 700 bytes
+            for each in unsent[count:] if self.is_commentary else ():
+                if isinstance(each, TextDelta):
+                    _set_phase(each, "commentary")
         elif self.kind == "text" and self.is_commentary:
             unsent.append(TextDelta(text=text, phase="commentary"))
         elif self.kind == "text":

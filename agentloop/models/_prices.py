@@ -28,7 +28,10 @@ _PROVIDER_IDS = {
     "xai": "x-ai",
 }
 _UNLISTED = ("image_generations", "maps_searches", "other_fees")  # units that it has no name for
-_OPENAI_FAMILY = r"(?i)gpt|\b(o\d|ada\b)|babbage|codex|computer-use|curie|davinci|embedding|moderation|tts|whisper"
+_OPENAI_FAMILY = (
+    r"(?i)gpt|\b(o\d|ada\b)|babbage|codex|computer-use|curie|davinci"
+    "|embedding|moderation|tts|whisper"
+)
 
 
 def _dollars(_: object, field: Any, value: Any) -> None:

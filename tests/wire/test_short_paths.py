@@ -89,6 +89,18 @@ def test_anything_amid_plain_text(intruder, max_bytes):
     assert_same_both_ways(body, single_bytes(body), *halves, max_bytes=max_bytes)
 
 
+def fragments(*texts):
+    return sse(*[chunk(tool_calls=[{"index": 0, "function": {"arguments": x}}]) for x in texts])
+
+
+@pytest.mark.parametrize("intruder", INTRUDERS, ids=range(len(INTRUDERS)))
+def test_anything_amid_a_calls_arguments(intruder):
+    start = sse(NAMED | chunk(tool_calls=[CALL | {"function": {"name": "f"}}]))
+    other = sse(chunk(tool_calls=[CALL | {"id": "d"}]))
+    body = start + fragments(*'{"a":"b') + intruder + fragments(*'cdefg"}') + other
+    assert_same_both_ways(body + sse(chunk("tool_calls")) + DONE)
+
+
 def test_plain_text_takes_the_short_path(monkeypatch):
     """Of a plain reply, only the first and the last chunk are parsed in full."""
     parsed = []

@@ -70,9 +70,14 @@ def _with_only(shape: type[msgspec.Struct], field: str, kind: Any) -> Any:
     return msgspec.defstruct(f"Plain{shape.__name__}", [(field, kind), *others], gc=False)
 
 
-_PlainChoice: Any = _with_only(Choice, "delta", _with_only(Delta, "content", str))
-# Refuses a chunk that has anything for us but `choices[0].delta.content`.
-decode_plain_text = msgspec.json.Decoder(_with_only(Chunk, "choices", tuple[_PlainChoice])).decode
+def _plain_decoder(field: str, kind: Any) -> Any:
+    """Refuses a chunk that has anything for us but this field of `choices[0].delta`."""
+    choice: Any = _with_only(Choice, "delta", _with_only(Delta, field, kind))
+    return msgspec.json.Decoder(_with_only(Chunk, "choices", tuple[choice])).decode
+
+
+decode_plain_text = _plain_decoder("content", str)
+_decode_plain_call = _plain_decoder("tool_calls", tuple[CallFragment])
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
@@ -115,7 +120,7 @@ class CallAssembler:
         arguments = arguments_text(function.arguments)
 
         call = self._by_id.get((index, given_id)) or self._by_index.get(index)
-        if call is None or is_whole or _starts_another(call, given_id, name, arguments):
+        if call is None or is_whole or (name and _starts_another(call, given_id, name, arguments)):
             if not (given_id or name or arguments or fragment.extra_content):
                 return
             call = self._start(index, given_id, name)
@@ -145,7 +150,7 @@ def _is_resent(call: _Call, arguments: str) -> bool:
 
 
 def _starts_another(call: _Call, given_id: str, name: str, arguments: str) -> bool:
-    if not (name and call.name):
+    if not call.name:
         return False
     opens_object = arguments.lstrip().startswith("{")
     is_renamed = name != call.name and tool_name(name) != call.draft.name
@@ -167,6 +172,7 @@ _SERVER_FAULTS = ("error", "abort", "network_error", "insufficient_system_resour
 _DETAIL_OVERHEAD = 256
 # A chunk that was taken for plain text and is not is parsed twice. Some servers send only such.
 _MAX_MISSES = 4
+_FEW_FRAGMENTS = 3
 
 
 class ChatDecoder(Decoder):
@@ -180,6 +186,7 @@ class ChatDecoder(Decoder):
         self._extra_content: Any = None
         self._has_reasoning = self._has_deltas = self._has_other_events = False
         self._plain_text: Draft | None = None  # set while the next chunk is likely just more text
+        self._fragments = 0  # of calls, in a row; a few make it likely that another follows
         self._misses_left = _MAX_MISSES
 
     @property
@@ -196,6 +203,15 @@ class ChatDecoder(Decoder):
                 self._misses_left -= 1
             else:
                 self._plain_text.append(text)
+                return
+        elif self._fragments > _FEW_FRAGMENTS and self._misses_left and not self.complete:
+            try:
+                (fragment,) = _decode_plain_call(data).choices[0].delta.tool_calls
+            except (msgspec.DecodeError, UnicodeError):
+                self._fragments = 0
+                self._misses_left -= 1
+            else:
+                self._calls.read(fragment)
                 return
         if len(data) < 16 and data.strip() in (b"[DONE]", b""):
             if data.strip():
@@ -274,6 +290,7 @@ class ChatDecoder(Decoder):
         if delta.annotations or delta.executed_tools or delta.images or delta.audio:
             self._extras.read(delta)
         if delta.tool_calls:
+            self._fragments += not is_whole
             for fragment in delta.tool_calls:
                 self._calls.read(fragment, is_whole=is_whole)
         elif delta.function_call:
