@@ -65,8 +65,8 @@ def install(requirement, folder, env):
     """Into a new environment, with neither pip nor bytecode. Gives the environment's folder."""
     uv, venv = find_uv_bin(), folder / "venv"
     run(uv, "venv", "--python", sys.executable, venv, cwd=folder)
-    command = (uv, "pip", "install", "--no-compile-bytecode", "--python", venv, requirement)
-    run(*command, cwd=folder, env=env)
+    env = env | {"UV_COMPILE_BYTECODE": "0"}
+    run(uv, "pip", "install", "--python", venv, requirement, cwd=folder, env=env)
     return venv
 
 
