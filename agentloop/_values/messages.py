@@ -291,6 +291,7 @@ class UserMessage:
         status: How that call ended; `content` then has a heading and its result. With none, the
             notice only marks that the call's sub-agent paused or went on, and no model is sent it.
         subagent_history, subagent_calls: For that call, as in `ToolCall` and `ToolResultMessage`.
+        pin: The key that its tool gave `ctx.pin`.
     """
 
     content: tuple[Content, ...] = attrs.field(converter=as_content)
@@ -306,6 +307,7 @@ class UserMessage:
     subagent_calls: "tuple[Message, ...] | None" = attrs.field(
         default=None, kw_only=True, repr=False
     )
+    pin: str | None = attrs.field(default=None, kw_only=True, repr=False)
 
     @property
     def text(self) -> str:

@@ -72,6 +72,7 @@ def outcome_notice(result: ToolResultMessage) -> UserMessage:
         call_id=result.call_id,
         status=result.status,
         subagent_calls=result.subagent_calls,
+        pin=result.pin,
     )
 
 
@@ -85,6 +86,7 @@ def outcome_in(notice: UserMessage, name: str) -> ToolResultMessage:
         notice.content[1:],
         status=notice.status,
         subagent_calls=notice.subagent_calls,
+        pin=notice.pin,
     )
 
 

@@ -21,7 +21,6 @@ from .._values.messages import (
     Content,
     Message,
     TextPart,
-    ToolCall,
     ToolResultMessage,
     UserMessage,
 )
@@ -53,7 +52,7 @@ class _Pin:
     """A pinned call and its result, without the reply's other parts."""
 
     index: int  # the result's
-    messages: tuple[Message, Message]
+    messages: tuple[Message, ...]
     cost: float
 
 
@@ -126,19 +125,28 @@ class Cuts:
             self._places.append(index)
         if isinstance(message, AssistantMessage):
             self._replies.append(index)
-        elif isinstance(message, UserMessage):
-            if message.source == "prompt":
-                self._prompts.append(index)
-                self._own_prompts += [index] * (message == self._turn_prompt)
-        elif message.pin is not None and message.status == "ok" and self._replies:
-            for call in self.messages[self._replies[-1]].content:
-                if isinstance(call, ToolCall) and call.id == message.call_id:
-                    # With no origin, since a provider's signatures need the whole reply.
-                    pair = AssistantMessage([call], finish_reason="tool_calls"), message
-                    pin = _Pin(index, pair, self.allowance.cost(pair))
-                    self._all_pins.append((message.pin, pin))
-                    self._pins_by_key.pop(message.pin, None)
-                    self._pins_by_key[message.pin] = pin
+        elif message.pin is not None and message.status == "ok":
+            self._add_pin(index, message, message.pin)
+        elif isinstance(message, UserMessage) and message.source == "prompt":
+            self._prompts.append(index)
+            self._own_prompts += [index] * (message == self._turn_prompt)
+
+    def _add_pin(self, index: int, result: UserMessage | ToolResultMessage, key: str) -> None:
+        kept: list[Message] = [result] if is_notice(result) else []
+        for at in range(index, -1, -1):
+            message = self.messages[at]
+            if isinstance(message, ToolResultMessage) and message.call_id == result.call_id:
+                kept.insert(0, message)  # for a background call, what stood in for its outcome
+            elif isinstance(message, AssistantMessage) and (
+                calls := [call for call in message.calls if call.id == result.call_id]
+            ):
+                # With no origin, since a provider's signatures need the whole reply.
+                kept.insert(0, AssistantMessage(calls, finish_reason="tool_calls"))
+                pin = _Pin(index, tuple(kept), self.allowance.cost(kept))
+                self._all_pins.append((key, pin))
+                self._pins_by_key.pop(key, None)
+                self._pins_by_key[key] = pin
+                return
 
     def _choose_pins(self) -> None:
         left = share = min(self.allowance.max_tokens / 4, self.allowance.room / 2)
@@ -229,7 +237,7 @@ class Cuts:
 
     def _squeezed(self, cut: int, room: float) -> list[Message]:
         """Shorten the largest results, but for pinned ones, until all fits."""
-        messages, pinned = self.after(cut), [pin.messages[1] for pin in self._pins]
+        messages, pinned = self.after(cut), [pin.messages[-1] for pin in self._pins]
 
         def capped(cap: int) -> list[Message]:
             return [m if m in pinned else _capped(m, cap) for m in messages]

@@ -69,7 +69,7 @@ class ShortenResults:
             if message.pin or message.name in (_READ, SEARCH) or message.is_background:
                 return message
             start = 0
-        elif is_notice(message) and message.status:
+        elif is_notice(message) and message.status and not message.pin:
             start = 2  # it says first that it is not the user's word, and which call it is about
         else:
             return message
