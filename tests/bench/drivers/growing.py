@@ -121,6 +121,7 @@ class LongestStep(trio.abc.Instrument):
 async def longest_step(scheduler, agent, length, **options):
     gc.collect()  # a full collection is the whole process's, and would fall on any step
     trio.lowlevel.add_instrument(watch := LongestStep())
+    await trio.lowlevel.checkpoint()  # so that the step which builds the turn is seen whole
     assert (await run(scheduler, agent, **options))[1] > length
     await trio.lowlevel.checkpoint()
     trio.lowlevel.remove_instrument(watch)
