@@ -1,38 +1,58 @@
-"""The floor: Trio, one httpx pool and `json`, with no features, events or checks."""
+"""The floor: Trio's sockets, httptools, msgspec and a consumer task, with no features or checks."""
 
 import common  # isort: skip
 
-import json
+import ssl
+from urllib.parse import urlsplit
 
-import httpx
+import httptools
 import trio
+from msgspec.json import decode, encode
 
 SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+HEAD = b"POST %s/chat/completions HTTP/1.1\r\nhost: %s\r\ncontent-length: %d\r\n\r\n"
 
 
-async def read_reply(response):
-    text, calls, rest = [], [], b""
-    async for data in response.aiter_raw():
-        *events, rest = (rest + data).split(b"\n\n")
+class Reply:
+    """Takes httptools' callbacks."""
+
+    def __init__(self):
+        self.texts, self.calls, self.rest, self.is_whole = [], [], b"", False
+
+    def on_body(self, data):
+        *events, self.rest = (self.rest + data).split(b"\n\n")
         for event in events:
             if event == b"data: [DONE]":
                 continue
-            for choice in json.loads(event[6:].decode())["choices"]:
+            for choice in decode(event[6:])["choices"]:
                 if content := choice["delta"].get("content"):
-                    text.append(content)
+                    self.texts.append(content)
                 for part in choice["delta"].get("tool_calls", ()):
                     index = part.pop("index")
                     if "id" in part:
-                        calls.append(part)
+                        self.calls.append(part)
                     else:
-                        calls[index]["function"]["arguments"] += part["function"]["arguments"]
-    return text, calls
+                        self.calls[index]["function"]["arguments"] += part["function"]["arguments"]
+
+    def on_message_complete(self):
+        self.is_whole = True
+
+
+async def read_reply(stream, deltas):
+    parser = httptools.HttpResponseParser(reply := Reply())
+    while not reply.is_whole:
+        if not (data := await stream.receive_some()):
+            raise ConnectionError("the server hung up")
+        parser.feed_data(data)
+        if reply.texts:
+            await deltas.send(reply.texts)
+            reply.texts = []
+    return reply.calls
 
 
 def build(base_url, model, tools):
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-    trust = httpx.create_ssl_context()
-    client = httpx.AsyncClient(limits=limits, timeout=600, verify=trust, trust_env=False)
+    url = urlsplit(base_url)
+    trust = ssl.create_default_context() if url.scheme == "https" else None
     by_name = {tool.__name__: tool for tool in tools}
     offered = [
         {
@@ -41,25 +61,40 @@ def build(base_url, model, tools):
         }
         for name, tool in by_name.items()
     ]
-    url = httpx.URL(base_url + "/chat/completions")
 
     async def run_tool(call, result):
         tool = by_name[call["function"]["name"]]
-        result["content"] = await tool(**json.loads(call["function"]["arguments"]))
+        result["content"] = await tool(**decode(call["function"]["arguments"]))
+
+    async def loop(deltas):
+        stream = await trio.open_tcp_stream(url.hostname, url.port)
+        if trust:
+            stream = trio.SSLStream(
+                stream, trust, server_hostname=url.hostname, https_compatible=True
+            )
+        messages = [{"role": "user", "content": "go"}]
+        async with stream, deltas:
+            while True:
+                body = encode(
+                    {"model": model, "messages": messages, "tools": offered, "stream": True}
+                )
+                head = HEAD % (url.path.encode(), url.netloc.encode(), len(body))
+                await stream.send_all(head + body)
+                if not (calls := await read_reply(stream, deltas)):
+                    return
+                messages.append({"role": "assistant", "tool_calls": calls})
+                async with trio.open_nursery() as nursery:
+                    for call in calls:
+                        messages.append({"role": "tool", "tool_call_id": call["id"]})
+                        nursery.start_soon(run_tool, call, messages[-1])
 
     async def turn():
-        messages = [{"role": "user", "content": "go"}]
-        while True:
-            body = {"model": model, "messages": messages, "tools": offered, "stream": True}
-            async with client.stream("POST", url, json=body) as response:
-                text, calls = await read_reply(response)
-            if not calls:
-                return len(text)
-            messages.append({"role": "assistant", "tool_calls": calls})
-            async with trio.open_nursery() as nursery:
-                for call in calls:
-                    messages.append({"role": "tool", "tool_call_id": call["id"]})
-                    nursery.start_soon(run_tool, call, messages[-1])
+        seen, (deltas, received) = 0, trio.open_memory_channel(16)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(loop, deltas)
+            async for texts in received:
+                seen += len(texts)
+        return seen
 
     return turn
 
