@@ -108,11 +108,13 @@ class Connections:
             self._idle[route] = transport
 
     async def aclose(self) -> None:
-        """Pass the connections to the pool, or close them. Prompt, even under cancellation."""
+        """Pass the connections on, or close them. Prompt, even under cancellation."""
         self._closed = True
         while self._idle:
             route, transport = self._idle.popitem()
             if self._pool is None:
+                if set_aside := getattr(transport, "set_aside", None):  # httpcore's have none
+                    set_aside()
                 await close_quietly(transport)
             else:
                 await self._pool.give_back(route, transport)

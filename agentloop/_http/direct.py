@@ -4,6 +4,7 @@ It costs a fraction of httpcore's CPU time. Proxies, a caller's own client, and 
 anything has patched httpx's transport, as tracing and mocks do, stay on httpcore.
 """
 
+import atexit
 import contextlib
 import errno
 import functools
@@ -13,6 +14,7 @@ import re
 import socket
 import ssl
 import sys
+import time
 import types
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal, Self
@@ -168,15 +170,62 @@ class Socket:
             pass
         return False
 
-    def close(self) -> None:
+    def close(self, *, is_spare: bool = False) -> None:
+        """A spare belongs to no Trio run, and a forked child must not touch its parent's."""
         self._ending = None  # an error's traceback refers back to us
         if self._socket.fileno() >= 0:
-            trio.lowlevel.notify_closing(self._socket)
+            if not is_spare:
+                trio.lowlevel.notify_closing(self._socket)
             self._socket.close()
 
 
 _KEEP_ALIVE_SECONDS = 60
 _ILLEGAL_IN_HEADER = re.compile(rb"[\0\r\n]")
+
+_Address = tuple[str, int, ssl.SSLContext | None]
+
+
+class _Spares:
+    """Idle TLS connections that outlive their turns, for any thread and any Trio run.
+
+    No task watches them, so an old one is closed when another is next kept or wanted. There is no
+    lock for a fork to copy: a socket belongs to whoever pops it.
+    """
+
+    def __init__(self) -> None:
+        self._capacity = 8
+        # Oldest first. Each expires by the wall clock, which goes on while a machine is suspended.
+        self._idle: dict[Socket, tuple[_Address, int, float]] = {}
+
+    def keep(self, address: _Address, socket: Socket, seconds: float) -> None:
+        self._idle[socket] = address, os.getpid(), time.time() + seconds
+        self._prune(self._capacity)
+
+    def take(self, address: _Address) -> Socket | None:
+        self._prune(self._capacity)
+        for spare, (to, _, _) in reversed(self._idle.copy().items()):
+            if to == address and self._idle.pop(spare, None) is not None:
+                return spare
+        return None
+
+    def _prune(self, room: int) -> None:
+        for rank, (spare, (_, pid, expiry)) in enumerate(reversed(self._idle.copy().items())):
+            is_fit = pid == os.getpid() and time.time() < expiry
+            if not (is_fit and rank < room) and self._idle.pop(spare, None) is not None:
+                spare.close(is_spare=True)  # sends nothing, so a parent's copy still works
+
+    def clear(self) -> None:
+        self._prune(0)
+
+    def close(self) -> None:
+        self._capacity = 0  # a later exit handler may yet run a turn
+        self.clear()
+
+
+_spares = _Spares()
+atexit.register(_spares.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_spares.clear)
 
 
 def is_httpx_patched() -> bool:
@@ -254,6 +303,22 @@ class DirectTransport:
 
     def keep(self, socket: Socket) -> None:
         self._idle, self._idle_until = socket, trio.current_time() + _KEEP_ALIVE_SECONDS
+
+    def set_aside(self) -> None:
+        """Leave an idle connection to a later turn, if that saves a TLS handshake."""
+        socket, (_, _, context) = self._idle, self._address
+        if socket is not None and context is not None and socket.is_quiet():
+            self._idle = None
+            _spares.keep(self._address, socket, self._idle_until - trio.current_time())
+
+    @classmethod
+    def from_spare(cls, host: str, port: int, context: ssl.SSLContext) -> Self | None:
+        """One on a connection that was set aside, and that trusted the same certificates."""
+        if (socket := _spares.take((host, port, context))) is None:
+            return None
+        self = cls(host, port, context)
+        self.keep(socket)
+        return self
 
     async def aclose(self) -> None:
         socket, self._idle = self._idle, None

@@ -41,6 +41,9 @@ async def post(
     headers = {"host": url.netloc, "content-length": str(len(body)), **headers}
     route = route_of(via, url)
     kept = via.take(route)
+    if kept is None and route.scheme == "https" and not route.proxy:
+        context = trusting_context(route.ca_variable)
+        kept = DirectTransport.from_spare(route.ascii_host, route.port, context)
     if isinstance(kept, DirectTransport) and is_httpx_patched():
         # It was made before the mock or the tracing began, and would go round them.
         await close_quietly(kept)

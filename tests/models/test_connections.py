@@ -1,10 +1,14 @@
 """Real sockets: reuse, closing, backpressure, TLS and proxies."""
 
+import asyncio
 import base64
 import contextlib
 import gc
 import socket
 import ssl
+import subprocess
+import sys
+import time
 import tracemalloc
 
 import httpx
@@ -65,12 +69,13 @@ async def collect_garbage():
 
 @pytest.mark.parametrize("secure", [False, True])
 async def test_steps_share_a_connection(secure, tls):
-    """Three steps use one connection, send back no cookie, and close it at the end."""
+    """Three steps use one connection, send back no cookie, and close it unless it has TLS."""
     with_cookie = whole(CALL).replace(b"OK\r\n", b"OK\r\nset-cookie: a=b\r\n")
     replies = with_cookie, whole(CALL), whole(HELLO)
     async with serving(*replies, tls=tls if secure else None) as server:
         assert (await agent_at(server.url).run("go")).text == "hello"
-        await server.all_closed()
+        if not secure:
+            await server.all_closed()
     assert server.connections == 1
     assert [request.target for request in server.requests] == [b"/v1/chat/completions"] * 3
     assert not {b"cookie", b"authorization"} & dict(server.requests[1].headers).keys()
@@ -324,3 +329,90 @@ async def test_error_is_about_the_proxy_that_was_used(monkeypatch, refusing_addr
         with pytest.raises(ModelError, match="through the proxy"):
             await model.respond(REQUEST, Reply(max_bytes=1000, connections=connections))
         monkeypatch.delenv("HTTP_PROXY", raising=False)
+
+
+async def test_a_spare_connection_serves_every_host(tls):
+    async with serving(*[whole(HELLO)] * 5, tls=tls) as server:
+        agent = agent_at(server.url)
+        await agent.run("go")
+        await trio.to_thread.run_sync(lambda: asyncio.run(agent.run("go")))
+        await trio.to_thread.run_sync(agent.run_sync, "go")
+        await trio.to_thread.run_sync(trio.run, agent.run, "go")
+        assert (await agent_at(server.url).run("go")).text == "hello"
+    assert (server.connections, len(server.requests)) == (1, 5)
+
+
+@pytest.mark.parametrize("fault", ["old", "dirty", "closed"])
+async def test_an_unfit_spare_is_not_used(fault, tls, monkeypatch):
+    streams = []
+
+    async def answer(stream):
+        streams.append(stream)
+        await stream.send_all(whole(HELLO))
+
+    async with serving(answer, answer, tls=tls) as server:
+        await agent_at(server.url).run("go")
+        if fault == "old":
+            monkeypatch.setattr(time, "time", lambda now=time.time: now() + 61)
+        elif fault == "dirty":
+            await streams[0].send_all(whole(text("stale"), HELLO))
+        else:
+            await streams[0].transport_stream.send_eof()
+        result = await agent_at(server.url).run("go")
+    assert (result.text, result.usage.requests, server.connections) == ("hello", 1, 2)
+
+
+async def test_a_spare_does_not_outlast_trust(tls, monkeypatch):
+    async with serving(whole(HELLO), whole(HELLO), tls=tls) as server:
+        await agent_at(server.url).run("go")
+        monkeypatch.delenv("SSL_CERT_FILE")
+        with pytest.raises(ModelError, match="certificate"):
+            await agent_at(server.url).run("go")
+
+
+async def test_few_spares_are_kept(tls):
+    waiting, all_here = [], trio.Event()
+
+    async def answer(stream):
+        waiting.append(stream)
+        if len(waiting) % 12 == 0:
+            all_here.set()
+        await all_here.wait()
+        await stream.send_all(whole(HELLO))
+
+    async with serving(*[answer] * 24, tls=tls) as server:
+        for _ in range(2):
+            all_here = trio.Event()
+            async with trio.open_nursery() as nursery:
+                for _ in range(12):
+                    nursery.start_soon(agent_at(server.url).run, "go")
+    assert server.connections == 12 + 4
+
+
+FORKING = """
+import os, sys, warnings
+from agentloop import Agent
+from agentloop.models import OpenAIChat
+
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+agent = Agent(OpenAIChat("m", base_url=sys.argv[1]))
+agent.run_sync("go")
+if child := os.fork():
+    os.waitpid(child, 0)
+print(agent.run_sync("go").text)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+async def test_spares_cross_no_fork_and_leave_quietly(tls):
+    streams = []
+
+    async def answer(stream):
+        streams.append(stream)
+        await stream.send_all(whole(HELLO))
+
+    async with serving(*[answer] * 3, tls=tls) as server:
+        command = [sys.executable, "-X", "dev", "-c", FORKING, server.url]
+        done = await trio.run_process(command, capture_stdout=True, stderr=subprocess.STDOUT)
+    assert done.stdout.split() == [b"hello", b"hello"]
+    assert streams[0] is streams[2] is not streams[1]
