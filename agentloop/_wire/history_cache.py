@@ -121,20 +121,28 @@ class HistoryCache:
         self._prepared.append(message)
 
     def items(self, encode: Callable[..., list[Any]], *options: object) -> list[Any]:
-        """The prepared history as a format's items, of which all but the last round's are bytes.
+        """The prepared history as a format's items, of which only the last round's may be edited.
 
         A round begins at a reply with calls that follows the user's side. No format merges
         messages across that point, so `encode(messages, is_start, *options)` may be given the
-        history in runs of rounds. The last round may still grow, and the caller may edit its items.
+        history in runs of rounds. The last round may still grow.
         """
         if (encode, options) != self._encoding:
             self._encoding, self._settled, self._settled_end = (encode, options), [], 0
         start, end = self._settled_end, self._latest_round
         if start < end:
             run = encode(self._prepared[start:end], start == 0, *options)
-            self._settled += [json.encoded(item) for item in run]
+            # Images and files are encoded already, and are too large to copy.
+            has_media = any(map(_holds_media, self._prepared[start:end]))
+            self._settled += run if has_media else [json.encoded(item) for item in run]
             self._settled_end = end
         return self._settled + encode(self._prepared[end:], end == 0, *options)
+
+
+def _holds_media(message: Message) -> bool:
+    return not isinstance(message, AssistantMessage) and not all(
+        isinstance(part, TextPart) or is_text_file(part) for part in message.content
+    )
 
 
 def _prepare(message: Message, origin: str, ids: "_CallIds") -> Message | None:

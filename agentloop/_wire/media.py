@@ -2,7 +2,13 @@
 
 import base64
 import mimetypes
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+import msgspec
+
+from .._values import json
 from .._values.log import logger
 from .._values.messages import Content, FilePart, ImagePart, TextPart
 from .._values.text import decode_text
@@ -10,6 +16,24 @@ from .._values.text import decode_text
 # With Chat Completions' name for each.
 CHAT_AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
+
+_T = TypeVar("_T")
+_Media = ImagePart | FilePart
+# By identity, since hashing a part reads all its bytes.
+_known: dict[tuple[int, object], tuple[object, Any]] = {}
+
+
+def once_per_part(work: Callable[[_Media], _T]) -> Callable[[_Media], _T]:
+    """Keep `work`'s result, which must not refer to the part, for as long as the part lives."""
+
+    def recall(part: _Media) -> _T:
+        key, forget = (id(part), work), _known.pop
+        if (entry := _known.get(key)) is None:
+            entry = _known[key] = weakref.ref(part, lambda _: forget(key, None)), work(part)
+        result: _T = entry[1]
+        return result
+
+    return recall
 
 
 def is_text_file(part: Content) -> bool:
@@ -43,8 +67,15 @@ def as_base64(part: ImagePart | FilePart) -> str:
     return base64.b64encode(part.data).decode()
 
 
-def data_url(part: ImagePart | FilePart) -> str:
-    return f"data:{part.media_type};base64,{as_base64(part)}"
+@once_per_part
+def base64_json(part: ImagePart | FilePart) -> msgspec.Raw:
+    return json.encoded(part.data)  # msgspec writes bytes as base64
+
+
+@once_per_part
+def data_url_json(part: ImagePart | FilePart) -> msgspec.Raw:
+    head = json.dumps(f"data:{part.media_type};base64,")
+    return msgspec.Raw(head[:-1] + memoryview(json.dumps(part.data))[1:])  # two strings as one
 
 
 def file_name(part: ImagePart | FilePart) -> str:

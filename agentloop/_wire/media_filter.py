@@ -21,7 +21,7 @@ from .._values.messages import (
     TextPart,
     ToolResultMessage,
 )
-from .media import is_image
+from .media import is_image, once_per_part
 from .media_rules import PDF, WEB_IMAGES, MediaRules
 
 _TRUSTED = (*WEB_IMAGES, PDF)  # their signatures are too long to match by chance
@@ -48,18 +48,26 @@ class Sniffed:
 
 
 def sniff(part: ImagePart | FilePart) -> Sniffed:
+    retyped, side, is_doubtful = _inspect(part)
+    return Sniffed(retyped or part, side, is_doubtful)
+
+
+@once_per_part
+def _inspect(part: ImagePart | FilePart) -> tuple[ImagePart | FilePart | None, int, bool]:
     if not (is_image(part) or part.media_type in (PDF, "application/octet-stream")):
-        return Sniffed(part)
-    found = _type_of(part.data)
+        return None, 0, False
+    found, retyped = _type_of(part.data), None
     if found is None:
-        return Sniffed(part, is_doubtful=part.media_type in _TRUSTED)
+        return None, 0, part.media_type in _TRUSTED
     if found != part.media_type:
         name = part.name if isinstance(part, FilePart) else None
-        part = FilePart(part.data, PDF, name=name) if found == PDF else ImagePart(part.data, found)
+        retyped = (
+            FilePart(part.data, PDF, name=name) if found == PDF else ImagePart(part.data, found)
+        )
     if found == PDF:
-        return Sniffed(part)
+        return retyped, 0, False
     side = _longer_side(part.data)
-    return Sniffed(part, side, is_doubtful=not side)
+    return retyped, side, not side
 
 
 def _type_of(data: bytes) -> str | None:

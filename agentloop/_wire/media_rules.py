@@ -29,6 +29,7 @@ class MediaRules:
     Attributes:
         carried: The types that a request has a place for. Text files always have one.
         wanted: `carried`, as an error says it.
+        as_data_urls: Parts other than Chat's audio travel as data URLs, not as bare base64.
         crowd: Beyond this many images, none may have a side over `max_side_in_crowd`.
         must_be_recognised: Leave out a part whose bytes are not of the type that it claims.
         refused: Parts that the provider is thought to refuse for a reason of its own.
@@ -36,6 +37,7 @@ class MediaRules:
 
     carried: tuple[str, ...] = _ANY
     wanted: str = ""
+    as_data_urls: bool = False
     image_types: tuple[str, ...] = _ANY
     max_images: float = math.inf
     max_documents: float = math.inf

@@ -2,16 +2,20 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 
+import trio
+
 from .._values.errors import ModelError
 from .._values.log import logger
 from .._wire.format import WireFormat
 from .._wire.history_cache import MediaMemory
+from .._wire.media import CHAT_AUDIO, base64_json, data_url_json
 from .._wire.media_filter import Attachments, PartIndex, complaint_in, describe, guesses
 from .._wire.media_rules import MediaRules
 from .._wire.request import Request
 from ._protocol import Reply
 
 _MAX_REQUESTS = 32
+_BYTES_AT_ONCE = 2**20
 
 
 async def send_what_it_takes(
@@ -39,6 +43,7 @@ async def send_what_it_takes(
     while True:
         left_out = attachments.left_out(rules)
         tried.append(set(left_out))
+        await _encode_ahead(attachments, left_out, foreseen)
         try:
             await send(request.replace(messages=attachments.to_send(left_out)))
             break
@@ -60,6 +65,20 @@ async def send_what_it_takes(
             rules = guess
     memory.learned[model] = rules
     await _report(left_out, attachments, memory, reply)
+
+
+async def _encode_ahead(
+    attachments: Attachments, left_out: dict[PartIndex, str], rules: MediaRules
+) -> None:
+    """Encoding them all in one go, with the request, would hold up other tasks."""
+    size = 0
+    for place, item in attachments.found.items():
+        if place not in left_out:
+            is_url = rules.as_data_urls and item.part.media_type not in CHAT_AUDIO
+            (data_url_json if is_url else base64_json)(item.part)
+            if (size := size + item.size) > _BYTES_AT_ONCE:
+                size = 0
+                await trio.lowlevel.checkpoint()
 
 
 def _without_figures(said: str) -> str:

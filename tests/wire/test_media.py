@@ -1,11 +1,14 @@
 """Images and files that a provider refuses."""
 
 import base64
+import gc
 import io
 import json
+import tracemalloc
 
 import attrs
 import httpx
+import imagesize
 import pytest
 from PIL import Image
 
@@ -223,3 +226,26 @@ async def test_a_text_file_is_read_in_its_charset(format):
     sent = json.dumps((await play(format=format, history=history)).requests, ensure_ascii=False)
     assert "Привет" in sent
     assert "café" in sent
+
+
+@pytest.mark.parametrize("claimed", ["image/png", "image/jpeg"])
+async def test_an_image_is_worked_on_once_and_then_forgotten(claimed, monkeypatch):
+    await Server().talk(fetched(OLD))
+    looks, measure = [], imagesize.get
+    monkeypatch.setattr(imagesize, "get", lambda file: looks.append(1) or measure(file))
+    tracemalloc.start()
+    try:
+        part = ImagePart(NEW.data + bytes(3_000_000), claimed)
+        for _ in range(2):
+            await (server := Server()).talk(fetched(part))
+            assert (
+                f'"data:image/png;base64,{base64.b64encode(part.data).decode()}"'
+                in server.bodies[0]
+            )
+        del part, server
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(looks) == 1
+    assert held < 1_000_000

@@ -60,8 +60,10 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     elif cache and tools:
         tools[-1] = {**_tool(request.tools[-1]), "cache_control": cache}
     if cache and (index := out_of_reach(messages)) is not None:
-        messages[index] = json.loads(json.dumps(messages[index]))  # it may be encoded already
-        messages[index]["content"][-1]["cache_control"] = cache
+        if not isinstance(marked := messages[index], dict):  # it is encoded already
+            marked = json.loads(json.dumps(marked))
+        *before, last = marked["content"]  # copied, since later requests share the original
+        messages[index] = {**marked, "content": [*before, {**last, "cache_control": cache}]}
     body: _Json = {
         "model": settings.model,
         "max_tokens": max_tokens,
@@ -297,7 +299,7 @@ def _block(content: Content) -> _Json:
     if isinstance(part := media.text_or_media(content), str):
         return _text(part)
     media_type = part.media_type
-    source = {"type": "base64", "media_type": media_type, "data": media.as_base64(part)}
+    source = {"type": "base64", "media_type": media_type, "data": media.base64_json(part)}
     if media_type.startswith("image/"):
         return {"type": "image", "source": source}
     title = {"title": part.name} if isinstance(part, FilePart) and part.name else {}

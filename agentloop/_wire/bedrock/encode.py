@@ -205,7 +205,7 @@ class _Writer:
         if isinstance(part := media.text_or_media(content), str):
             return {"text": part}
         name = next(name for each, name in _FORMATS.items() if part.media_type.startswith(each))
-        fields = {"format": name, "source": {"bytes": media.as_base64(part)}}
+        fields = {"format": name, "source": {"bytes": media.base64_json(part)}}
         if part.media_type.startswith("image/"):
             return {"image": fields}
         return {"document": {"name": self._document_name(media.file_name(part)), **fields}}

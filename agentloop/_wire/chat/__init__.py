@@ -13,12 +13,17 @@ _OPENAI_CHAT = MediaRules(
     carried=("image/", PDF, *CHAT_AUDIO),
     wanted="text, an image, a PDF, WAV or MP3",
     image_types=WEB_IMAGES,
+    as_data_urls=True,
 )
 
 FORMAT = WireFormat(
     encode=encode,
     decoder=ChatDecoder,
     tool_schemas=tool_schemas,
-    media_by_vendor={"": MediaRules(), "openai": _OPENAI_CHAT, "azure": _OPENAI_CHAT},
+    media_by_vendor={
+        "": MediaRules(as_data_urls=True),
+        "openai": _OPENAI_CHAT,
+        "azure": _OPENAI_CHAT,
+    },
     likely_media=attrs.evolve(_OPENAI_CHAT, carried=("",)),
 )

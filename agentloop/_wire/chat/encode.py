@@ -144,9 +144,9 @@ def _block(content: Content, rules: Rules) -> _Json:
     if isinstance(part := media.text_or_media(content), str):
         return {"type": "text", "text": part}
     if audio_format := media.CHAT_AUDIO.get(part.media_type):
-        audio = {"data": media.as_base64(part), "format": audio_format}
+        audio = {"data": media.base64_json(part), "format": audio_format}
         return {"type": "input_audio", "input_audio": audio}
-    url = media.data_url(part)
+    url = media.data_url_json(part)
     if media.is_image(part):
         return {"type": "image_url", "image_url": {"url": url}}
     if rules.files == "document_url":

@@ -162,7 +162,7 @@ def _user_turns(responses: list[_Json], said: list[_Json]) -> list[_Json]:
 def _part(content: Content) -> _Json:
     if isinstance(part := media.text_or_media(content), str):
         return {"text": part}
-    return {"inlineData": {"mimeType": part.media_type, "data": media.as_base64(part)}}
+    return {"inlineData": {"mimeType": part.media_type, "data": media.base64_json(part)}}
 
 
 def _response(result: ToolResultMessage, given_id: Any, said: list[_Json], rules: Rules) -> _Json:

@@ -8,7 +8,9 @@ from ..openai_rules import tool_schemas
 from .decode import ResponsesDecoder
 from .encode import encode
 
-_RESPONSES = MediaRules(carried=("image/", PDF), wanted="text, an image or a PDF")
+_RESPONSES = MediaRules(
+    carried=("image/", PDF), wanted="text, an image or a PDF", as_data_urls=True
+)
 _OPENAI_RESPONSES = attrs.evolve(_RESPONSES, image_types=WEB_IMAGES)
 
 FORMAT = WireFormat(

@@ -151,9 +151,9 @@ def _block(content: Content) -> _Json:
     if isinstance(part := media.text_or_media(content), str):
         return {"type": "input_text", "text": part}
     if media.is_image(part):
-        return {"type": "input_image", "image_url": media.data_url(part), "detail": "auto"}
+        return {"type": "input_image", "image_url": media.data_url_json(part), "detail": "auto"}
     name = media.file_name(part)
-    return {"type": "input_file", "filename": name, "file_data": media.data_url(part)}
+    return {"type": "input_file", "filename": name, "file_data": media.data_url_json(part)}
 
 
 def _result(result: ToolResultMessage) -> _Json:
