@@ -9,7 +9,7 @@ import trio
 import trio.testing
 
 from agentloop import Agent, ModelError, Retrying, open_scheduler
-from agentloop._http.direct import Socket
+from agentloop._http.direct import Socket, _spares
 from agentloop.models import OpenAIChat, Retry
 from agentloop.testing import Cassette
 from tests.http.peers import CHUNKED, GOOD, OK, linked, on_httpcore, says
@@ -206,6 +206,7 @@ async def test_cancellation_at_every_point(is_warm, context, monkeypatch):
             trio.lowlevel.remove_instrument(canceller)
             assert (await link.ask())[-1] == b"good"
             assert sum(each._socket.fileno() >= 0 for each in sockets) == 1
+        _spares.clear()  # a whole response leaves its TLS connection there
         assert all(each._socket.fileno() < 0 for each in sockets)
         if not canceller.scope.cancelled_caught:
             break
