@@ -1,13 +1,13 @@
-"""A turn's events, on their way to its consumer: a bounded queue, with these additions.
+"""A turn's events, on their way to its consumer: a Trio memory channel, and what it lacks.
 
 - **Numbers.** An event gets its `seq` as it enters, never before, so a sender that is cancelled
-  while it waits leaves no gap.
+  while it waits leaves no gap. Senders therefore wait for room here, and not in the channel.
 - **A tail.** At most `capacity` events are unread, plus those that `put` forced in: one for each
   call or sub-agent that ended while stopping, and those of calls that were answered without
-  running. So no ending waits for a reader.
+  running. They wait behind the channel, so that no ending waits for a reader.
 - **Stops.** After `stop_waiting`, an event that finds no room is dropped and counted.
 - **A listener,** such as the store, which gets every event too.
-- **Readers on other threads,** which take what is there without a visit to Trio's thread.
+- **Batches** for readers on other threads. What they have yet to read of one still takes room.
 """
 
 import contextlib
@@ -42,17 +42,18 @@ class Listener(Protocol):
 class Outbox:
     def __init__(self, turn_id: str, capacity: int, step: int, seq: int) -> None:
         self.seq = seq
-        self.dropped = 0
+        self.unread = self.dropped = 0
         self.step = step
         self._listener: Listener | None = None
         self._stopping = False
         self._turn_id = turn_id
         self._capacity = capacity
-        self._unread = deque[Event]()
-        self._readers = trio.lowlevel.ParkingLot()
+        self._sender, self._receiver = trio.open_memory_channel[Event](capacity)
+        self._tail: list[Event] = []
+        self._batch = deque[Event]()  # out of the channel, and not counted in `unread`
         self._room = trio.lowlevel.ParkingLot()
         self._is_closed = False
-        # What wakes each reader that is not a Trio task, and so cannot park.
+        # What wakes each reader that is not a Trio task, and so cannot wait on the channel.
         self._outsiders: dict[Callable[[], object], None] | None = None
         self._discarders = 0
         self._read_since_yield = 0
@@ -60,7 +61,7 @@ class Outbox:
     @property
     def buffered(self) -> int:
         """Unread events, but for `TurnFinished`, which needs no room."""
-        return max(0, len(self._unread) - self._is_closed)
+        return max(0, self.unread + len(self._batch) - self._is_closed)
 
     @property
     def senders_waiting(self) -> int:
@@ -86,7 +87,8 @@ class Outbox:
     def offer(self, event: Event) -> bool:
         """Send the event, or drop it if the turn is stopping. False if it has to wait."""
         listener = self._listener
-        if len(self._unread) < self._capacity and (listener is None or listener.blocker() is None):
+        held = self.unread + len(self._batch)
+        if held < self._capacity and (listener is None or listener.blocker() is None):
             self.put(event)
         elif self._stopping:
             self.dropped += 1
@@ -106,7 +108,7 @@ class Outbox:
         """Where a sender has to wait, if it has to."""
         if self._stopping:
             return None
-        if len(self._unread) >= self._capacity:
+        if self.unread + len(self._batch) >= self._capacity:
             return self._room
         return None if self._listener is None else self._listener.blocker()
 
@@ -131,9 +133,14 @@ class Outbox:
             self._listener.record(event)
         if self._discarders and not self._is_closed:
             return
-        self._unread.append(event)
-        if self._readers:
-            self._readers.unpark_all()
+        self.unread += 1
+        if self._tail:
+            self._tail.append(event)
+        else:
+            try:
+                self._sender.send_nowait(event)
+            except trio.WouldBlock:
+                self._tail.append(event)
         if self._outsiders:
             # A copy, as a reader on another thread may call `forget_reader` meanwhile.
             waiting, self._outsiders = list(self._outsiders), {}
@@ -149,64 +156,87 @@ class Outbox:
         self._is_closed = self._stopping = True
         self.put(last)
         self._room.unpark_all()
+        if not self._tail:
+            self._sender.close()
 
     @trio.lowlevel.enable_ki_protection
     async def receive(self) -> Event:
         """The next event; after the last one, raises `StopAsyncIteration`."""
+        if self._batch:
+            await checkpoint()
+            if (event := self.pop_batched(trio.lowlevel.current_trio_token())) is not None:
+                return event
         # Yielding for each event of a burst would cost more than all the rest of the turn.
-        if self._unread and self._read_since_yield < self._capacity:
+        if self.unread and self._read_since_yield < self._capacity:
             self._read_since_yield += 1
             await checkpoint_if_cancelled()
             if (event := self.pop()) is not None:
                 return event
         self._read_since_yield = 0
-        if self._unread or self._is_closed:
-            await checkpoint()
-        while (event := self.pop()) is None:
-            self._before_waiting()
-            await self._readers.park()
-        return event
-
-    def _before_waiting(self) -> None:
-        if self._is_closed:
-            raise StopAsyncIteration
-        if self._room:
+        if self._room and not self.unread:
             self._room.unpark_all()  # the sender that we woke last may have left without sending
+        try:
+            event = await self._receiver.receive()
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+        self.unread -= 1
+        self._fill()
+        if self._discarders:  # they could not free the room that this event still held
+            self._discard()
+        return event
 
     def pop(self) -> Event | None:
         """The next event, if there is one already."""
-        if not self._unread:
-            return None
-        if self._room:
-            self._room.unpark()
         try:
-            return self._unread.popleft()
-        except IndexError:  # another thread was quicker
+            event = self._receiver.receive_nowait()
+        except (trio.WouldBlock, trio.EndOfChannel):
             return None
-
-    def pop_from_thread(self, token: trio.lowlevel.TrioToken) -> Event | None:
-        """`pop` for other threads, one at a time. Senders go on once there is room for a batch."""
-        try:
-            event = self._unread.popleft()
-        except IndexError:
-            return None
-        if len(self._unread) == self._capacity // 4:
-            tell_trio(token, self._room.unpark_all)
+        self.unread -= 1
+        if self._tail or self._room:
+            self._fill()
         return event
+
+    def _fill(self) -> None:
+        """Give the room that a reader has made to the tail, or else to a sender."""
+        if self._tail:
+            with contextlib.suppress(trio.WouldBlock):
+                self._sender.send_nowait(self._tail[0])
+                del self._tail[0]
+            if self._is_closed and not self._tail:
+                self._sender.close()
+        elif self._room:
+            self._room.unpark()
 
     def take(self, wake: Callable[[], object]) -> Event | None:
         """`receive` for a reader that is not on Trio. After `None`, `wake` says to try again."""
-        return None if self.must_wait(wake) else self.pop()
-
-    def must_wait(self, wake: Callable[[], object]) -> bool:
-        """Whether there is no event yet. Then `wake` is called at the next."""
         if self._outsiders is None:
             self._outsiders = {}
-        if self._unread:
-            return False
-        self._before_waiting()
+        if self.unread and (event := self.pop()) is not None:
+            return event
+        if self._is_closed:
+            raise StopAsyncIteration
+        if self._room:
+            self._room.unpark_all()
         self._outsiders[wake] = None
+        return None
+
+    def fetch_batch(self, wake: Callable[[], object]) -> bool:
+        """`take` for all that is there, which `pop_batched` then gives. False if there is none."""
+        if not self._batch:
+            if (first := self.take(wake)) is None:
+                return False
+            self._batch.extend([first, *iter(self.pop, None)])
         return True
+
+    def pop_batched(self, token: trio.lowlevel.TrioToken) -> Event | None:
+        """From any thread. Senders are woken once for a batch, as it runs low."""
+        try:
+            event = self._batch.popleft()
+        except IndexError:
+            return None
+        if len(self._batch) == self._capacity // 4:
+            tell_trio(token, self._room.unpark_all)
+        return event
 
     def forget_reader(self, wake: Callable[[], object]) -> None:
         if outsiders := self._outsiders:
@@ -223,8 +253,11 @@ class Outbox:
             self._discarders -= 1
 
     def _discard(self) -> None:
-        while (event := self.pop()) is not None:
-            if isinstance(event, TurnFinished):
-                self._unread.append(event)
-                break
+        with contextlib.suppress(IndexError):
+            while not isinstance(event := self._batch.popleft(), TurnFinished):
+                pass
+            self._batch.append(event)
+        waiting = self._receiver.statistics().current_buffer_used + len(self._tail)
+        for _ in range(waiting - self._is_closed):
+            self.pop()
         self._room.unpark_all()

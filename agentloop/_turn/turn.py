@@ -215,7 +215,7 @@ class SyncTurn(Generic[OutputT]):
                 return wait_in(driver.token, self._receive)
             while True:
                 with self._reading:
-                    if (event := driver.outbox.pop_from_thread(driver.token)) is not None:
+                    if (event := driver.outbox.pop_batched(driver.token)) is not None:
                         return driver.partial_output.note(event) if driver.partial_output else event
                 self._wait_for_event()
         except StopAsyncIteration:
@@ -228,7 +228,7 @@ class SyncTurn(Generic[OutputT]):
         driver, woken = self._driver, threading.Event()
         refuse_deadlock(driver.token)
         try:
-            if ask_trio(driver.token, driver.outbox.must_wait, woken.set):
+            if not ask_trio(driver.token, driver.outbox.fetch_batch, woken.set):
                 woken.wait()
         finally:
             driver.outbox.forget_reader(woken.set)
