@@ -11,6 +11,7 @@ from .._turn.family import current_parent
 from .._values.checks import require, require_count
 from .._values.errors import ConfigError
 from .._values.progress import TurnStart
+from .._wire.history_cache import HistoryCache
 
 if TYPE_CHECKING:
     from ..store import Store
@@ -47,6 +48,16 @@ def require_store(store: "Store | None", what: str) -> "Store":
             f"{what} needs a store.", next_action="Use open_scheduler(store=...), with open_store."
         )
     return store
+
+
+def carry_over(driver: Driver, claim: Claim) -> None:
+    """Let a conversation's turns share the work of encoding its history."""
+    from ..store._claims import NewTurn
+
+    if isinstance(claim, NewTurn) and (reading := claim.reading).rows:
+        cache, reading.prepared = reading.prepared or HistoryCache(), None
+        driver.lend_cache(cache)
+        driver.watch(lambda end: claim.pass_on(cache.for_next_turn(end.messages), end.messages))
 
 
 @attrs.frozen(eq=False, repr=False)

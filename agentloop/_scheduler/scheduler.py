@@ -32,6 +32,7 @@ from .requests import (
     Claim,
     ScheduledOptions,
     TurnRequest,
+    carry_over,
     recorder_of,
     require_agent,
     require_store,
@@ -382,6 +383,7 @@ class Scheduler:
                 driver.attach_journal(journal := claim.open_journal(recorder, seat))
                 driver.announce()
                 await claim.claim(recorder, journal)
+                carry_over(driver, claim)
         except BaseException:
             driver.attach_journal(None)
             self._admission.leave(seat)

@@ -19,6 +19,7 @@ from .._values.log import logger
 from .._values.messages import Prompt, UserSource
 from .._values.progress import Progress, Snapshot, TurnStart
 from .._values.results import ErrorInfo, TurnResult, TurnStatus, cut_off_citations, describe_error
+from .._wire.history_cache import HistoryCache
 from .approvals import apply_answers
 from .budget import Budget
 from .calls import report_answers, report_result
@@ -86,6 +87,9 @@ class Driver:
     def attach_scheduler(self, pool: Pool, on_end: Callable[[TurnStatus], None]) -> None:
         """`on_end` is called as the turn ends, before anyone can see its result."""
         self._state.resources.pool, self._on_end = pool, on_end
+
+    def lend_cache(self, cache: HistoryCache) -> None:
+        self._state.resources.history_cache = cache
 
     def watch(self, tell: Callable[[TurnResult[Any]], None]) -> None:
         """`tell` gets the result, however the turn ends."""

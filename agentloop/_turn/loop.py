@@ -71,7 +71,8 @@ class Loop:
         lifecycle = self._state.lifecycle
         try:
             with ParentLink(self._state, None):
-                steps = functools.partial(self._take_steps, connections, HistoryCache())
+                cache = self._state.resources.history_cache or HistoryCache()
+                steps = functools.partial(self._take_steps, connections, cache)
                 if self._team.needs_nursery or self._state.transcript.paused:
                     steps = functools.partial(self._in_nursery, steps)
                 if hooks := self._team.turn_hooks:

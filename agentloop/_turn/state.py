@@ -15,6 +15,7 @@ from .._values.events import TurnFinished
 from .._values.limits import Limits
 from .._values.messages import Message
 from .._values.usage import Usage
+from .._wire.history_cache import HistoryCache
 from ..models._protocol import Model
 from .budget import Budget
 from .lifecycle import Lifecycle
@@ -51,6 +52,7 @@ class TurnResources:
         self.get_deps: Callable[[], Any] = lambda: deps
         self.has_deps = deps is not None
         self.pool = pool
+        self.history_cache: HistoryCache | None = None  # lent, to last beyond the turn
         self.own_loop = OwnLoop()
         self.journal: Journal | None = None
         self.stop_call: Callable[[str], Awaitable[bool]] | None = None  # while it can have any

@@ -38,6 +38,10 @@ if TYPE_CHECKING:  # what judges images and files is imported only if there are 
 ANY_ID = re.compile(r".+")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NO_CONTENT = (TextPart("(empty)"),)
+_WORK_ON_MESSAGES = (
+    *("_rules", "_ids", "_seen", "_prepared", "provider_data", "_latest_round"),
+    *("_encoding", "_settled", "_settled_end"),
+)
 
 
 class HistoryCache:
@@ -61,6 +65,14 @@ class HistoryCache:
         self.spent = 0
         self._reader = "", "", ""
         self._begin("", ANY_ID)
+
+    def for_next_turn(self, history: tuple[Message, ...]) -> "HistoryCache | None":
+        """A cache with only the work done on `history`; `None` if a hook sent something else."""
+        if not self._seen or history[: len(self._seen)] != self._seen:
+            return None
+        work = {name: getattr(self, name) for name in _WORK_ON_MESSAGES}
+        vars(following := HistoryCache()).update(work)
+        return following
 
     def address(self, api: str, host: str, model: str) -> None:
         """Say whom the next request is for, as `rules_for` is told."""
@@ -116,15 +128,18 @@ class HistoryCache:
             for part in message.content:
                 if isinstance(part, ProviderPart):
                     self.provider_data.append(part.provider_data)
-                elif follows_user and isinstance(part, ToolCall):
+                elif follows_user and (
+                    isinstance(part, ToolCall)
+                    or (isinstance(part, TextPart) and not _is_blank(part.text))
+                ):
                     self._latest_round = len(self._prepared)
         self._prepared.append(message)
 
     def items(self, encode: Callable[..., list[Any]], *options: object) -> list[Any]:
         """The prepared history as a format's items, of which only the last round's may be edited.
 
-        A round begins at a reply with calls that follows the user's side. No format merges
-        messages across that point, so `encode(messages, is_start, *options)` may be given the
+        A round begins at a reply with calls or text that follows the user's side. No format
+        merges across that point, so `encode(messages, is_start, *options)` may be given the
         history in runs of rounds. The last round may still grow.
         """
         if (encode, options) != self._encoding:

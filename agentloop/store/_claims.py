@@ -129,7 +129,7 @@ class NewTurn:
     def pass_on(self, prepared: object, messages: Sequence[Message]) -> None:
         """Keep what the turn has prepared of its `messages`, if its conversation is still kept."""
         name, reading = self.conversation_id, self.reading
-        if name and self.recent and self.recent.get(name) is reading:
+        if prepared and name and self.recent and self.recent.get(name) is reading:
             reading.prepared = prepared
             self.recent.keep(name, reading, len(dump_messages(messages[len(reading.rows) :])))
 
