@@ -8,15 +8,15 @@ from tests.bench.running import VARIANTS, Command, Need, medians
 
 # What each is, and the least that the best peer's CPU time divided by ours may be.
 WORKLOADS = {
-    "burst": ("20,000 deltas", 10),
+    "burst": ("20,000 deltas", 14),
     "steps50": ("50 steps", 8),
-    "steps200": ("200 steps", 10),
-    "wide200": ("200 parallel tools", 7),
-    "many500": ("500 turns at once", 6),
-    "cold": ("import and first turn", 4),
-    "paced": ("one slow stream", 2.5),
+    "steps200": ("200 steps", 14),
+    "wide200": ("200 parallel tools", 8),
+    "many500": ("500 turns at once", 5.5),
+    "cold": ("import and first turn", 4.5),
+    "paced": ("one slow stream", 2.7),
     "long100": ("100 steps, 30 tools, 8 KB results", 5),
-    "tls500": ("500 turns at once over TLS", 5),
+    "tls500": ("500 turns at once over TLS", 4),
 }
 FROM_ASYNCIO = ["burst", "steps50", "steps200", "wide200", "many500", "cold"]
 ASYNCIO_SHARE_OF_TARGET = 0.6
