@@ -1,7 +1,9 @@
 """Long results: shortened for the model, whole in the history, and there to be read."""
 
+import gc
 import itertools
 import re
+import weakref
 
 import pytest
 import trio
@@ -11,6 +13,7 @@ from agentloop import (
     ConfigError,
     FilePart,
     ImagePart,
+    TextPart,
     ToolResultMessage,
     UserMessage,
     tool,
@@ -111,3 +114,29 @@ async def test_mistakes():
         ShortenResults(0)
     with pytest.raises(ConfigError, match="tools="):
         await Agent(ScriptedModel("done"), hooks=[ShortenResults()]).run("go")
+
+
+async def test_later_turns_reuse_shortened_results_and_keep_no_history_alive():
+    sent = []
+
+    def reply(request):
+        sent[:] = request.messages
+        return Call("logs", id="log") if len(sent) == 1 else "done"
+
+    agent = Agent(ScriptedModel(reply, record=False), tools=[logs, ShortenResults(50)])
+    history = (await agent.run("one")).messages
+    history = (await agent.run("two", history=history)).messages
+    short = sent[2]
+    history = (await agent.run("three", history=history)).messages
+    assert sent[2] is short
+    assert "left out" in short.text
+
+    edited = ToolResultMessage(call_id="log", name="logs", content=(TextPart("edited"),))
+    await agent.run("four", history=[*history[:2], edited, *history[3:]])
+    assert sent[2].text == "edited"
+
+    kept = weakref.ref(history[1])
+    del history, sent[:]
+    await trio.lowlevel.checkpoint()
+    gc.collect()
+    assert kept() is None
