@@ -260,16 +260,19 @@ class DirectTransport:
         lines = [b"POST %s HTTP/1.1" % url.target.encode(), *map(b": ".join, fields)]
         if _ILLEGAL_IN_HEADER.search(b"".join(lines)):
             raise LocalProtocolError("A header has a line break in it.")
+        head, asks_close = b"\r\n".join([*lines, b"", b""]), asks_to_close(fields)
+        del fields, lines  # or each turn that waits for its model would hold them
         socket = self._take_idle() or await self._connect(connect_timeout)
         try:
             is_sent = False
             # A server may refuse a request and hang up before it has read it all. Read its reason.
             with contextlib.suppress(OSError):
-                await socket.send_all(b"\r\n".join([*lines, b"", body[:UPLOAD_BYTES]]))
+                await socket.send_all(head + body[:UPLOAD_BYTES])
                 for start in range(UPLOAD_BYTES, len(body), UPLOAD_BYTES):
                     await trio.lowlevel.checkpoint()  # a fast reader never makes us wait
                     await socket.send_all(body[start : start + UPLOAD_BYTES])
                 is_sent = True
+            del head
             parser, rest = ResponseParser(), await socket.receive()
             self.is_unanswered &= not rest
             rest = parser.feed_head(rest)
@@ -280,7 +283,7 @@ class DirectTransport:
             if isinstance(error, OSError):
                 raise ReadError(str(error)) from error
             raise
-        parser.keeps_alive &= is_sent and not asks_to_close(fields)
+        parser.keeps_alive &= is_sent and not asks_close
         return Response(self, socket, parser, rest)
 
     def _take_idle(self) -> Socket | None:

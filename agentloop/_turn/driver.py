@@ -1,6 +1,5 @@
 """Building a turn, and the task that owns its work: it starts the loop and ends the turn."""
 
-import functools
 import os
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -9,7 +8,6 @@ import attrs
 import trio
 
 from .._hosts.context import LoopKeeper, loop_keeper, stop_of_driver
-from .._hosts.trio_calls import tell_trio
 from .._http.connections import Connections, Pool
 from .._tools.output import PartialOutput
 from .._values.errors import AgentloopError, ConfigError
@@ -299,11 +297,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
     lifecycles = tuple if parent is None else lambda: [each.lifecycle for each in ancestors()]
     budgets = tuple if parent is None else lambda: [each.budget for each in ancestors()]
     lifecycle = Lifecycle(turn_id, outbox, lifecycles, resources.note_change)
-
-    def fail(error: Exception) -> None:  # a child on another thread may reach this turn's limit
-        tell_trio(token, functools.partial(lifecycle.fail, error))
-
-    budget = Budget(plan.limits, progress, budgets, fail)
+    budget = Budget(plan.limits, progress, budgets, lifecycle.fail_from_any_thread)
     # A model hook's own turn, such as a summary, may go one deeper than a sub-agent.
     budget.check_depth(extra=parent is not None and not is_in_tool)
     state = TurnState(

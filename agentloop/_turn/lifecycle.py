@@ -1,11 +1,13 @@
 """How a turn stops: its phases, and the table of what moves it from one to another."""
 
 import enum
+import functools
 from collections.abc import Callable, Iterable
 from typing import Literal
 
 import trio
 
+from .._hosts.trio_calls import tell_trio
 from .._values.errors import LimitExceededError
 from .._values.groups import lone_leaf, without_cancelled
 from .._values.log import logger
@@ -61,6 +63,7 @@ class Lifecycle:
         self._steps_scope: trio.CancelScope | None = None
         self._is_abandoned = False
         self._turn_id = turn_id
+        self._token = trio.lowlevel.current_trio_token()
         self._outbox = outbox
         self._ancestors = ancestors
         self._on_change = on_change
@@ -90,6 +93,10 @@ class Lifecycle:
             self.error = error
         elif not isinstance(error, LimitExceededError):  # the turn with that limit reports it
             logger.error("Turn %s raised while it was stopping", self._turn_id, exc_info=error)
+
+    def fail_from_any_thread(self, error: Exception) -> None:
+        """A child on another thread may reach this turn's limit."""
+        tell_trio(self._token, functools.partial(self.fail, error))
 
     def cancellation_reason(self) -> str:
         """A turn that is cancelled because an ancestor stops takes that one's reason."""

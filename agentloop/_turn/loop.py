@@ -1,7 +1,6 @@
 """The agent loop: ask the model, answer its calls, and go on until it has nothing to call."""
 
 import functools
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import trio
@@ -72,13 +71,13 @@ class Loop:
         try:
             with ParentLink(self._state, None):
                 cache = self._state.resources.history_cache or HistoryCache()
-                steps = functools.partial(self._take_steps, connections, cache)
-                if self._team.needs_nursery or self._state.transcript.paused:
-                    steps = functools.partial(self._in_nursery, steps)
+                needs_nursery = self._team.needs_nursery or self._state.transcript.paused
+                take_steps = self._in_nursery if needs_nursery else self._take_steps
                 if hooks := self._team.turn_hooks:
+                    steps = functools.partial(take_steps, connections, cache)
                     await TurnHooks(self._state, steps).run(hooks)
                 else:
-                    await steps()
+                    await take_steps(connections, cache)
         except BaseException as raised:
             if not lifecycle.note_raised(raised):
                 raise
@@ -121,7 +120,7 @@ class Loop:
             )
         return "completed"
 
-    async def _in_nursery(self, take_steps: Callable[[], Awaitable[TurnStatus]]) -> TurnStatus:
+    async def _in_nursery(self, connections: Connections, cache: HistoryCache) -> TurnStatus:
         """Take the steps in a nursery, for the calls that outlast one or begin before it."""
         state = self._state
         status: TurnStatus = "completed"
@@ -130,7 +129,7 @@ class Loop:
                 self.background = background = Background(state, nursery)
                 state.resources.stop_call = background.stop
                 try:
-                    status = await take_steps()
+                    status = await self._take_steps(connections, cache)
                     state.lifecycle.end_steps()
                 except BaseException as raised:
                     # Noted here, so that the calls know why the nursery cancels them.

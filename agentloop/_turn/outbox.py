@@ -25,6 +25,7 @@ from .._values.events import Event, TurnFinished
 _set_turn_id, _set_step, _set_seq = (
     vars(Event)[name].__set__ for name in ("turn_id", "step", "seq")
 )
+_NO_BATCH = deque[Event](maxlen=0)  # a deque of its own would cost each turn 760 bytes
 
 
 class Listener(Protocol):
@@ -50,7 +51,7 @@ class Outbox:
         self._capacity = capacity
         self._sender, self._receiver = trio.open_memory_channel[Event](capacity)
         self._tail: list[Event] = []
-        self._batch = deque[Event]()  # out of the channel, and not counted in `unread`
+        self._batch = _NO_BATCH  # out of the channel, and not counted in `unread`
         self._room = trio.lowlevel.ParkingLot()
         self._is_closed = False
         # What wakes each reader that is not a Trio task, and so cannot wait on the channel.
@@ -225,6 +226,8 @@ class Outbox:
         if not self._batch:
             if (first := self.take(wake)) is None:
                 return False
+            if self._batch is _NO_BATCH:
+                self._batch = deque()
             self._batch.extend([first, *iter(self.pop, None)])
         return True
 

@@ -108,6 +108,6 @@ async def test_every_feature_works_in_each_format_and_between_them(first, shift)
     assert ran == ["look_up", "refund", "log"]
     assert (paused.usage.requests, result.usage.requests) == (5, 3)
     before, found, *later = models[desk.billing_reply].bodies
-    assert ('"prompt"' in before, '"prompt"' in found) == (False, True)  # the clerk's parameter
+    assert ("prompt" in before, "prompt" in found) == (False, True)  # the clerk's parameter
     assert desk.CLERKS_NOTE in dump_messages(history)
     assert not [body for body in later if desk.CLERKS_NOTE in body or desk.CARD in body]
