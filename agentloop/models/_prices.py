@@ -30,7 +30,7 @@ _PROVIDER_IDS = {
 _UNLISTED = ("image_generations", "maps_searches", "other_fees")  # units that it has no name for
 _OPENAI_FAMILY = (
     r"(?i)gpt|\b(o\d|ada\b)|babbage|codex|computer-use|curie|davinci"
-    "|embedding|moderation|tts|whisper"
+    "|chat-latest|embedding|moderation|tts|whisper"
 )
 
 

@@ -170,6 +170,7 @@ def test_a_gateway_is_priced_for_every_listed_name_and_an_open_model_loads_no_li
 
     (listed,) = [each.models for each in providers if each.id == "openai"]
     assert [each.id for each in listed if pricing(each.id) is None] == []
+    assert pricing("chat-latest")  # an alias
     assert "ollama" not in [each.id for each in providers]
     monkeypatch.setattr(_prices, "_start_loading", pytest.fail)
     assert pricing("llama3.3") is pricing("Qwen/Qwen3-32B") is None
