@@ -6,7 +6,6 @@ A notice counts as a result: it goes with what it follows, and may be shortened.
 
 import bisect
 import copy
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 
 import attrs
@@ -28,6 +27,7 @@ from .._values.notices import is_notice
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens
 from ._allowance import Allowance, CountTokens, ask_within, check_options
+from ._last_turns import LastTurns
 
 _OPENING = UserMessage("[The start of this conversation is left out.]")
 _LEAST_BYTES = 120  # a shortened result keeps the note that says so, and a few words
@@ -92,6 +92,12 @@ class Cuts:
             setattr(self, name, copy.copy(getattr(other, name)))
         if self._turn_prompt is not None:
             self._own_prompts = [i for i in self._prompts if messages[i] == self._turn_prompt]
+
+    def measures_before(self, index: int) -> "Cuts":
+        part = Cuts(Allowance(self.allowance.max_tokens, len), None)
+        part.take_measures(self, ())
+        part._forget_from(index)
+        return part
 
     def update(self, messages: tuple[Message, ...]) -> None:
         """Take in a request's messages, under the allowance as it is now."""
@@ -259,14 +265,13 @@ class Cuts:
 class Cutter:
     """A hook's budget, and what it measured as each conversation's latest turn began.
 
-    The next turn starts from that, as far as its messages are the same. It is only a short cut,
-    and is dropped with the conversation's first message, so it keeps no history alive.
+    The next turn starts from that, as far as its messages are the same.
     """
 
     def __init__(self, max_tokens: int, count_tokens: CountTokens) -> None:
         check_options(max_tokens, count_tokens)
         self.max_tokens, self.count_tokens = max_tokens, count_tokens
-        self._measured: dict[int, tuple[weakref.ref[Message], Cuts]] = {}  # by that message's id
+        self._measured = LastTurns[Cuts]()
 
     async def ask(
         self,
@@ -284,24 +289,16 @@ class Cutter:
         messages = request.messages
 
         async def fit() -> list[Message]:
-            is_first = bool(messages) and not cuts.messages
-            if is_first and (found := self._measured.get(id(messages[0]))):
-                cuts.take_measures(found[1], (messages[0], *found[1].messages))
+            is_first = not cuts.messages
+            if is_first and (found := self._measured.recall(messages)):
+                cuts.take_measures(found[1], found[0])
             cuts.update(messages)
             chosen = await choose(cuts)
-            if is_first and len(messages) > 1:
-                self._keep(cuts)
+            if is_first:
+                self._measured.keep(messages, cuts.measures_before)
             return chosen
 
         return await ask_within(cuts.allowance, request, fit, call_next)
-
-    def _keep(self, cuts: Cuts) -> None:
-        first, rest = cuts.messages[0], cuts.messages[1:]
-        key, measured = id(first), self._measured
-        if key not in map(id, rest):  # or it could never be dropped
-            kept = Cuts(Allowance(self.max_tokens, len), None)
-            kept.take_measures(cuts, rest)
-            measured[key] = weakref.ref(first, lambda _: measured.pop(key, None)), kept
 
 
 def _source(message: Message) -> str:

@@ -1,7 +1,6 @@
 """Sending only the start and end of a long result, and the tool that reads the rest."""
 
 import re
-import weakref
 from collections.abc import Iterable, Sequence
 
 import attrs
@@ -18,6 +17,7 @@ from .._values.messages import AssistantMessage, Content, Message, TextPart, Too
 from .._values.notices import is_notice
 from .._wire.request import Request
 from .._wire.tokens import as_read
+from ._last_turns import LastTurns
 
 _READ = "read_result"
 _BYTES_PER_TOKEN = 3  # as `estimate_tokens` counts
@@ -40,8 +40,7 @@ class ShortenResults:
         require_count("max_tokens", max_tokens, minimum=50)
         self._max_bytes = max_tokens * _BYTES_PER_TOKEN
         self.tools: list[Tool] = [tool(self._read, name=_READ, idempotent=True)]
-        # What each conversation's latest turn began with, and sent, after its first message.
-        self._begun: dict[int, tuple[weakref.ref[Message], _Messages, _Messages]] = {}
+        self._sent = LastTurns[_Messages]()  # after the first message
 
     def __repr__(self) -> str:
         return f"ShortenResults(max_tokens={self._max_bytes // _BYTES_PER_TOKEN})"
@@ -66,21 +65,15 @@ class ShortenResults:
             same = next((n for n, (old, new) in pairs if old != new), len(messages))
         sent = (*sent[:same], *map(self._shortened, messages[same:]))
         ctx.scratch[self] = messages, sent
-        if is_first and len(messages) > 1:
-            self._keep(messages, sent)
+        if is_first:
+            self._sent.keep(messages, lambda end: sent[1:end])
         return await call_next(request if sent == messages else request.replace(messages=sent))
 
     def _recall(self, messages: _Messages) -> tuple[_Messages, _Messages]:
         """Start from the last turn's copies, which a history hook then knows by identity."""
-        if not messages or not (found := self._begun.get(id(first := messages[0]))):
+        if not (found := self._sent.recall(messages)):
             return (), ()
-        return (first, *found[1]), (self._shortened(first), *found[2])
-
-    def _keep(self, messages: _Messages, sent: _Messages) -> None:
-        """The entry is dropped with the first message, so it keeps no history alive."""
-        key, rest, begun = id(messages[0]), messages[1:], self._begun
-        if key not in map(id, rest):  # or it could never be dropped
-            begun[key] = weakref.ref(messages[0], lambda _: begun.pop(key, None)), rest, sent[1:]
+        return found[0], (self._shortened(messages[0]), *found[1])
 
     def _shortened(self, message: Message) -> Message:
         if isinstance(message, ToolResultMessage):

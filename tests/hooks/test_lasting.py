@@ -21,7 +21,7 @@ from agentloop import (
     dump_messages,
     load_messages,
 )
-from agentloop.hooks import CompactHistory, Guard, TrimHistory
+from agentloop.hooks import CompactHistory, Guard, ShortenResults, TrimHistory
 from agentloop.testing import Call, Finish, ScriptedModel, Wait, check_history
 
 BUDGET = 6000
@@ -211,8 +211,24 @@ async def test_later_turns_measure_only_what_is_new_and_send_what_a_new_hook_wou
         counted.clear()
         history, sent = await run(hook, number, history)
         assert sent == expected
-        assert (history[10].text in counted) == (number in (0, 30))
+        assert (history[10].text in counted) == (number in (0, 20, 30))
     old = weakref.ref(history[10])
     del history
     gc.collect()
     assert old() is None
+
+
+@pytest.mark.parametrize("make", [trim, compact])
+@pytest.mark.parametrize("turns", [1, 2, 4])
+async def test_a_shared_opening_keeps_no_conversation_alive(make, turns):
+    hook, opening = make(), [UserMessage("An example."), AssistantMessage("Its answer.")]
+    history, tools = opening, [work, ShortenResults(max_tokens=50)]
+    for _ in range(turns):
+        model = ScriptedModel(Call("work", {"text": "private", "key": "k"}), "ok")
+        history = (
+            await Agent(model, tools=tools, hooks=[hook]).run("Go.", history=history)
+        ).messages
+    own = [weakref.ref(each) for each in history[2:]]
+    del history, model
+    gc.collect()
+    assert [each() for each in own if each()] == []

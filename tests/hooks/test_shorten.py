@@ -125,7 +125,8 @@ async def test_later_turns_reuse_shortened_results_and_keep_no_history_alive():
 
     agent = Agent(ScriptedModel(reply, record=False), tools=[logs, ShortenResults(50)])
     history = (await agent.run("one")).messages
-    history = (await agent.run("two", history=history)).messages
+    for prompt in "two", "again":
+        history = (await agent.run(prompt, history=history)).messages
     short = sent[2]
     history = (await agent.run("three", history=history)).messages
     assert sent[2] is short
