@@ -134,10 +134,12 @@ class Transcript:
         has_background = any(x and x.is_background for x in self.results)
         for index, message in enumerate(self.messages):
             if isinstance(message, AssistantMessage):
-                for call in message.calls:
-                    self.call_ids.add(call.id)
+                for part in message.content:
+                    if not isinstance(part, ToolCall):
+                        continue
+                    self.call_ids.add(part.id)
                     # The caller may have added a result by hand. No model may be sent this.
-                    if call.subagent_history is not None and index < self.settled:
+                    if part.subagent_history is not None and index < self.settled:
                         self.messages[index] = without_subagents(message)
                 if message.summary and message.summary_of:
                     self.summaries[message.summary_of] = message.summary

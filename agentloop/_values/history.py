@@ -71,7 +71,10 @@ def find_open_calls(messages: Sequence[Message]) -> list[ToolCall]:
         elif skipped or expected:
             raise unanswered_error(index, skipped[0] if skipped else expected[-1])
         elif isinstance(message, AssistantMessage):
-            expected = list(reversed(message.calls))
+            for part in message.content:  # not `calls`, which builds a tuple for each message
+                if isinstance(part, ToolCall):
+                    expected.append(part)
+            expected.reverse()
     return skipped + expected[::-1]
 
 
