@@ -187,11 +187,17 @@ async def test_a_daemon_lost_after_the_answer_does_not_cost_the_answer(url, data
     """The turn would have cancelled it anyway, and has no step left to ask again."""
     ran, answered = [], 0
 
-    async def slowly(ctx, answer):
-        await trio.sleep(0.05)
+    async def once_stored(ctx, answer):
+        """Or the answer and the turn's end could share a commit, with no crash between them."""
+        while (await stored(scheduler.store, "c"))[-1].text != "Done.":  # noqa: ASYNC110
+            await trio.sleep(0.01)
 
-    agent = make_agent(ran.append, "serve").replace(limits=Limits(max_steps=2), validate=slowly)
-    for copy, _ in await crashes_of(url, database, agent, ran):
+    agent = make_agent(ran.append, "serve").replace(limits=Limits(max_steps=2))
+    with crashing_at_each_commit(url, database, ran.copy) as crashes, trio.fail_after(60):
+        async with serving(url) as scheduler:
+            held = agent.replace(validate=once_stored)
+            check_ending(await run(scheduler, held, conversation_id="c"))
+    for copy, _ in crashes:
         async with serving(copy) as scheduler:
             for record in await scheduler.store.interrupted_turns():
                 answered += (await stored(scheduler.store, "c"))[-1].text == "Done."
