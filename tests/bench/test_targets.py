@@ -15,7 +15,7 @@ WORKLOADS = {
     "wide200": ("200 parallel tools", 4.5),
     "many500": ("500 turns at once", 3.8),
     "cold": ("import and first turn", 4),
-    "paced": ("one slow stream", 2.2),
+    "paced": ("one slow stream", 2),
     "long100": ("100 steps, 30 tools, 8 KB results", 5),
     "tls500": ("500 turns at once over TLS", 3.4),
 }
