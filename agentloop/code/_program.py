@@ -23,6 +23,7 @@ from .._tools.tools import Tool
 from .._values import json
 from .._values.checks import needs_extra
 from .._values.errors import format_size
+from .._values.groups import bare_errors
 from .._values.limits import Limits
 from .._values.messages import AssistantMessage, Message, ProviderPart, TextPart, ToolResultMessage
 from .._wire.request import Request
@@ -69,7 +70,7 @@ class Program:
         self._seconds, self._memory = seconds, memory
         self._printed = HeadAndTail(limits.max_tool_result_bytes // 2)
         self._ending = ""
-        self._busy = threading.Lock()
+        self._is_busy = False
         self._is_killed = threading.Event()
         self._process = contextlib.ExitStack()
         self._pid: int | None = None
@@ -91,7 +92,13 @@ class Program:
         return "\n".join(filter(None, [printed, ending]))
 
     async def respond(self, request: Request, reply: Reply) -> None:
-        await in_own_thread(lambda: self._advance(request.messages), name=self.name, abandon=True)
+        with bare_errors():
+            async with trio.open_nursery() as nursery:
+                self._is_busy = True
+                nursery.start_soon(self._kill_if_cancelled)  # which ends the wait for the thread
+                await in_own_thread(lambda: self._advance(request.messages), name=self.name)
+                self._is_busy = False
+                nursery.cancel_scope.cancel()
         self.messages_read += len(request.messages)
         if self._at is None:
             reply.add_text("The program has ended.")
@@ -104,40 +111,41 @@ class Program:
 
     async def aclose(self) -> None:
         """Its process is gone when this returns."""
-        self._kill()
+        # Bounded, as the process is idle or has been killed.
+        with trio.CancelScope(shield=True), contextlib.suppress(monty.MontyError):
+            await in_own_thread(self._process.close)
 
-        def close() -> None:
-            with self._busy, contextlib.suppress(monty.MontyError):
-                self._process.close()
-
-        with trio.CancelScope(shield=True):  # bounded, as the process has been killed
-            await in_own_thread(close)
+    async def _kill_if_cancelled(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            if self._is_busy:
+                self._kill()
 
     def _kill(self) -> None:
         self._is_killed.set()
-        if (pid := self._pid) is not None and self._busy.locked():
+        if (pid := self._pid) is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def _advance(self, messages: Sequence[Message]) -> None:
         """Run until it needs the results of new calls, or has ended. On a thread."""
-        with self._busy:
-            try:
-                self._require_alive()  # `aclose` may have come and gone before this thread began
-                if self._at is None:
-                    self._replay(messages)
-                else:
-                    self._run(self._resumed(_results_in(messages)))
-                if not isinstance(self._at, monty.MontyComplete):
-                    return
-                if self._unsent:
-                    raise _EndedError(f"{self._unsent[0][1]}(...) was not awaited, so never ran.")
-                self._ending, self.has_finished = self._as_text(self._at.output), True
-            except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
-                self._ending = self._ending or error.display()
-            except (monty.MontyError, _EndedError) as error:
-                self._ending = self._ending or f"The program was ended: {error}"
-            self._at = None
+        try:
+            self._require_alive()
+            if self._at is None:
+                self._replay(messages)
+            else:
+                self._run(self._resumed(_results_in(messages)))
+            if not isinstance(self._at, monty.MontyComplete):
+                return
+            if self._unsent:
+                raise _EndedError(f"{self._unsent[0][1]}(...) was not awaited, so never ran.")
+            self._ending, self.has_finished = self._as_text(self._at.output), True
+        except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
+            self._ending = self._ending or error.display()
+        except (monty.MontyError, _EndedError) as error:
+            self._ending = self._ending or f"The program was ended: {error}"
+        self._at = None
 
     def _replay(self, messages: Sequence[Message]) -> None:
         steps = list(_steps_in(messages))

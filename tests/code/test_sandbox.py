@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import pytest
 import trio
@@ -71,24 +72,21 @@ async def test_a_stop_ends_the_process_and_the_thread(rest):
     assert (outcome(turn.result)[0], sandboxes()) == ("interrupted", set())
 
 
-async def test_a_thread_that_begins_after_the_stop_starts_no_process(monkeypatch):
-    began, go_on, ended = threading.Event(), threading.Event(), threading.Event()
-    advance, kept = Program._advance, []
+async def test_a_stop_waits_for_a_thread_that_has_yet_to_begin_its_work(monkeypatch):
+    began, advance, ended = threading.Event(), Program._advance, []
 
     def late(self, messages):
-        kept.append(self)
         began.set()
-        go_on.wait()
+        self._is_killed.wait()
+        time.sleep(0.05)  # only so that a stop which does not wait is seen
         advance(self, messages)
-        ended.set()
+        ended.append(self._pid)
 
     monkeypatch.setattr(Program, "_advance", late)
     async with coder("1", echo).open_turn("go") as turn:
         await trio.to_thread.run_sync(began.wait)
         turn.stop()
-    go_on.set()
-    await trio.to_thread.run_sync(ended.wait)
-    assert not sandboxes()
+    assert ended == [None]
 
 
 def test_a_stop_at_any_moment():
