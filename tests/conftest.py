@@ -1,6 +1,8 @@
 """Shared fixtures. They keep every test away from the developer's keys, proxies and network."""
 
+import compileall
 import gc
+import importlib.util
 import ipaddress
 import os
 import socket
@@ -87,6 +89,12 @@ def outside_environment():
             if name.startswith(VENDOR_PREFIXES) or name.upper().endswith(CLEARED_SUFFIXES):
                 patch.delenv(name)
         yield _Environment(original)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bytecode():
+    """Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile the package."""
+    compileall.compile_dir(Path(importlib.util.find_spec("agentloop").origin).parent, quiet=2)
 
 
 class _Environment(dict):

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import time
 
 import pytest
 import trio
@@ -10,7 +11,7 @@ from agentloop import StepStarted, ToolBackgrounded, ToolFinished, ToolStarted, 
 from agentloop.cli import main
 from agentloop.cli._show import Timeline
 from agentloop.store import open_store
-from tests.cli.test_teams import command
+from tests.cli.support import command
 
 needs_chat = pytest.mark.skipif(os.name != "posix", reason="chat is not for Windows")
 APP = """
@@ -90,13 +91,13 @@ def test_run_prints_only_the_true_answer():
 @needs_chat
 def test_a_log_does_not_split_a_chats_replies():
     """Nor do two replies run together."""
-    assert command("chat", "site_app:agent", stdin="Go\n")[:2] == (0, "Waiting.\nTwo are red.\n")
+    assert command("chat", "site_app:agent", stdin=b"Go\n")[:2] == (0, "Waiting.\nTwo are red.\n")
 
 
 @needs_chat
 def test_an_agents_own_ask_goes_first():
     """On its own loop."""
-    code, _, err = command("chat", "site_app:careful", "--runs-on", "asyncio", stdin="Go\ny\n")
+    code, _, err = command("chat", "site_app:careful", "--runs-on", "asyncio", stdin=b"Go\ny\n")
     assert (code, err.count("needs approval")) == (0, 1)
     assert ("Too much." in err, "paid 1" in err, "paid 99" in err) == (True, True, False)
 
@@ -104,7 +105,7 @@ def test_an_agents_own_ask_goes_first():
 @needs_chat
 def test_an_ask_that_a_subagent_shares_is_asked_once(tmp_path):
     """Then the person is."""
-    code, _, err = command("chat", "site_app:sharing", stdin="Go\ny\n")
+    code, _, err = command("chat", "site_app:sharing", stdin=b"Go\ny\n")
     assert (code, err.count("needs approval")) == (0, 1)
     assert (tmp_path / "asked").read_text() == "pay\n"
 
@@ -112,30 +113,32 @@ def test_an_ask_that_a_subagent_shares_is_asked_once(tmp_path):
 @needs_chat
 def test_an_approval_resets_no_limit():
     """It is still the same turn."""
-    code, _, err = command("chat", "site_app:limited", stdin="Go\ny\ny\n")
+    code, _, err = command("chat", "site_app:limited", stdin=b"Go\ny\ny\n")
     assert (code, "max_steps" in err) == (1, True)
 
 
 @needs_chat
 def test_the_end_of_input_denies_a_whole_reply_and_bad_input_ends_the_chat():
     """The lines after a bad answer must not become prompts."""
-    code, out, err = command("chat", "site_app:twice", stdin="Go\n")
+    code, out, err = command("chat", "site_app:twice", stdin=b"Go\n")
     assert (code, out, "paid" in err) == (0, "Done.\n", False)
-    code, out, err = command("chat", "site_app:twice", stdin="Go\n\0\ny\n")
+    code, out, err = command("chat", "site_app:twice", stdin=b"Go\n\0\ny\n")
     assert (code, out, "is not text" in err) == (2, "", True)
 
 
 @needs_chat
 def test_a_background_subagent_is_asked_about():
     """By its path."""
-    code, _, err = command("chat", "site_app:lead", stdin="Go\ny\nn\n")
+    code, _, err = command("chat", "site_app:lead", stdin=b"Go\ny\nn\n")
     assert (code, err.count("clerk > pay needs approval")) == (0, 2)
     assert ("clerk (background) > pay -> paid 1" in err, "paid 2" in err) == (True, False)
 
 
-def test_history_and_show(capsys):
+def test_history_and_show(capsys, monkeypatch):
     """A notice is not the user's, and a call does not end with its step."""
-    app = runpy.run_path("site_app.py")
+    app, start = runpy.run_path("site_app.py"), time.time()
+    # Only the last reply takes any time, so that no load can change the chart.
+    monkeypatch.setattr(time, "time", lambda: start if app["script"] else start + 0.5)
 
     async def fill():
         async with open_store("chat.db") as store, open_scheduler(store=store) as scheduler:

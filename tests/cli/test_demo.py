@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -12,6 +13,19 @@ from agentloop.cli import main
 from agentloop.testing import Call, open_model_server
 
 DEMO = [sys.executable, "-W", "error", "-m", "agentloop", "demo"]
+# Each job gets past a quarter, and then waits until standard input ends.
+HELD_DEMO = """
+import sys, trio
+from agentloop.cli import _demo, main
+
+async def held(ctx, job, file, read=_demo._read):
+    if file.tell() > 110_000:
+        await trio.to_thread.run_sync(sys.stdin.buffer.raw.read, abandon_on_cancel=True)
+    return await read(ctx, job, file)
+
+_demo._read, _demo._SECONDS_PER_READ = held, 0
+sys.exit(main(["demo"]))
+"""
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and a pty")
 
 
@@ -40,17 +54,15 @@ def test_piped_demo_stops_one_turn_and_finishes_the_other(env, tmp_path):
 @pytest.mark.parametrize(("how", "code"), [("interrupt", 130), ("close", 141)])
 def test_leaving_early_prints_no_traceback(env, tmp_path, how, code):
     """Ctrl-C and a closed pipe both end it quietly and remove its files."""
-    with subprocess.Popen(DEMO, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as demo:
-        next(line for line in demo.stdout if b"%" in line)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*DEMO[:3], "-c", HELD_DEMO], env=env, **pipes) as demo:
+        assert len(list(itertools.islice((line for line in demo.stdout if b"%" in line), 6))) == 6
         if how == "interrupt":
             demo.send_signal(signal.SIGINT)
-            rest = demo.stdout.read()  # On a busy machine a search may end first.
-            assert (rest.count(b"cleaned up") + rest.count(b" done: "), b"cleaned up" in rest) == (
-                6,
-                True,
-            )
+            assert demo.stdout.read().count(b"cleaned up") == 6
         else:
             demo.stdout.close()
+            demo.stdin.close()
         assert (demo.stderr.read(), demo.wait()) == (b"", code)
     assert list(tmp_path.iterdir()) == []
 

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.cli.support import command
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="chat needs POSIX")
 APP = """
 from agentloop import Agent
@@ -17,16 +19,10 @@ REMEDY = "read as Windows-1252. Choose another with --encoding"
 
 
 @pytest.fixture
-def agentloop(tmp_path):
+def agentloop(tmp_path, monkeypatch):
     (tmp_path / "app.py").write_text(APP)
-
-    def agentloop(name, *flags, stdin=b"go"):
-        command = [sys.executable, "-m", "agentloop", name, "app:agent", *flags]
-        env = os.environ | {"PYTHONIOENCODING": "utf-8"}
-        done = subprocess.run(command, input=stdin, capture_output=True, cwd=tmp_path, env=env)
-        return done.returncode, done.stdout.decode(), done.stderr.decode()
-
-    return agentloop
+    monkeypatch.chdir(tmp_path)
+    return lambda name, *flags, stdin=b"go": command(name, "app:agent", *flags, stdin=stdin)
 
 
 @pytest.mark.parametrize("name", ["run", "chat"])
@@ -63,7 +59,7 @@ def test_only_a_byte_order_mark(agentloop, encoding):
 
 
 @pytest.mark.parametrize(
-    ("command", "data", "reason"),
+    ("line", "data", "reason"),
     [
         ("run --encoding hex", b"a", "such as cp1251"),
         ("run --encoding cp1251", b"\xcf\x98", "is not text in cp1251"),
@@ -73,9 +69,9 @@ def test_only_a_byte_order_mark(agentloop, encoding):
         ("run", "Привет".encode("utf-16")[:-1], "is not text"),
     ],
 )
-def test_refusals(agentloop, command, data, reason):
+def test_refusals(agentloop, line, data, reason):
     """Nothing is sent to the model."""
-    status, out, err = agentloop(*command.split(), stdin=data)
+    status, out, err = agentloop(*line.split(), stdin=data)
     assert (status, out, reason in err) == (2, "", True)
 
 
@@ -84,8 +80,8 @@ def test_an_ascii_locale_loses_nothing_on_a_pipe(tmp_path, words):
     """Neither in an argument, nor on standard input or output."""
     (tmp_path / "app.py").write_text(APP)
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
-    command = [sys.executable, "-m", "agentloop", words[0], "app:agent", *words[1:]]
+    line = [sys.executable, "-m", "agentloop", words[0], "app:agent", *words[1:]]
     done = subprocess.run(
-        command, input="é日".encode(), capture_output=True, cwd=tmp_path, env=os.environ | env
+        line, input="é日".encode(), capture_output=True, cwd=tmp_path, env=os.environ | env
     )
     assert done.stdout.decode() == "é日\n"

@@ -12,6 +12,7 @@ from agentloop import ModelError, TextPart, ToolFinished, load_event
 from agentloop.cli import main
 from agentloop.cli._narration import Narrator
 from agentloop.testing import Call, Wait, open_model_server
+from tests.cli import support
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and a pty")
 COMMAND = [sys.executable, "-W", "error", "-m", "agentloop"]
@@ -192,12 +193,11 @@ async def test_piped_chat_survives_a_failure_and_denies_at_the_end():
 
 @pytest.mark.parametrize(
     ("name", "shown"),
-    [("either", b'{"type":"Town","name":"Voss"}\n'), ("secret", b'{"key":"**********"}\n')],
+    [("either", '{"type":"Town","name":"Voss"}\n'), ("secret", '{"key":"**********"}\n')],
 )
-async def test_chat_shows_a_final_tools_answer(name, shown):
+def test_chat_shows_a_final_tools_answer(name, shown):
     """It says which member of a union it is, and hides a secret."""
-    done = await finish([*COMMAND, "chat", f"app:{name}"], b"go")
-    assert (done.returncode, done.stdout) == (0, shown)
+    assert support.command("chat", f"app:{name}", stdin=b"go")[:2] == (0, shown)
 
 
 async def test_an_image_that_is_left_out_is_told_once():

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from tests.cli.support import command
 from tests.cli.test_serve import body, serving
-from tests.cli.test_teams import command
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs chat and signals")
 
@@ -49,7 +49,7 @@ def test_the_wrong_loop_names_the_flag(target):
 
 def test_a_chats_turns_share_one_loop():
     """So a tool may keep a client from one turn to the next."""
-    code, out, _ = command("chat", "napper:agent", "--runs-on", "asyncio", stdin="Hi\nAgain\n")
+    code, out, _ = command("chat", "napper:agent", "--runs-on", "asyncio", stdin=b"Hi\nAgain\n")
     assert (code, out.splitlines()[-1]) == (0, "Naps: 2. Loops: 1.")
 
 

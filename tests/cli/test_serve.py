@@ -68,20 +68,20 @@ def begun(client, name, seconds):
         yield events
 
 
-def test_sigterm_drains_and_removes_the_temporary_store(target, tmp_path):
+@pytest.mark.parametrize(("grace", "seconds"), [(3600, 0.5), (0.1, 3600)])
+def test_sigterm_drains_and_removes_the_temporary_store(target, tmp_path, grace, seconds):
     """A turn that fits the grace ends, and a longer one is stopped."""
     (temporary := tmp_path / "tmp").mkdir()
     with (
-        serving(target, "--grace", "1", TMPDIR=str(temporary)) as (process, client),
-        begun(client, "long", 3600) as long,
-        begun(client, "short", 0.5) as short,
+        serving(target, "--grace", str(grace), TMPDIR=str(temporary)) as (process, client),
+        begun(client, "t", seconds) as events,
     ):
         assert list(temporary.iterdir())
         process.terminate()
         assert any("Shutting down" in line for line in process.stderr)
-        for events, has_ended in (list(short), True), (list(long), False):
-            assert any(event.get("delta") == "Ended." for event in events) == has_ended
-            assert events[-1]["type"] == "RUN_FINISHED"
+        rest = list(events)
+        assert any(event.get("delta") == "Ended." for event in rest) == (seconds < grace)
+        assert rest[-1]["type"] == "RUN_FINISHED"
         assert (process.wait(30), process.stderr.read()) == (0, "")
     assert list(temporary.iterdir()) == []
 

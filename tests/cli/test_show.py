@@ -2,24 +2,17 @@ import functools
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import trio
+import trio.testing
 from rich.cells import cell_len
 
 from agentloop import Agent, ToolError, ToolStarted, open_scheduler, tool
 from agentloop.cli import main
 from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel
-
-
-async def slow() -> str:
-    await trio.sleep(0.3)
-    return "ok"
-
-
-async def broken() -> str:
-    raise ToolError("No.")
 
 
 async def hang() -> str:
@@ -29,6 +22,26 @@ async def hang() -> str:
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("show") / "chat.db"
+    now, has_passed, running = time.time(), trio.Event(), 0
+
+    async def take(seconds):
+        """The only way that the clock moves, so that no load can change the chart."""
+        nonlocal now
+        await trio.testing.wait_all_tasks_blocked()
+        now += seconds
+
+    async def slow() -> str:
+        nonlocal running
+        if (running := running + 1) == 2:
+            await take(0.3)
+            has_passed.set()
+        await has_passed.wait()
+        return "ok"
+
+    async def broken() -> str:
+        await take(0.1)
+        raise ToolError("No.")
+
     child = Agent(ScriptedModel(Call("slow"), "Found."), tools=[slow])
     model = ScriptedModel([Call("slow"), Call("ask", {"prompt": "Go"})], Call("broken"), "Done.")
     agent = Agent(model, tools=[slow, broken, child.as_tool(name="ask", description="Ask.")])
@@ -39,7 +52,9 @@ def path(tmp_path_factory):
             turn = await scheduler.start_turn(agent, "Hi", conversation_id=name, turn_id="t")
             await turn.wait()
 
-    trio.run(fill)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "time", lambda: now)
+        trio.run(fill)
     return str(path)
 
 
@@ -95,7 +110,7 @@ async def test_running_stopped_paused_and_pruned_turns(tmp_path, show):
         return await trio.to_thread.run_sync(functools.partial(show, turn_id, path, **options))
 
     model = ScriptedModel(Call("hang"), Call("slow"))
-    agent = Agent(model, tools=[hang, tool(slow, needs_approval=True)])
+    agent = Agent(model, tools=[hang, tool(hang, name="slow", needs_approval=True)])
     async with open_store(path) as store, open_scheduler(store=store) as scheduler:
         turn = await scheduler.start_turn(agent, "Hi", conversation_id="c")
         async with scheduler.follow(turn.id) as events:

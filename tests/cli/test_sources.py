@@ -1,7 +1,6 @@
 """A provider's searches and sources, in each command."""
 
 import io
-import os
 import sys
 import types
 
@@ -12,6 +11,7 @@ from agentloop import Agent, Citation, HostedToolCalled, TextPart, open_schedule
 from agentloop.cli import main
 from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel
+from tests.cli.support import piped_stdin
 
 TIDES = Citation("https://tides.example/é\x1b\\\x07", "Tides\x1b[2J\nnow", 0, 2)
 SHOWN = r"Tides\x1b[2J now <https://tides.example/é\x1b\\x07>"
@@ -42,26 +42,18 @@ def test_run_keeps_them_out_of_the_answer(agent, capsys):
     assert err.splitlines()[-3:] == wanted
 
 
-def test_chat_links_them_on_a_terminal(agent, monkeypatch, tmp_path):
+def test_chat_links_them_on_a_terminal(agent, monkeypatch):
     """Neither the title nor the address can end the link's escape, or start another."""
 
     class Terminal(io.StringIO):
         def isatty(self):
             return True
 
-    (tmp_path / "typed").write_text("go\n")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
-    saved = os.dup(0)
-    try:
-        with (tmp_path / "typed").open() as typed:
-            os.dup2(typed.fileno(), 0)
-            monkeypatch.setattr(sys, "stdin", typed)
-            assert main(["chat", "mine:agent"]) == 0
-    finally:
-        os.dup2(saved, 0)
-        os.close(saved)
+    with piped_stdin(b"go\n"):
+        assert main(["chat", "mine:agent"]) == 0
     link = f"\x1b]8;;https://tides.example/%C3%A9%1B\\%07\x1b\\Source: {SHOWN}\x1b]8;;\x1b\\"
     assert screen.getvalue().endswith(f"\x1b[2m{link}\x1b[0m\n")
 

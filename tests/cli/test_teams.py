@@ -2,8 +2,6 @@
 
 import os
 import runpy
-import subprocess
-import sys
 
 import pytest
 import trio
@@ -11,6 +9,7 @@ import trio
 from agentloop import open_scheduler
 from agentloop.cli import main
 from agentloop.store import open_store
+from tests.cli.support import command
 
 APP = """
 from agentloop import Agent, GuardError, Usage, tool
@@ -43,12 +42,6 @@ def app(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def command(*arguments, stdin=""):
-    line = [sys.executable, "-m", "agentloop", *arguments]
-    done = subprocess.run(line, input=stdin, capture_output=True, text=True, check=False)
-    return done.returncode, done.stdout, done.stderr
-
-
 def test_run_prints_a_final_tools_answer():
     """The cost stays off standard output."""
     code, out, err = command("run", "desk:final", "Hi")
@@ -66,11 +59,11 @@ def test_run_names_only_the_inner_call_as_not_run():
 @pytest.mark.skipif(os.name != "posix", reason="chat is not for Windows")
 def test_chat_asks_for_a_nested_approval_and_outlives_a_refusal():
     """There is nothing to retry after a refused prompt."""
-    code, out, err = command("chat", "desk:agent", stdin="Hi\ny\n")
+    code, out, err = command("chat", "desk:agent", stdin=b"Hi\ny\n")
     assert (code, out) == (0, "Receipt 7.\n")
     for line in ("Handed off to billing.", "clerk > refund needs approval", "Cost: $0.008000"):
         assert line in err
-    code, out, err = command("chat", "desk:guarded", stdin="A poem\n/retry\nMy order?\n")
+    code, out, err = command("chat", "desk:guarded", stdin=b"A poem\n/retry\nMy order?\n")
     assert (code, out) == (1, "Yes.\n")
     assert "Refused: Orders only." in err
 

@@ -70,7 +70,9 @@ class Terminal:
     @property
     def rows(self):
         """Down to the cursor's, without the empty ones."""
-        rows = self._screen.display[: self._screen.cursor.y + 1]
+        # `display` would measure every cell of the screen, which takes most of a test's time.
+        lines = [self._screen.buffer[y] for y in range(self._screen.cursor.y + 1)]
+        rows = ["".join(line[x].data for x in range(max(line, default=-1) + 1)) for line in lines]
         return [row.rstrip() for row in rows if row.strip()]
 
     async def type(self, keys, *last_rows):

@@ -12,8 +12,10 @@ PROGRAM = """
 import sys
 sys.modules["rich"] = sys.modules["prompt_toolkit"] = None
 from agentloop import Agent
-from agentloop.cli import main
+from agentloop.cli import _demo, main
 from agentloop.testing import ScriptedModel
+_demo._SECONDS_PER_READ = 0
+_demo._LINES_PER_READ = 25
 agent = Agent(ScriptedModel("Hello there."))
 sys.exit(main(sys.argv[1:]))
 """
