@@ -253,7 +253,6 @@ class LimitExceededError(AgentloopError):
 
 
 def limit_exceeded(setting: str, limit: float) -> LimitExceededError:
-    """Say that the turn needs more than the `Limits` field `setting` allows."""
     return LimitExceededError(
         f"The turn needs more than {setting}={limit:,} allows.",
         code=f"{setting}_exceeded",
@@ -323,7 +322,6 @@ class ConversationBusyError(AgentloopError):
 
 
 def conversation_busy(conversation_id: str, turn_id: str | None) -> ConversationBusyError:
-    """Say that another turn, `turn_id` if that is known, has the conversation."""
     return ConversationBusyError(
         f"Another turn has taken conversation {conversation_id!r}.",
         details={"conversation_id": conversation_id, "turn_id": turn_id},

@@ -70,8 +70,6 @@ _B = TypeVar("_B", bound=Block)
 
 
 class BlockDecoder(Decoder, Generic[_B]):
-    """Keeps the blocks that are open, by index."""
-
     def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self.open: dict[int, _B] = {}

@@ -48,6 +48,5 @@ def check_values(count: int, max_bytes: int) -> None:
 
 
 def check_density(data: bytes | bytearray, max_bytes: int) -> None:
-    """Raise if decoding this JSON would pass the cap."""
     if len(data) > _FREE_VALUES:
         check_values(count_values(data), max_bytes)

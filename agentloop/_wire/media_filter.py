@@ -66,7 +66,9 @@ def _inspect(part: ImagePart | FilePart) -> tuple[ImagePart | FilePart | None, i
         )
     if found == PDF:
         return retyped, 0, False
-    side = _longer_side(part.data)
+    import imagesize
+
+    side = int(max(0, *imagesize.get(io.BytesIO(part.data))))  # -1 for what it cannot read
     return retyped, side, not side
 
 
@@ -79,12 +81,6 @@ def _type_of(data: bytes) -> str | None:
         return None
     # Only the best match counts: a WAV file, say, begins as a WebP image does.
     return matches[0].mime_type if matches and matches[0].mime_type in _TRUSTED else None
-
-
-def _longer_side(data: bytes) -> int:
-    import imagesize
-
-    return int(max(0, *imagesize.get(io.BytesIO(data))))  # it gives -1 for what it cannot read
 
 
 PartIndex = tuple[int, int]  # of a message in the history, and of a part in that message

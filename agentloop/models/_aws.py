@@ -41,12 +41,8 @@ class Keys:
     source: Any
     frozen: Any
 
-    @property
-    def can_expire(self) -> bool:
-        return hasattr(self.source, "refresh_needed")
-
     def is_fresh(self) -> bool:
-        return not (self.can_expire and self.source.refresh_needed())
+        return not (hasattr(self.source, "refresh_needed") and self.source.refresh_needed())
 
     def sign(
         self, url: str, headers: Mapping[str, str], body: bytes, region: str

@@ -4,28 +4,27 @@ import os
 import re
 from collections.abc import Mapping
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 import attrs
 
+from .._http.values import URL
 from .._values.checks import require
 from .._values.errors import ConfigError, ModelError
 from .._wire.bedrock.encode import maker_of
 from .._wire.request import Request
 from .._wire.rules import rules_for
+from ._aws import Account, current_account
 from ._endpoint import SERVICES, Endpoint, checked_name, is_trusted, parse_base_url
 from ._http_model import HTTPModel, Signed
 from ._protocol import Reply
 
-if TYPE_CHECKING:
-    from .._http.values import URL
-    from ._aws import Account
-
 _REGION = r"[a-z]+(?:-[a-z]+)+-[0-9]+"
-# Whole names, since anyone can own one under amazonaws.com, such as a bucket's or an API gateway's.
+_A_REGION = _REGION, "an AWS region, such as us-east-1"
 # Bedrock refuses a cache point for older ones, as users report (pensarai/apex#943).
 _CACHING_CLAUDE = re.compile(r"claude-(?!v\d|instant|3-(?!7|5-haiku))")
+# Whole names, since anyone can own one under amazonaws.com, such as a bucket's or an API gateway's.
 _OWN_HOSTS = re.compile(
     rf"(vpce-[a-z0-9-]+\.)?bedrock-runtime(-fips)?\.{_REGION}\.(?(1)vpce\.)"
     r"(amazonaws\.(com|com\.cn|eu)|api\.aws|api\.amazonwebservices\.(com\.cn|eu))"
@@ -67,17 +66,15 @@ class Bedrock(HTTPModel):
     region: str | None = attrs.field(default=None, kw_only=True)
     credentials: Any = attrs.field(default=None, kw_only=True, repr=False)
     cache: bool | Literal["5m", "1h"] | None = attrs.field(default=None, kw_only=True, repr=False)
-    _own_account: "Account | None" = attrs.field(default=None, init=False, repr=False, eq=False)
+    _own_account: Account | None = attrs.field(default=None, init=False, repr=False, eq=False)
     _profile_region: str = attrs.field(default="", init=False, repr=False, eq=False)
     # Whether each kind of request that was refused a stream had tools.
     _unstreamed: set[bool] = attrs.field(factory=set, init=False, repr=False, eq=False)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        _checked(self.region, "region=")
+        checked_name(self.region, "region=", _A_REGION)
         if (given := self.credentials) is not None:
-            from ._aws import Account
-
             can_sign = hasattr(given, "get_credentials") or hasattr(given, "get_frozen_credentials")
             require(
                 can_sign and self.api_key is ...,
@@ -98,9 +95,7 @@ class Bedrock(HTTPModel):
         """Credentials that were given come before the variable's key."""
         return await super()._given_key() if self.credentials is None else ""
 
-    async def _attempt(
-        self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
-    ) -> None:
+    async def _attempt(self, request: Request, reply: Reply, endpoint: Endpoint, url: URL) -> None:
         if os.environ.get("AWS_CA_BUNDLE"):
             url = attrs.evolve(url, ca_variable="AWS_CA_BUNDLE")
         try:
@@ -118,7 +113,7 @@ class Bedrock(HTTPModel):
         request: Request,
         reply: Reply,
         endpoint: Endpoint,
-        url: "URL",
+        url: URL,
         headers: Mapping[str, str],
         key: str,
     ) -> None:
@@ -152,18 +147,17 @@ class Bedrock(HTTPModel):
             return found[1]
         for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
             if value := os.environ.get(name, "").strip():
-                return _checked(value, name)
+                return checked_name(value, name, _A_REGION)
         if self._profile_region:
             return self._profile_region
-        from ._aws import current_account
-
         if not (region := await current_account().region.get(self.connect_timeout)):
             raise ConfigError(
                 "Bedrock needs an AWS region, and none is set.",
                 next_action="Set AWS_REGION or pass region=, such as us-east-1. An AWS profile's "
                 "region is read too, after pip install 'path/to/agentloop[bedrock]'.",
             )
-        object.__setattr__(self, "_profile_region", _checked(region, "the AWS profile's region"))
+        checked_name(region, "the AWS profile's region", _A_REGION)
+        object.__setattr__(self, "_profile_region", region)
         return region
 
     def _configured_url(self) -> str:
@@ -196,16 +190,14 @@ class Bedrock(HTTPModel):
         accept = "application/vnd.amazon.eventstream"
         return {"accept": accept, "content-type": "application/json", **super()._headers(key)}
 
-    async def _sign(self, url: "URL", headers: Mapping[str, str], body: bytes) -> Signed:
+    async def _sign(self, url: URL, headers: Mapping[str, str], body: bytes) -> Signed:
         if "authorization" in headers or not self._may_sign:
             return Signed(headers)
-        from ._aws import current_account
-
         account, region = self._own_account or current_account(), await self._find_region()
         keys = await account.keys(region, self.connect_timeout)
         return Signed(*keys.sign(str(url), headers, body, region), lambda: account.discard(keys))
 
-    def _advise(self, error: ModelError, url: "URL", key: str) -> None:
+    def _advise(self, error: ModelError, url: URL, key: str) -> None:
         super()._advise(error, url, key)
         if error.kind == "auth" and not key and self.api_key is ...:
             error.next_action += " To sign for a host that is not Bedrock's, pass credentials=."
@@ -221,7 +213,3 @@ def _url_variable() -> str:
         return ""
     own = SERVICES["bedrock"].url_variable
     return own if os.environ.get(own, "").strip() else "AWS_ENDPOINT_URL"
-
-
-def _checked(region: object, setting: str) -> str:
-    return checked_name(region, setting, _REGION, "an AWS region, such as us-east-1")

@@ -93,13 +93,9 @@ SERVICES = {
     "deepseek": _compatible("deepseek", "https://api.deepseek.com"),
     "mistral": _compatible("mistral", "https://api.mistral.ai/v1", url_suffix="/v1"),
     "xai": _compatible("xai", "https://api.x.ai/v1"),
-    "ollama": Service(
-        formats=("openai-chat", "openai-responses"),
-        base_url="http://127.0.0.1:11434/v1",
-        key_variables=("OLLAMA_API_KEY",),
+    "ollama": attrs.evolve(
+        _compatible("ollama", "http://127.0.0.1:11434/v1", url_suffix="/v1"),
         url_variable="OLLAMA_HOST",
-        url_suffix="/v1",
-        vendor="ollama",
         needs_key=False,
         default_port=11434,
     ),
@@ -199,7 +195,6 @@ def key_rule(provider: str) -> str:
 
 
 def make_endpoint(provider: str, url: str, *, is_argument: bool) -> Endpoint:
-    """The endpoint at a `configured_url`."""
     service = SERVICES[provider]
     base = _base_from_argument(service, url) if is_argument else _base_from_variable(service, url)
     host, path = base.hostname or "", base.path.rstrip("/").removesuffix("/v1")
@@ -256,8 +251,9 @@ def public_url(url: SplitResult) -> str:
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
-def checked_name(value: object, setting: str, pattern: str, wanted: str) -> str:
-    """A value that goes into a host's name, a path or a header as it is. Empty for `None`."""
+def checked_name(value: object, setting: str, form: tuple[str, str]) -> str:
+    """A value that goes into a URL or a header as it is. `form` is its pattern, and its wording."""
+    pattern, wanted = form
     if value is None or (isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)):
         return value or ""
     raise ConfigError(f"{setting} cannot work.", next_action=f"Set {setting} to {wanted}.")

@@ -1,7 +1,5 @@
 """Several models, tried in order."""
 
-from collections.abc import Iterator
-
 import attrs
 
 from .._values.errors import ConfigError
@@ -31,7 +29,7 @@ class Fallback:
             raise ConfigError(
                 "Fallback has no models.", next_action="Pass Fallback(first, second)."
             )
-        self.__attrs_init__(tuple(_flatten(models)))
+        self.__attrs_init__(tuple(x for each in models for x in candidates_of(resolve_model(each))))
 
     @property
     def name(self) -> str:
@@ -44,11 +42,6 @@ class Fallback:
             "A Fallback cannot be asked from inside another model.",
             next_action="Put it outermost: Agent(Fallback(wrap(first), wrap(second))).",
         )
-
-
-def _flatten(models: tuple[Model | str, ...]) -> Iterator[Model]:
-    for model in map(resolve_model, models):
-        yield from candidates_of(model)
 
 
 def candidates_of(model: Model) -> tuple[Model, ...]:

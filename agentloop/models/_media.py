@@ -50,8 +50,9 @@ async def send_what_it_takes(
         except ModelError as error:
             if reply.size or (said := complaint_in(error, attachments)) is None:
                 raise
-            # A new complaint means that this guess mended one fault, and another is left.
-            if (kind := _without_figures(said)) not in complaints:
+            # A new complaint, but for its positions and ids, means that this guess mended one
+            # fault and another is left.
+            if (kind := " ".join(filter(str.isalpha, said.split()))) not in complaints:
                 complaints.add(kind)
                 untried = guesses(said, rules, wire_format.likely_media, attachments)
             guess = next((x for x in untried if set(attachments.left_out(x)) not in tried), None)
@@ -79,11 +80,6 @@ async def _encode_ahead(
             if (size := size + item.size) > _BYTES_AT_ONCE:
                 size = 0
                 await trio.lowlevel.checkpoint()
-
-
-def _without_figures(said: str) -> str:
-    """Positions and request ids differ between two errors that make the same complaint."""
-    return " ".join(word for word in said.split() if word.isalpha())
 
 
 async def _report(

@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
+from .._http.values import URL
 from .._values.errors import ModelError
 from .._wire.request import Request
 from ._endpoint import Endpoint
 from ._http_model import HTTPModel
 from ._protocol import Reply
-
-if TYPE_CHECKING:
-    from .._http.values import URL
 
 # The fields that we add unasked, and how a server refuses each. Some do not name the field.
 _REFUSALS = {
@@ -45,9 +43,7 @@ class _OpenAIModel(HTTPModel):
             fields["max_tokens"] = self.max_tokens
         return {**fields, **self.extra_body}
 
-    async def _attempt(
-        self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
-    ) -> None:
+    async def _attempt(self, request: Request, reply: Reply, endpoint: Endpoint, url: URL) -> None:
         guessed: tuple[str, ...] = ()  # an empty set would cost each live turn 216 bytes
         try:
             while True:

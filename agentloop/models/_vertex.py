@@ -4,11 +4,12 @@ import functools
 import os
 import re
 import weakref
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 import attrs
 
+from .._http.values import URL
 from .._values.checks import require
 from .._values.errors import AgentloopError, ConfigError, ModelError
 from .._wire.request import Request
@@ -43,7 +44,7 @@ _LOGGERS = (
     "urllib3.connectionpool",
 )
 _OAUTH_CODE = re.compile(r"\b(invalid|unauthorized|access|disabled|deleted)_[a-z]{4,7}\b")
-SIGN_IN = (
+_SIGN_IN = (
     f"Run `gcloud auth application-default login`, or set {_FILE_VARIABLE} to the path of a "
     "service account's key file, or pass an access token as api_key=."
 )
@@ -59,23 +60,15 @@ class Access:
     quota_project: str | None = None
 
 
-def default_access() -> Credential[Access]:
-    """The application's default credentials, which all models share."""
-    return _default_access(*map(os.environ.get, _VARIABLES))
-
-
 @functools.lru_cache(maxsize=1)
 def _default_access(*_variables: str | None) -> Credential[Access]:
+    """The application's default credentials, which all models share while these hold."""
     return _new_access(None)
 
 
-# An entry holds its credentials, so their id is not reused while it lasts.
+# Models that were given the same credentials share tokens. An entry holds those, so their id is
+# not reused while it lasts.
 _in_use: weakref.WeakValueDictionary[int, Credential[Access]] = weakref.WeakValueDictionary()
-
-
-def access_from(credentials: object) -> Credential[Access]:
-    """Tokens from these google-auth credentials, shared by the models that were given them."""
-    return _in_use.setdefault(id(credentials), _new_access(credentials))
 
 
 def _new_access(credentials: object) -> Credential[Access]:
@@ -92,7 +85,7 @@ def _new_access(credentials: object) -> Credential[Access]:
         fetch=fetch,
         is_fresh=lambda access: access.source.valid and access.source.token == access.token,
         what="Google's credentials",
-        next_action=SIGN_IN,
+        next_action=_SIGN_IN,
     )
 
 
@@ -138,7 +131,7 @@ def _explain(error: Any) -> AgentloopError:
         problem = "No Google credentials were found."
         if os.environ.get(_FILE_VARIABLE):
             problem = f"The file that {_FILE_VARIABLE} names is missing, or holds no credentials."
-        return ModelError(problem, kind="auth", next_action=SIGN_IN)
+        return ModelError(problem, kind="auth", next_action=_SIGN_IN)
     # The metadata server's credentials wrap their transport's error.
     if isinstance(error, TransportError) or isinstance(error.__cause__, TransportError):
         return ModelError(
@@ -150,26 +143,21 @@ def _explain(error: Any) -> AgentloopError:
         return ModelError("The server that issues Google's access tokens failed.", kind="server")
     code = found[0] if (found := _OAUTH_CODE.search(str(error))) else type(error).__name__
     return ModelError(
-        f"Google's credentials gave no access token ({code}).", kind="auth", next_action=SIGN_IN
+        f"Google's credentials gave no access token ({code}).", kind="auth", next_action=_SIGN_IN
     )
 
 
-if TYPE_CHECKING:
-    from .._http.values import URL
-
-# Each is put in a host name, a path or a header as it is.
-_LOCATION = r"[a-z][a-z0-9-]{0,40}"
-_PROJECT = r"[A-Za-z0-9][\w.:-]*"  # older ones have "example.com:" in front
+_LOCATION = r"[a-z][a-z0-9-]{0,40}", '"global", "us", "eu" or a region such as "us-east5"'
+# Older ones have "example.com:" in front.
+_PROJECT = r"[A-Za-z0-9][\w.:-]*", "the id or number of a Google Cloud project"
 # Whole names, since anyone can own one under googleapis.com, such as a bucket's.
 _OWN_HOSTS = re.compile(
     r"(([a-z0-9-]+-)?aiplatform(\.mtls|-[a-z0-9]+\.p)?|aiplatform\.[a-z0-9-]+\.rep)"
     r"\.googleapis\.com"
 )
-_A_LOCATION = '"global", "us", "eu" or a region such as "us-east5"'
-_A_PROJECT = "the id or number of a Google Cloud project"
 _CLAUDE = re.compile(r"claude|(.*/)?anthropic/")
 _REMEDIES = {
-    401: f"The access token was refused. {SIGN_IN}",
+    401: f"The access token was refused. {_SIGN_IN}",
     403: "Check that the project has the Vertex AI API turned on, and that the account has the "
     "role roles/aiplatform.user in it.",
     404: "Check the model's name, that it is offered in this location, and for Claude that it is "
@@ -210,9 +198,9 @@ class Vertex(HTTPModel):
         require(
             not {"", ".", ".."} & {*self.name.split("/")}, "name", self.name, "the model's name"
         )
-        checked_name(self.project, "project=", _PROJECT, _A_PROJECT)
-        checked_name(self.quota_project, "quota_project=", _PROJECT, _A_PROJECT)
-        checked_name(self.location, "location=", _LOCATION, _A_LOCATION)
+        checked_name(self.project, "project=", _PROJECT)
+        checked_name(self.quota_project, "quota_project=", _PROJECT)
+        checked_name(self.location, "location=", _LOCATION)
         if self.credentials is not None:
             require(
                 hasattr(self.credentials, "refresh") and self.api_key is ...,
@@ -220,7 +208,8 @@ class Vertex(HTTPModel):
                 self.credentials,
                 "a Credentials object from google-auth, and leave api_key= out",
             )
-            object.__setattr__(self, "_own_access", access_from(self.credentials))
+            access = _in_use.setdefault(id(self.credentials), _new_access(self.credentials))
+            object.__setattr__(self, "_own_access", access)
 
     @property
     def _is_claude(self) -> bool:
@@ -233,31 +222,27 @@ class Vertex(HTTPModel):
     def _providers(self) -> list[str]:
         return ["vertex"]
 
-    def _variable(self, google: str, claude: str, pattern: str, wanted: str) -> str:
+    def _variable(self, google: str, claude: str, form: tuple[str, str]) -> str:
         """For Claude, the variable that Anthropic's SDK reads comes before Google's."""
         for name in (claude, google) if self._is_claude else (google,):
             if value := os.environ.get(name, "").strip():
-                return checked_name(value, name, pattern, wanted)
+                return checked_name(value, name, form)
         return ""
 
     def _location(self) -> str:
         if named := re.match(r"projects/[^/]+/locations/([^/]+)/", self.name):
-            return checked_name(named[1], "the location in its name", _LOCATION, _A_LOCATION)
+            return checked_name(named[1], "the location in its name", _LOCATION)
         return (
             self.location
-            or self._variable("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION", _LOCATION, _A_LOCATION)
+            or self._variable("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION", _LOCATION)
             or "global"
         )
 
     def _project(self, of_credentials: str | None) -> str:
         project = (
             self.project
-            or self._variable(
-                "GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID", _PROJECT, _A_PROJECT
-            )
-            or checked_name(
-                of_credentials or None, "the credentials' project", _PROJECT, _A_PROJECT
-            )
+            or self._variable("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID", _PROJECT)
+            or checked_name(of_credentials or None, "the credentials' project", _PROJECT)
         )
         if not project:
             raise ConfigError(
@@ -312,9 +297,7 @@ class Vertex(HTTPModel):
             return "" if path else "v1/"
         return "" if path.endswith(("/v1", "/v1beta1")) else "v1beta1/"
 
-    async def _attempt(
-        self, request: Request, reply: Reply, endpoint: Endpoint, url: "URL"
-    ) -> None:
+    async def _attempt(self, request: Request, reply: Reply, endpoint: Endpoint, url: URL) -> None:
         token = await self._given_key()
         if token is not ... or not (
             self._own_access or is_trusted(self.base_url, self._url_variable, _OWN_HOSTS)
@@ -322,7 +305,7 @@ class Vertex(HTTPModel):
             access = Access(token="" if token is ... else token, source=None)
             await self._send_as(access, request, reply, endpoint)
             return
-        credential = self._own_access or default_access()
+        credential = self._own_access or _default_access(*map(os.environ.get, _VARIABLES))
         for is_last in (False, True):
             access = await credential.get(self.connect_timeout)
             try:
@@ -343,11 +326,11 @@ class Vertex(HTTPModel):
         if request.web_search and self._is_claude:
             add_beta(headers, "web-search-2025-03-05")  # users report that this host needs it
         if quota_project := self.quota_project or access.quota_project:
-            checked_name(quota_project, "the quota project", _PROJECT, _A_PROJECT)
+            checked_name(quota_project, "the quota project", _PROJECT)
             headers.setdefault("x-goog-user-project", quota_project)
         await self._send(request, reply, endpoint, url, headers, access.token)
 
-    def _advise(self, error: ModelError, url: "URL", key: str) -> None:
+    def _advise(self, error: ModelError, url: URL, key: str) -> None:
         if error.kind in ("auth", "not_found"):
             error.next_action = _REMEDIES.get(error.status or 0, error.next_action)
         if error.kind == "auth" and not key:

@@ -63,8 +63,6 @@ _SERVER_FAULTS = ("schema_enforcement_failed", "server_timeout")
 
 
 class AnthropicDecoder(BlockDecoder["_Block"]):
-    """Reads a stream's events, or one whole message."""
-
     def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._usage: dict[str, Any] = {}

@@ -34,12 +34,11 @@ BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes:
-    """The JSON body of a streaming request."""
     messages, container = _encode_history(request, settings, history)
     max_tokens = settings.max_tokens or MAX_TOKENS
     rules = rules_for("anthropic", settings.vendor, settings.model)
     thinking, output_config = thinking_for(settings, rules, max_tokens)
-    system = [request.instructions] if request.instructions.strip() else []
+    instructions = request.instructions
     if request.output_schema is not None:
         can_be_native = rules.response_format and (rules.format_beside_tools or not request.tools)
         # A search always cites, and citations exclude a format (build-with-claude/citations).
@@ -50,13 +49,13 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
         ):
             output_config["format"] = {"type": "json_schema", "schema": schema}
         else:
-            system = [instructions_with_schema(request)]
-    system_blocks: list[_Json] = [{"type": "text", "text": text} for text in system]
+            instructions = instructions_with_schema(request)
+    system = [_text(instructions)] if instructions.strip() else []
     tools = encoded_tools(request.tools, _tool)
     cache = {"type": "ephemeral", "ttl": settings.cache_ttl} if settings.cache_ttl else None
     # The mark goes after what other conversations can reuse.
-    if cache and system_blocks:
-        system_blocks[-1]["cache_control"] = cache
+    if cache and system:
+        system[-1]["cache_control"] = cache
     elif cache and tools:
         tools[-1] = {**_tool(request.tools[-1]), "cache_control": cache}
     if cache and (index := out_of_reach(messages)) is not None:
@@ -69,7 +68,7 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
         "max_tokens": max_tokens,
         "stream": True,
         "tools": tools or None,
-        "system": system_blocks or None,
+        "system": system or None,
         "messages": messages,
         "tool_choice": _tool_choice(settings.tool_choice),
         "thinking": thinking,
@@ -91,7 +90,7 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     if request.web_search:
         body["tools"] = [*body.get("tools", ()), *_search_tool(request, extra)]
     if binds_thinking(settings.model, settings.vendor) and extra.get("thinking", {}) is not None:
-        body["thinking"] = _forgiving(body.get("thinking", {"type": "adaptive"}))
+        body["thinking"] = forgiving(body.get("thinking", {"type": "adaptive"}))
     for name in refused_sampling(body, rules):
         body.pop(name, None)
     return json.dumps(body)
@@ -115,7 +114,7 @@ def binds_thinking(model: str, vendor: str) -> bool:
     return vendor == "anthropic" and rules_for("anthropic", vendor, model).binds_thinking
 
 
-def _forgiving(thinking: Any) -> Any:
+def forgiving(thinking: Any) -> Any:
     """Have stale thinking dropped, so that trimming or new instructions do not fail the turn."""
     if not isinstance(thinking, dict) or thinking.get("type") != "adaptive":
         return thinking

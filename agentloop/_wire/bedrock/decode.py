@@ -26,8 +26,6 @@ _REJECTIONS = ("malformed_model_output", "malformed_tool_use")
 
 
 class BedrockDecoder(BlockDecoder["_Block"], FrameDecoder):
-    """Reads a stream's frames, or one whole Converse response."""
-
     def read_frame(self, headers: dict[str, str], payload: EventData) -> None:
         if headers.get(":message-type", "event") != "event":
             code = headers.get(":exception-type") or headers.get(":error-code")

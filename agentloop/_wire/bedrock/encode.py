@@ -17,7 +17,7 @@ from ..._values.messages import (
     parse_arguments,
 )
 from .. import media
-from ..anthropic.encode import BINDING_BETA, refused_sampling, thinking_for
+from ..anthropic.encode import BINDING_BETA, forgiving, refused_sampling, thinking_for
 from ..anthropic.rules import MAX_TOKENS, reduce_schema
 from ..format import Settings, add_blocks, merge_body, out_of_reach
 from ..history_cache import HistoryCache
@@ -75,7 +75,7 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     if isinstance(extra.get(_MODEL_FIELDS, {}), dict):
         extra[_MODEL_FIELDS] = model_fields or None
     prepared = history.prepare(request.messages, settings.origin, re.compile(rules.valid_id))
-    body["messages"] = _encode_history(prepared, rules, has_tools=bool(extra["toolConfig"]))
+    body["messages"] = _Writer(rules, has_tools=bool(extra["toolConfig"])).write(prepared)
     if ttl:
         if rules.caches_tools and (index := out_of_reach(body["messages"])) is not None:
             _mark_end(body["messages"][: index + 1], ttl, rules)
@@ -118,10 +118,9 @@ def _model_fields(settings: Settings, rules: Rules, max_tokens: int) -> _Json:
     given = given if isinstance(given, dict) else {}
     fields = merge_body(_reasoning(settings, rules, max_tokens), given)
     thinking = fields.get("thinking", given.get("thinking", {"type": "adaptive"}))
-    if rules.binds_thinking and isinstance(thinking, dict) and thinking.get("type") == "adaptive":
-        # Or trimming would fail the turn. AWS's guide: claude-messages-thinking-block-binding.
-        binding = {"prefix_mismatch_behavior": "drop_block"}
-        fields["thinking"] = {"block_binding": binding, **thinking}
+    # AWS's guide: claude-messages-thinking-block-binding.
+    if rules.binds_thinking and (bound := forgiving(thinking)) is not thinking:
+        fields["thinking"] = bound
         betas = fields.get("anthropic_beta", [])
         if isinstance(betas, list) and BINDING_BETA not in betas:
             fields["anthropic_beta"] = [*betas, BINDING_BETA]
@@ -148,52 +147,53 @@ def _reasoning(settings: Settings, rules: Rules, max_tokens: int) -> _Json:
 _FORMATS = {**BEDROCK_DOCUMENTS, **{each: each.removeprefix("image/") for each in WEB_IMAGES}}
 
 
-def _encode_history(history: Iterable[Message], rules: Rules, *, has_tools: bool) -> list[_Json]:
-    """Messages whose roles alternate, from a user's to a user's.
+class _Writer:
+    """Gathers all of the user's side between two replies, since its results must come first.
 
     Converse refuses calls and results in a request that offers no tools, so they are then told in
     words. A stand-in tool would do too, but the model could call it.
     """
-    writer = _Writer(rules, has_tools)
-    for message in history:
-        if isinstance(message, AssistantMessage):
-            writer.add_reply(message)
-        elif isinstance(message, ToolResultMessage):
-            writer.add_result(message)
-        else:
-            writer.said += map(writer.block, message.content)
-    return writer.finish()
-
-
-class _Writer:
-    """Gathers all of the user's side between two replies, since its results must come first."""
 
     def __init__(self, rules: Rules, has_tools: bool) -> None:
-        self.said: list[_Json] = []
+        self._said: list[_Json] = []
         self._results: list[_Json] = []
         self._messages: list[_Json] = []
         self._document_names: set[str] = set()
         self._rules = rules
         self._has_tools = has_tools
 
-    def add_reply(self, message: AssistantMessage) -> None:
+    def write(self, history: Iterable[Message]) -> list[_Json]:
+        """Messages whose roles alternate, from a user's to a user's."""
+        for message in history:
+            if isinstance(message, AssistantMessage):
+                self._add_reply(message)
+            elif isinstance(message, ToolResultMessage):
+                self._add_result(message)
+            else:
+                self._said += map(self._block, message.content)
+        if not (self._said or self._results):  # a reply at the end would be taken as a prefill
+            self._said.append({"text": "Continue."})
+        self._end_users_side()
+        return self._messages
+
+    def _add_reply(self, message: AssistantMessage) -> None:
         if blocks := _reply(message) if self._has_tools else _reply_in_words(message):
             self._end_users_side()
             if not self._messages:
                 add_blocks(self._messages, "user", [{"text": "(start of the conversation)"}])
             add_blocks(self._messages, "assistant", blocks)
 
-    def add_result(self, result: ToolResultMessage) -> None:
-        blocks = [self.block(part) for part in result.content]
+    def _add_result(self, result: ToolResultMessage) -> None:
+        blocks = [self._block(part) for part in result.content]
         label = f"{result.name} (call {result.call_id})"
         if not self._has_tools:
             outcome = "Result of" if result.status == "ok" else "Error from"
-            self.said += [{"text": f"[{outcome} {label}]"}, *blocks]
+            self._said += [{"text": f"[{outcome} {label}]"}, *blocks]
             return
         inside = [each for each in blocks if _is_of(each, self._rules.inside_results)]
         if outside := [each for each in blocks if not _is_of(each, self._rules.inside_results)]:
             inside.append({"text": "(Its attachments follow.)"})
-            self.said += [{"text": f"[Attached to the result of {label}]"}, *outside]
+            self._said += [{"text": f"[Attached to the result of {label}]"}, *outside]
         sent: _Json = {"toolUseId": result.call_id, "content": inside}
         if result.status != "ok" and self._rules.takes_status:
             sent["status"] = "error"
@@ -201,7 +201,7 @@ class _Writer:
             inside[0] = {"text": f"Error: {inside[0]['text']}"}
         self._results.append({"toolResult": sent})
 
-    def block(self, content: Content) -> _Json:
+    def _block(self, content: Content) -> _Json:
         if isinstance(part := media.text_or_media(content), str):
             return {"text": part}
         name = next(name for each, name in _FORMATS.items() if part.media_type.startswith(each))
@@ -209,12 +209,6 @@ class _Writer:
         if part.media_type.startswith("image/"):
             return {"image": fields}
         return {"document": {"name": self._document_name(media.file_name(part)), **fields}}
-
-    def finish(self) -> list[_Json]:
-        if not (self.said or self._results):  # a reply at the end would be taken as a prefill
-            self.said.append({"text": "Continue."})
-        self._end_users_side()
-        return self._messages
 
     def _document_name(self, given: str) -> str:
         """Converse takes few characters in a name, and no name twice in a request."""
@@ -227,7 +221,7 @@ class _Writer:
         return name
 
     def _end_users_side(self) -> None:
-        results, said, self._results, self.said = self._results, self.said, [], []
+        results, said, self._results, self._said = self._results, self._said, [], []
         if any("document" in each for each in said) and not any("text" in each for each in said):
             said.insert(0, {"text": "(attached)"})  # a document alone is refused
         add_blocks(self._messages, "user", results)

@@ -135,15 +135,12 @@ class GeminiDecoder(Decoder):
         if chunk.error:
             self.settle_usage()
             raise failures.from_event(chunk.error)
-        if chunk.prompt_feedback and chunk.prompt_feedback.get("blockReason"):
-            self._read_block(chunk.prompt_feedback)
-
-    def _read_block(self, feedback: dict[str, Any]) -> None:
-        reason = feedback.get("blockReasonMessage")
-        text = reason if isinstance(reason, str) and not self.reply.progress else ""
-        keep_remark(self.reply, {"promptFeedback": feedback}, text)
-        self.reply.finish_reason = "refusal"
-        self.complete = True
+        if (feedback := chunk.prompt_feedback) and feedback.get("blockReason"):
+            reason = feedback.get("blockReasonMessage")
+            text = reason if isinstance(reason, str) and not self.reply.progress else ""
+            keep_remark(self.reply, {"promptFeedback": feedback}, text)
+            self.reply.finish_reason = "refusal"
+            self.complete = True
 
     def _read_part(self, part: dict[str, Any]) -> None:
         part = {name: value for name, value in part.items() if value is not None}

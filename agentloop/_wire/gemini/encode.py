@@ -21,6 +21,7 @@ from ..history_cache import HistoryCache
 from ..request import Request, ToolSpec, encoded_tools, several_replies
 from ..rules import Rules, rules_for
 from ..schemas import COMBINATORS, SchemaRules
+from ..sources import objects_in
 
 _Json = dict[str, Any]
 
@@ -41,7 +42,8 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
         "temperature": settings.temperature,
         "thinkingConfig": _thinking(settings.reasoning_effort, rules),
     }
-    theirs = _own_tools(settings.extra_body.get("tools"))
+    given = objects_in(settings.extra_body.get("tools"))
+    theirs = {_camel_case(name) for each in given for name in each} - {"functionDeclarations"}
     tools = _tools(request, theirs, rules)
     has_own = request.web_search or bool(theirs)
     if request.output_schema is not None:
@@ -65,12 +67,6 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
     if isinstance(config, dict) and config.get("candidateCount", 1) != 1:
         raise several_replies("candidateCount")
     return json.dumps(body)
-
-
-def _own_tools(extra: object) -> set[str]:
-    """The names of Gemini's own tools in `extra_body`."""
-    tools = [each for each in extra if isinstance(each, dict)] if isinstance(extra, list) else []
-    return {_camel_case(name) for each in tools for name in each} - {"functionDeclarations"}
 
 
 def _tools(request: Request, theirs: set[str], rules: Rules) -> list[_Json]:

@@ -58,7 +58,6 @@ class Items:
         self._by_key: dict[tuple[DraftKind, object, object], Item] = {}
 
     def streaming(self, kind: DraftKind, item_id: object, index: object) -> Item:
-        """The item that a delta belongs to."""
         item = self.find(kind, item_id, index)
         return item if item and not item.is_done else self._start(kind, {"id": item_id}, index)
 
@@ -83,7 +82,7 @@ class Items:
     def finish(self, data: _Json, index: object) -> None:
         kind = _kind_of(data)
         item = self.find(kind, data.get("id") or data.get("call_id"), index)
-        if item is None or (item.is_done and self._is_another_call(data)):
+        if item is None or (item.is_done and data.get("call_id") and self._known(data) is None):
             item = self._start(kind, data, index)
         self._fill(item, data)
 
@@ -120,9 +119,6 @@ class Items:
     def _known(self, data: _Json) -> Item | None:
         item_id = data.get("call_id") or data.get("id")
         return self._by_key.get((_kind_of(data), item_id, None)) if item_id else None
-
-    def _is_another_call(self, data: _Json) -> bool:
-        return bool(data.get("call_id")) and self._known(data) is None
 
     def _start(self, kind: DraftKind, data: _Json, index: object) -> Item:
         if kind == "call":
@@ -262,8 +258,6 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class ResponsesDecoder(Decoder):
-    """Reads events, or one whole response."""
-
     def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._items = Items(reply)
@@ -308,10 +302,8 @@ class ResponsesDecoder(Decoder):
         elif event.type == "response.output_item.done":
             self._items.finish(json.loads(data)["item"], event.output_index)
         elif event.type == "response.output_text.annotation.added":
-            item, note = (
-                self._items.find("text", event.item_id, event.output_index),
-                json.loads(data),
-            )
+            item = self._items.find("text", event.item_id, event.output_index)
+            note = json.loads(data)
             if item and not note.get("content_index"):  # a later block's are placed when it is done
                 _cite(item.draft, [{"annotations": [note.get("annotation")]}])
         elif event.type in _WHOLES:

@@ -22,6 +22,7 @@ from ..history_cache import HistoryCache
 from ..openai_rules import cache_key, fit_output
 from ..request import Request, ToolSpec, encoded_tools, instructions_with_schema
 from ..rules import Rules, rules_for
+from ..sources import objects_in
 
 _Json = dict[str, Any]
 
@@ -47,7 +48,6 @@ STRICT_MAX_LITERALS = 1000
 
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-    """The JSON body of a streaming request."""
     rules = rules_for("responses", settings.vendor, settings.model)
     cache.prepare(request.messages, settings.origin, VALID_ID)
     text, instructions = _output_format(request, rules, cache)
@@ -96,12 +96,9 @@ def _beside_ours(extra_body: Mapping[str, Any], body: _Json) -> _Json:
 def _tools(request: Request, extra: object) -> list[Any]:
     """A search that `extra_body` sets up stands for ours."""
     tools = encoded_tools(request.tools, _tool)
-    if request.web_search:
-        given = (
-            [each for each in extra if isinstance(each, dict)] if isinstance(extra, list) else []
-        )
-        if not any(str(each.get("type")).startswith("web_search") for each in given):
-            tools.append({"type": "web_search"})
+    given = (str(each.get("type")) for each in objects_in(extra))
+    if request.web_search and not any(kind.startswith("web_search") for kind in given):
+        tools.append({"type": "web_search"})
     return tools
 
 
@@ -183,7 +180,7 @@ def _reply(message: AssistantMessage, rules: Rules) -> list[_Json]:
 def _sendable(message: AssistantMessage, rules: Rules) -> list[bool]:
     """Whether each part can go back. Reasoning needs whatever came directly after it."""
     items = [part.provider_data for part in message.content if isinstance(part, ProviderPart)]
-    answered = {str(item.get("call_id")) for item in items if _is_output(item)}
+    answered = {str(x.get("call_id")) for x in items if str(x.get("type")).endswith("_output")}
     answered -= {str(item.get("call_id")) for item in items if _has_failed(item)}
     is_whole = message.finish_reason not in ("interrupted", "refusal")  # which lose their calls
     verdicts: list[bool] = []
@@ -199,10 +196,6 @@ def _sendable(message: AssistantMessage, rules: Rules) -> list[bool]:
             follower = None
         verdicts.append(can_go)
     return verdicts[::-1]
-
-
-def _is_output(item: Mapping[str, Any]) -> bool:
-    return str(item.get("type")).endswith("_output")
 
 
 def _has_failed(item: Mapping[str, Any]) -> bool:
