@@ -7,6 +7,7 @@ the guesses at the provider's rules that leave out least come first.
 import io
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
@@ -182,6 +183,7 @@ def _fault_of(item: Sniffed, rules: MediaRules) -> str | None:
 
 
 _MAX_TRIED_ALONE = 8
+_LEAST_STATED = {"max_side": 500, "max_image_bytes": 10**5, "max_total_bytes": 10**5}
 # Patterns for an error's message and code, in lower case.
 ABOUT_MEDIA = (
     r"\b(images?|image_url|input_(image|file|audio)|vision|multi-?modal|media|mime|mime_?type"
@@ -231,7 +233,12 @@ def guesses(
     if re.search(NO_VISION, said):
         yield attrs.evolve(rules, max_images=0)
     if re.search(TOO_MANY, said) and "document" in said:
-        yield from _fewer_documents(said, rules, attachments)
+        gone = attachments.left_out(rules)
+        held = [item.part for place, item in attachments.found.items() if place not in gone]
+        if "image" in said:  # Claude counts both kinds, as in "27 + 3 > 20"
+            yield from _lowered(rules, "max_parts", len(held), said.rpartition(">")[2])
+        else:  # Bedrock counts documents alone
+            yield from _lowered(rules, "max_documents", sum(not is_image(x) for x in held), said)
     limits = ("max_images", "max_image_bytes", "max_total_bytes", "max_side", "crowd")
     tighter = {
         name: min(getattr(rules, name), getattr(likely, name))
@@ -247,17 +254,13 @@ def guesses(
     sent = {place: item for place, item in attachments.found.items() if place not in gone}
     images = [item for item in sent.values() if is_image(item.part)]
     if re.search(TOO_MANY, said):
-        for limit in _lower_limits(said, len(images), least_stated=1):
-            yield attrs.evolve(rules, max_images=limit)
+        yield from _lowered(rules, "max_images", len(images), said)
     elif re.search(TOO_WIDE, said):
-        for limit in _lower_limits(said, max([0, *(x.side for x in images)]), least_stated=500):
-            yield attrs.evolve(rules, max_side=limit)
+        yield from _lowered(rules, "max_side", max([0, *(x.side for x in images)]), said)
     elif re.search(r"(request|payload|body).{0,20}(too.large|size)", said):
-        for limit in _lower_limits(said, sum(x.size for x in sent.values()), least_stated=10**5):
-            yield attrs.evolve(rules, max_total_bytes=limit)
+        yield from _lowered(rules, "max_total_bytes", sum(x.size for x in sent.values()), said)
     elif re.search(TOO_HEAVY, said):
-        for limit in _lower_limits(said, max([0, *(x.size for x in images)]), least_stated=10**5):
-            yield attrs.evolve(rules, max_image_bytes=limit)
+        yield from _lowered(rules, "max_image_bytes", max([0, *(x.size for x in images)]), said)
 
     parts = [item.part for place, item in sent.items() if place[0] != attachments.asked_about]
     # A type that the error names is the likelier culprit. Otherwise the newest part is.
@@ -273,25 +276,11 @@ def guesses(
         yield attrs.evolve(rules, refused=rules.refused.union(group))
 
 
-def _fewer_documents(
-    said: str, rules: MediaRules, attachments: Attachments
-) -> Iterator[MediaRules]:
-    """Bedrock counts documents alone, and Claude both kinds, as in "27 + 3 > 20"."""
-    gone = attachments.left_out(rules)
-    sent = [item.part for place, item in attachments.found.items() if place not in gone]
-    if "image" in said:
-        for limit in _lower_limits(said.rpartition(">")[2], len(sent), least_stated=1):
-            yield attrs.evolve(rules, max_parts=limit)
-    else:
-        for limit in _lower_limits(said, sum(not is_image(x) for x in sent), least_stated=1):
-            yield attrs.evolve(rules, max_documents=limit)
-
-
-def _lower_limits(said: str, refused: int, *, least_stated: int) -> Iterator[int]:
-    """The limit that the error seems to state, then ever smaller parts of the refused amount."""
+def _lowered(rules: MediaRules, limit: str, refused: int, said: str) -> Iterator[MediaRules]:
+    """With the limit that the error seems to state, then ever less of the refused amount."""
     numbers = map(int, re.findall(r"(?<![\w.\[])\d{1,12}(?!\d)", said.replace(",", "")))
-    if stated := [number for number in numbers if least_stated <= number < refused]:
-        yield max(stated)
+    stated = [number for number in numbers if _LEAST_STATED.get(limit, 1) <= number < refused]
+    amounts: list[Any] = [max(stated)] if stated else []
     if refused:
-        yield refused - 1
-        yield from (refused >> halvings for halvings in range(1, 6) if refused >> halvings)
+        amounts += [refused - 1, *filter(None, (refused >> halvings for halvings in range(1, 6)))]
+    return (attrs.evolve(rules, **{limit: amount}) for amount in amounts)

@@ -176,12 +176,11 @@ def _at_listed_price(provider: str | None, name: str, usage: Usage) -> Usage:
         listing = _listing(provider, name)
     except (ImportError, OSError):  # as with no file descriptor left; the next request tries again
         return usage
-    if listing is None:
-        # These say what they charge, so a refused request must not leave a turn's sum unknown.
-        is_free = not usage.total_tokens and provider in ("openrouter", "xai")
-        return _with_cost(usage, 0.0, True) if is_free else usage
-    if not usage.total_tokens:
+    # These two say what they charge, so a refused request must not leave a turn's sum unknown.
+    if not usage.total_tokens and (listing is not None or provider in ("openrouter", "xai")):
         return _with_cost(usage, 0.0, True)
+    if listing is None:
+        return usage
     bill = usage.bill or Bill()
     cost, is_exact = 0.0, True
     counts = {name: getattr(usage, name) for name in _COUNTS}

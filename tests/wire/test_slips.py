@@ -94,6 +94,7 @@ CALL = chunk("stop", tool_calls=[{"id": "c", "function": {"name": "stock"}}])
         ("<think>\n\n</think>\n\nHi", "", "Hi"),
         ("[THINK]a[/THINK]Hi", "a", "Hi"),
         ("Use <think>a</think>.", "", "Use <think>a</think>."),
+        ("Close it:\n</think>\n\nLike so.", "", "Close it:\n</think>\n\nLike so."),
         (" <thinker>", "", " <thinker>"),
         ("<thi", "", "<thi"),
     ],
