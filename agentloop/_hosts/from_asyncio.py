@@ -18,7 +18,8 @@ from .to_asyncio import (
     current_call,
     link_of_loop,
     link_of_run,
-    pass_variables_to_threads,
+    passing_variables_to_threads,
+    sparing_child_tasks,
 )
 from .trio_calls import HeldBlock, TrioCall, TrioThread, ask_trio, is_here, tell_trio
 
@@ -74,7 +75,9 @@ class _Guest(Link):
             self.token = trio.lowlevel.current_trio_token()
         ask_trio(self.token, link_of_run.set, self)
         link_of_loop[loop] = self
-        self._restore_loop = pass_variables_to_threads(loop)
+        self._on_the_loop = contextlib.ExitStack()
+        self._on_the_loop.enter_context(passing_variables_to_threads(loop))
+        self._on_the_loop.enter_context(sparing_child_tasks(loop))
 
     async def _serve(self) -> None:
         while not self._is_ending:
@@ -90,7 +93,7 @@ class _Guest(Link):
 
     def _note_end(self, ending: Any = None) -> None:
         del link_of_loop[self.loop]
-        self._restore_loop()
+        self._on_the_loop.close()
         self.has_ended.set()
         if ending is not None:
             ending.unwrap()  # a late Ctrl-C, or a bug, goes to the host

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ from .trio_calls import ask_trio, is_here, tell_trio
 T = TypeVar("T")
 
 _JOIN_SECONDS = 5
+# Set while a cancellation of ours passes down to whatever its task awaits.
+_is_our_cancel = contextvars.ContextVar("agentloop.is_our_cancel", default=False)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -75,16 +77,17 @@ class _SideLoop(Link):
 
     def _serve(self) -> None:
         link_of_loop[self.loop] = self
-        restore = pass_variables_to_threads(self.loop)
         try:
-            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            with (
+                passing_variables_to_threads(self.loop),
+                asyncio.Runner(loop_factory=lambda: self.loop) as runner,
+            ):
                 while not self._is_ending:
                     # asyncio ends a loop if any task exits, but other turns' tools still need it.
                     with contextlib.suppress(SystemExit, KeyboardInterrupt):
                         runner.get_loop().run_forever()
         finally:
             del link_of_loop[self.loop]
-            restore()
 
     def _end(self) -> None:
         self._is_ending = True
@@ -116,10 +119,83 @@ async def using_asyncio() -> AsyncIterator[Link]:
         await link.release()
 
 
+class _HeardTask(asyncio.Task[None]):
+    """A task whose owner decides what comes of anyone else's `cancel()`, until it is done."""
+
+    on_cancel: Callable[[object], bool] | None = None
+    on_uncancel: Callable[[int], None] | None = None
+
+    def cancel(self, msg: object = None) -> bool:
+        return self.on_cancel(msg) if self.on_cancel else super().cancel(msg)
+
+    def cancel_unheard(self, msg: object = None) -> bool:
+        before = _is_our_cancel.set(True)
+        try:
+            return super().cancel(msg)
+        finally:
+            _is_our_cancel.reset(before)
+
+    def uncancel(self) -> int:
+        left = super().uncancel()
+        if self.on_uncancel:
+            self.on_uncancel(left)
+        return left
+
+
+class _ChildTask(asyncio.Task[Any]):
+    """One that a call's code made. The end of `asyncio.run` leaves it to that code at first.
+
+    Or its task group would cancel it a second time, in the middle of its clean-up.
+    """
+
+    call: "AsyncioCall | None" = None
+    _before: int | None = None  # what `cancelling()` was as the loop began to end
+
+    def cancel(self, msg: object = None) -> bool:
+        parent = self.call.task if self.call else None
+        if parent is None or self.done() or self.get_loop().is_running():
+            return super().cancel(msg)
+        if self._before is None:
+            self._before = self.cancelling()
+            parent.add_done_callback(self._cancel_if_left)
+        return super().cancel(msg) if _is_our_cancel.get() else True
+
+    def uncancel(self) -> int:
+        if self._before is not None:
+            self.get_loop().call_soon(self._cancel_if_left)
+        return super().uncancel()
+
+    def _cancel_if_left(self, _: object = None) -> None:
+        assert self.call is not None and self._before is not None
+        if self.call.task is None and self.cancelling() <= self._before:
+            super().cancel()
+
+
+def _create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+    if (call := current_call.get()) is None:
+        return asyncio.Task(coroutine, loop=loop, **options)
+    task = _ChildTask(coroutine, loop=loop, **options)
+    task.call = call
+    return task
+
+
+@contextlib.contextmanager
+def sparing_child_tasks(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """A loop has one task factory, so the program's own is never displaced."""
+    if loop.get_task_factory() is None:
+        loop.set_task_factory(_create_task)
+    try:
+        yield
+    finally:
+        if loop.get_task_factory() is _create_task:
+            loop.set_task_factory(None)
+
+
 class AsyncioCall:
     """An asyncio task that runs for a Trio task, and is cancelled at most once on its behalf.
 
     Attributes:
+        task: `None` before it begins and once it has ended.
         variables: The task's context.
         is_cut_off: The loop's end or a stranger cancelled it, which stops its turn.
         nursery: Where it may call back into the Trio task's own tree, as `call_next` must.
@@ -132,7 +208,7 @@ class AsyncioCall:
         self.values: list[object] = []
         self.errors: list[BaseException] = []
         self._awaitable: Awaitable[Any] | None = awaitable
-        self._task: asyncio.Task[None] | None = None
+        self.task: _HeardTask | None = None
         self._calls_back = 0
         self._is_cancel_due = self._is_cancelled = self._is_cancelled_by_stranger = False
         self.is_cut_off = False
@@ -140,9 +216,7 @@ class AsyncioCall:
 
     @trio.lowlevel.enable_ki_protection  # or `_end` could wake a task that has moved on
     async def make(self) -> None:
-        start = functools.partial(self._start, self.variables)
-        # A task factory may be eager, and would then begin the code inside this Trio task.
-        self.link.tell_asyncio(start, may_be_at_once=self.link.loop.get_task_factory() is None)
+        self.link.tell_asyncio(functools.partial(self._start, self.variables))
         self.link.expect_answer()
         await trio.lowlevel.wait_task_rescheduled(self._pass_cancellation_on)
 
@@ -172,13 +246,9 @@ class AsyncioCall:
         context.run(current_call.set, self)
         # anyio.run names its backend here, which would send httpx and the like to Trio.
         context.run(sniffio.current_async_library_cvar.set, None)
-        self._task = self.link.loop.create_task(self._run(), context=context)
-        self._task.add_done_callback(self._end, context=contextvars.Context())
-        # asyncio has no hook for a task's cancellation, and a subclass would skip task factories.
-        self._task.cancel = self._hear_cancel  # type: ignore[method-assign]
-        self._task.uncancel = self._hear_uncancel  # type: ignore[method-assign]
-        if self._is_cancel_due:  # an eager task has begun already, and may have stopped its turn
-            self.cancel()
+        self.task = task = _HeardTask(self._run(), loop=self.link.loop, context=context)
+        task.add_done_callback(self._end, context=contextvars.Context())
+        task.on_cancel, task.on_uncancel = self._hear_cancel, self._hear_uncancel
 
     async def _run(self) -> None:
         try:
@@ -186,35 +256,34 @@ class AsyncioCall:
             self.values.append(await self._awaitable)
         except BaseException as error:  # even an exit, which would otherwise end the loop
             self.errors.append(error)
-        if self._task is not None and is_here(self.link.token):
+        if self.task is not None and is_here(self.link.token):
             # Trio cannot run before this task is done, so it need not wait a pass for the callback.
-            self._task.remove_done_callback(self._end)
+            self.task.remove_done_callback(self._end)
             self._end(None)
 
     def _end(self, _: object) -> None:
         if inspect.iscoroutine(self._awaitable):
             self._awaitable.close()  # it was never begun, if the task was cancelled at once
-        if self._task is not None:
-            del self._task.cancel, self._task.uncancel
+        if self.task is not None:
+            self.task.on_cancel = self.task.on_uncancel = None
         if self._is_cancelled_by_stranger and not self.values:
             self._cut_off()
-        waiter, self._awaitable, self._task, self._waiter = self._waiter, None, None, None
+        waiter, self._awaitable, self.task, self._waiter = self._waiter, None, None, None
         assert waiter is not None
         tell_trio(self.link.token, functools.partial(trio.lowlevel.reschedule, waiter))
 
     def cancel(self, *, now: bool = False) -> None:
         """Held back during a call back, so that a hook still sees a result that beat the stop."""
         self._is_cancel_due = True
-        if self._task is None or self._is_cancelled or self._is_cancelled_by_stranger:
+        if self.task is None or self._is_cancelled or self._is_cancelled_by_stranger:
             return
         if now or not self._calls_back:
             self._is_cancelled = True
-            type(self._task).cancel(self._task)
+            self.task.cancel_unheard()
 
     def _hear_cancel(self, msg: object = None) -> bool:
         """Anyone else's `task.cancel()`, which must not add up with ours and cut a clean-up."""
-        if self._task is None:
-            return False
+        assert self.task is not None
         if not self.link.loop.is_running() and self._cut_off():
             # `asyncio.run` is ending, and cancels every task. The turn's stop takes the place of
             # that. It lands in this same pass, so the tasks that ours awaits feel only one.
@@ -223,15 +292,13 @@ class AsyncioCall:
             return True
         if current_call.get() is not self:  # its own timeouts and task groups have its variables
             self._is_cancelled_by_stranger = True
-        return type(self._task).cancel(self._task, msg)
+        return self.task.cancel_unheard(msg)
 
-    def _hear_uncancel(self) -> int:
-        assert self._task is not None
-        if not (left := type(self._task).uncancel(self._task)) and self._is_cancelled_by_stranger:
+    def _hear_uncancel(self, left: int) -> None:
+        if not left and self._is_cancelled_by_stranger:
             self._is_cancelled_by_stranger = False  # the code goes on, so a stop must reach it
             if self._is_cancel_due:
                 self.link.loop.call_soon(self.cancel)
-        return left
 
     def _cut_off(self) -> bool:
         self.is_cut_off, link = True, self.link
@@ -294,9 +361,9 @@ class Entered:
         loop = asyncio.get_running_loop()
         entered: asyncio.Future[Any] = loop.create_future()
         self._ending: asyncio.Future[BaseException | None] = loop.create_future()
-        self._task = loop.create_task(self._hold(entered), name=_HOLDER)
-        self._task.cancel = self._hear_cancel  # type: ignore[method-assign]
-        self._task.add_done_callback(lambda task: delattr(task, "cancel"))
+        self._task = _HeardTask(self._hold(entered), loop=loop, name=_HOLDER)
+        self._task.on_cancel = self._hear_cancel
+        self._task.add_done_callback(lambda task: delattr(task, "on_cancel"))
         try:
             await asyncio.wait([entered, self._task], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -315,8 +382,7 @@ class Entered:
 
     def _hear_cancel(self, msg: object = None) -> bool:
         """When `asyncio.run` ends, tools may need the client to clean up, so it goes last."""
-        task, loop = self._task, self._task.get_loop()
-        cancel = functools.partial(type(task).cancel, task, msg)
+        loop, cancel = self._task.get_loop(), functools.partial(self._task.cancel_unheard, msg)
         if loop.is_running():
             return cancel()
         others = [each for each in asyncio.all_tasks(loop) if each.get_name() != _HOLDER]
@@ -349,10 +415,12 @@ class Entered:
                 raise
 
 
-def pass_variables_to_threads(loop: asyncio.AbstractEventLoop) -> Callable[[], None]:
-    """Have `run_in_executor` pass context variables on, for a turn's code alone. Returns an undo.
+@contextlib.contextmanager
+def passing_variables_to_threads(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Have this one loop's `run_in_executor` pass context variables on, for a turn's code alone.
 
-    Without them, a turn opened on such a thread would escape its parent.
+    Without them, a turn opened on such a thread would escape its parent's budget. There is no
+    supported way: `set_default_executor` would displace the program's pool, and miss any other.
     """
     own, plain = getattr(loop, "__dict__", {}), loop.run_in_executor
     before = own.get("run_in_executor")
@@ -365,11 +433,11 @@ def pass_variables_to_threads(loop: asyncio.AbstractEventLoop) -> Callable[[], N
             return plain(executor, contextvars.copy_context().run, func, *args)
         return plain(executor, func, *args)
 
-    def undo() -> None:
+    own["run_in_executor"] = run_in_executor
+    try:
+        yield
+    finally:
         if own.get("run_in_executor") is run_in_executor:
             del own["run_in_executor"]
             if before is not None:
                 own["run_in_executor"] = before
-
-    own["run_in_executor"] = run_in_executor
-    return undo

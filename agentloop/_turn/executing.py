@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -167,7 +168,7 @@ class Execution:
         state, tool, own = self._state, self._tool, self.call
         try:
             if tool is None:
-                raise ToolError(self._step.explain_unknown(own.name))
+                raise ToolError(self._step.refuse_unknown(own))
             if call is not own and can_pause(tool) and own.approval != "given":
                 # A call with invalid arguments was not put up for approval, as it was bound to
                 # fail. It must still fail if a hook has mended them.
@@ -211,6 +212,8 @@ class Execution:
 
     def _failure(self, error: BaseException) -> ToolResultMessage:
         if isinstance(error, ToolError):
+            if error.code == "invalid_arguments":  # for `check_cancellation`
+                sys.audit("agentloop.call_refused", self.call.id, self.call.name)
             return self._error(str(error))
         # Only the class name: the exception's text may hold secrets.
         name = type(error).__name__
@@ -267,7 +270,8 @@ def _arguments_of(call: ToolCall) -> dict[str, Any]:
     if arguments is None:
         raise ToolError(
             "The call was not run: its arguments were cut off, or are not a valid JSON object. "
-            "Call it again with complete JSON, shorter if need be."
+            "Call it again with complete JSON, shorter if need be.",
+            code="invalid_arguments",
         )
     return arguments
 

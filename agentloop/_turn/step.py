@@ -1,5 +1,6 @@
 """One model call and the tool calls that it asks for."""
 
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from .._tools.final import FinalResult
@@ -63,12 +64,12 @@ class Step:
         hides_tools = len(self.tools) < len(plan.tools)
         for index, call in enumerate(calls):
             if call.subagent_history is not None and not subagent_of(self.tools.get(call.name)):
-                yield index, self.explain_unknown(call.name)  # its paused sub-agent is gone
+                yield index, self.refuse_unknown(call)  # its paused sub-agent is gone
             elif call.name not in self.tools:
                 # A hook may offer a tool that the agent lacks, and answer its calls by itself.
                 is_a_hooks = call.name in (self._offered or ()) and call.name not in plan.tools
                 if hides_tools and not is_a_hooks:
-                    yield index, self.explain_unknown(call.name)
+                    yield index, self.refuse_unknown(call)
             elif call.name in plan.transfers:
                 if has_transfer:
                     yield index, "This call was not run: only a reply's first handoff counts."
@@ -86,8 +87,9 @@ class Step:
     def note_ended(self, index: int) -> None:
         del self.running[index]
 
-    def explain_unknown(self, name: str) -> str:
+    def refuse_unknown(self, call: ToolCall) -> str:
         """What the model is told when it calls a tool that it was not offered."""
+        sys.audit("agentloop.call_refused", call.id, call.name)  # for `check_cancellation`
         if not self.tools:
-            return f"There is no tool named {name[:80]!r}, nor any other. Answer without one."
-        return f"There is no tool named {name[:80]!r}. Use one of: {', '.join(self.tools)}."
+            return f"There is no tool named {call.name[:80]!r}, nor any other. Answer without one."
+        return f"There is no tool named {call.name[:80]!r}. Use one of: {', '.join(self.tools)}."

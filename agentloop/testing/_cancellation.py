@@ -22,9 +22,9 @@ from ._findings import (
 )
 from ._internals import require_known_trio, seeded_scheduling
 from ._trial import Trial
-from ._watching import noting_threads_and_processes
+from ._watching import hearing_audit_events
 
-_ONE_AT_A_TIME = threading.Lock()  # a check patches state that the whole process shares
+_ONE_AT_A_TIME = threading.Lock()  # the whole process shares Trio's source of randomness
 
 
 def check_cancellation(
@@ -95,7 +95,7 @@ def check_cancellation(
         real_time=real_time,
         runs_on=runs_on,
     )
-    with _ONE_AT_A_TIME, seeded_scheduling(seed), noting_threads_and_processes():
+    with _ONE_AT_A_TIME, seeded_scheduling(seed), hearing_audit_events():
         findings, report, note = _replay(setup, replay) if replay else _explore(setup, max_points)
     if not findings:
         return report

@@ -17,7 +17,7 @@ from .._values.pausing import Answer
 from .._values.results import TurnResult
 from ._internals import place_in
 from ._script import check_history
-from ._watching import CURRENT_CALL, WatchedCall, led_to
+from ._watching import CURRENT_CALL, REFUSED_CALLS, WatchedCall, led_to
 
 CancellationCause: TypeAlias = Literal[
     "swallowed",
@@ -48,8 +48,6 @@ _REMEDIES: dict[CancellationCause, str] = {
 _BLOCKED = "Move blocking clean-up to a thread and shorten it, or raise cleanup_timeout=."
 _CONVERTED = "Let the cancellation pass: catch Exception, not BaseException or trio.Cancelled."
 _NO_DEPS = "No deps were given: if a tool needs them, set make_deps= or deps=."
-# How the loop's answer begins when it refuses a call's name or arguments.
-_REFUSALS = ("There is no tool named ", "Invalid arguments for ", "The call was not run: its arg")
 
 
 @attrs.frozen(kw_only=True)
@@ -234,7 +232,7 @@ class Judge:
             f"The call to {each.name!r} was refused: {each.text!r}"
             for each in result.messages
             if isinstance(each, ToolResultMessage) and id(each) not in earlier
-            if each.status == "error" and each.text.startswith(_REFUSALS)
+            if each.status == "error" and (each.call_id, each.name) in REFUSED_CALLS.get()
         ]
         nothing = [] if self._calls else ["No tool ran, so there is nothing to check."]
         if nothing or refused:

@@ -54,16 +54,6 @@ def require_known_trio() -> None:
         )
 
 
-@contextlib.contextmanager
-def patched(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
 class _RandomPerThread(threading.local):
     def __init__(self, seed: int) -> None:
         self._source = random.Random(seed)
@@ -74,13 +64,18 @@ class _RandomPerThread(threading.local):
 
 @contextlib.contextmanager
 def seeded_scheduling(seed: int) -> Iterator[None]:
-    """Each new thread gets the same order of tasks, whatever other Trio runs are doing."""
-    run = sys.modules[_RUN]
-    with (
-        patched(run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
-        patched(run, "_r", _RandomPerThread(seed)),
-    ):
+    """Each new thread gets the same order of tasks, whatever other Trio runs are doing.
+
+    `replay=` needs that, and Trio has no public seed. It keeps these two names for test tools.
+    """
+    run = vars(sys.modules[_RUN])
+    seeded = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": _RandomPerThread(seed)}
+    before = {name: run[name] for name in seeded}
+    run.update(seeded)
+    try:
         yield
+    finally:
+        run.update(before)
 
 
 def incoming_cancellation(task: Task) -> trio.Cancelled | None:

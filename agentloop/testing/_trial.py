@@ -29,7 +29,7 @@ from ..models._protocol import Model
 from . import _cassette, _script
 from ._findings import Judge, Setup
 from ._internals import incoming_cancellation, place_in, waits_for_real_work
-from ._watching import CURRENT_CALL, WatchedCall, led_to, watch
+from ._watching import CURRENT_CALL, REFUSED_CALLS, WatchedCall, led_to, watch
 
 _MAX_DROPPED = 100  # past this, a tool is retrying its cancellation for ever
 _SETTLING_STEPS = 20  # for a task that was told to end, and needs only to be run
@@ -73,6 +73,7 @@ class Trial(trio.abc.Instrument):
     def run(self) -> None:
         # In a thread, which can be left behind if the turn hangs, and needs no loop to be absent.
         context = contextvars.copy_context()
+        context.run(REFUSED_CALLS.set, set())
         thread = threading.Thread(
             target=context.run, args=(self._run_trio,), name="check_cancellation", daemon=True
         )

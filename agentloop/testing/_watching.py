@@ -5,12 +5,12 @@ import contextvars
 import functools
 import inspect
 import math
-import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import attrs
@@ -18,12 +18,17 @@ import trio
 from trio.lowlevel import Task
 
 from .._tools.tools import Tool, is_async
-from ._internals import awaited_frames, awaited_thread, patched, place_in, scopes_around
+from ._internals import awaited_frames, awaited_thread, place_in, scopes_around
 
 # Tasks and Trio's threads inherit this, so it tells whose they are in any nursery.
 CURRENT_CALL: contextvars.ContextVar["WatchedCall | None"] = contextvars.ContextVar(
     "watched_call", default=None
 )
+# The id and name of each call that the trial's turn refused for its name or arguments.
+REFUSED_CALLS = contextvars.ContextVar[set[tuple[str, str]]]("refused_calls")
+_THREAD_EVENTS = ("_thread.start_new_thread", "_thread.start_joinable_thread")
+_EVENTS = frozenset([*_THREAD_EVENTS, "subprocess.Popen", "agentloop.call_refused"])
+_POOLS = ("trio.", "asyncio.", "concurrent.futures.")  # whose workers outlive their jobs by design
 
 
 @attrs.frozen
@@ -154,31 +159,58 @@ def led_to(earlier: Callable[[BaseException], bool], error: BaseException | None
 
 
 @contextlib.contextmanager
-def noting_threads_and_processes() -> Iterator[None]:
-    start_thread, start_process = threading.Thread.start, subprocess.Popen.__init__
+def hearing_audit_events() -> Iterator[None]:
+    _add_audit_hook()
+    if sys.version_info >= (3, 12):
+        yield
+        return
+    # Python 3.11 has no event for a new thread, nor any other way to tell who started it.
+    start = threading.Thread.start
 
-    @functools.wraps(start_thread)
-    def start(thread: threading.Thread) -> None:
-        starter = sys._getframe(1).f_globals.get("__name__", "")
-        start_thread(thread)
-        # A pool's workers outlive their jobs by design.
-        if not starter.startswith(("trio.", "asyncio.", "concurrent.futures.")):
-            _note("a thread", thread.is_alive, lambda: None)
+    def announce_and_start(self: threading.Thread) -> None:
+        _hear(_THREAD_EVENTS[0], (self.join,))
+        start(self)
 
-    @functools.wraps(start_process)
-    def init(process: "subprocess.Popen[Any]", *args: Any, **kwargs: Any) -> None:
-        start_process(process, *args, **kwargs)
+    threading.Thread.start = announce_and_start  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        threading.Thread.start = start  # type: ignore[method-assign]
 
-        def end() -> None:
+
+@functools.cache
+def _add_audit_hook() -> None:
+    """Python cannot remove one, so it is added once, and is idle outside a trial."""
+    sys.addaudithook(_hear)
+
+
+def _hear(event: str, args: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or (refused := REFUSED_CALLS.get(None)) is None:
+        return
+    if (call := CURRENT_CALL.get()) is None:
+        if event == "agentloop.call_refused":
+            refused.add(args)
+    elif event in _THREAD_EVENTS:
+        _note_thread(call, getattr(args[0], "__self__", None), sys._getframe(1))
+    elif event == "subprocess.Popen":
+        _note_process(call, sys._getframe(1).f_locals["self"])  # the event names only its command
+
+
+def _note_thread(call: WatchedCall, thread: object, starter: FrameType) -> None:
+    if isinstance(thread, threading.Thread):
+        while starter.f_back and starter.f_locals.get("self") is thread:  # `start` and its wrappers
+            starter = starter.f_back
+        if not starter.f_globals.get("__name__", "").startswith(_POOLS):
+            call.work.append(Work("a thread", call.place(), thread.is_alive))
+
+
+def _note_process(call: WatchedCall, process: Any) -> None:
+    def is_running() -> bool:
+        return process.pid is not None and process.poll() is None  # it may have failed to start
+
+    def end() -> None:
+        if is_running():
             process.kill()
             process.wait()
 
-        _note("a child process", lambda: process.poll() is None, end)
-
-    with patched(threading.Thread, "start", start), patched(subprocess.Popen, "__init__", init):
-        yield
-
-
-def _note(what: str, is_running: Callable[[], bool], end: Callable[[], None]) -> None:
-    if call := CURRENT_CALL.get():
-        call.work.append(Work(what, call.place(), is_running, end))
+    call.work.append(Work("a child process", call.place(), is_running, end))

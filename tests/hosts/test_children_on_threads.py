@@ -1,6 +1,8 @@
 """However a tool opens a turn, that turn is its child."""
 
 import asyncio
+import contextlib
+import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ import trio
 
 from agentloop import (
     Agent,
+    AgentloopError,
     AssistantMessage,
     ConfigError,
     CustomEvent,
@@ -220,6 +223,7 @@ def test_the_hosts_loop_is_left_as_it_was():
         child = Agent(ScriptedModel("Yes."))
         await calling(in_executor(lambda: child.run_sync("go"))).run("go")
         assert "run_in_executor" not in vars(asyncio.get_running_loop())
+        assert asyncio.get_running_loop().get_task_factory() is None
 
     before = threads()
     asyncio.run(main())
@@ -314,3 +318,22 @@ def test_a_subclass_of_the_thread_pool(host):
             await asyncio.get_running_loop().run_in_executor(pool, child.run_sync, "go")
 
     assert host(calling(tool(consult, runs_on="asyncio"))).usage.input_tokens >= 5000
+
+
+@pytest.mark.parametrize("place", ["thread", "pool"])
+def test_a_thread_of_the_tools_own_that_is_given_its_variables(host, place):
+    def work():
+        with contextlib.suppress(AgentloopError):
+            Agent(ScriptedModel(["Yes.", Usage(input_tokens=5000)])).run_sync("go")
+
+    def consult() -> None:
+        if place == "pool":
+            with ThreadPoolExecutor() as pool:
+                pool.submit(contextvars.copy_context().run, work).result()
+        else:
+            thread = threading.Thread(target=contextvars.copy_context().run, args=[work])
+            thread.start()
+            thread.join()
+
+    with pytest.raises(LimitExceededError):
+        host(calling(consult, limits=Limits(max_total_tokens=4000)))

@@ -54,6 +54,10 @@ def agent_of(shape, book):
     async def gathering() -> None:
         await asyncio.gather(book())
 
+    async def grouping(depth: int = 1) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(grouping(depth - 1) if depth else book())
+
     async def nesting() -> None:
         await calling(book).run("go")
 
@@ -69,6 +73,7 @@ def agent_of(shape, book):
     return {
         "tool": calling(book),
         "task of a tool": calling(gathering),
+        "task groups": calling(grouping),
         "nested turn": calling(nesting),
         "under a hook": calling(book, hooks=[Passing()]),
         "hook": calling(delegating, hooks=[Booking()]),
@@ -76,7 +81,8 @@ def agent_of(shape, book):
 
 
 @pytest.mark.parametrize(
-    "shape", ["tool", "task of a tool", "nested turn", "sub-agent", "under a hook", "hook"]
+    "shape",
+    ["tool", "task of a tool", "task groups", "nested turn", "sub-agent", "under a hook", "hook"],
 )
 @pytest.mark.parametrize("owner_dawdles", [False, True])
 def test_every_clean_up_ends_and_every_call_is_interrupted(run, shape, owner_dawdles, caplog):
@@ -98,6 +104,16 @@ def test_every_clean_up_ends_and_every_call_is_interrupted(run, shape, owner_daw
         assert (turn.result.status, turn.result.stop_reason) == ("stopped", "cancelled")
         assert [status for status, _ in results(turn.result)] == ["interrupted"]
     assert not caplog.records
+
+
+def test_a_gathered_task_that_outlasts_its_call_is_not_cancelled_again(run):
+    bookings = Bookings()
+
+    async def work() -> None:
+        await asyncio.gather(asyncio.Event().wait(), bookings.book())
+
+    run(lambda: bookings.leave_running(*(calling(work).run("go") for _ in range(MANY)), until=MANY))
+    assert bookings.cleaned == MANY
 
 
 def test_a_failed_gather(run):
@@ -216,17 +232,65 @@ def test_a_stop_reaches_a_tool_that_took_back_another_cancellation(run):
     assert bookings.cleaned == 2
 
 
-def test_an_uninterruptible_tool_whose_own_task_is_cut_has_not_failed(run):
-    bookings, turns = Bookings(), []
+@pytest.mark.parametrize("has_factory", [False, True])
+def test_the_tasks_of_an_uninterruptible_tool(run, has_factory):
+    """They are spared too. The program's own task factory stays, and then a cut is no failure."""
+    bookings, turns, ending = Bookings(), [], asyncio.Event()
+
+    def factory(loop, coroutine, **options):
+        return asyncio.Task(coroutine, loop=loop, **options)
+
+    async def charge():
+        await bookings.leave_running(bookings.book())
+        await ending.wait()
+
+    async def witness():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ending.set()
 
     @tool(interruptible=False, timeout=20)
     async def pay() -> None:
-        await asyncio.gather(bookings.book())
+        await asyncio.gather(charge())
 
     async def serve():
         async with calling(pay).open_turn("go") as turn:
             turns.append(turn)
             await turn.wait()
 
+    async def main():
+        asyncio.get_running_loop().set_task_factory(factory if has_factory else None)
+        await bookings.leave_running(witness(), serve())
+
+    run(main)
+    assert results(turns[0].result)[0][0] == ("interrupted" if has_factory else "ok")
+    assert bookings.cleaned == 1
+
+
+def test_a_stray_task_ends_though_it_took_back_a_cancellation(run):
+    bookings, left = Bookings(), asyncio.Event()
+
+    async def stray():
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            await left.wait()
+            asyncio.current_task().uncancel()
+        await bookings.book()
+
+    async def work() -> None:
+        task = asyncio.create_task(stray())
+        try:
+            await bookings.book()
+        finally:
+            task.cancel()
+
+    async def serve():
+        try:
+            await calling(work).run("go")
+        finally:
+            left.set()
+
     run(lambda: bookings.leave_running(serve()))
-    assert [status for status, _ in results(turns[0].result)] == ["interrupted"]
+    assert bookings.cleaned == 2

@@ -188,8 +188,8 @@ def test_uncancelled_turn_must_work(agent, text):
 
 
 def test_inside_loops_with_a_sample():
-    """It works under Trio and asyncio, takes a factory, and restores what it patched."""
-    before = (trio._core._run._r, threading.Thread.start, subprocess.Popen.__init__)
+    """It works under Trio and asyncio, takes a factory, and restores what it changed."""
+    before = (trio._core._run._r, threading.Thread.start)
 
     async def main():
         return check_cancellation(lambda: calling(in_a_thread), "go", max_points=3, real_time=True)
@@ -197,7 +197,7 @@ def test_inside_loops_with_a_sample():
     for report in (trio.run(main), asyncio.run(main())):
         assert report.points > report.points_tried == 3
         assert "sample" in str(report)
-    assert before == (trio._core._run._r, threading.Thread.start, subprocess.Popen.__init__)
+    assert before == (trio._core._run._r, threading.Thread.start)
 
 
 @pytest.mark.parametrize(
@@ -301,6 +301,15 @@ def test_refused_call_is_reported(call):
     """Another tool having run does not hide it."""
     agent = Agent(ScriptedModel(Call("nap"), call, "Done."), tools=[nap])
     assert f"{call.name!r} was refused" in str(failure_of(agent))
+
+
+def test_a_tools_own_error_is_no_refusal_however_it_is_worded():
+    async def relay() -> None:
+        with pytest.raises(FileNotFoundError):  # nor is a process that never began a leak
+            subprocess.Popen(["/no/such/program"])  # noqa: ASYNC220
+        raise ToolError("There is no tool named hammer in stock.")
+
+    check_cancellation(calling(relay), "go", max_points=1)
 
 
 async def needs_deps(ctx: ToolContext[set]):
