@@ -17,6 +17,8 @@ _TAGS = {
     "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
 }
+# A server's template may open the tag in the prompt, and a model with nothing to think closes it.
+_OPENINGS = {tag: tag for tag in _TAGS} | {"</think>\n": "<think>"}
 # As in "f<|channel|>commentary" (gpt-oss), "[TOOL_CALLS]f[ARGS]" (Mistral), "functions.f:0" (Kimi)
 # and "function<|tool_sep|>f" (DeepSeek, with wide bars). No tool's own name has such characters.
 _CONTROL = re.compile(r"<[^<>]{1,40}>|<[|\uff5c].*|\[[A-Z_]{3,20}\]")
@@ -66,11 +68,11 @@ class TagSplitter:
 
     def _read_opening(self, text: str) -> str:
         opening = text[:_MAX_OPENING].lstrip()
-        for tag in _TAGS:
-            if opening.startswith(tag):
-                self.tag = tag
-                return text[text.index(tag) + len(tag) :]
-            if tag.startswith(opening) and len(text) < _MAX_OPENING:
+        for written in _OPENINGS:
+            if opening.startswith(written):
+                self.tag = _OPENINGS[written]
+                return text.lstrip().removeprefix(self.tag)
+            if written.startswith(opening) and len(text) < _MAX_OPENING:
                 self._held = text
                 return ""
         return text

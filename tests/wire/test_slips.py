@@ -92,6 +92,8 @@ CALL = chunk("stop", tool_calls=[{"id": "c", "function": {"name": "stock"}}])
     [
         ("\n<think>\na </b é</think>\n\nHi </think>", "a </b é", "Hi </think>"),
         ("<think>\n\n</think>\n\nHi", "", "Hi"),
+        ("\n</think>\n\nHi", "", "Hi"),
+        ("</think> closes it.", "", "</think> closes it."),
         ("[THINK]a[/THINK]Hi", "a", "Hi"),
         ("Use <think>a</think>.", "", "Use <think>a</think>."),
         ("Close it:\n</think>\n\nLike so.", "", "Close it:\n</think>\n\nLike so."),
