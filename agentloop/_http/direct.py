@@ -5,12 +5,10 @@ anything has patched httpx's transport, as tracing and mocks do, stay on httpcor
 """
 
 import atexit
-import contextlib
 import errno
 import functools
 import ipaddress
 import os
-import re
 import socket
 import ssl
 import sys
@@ -180,7 +178,6 @@ class Socket:
 
 
 _KEEP_ALIVE_SECONDS = 60
-_ILLEGAL_IN_HEADER = re.compile(rb"[\0\r\n]")
 
 _Address = tuple[str, int, ssl.SSLContext | None]
 
@@ -256,22 +253,21 @@ class DirectTransport:
     async def post(
         self, url: URL, headers: Mapping[str, str], body: bytes, connect_timeout: float
     ) -> "Response":
-        fields = [(name.encode("ascii"), value.encode("ascii")) for name, value in headers.items()]
-        lines = [b"POST %s HTTP/1.1" % url.target.encode(), *map(b": ".join, fields)]
-        if _ILLEGAL_IN_HEADER.search(b"".join(lines)):
+        fields = "\r\n".join([*map(": ".join, headers.items()), "", ""]).encode("ascii")
+        head = b"POST %s HTTP/1.1\r\n%s" % (url.target.encode(), fields)
+        if len(head) - len(head.translate(None, b"\0\r\n")) != 2 * (len(headers) + 2):
             raise LocalProtocolError("A header has a line break in it.")
-        head, asks_close = b"\r\n".join([*lines, b"", b""]), asks_to_close(fields)
-        del fields, lines  # or each turn that waits for its model would hold them
+        asks_close = asks_to_close(head)
+        del fields  # or each turn that waits for its model would hold them
         socket = self._take_idle() or await self._connect(connect_timeout)
         try:
-            is_sent = False
-            # A server may refuse a request and hang up before it has read it all. Read its reason.
-            with contextlib.suppress(OSError):
+            try:
                 await socket.send_all(head + body[:UPLOAD_BYTES])
                 for start in range(UPLOAD_BYTES, len(body), UPLOAD_BYTES):
                     await trio.lowlevel.checkpoint()  # a fast reader never makes us wait
                     await socket.send_all(body[start : start + UPLOAD_BYTES])
-                is_sent = True
+            except OSError:  # it may have refused the request before reading it all: read why
+                asks_close = True
             del head
             parser, rest = ResponseParser(), await socket.receive()
             self.is_unanswered &= not rest
@@ -283,14 +279,12 @@ class DirectTransport:
             if isinstance(error, OSError):
                 raise ReadError(str(error)) from error
             raise
-        parser.keeps_alive &= is_sent and not asks_close
+        parser.keeps_alive &= not asks_close
         return Response(self, socket, parser, rest)
 
     def _take_idle(self) -> Socket | None:
         socket, self._idle = self._idle, None
-        if socket is not None and not (
-            trio.current_time() < self._idle_until and socket.is_quiet()
-        ):
+        if socket and not (trio.current_time() < self._idle_until and socket.is_quiet()):
             socket.close()
             socket = None
         self.is_unanswered = socket is not None
@@ -344,6 +338,11 @@ class Response:
         self._socket: Socket | None = socket
         self._parser = parser
         self._rest = rest
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether what is left of it can be read without waiting."""
+        return self._parser.is_complete
 
     def __aiter__(self) -> Self:
         return self

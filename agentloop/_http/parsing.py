@@ -15,13 +15,14 @@ MAX_HEAD_BYTES = 100 * 2**10
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 # A folded line, and stray bytes that some releases of httptools let pass.
 _ODDITY = re.compile(rb"\n[ \t]|\r\r|\0")
+_CLOSE = re.compile(rb"\nconnection:(?:.|\n[ \t])*close")
 _FRAMING_HEADERS = (b"transfer-encoding", b"content-length")
 
 _Headers = list[tuple[bytes, bytes]]
 
 
-def asks_to_close(headers: _Headers) -> bool:
-    return any(n.lower() == b"connection" and b"close" in v.lower() for n, v in headers)
+def asks_to_close(head: bytes | bytearray) -> bool:
+    return _CLOSE.search(head.lower()) is not None
 
 
 def _framing_in(headers: _Headers) -> _Headers:
@@ -62,12 +63,10 @@ class ResponseParser:
     """
 
     def __init__(self) -> None:
-        self.status = 0
-        self.keeps_alive = False
+        self.status = self._framing_bytes = 0
+        self.keeps_alive = self._ends_with_connection = False
         self._head = bytearray()
         self._framing: _Headers = []
-        self._framing_bytes = 0
-        self._ends_with_connection = False
         self._fault = ""
         self._begin_message()
 
@@ -122,7 +121,7 @@ class ResponseParser:
             not self._ends_with_connection
             and len(self._framing) < 2  # or a proxy may disagree with us on where the body ends
             and head.startswith(b"HTTP/1.1")
-            and not asks_to_close(self.headers)
+            and not asks_to_close(head)
         )
 
     def _read_usual_head(self, head: bytearray) -> bool:

@@ -86,6 +86,6 @@ def _make_transport(route: Route) -> Closable:
 def route_of(connections: Connections, url: URL) -> Route:
     """The proxy variables are read again only when the turn's URL changes."""
     last = connections.last_route
-    if last is None or last[0] != url:
+    if last is None or last[0] is not url:
         last = connections.last_route = url, Route.to(url)
     return last[1]

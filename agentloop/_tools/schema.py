@@ -294,7 +294,7 @@ class TypeSchema:
 def _rounded_numbers(text: str, is_verbatim: bool) -> set[Decimal]:
     """What a float makes of each number in `text` that it is too short for."""
     outline = text.encode(errors="ignore").translate(_AS_ZEROS)  # far quicker than the pattern
-    if b"0" * 16 not in outline and b"0e-000" not in outline:
+    if outline.find(b"0" * 16) < 0 and outline.find(b"0e-000") < 0:  # `in` is slow on bytes
         return set()
     rounded = set()
     for number, digits in _FRACTION.findall(text):

@@ -119,7 +119,8 @@ class CallRunner:
         state = self._state
         try:
             # Trio runs tasks in any order, so each takes the next call once it is able to begin.
-            await state.outbox.wait_for_room()
+            if state.outbox.blocker() is not None:
+                await state.outbox.wait_for_room()
             index = self._ready.popleft()
             call = state.transcript.calls[index]
             trio.lowlevel.current_task().name = f"tool:{call.name}"
@@ -202,7 +203,8 @@ class CallRunner:
             return
         outbox = self._state.outbox
         try:
-            await outbox.wait_for_room()
+            if outbox.blocker() is not None:
+                await outbox.wait_for_room()
         finally:
             report_result(outbox, result, self._step.plan)
 

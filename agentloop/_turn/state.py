@@ -84,7 +84,7 @@ class TurnResources:
             self.get_deps = lambda: None
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class ActiveAgent:
     """The agent that has the current step, for tracing and children. Only the loop changes it.
 

@@ -367,7 +367,7 @@ class Transcript:
                 self._subagent_calls[call.id] = record
         elif (begun := self._begun.get(index)) and begun.subagent_calls:
             self._subagent_calls.setdefault(call.id, begun.subagent_calls)
-        self.results[index] = self.with_subagent_calls(result)
+        self.results[index] = self.with_subagent_calls(result) if self._subagent_calls else result
 
     def with_subagent_calls(self, result: ToolResultMessage) -> ToolResultMessage:
         if record := self._subagent_calls.get(result.call_id):

@@ -184,7 +184,7 @@ def _decoded_once(text: str) -> str:
 
 def _arguments_json(arguments: Mapping[str, Any] | str) -> str:
     if isinstance(arguments, str):
-        return _text(_decoded_once(arguments))
+        return _text(arguments if arguments[:1] == "{" else _decoded_once(arguments))
     return json.dumps(arguments).decode()
 
 
@@ -265,7 +265,7 @@ def _as_parts(content: object, allowed: Any, hint: str) -> tuple[Any, ...]:
 
 def as_content(content: Prompt) -> tuple[Content, ...]:
     if type(content) is tuple and len(content) == 1 and type(content[0]) is TextPart:
-        return (content[0],)  # as nearly every result is
+        return content  # type: ignore[return-value]  # as nearly every result is
     return _as_parts(content, Content, "TextPart, ImagePart and FilePart")
 
 

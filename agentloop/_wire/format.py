@@ -19,7 +19,7 @@ from .sse import EventData
 _LOOK_BACK = 18  # with a margin, for blocks that the server counts and we do not
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define(kw_only=True, eq=False, repr=False)
 class Settings:
     """A model's options, as its format needs them to encode a request.
 
@@ -89,8 +89,9 @@ def arguments_text(arguments: object) -> str:
 
 def token_count(counts: Any, name: str) -> int:
     """A usable count from a usage object, or 0: an odd one is not worth losing the reply for."""
-    value = counts.get(name) if isinstance(counts, dict) else None
-    return int(value) if value and isinstance(value, (int, float)) and 0 < value < 2**53 else 0
+    if not (counts and isinstance(counts, dict) and (value := counts.get(name))):
+        return 0
+    return int(value) if isinstance(value, (int, float)) and 0 < value < 2**53 else 0
 
 
 class Decoder(abc.ABC):
@@ -136,7 +137,7 @@ class FrameDecoder(Decoder):
         raise NotImplementedError  # the reader calls `read_frame` instead
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class WireFormat:
     """All that a model needs of a format. Each format's package has one, as `FORMAT`.
 

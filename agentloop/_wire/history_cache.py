@@ -6,7 +6,7 @@ last one did and providers' prompt caches keep working. A message that needs no 
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -98,7 +98,7 @@ class HistoryCache:
 
     def prepare(
         self, messages: tuple[Message, ...], origin: str, valid_id: re.Pattern[str] = ANY_ID
-    ) -> list[Message]:
+    ) -> Sequence[Message]:
         """`messages` as a provider will accept them.
 
         - No text is blank, unless it carries provider data, and no message is empty. A reply that
@@ -120,7 +120,7 @@ class HistoryCache:
             if (prepared := _prepare(message, origin, self._ids)) is not None:
                 self._add(prepared)
         self._seen = messages
-        return self._prepared.copy()
+        return self._prepared
 
     def _add(self, message: Message) -> None:
         if isinstance(message, AssistantMessage):
@@ -164,10 +164,7 @@ def _prepare(message: Message, origin: str, ids: "_CallIds") -> Message | None:
     if isinstance(message, AssistantMessage):
         is_own = message.origin == origin
         parts = _reply_parts(as_written(message) if is_own else message, is_own, ids)
-        parts = tuple(
-            [x for x in parts if not (type(x) is ProviderPart and is_for_caller(x.provider_data))]
-        )
-        if all(isinstance(part, ReasoningPart) for part in parts):
+        if {ReasoningPart}.issuperset(map(type, parts)):
             return None
         return message if parts == message.content else attrs.evolve(message, content=parts)
     if isinstance(message, ToolResultMessage):
@@ -209,6 +206,8 @@ def _is_blank(text: str) -> bool:
 
 
 def _without_blanks(content: tuple[Content, ...]) -> tuple[Content, ...]:
+    if len(content) == 1 and type(part := content[0]) is TextPart and not _is_blank(part.text):
+        return content
     kept = [part for part in content if not (isinstance(part, TextPart) and _is_blank(part.text))]
     return tuple(kept) or _NO_CONTENT
 
@@ -235,7 +234,7 @@ def _reply_parts(message: AssistantMessage, is_own: bool, ids: _CallIds) -> tupl
             else:
                 parts.append(TextPart(gap + part.text) if gap or part.provider_data else part)
             gap = ""
-        elif is_own:
+        elif is_own and not (type(part) is ProviderPart and is_for_caller(part.provider_data)):
             parts.append(part)
     return tuple(parts)
 
@@ -244,10 +243,9 @@ def _call(call: ToolCall, is_own: bool, ids: _CallIds) -> ToolCall:
     call_id, name = ids.for_call(call.id), _legal_name(call.name)
     arguments = "{}" if parse_arguments(call.arguments_json) is None else call.arguments_json
     data = call.provider_data if is_own else None
-    is_same = (call_id, name, arguments) == (call.id, call.name, call.arguments_json)
-    if is_same and data == call.provider_data:
-        return call
-    return ToolCall(call_id, name, arguments, provider_data=data)
+    is_same = call_id == call.id and name == call.name and arguments == call.arguments_json
+    is_same = is_same and data is call.provider_data
+    return call if is_same else ToolCall(call_id, name, arguments, provider_data=data)
 
 
 class MediaMemory:

@@ -1,6 +1,5 @@
 """The body of a successful response, turned into calls on a format's `Decoder`."""
 
-import contextlib
 import functools
 from typing import Any, NoReturn
 
@@ -74,8 +73,10 @@ class ResponseReader:
 
     def settle_usage(self) -> None:
         """Count all usage that has arrived, whether or not the reply is whole. Never raises."""
-        with contextlib.suppress(*_MALFORMED):
+        try:
             self._decoder.settle_usage()
+        except _MALFORMED:
+            return
 
     def _begin(self, data: bytes) -> None:
         if data.startswith((b"{", b"[")):

@@ -6,7 +6,7 @@ failure is still there. Nothing here waits: the deltas queue in `unsent`.
 
 import bisect
 import operator
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -39,6 +39,7 @@ from .tokens import tokens_in_bytes
 DraftKind = Literal["text", "reasoning", "call", "provider"]
 
 _FEW_IDS = 32
+_UNCOUNTED_BYTES = 4096  # a reply's first, which cannot hold enough JSON values to matter
 _SLICE = 64 * 2**10
 _new = object.__new__
 _set_text = vars(TextDelta)["text"].__set__  # the slot's own setter, as events are frozen
@@ -69,8 +70,7 @@ class Meter:
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.size = self.progress = self.last_block = 0
-        self.values = 0
+        self.size = self.progress = self.last_block = self.values = 0
         self.unsent: list[Event] = []  # an empty deque would cost each live turn 700 bytes
         self.tags: TagSplitter | None = None
 
@@ -100,7 +100,6 @@ class Draft:
 
     kind: DraftKind
     _meter: Meter
-    _counter: ValueCounter | None  # of a call's arguments, which are decoded later
     call_id: str = ""
     name: str = ""
     is_finished: bool = False
@@ -110,6 +109,7 @@ class Draft:
     renamer: KeyRenamer | None = None
     may_wrap: bool = False  # if it is named `CALL`, it stands for a call to a found tool
     _utf8: bytearray = attrs.Factory(bytearray)  # tiny strings would take many times their size
+    _counter: ValueCounter | None = None  # of a call's arguments, which are decoded later
     _half: str = ""
     _is_answer: bool = False  # known to be visible text from here on
     _data_size: int = 0
@@ -165,10 +165,7 @@ class Draft:
                 meter.unsent.append(event)
                 return
             self._store(data)
-        if self._is_answer:
-            self._meter.unsent.append(unstamped_text(text))
-        else:
-            self._announce(text)
+        self._announce(text)
 
     def _whole_characters(self, text: str) -> str:
         """The halves of one character may come in two deltas: hold back a leading half."""
@@ -182,8 +179,12 @@ class Draft:
         meter.size += size  # as `charge` does, without a call for each delta
         if meter.size > meter.max_bytes:
             raise reply_too_large(meter.max_bytes, meter.size)
-        if self._counter is not None and (count := self._counter.feed(data)):
-            meter.charge_values(count)
+        if self.kind == "call" and meter.progress + size > _UNCOUNTED_BYTES:
+            if self._counter is None:
+                self._counter = ValueCounter()
+                meter.charge_values(self._counter.feed(self._utf8))
+            if count := self._counter.feed(data):
+                meter.charge_values(count)
         self._utf8 += data
         meter.progress += size
 
@@ -291,7 +292,7 @@ class ReplyBuffer:
     is_usage_given = has_search = False
     hosted_calls: list[ToolCall] | None = None
     _progress_at_usage = 0
-    _has_fee = False
+    _has_fee = _expects_tags = False
 
     def __init__(self, *, max_bytes: int, taken_ids: Container[str] = ()) -> None:
         self._usage = _NO_USAGE
@@ -370,12 +371,7 @@ class ReplyBuffer:
 
     def expect_think_tags(self) -> None:
         """Take text between tags at the start as reasoning. Drafts still hold it as it came."""
-        if not any(draft.kind == "text" for draft in self._drafts):
-            send = self.unsent.append
-            self._meter.tags = TagSplitter(
-                lambda text: send(ReasoningDelta(text=text)),
-                lambda text: send(unstamped_text(text)),
-            )
+        self._expects_tags = not (self._drafts and any(x.kind == "text" for x in self._drafts))
 
     def has_content(self, *, besides: frozenset[str]) -> bool:
         """Whether there is an answer, a call, or a provider's block with other fields."""
@@ -435,8 +431,10 @@ class ReplyBuffer:
     def start(self, kind: Literal["text", "reasoning", "call", "provider"]) -> Draft:
         """Begin a new part, to stream into. One of kind `"provider"` sends no deltas."""
         self._meter.charge(_PART_OVERHEAD if len(self._drafts) >= _FREE_PARTS else 1)
-        self._drafts.append(Draft(kind, self._meter, ValueCounter() if kind == "call" else None))
-        return self._drafts[-1]
+        if kind == "text" and self._expects_tags:
+            self._expects_tags, self._meter.tags = False, _splitter(self.unsent.append)
+        self._drafts.append(draft := Draft(kind, self._meter))
+        return draft
 
     def start_call(self, name: str, *, id: str = "") -> Draft:
         """Begin a tool call, to stream its JSON arguments into."""
@@ -467,9 +465,8 @@ class ReplyBuffer:
             self._meter.tags.release()
 
     def _continue(self, kind: DraftKind) -> Draft:
-        if self._drafts and self._drafts[-1].kind == kind:
-            return self._drafts[-1]
-        return self.start(kind)
+        drafts = self._drafts
+        return drafts[-1] if drafts and drafts[-1].kind == kind else self.start(kind)
 
     def unique_id(self, wanted: str) -> str:
         """Claim this call id, or one like it if it is empty or taken."""
@@ -521,7 +518,6 @@ class ReplyBuffer:
         reason = self.finish_reason
         if reason in ("stop", "tool_calls"):
             reason = "tool_calls" if self._own_ids else "stop"
-        parts = self._split_at_tags(parts)
         return self._message(parts, reason, model)
 
     def to_partial_message(self, model: str) -> AssistantMessage | None:
@@ -537,19 +533,20 @@ class ReplyBuffer:
             elif draft.kind == "reasoning" and len(draft) <= room:
                 parts += _as_part(draft)
                 room -= len(draft)
-        if not (parts := self._split_at_tags(parts)):
-            return None
-        return self._message(parts, "interrupted", model)
+        message = self._message(parts, "interrupted", model)
+        return message if message.content else None
 
     def _message(self, parts: list[ReplyPart], why: FinishReason, model: str) -> AssistantMessage:
+        parts = self._meter.tags.split(parts) if self._meter.tags else parts
         is_kept = self.hosted_calls and self.size <= self._meter.max_bytes
         hosted = tuple(self.hosted_calls or ()) if is_kept else ()
         return AssistantMessage(
             parts, finish_reason=why, model=model, origin=self.origin, hosted_calls=hosted
         )
 
-    def _split_at_tags(self, parts: list[ReplyPart]) -> list[ReplyPart]:
-        return self._meter.tags.split(parts) if self._meter.tags else parts
+
+def _splitter(send: Callable[[Event], None]) -> TagSplitter:
+    return TagSplitter(lambda x: send(ReasoningDelta(text=x)), lambda x: send(unstamped_text(x)))
 
 
 def _as_part(draft: Draft) -> list[ReplyPart]:

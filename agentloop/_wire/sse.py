@@ -42,8 +42,7 @@ class SSEParser:
         self._max_shortcut = 0  # until the early events have passed
         self._line = bytearray()
         self._data: EventData = b""
-        self._is_error = False
-        self._after_cr = False
+        self._is_error = self._after_cr = False
         self._between_events = True
         self.saw_field = False
 

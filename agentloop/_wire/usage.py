@@ -28,6 +28,8 @@ def _objects(value: Any) -> list[dict[str, Any]]:
 
 
 def _bill(units: dict[str, int], passes: tuple[Usage, ...] = (), **context: Any) -> Bill | None:
+    if not (passes or any(units.values()) or any(context.values())):
+        return None
     units = {name: count for name, count in units.items() if count}
     context = {
         name: value.lower()
@@ -91,7 +93,7 @@ def _openai_usage(
 def read_chat_usage(reply: ReplyBuffer, usage: Any, chunk: EventData) -> None:
     if token_count(usage, "prompt_tokens") or token_count(usage, "completion_tokens"):
         # Every chunk names the tier, so it is read only from one that has usage.
-        tier = json.loads(chunk).get("service_tier") if b'"service_tier"' in chunk else None
+        tier = json.loads(chunk).get("service_tier") if chunk.find(b'"service_tier"') > 0 else None
         tier = tier or usage.get("service_tier")
         reply.usage = _openai_usage(usage, "prompt_tokens", "completion_tokens", tier, {})
 

@@ -74,7 +74,7 @@ class HTTPCall:
         response = reader = None
         try:
             with watchdog.scope:
-                response = await self._send()
+                response = watchdog.response = await self._send()
                 if response.is_success:
                     async with Body(response) as body:
                         reader = self._make_reader(response)
@@ -241,36 +241,33 @@ class Watchdog:
     """Cancels `scope` when a response has been silent, or added nothing, for too long."""
 
     def __init__(self, decoder: Decoder, idle_timeout: float, progress_timeout: float) -> None:
-        self.scope = trio.CancelScope()
+        self.response: AnyResponse | None = None
         self._clock = trio.lowlevel.current_clock()  # read for every chunk
         self._decoder = decoder
         self._idle_timeout = idle_timeout
         self._progress_timeout = progress_timeout
         # Moving a deadline is costly, so a timeout may come up to twice this early.
         self._slack = min(idle_timeout, progress_timeout, 200) / 1000
-        self._progress = (-1, False, False)
-        self._fresh_until = -math.inf
-        self._progress_due = self._idle_due = self._armed = math.inf
-        self.heard()
+        self._progress = (decoder.reply.progress, False, False)
+        now = self._clock.current_time()
+        self._fresh_until = now + self._slack
+        self._idle_due, self._progress_due = now + idle_timeout, now + progress_timeout
+        self._armed = min(self._idle_due, self._progress_due)
+        self.scope = trio.CancelScope(deadline=self._armed)
 
     def heard(self) -> None:
         """Note that bytes have arrived and been decoded."""
-        now = self._clock.current_time()
-        decoder = self._decoder
-        before, self._progress = (
-            self._progress,
-            (decoder.reply.progress, decoder.complete, decoder.ended),
-        )
+        now, decoder = self._clock.current_time(), self._decoder
+        before = self._progress
+        self._progress = decoder.reply.progress, decoder.complete, decoder.ended
         if now < self._fresh_until and not decoder.complete:
             return  # both timeouts were reset a moment ago
         if self._progress != before:
             self._fresh_until = now + self._slack
-            if decoder.ended:
-                self._progress_due = now + _END_GRACE
-            elif decoder.complete:
-                self._progress_due = now + _USAGE_GRACE
-            else:
-                self._progress_due = now + self._progress_timeout
+            if decoder.ended and getattr(self.response, "has_arrived", False):
+                return  # nothing is left to wait for
+            patience = _USAGE_GRACE if decoder.complete else self._progress_timeout
+            self._progress_due = now + (_END_GRACE if decoder.ended else patience)
         self._idle_due = now + self._idle_timeout
         due = min(self._idle_due, self._progress_due)
         if abs(due - self._armed) > self._slack:

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     import httpx
 
     from .._http.values import URL
+    from ._http_call import HTTPCall
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _CACHE_TTLS = {None: None, False: None, True: "5m", "5m": "5m", "1h": "1h"}
@@ -75,7 +77,7 @@ def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
 _MANY_MESSAGES = 2500
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, eq=False)
 class Signed:
     """A request's final headers, the secrets behind them, and what to do if those are refused."""
 
@@ -84,7 +86,7 @@ class Signed:
     on_refusal: Callable[[], None] = lambda: None
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)  # each model gets its own, and they are slow to make
 class HTTPModel(NotesOwnRequests, abc.ABC):
     """A subclass names its wire format, and gives the path and the key's header."""
 
@@ -191,7 +193,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             from ._media import send_what_it_takes  # most programs never need it
 
             await send_what_it_takes(
-                lambda lighter: self._attempt(lighter, reply, endpoint, url),
+                partial(self._attempt, reply=reply, endpoint=endpoint, url=url),
                 request,
                 reply,
                 attachments,
@@ -226,7 +228,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         if endpoint.vendor not in VENDORS_WITHOUT_TAGS:
             reply.expect_think_tags()
         if len(request.messages) > _MANY_MESSAGES:  # encoding them all would hold up the loop
-            body = await in_own_thread(lambda: self._body(request, endpoint, reply))
+            body = await in_own_thread(partial(self._body, request, endpoint, reply))
         else:
             body = self._body(request, endpoint, reply)
         signed = await self._sign(url, headers, body)
@@ -244,13 +246,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             progress_timeout=self.progress_timeout,
         )
         del body  # it is freed once it is sent
-
-        def credentials() -> Secrets:
-            return sending.route_secrets().add(key, *signed.secrets).add_url(endpoint.base)
-
-        def find_secrets() -> Secrets:
-            return credentials().add_headers(self.extra_headers)
-
+        find_secrets = partial(_secrets, sending, key, signed, endpoint, self.extra_headers)
         call = QueuedCall(self, key if callable(self.api_key) else "")
         try:
             with hidden_from_logs(find_secrets), call:
@@ -267,7 +263,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             raise
         finally:
             if reply.credentials is not None:
-                reply.credentials.update(credentials())
+                reply.credentials.update(_secrets(sending, key, signed, endpoint, {}))
             if connections is not reply.connections:
                 await connections.aclose()
 
@@ -363,6 +359,13 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             error.details["setting"] = "max_request_bytes"
             raise error
         return body
+
+
+def _secrets(
+    sending: "HTTPCall", key: str, signed: Signed, endpoint: Endpoint, headers: Mapping[str, str]
+) -> Secrets:
+    credentials = sending.route_secrets().add(key, *signed.secrets).add_url(endpoint.base)
+    return credentials.add_headers(headers)
 
 
 def provider_of(model: HTTPModel) -> str:

@@ -29,7 +29,7 @@ _SPENT = (
 )
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class _OpenAIModel(HTTPModel):
     """A gateway or a deployment's name can hide the rules, so some are learned from a refusal."""
 

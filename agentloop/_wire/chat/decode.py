@@ -94,7 +94,7 @@ _MAX_PROBES = 16
 _MAX_NAME = 1024
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Call:
     draft: Draft
     given_id: str
@@ -213,8 +213,8 @@ class ChatDecoder(Decoder):
             else:
                 self._calls.read(fragment)
                 return
-        if len(data) < 16 and data.strip() in (b"[DONE]", b""):
-            if data.strip():
+        if len(data) < 16 and (word := data.strip()) in (b"[DONE]", b""):
+            if word:
                 self.complete = self.ended = True
         elif not self.ended:
             self._read_chunk(parse_chunk(data), data)

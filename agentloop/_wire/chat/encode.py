@@ -165,7 +165,7 @@ def _reply(message: AssistantMessage, rules: Rules) -> _Json | None:
         elif isinstance(part, ToolCall):
             function = {"name": part.name, "arguments": part.arguments_json}
             call = {"id": part.id, "type": "function", "function": function}
-            calls.append({**call, **(part.provider_data or {})})
+            calls.append({**call, **part.provider_data} if part.provider_data else call)
         elif isinstance(part, ReasoningPart):
             reasoning += part.text
             reasoning_field = (part.provider_data or {}).get("field", reasoning_field)
