@@ -33,7 +33,7 @@ from ._watching import CURRENT_CALL, REFUSED_CALLS, WatchedCall, led_to, watch
 
 _MAX_DROPPED = 100  # past this, a tool is retrying its cancellation for ever
 _SETTLING_STEPS = 20  # for a task that was told to end, and needs only to be run
-_LAST_CHANCE_SECONDS = 1
+_LAST_CHANCE_SECONDS = 5  # real ones for a thread or asyncio, so a busy machine must fit in them
 
 
 class Trial(trio.abc.Instrument):

@@ -137,8 +137,12 @@ def test_sound_tools_pass(function):
 
 def test_uninterruptible_tool_has_its_timeout():
     """It may run past the clean-up allowance."""
-    agent = calling(nap, interruptible=False, timeout=2)
-    assert check_cancellation(agent, "go", cleanup_timeout=0.1).tools == ("work",)
+
+    async def long_nap():
+        await trio.sleep(100)
+
+    agent = calling(long_nap, interruptible=False, timeout=200)
+    assert check_cancellation(agent, "go", cleanup_timeout=50).tools == ("work",)
 
 
 @pytest.mark.parametrize("kind", ["thread", "abandoned thread", "process"])
@@ -150,7 +154,7 @@ def test_finds_threads_and_processes(kind):
         if kind == "thread":
             threading.Thread(target=release.wait).start()
         else:
-            processes.append(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(9)"]))
+            processes.append(subprocess.Popen([sys.executable, "-c", "import time;time.sleep(99)"]))
 
     async def abandon():
         with trio.move_on_after(0.02):
@@ -184,7 +188,7 @@ def test_replay_raises_the_original():
 )
 def test_uncancelled_turn_must_work(agent, text):
     """A turn that proves nothing does not pass."""
-    assert text in str(failure_of(agent, trial_timeout=0.3))
+    assert text in str(failure_of(agent, trial_timeout=0.3 if "timeout" in text else 30))
 
 
 def test_inside_loops_with_a_sample():

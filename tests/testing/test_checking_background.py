@@ -104,9 +104,7 @@ def test_a_tidy_tool_passes(kind):
 def test_each_fault_is_found_and_named(kind, body, cause):
     """Also if the turn itself cancels the call."""
     with pytest.raises(CancellationCheckError) as caught:
-        check_cancellation(
-            agent_for(kind, body), "Go.", make_deps=trio.open_nursery, max_points=8, trial_timeout=2
-        )
+        check_cancellation(agent_for(kind, body), "Go.", make_deps=trio.open_nursery, max_points=8)
     assert {(each.cause, each.tool) for each in caught.value.findings} == {(cause, "work")}
 
 

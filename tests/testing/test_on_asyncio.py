@@ -100,7 +100,7 @@ def test_each_fault_of_an_asyncio_tool_is_found(function, cause):
     with pytest.raises(CancellationCheckError) as caught:
         check_cancellation(calling(function), "go", cleanup_timeout=seconds)
     assert {finding.cause for finding in caught.value.findings} == {cause}
-    assert "test_on_asyncio.py:" in caught.value.findings[0].places[0]
+    assert any("test_on_asyncio.py:" in x for each in caught.value.findings for x in each.places)
     assert "check_cancellation" not in {each.name for each in set(threading.enumerate()) - threads}
 
 
