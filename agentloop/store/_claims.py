@@ -13,6 +13,7 @@ from .._values.checks import require
 from .._values.errors import HistoryError, StoreError, conversation_busy
 from .._values.history import find_open_calls
 from .._values.messages import Message
+from .._values.notices import is_notice
 from .._values.progress import TurnStart
 from .._values.results import describe_error
 from .._values.serial import dump_messages
@@ -50,6 +51,7 @@ class NewTurn:
 
     Attributes:
         cut_after: The position after which the claim drops the messages, for `keep=`.
+        emptied: By position, the kept marks of pauses, without their sub-agents' histories.
     """
 
     conversation_id: str | None
@@ -59,6 +61,7 @@ class NewTurn:
     stored: Sequence[StoredMessage] = ()
     history: Sequence[Message] = ()
     cut_after: int | None = None
+    emptied: Mapping[int, Message] = attrs.Factory(dict)
     reading: Reading = attrs.Factory(Reading)
     recent: Recent | None = None
 
@@ -122,8 +125,17 @@ class NewTurn:
                 next_action="Cut just before or just after a UserMessage.",
             )
         history = [*history, *cut_off_paused(history)]  # they may have gone on since
+        emptied: dict[int, Message] = {}
+        for index, message in enumerate(history):
+            if is_notice(message) and message.subagent_history:
+                history[index] = emptied[index + 1] = attrs.evolve(message, subagent_history=None)
         return attrs.evolve(
-            self, stored=self.stored[:keep], history=history, cut_after=cut_after, reading=Reading()
+            self,
+            stored=self.stored[:keep],
+            history=history,
+            cut_after=cut_after,
+            emptied=emptied,
+            reading=Reading(),
         )
 
     def pass_on(self, prepared: object, messages: Sequence[Message]) -> None:
@@ -149,8 +161,9 @@ class NewTurn:
         ended: list[str | None] = []  # for each run, whose interrupted turn it ended
 
         def begin_turn(db: Connection, entry: Entry) -> None:
-            entry = attrs.evolve(entry, cut_after=self.cut_after)
             title = title_among(itertools.chain(self.history, entry.messages.values()))
+            messages = {**self.emptied, **entry.messages}
+            entry = attrs.evolve(entry, cut_after=self.cut_after, messages=messages)
             ended.append(begin(db, entry, self.revision, self.previous, self.metadata, title))
 
         try:

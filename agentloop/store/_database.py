@@ -44,8 +44,8 @@ class Connection(Protocol):
     def announce(self, turn_id: str, *, is_stop: bool = False) -> None:
         """Tell other processes, on commit, of new events or a stop request, if there is a way."""
 
-    def erase(self) -> None:
-        """Have what this transaction deletes leave the database's files too, if there is a way."""
+    def erase(self, table: str, where: str, parameters: Sequence[object]) -> None:
+        """These rows are about to go or lose content. Clear it from the files too, if possible."""
 
 
 class Backend(Protocol):

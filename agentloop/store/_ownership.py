@@ -26,7 +26,7 @@ from ._reads import (
     require_turn,
     revision_of,
 )
-from ._writes import Entry, event_line, storable, write
+from ._writes import Entry, event_line, forget_turns_after, storable, write
 
 FOR_GOOD = 1e18
 
@@ -63,6 +63,8 @@ def begin(
     abandoned = previous if previous and previous.record.outcome is None else None
     if abandoned:
         abandon(db, abandoned, "interrupted")
+    if entry.cut_after is not None:
+        forget_turns_after(db, conversation_id, entry.cut_after)
     number = previous.record.number + 1 if previous else 1
     db.execute(
         "UPDATE agentloop_conversations SET revision = ? WHERE id = ?",

@@ -142,7 +142,7 @@ class PostgresConnection:
         assert self._now is not None
         return self._now
 
-    def erase(self) -> None:
+    def erase(self, table: str, where: str, parameters: Sequence[object]) -> None:
         pass  # the server's own vacuum and log retention decide
 
     def announce(self, turn_id: str, *, is_stop: bool = False) -> None:

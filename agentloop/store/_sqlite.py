@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from .._values.errors import StoreError
 from .._values.log import logger
 from ._database import Connection
+from ._erasing import rewrite_around
 from ._schema import MIGRATIONS, migrate, refuse_newer
 
 T = TypeVar("T")
@@ -19,6 +20,8 @@ _APPLICATION_ID = int.from_bytes(b"AgLp")
 _BUSY_SECONDS = 5
 _ERASE_SECONDS = 1  # every writer waits meanwhile
 _MAX_REBUILT_BYTES = 8 * 2**20
+# Not a migration, which would shut out the older release.
+_MARK_AS_ERASING = "CREATE VIEW IF NOT EXISTS agentloop_erasing AS SELECT 1"
 
 
 class _Connection:
@@ -26,9 +29,9 @@ class _Connection:
     size_of_body = "length(CAST(body AS BLOB))"
     for_update = ""  # a write transaction already has the whole file
     live_owners: Collection[str] = ()
-    has_deleted = False
 
     def __init__(self, path: Path, mode: str = "mode=rw") -> None:
+        self.dropped: dict[str, set[int]] = {}
         self.raw = sqlite3.connect(
             f"{path.as_uri()}?{mode}",
             uri=True,
@@ -49,17 +52,22 @@ class _Connection:
     def announce(self, turn_id: str, *, is_stop: bool = False) -> None:
         pass
 
-    def erase(self) -> None:
-        self.has_deleted = True
+    def erase(self, table: str, where: str, parameters: Sequence[object]) -> None:
+        for (rowid,) in self.execute(f"SELECT rowid FROM {table} WHERE {where}", parameters):
+            self.dropped.setdefault(table, set()).add(rowid)
 
-    def rebuild_if_small(self) -> None:
-        """`secure_delete` misses copies that rows left as they moved between pages.
+    def is_to_be_rebuilt(self) -> bool:
+        """A small store is, and once one whose older release left deleted data anywhere in it."""
+        is_marked = self.execute("SELECT 1 FROM sqlite_master WHERE name = 'agentloop_erasing'")
+        return self._is_small() or not is_marked
 
-        Only VACUUM reaches those, and in a large store it would hold up every turn for too long.
-        """
-        if self.pragma("page_count") * self.pragma("page_size") <= _MAX_REBUILT_BYTES:
-            self.execute("PRAGMA temp_store = MEMORY")
-            self.execute("VACUUM")
+    def rebuild(self) -> None:
+        self.execute(f"PRAGMA temp_store = {'MEMORY' if self._is_small() else 'FILE'}")
+        self.execute("VACUUM")
+        self.execute(_MARK_AS_ERASING)
+
+    def _is_small(self) -> bool:
+        return bool(self.pragma("page_count") * self.pragma("page_size") <= _MAX_REBUILT_BYTES)
 
     def empty_log(self, patience: float) -> bool:
         """The log has old copies of pages. False if a reader still needs them, or on a fault."""
@@ -113,20 +121,23 @@ class SQLite:
             return work(self._reader)
 
     def write(self, work: Callable[[Connection], T]) -> T:
-        with self._explaining(), self._writer.transaction("IMMEDIATE"):
-            value = work(self._writer)
-        if self._writer.has_deleted or self.has_remains:
+        writer, rebuilds = self._writer, False
+        writer.dropped.clear()
+        with self._explaining(), writer.transaction("IMMEDIATE"):
+            value = work(writer)
+            if writer.dropped and not (rebuilds := writer.is_to_be_rebuilt()):
+                rewrite_around(writer.raw, writer.dropped)
+        if rebuilds:
+            try:
+                writer.rebuild()
+            except sqlite3.Error as error:  # the deletion itself is committed
+                logger.warning("Pieces of deleted data may be left in %s: %s", self._path, error)
+        if writer.dropped or self.has_remains:
             self._erase()
         return value
 
     def _erase(self) -> None:
         was_held_up = self.has_remains
-        if self._writer.has_deleted:
-            self._writer.has_deleted = False
-            try:
-                self._writer.rebuild_if_small()
-            except sqlite3.Error as error:  # the deletion itself is committed
-                logger.warning("Pieces of deleted data may be left in %s: %s", self._path, error)
         is_erased = self._writer.empty_log(0 if was_held_up else _ERASE_SECONDS)
         self.has_remains = not is_erased
         if not (is_erased or was_held_up):
@@ -177,7 +188,9 @@ class SQLite:
             is_current = self._version(connection) == len(MIGRATIONS)
         if not is_current:
             with connection.transaction("IMMEDIATE"):
-                version = migrate(connection, self._version(connection), str(self._path))
+                if not (version := self._version(connection)):
+                    connection.execute(_MARK_AS_ERASING)
+                version = migrate(connection, version, str(self._path))
                 connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 connection.execute(f"PRAGMA user_version = {version}")
         _switch_to_wal(connection)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import attrs
 
@@ -10,7 +11,7 @@ from .._values.errors import StoreError, conversation_busy
 from .._values.events import TurnFinished
 from .._values.messages import Message
 from .._values.progress import Progress, StopRequest
-from .._values.serial import dump_event, dump_messages
+from .._values.serial import dump_event, dump_messages, load_event
 from ._database import Connection
 from ._reads import latest_turn, revision_of, stop_request_of
 
@@ -134,12 +135,33 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
     db.execute_many("INSERT INTO agentloop_events VALUES (?, ?, ?)", events)
 
 
-def _cut(db: Connection, entry: Entry) -> None:
-    db.execute(
-        "DELETE FROM agentloop_messages WHERE conversation_id = ? AND position > ?",
-        [entry.conversation_id, entry.cut_after],
+def _delete(db: Connection, table: str, where: str, *parameters: object) -> None:
+    db.erase(table, where, parameters)
+    db.execute(f"DELETE FROM {table} WHERE {where}", parameters)
+
+
+def forget_turns_after(db: Connection, conversation_id: str, position: int) -> None:
+    """Before an edit: the journals and outcomes of the turns that it cuts repeat what it drops."""
+    rows = db.execute(
+        "SELECT id, outcome FROM agentloop_turns WHERE conversation_id = ? AND number >= ("
+        " SELECT MIN(number) FROM agentloop_turns WHERE id IN ("
+        " SELECT turn_id FROM agentloop_messages WHERE conversation_id = ? AND position > ?))",
+        [conversation_id, conversation_id, position],
     )
-    db.erase()
+    for turn_id, dumped in rows:
+        outcome = attrs.evolve(cast("TurnFinished", load_event(dumped)), pending=(), citations=())
+        _delete(db, "agentloop_events", "turn_id = ?", turn_id)
+        db.erase("agentloop_turns", "id = ?", [turn_id])
+        sql = "UPDATE agentloop_turns SET pruned = 1, outcome = ? WHERE id = ?"
+        db.execute(sql, [dump_event(outcome), turn_id])
+
+
+def _cut(db: Connection, entry: Entry) -> None:
+    where = "conversation_id = ? AND position > ?"
+    _delete(db, "agentloop_messages", where, entry.conversation_id, entry.cut_after)
+    for position in entry.messages:  # it may replace some that it keeps
+        place = [entry.conversation_id, position]
+        db.erase("agentloop_messages", "conversation_id = ? AND position = ?", place)
     # So that nobody takes what replaces those messages for an earlier turn's result.
     db.execute(
         "UPDATE agentloop_turns SET cut_after = ?"
@@ -147,6 +169,7 @@ def _cut(db: Connection, entry: Entry) -> None:
         [entry.cut_after, entry.turn_id, entry.cut_after],
     )
     # The first prompt may be among them.
+    db.erase("agentloop_listing", "id = ?", [entry.conversation_id])
     db.execute("UPDATE agentloop_listing SET title = NULL WHERE id = ?", [entry.conversation_id])
 
 
@@ -166,9 +189,9 @@ def prune_some(db: Connection, older_than: float, limit: int) -> int:
         [db.now() - older_than, limit],
     )
     db.execute_many("UPDATE agentloop_turns SET pruned = 1 WHERE id = ?", rows)
-    db.execute_many("DELETE FROM agentloop_events WHERE turn_id = ?", rows)
     if rows:
-        db.erase()
+        where = f"turn_id IN ({', '.join('?' * len(rows))})"
+        _delete(db, "agentloop_events", where, *(row[0] for row in rows))
     return len(rows)
 
 
@@ -179,17 +202,16 @@ def delete_conversation(db: Connection, conversation_id: str) -> str | None:
         return None
     if turn.is_running_or_queued:
         raise conversation_busy(conversation_id, turn.record.id)
-    for sql in (
-        "agentloop_events WHERE turn_id IN"
-        " (SELECT id FROM agentloop_turns WHERE conversation_id = ?)",
-        "agentloop_messages WHERE conversation_id = ?",
-        "agentloop_turns WHERE conversation_id = ?",
-        "agentloop_conversations WHERE id = ?",
+    db.erase("agentloop_listing", "id = ?", [conversation_id])  # a trigger deletes it
+    for table, where in (
+        ("events", "turn_id IN (SELECT id FROM agentloop_turns WHERE conversation_id = ?)"),
+        ("messages", "conversation_id = ?"),
+        ("turns", "conversation_id = ?"),
+        ("conversations", "id = ?"),
     ):
-        db.execute(f"DELETE FROM {sql}", [conversation_id])
+        _delete(db, f"agentloop_{table}", where, conversation_id)
     remember = "INSERT INTO agentloop_deleted VALUES (?) ON CONFLICT DO NOTHING"
     db.execute(remember, [_digest(conversation_id)])
-    db.erase()
     db.announce(turn.record.id)
     return turn.record.id
 

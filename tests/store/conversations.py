@@ -129,7 +129,7 @@ async def test_the_title_is_the_first_prompt_still_held(url):
 
 
 def test_editing_and_regenerating_from_asyncio(url):
-    """The dropped branch is gone, while its turns and their journals stay."""
+    """The dropped branch is gone with its journals, while its turns' records stay."""
 
     async def main():
         async with serving(url) as scheduler:
@@ -142,7 +142,9 @@ def test_editing_and_regenerating_from_asyncio(url):
             async with scheduler.open_turn(ECHO, None, conversation_id="c", keep=1) as turn:
                 await turn.wait()
             assert await texts(store) == ["one", "heard 1"]
-            assert (await followed(store, last.turn_id))[-1].status == "completed"
+            assert (await store.get_turn(last.turn_id)).status == "completed"
+            with pytest.raises(StoreError, match="pruned"):
+                await followed(store, last.turn_id)
             assert await titles(store) == [("c", "one")]
 
     asyncio.run(main())

@@ -137,6 +137,7 @@ async def test_no_cut_brings_back_a_sub_agent_that_has_gone_on(url):
         assert await stored(scheduler.store, "c") == result.messages
     check_ending(result)
     assert (ran, outcomes(result.messages)) == (["refund"], [("clerk", "interrupted")])
+    assert not any(getattr(x, "subagent_history", None) for x in result.messages)
 
 
 async def test_notices_and_steers_by_id_are_stored_and_outlast_a_crash(url, database):

@@ -1,19 +1,29 @@
 """What is dropped from a SQLite store leaves its files, while it stays open."""
 
 import contextlib
+import functools
+import re
+import shutil
 import sqlite3
 import subprocess
 import sys
+from random import Random
 
 import pytest
 import trio
 
-from agentloop import Agent
-from agentloop.store import open_store
-from agentloop.testing import ScriptedModel
+from agentloop import Agent, StoreError, tool
+from agentloop.store import _sqlite, open_store
+from agentloop.store._writes import delete_conversation
+from agentloop.testing import Call, ScriptedModel
 from tests.store.conformance import ECHO, run, serving
+from tests.store.released import FIXTURES
 
 TELLER = Agent(ScriptedModel(lambda _: "zebra fever"))
+ADD_TURN = """INSERT INTO agentloop_turns (id, conversation_id, number, metadata, owner,
+lease_until, last_seq, progress, started_at) VALUES (?, ?, 1, '{}', '', 0, 0, '{}', 0)"""
+CHANGE_TURN = "UPDATE agentloop_turns SET metadata = ? WHERE id = ?"
+ADD_MESSAGE = "INSERT INTO agentloop_messages VALUES (?, ?, ?, ?)"
 SEARCH = """
 import pathlib, sys
 print(sum(x.read_bytes().count(b"zebra") for x in pathlib.Path(sys.argv[1]).iterdir()))
@@ -25,7 +35,7 @@ def copies_in(folder):
     return int(subprocess.check_output([sys.executable, "-S", "-c", SEARCH, folder]))
 
 
-@pytest.mark.parametrize("way", ["delete", "edit", "edit and prune"])
+@pytest.mark.parametrize("way", ["delete", "edit"])
 async def test_what_is_dropped_is_in_no_file(tmp_path, way):
     """With a second store open on the same file."""
     async with (
@@ -33,15 +43,12 @@ async def test_what_is_dropped_is_in_no_file(tmp_path, way):
         open_store(tmp_path / "chat.db") as other,
     ):
         await run(scheduler, ECHO, conversation_id="other")
-        agent = ECHO if way == "edit" else TELLER  # an answer is in its turn's journal too
-        await run(scheduler, agent, "I have zebra fever. " * 500, conversation_id="c")
+        await run(scheduler, TELLER, "I have zebra fever. " * 500, conversation_id="c")
         assert await other.read_messages("c") and copies_in(tmp_path)
         if way == "delete":
             await scheduler.store.delete_conversation("c")
         else:
             await run(scheduler, ECHO, conversation_id="c", keep=0)
-        if way == "edit and prune":
-            await other.prune(older_than=0)
         assert not copies_in(tmp_path)
 
 
@@ -69,3 +76,63 @@ async def test_a_long_read_only_delays_it(tmp_path, caplog):
         with trio.fail_after(30):
             while copies_in(tmp_path):  # noqa: ASYNC110
                 await trio.sleep(0.1)
+
+
+def test_a_large_store_keeps_no_copy_of_rows_that_moved(tmp_path, monkeypatch):
+    """Rows move between pages as others grow and go, and `secure_delete` misses what they leave."""
+    monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
+    random, path = Random(1), tmp_path / "chat.db"
+    names = [f"c{n}" for n in range(60)]
+
+    def fill(db):
+        for name in names:
+            db.execute("INSERT INTO agentloop_conversations VALUES (?, '')", [name])
+            db.execute(ADD_TURN, [name, name])
+        for position in range(2000):
+            name = random.choice(names)
+            text = f"<{name}>" * random.choice([10, 20, 40, 100, 300, 1200])
+            db.execute(ADD_MESSAGE, [name, position, name, text])
+            db.execute("INSERT INTO agentloop_events VALUES (?, ?, ?)", [name, position, text])
+            db.execute(CHANGE_TURN, [f'["{text[:900]}"]', name])
+
+    with contextlib.closing(_sqlite.SQLite(path, create=True)) as store:
+        store._writer.execute("PRAGMA synchronous = OFF")
+        store.write(fill)
+        random.shuffle(names)
+        for name in names[:40]:
+            store.write(functools.partial(delete_conversation, conversation_id=name))
+        kept = store.read(lambda db: db.execute("SELECT id FROM agentloop_listing"))
+        assert store.read(lambda db: db.execute("PRAGMA integrity_check")) == [("ok",)]
+    found = set(re.findall(r"<(c\d+)>", path.read_bytes().decode("latin-1")))
+    assert found == set(names[40:]) == {name for (name,) in kept}
+
+
+async def test_a_large_store_of_an_older_release_is_rebuilt_once(tmp_path, monkeypatch):
+    """What it pruned may be anywhere in the file."""
+    monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
+    path = shutil.copy(FIXTURES / "store-v2.db", tmp_path)
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as older:
+        older.execute("PRAGMA secure_delete = OFF")
+        older.execute("INSERT INTO agentloop_events VALUES ('finished', 99, ?)", ["zebra" * 99999])
+        older.execute("DELETE FROM agentloop_events WHERE last_seq = 99")
+    async with serving(path) as scheduler:
+        await scheduler.store.delete_conversation("rich")
+        assert not copies_in(tmp_path)
+        await run(scheduler, TELLER, "zebra" * 99999, conversation_id="c")
+        await scheduler.store.delete_conversation("c")
+        assert not copies_in(tmp_path)
+    assert (tmp_path / "store-v2.db").stat().st_size > 400_000  # so not rebuilt again
+
+
+async def test_an_edit_drops_a_pending_call_from_its_turns_record(tmp_path):
+    """Earlier turns keep their journals."""
+    pay = tool(lambda note: "paid", name="pay", needs_approval=True, schema={"type": "object"})
+    agent = Agent(ScriptedModel(Call("pay", {"note": "zebra"})), tools=[pay])
+    async with serving(tmp_path / "chat.db") as scheduler:
+        first = await run(scheduler, ECHO, conversation_id="c")
+        paused = await run(scheduler, agent, conversation_id="c")
+        await run(scheduler, ECHO, conversation_id="c", keep=2)
+        assert paused.pending and not copies_in(tmp_path)
+        assert await scheduler.store.read_events(first.turn_id)
+        with pytest.raises(StoreError, match="pruned"):
+            await scheduler.store.read_events(paused.turn_id)
