@@ -153,7 +153,8 @@ async def test_the_urls_own_timeouts_win(url):
         assert (caught.value.code, await store.get_turn("t")) == ("store_unavailable", None)
 
 
-async def test_a_released_store_still_opens_whole(url):
+@pytest.mark.parametrize("version", [1, 2])
+async def test_a_released_store_still_opens_whole(url, version):
     """Its history and journal read, its pause is answered and its interrupted turn resumed."""
-    execute(url, (FIXTURES / "store-v1.sql").read_text(encoding="utf-8"))
+    execute(url, (FIXTURES / f"store-v{version}.sql").read_text(encoding="utf-8"))
     await check_released_store(url)
