@@ -56,6 +56,7 @@ from ._cassette_file import (
     Recording,
     Remarked,
     cassette_error,
+    digest_of,
     mark_of,
     notices_in,
     plain_message,
@@ -67,6 +68,7 @@ from ._cassette_keys import keys_of, request_without, without_keys
 
 # Seconds to wait for a recorded stop or notice, beyond what the recording took.
 _MARGIN = 5
+_OPTIONS = ("max_tokens", "temperature", "reasoning_effort", "tool_choice")
 
 
 class Cassette:
@@ -108,6 +110,7 @@ class Cassette:
         self._path = Path(path).resolve()
         self._model = None if model is None else resolve_model(model)
         self._format = getattr(self._model, "_format", None)  # by which a search is refused early
+        self._options = _options_of(self._model)
         self._played: set[int] = set()
         contents = None
         if mode != "record" and os.path.exists(self._path):
@@ -164,16 +167,16 @@ class Cassette:
             raise error
 
     async def _find(self, asked: dict[str, Any]) -> Recording:
-        inside, deps = enclosing_calls(), _deps_mark()
+        inside, deps, model = enclosing_calls(), _deps_mark(), (self.name, self._options)
         while True:
-            if (found := self._tape.take(self.name, asked, inside, deps, self._played)) is None:
+            if (found := self._tape.take(*model, asked, inside, deps, self._played)) is None:
                 asked = request_without(asked, keys_of(self._model))
-                found = self._tape.take(self.name, asked, inside, deps, self._played)
+                found = self._tape.take(*model, asked, inside, deps, self._played)
             if found is None:
                 await trio.lowlevel.checkpoint()  # a request that is being stopped needs no reply
                 if not os.path.exists(self._path):  # noqa: ASYNC240
                     raise self._missing()
-                raise self._tape.explain_miss(self.name, asked)
+                raise self._tape.explain_miss(*model, asked)
             if found.heard_after is None or not (missing := found.notices - notices_in(asked)):
                 return found
             asked = await self._hear(asked, missing, found.heard_after + _MARGIN)
@@ -228,7 +231,7 @@ class Cassette:
             recording = Recording(self.name, plain_request(request), plain, relay.deltas)
             recording.usage, recording.inside_calls = _plain_usage(own), enclosing_calls()
             recording.response_id, recording.response_model = own.response_id, own.response_model
-            recording.deps = deps
+            recording.deps, recording.options = deps, self._options
             if recording.notices:
                 recording.heard_after = math.ceil(self._tape.seconds)
             relay.end(recording)
@@ -278,6 +281,15 @@ class Cassette:
 def rewound(cassette: Cassette) -> Cassette:
     """A cassette that replays the same file from its beginning."""
     return Cassette(cassette._path, cassette._model, mode="replay")  # noqa: SLF001
+
+
+def _options_of(model: Model | None) -> dict[str, Any] | None:
+    if not isinstance(model, HTTPModel):
+        return None
+    options = {name: getattr(model, name) for name in _OPTIONS}
+    if model.extra_body:  # it may hold a secret
+        options["extra_body"] = f"sha256 {digest_of(json.loads(json.dumps(model.extra_body)))[:8]}"
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _deps_mark() -> str | None:

@@ -128,6 +128,7 @@ class Recording(_Stored):
         digest: Finds a request that had a key taken out of it.
         deps: A short digest of the turn's deps, which chooses among equal requests.
         heard_after: If the request has notices, the seconds that models had taken by then.
+        options: Those of the model that shape a reply. `None` if they are not known.
     """
 
     model: str
@@ -143,6 +144,7 @@ class Recording(_Stored):
     digest: str | None = None
     deps: str | None = None
     heard_after: int | None = None
+    options: dict[str, Any] | None = None
 
     @property
     def notices(self) -> collections.Counter[str]:
@@ -151,6 +153,9 @@ class Recording(_Stored):
     def suits(self, heard: collections.Counter[str]) -> bool:
         """A reply with no calls would pass for the answer, so it must have heard them all."""
         return _has_calls(self.reply) or heard <= self.notices
+
+    def has_options(self, options: dict[str, Any] | None) -> bool:
+        return options is None or self.options in (None, options)
 
     def read_reply(self) -> tuple[AssistantMessage, Usage]:
         dump = {"version": 1, "messages": [{**self.reply, "type": "assistant"}]}
@@ -321,6 +326,7 @@ class Tape:
     def take(
         self,
         model: str,
+        options: dict[str, Any] | None,
         request: dict[str, Any],
         inside_calls: list[str],
         deps: str | None,
@@ -333,11 +339,12 @@ class Tape:
         """
         assert self.contents is not None
         exchanges = self.contents.exchanges
-        places = [x for x in self._places.get((model, digest_of(request)), ()) if x not in played]
+        places = [x for x in self._places_of(model, options, request) if x not in played]
         if not places and self._courses:
             heard = notices_in(request)
             alike = self._courses.get((model, _course_of(request)), ())
             places = [place for place in alike if exchanges[place].suits(heard)]
+            places = [place for place in places if exchanges[place].has_options(options)]
 
         def rank(place: int) -> tuple[bool, bool, int]:
             # Sub-agents that ask the same must each get their own reply, or their parent's next
@@ -354,15 +361,28 @@ class Tape:
             self._plays[place] += 1
         return exchanges[place]
 
-    def explain_miss(self, model: str, request: dict[str, Any]) -> CassetteError:
+    def _places_of(
+        self, model: str, options: dict[str, Any] | None, request: dict[str, Any]
+    ) -> list[int]:
+        assert self.contents is not None
+        places = self._places.get((model, digest_of(request)), ())
+        return [place for place in places if self.contents.exchanges[place].has_options(options)]
+
+    def explain_miss(
+        self, model: str, options: dict[str, Any] | None, request: dict[str, Any]
+    ) -> CassetteError:
         assert self.contents is not None
         remedy = RECORD_AGAIN
-        if places := self._places.get((model, digest_of(request))):
+        if places := self._places_of(model, options, request):
             times = "once" if len(places) == 1 else f"{len(places)} times"
             problem = f"has no reply left for this request: it was recorded {times}."
             remedy = f"Make a new Cassette for each test. {remedy}"
-        elif own := [each.request for each in self.contents.exchanges if each.model == model]:
-            differences = _compare_with_nearest(request, own)
+        elif own := [each for each in self.contents.exchanges if each.model == model]:
+            recorded = (
+                {**x.request, "options": options if x.has_options(options) else x.options}
+                for x in own
+            )
+            differences = _compare_with_nearest({**request, "options": options}, recorded)
             problem = f"has no reply to this request. The nearest differs in:\n{differences}"
         else:
             problem = f"has no replies of model {model!r}, only of {list(self.contents.models)}."

@@ -1,5 +1,6 @@
 """Keeping keys out of a cassette, even those that a tool, a model or an error quotes."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable
@@ -18,6 +19,10 @@ from ._cassette_file import Called, Delta, Hosted, Reasoned, Recording, digest_o
 _SHORTEST_KEY = 12
 # A shorter start of a key may end a piece by chance.
 _TELLING_START = 4
+# This much of a key is hidden even if the rest never comes, as it may in a later reply.
+_TELLING_RUN = 12
+_Spans = set[tuple[int, int, int]]
+_Begun = dict[str, set[int]]  # by key, how much of it the messages so far may have spelled
 _LABELS = ("type", "id", "call_id", "name", "status", "origin", "finish_reason")
 
 
@@ -45,13 +50,14 @@ def without_keys(recording: Recording, model: Model | None, sent: set[str]) -> R
     # A copy, as a model in another thread may add to it.
     keys = keys_of(model).add(*_spellings(sent.copy()))
     plain = msgspec.to_builtins(recording)
-    plain["reply"] = _hide_split(plain["reply"], keys)
+    begun: dict[bool, _Begun] = {True: {}, False: {}}
+    plain["request"] = request_without(plain["request"], keys, begun)
+    plain["reply"] = _hide_split(plain["reply"], keys, begun[True])
     plain["deltas"] = [
         _hide_split(x, keys) if isinstance(x, dict) and "arguments" in x else x
         for x in plain.get("deltas", ())
     ]
     plain["error"] = _hide_split(plain.get("error"), keys)
-    plain["request"] = request_without(plain["request"], keys)
     safe = msgspec.convert(_map_text(plain, keys.hide, names=True), Recording)
     if (error := safe.error) is not None:
         texts = [error.message, error.next_action, error.details]
@@ -76,9 +82,14 @@ def _whole_deltas(message: AssistantMessage) -> Iterable[Delta]:
             yield Reasoned(part.text) if isinstance(part, ReasoningPart) else part.text
 
 
-def request_without(request: dict[str, Any], keys: Secrets) -> Any:
+def request_without(
+    request: dict[str, Any], keys: Secrets, begun: dict[bool, _Begun] | None = None
+) -> Any:
+    # Replies are followed apart from the rest, since only they come back hidden in a replay.
+    begun = begun or {True: {}, False: {}}
     if messages := request.get("messages"):
-        request = {**request, "messages": [_hide_split(each, keys) for each in messages]}
+        hidden = [_hide_split(x, keys, begun[x.get("type") == "assistant"]) for x in messages]
+        request = {**request, "messages": hidden}
     return _map_text(request, keys.hide, names=True)
 
 
@@ -96,7 +107,7 @@ def _map_text(value: Any, change: Callable[[str], str], *, names: bool) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _hide_split(value: Any, keys: Secrets) -> Any:
+def _hide_split(value: Any, keys: Secrets, begun: _Begun | None = None) -> Any:
     """Hide each key that some of the strings in `value`, or in the JSON that they hold, spell."""
     pieces: list[str] = []
 
@@ -105,17 +116,48 @@ def _hide_split(value: Any, keys: Secrets) -> Any:
         return text
 
     _map_text(value, collect, names=False)
-    # From the end, so that a piece's other places stay where they are.
-    for index, start, stop in sorted({x for key in keys for x in _spans(key, pieces)})[::-1]:
-        pieces[index] = f"{pieces[index][:start]}{MARK}{pieces[index][stop:]}"
+    begun, spans = {} if begun is None else begun, _Spans()
+    for key in keys:
+        spans |= _spans(key, pieces, begun.setdefault(key, set())) | _runs(key, pieces)
+    for index, own in itertools.groupby(sorted(spans), lambda span: span[0]):
+        kept, end = "", 0
+        for _, start, stop in own:
+            if start >= end:
+                kept += pieces[index][end:start] + MARK
+            end = max(end, stop)
+        pieces[index] = kept + pieces[index][end:]
     rest = iter(pieces)
     return _map_text(value, lambda x: '"'.join(next(rest) for _ in x.split('"')), names=False)
 
 
-def _spans(key: str, pieces: list[str]) -> set[tuple[int, int, int]]:
-    """The piece, start and stop of each bit of a key that ends one piece and goes on in others."""
-    found: set[tuple[int, int, int]] = set()
-    begun: dict[int, set[tuple[int, int, int]]] = {}  # by how much of the key they spell
+def _runs(key: str, pieces: list[str]) -> _Spans:
+    """Long stretches from within a key. One with no digit may be a word, unless it ends the key."""
+    found, half, whole = _Spans(), _TELLING_RUN // 2, "".join(pieces)
+    for at in range(0, len(key) - half + 1, half):  # each such stretch holds one of these blocks
+        if (block := key[at : at + half]) not in whole:
+            continue
+        for index, piece in enumerate(pieces):
+            start = -1
+            while (start := piece.find(block, start + 1)) >= 0:
+                left = _shared(key[:at][::-1], piece[max(0, start - at) : start][::-1])
+                right = _shared(key[at:], piece[start : start + len(key)])
+                run = key[at - left : at + right]
+                if len(run) >= _TELLING_RUN and (key.endswith(run) or any(map(str.isdigit, run))):
+                    found.add((index, start - left, start + right))
+    return found
+
+
+def _shared(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
+
+
+def _spans(key: str, pieces: list[str], sizes: set[int]) -> _Spans:
+    """The piece, start and stop of each bit of a key that ends one piece and goes on in others.
+
+    `sizes` are those of the key's starts that earlier messages spelled. It gains this one's.
+    """
+    found = _Spans()
+    begun = {size: _Spans() for size in sizes}  # by how much of the key they spell
     for index, piece in enumerate(pieces):
         reached = []
         for size, spans in begun.items() if piece else ():
@@ -133,4 +175,5 @@ def _spans(key: str, pieces: list[str]) -> set[tuple[int, int, int]]:
                 begun[size] = spans
             else:
                 begun.setdefault(size, set()).update(spans)
-    return found
+    sizes.update(size for size in begun if size >= _TELLING_START)
+    return found.union(*(spans for size, spans in begun.items() if size >= _TELLING_RUN))

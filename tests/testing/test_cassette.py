@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import textwrap
 from pathlib import Path
 
 import attrs
@@ -531,3 +532,44 @@ async def test_a_long_recording_is_added_to_in_place_and_in_order(path, autojump
     path.write_text("{}")  # by someone else, so there is nothing to add to
     await agent.run("0")
     assert (await Agent(Cassette(path)).run(prompts[3])).output == "Heard."
+
+
+LONG_KEY = "sk-Zq81xW7rTb42Lm90KdPe55Hy3Vn6Gc"
+
+
+@pytest.mark.parametrize("size", [5, 11, 17])
+@pytest.mark.parametrize("in_prompts", [False, True])
+async def test_a_key_that_is_split_across_messages(tmp_path, monkeypatch, size, in_prompts):
+    """At most its first 11 characters stay, and the conversation still replays."""
+    monkeypatch.setenv("SHOP_API_KEY", LONG_KEY)
+    path, pieces = tmp_path / "c.json", textwrap.wrap(LONG_KEY, size, break_on_hyphens=False)
+    others = ["go on"] * len(pieces)
+    prompts, replies = (pieces, others) if in_prompts else (others, pieces)
+    for _ in ("record", "replay"):
+        agent, history = Agent(Cassette(path, ScriptedModel(*replies))), ()
+        for prompt in prompts:
+            history = (await agent.run(prompt, history=history)).messages
+    assert [x for x in pieces[11 // size :] if f'"{x}"' in path.read_text()] == []
+
+
+async def test_half_a_key_amid_prose_in_another_conversation(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", LONG_KEY)
+    model = ScriptedModel(f"First {LONG_KEY[:17]}, see?", f"Then {LONG_KEY[17:]}, see?")
+    for _ in ("record", "replay"):
+        agent = Agent(Cassette(tmp_path / "c.json", model))
+        outputs = [(await agent.run(prompt)).output for prompt in "ab"]
+    assert outputs == ["First [hidden], see?", "Then [hidden], see?"]
+
+
+@pytest.mark.parametrize(
+    "option", [{"temperature": 0}, {"max_tokens": 9}, {"extra_body": {"user": "private"}}]
+)
+async def test_a_reply_is_only_for_the_options_it_was_made_with(tmp_path, option):
+    path = tmp_path / "c.json"
+    async with open_model_server("Hi.") as server:
+        await Agent(Cassette(path, OpenAIChat("m", base_url=server.base_url, **option))).run("go")
+    for model in (None, OpenAIChat("m", base_url=server.base_url, idle_timeout=9, **option)):
+        assert (await Agent(Cassette(path, model)).run("go")).output == "Hi."
+    with pytest.raises(CassetteError, match=rf"options\.{next(iter(option))}"):
+        await Agent(Cassette(path, OpenAIChat("m", base_url=server.base_url))).run("go")
+    assert "private" not in path.read_text()
