@@ -8,7 +8,8 @@ import jsonschema
 import pytest
 
 from agentloop import Agent, Limits, OutputError, ToolDefinitionError
-from agentloop.testing import Finish, ScriptedModel
+from agentloop.models import Anthropic, Gemini, OpenAIChat, OpenAIResponses
+from agentloop.testing import Finish, ScriptedModel, open_model_server
 
 
 @dataclasses.dataclass
@@ -73,3 +74,14 @@ def test_a_type_that_cannot_work_fails_when_the_agent_is_built():
     """Naming the setting."""
     with pytest.raises(ToolDefinitionError, match="output="):
         Agent(ScriptedModel(), output=complex)
+
+
+@pytest.mark.parametrize("kind", [OpenAIChat, OpenAIResponses, Anthropic, Gemini])
+async def test_a_refusal_that_ends_on_an_example_is_no_answer(kind):
+    """The provider's mark tells it from the same text as an answer."""
+    text = 'I cannot do that. The format would be {"value": 12}'
+    async with open_model_server([text, Finish("refusal")], text) as server:
+        agent = Agent(kind("m", base_url=server.base_url), output=int)
+        with pytest.raises(OutputError) as caught:
+            await agent.run("go")
+        assert (caught.value.code, (await agent.run("go")).output) == ("output_refused", 12)
