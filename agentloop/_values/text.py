@@ -7,6 +7,11 @@ import attrs
 # Latin-1, by a name that nobody uses. It fits any bytes, so bs4 never gets as far as asking
 # chardet or charset-normalizer, which may or may not be installed.
 _NOTHING_FITS = "iso-ir-100"
+# bs4 logs these as undecodable, and misses a mark that has nothing after it.
+_EMPTY_FILES = {b"": None} | {
+    "\ufeff".encode(name): name
+    for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+}
 
 
 @attrs.frozen
@@ -24,14 +29,6 @@ class DecodedText:
     bom: bytes
 
 
-def split_mark(data: bytes) -> tuple[bytes, str | None, bytes]:
-    """The byte order mark, the encoding that it names, and the rest."""
-    from bs4.dammit import EncodingDetector
-
-    rest, marked = EncodingDetector.strip_byte_order_mark(data[:4].ljust(4))  # it needs four
-    return data[: 4 - len(rest)], marked, data[4 - len(rest) :]
-
-
 def decode_text(data: bytes, charset: str | None = None, *, guess: bool = True) -> DecodedText:
     """Read bytes by their byte order mark, or else as UTF-8, `charset` or Windows-1252.
 
@@ -42,15 +39,14 @@ def decode_text(data: bytes, charset: str | None = None, *, guess: bool = True) 
     """
     from bs4 import UnicodeDammit  # slow to import, and most programs never get here
 
-    bom, marked, body = split_mark(data)
-    named = marked or charset or "utf-8"
-    if not body:  # bs4 would log a warning
-        return DecodedText("", marked or charset or "utf-8", bom)
+    named = charset or "utf-8"
+    if data in _EMPTY_FILES:
+        return DecodedText("", _EMPTY_FILES[data] or named, data)
     # Seven-bit bytes are no sign of UTF-8: they may be ISO-2022 or UTF-16.
-    first = "utf-8" if guess and not marked and not body.isascii() else named
-    encodings = [first, named, "cp1252"] if guess and not marked else [named]
-    read = UnicodeDammit(body, [*encodings, _NOTHING_FITS])
-    if read.original_encoding == _NOTHING_FITS:
-        return DecodedText(body.decode(marked or "utf-8", "replace"), None, bom)
-    encoding = codecs.lookup(read.original_encoding or named).name
-    return DecodedText(read.unicode_markup or "", encoding, bom)
+    encodings = [named if data.isascii() else "utf-8", named, "cp1252"] if guess else [named]
+    read = UnicodeDammit(data, user_encodings=[*encodings, _NOTHING_FITS])
+    bom, marked = data[: len(data) - len(read.markup)], read.detector.sniffed_encoding
+    found = read.original_encoding or _NOTHING_FITS
+    if found == _NOTHING_FITS or marked not in (None, found):
+        return DecodedText(read.markup.decode(marked or "utf-8", "replace"), None, bom)
+    return DecodedText(read.unicode_markup or "", codecs.lookup(found).name, bom)

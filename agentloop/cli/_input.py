@@ -12,7 +12,7 @@ from typing import Literal, TextIO
 import trio
 
 from .._values.errors import ConfigError, format_size
-from .._values.text import decode_text, split_mark
+from .._values.text import decode_text
 from ._terminal import has_cli_extra, note, printable
 
 MAX_PROMPT_BYTES = 16 * 2**20
@@ -127,8 +127,8 @@ class Lines:
         has_more = bool(data)
         if self._is_first_read:
             self._is_first_read = False
-            _, marked, data = split_mark(data)
-            self._encoding = marked or self._encoding
+            if mark := decode_text(data[:4]).bom:
+                data, self._encoding = data[len(mark) :], decode_text(mark).encoding
             # Not every encoding can be split into lines as bytes, so the buffer gets UTF-8.
             if self._encoding and self._encoding != "utf-8":
                 self._decoder = codecs.getincrementaldecoder(self._encoding)()

@@ -58,10 +58,10 @@ async def read_json(response: httpx.Response, *, max_bytes: int = _MAX_BYTES) ->
 
 def _json_text(data: bytes, charset: str | None) -> str:
     """JSON is Unicode unless its server says otherwise. No guess, which could change a value."""
-    # Seven-bit bytes are no sign of UTF-8: they may be ISO-2022 or UTF-16.
-    for encoding in (charset, None) if data.isascii() else (None, charset):
-        if (read := decode_text(data, encoding, guess=False)).encoding:
-            return read.text
+    read = decode_text(data, charset)
+    is_guess = read.encoding == "cp1252" and "1252" not in (charset or "") and not data.isascii()
+    if read.encoding and not is_guess:
+        return read.text
     raise ValueError("its bytes are neither Unicode nor in a charset that it declares")
 
 
