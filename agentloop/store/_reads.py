@@ -292,7 +292,7 @@ def events_after(
     turn = require_turn(db, turn_id)
     if turn.pruned:
         raise StoreError(
-            f"The events of turn {turn_id!r} have been pruned.",
+            f"The events of turn {turn_id!r} have been pruned, or dropped by an edit.",
             code="journal_pruned",
             next_action="Read the conversation's messages, or raise prune(older_than=...).",
         )

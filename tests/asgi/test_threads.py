@@ -100,8 +100,11 @@ async def test_edits_replace_and_repeats_change_nothing(tmp_path):
             ("two", "m2", ["one", "a5", "two", "a6"]),
         ]:
             sent.append(say(text, message=message, run=f"r{len(sent)}"))
-            answers = [text_in(await post(client, body)) for body in sent]
-            assert answers == [f"a{number + 1}" for number in range(len(sent))]
+            for number, body in reversed([*enumerate(sent, 1)]):
+                if f"a{number}" in expected:
+                    assert text_in(await post(client, body)) == f"a{number}"
+                else:  # its answer is gone
+                    assert refusal(await client.post("/", json=body)) == (410, "journal_pruned")
             assert await shown(client) == expected
 
 
