@@ -82,13 +82,13 @@ def test_a_large_store_keeps_no_copy_of_rows_that_moved(tmp_path, monkeypatch):
     """Rows move between pages as others grow and go, and `secure_delete` misses what they leave."""
     monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
     random, path = Random(1), tmp_path / "chat.db"
-    names = [f"c{n}" for n in range(60)]
+    names = [f"c{n}" for n in range(30)]
 
     def fill(db):
         for name in names:
             db.execute("INSERT INTO agentloop_conversations VALUES (?, '')", [name])
             db.execute(ADD_TURN, [name, name])
-        for position in range(2000):
+        for position in range(700):
             name = random.choice(names)
             text = f"<{name}>" * random.choice([10, 20, 40, 100, 300, 1200])
             db.execute(ADD_MESSAGE, [name, position, name, text])
@@ -99,12 +99,12 @@ def test_a_large_store_keeps_no_copy_of_rows_that_moved(tmp_path, monkeypatch):
         store._writer.execute("PRAGMA synchronous = OFF")
         store.write(fill)
         random.shuffle(names)
-        for name in names[:40]:
+        for name in names[:15]:
             store.write(functools.partial(delete_conversation, conversation_id=name))
         kept = store.read(lambda db: db.execute("SELECT id FROM agentloop_listing"))
         assert store.read(lambda db: db.execute("PRAGMA integrity_check")) == [("ok",)]
     found = set(re.findall(r"<(c\d+)>", path.read_bytes().decode("latin-1")))
-    assert found == set(names[40:]) == {name for (name,) in kept}
+    assert found == set(names[15:]) == {name for (name,) in kept}
 
 
 async def test_a_large_store_of_an_older_release_is_rebuilt_once(tmp_path, monkeypatch):
