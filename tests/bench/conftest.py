@@ -11,13 +11,22 @@ from tests.bench.report import Report
 from tests.bench.running import DRIVERS, VARIANTS, Command, Runner
 
 REPORT = pytest.StashKey[Report]()
+# The drivers' arguments for a part of each workload on which the slower peers take minutes.
+SHORT_FORMS = {
+    "steps200": ("steps200", "--shrink=4"),
+    "long100": ("long100", "--shrink=4"),
+    "many500": ("many500", "--shrink=5"),
+    "tls500": ("many500", "--shrink=5"),
+}
 
 
 def pytest_addoption(parser):
     group = parser.getgroup("bench")
     group.addoption("--peers", default=",".join(peers.PEERS), help="default: %(default)s")
+    group.addoption("--thorough", action="store_true", help="run every peer on every workload")
+    group.addoption("--write", action="store_true", help="put the tables in docs/performance.md")
     group.addoption("--no-floor", action="store_true", help="leave out the featureless loop")
-    group.addoption("--repeat", type=int, default=5, help="runs behind each median (default: 5)")
+    group.addoption("--repeat", type=int, default=3, help="runs behind each median (default: 3)")
     group.addoption("--shrink", type=int, default=1, help="divide every size by this, for a trial")
 
 
@@ -48,6 +57,8 @@ def pytest_terminal_summary(terminalreporter, config):
         for line in config.stash[REPORT].lines():
             terminalreporter.write_line(line)
         terminalreporter.write_line("")
+        if config.option.write:
+            config.stash[REPORT].write(config.rootpath / "docs/performance.md")
 
 
 @pytest.fixture(scope="session")
@@ -90,6 +101,24 @@ def side_by_side(request, runner, report, own_python, outside_environment):
             for label, driver in peers.PEERS[name].drivers.items():
                 others[label] = driver, python
 
+    rivals = others.keys() - {"Floor"}
+
+    def entrants(workload):
+        """A long workload takes only the two peers that did best on its short form."""
+        if option.thorough or workload not in SHORT_FORMS:
+            return others
+        beaten = ranking(SHORT_FORMS[workload])[2:]
+        return {label: each for label, each in others.items() if label not in beaten}
+
+    @functools.cache
+    def ranking(arguments):
+        times = {
+            label: runner.run(Command(driver, arguments, python))["cpu_s"]
+            for label, (driver, python) in others.items()
+            if label != "Floor"
+        }
+        return sorted(times, key=times.get)
+
     @functools.cache
     def measure(workload):
         needs = [need for need in selected if need.workload == workload]
@@ -98,17 +127,17 @@ def side_by_side(request, runner, report, own_python, outside_environment):
             for variant in ("agentloop", *(need.variant for need in needs))
         }
         if any(need.peers for need in needs):
-            for label, (driver, python) in others.items():
+            for label, (driver, python) in entrants(workload).items():
                 commands[label] = Command(driver, (workload,), python)
         if workload == "cold":
             # This run is not counted. It writes the bytecode of all that the later ones import.
             for label, command in commands.items():
                 uncompiled = runner.run(command)["uncompiled"]
                 assert not uncompiled, f"{label} cannot save its bytecode. Make it writable."
-        return runner.interleave(commands)
+        return runner.interleave(commands, () if option.thorough else commands.keys() & rivals)
 
     def runs_for(need):
         labels = ("agentloop", need.variant, *(others if need.peers else ()))
-        return {label: measure(need.workload)[label] for label in labels}
+        return {label: measure(need.workload).get(label, []) for label in labels}
 
     return runs_for

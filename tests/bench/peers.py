@@ -35,6 +35,15 @@ FOR_CLAUDE = {
     "langchain": ["langchain", "langchain-anthropic"],
     "pydantic_ai": ["pydantic-ai-slim[anthropic]"],
 }
+# What each needs for the features, with its makers' add-ons.
+FOR_FEATURES = {
+    "agno": ["agno[code,sqlite]", "openai"],
+    "strands": ["strands-agents[openai,programmatic-tool-caller]"],
+    "openai_agents": ["openai-agents"],
+    "langchain": ["langchain", "langchain-openai", "deepagents", "langchain-quickjs"],
+    "pydantic_ai": ["pydantic-ai-slim[openai]", "pydantic-ai-harness[code-mode,skills]"],
+}
+ADD_ONS = {"langchain": ["deepagents", "langchain-quickjs"], "pydantic_ai": ["pydantic-ai-harness"]}
 
 
 def install(name, environment):
@@ -44,6 +53,11 @@ def install(name, environment):
 
 def install_for_claude(name, environment):
     return prepare(ENVIRONMENTS / f"{name}-claude", FOR_CLAUDE[name], environment) / "bin/python"
+
+
+def install_for_features(name, environment):
+    folder = ENVIRONMENTS / f"{name}-features"
+    return prepare(folder, FOR_FEATURES[name], environment) / "bin/python"
 
 
 def install_agentloop(checkout, environment):
@@ -74,8 +88,8 @@ def run_uv(arguments, environment):
     subprocess.run([uv, "--quiet", *arguments], check=True, env=environment, timeout=900)
 
 
-def installed_version(name, python):
-    package = PEERS[name].requirements[0].partition("[")[0]
+def installed_version(name, python, package=None):
+    package = package or PEERS[name].requirements[0].partition("[")[0]
     script = "import importlib.metadata, sys; print(importlib.metadata.version(sys.argv[1]))"
     version = subprocess.check_output([python, "-c", script, package], text=True, timeout=60)
     return f"{package} {version.strip()}"

@@ -1,5 +1,6 @@
 """The figures as Markdown, ready for docs/performance.md."""
 
+import math
 import os
 import platform
 import re
@@ -8,6 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+
+FIGURES = re.compile(r"(?<=<!-- figures -->\n\n).*(?=\n\n<!-- end of figures -->)", re.DOTALL)
 
 
 def describe_machine():
@@ -21,6 +24,8 @@ def describe_machine():
 
 
 def cell(value):
+    if value == math.inf:
+        return "not run"
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
     return str(value)
@@ -42,14 +47,19 @@ class Report:
             pytest.skip("The counts were right. A trial has no targets.")
         assert is_met, miss
 
+    def write(self, page):
+        figures = "\n".join(self.lines())
+        page.write_text(FIGURES.sub(lambda _: figures, page.read_text("utf-8")), "utf-8")
+
     def lines(self):
         if self.shrink > 1:
             yield f"**A trial at 1/{self.shrink} of each size: these figures mean nothing.**\n"
         own = [f"{name} {version(name)}" for name in ("trio", "httpx", "msgspec")]
         versions = ", ".join(dict.fromkeys(own + self.peer_versions))
-        setting = f"Runs of each: {self.repeat}. {describe_machine()}. Versions: {versions}."
+        setting = f"Runs: up to {self.repeat}. {describe_machine()}. Versions: {versions}."
         yield textwrap.fill(setting, 100, break_on_hyphens=False)
-        for title, rows in self.tables.items():
+        for title in sorted(self.tables, key=lambda title: not title.startswith("CPU")):
+            rows = self.tables[title]
             yield f"\n### {title}\n"
             yield f"| {' | '.join(rows[0])} |"
             yield "| --- |" + " --: |" * (len(rows[0]) - 1)

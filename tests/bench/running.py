@@ -1,6 +1,7 @@
 """Runs drivers in turns, each in a fresh process, against one model server."""
 
 import json
+import math
 import os
 import platform
 import statistics
@@ -19,6 +20,9 @@ VARIANTS = {
     "SQLite": ("--store",),
     **{name: (f"--format={name}",) for name in ("OpenAIResponses", "Anthropic", "Gemini")},
 }
+# A peer that takes this many times the best peer's time is not run again.
+FAR_BEHIND = 1.25
+LONG_SECONDS = 8  # nor is one whose run is this long, which evens out its own noise
 
 
 class Command(NamedTuple):
@@ -37,13 +41,13 @@ class Need(NamedTuple):
 
 class Runner:
     def __init__(self, port, repeat, shrink):
-        self.repeat = repeat
+        self.port, self.repeat = port, repeat
         self.options = [f"--port={port}", f"--shrink={shrink}"]
 
     def run(self, command):
         script = DRIVERS / f"{command.driver}.py"
         output = subprocess.check_output(
-            [command.python, "-W", "ignore", script, *command.arguments, *self.options],
+            [command.python, "-W", "ignore", script, *self.options, *command.arguments],
             env={name: value for name, value in os.environ.items() if name not in CLEARED},
             timeout=600,
         )
@@ -53,15 +57,30 @@ class Runner:
         )
         return figures
 
-    def interleave(self, commands):
-        """Every command once, then again, so that a slow spell falls on all alike."""
+    def interleave(self, commands, peers=()):
+        """Every command once, then again, so that a slow spell falls on all alike.
+
+        Of `peers`, only the best so far and those close to it are run again.
+        """
         runs = {label: [] for label in commands}
+        behind = set()
         for _ in range(self.repeat):
             for label, command in commands.items():
-                runs[label].append(self.run(command))
+                if label not in behind:
+                    runs[label].append(self.run(command))
+            so_far = medians({label: runs[label] for label in peers}, "cpu_s")
+            behind = {*peers} - {x for x in close_to_best(so_far) if so_far[x] < LONG_SECONDS}
             print(end="+", flush=True)
         return runs
 
 
+def close_to_best(times):
+    return [label for label, time in times.items() if time < min(times.values()) * FAR_BEHIND]
+
+
 def medians(runs, figure):
-    return {label: statistics.median(run[figure] for run in each) for label, each in runs.items()}
+    """By label. What was not run is infinite, so that it is never the best."""
+    return {
+        label: statistics.median([run[figure] for run in each] or [math.inf])
+        for label, each in runs.items()
+    }

@@ -71,7 +71,7 @@ def test_bill(pytestconfig, report, outside_environment, monkeypatch):
         figures[label] = billed_kb(trio.run(requests_of, name, python, bodies))
     ours = billed_kb(trio.run(requests_of, "agentloop", sys.executable, bodies))
     ratio = min(figures.values()) / ours
-    row = {"Workload": f"{STEPS} steps", "agentloop": ours, **figures}
+    row = {"KB of prompt at the full price": f"{STEPS} steps", "agentloop": ours, **figures}
     row |= {"Best peer / ours": f"{ratio:.2f}x", "Target": f"≥ {TARGET}x"}
-    report.add("The bill with Claude, in KB of prompt at the full price", row)
+    report.add("The bill with Claude", row)
     report.judge(ratio >= TARGET, f"{ratio:.2f}x, under the target of {TARGET}x")

@@ -72,9 +72,9 @@ def test_asyncio_host(need, side_by_side, report):
     target = WORKLOADS[need.workload][1] * ASYNCIO_SHARE_OF_TARGET
     figures = cpu_ms(side_by_side(need))
     best, hosted = best_peer(figures), figures["asyncio"]
-    row = {"Workload": f"`{need.workload}`", "From Trio": figures["agentloop"]}
+    row = {"CPU time, in ms": f"`{need.workload}`", "From Trio": figures["agentloop"]}
     row |= {"From asyncio": hosted, "Best peer": best}
-    hold_to_peers(report, "CPU time from an asyncio host, in ms", row, best / hosted, target)
+    hold_to_peers(report, "From asyncio", row, best / hosted, target)
 
 
 @needing(*(Need(workload, "asyncio") for workload in ("burst", "steps50", "many500")))

@@ -39,8 +39,8 @@ def chat_event(reply_id, delta=None, finish=None, usage=None):
     return chunk(f"data: {compact(body)}\n\n".encode())
 
 
-def chat_ending(reply_id, reason):
-    usage = {"prompt_tokens": 10, "completion_tokens": 10, "total_tokens": 20}
+def chat_ending(reply_id, reason, tokens=10):
+    usage = {"prompt_tokens": tokens, "completion_tokens": 10, "total_tokens": tokens + 10}
     finish = chat_event(reply_id, {}, reason)
     return finish + chat_event(reply_id, usage=usage) + chunk(b"data: [DONE]\n\n")
 
@@ -66,6 +66,12 @@ def chat_text(reply_id, words):
     for word in words:
         yield True, delta(word)
     yield False, chat_ending(reply_id, "stop")
+
+
+def chat_played(reply_id, deltas, tokens):
+    for delta in deltas:
+        yield True, chat_event(reply_id, {"role": "assistant", **delta})
+    yield False, chat_ending(reply_id, "tool_calls" if "tool_calls" in delta else "stop", tokens)
 
 
 def responses_text(reply_id, words):

@@ -5,6 +5,8 @@ calls, then `d` text deltas, `p` milliseconds apart or in one burst. The steps g
 whose results have `r` bytes. In Chat Completions, each call takes `c` milliseconds to stream.
 `GET /requests` gives the number of model requests since it was last asked.
 `GET /tls` gives a port that serves the same over TLS, and its authority's certificate.
+`POST /play` takes the replies of the model `played`, each a list of deltas, of which the last is
+repeated. It gives the number of those that were left over, and the last request that was answered.
 """
 
 import asyncio
@@ -33,7 +35,8 @@ FORMATS = {
 
 def whole_response(status, text):
     body = text.encode()
-    return b"HTTP/1.1 %s\r\ncontent-length: %d\r\n\r\n%s" % (status, len(body), body)
+    head = b"HTTP/1.1 %s\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    return head % (status, len(body)) + body
 
 
 def find_omission(history, body, tools, result_bytes):
@@ -64,6 +67,7 @@ class Server:
     def __init__(self):
         self.requests = 0
         self.tls = None
+        self.play, self.last_request = [], b""
 
     async def listen(self, **options):
         listener = await asyncio.start_server(self.serve, "127.0.0.1", 0, backlog=4096, **options)
@@ -80,6 +84,9 @@ class Server:
     async def respond(self, writer, path, body):
         self.requests += 1
         request = json.loads(body)
+        if request.get("model") in ("played", "summariser"):
+            await self.respond_as_told(writer, request, body)
+            return
         script = SCRIPT.search(request.get("model", path))
         steps, width, deltas, pace_ms, tools, result_bytes, call_ms = map(int, script.groups())
         read, call, say = next(each for ending, each in FORMATS.items() if path.endswith(ending))
@@ -93,6 +100,19 @@ class Server:
         else:
             events = say(self.requests, itertools.islice(itertools.cycle(WORDS), deltas))
         await stream(writer, events, pace_ms / 1000)
+
+    async def respond_as_told(self, writer, request, body):
+        deltas = [{"content": "The gist."}]
+        if request["model"] == "played":
+            deltas = self.play.pop(0) if len(self.play) > 1 else self.play[0]
+            self.last_request = body
+        if request.get("stream"):
+            await stream(writer, replies.chat_played(self.requests, deltas, len(body) // 4), 0)
+        else:
+            choice = {"index": 0, "message": {"role": "assistant", **deltas[0]}}
+            reply = {"id": "c", "object": "chat.completion", "created": 1, "model": "bench"}
+            reply["choices"] = [choice | {"finish_reason": "stop"}]
+            writer.write(whole_response(b"200 OK", json.dumps(reply)))
 
     async def serve(self, reader, writer):
         try:
@@ -108,7 +128,13 @@ class Server:
                     writer.write(whole_response(b"200 OK", json.dumps(self.tls)))
                     return
                 length = int(re.search(rb"(?i)content-length: *(\d+)", head)[1])
-                await self.respond(writer, path, await reader.readexactly(length))
+                body = await reader.readexactly(length)
+                if path == "/play":
+                    seen = [len(self.play) - 1, self.last_request.decode()]
+                    self.play = json.loads(body)
+                    writer.write(whole_response(b"200 OK", json.dumps(seen)))
+                    return
+                await self.respond(writer, path, body)
                 await writer.drain()
         except (asyncio.IncompleteReadError, ConnectionError, ssl.SSLError):
             pass  # the client has gone

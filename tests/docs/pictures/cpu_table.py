@@ -17,7 +17,12 @@ def read_cpu_table():
         cells = dict(zip(headings, row, strict=True))
         workload = cells.pop("Workload")
         table[workload] = {name: time for name, time in cells.items() if name not in NOT_LIBRARIES}
-    return table
+    # The charts share their labels, so a library needs a time in each.
+    gaps = {name for times in table.values() for name, time in times.items() if time == "not run"}
+    return {
+        workload: {name: time for name, time in times.items() if name not in gaps}
+        for workload, times in table.items()
+    }
 
 
 def label_id(workload, library):
