@@ -5,7 +5,6 @@ import io
 import shlex
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, TypeVar
 
 import trio
 
@@ -20,9 +19,10 @@ from ..store._paging import Pages
 from ..store._store import recorder_of
 from ._input import decode_argument
 from ._narration import as_json, sources_in
-from ._terminal import printable, printable_json
+from ._terminal import printable
 
-_Row = TypeVar("_Row")
+_Rows = list[tuple[object, str]]  # each row's cursor and text
+_ReadRows = Callable[[int], Awaitable[_Rows]]
 _MAX_POSITION_DIGITS = 18  # fits a database's 64-bit integer
 
 
@@ -37,25 +37,32 @@ def run(options: argparse.Namespace) -> int:
 
 async def _print_history(options: argparse.Namespace) -> None:
     async with open_store(options.store, create=False) as store:
-        if options.conversation is None:
-            await _print_conversations(store, options)
-        else:
-            await _print_messages(store, options)
+        is_list = options.conversation is None
+        read = _conversations(store, options) if is_list else await _messages(store, options)
+        left = options.limit or sys.maxsize
+        while left and (rows := await read(min(left, options.page_size))):
+            print("\n".join(text for _, text in rows), flush=True)
+            left -= len(rows)
+        if not left and await read(1):
+            flag = printable(shlex.quote(f"--cursor={rows[-1][0]}"))
+            print(f"There is more. Go on with {flag}", file=sys.stderr)
 
 
-async def _print_conversations(store: Store, options: argparse.Namespace) -> None:
-    async def read(after: str, limit: int) -> Sequence[str]:
-        return await store.read_conversations(after=after, limit=limit)
+def _conversations(store: Store, options: argparse.Namespace) -> _ReadRows:
+    after = options.cursor or ""
 
-    def describe(name: str) -> str:
+    async def read(limit: int) -> _Rows:
+        nonlocal after
+        names = await store.read_conversations(after=after, limit=limit)
+        after = names[-1] if names else after
         if options.json:
-            return printable_json(json.dumps({"conversation_id": name}).decode())
-        return printable(name)
+            return [(name, as_json({"conversation_id": name})) for name in names]
+        return [(name, printable(name)) for name in names]
 
-    await _print_pages(read, describe, str, options.cursor or "", options)
+    return read
 
 
-async def _print_messages(store: Store, options: argparse.Namespace) -> None:
+async def _messages(store: Store, options: argparse.Namespace) -> _ReadRows:
     cursor = options.cursor or "0"
     if not cursor.isdecimal() or len(cursor) > _MAX_POSITION_DIGITS:
         raise ConfigError(
@@ -68,39 +75,18 @@ async def _print_messages(store: Store, options: argparse.Namespace) -> None:
             code="unknown_conversation",
             next_action="Leave out the conversation to list those that it has.",
         )
-
     pages = Pages(recorder_of(store).database, options.conversation, int(cursor))
-
-    async def read(_after: int, limit: int) -> Sequence[StoredMessage]:
-        return await pages.read(limit)  # it keeps its own place, and notices an edit
-
     describe = _as_json if options.json else _as_row
-    await _print_pages(read, describe, lambda row: row.position, int(cursor), options)
 
+    async def read(limit: int) -> _Rows:
+        return [(row.position, describe(row)) for row in await pages.read(limit)]
 
-async def _print_pages(
-    read: Callable[[Any, int], Awaitable[Sequence[_Row]]],
-    describe: Callable[[_Row], str],
-    cursor_of: Callable[[_Row], object],
-    cursor: object,
-    options: argparse.Namespace,
-) -> None:
-    left = sys.maxsize if options.limit is None else options.limit
-    while left:
-        page = await read(cursor, min(left, options.page_size))
-        if not page:
-            return
-        print("\n".join(map(describe, page)), flush=True)
-        cursor, left = cursor_of(page[-1]), left - len(page)
-    if await read(cursor, 1):
-        flag = printable(shlex.quote(f"--cursor={cursor}"))
-        print(f"There is more. Go on with {flag}", file=sys.stderr)
+    return read
 
 
 def _as_json(row: StoredMessage) -> str:
     (message,) = json.loads(dump_messages([row.message]))["messages"]
-    plain = {"position": row.position, "turn_id": row.turn_id, "message": message}
-    return printable_json(json.dumps(plain).decode())
+    return as_json({"position": row.position, "turn_id": row.turn_id, "message": message})
 
 
 def _as_row(row: StoredMessage) -> str:

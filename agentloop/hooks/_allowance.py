@@ -2,28 +2,19 @@
 
 import functools
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from .._turn.hooks import NextModel
 from .._values import json
-from .._values.checks import require, require_count
 from .._values.errors import ConfigError, ModelError, PayloadTooLargeError
-from .._values.messages import AssistantMessage, Message
+from .._values.messages import Message
 from .._wire.request import Request
 from .._wire.tokens import FRAME_TOKENS, as_read, fixed_tokens, media_tokens
 
 CountTokens: TypeAlias = Callable[[str], int]
 """A history hook's `count_tokens`: how many tokens a string takes."""
 
-_MAX_SHRINKS = 5
 _FRAME_BYTES = 40  # a role, an id and punctuation
-
-
-def check_options(max_tokens: int, count_tokens: CountTokens) -> None:
-    require_count("max_tokens", max_tokens)
-    counts = callable(count_tokens) and isinstance(count_tokens("text"), int)
-    require(counts, "count_tokens", count_tokens, "a function that gives an int for a string")
 
 
 class Allowance:
@@ -91,25 +82,3 @@ def _bytes(message: Message) -> int:
         len(json.dumps(read)) if isinstance(read, str) else len(read.data) * 4 // 3  # as base64
         for read in map(as_read, message.content)
     )
-
-
-async def ask_within(
-    allowance: Allowance,
-    request: Request,
-    fit: Callable[[], Awaitable[list[Message]]],
-    call_next: NextModel,
-) -> AssistantMessage:
-    """Ask with the messages that `fit` gives, and with fewer each time they are too large."""
-    allowance.start(request)
-    messages = await fit()
-    for _ in range(_MAX_SHRINKS):
-        try:
-            return await call_next(request.replace(messages=messages))
-        except (ModelError, PayloadTooLargeError) as error:
-            if not allowance.shrink(messages, error):
-                raise
-            refused, messages = messages, await fit()
-            if messages == refused:
-                error.next_action = f"The history cannot be cut further. {error.next_action}"
-                raise
-    return await call_next(request.replace(messages=messages))

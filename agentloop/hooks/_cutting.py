@@ -13,6 +13,8 @@ import attrs
 from .._tools.results import to_content
 from .._turn.hooks import NextModel, cuts_history, keeps_reply
 from .._turn.state import ModelContext, state_of
+from .._values.checks import require, require_count
+from .._values.errors import ModelError, PayloadTooLargeError
 from .._values.limits import Limits
 from .._values.log import logger
 from .._values.messages import (
@@ -26,10 +28,11 @@ from .._values.messages import (
 from .._values.notices import is_notice
 from .._wire.request import Request
 from .._wire.tokens import estimate_tokens
-from ._allowance import Allowance, CountTokens, ask_within, check_options
+from ._allowance import Allowance, CountTokens
 from ._last_turns import LastTurns
 
 _OPENING = UserMessage("[The start of this conversation is left out.]")
+_MAX_SHRINKS = 5
 _LEAST_BYTES = 120  # a shortened result keeps the note that says so, and a few words
 _MEASURES = (
     "digests",
@@ -269,7 +272,9 @@ class Cutter:
     """
 
     def __init__(self, max_tokens: int, count_tokens: CountTokens) -> None:
-        check_options(max_tokens, count_tokens)
+        require_count("max_tokens", max_tokens)
+        counts = callable(count_tokens) and isinstance(count_tokens("text"), int)
+        require(counts, "count_tokens", count_tokens, "a function that gives an int for a string")
         self.max_tokens, self.count_tokens = max_tokens, count_tokens
         self._measured = LastTurns[Cuts]()
 
@@ -280,25 +285,33 @@ class Cutter:
         choose: Callable[[Cuts], Awaitable[list[Message]]],
         call_next: NextModel,
     ) -> AssistantMessage:
+        """Ask with the messages that `choose` gives, and with fewer if they are too large."""
         # One for each model, or a small model's refusal would shrink requests to its fallback too.
         if (key := (self, ctx.model.name)) not in ctx.scratch:
             history = reversed(state_of(ctx).transcript.messages)
             prompt = next((x for x in history if _source(x) == "prompt"), None)
             ctx.scratch[key] = Cuts(Allowance(self.max_tokens, self.count_tokens), prompt)
         cuts: Cuts = ctx.scratch[key]
-        messages = request.messages
-
-        async def fit() -> list[Message]:
-            is_first = not cuts.messages
-            if is_first and (found := self._measured.recall(messages)):
-                cuts.take_measures(found[1], found[0])
-            cuts.update(messages)
-            chosen = await choose(cuts)
-            if is_first:
-                self._measured.keep(messages, cuts.measures_before)
-            return chosen
-
-        return await ask_within(cuts.allowance, request, fit, call_next)
+        messages, is_first = request.messages, not cuts.messages
+        cuts.allowance.start(request)
+        if is_first and (found := self._measured.recall(messages)):
+            cuts.take_measures(found[1], found[0])
+        cuts.update(messages)
+        chosen = await choose(cuts)
+        if is_first:
+            self._measured.keep(messages, cuts.measures_before)
+        for _ in range(_MAX_SHRINKS):
+            try:
+                return await call_next(request.replace(messages=chosen))
+            except (ModelError, PayloadTooLargeError) as error:
+                if not cuts.allowance.shrink(chosen, error):
+                    raise
+                cuts.update(messages)
+                refused, chosen = chosen, await choose(cuts)
+                if chosen == refused:
+                    error.next_action = f"The history cannot be cut further. {error.next_action}"
+                    raise
+        return await call_next(request.replace(messages=chosen))
 
 
 def _source(message: Message) -> str:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from inspect import isawaitable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
@@ -32,7 +32,7 @@ def iter_items(fetch_page: FetchPage[T], *, max_pages: int = 1000) -> AsyncItera
     Raises:
         PaginationError: While iterating, in place of a page past `max_pages` or a repeated one.
     """
-    return _Items(_Pages("iter_items", fetch_page, max_pages))
+    return _Pages("iter_items", fetch_page, max_pages)
 
 
 async def collect_items(
@@ -66,7 +66,9 @@ async def collect_items(
     return items
 
 
-class _Pages(Generic[T]):
+class _Pages(AsyncIterator[T]):
+    """A class, because a generator that is left early would be finalised late."""
+
     def __init__(self, function: str, fetch_page: FetchPage[T], max_pages: int) -> None:
         require_count("max_pages", max_pages)
         if not callable(fetch_page):
@@ -79,6 +81,22 @@ class _Pages(Generic[T]):
         self._cursor: object = None
         # One digest for each page, so that a cursor's own size does not matter.
         self._seen: set[bytes] = set()
+        self._page: Iterator[T] = iter(())
+        self._one_reader: AbstractAsyncContextManager[None, None] | None = None
+
+    async def __anext__(self) -> T:
+        self._one_reader = self._one_reader or new_lock()  # only now is the loop known
+        if not trio.lowlevel.in_trio_task():
+            await checkpoint()  # which taking a free asyncio lock is not
+        async with self._one_reader:  # or two tasks would each fetch the same page
+            while True:
+                for item in self._page:
+                    self.items += 1
+                    return item
+                self._page = iter(())  # not every iterator lets go of its page at the end
+                if self.ended:
+                    raise StopAsyncIteration
+                self._page = await self.fetch()
 
     async def fetch(self) -> Iterator[T]:
         await checkpoint()
@@ -123,32 +141,6 @@ class _Pages(Generic[T]):
             details={"pages": pages, "items": self.items, **details},
             next_action=remedy,
         )
-
-
-class _Items(AsyncIterator[T]):
-    """A class, because a generator that is left early would be finalised late."""
-
-    def __init__(self, pages: _Pages[T]) -> None:
-        self._pages = pages
-        self._page: Iterator[T] = iter(())
-        self._one_reader: AbstractAsyncContextManager[None, None] | None = None
-
-    async def __anext__(self) -> T:
-        self._one_reader = self._one_reader or new_lock()  # only now is the loop known
-        if not trio.lowlevel.in_trio_task():
-            await checkpoint()  # which taking a free asyncio lock is not
-        async with self._one_reader:  # or two tasks would each fetch the same page
-            return await self._next()
-
-    async def _next(self) -> T:
-        while True:
-            for item in self._page:
-                self._pages.items += 1
-                return item
-            self._page = iter(())  # not every iterator lets go of its page at the end
-            if self._pages.ended:
-                raise StopAsyncIteration
-            self._page = await self._pages.fetch()
 
 
 def _misshapen(problem: str) -> ConfigError:
