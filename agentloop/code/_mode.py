@@ -2,6 +2,7 @@
 
 import math
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +23,9 @@ from .._values.errors import ToolError
 from .._values.limits import Limits
 from ._program import Program
 from ._stubs import by_python_name, gives_data, write_stubs
+
+# Monty reads these on each program's thread, and before Python 3.12 a first read is not safe there.
+sysconfig.get_config_vars()
 
 _DESCRIPTION = """\
 Run a Python program that calls the functions below, and get its last expression's value and what \

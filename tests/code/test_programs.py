@@ -288,3 +288,12 @@ def test_a_missing_extra_names_the_remedy():
     code = "import sys; sys.modules['pydantic_monty'] = None; import agentloop.code"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "agentloop[code]" in ran.stderr
+
+
+def test_pythons_settings_are_read_before_any_programs_thread_starts():
+    """Programs that start together would otherwise find them half loaded, and fail."""
+    script = (
+        "import sys, sysconfig; sysconfig.get_config_vars = lambda *_: sys.exit(7); "
+        "import agentloop.code"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 7
