@@ -13,6 +13,11 @@ MARK = "[hidden]"
 SHORTEST_SECRET = 8
 # This much of a secret is looked for anywhere, as a message may have been cut in the middle of it.
 _TELLING_LENGTH = 12
+CREDENTIAL_VARIABLE = re.compile(
+    r"(API_KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|_TOKEN|_SECRET|PASSWORD)$"
+    r"|^AWS_(ACCESS_KEY_ID$|BEARER_TOKEN_)",
+    re.IGNORECASE,
+)
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 
 

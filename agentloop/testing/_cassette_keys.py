@@ -9,10 +9,9 @@ from typing import Any
 import msgspec
 
 from .._values.messages import AssistantMessage, ProviderPart, ReasoningPart, ToolCall
-from .._values.secrets import MARK, Secrets
+from .._values.secrets import CREDENTIAL_VARIABLE, MARK, Secrets
 from ..models._http_model import HTTPModel
 from ..models._protocol import Model
-from ..toolkit._process_group import CREDENTIAL_VARIABLE
 from ._cassette_file import Called, Delta, Hosted, Reasoned, Recording, digest_of
 
 # A shorter key is taken for a placeholder, such as "none", which a reply may use as a word.

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import trio
-import trio.testing
 from trio.lowlevel import Task
 
 from .._hosts.context import asyncio_caller
@@ -46,6 +45,8 @@ class Trial(trio.abc.Instrument):
     """
 
     def __init__(self, setup: Setup, point: str) -> None:
+        from trio.testing import MockClock  # slow, since it imports pytest
+
         self.calls: list[WatchedCall] = []
         self.steps = 0
         self.stuck = False
@@ -56,7 +57,7 @@ class Trial(trio.abc.Instrument):
         self._point = point
         self._way, _, step = point.partition("@")
         self._cancel_step = int(step) if step else None
-        self._clock = None if setup.real_time else trio.testing.MockClock(autojump_threshold=0)
+        self._clock = None if setup.real_time else MockClock(autojump_threshold=0)
         self._host = trio.CancelScope()
         self._turn: Turn[Any] | None = None
         self._timers: trio.Nursery | None = None

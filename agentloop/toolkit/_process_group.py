@@ -22,6 +22,7 @@ from .._hosts.threads import in_own_thread
 from .._values.checks import require
 from .._values.errors import ConfigError
 from .._values.log import logger
+from .._values.secrets import CREDENTIAL_VARIABLE
 
 # Only a process that is stuck in the kernel, or is another user's, outlasts SIGKILL.
 _KILL_SECONDS = 2.0
@@ -139,11 +140,6 @@ def _open_pidfd(pid: int) -> int | None:
 
 
 StrPath = str | os.PathLike[str]
-CREDENTIAL_VARIABLE = re.compile(
-    r"(API_KEY|ACCESS_KEY|SECRET_KEY|PRIVATE_KEY|_TOKEN|_SECRET|PASSWORD)$"
-    r"|^AWS_(ACCESS_KEY_ID$|BEARER_TOKEN_)",
-    re.IGNORECASE,
-)
 _URL_WITH_PASSWORD = re.compile(r"[\w+.-]+://[^/:]*:[^/]+@")
 
 

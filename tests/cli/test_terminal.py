@@ -25,7 +25,6 @@ APP = """
 import math, os, sys, trio
 from agentloop import Agent, ToolContext, tool
 from agentloop.testing import ScriptedModel
-from agentloop.toolkit import run_command
 
 @tool(needs_approval=True)
 def pay(euros: int) -> str:
@@ -51,6 +50,7 @@ while client := listener.accept()[0]:
 
 @tool(background_after=math.inf, runs_on="trio")
 async def serve(ctx: ToolContext):
+    from agentloop.toolkit import run_command  # only one test needs it, and it is slow to import
     async with trio.open_nursery() as nursery:
         nursery.start_soon(lambda: run_command([sys.executable, "-c", SERVER], ctx=ctx))
         while not (os.path.exists("address") and os.path.getsize("address")):
