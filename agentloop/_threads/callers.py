@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import attrs
 
+from .._turn.agent import Agent
 from .._values import json
 from .._values.checks import require
 from .._values.messages import Content, FilePart, TextPart
@@ -22,17 +23,24 @@ class Caller:
     Attributes:
         id: Owns the threads. Callers with the same id share them.
         deps: The `deps=` of this request's turn. Never stored.
+        agent: Runs this caller's turns, recovered ones too, in place of the app's. Never stored,
+            so it is a `ConfigError` with a Temporal client, whose workers have their own.
         metadata: A JSON object, stored in the turn's metadata.
     """
 
     id: str = attrs.field()
     deps: Any = attrs.field(default=None, kw_only=True, repr=False, hash=False)
+    agent: Agent[Any, Any] | None = attrs.field(default=None, kw_only=True, repr=False, hash=False)
     metadata: Mapping[str, Any] | None = attrs.field(default=None, kw_only=True, hash=False)
 
     @id.validator
     def _check_id(self, _: object, value: object) -> None:
         wanted = "a string that is not empty, such as str(user.id)"
         require(isinstance(value, str) and value, "Caller.id", value, wanted)
+
+    @agent.validator
+    def _check_agent(self, _: object, value: object) -> None:
+        require(value is None or isinstance(value, Agent), "Caller.agent", value, "an Agent")
 
 
 ANONYMOUS = Caller("anonymous")

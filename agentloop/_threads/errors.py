@@ -43,8 +43,20 @@ def invalid_request(problem: str, remedy: str) -> Invalid:
 
 
 def thread_busy() -> Conflict:
-    problem = "This thread already has a running or queued turn."
-    return Conflict("thread_busy", problem, "Follow it, or stop it, and then send this again.")
+    problem = "This thread has a running or queued turn, or has just changed."
+    remedy = "Load its messages, follow or stop any live turn, and then send this again."
+    return Conflict("thread_busy", problem, remedy)
+
+
+def stale_edit() -> Conflict:
+    problem = "That message is no longer in the thread: an edit or a deletion has dropped it."
+    return Conflict("stale_edit", problem, "Load the thread's messages, or send it under a new id.")
+
+
+def edits_not_allowed() -> Forbidden:
+    problem = "This server does not let a message be edited, or answered again."
+    remedy = "Load the thread's messages and send a new one, or set create_app(allow_edits=True)."
+    return Forbidden("edits_not_allowed", problem, remedy)
 
 
 def as_refusal(error: Exception) -> Refusal:
@@ -56,7 +68,8 @@ def as_refusal(error: Exception) -> Refusal:
                 return thread_busy()
             case "scheduler_busy" | "scheduler_closed":
                 problem = "is full" if code == "scheduler_busy" else "is shutting down"
-                return Unavailable(code, f"The server {problem}.", "Send this again shortly.")
+                remedy = "Send this again after Retry-After seconds."
+                return Unavailable(code, f"The server {problem}.", remedy)
             case "empty_prompt":
                 return Invalid(code, "There is nothing to answer.", "Send a message with text.")
             case "invalid_answer":

@@ -2,19 +2,32 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import attrs
 
-from .._values.errors import GuardError
 from .._values.messages import Content, TextPart, UserMessage, text_of
 from ..store import Store, StoredMessage, TurnRecord
 from .callers import Thread, check_id
-from .records import OUR_ID, branch_of, id_at, ids_sent_in, notes_of, pick_from_turns, read_rows
+from .errors import edits_not_allowed, stale_edit
+from .records import (
+    OUR_ID,
+    branch_of,
+    id_at,
+    ids_sent_in,
+    is_foreign,
+    notes_of,
+    pick_from_turns,
+    read_rows,
+    replaced_by,
+    was_refused,
+)
 from .request import Request
-from .turns import HeldMessage, ThreadTurns
+from .turns import HeldMessage, ThreadTurns, short_name
 
 _CUT_SHORT = ("failed", "stopped")
+_ANSWERED = ("completed", "paused")
 
 
 async def find_or_start(turns: ThreadTurns, run: Request) -> TurnRecord:
@@ -30,16 +43,26 @@ async def find_or_start(turns: ThreadTurns, run: Request) -> TurnRecord:
         asked = await turns.store.get_turn(turn_id)
         if latest and notes_of(latest)["message_id"] == message_id:
             tried = latest
-        if latest and (turns.rules.allow_edits or latest.status in _CUT_SHORT):
-            held = await find_message(turns.store, latest, message_id)
-            may_edit = turns.rules.allow_edits and not run.approvals
-            if may_edit and (
-                edit := await _edit(turns, run, latest, prompt, message_id, held, asked)
+        if run.replace and not turns.rules.allow_edits:
+            raise edits_not_allowed()
+        held = None
+        if latest and (turns.rules.allow_edits or latest.status in _CUT_SHORT or run.is_edit):
+            held = await _find_message(turns.store, latest, message_id)
+        if latest and held:
+            is_same = _is_unchanged(turns.thread, held, prompt)
+            if turns.rules.allow_edits and not run.approvals:
+                if edit := await _edit(turns, run, latest, prompt, message_id, held, asked):
+                    return edit
+            elif run.is_edit and not (
+                is_same and held.is_last and held.last_turn.status not in _ANSWERED
             ):
-                return edit
-            if held and is_unchanged(turns.thread, held, prompt):
+                raise edits_not_allowed()  # the client has dropped what the store has not
+            if is_same:
                 asked, tried = held.turn, held.last_turn if held.is_last else None
         if asked is None:
+            is_lost = run.is_edit and not (held or tried)
+            if is_lost and await turns.store.was_deleted(turns.thread.conversation_id):
+                raise stale_edit()
             return await turns.start(run, latest, turn_id, prompt, message_id)
     resumed = sorted(each.call_id for each in run.approvals)
     turn_id = turns.thread.turn_id("run", run.run_id, resumed, run.last_call_id)
@@ -53,7 +76,7 @@ async def find_or_start(turns: ThreadTurns, run: Request) -> TurnRecord:
         return asked
     if run.run_id in (notes_of(asked)["run_id"], notes_of(tried)["run_id"]):
         return asked
-    if _was_refused(tried):
+    if was_refused(tried):
         return tried  # a refusal stands, and its prompt may have left the history
     return await turns.start(run, latest, turn_id, None, message_id)  # "try again"
 
@@ -64,7 +87,7 @@ async def _edit(
     latest: TurnRecord,
     prompt: list[Content],
     message_id: str,
-    held: HeldMessage | None,
+    held: HeldMessage,
     first: TurnRecord | None,
 ) -> TurnRecord | None:
     """The turn of an edit or a regeneration, or of a request that came before; else `None`.
@@ -77,32 +100,22 @@ async def _edit(
     for earlier in turn_id, turns.thread.turn_id("run", run.run_id, [], None):
         if (same := await turns.store.get_turn(earlier)) is not None:
             return same
-    if held is None:
-        if first is None or _was_refused(first):
-            return None
-        # An edit dropped it, and the old turn would replay an answer that the thread lacks.
-    elif held.is_last and is_unchanged(turns.thread, held, prompt):
+    if held.is_last and not run.replace and _is_unchanged(turns.thread, held, prompt):
         if held.last_turn.outcome is None:
             return held.last_turn
         if held.last_turn.status in _CUT_SHORT:
             return None  # going on keeps what its tools did, where a cut would repeat it
-    if held:  # the thread has all that came before it
-        run = attrs.evolve(run, messages=run.messages[-1:], results=())
+    run = attrs.evolve(run, messages=run.messages[-1:], results=())  # the thread has the rest
     return await turns.start(run, latest, turn_id, prompt, message_id, held)
 
 
-def is_unchanged(thread: Thread, held: HeldMessage, prompt: Sequence[Content]) -> bool:
+def _is_unchanged(thread: Thread, held: HeldMessage, prompt: Sequence[Content]) -> bool:
     """Whether this is the message as a reloaded page has it, or as the client first sent it."""
     notes = notes_of(held.turn)
     return _visible(prompt) == _visible(held.content) or held.turn.id in (
         thread.message_turn_id(notes["message_id"], prompt),
         thread.turn_id("edit", notes["run_id"], notes["message_id"], prompt),
     )
-
-
-def _was_refused(record: TurnRecord) -> bool:
-    error = record.outcome.error if record.outcome else None
-    return error is not None and error.code == GuardError.code
 
 
 def _visible(parts: Sequence[Content]) -> object:
@@ -114,52 +127,79 @@ def _visible(parts: Sequence[Content]) -> object:
 
 
 class _Turn(NamedTuple):
+    """What a turn did about the message that is sought."""
+
     id: str
     message_id: str | None  # `None` if it only answered calls
     is_sender: bool
+    is_foreign: bool
+    replaces: int | None
+    proves_it_was_held: bool
 
 
-async def find_message(store: Store, latest: TurnRecord, message_id: str) -> HeldMessage | None:
-    """The newest user's message that clients know by this id."""
+def _summarise(message_id: str, record: TurnRecord) -> _Turn:
+    notes, replaces = notes_of(record), replaced_by(record)
+    is_sender = message_id in ids_sent_in(record)
+    is_void = notes["replaces"] and not replaces  # a refused edit is no work on the old message
+    has_dropped = bool(replaces) and short_name(message_id) in notes["dropped"].split()
+    return _Turn(
+        record.id,
+        record.id if is_void else notes["message_id"],
+        is_sender,
+        is_foreign(record),
+        replaces,
+        has_dropped or (is_sender and record.status in _ANSWERED),
+    )
 
-    def summarise(record: TurnRecord) -> _Turn:
-        return _Turn(record.id, notes_of(record)["message_id"], message_id in ids_sent_in(record))
 
-    conversation = latest.conversation_id
-    turns = await pick_from_turns(store, conversation, range(1, latest.number + 1), summarise)
-    senders = {turn.id for turn in turns if turn.is_sender}
-    if not (senders or OUR_ID.fullmatch(message_id)):
+async def _find_message(store: Store, latest: TurnRecord, message_id: str) -> HeldMessage | None:
+    """The newest user's message that clients know by this id. Refuses one that has been dropped."""
+    conversation, numbers = latest.conversation_id, range(1, latest.number + 1)
+    turns = await pick_from_turns(store, conversation, numbers, partial(_summarise, message_id))
+    senders = {turn.id: number for number, turn in enumerate(turns, 1) if turn.is_sender}
+    foreign = {turn.id for turn in turns if turn.is_foreign}
+    if len(turns) < latest.number:  # the thread has just been deleted
+        raise stale_edit()
+    if not (senders or foreign or OUR_ID.fullmatch(message_id)):
         return None  # the usual case, for which no message need be read
     found: tuple[StoredMessage, int] | None = None
     # Counted, since positions have gaps where a crash left a call without its result.
     count, kept, is_last = 0, 0, False
+    unnoted: list[str] = []
     async with contextlib.aclosing(read_rows(store, conversation)) as rows:
         async for row in rows:
             source, count = getattr(row.message, "source", None), count + 1
-            if _is_known_as(row, message_id, senders):
-                found, is_last = (row, kept), True
-            elif source == "prompt":
-                is_last = False
+            if source in ("prompt", "steer"):
+                client_id = getattr(row.message, "client_id", None)
+                its_id = client_id or id_at(row.position)
+                # In a store that 0.1 wrote, the id is noted only on the turn.
+                is_old = source == "prompt" and not client_id
+                if its_id == message_id or (is_old and row.turn_id in senders):
+                    found, is_last, unnoted = (row, kept), True, []
+                else:
+                    is_last &= source == "steer"
+                    unnoted += [its_id] if source == "steer" or row.turn_id in foreign else []
             if source != "context":
                 kept = count
-    if found is None or (turn := await store.get_turn(found[0].turn_id)) is None:
+    if found is None:
+        # Otherwise it is new, or a guard kept it out.
+        was_cut = any(
+            turn.replaces <= sent < number
+            for number, turn in enumerate(turns, 1)
+            if turn.replaces
+            for sent in senders.values()
+        )
+        is_deleted = await store.get_turn(latest.id) is None
+        if was_cut or is_deleted or any(turn.proves_it_was_held for turn in turns):
+            raise stale_edit()
         return None
-    (row, kept), last_id = found, turn.id
-    own_ids, is_its_own = (message_id, notes_of(turn)["message_id"]), True
+    row, kept = found
+    if (turn := await store.get_turn(row.turn_id)) is None:
+        raise stale_edit()
+    own_ids, is_its_own, last_id = (message_id, notes_of(turn)["message_id"]), True, turn.id
     for later in turns[turn.number :]:
         is_its_own = later.message_id in own_ids if later.message_id else is_its_own
         last_id = later.id if is_its_own else last_id
     last_turn = latest if last_id == latest.id else await store.get_turn(last_id)
     assert isinstance(row.message, UserMessage)
-    return HeldMessage(row.message.content, kept, turn, last_turn or turn, is_last)
-
-
-def _is_known_as(row: StoredMessage, message_id: str, senders: set[str]) -> bool:
-    message = row.message
-    if not (isinstance(message, UserMessage) and message.source in ("prompt", "steer")):
-        return False
-    if message.client_id:
-        return message.client_id == message_id
-    # In a store that 0.1 wrote, the id is noted only on the turn.
-    is_sent = message.source == "prompt" and row.turn_id in senders
-    return is_sent or id_at(row.position) == message_id
+    return HeldMessage(row.message.content, kept, turn, last_turn or turn, is_last, unnoted)

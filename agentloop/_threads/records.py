@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import attrs
 
+from .._values.errors import GuardError
 from .._values.history import approved_calls, interrupted
 from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
 from .._values.notices import is_notice, outcome_in
@@ -29,6 +30,8 @@ def notes_of(record: TurnRecord) -> Json:
         "calls": [],
         "replaces": None,
         "branch": "",
+        "dropped": "",
+        "state": None,
     }
     return {**defaults, **record.metadata.get("ag_ui", {})}
 
@@ -37,6 +40,21 @@ def ids_sent_in(record: TurnRecord) -> list[str | None]:
     """The client's ids of the messages that this turn brought."""
     notes = notes_of(record)
     return [notes["message_id"], *notes.get("earlier_ids", ())]
+
+
+def is_foreign(record: TurnRecord) -> bool:
+    """An import, or a turn that other code started. No notes name its messages."""
+    return "ag_ui" not in record.metadata
+
+
+def was_refused(record: TurnRecord) -> bool:
+    error = record.outcome.error if record.outcome else None
+    return error is not None and error.code == GuardError.code
+
+
+def replaced_by(record: TurnRecord) -> int | None:
+    """The number of the first turn whose messages this one dropped, if it is an edit that did."""
+    return None if was_refused(record) else notes_of(record)["replaces"]
 
 
 def pending_of(record: TurnRecord | None) -> Sequence[PendingCall]:

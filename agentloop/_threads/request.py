@@ -14,12 +14,12 @@ from .._values.errors import ConfigError
 from .._values.messages import Content
 from .._values.pausing import Answer, Approve, PendingCall
 from ..store import TurnRecord
-from .errors import Conflict, Invalid, TooLarge
+from .errors import Conflict, Invalid, TooLarge, invalid_request
 from .records import Json, notes_of
 
 MAX_NEW_MESSAGES = 32
-_MAX_METADATA_BYTES = 64 * 1024  # the store's limit on a turn's metadata, which holds the tools
-_MAX_CONTEXT_BYTES = 256 * 1024
+_MAX_METADATA_BYTES = 64 * 1024  # the store's limit on a turn's metadata, with tools and state
+_MAX_BYTES = {"tools": _MAX_METADATA_BYTES, "state": 32 * 1024, "context": 256 * 1024}
 # Reading a schema holds up the event loop, for some microseconds a value.
 _MAX_SCHEMA_VALUES = 5000
 # In these, mending makes a schema even of a bare "int".
@@ -59,6 +59,9 @@ class Request:
         results: Of the client's own tools. Those for calls that are not pending are passed over.
         approvals: Each must be for a pending call.
         last_call_id: Of the result with which the conversation ends, if it does.
+        replace: Cut at the last message, even if this could be taken for another try of it.
+        is_edit: The client takes it that the thread has the last message.
+        state: The client's shared state, as JSON data; `None` if it is empty.
     """
 
     thread_id: str
@@ -69,13 +72,18 @@ class Request:
     last_call_id: str | None = None
     tools: Sequence[ClientTool] = ()
     context: Sequence[ClientContext] = ()
+    replace: bool = False
+    is_edit: bool = False
+    state: object = None
 
     def __attrs_post_init__(self) -> None:
-        for name, most in (("tools", _MAX_METADATA_BYTES), ("context", _MAX_CONTEXT_BYTES)):
+        if self.replace and self.messages and self.approvals:
+            problem = "The request answers calls that its replace would drop."
+            raise invalid_request(problem, "Leave out either replace or resume.")
+        for name, most in _MAX_BYTES.items():
             if len(json.dumps(getattr(self, name))) > most:
                 problem = f"The request has over {most:,} bytes of {name}."
-                remedy = f"Send fewer or shorter {name} entries."
-                raise TooLarge(f"{name}_too_large", problem, remedy)
+                raise TooLarge(f"{name}_too_large", problem, f"Send less in {name}.")
 
     def results_for(self, pending: Sequence[PendingCall]) -> dict[str, ClientAnswer]:
         its_own = {call.id for call in pending if call.kind == "client"}
@@ -100,7 +108,7 @@ class Request:
 def require_storable(callers: Mapping[str, Any], ours: Json) -> None:
     """Refuse a turn whose metadata the client has made too large. The server's own is its fault."""
     if len(json.dumps(callers)) <= _MAX_METADATA_BYTES < len(json.dumps({**callers, **ours})):
-        problem = f"The tools, with the run's ids, are over {_MAX_METADATA_BYTES:,} bytes."
+        problem = f"The tools, with the state and ids, are over {_MAX_METADATA_BYTES:,} bytes."
         raise TooLarge("tools_too_large", problem, "Send fewer tools, or shorter schemas.")
 
 

@@ -1,5 +1,6 @@
 """Starting and reviving the turns of one thread."""
 
+import contextlib
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
@@ -30,12 +31,25 @@ from .records import (
     notes_of,
     pending_of,
     pick_from_turns,
+    read_rows,
     result_id,
 )
-from .request import MAX_NEW_MESSAGES, Request, require_storable, tools_of, with_client_tools
+from .request import (
+    MAX_NEW_MESSAGES,
+    ClientContext,
+    Request,
+    require_storable,
+    tools_of,
+    with_client_tools,
+)
 from .rules import Rules
 
 _HEADING = "[Context from the user's application, as it is now. The user did not type this.]"
+_MAX_DROPPED = 2000  # which take 18 KB of a turn's metadata
+
+
+def short_name(message_id: str) -> str:
+    return digest_of(message_id, 8)
 
 
 class HeldMessage(NamedTuple):
@@ -47,6 +61,7 @@ class HeldMessage(NamedTuple):
         last_turn: The last that worked on its reply. A prompt that a guard refused, or that an
             edit dropped, may have had turns since.
         is_last: No prompt follows it.
+        unnoted: The ids of the later user messages that no notes name, such as imported ones.
     """
 
     content: Sequence[Content]
@@ -54,6 +69,7 @@ class HeldMessage(NamedTuple):
     turn: TurnRecord
     last_turn: TurnRecord
     is_last: bool
+    unnoted: Sequence[str]
 
 
 class SchedulerOrClient(Protocol):
@@ -164,9 +180,12 @@ class ThreadTurns:
             "tools": msgspec.to_builtins(tools),
             # The earlier calls whose results this turn's stream will carry.
             "calls": calls,
-            # The number of the first turn whose messages an edit dropped.
             "replaces": replaced and replaced.turn.number,
         }
+        if replaced and replaced.unnoted:
+            notes["dropped"] = " ".join(map(short_name, replaced.unnoted[-_MAX_DROPPED:]))
+        if run.state is not None:
+            notes["state"] = run.state
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
         require_storable(caller.metadata or {}, ours)
         agent = with_client_tools(self.agent, tools)
@@ -247,20 +266,24 @@ def _prompts_for_answers(
     is_in_the_way = any(call.id not in answers for call in pending) or any(
         tool and (tool.final or subagent_of(tool)) for tool in tools
     )
-    if not (answers and run.context) or is_in_the_way or _context_digest(run) == held:
+    if not answers or is_in_the_way or (digest := _context_digest(run)) in (None, held):
         return None, {"context": held}
-    return Prompts(_context_of(run)), {"context": _context_digest(run)}
+    return Prompts(_context_of(run)), {"context": digest}
+
+
+def _entries_of(run: Request) -> Sequence[ClientContext]:
+    return run.context if run.state is None else [*run.context, ClientContext("State", run.state)]
 
 
 def _context_digest(run: Request) -> str | None:
-    return digest_of(run.context, 16) if run.context else None
+    return digest_of(entries, 16) if (entries := _entries_of(run)) else None
 
 
 def _context_of(run: Request) -> tuple[UserMessage, ...]:
     """In the user's role, since a client's words must not have the authority of instructions."""
     lines = [
         f"{x.description}: {x.value if isinstance(x.value, str) else json.dumps(x.value).decode()}"
-        for x in run.context
+        for x in _entries_of(run)
     ]
     return (UserMessage("\n".join([_HEADING, *lines]), source="context"),) if lines else ()
 
@@ -275,8 +298,11 @@ async def _said_before_last(
     last, *earlier = reversed(run.messages)
     seen: set[str | None] = {"", last.id}  # without an id, a new message looks like an old one
     if earlier and latest:
-        numbers = range(1, latest.number + 1)
-        seen.update(*await pick_from_turns(store, latest.conversation_id, numbers, ids_sent_in))
+        conversation, numbers = latest.conversation_id, range(1, latest.number + 1)
+        seen.update(*await pick_from_turns(store, conversation, numbers, ids_sent_in))
+        if None in seen:  # perhaps an import, whose messages may have clients' ids
+            async with contextlib.aclosing(read_rows(store, conversation)) as rows:
+                seen.update([getattr(row.message, "client_id", None) async for row in rows])
     new = list(itertools.takewhile(lambda x: not (x.id in seen or OUR_ID.fullmatch(x.id)), earlier))
     if len(new) >= MAX_NEW_MESSAGES:
         problem = f"The request has over {MAX_NEW_MESSAGES} new user messages."

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 import attrs
 
 from .._hosts.crossings import either_loop, on_its_loop, resolve
+from .._scheduler.scheduler import Scheduler
 from .._threads.callers import ANONYMOUS, Caller, Thread
 from .._threads.errors import NotFound, Refusal, as_refusal
 from .._threads.records import Json
@@ -68,7 +69,7 @@ def create_app(
     """An ASGI app that serves `agent` to chat clients. It runs on Trio or asyncio.
 
     Args:
-        agent: What every turn runs.
+        agent: What a turn runs, unless its `Caller` has an agent.
         scheduler: A `Scheduler` that has a store, or a Temporal `Client`; or a function that
             gives one for each request.
         protocol: AG-UI, or the Vercel AI SDK's UI message stream, for `useChat`.
@@ -193,7 +194,15 @@ class _App:
         return caller
 
     def _turns(self, caller: Caller, thread_id: str) -> ThreadTurns:
-        return ThreadTurns(self.agent, self._scheduler(), Thread(caller, thread_id), self.rules)
+        scheduler = self._scheduler()
+        store_of(scheduler)
+        if caller.agent is not None and not isinstance(scheduler, Scheduler):
+            raise ConfigError(
+                "Caller(agent=) cannot reach a Temporal worker, which runs its own agent.",
+                next_action="Leave agent= out, and have the worker go by the turn's metadata.",
+            )
+        agent = caller.agent or self.agent
+        return ThreadTurns(agent, scheduler, Thread(caller, thread_id), self.rules)
 
     def _scheduler(self) -> SchedulerOrClient:
         return self.scheduler() if callable(self.scheduler) else self.scheduler

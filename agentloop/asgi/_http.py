@@ -31,11 +31,6 @@ App: TypeAlias = Callable[[Scope, Receive, Send], Awaitable[None]]
 _PIECE_BYTES = 64 * 1024
 _STATUSES: dict[type[Refusal], int] = {Invalid: 400, Forbidden: 403, NotFound: 404, Conflict: 409}
 _STATUSES |= {Gone: 410, TooLarge: 413, TooMany: 429, Unavailable: 503}
-_REMEDIES = {
-    "thread_busy": "Follow it at threads/{threadId}/events, or stop it, and then send this again.",
-    "scheduler_busy": "Send this again after Retry-After seconds.",
-    "scheduler_closed": "Send this again after Retry-After seconds.",
-}
 
 
 class ClientGone(Exception):
@@ -194,8 +189,11 @@ class HttpConnection:
         headers = {"retry-after": "2"} if isinstance(refusal, TooMany | Unavailable) else None
         if isinstance(refusal, HttpRefusal):
             status, headers = refusal.status, refusal.headers
-        remedy = _REMEDIES.get(refusal.code, refusal.next_action)
-        error = {"code": refusal.code, "message": refusal.message, "nextAction": remedy}
+        error = {
+            "code": refusal.code,
+            "message": refusal.message,
+            "nextAction": refusal.next_action,
+        }
         return await self.send_json({"error": error}, status, headers)
 
     async def _deliver(self, message: Json) -> None:

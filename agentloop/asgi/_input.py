@@ -20,6 +20,7 @@ from .._wire.density import ValueCounter
 
 T = TypeVar("T")
 _MAX_PARTS = 1000
+_MAX_MESSAGES = 20_000
 _DATA_URL = re.compile(r"data:([^,]{0,256});base64,", re.IGNORECASE)
 _MAX_ITEMS = 500_000  # parsed, each may take 100 bytes for the 2 that it took to send
 _RESENT_FACTOR = 16
@@ -81,6 +82,15 @@ def convert(value: object, kind: type[T], what: str, remedy: str) -> T:
     except msgspec.ValidationError as error:
         message = f"{what} is not valid: {str(error)[:300]}."
         raise invalid_request(message, remedy) from None
+
+
+def require_few_messages(body: object) -> None:
+    """Before any is read, since that holds up the event loop."""
+    messages = body.get("messages") if isinstance(body, dict) else None
+    if isinstance(messages, list) and len(messages) > _MAX_MESSAGES:
+        problem = f"The body has over {_MAX_MESSAGES:,} messages."
+        remedy = "Send only the new message. The server has the rest of the thread."
+        raise TooLarge("too_many_messages", problem, remedy)
 
 
 def require_whole(value: object) -> None:

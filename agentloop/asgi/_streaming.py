@@ -17,7 +17,11 @@ from .._values.groups import bare_errors
 from ..store._following import Follower
 from ._http import ClientGone, HttpConnection
 
-_HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no"}
+_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-store, no-transform",  # a proxy that compresses would hold events back
+    "x-accel-buffering": "no",
+}
 _WORTH_SHARING = 256 * 1024
 _BATCH_BYTES = 32 * 1024
 

@@ -58,7 +58,7 @@ async def test_a_cursor_does_not_outlast_an_edit_or_a_deletion(tmp_path, protoco
             assert len((await history(reader, params=later))["messages"]) == 4
             if is_deleted:
                 await writer.delete("/threads/t")
-            await write(text, "m1", "m2")
+            await write(text, "m1", f"after {text}")
             response = await reader.get("/threads/t/messages", params=later)
             assert refusal(response) == (409, "thread_changed")
 

@@ -97,12 +97,14 @@ async def test_edits_replace_and_repeats_change_nothing(tmp_path):
             ("ONE", "m1", ["ONE", "a3"]),
             ("ONE", "m1", ["ONE", "a4"]),
             ("one", "m1", ["one", "a5"]),
-            ("two", "m2", ["one", "a5", "two", "a6"]),
+            ("two", "m3", ["one", "a5", "two", "a6"]),
         ]:
             sent.append(say(text, message=message, run=f"r{len(sent)}"))
             for number, body in reversed([*enumerate(sent, 1)]):
                 if f"a{number}" in expected:
                     assert text_in(await post(client, body)) == f"a{number}"
+                elif body["messages"][0]["id"] == "m2":
+                    assert refusal(await client.post("/", json=body)) == (409, "stale_edit")
                 else:  # its answer is gone
                     assert refusal(await client.post("/", json=body)) == (410, "journal_pruned")
             assert await shown(client) == expected

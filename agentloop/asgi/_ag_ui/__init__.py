@@ -14,7 +14,7 @@ from ...store._following import Delta
 from .._streaming import Encoder, EventId, frame, unknown_event_id
 from .history import read_page
 from .reader import read_request
-from .translator import Translator, last_event
+from .translator import Translator, last_event, snapshot_of
 
 
 class AgUi:
@@ -53,6 +53,8 @@ class _Framer:
         self._after = after
         self._seq = self._part = 0
         self._still_open: dict[tuple[str, str], Json] = {}
+        if not self._is_sender and notes["state"] is not None:
+            self._skip(snapshot_of(notes["state"]))
 
     def begin(self) -> bytes:
         # What is sent again has no id, so that the client's place never moves back.
@@ -78,13 +80,18 @@ class _Framer:
                 if self._is_sender:
                     continue
                 translated["messageId"] = own_id
-            frames += map(frame, self._still_open.values())
-            self._still_open.clear()
-            frames.append(frame(translated, event_id))
+            frames += self._catch_up(), frame(translated, event_id)
         if isinstance(event, TurnFinished):
             last = last_event(event, self._run, self._branch)
-            frames.append(frame(last, EventId(self._after.turn, event.seq)))
+            frames += self._catch_up(), frame(last, EventId(self._after.turn, event.seq))
         return b"".join(frames)
+
+    def _catch_up(self) -> bytes:
+        """The latest state, and the start of whatever is open, for a client that joins here."""
+        if not self._still_open:
+            return b""
+        due, self._still_open = self._still_open, {}
+        return b"".join(map(frame, due.values()))
 
     def _skip(self, event: Json) -> None:
         kind, _, edge = event["type"].rpartition("_")
@@ -92,7 +99,9 @@ class _Framer:
             kind,
             event.get("toolCallId") or event.get("messageId") or event.get("subagentRunId", ""),
         )
-        if edge in ("START", "STARTED"):
+        if edge == "SNAPSHOT":  # its sub-agent may have ended
+            self._still_open[kind, ""] = snapshot_of(event["snapshot"])
+        elif edge in ("START", "STARTED"):
             self._still_open[key] = event
         elif edge in ("END", "FINISHED", "ERROR"):
             del self._still_open[key]

@@ -221,7 +221,7 @@ async def _endings_between(
     def summarise(record: TurnRecord) -> tuple[int, int | None, Json | None]:
         # The latest turn may have ended since, but its messages were read while it was live.
         ending = _ending_of(latest if record.id == latest.id else record)
-        return record.number, records.notes_of(record)["replaces"], ending
+        return record.number, records.replaced_by(record), ending
 
     turns = [summarise(before)] if before else []
     unread = range(first + len(turns), stop)

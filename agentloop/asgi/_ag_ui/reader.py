@@ -21,6 +21,7 @@ from .._input import (
     read_each,
     read_media,
     read_text,
+    require_few_messages,
     require_whole,
 )
 
@@ -46,6 +47,12 @@ class _RunInput(msgspec.Struct, rename="camel"):
     tools: Tools | None = None
     context: list[ClientContext] | None = None
     resume: list[_Resume] | None = None
+    state: Any = None
+    forwarded_props: Any = None
+
+
+class _Props(msgspec.Struct):
+    replace: bool | None = None
 
 
 class _Kind(msgspec.Struct):
@@ -78,7 +85,10 @@ class _Binary(msgspec.Struct, rename="camel"):
 
 def read_request(body: object) -> Request:
     remedy = "Send an AG-UI RunAgentInput, with threadId, runId and messages."
+    require_few_messages(body)
     run = convert(body, _RunInput, "The body", remedy)
+    props = run.forwarded_props if isinstance(run.forwarded_props, dict) else {}
+    replace = convert(props, _Props, "forwardedProps", "Set replace to true or false.").replace
     spoken = [each for each in run.messages if each.role in ("user", "assistant", "tool")]
     said = list(itertools.takewhile(lambda each: each.role == "user", reversed(spoken)))[::-1]
     request = Request(
@@ -96,8 +106,11 @@ def read_request(body: object) -> Request:
         last_call_id=spoken[-1].tool_call_id if spoken else None,
         tools=run.tools or (),
         context=run.context or (),
+        replace=bool(replace),
+        is_edit=bool(replace),
+        state=None if run.state == {} else run.state,  # which stock clients send for none
     )
-    require_whole([run.tools, run.context])
+    require_whole([run.tools, run.context, run.state])
     return request
 
 

@@ -58,6 +58,10 @@ def citations_of(citations: Sequence[Citation]) -> list[Json]:
     return [{"url": x.url, "title": x.title, "start": x.start, "end": x.end} for x in citations]
 
 
+def snapshot_of(state: object) -> Json:
+    return {"type": "STATE_SNAPSHOT", "snapshot": state}
+
+
 def _custom(name: str, /, **value: object) -> Json:
     return {"type": "CUSTOM", "name": f"agentloop.{name}", "value": value}
 
@@ -148,6 +152,8 @@ class Translator:
             case ours.ToolBackgrounded():
                 self._calls.open(call_id := self._id_of(event), event.name, "background")
                 yield _custom("tool_backgrounded", toolCallId=call_id)
+            case ours.CustomEvent(name="agentloop.state"):
+                yield snapshot_of(event.value)
             case ours.CustomEvent(name=name, value=value):
                 metadata = {"toolCallId": self._id_of(event)}
                 yield {"type": "CUSTOM", "name": name, "value": value, "metadata": metadata}

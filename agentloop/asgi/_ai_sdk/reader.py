@@ -9,8 +9,8 @@ import attrs
 import msgspec
 
 from ..._threads.callers import check_id, digest_of
-from ..._threads.errors import Conflict, Forbidden
-from ..._threads.matching import find_message, find_or_start, is_unchanged
+from ..._threads.errors import Conflict
+from ..._threads.matching import find_or_start
 from ..._threads.records import Json, branch_of, notes_of, pending_of
 from ..._threads.request import (
     MAX_NEW_MESSAGES,
@@ -34,6 +34,7 @@ from .._input import (
     read_each,
     read_media,
     read_text,
+    require_few_messages,
     require_whole,
 )
 from .history import reply_id, turns_up_to
@@ -79,15 +80,16 @@ class _Body(msgspec.Struct, rename="camel"):
     message_id: str | None = None
     tools: Tools | None = None
     context: list[ClientContext] | None = None
+    replace: bool | None = None
 
 
 @attrs.frozen(kw_only=True)
 class ChatRequest(Request):
     reply_id: str | None = None  # the assistant message that holds the answers
-    is_sent_again: bool = False  # an edit or a regeneration
 
 
 def read_request(body: object) -> ChatRequest:
+    require_few_messages(body)
     chat = convert(body, _Body, "The body", _REMEDY)
     spoken = [each for each in chat.messages if each.role != "system"]
     prompts = list(itertools.takewhile(lambda each: each.role == "user", reversed(spoken)))[::-1]
@@ -116,7 +118,8 @@ def read_request(body: object) -> ChatRequest:
         tools=chat.tools or (),
         context=chat.context or (),
         reply_id=reply.id if reply else None,
-        is_sent_again=bool(prompts) and is_again,
+        replace=bool(chat.replace),
+        is_edit=bool(prompts and (is_again or chat.replace)),
     )
     require_whole([chat.tools, chat.context])
     return request
@@ -174,7 +177,7 @@ async def find_or_start_chat(turns: ThreadTurns, run: ChatRequest) -> TurnRecord
             if notes_of(record)["run_id"] == run.run_id:
                 return record
     # An answer in another message was meant for another call, even if their ids are the same.
-    is_current = bool(reply) and reply_id(reply[0]) == run.reply_id and not run.is_sent_again
+    is_current = bool(reply) and reply_id(reply[0]) == run.reply_id and not run.is_edit
     kinds = {call.id: call.kind for call in pending_of(latest)} if is_current else {}
 
     def still_open(answers: Sequence[ClientAnswer], kind: str) -> list[ClientAnswer]:
@@ -191,25 +194,11 @@ async def find_or_start_chat(turns: ThreadTurns, run: ChatRequest) -> TurnRecord
         )
     last_call_id = results[-1].call_id if results and not run.messages else None
     run = attrs.evolve(run, results=results, approvals=approvals, last_call_id=last_call_id)
-    if run.is_sent_again and latest is not None:
-        if not turns.rules.allow_edits:
-            await _refuse_edit(turns, latest, run.messages[-1])
+    if run.is_edit and latest is not None:
         # The client's requests to regenerate are all alike, so one counts as a repeat only while
         # the turn that it started is live.
         notes = notes_of(latest)
         is_repeat = latest.outcome is None and notes["message_id"] == run.messages[-1].id
+        is_repeat &= bool(notes["replaces"]) or not run.replace
         run = attrs.evolve(run, run_id=notes["run_id"] if is_repeat else f"after-{latest.id}")
     return await find_or_start(turns, run)
-
-
-async def _refuse_edit(turns: ThreadTurns, latest: TurnRecord, prompt: ClientMessage) -> None:
-    """The client has dropped what followed the prompt, and must hear that the store has not."""
-    if (held := await find_message(turns.store, latest, prompt.id)) is None:
-        return
-    is_retry = held.is_last and held.last_turn.status not in ("completed", "paused")
-    if not (is_retry and is_unchanged(turns.thread, held, prompt.read())):
-        raise Forbidden(
-            "edits_not_allowed",
-            "This server does not let a message be edited, or answered again.",
-            "Load the chat's messages and send a new one, or set create_app(allow_edits=True).",
-        )
