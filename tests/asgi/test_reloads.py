@@ -54,7 +54,7 @@ async def test_a_cursor_does_not_outlast_an_edit_or_a_deletion(tmp_path, protoco
         await write("0", "m1", "m2")
         for text in "12":
             later = {"cursor": (await history(reader, params={"limit": 2}))["nextCursor"]}
-            await write(text, "m3")
+            await write(text, f"more {text}")
             assert len((await history(reader, params=later))["messages"]) == 4
             if is_deleted:
                 await writer.delete("/threads/t")
