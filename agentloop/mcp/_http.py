@@ -50,7 +50,6 @@ _ESCAPE = re.compile(
 
 
 class HttpServer:
-    can_rejoin = True
     remedy = "Check that url= is a running Streamable HTTP endpoint, and the keys in headers=."
 
     def __init__(

@@ -125,6 +125,7 @@ async def open_mcp(
     background_after: float | Mapping[str, float] | None = None,
     call_timeout: float | None = None,
     start_timeout: float = 60,
+    restart: int = 3,
     max_message_bytes: int = 16 * 2**20,
     max_pages: int = 100,
     max_tools: int = 1000,
@@ -153,6 +154,8 @@ async def open_mcp(
             or a dict by the server's names.
         call_timeout: Seconds for each call: 600 by default, or `math.inf` for no limit.
         start_timeout: Seconds to start, sign in and list the tools; or to do so again.
+        restart: How often a program that has exited is started again for the next call, with no
+            answered call between. The call in flight is never sent again.
         max_message_bytes: The cap on each message from the server.
         max_pages: The cap on pages of each listing.
         max_tools: The cap on listed tools, before `include`; and on resources or prompts.
@@ -164,6 +167,7 @@ async def open_mcp(
         PaginationError: The listing passed a cap.
     """
     require_seconds("start_timeout", start_timeout)
+    require_count("restart", restart, minimum=0)
     require_count("max_message_bytes", max_message_bytes)
     caps = ListingCaps(max_pages, max_tools, max_listing_bytes)
     call_timeout = _CALL_SECONDS if call_timeout is None else call_timeout
@@ -187,7 +191,7 @@ async def open_mcp(
             "open_mcp needs one server, and only the options for its kind.",
             next_action="Pass command= (with env= and cwd=), or url= (with headers= and auth=).",
         )
-    session = Session(server, start_timeout, caps, Questions(elicit))
+    session = Session(server, start_timeout, restart, caps, Questions(elicit))
     with bare_errors():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.run, name="mcp")

@@ -29,7 +29,12 @@ Server = HttpServer | StdioServer
 
 class Session:
     def __init__(
-        self, server: Server, start_timeout: float, caps: ListingCaps, questions: Questions
+        self,
+        server: Server,
+        start_timeout: float,
+        restart: int,
+        caps: ListingCaps,
+        questions: Questions,
     ) -> None:
         self.caps = caps
         self._loop = trio.lowlevel.current_trio_token()
@@ -40,6 +45,8 @@ class Session:
         self._why_not_joined = ""
         self._server = server
         self._start_timeout = start_timeout
+        self._is_http = isinstance(server, HttpServer)
+        self._rejoins = self._rejoins_left = math.inf if self._is_http else restart
         self._client: Client | None = None
         self._failure: AgentloopError | None = None
         self._is_lost = self._is_closed = False
@@ -59,7 +66,7 @@ class Session:
                     except Exception as group:
                         self._report(lone_leaf(group))
                     if not self._leaving.is_set():  # so it failed
-                        if self.watcher.listed is None or not self._server.can_rejoin:
+                        if self.watcher.listed is None:
                             return
                         self._client = None
                         self._settled.set()
@@ -82,7 +89,7 @@ class Session:
             ):
                 mender.version = client.protocol_version
                 self.instructions = _capped(client.instructions)
-                await self.watcher.start(client, watching, is_http=self._server.can_rejoin)
+                await self.watcher.start(client, watching, is_http=self._is_http)
                 if not self._is_closed:
                     self._client, step.deadline = client, math.inf
                     self._settled.set()
@@ -173,7 +180,7 @@ class Session:
             self._calls_in_flight.value += 1
             try:
                 with self._questions.expected_for(caller):
-                    return await send(client)
+                    answer = await send(client)
             except PaginationError:
                 raise
             except SessionNotFoundError as error:
@@ -181,20 +188,26 @@ class Session:
                 self._renew(client)
             except Exception as group:
                 failure = self._call_error(lone_leaf(group), caller)
+                if self._client is client and not self._is_lost:  # a refusal is an answer too
+                    self._rejoins_left = self._rejoins
                 break
+            else:
+                self._rejoins_left = self._rejoins
+                return answer
             finally:
                 self._calls_in_flight.value -= 1
         raise failure
 
     async def _usable_client(self) -> Client:
         is_down = self._settled.is_set() and (self._client is None or self._is_lost)
-        if is_down and self._server.can_rejoin:
+        if is_down and self._rejoins_left:
+            self._rejoins_left -= 1
             self._renew(self._client)
         while not self._settled.is_set():
             await self._settled.wait()
         if self._client is not None and not self._is_lost:
             return self._client
-        if self._is_closed or not self._server.can_rejoin:
+        if self._is_closed or not self._rejoins_left:
             raise ToolError(
                 "The MCP connection is closed, so the call was not run. Go on without it.",
                 code="mcp_closed",

@@ -33,7 +33,6 @@ _ID_LAST = re.compile(rb'"id":(\d+),?%b\}$' % _VERSION)
 
 
 class StdioServer:
-    can_rejoin = False
     remedy = "Check that command= runs an MCP server on stdio, and that env= has what it needs."
 
     def __init__(
@@ -65,6 +64,7 @@ class StdioServer:
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Streams]:
+        self._process, self._stderr_tail, self._overflowed = None, "", False
         self._process = process = await in_own_thread(self._launch)
         try:
             with ExitStack() as stack:

@@ -100,7 +100,7 @@ async def wait_until_refused(url):
 async def test_a_session_from_first_call_to_death(kind):
     """One session survives caps, stalls and a shutdown, and the server's death is a result."""
     with serving(kind) as server, trio.fail_after(90):
-        async with open_mcp(**server, max_message_bytes=500_000) as tools:
+        async with open_mcp(**server, max_message_bytes=500_000, restart=0) as tools:
             await check_content(tools)
             await check_cap(tools)
             await check_progress(tools)
