@@ -32,6 +32,29 @@ def is_toolset(item: object) -> bool:
     return hasattr(type(item), "tools") or hasattr(item, "tools")
 
 
+class ChangedToolset:
+    """A toolset whose tools go through `change`. All else is the original's."""
+
+    def __init__(self, toolset: Toolset, change: Callable[[Tool], Tool]) -> None:
+        self._toolset, self._change = toolset, change
+        self._last: tuple[list[Any], list[Tool]] = [], []
+
+    @property
+    def tools(self) -> list[Tool]:
+        _require_list(f"{type(self._toolset).__name__}.tools", now := self._toolset.tools)
+        if (last := self._last)[0] != (now := list(now)):
+            self._last = last = now, [self._change(_as_tool(each)) for each in now]
+        return last[1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_toolset"), name)
+
+
+def _owner_id(toolset: object) -> int:
+    is_changed = isinstance(toolset, ChangedToolset)
+    return _owner_id(vars(toolset)["_toolset"]) if is_changed else id(toolset)
+
+
 def _as_tool(item: Any) -> Tool:
     if item is None:  # which `tool` would take for its decorator form
         raise ToolDefinitionError("None cannot be a tool.", next_action="Remove it from tools=.")
@@ -183,4 +206,4 @@ class Catalog:
             if isinstance(entry, Tool):
                 yield entry, 0
             else:
-                yield from ((_as_tool(item), id(entry)) for item in next(held)[0])
+                yield from ((_as_tool(item), _owner_id(entry)) for item in next(held)[0])

@@ -24,13 +24,14 @@ from .._values.progress import TurnStart
 from .._values.results import OutputT, TurnResult
 from ..models._protocol import Model
 from ..models._providers import resolve_model
-from .delegating import delegating_tool
+from .delegating import Delegate
 from .driver import Driver, build_turn
 from .family import current_parent
 from .handoffs import LazyTeam, Team, require_name
 from .hooks import Hook, check_hooks
 from .plan import Plan
 from .state import ModelContext
+from .swapping import Swap
 from .turn import SyncTurn, Turn, open_turn, open_turn_sync
 
 if TYPE_CHECKING:
@@ -192,13 +193,33 @@ class Agent(Generic[DepsT, OutputT]):
     def replace(self, **changes: Any) -> "Agent[Any, Any]":
         """A copy with these arguments changed. Cheap: no schema is built again.
 
-        Its sub-agents, and the agents that it hands off to, keep their own models and settings.
+        The agents that it can reach keep their own settings, and models: see `replace_models`.
         """
         names = [*_Changes.__annotations__, "deps_type", "output"]
         if unknown := changes.keys() - names:
             raise TypeError(f"An Agent has no {min(unknown)!r}. Use one of {', '.join(names)}.")
         changes["tools"] = Catalog(changes.get("tools", self.tools), self._plan.catalog)
         return attrs.evolve(self, **{"output": self._plan.output or str, **changes})
+
+    def replace_models(self, model: Model | str | Callable[[Any], Model | str]) -> Self:
+        """A copy in which every agent that it can reach has this model.
+
+        That takes in handoffs, sub-agents, those in toolsets and `CodeMode`, and the summariser of
+        `CompactHistory`; but no agent inside a function or hook of your own.
+
+        Args:
+            model: Or a function, which is given each model, and each member of a `Fallback`, and
+                returns its replacement. It is called now, and later for agents that appear later.
+        """
+        return Swap(model).start(self)
+
+    def _with_models(self, swap: Swap) -> Self:
+        return self.replace(
+            model=swap.model(self.model),
+            tools=[*map(swap, self.tools)],
+            hooks=[*map(swap, self.hooks)],
+            handoffs=swap.handoffs(self.name, self.handoffs),
+        )
 
     def as_tool(self, *, name: str | None = None, description: str | None = None) -> Tool:
         """This agent as a tool that takes a `prompt` and runs a turn of its own.
@@ -213,7 +234,7 @@ class Agent(Generic[DepsT, OutputT]):
                 next_action="Pass name= to it or to as_tool.",
             )
         about = self.description if description is None else description
-        return delegating_tool(self._get_team, name, about)
+        return Delegate(lambda: self, team_of, name).as_tool(about)
 
     @overload
     def open_turn(

@@ -19,13 +19,32 @@ from .._values.results import TurnResult
 from .driver import Driver, build_turn
 from .family import Delegation, current_parent
 from .handoffs import Team
+from .swapping import Swap
 from .turn import open_turn
 
 
-def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -> Tool:
+@attrs.frozen(eq=False)
+class Delegate:
+    """The function of `Agent.as_tool`. `team_of` is passed in, as its module imports this one."""
+
+    get_agent: Callable[[], Any]
+    team_of: Callable[[Any], Team]
+    name: str
+
+    def get_team(self) -> Team:
+        return self.team_of(self.get_agent())
+
+    def as_tool(self, description: str) -> Tool:
+        made = tool(self.delegate, name=self.name, description=description)
+        return attrs.evolve(made, subagent=self.get_team)
+
+    def _with_models(self, swap: Swap) -> "Delegate":
+        return attrs.evolve(self, get_agent=swap.later(self.get_agent()))
+
     @either_loop
-    async def delegate(ctx: ToolContext, prompt: str) -> object:
-        if (result := await run_subagent(ctx, get_team, get_team(), name, prompt)) is None:
+    async def delegate(self, ctx: ToolContext, prompt: str) -> object:
+        team = self.get_team()
+        if (result := await run_subagent(ctx, self.get_team, team, self.name, prompt)) is None:
             return None
         if result.finish_reason in ("length", "refusal"):
             flaw = "was cut off" if result.finish_reason == "length" else "is a refusal"
@@ -33,21 +52,16 @@ def delegating_tool(get_team: Callable[[], Team], name: str, description: str) -
         last = without_last_notices(result.messages)[-1]
         if isinstance(last, AssistantMessage) and not last.text.strip():
             raise ToolError("The sub-agent gave no answer. Its calls may have had effects.")
-        reader = get_team().root.output
         # `Execution` tags the answer of a sub-agent that it knows of, unless it keeps the value.
-        return (
-            reader.with_tags(result.output)
-            if reader and not _delegation_to(get_team)
-            else result.output
-        )
-
-    return attrs.evolve(tool(delegate, name=name, description=description), subagent=get_team)
+        if (reader := team.root.output) and not _delegation_to(self.get_team):
+            return reader.with_tags(result.output)
+        return result.output
 
 
 def _delegation_to(get_team: Callable[[], Team]) -> Delegation | None:
     """None under a function that wraps the tool: its own work could not be resumed."""
     delegation = link.delegation if (link := current_parent()) else None
-    return delegation if delegation is not None and delegation.subagent is get_team else None
+    return delegation if delegation is not None and delegation.subagent == get_team else None
 
 
 async def run_subagent(

@@ -1,5 +1,6 @@
 """The toolset that offers `run_code`, and runs each program as a sub-agent."""
 
+import copy
 import math
 import sys
 import sysconfig
@@ -18,6 +19,7 @@ from .._turn.agent import Agent, team_of
 from .._turn.delegating import run_subagent
 from .._turn.handoffs import Team
 from .._turn.state import active_agent
+from .._turn.swapping import Swap
 from .._values.checks import require, require_count, require_seconds
 from .._values.errors import ToolError
 from .._values.limits import Limits
@@ -61,12 +63,24 @@ class CodeMode:
         require(max_seconds < math.inf, "max_seconds", max_seconds, "a finite number")
         require_count("max_memory", max_memory)
         self._caps = max_seconds, max_memory
-        self._catalog = Catalog(tools, adapt=_for_programs)
+        self._hold(tools)
+
+    def _hold(self, tools: Any, earlier: Catalog | None = None) -> None:
+        self._catalog = Catalog(tools, earlier, adapt=_for_programs)
         plan = team_of(Agent(Program({}, (), Limits(), "", *self._caps))).root
         listing = self._catalog.read()
-        team = Team(attrs.evolve(plan, catalog=self._catalog, listing=listing, marks_results=True))
-        self._get_team: Callable[[], Team] = lambda: team
+        self._team = Team(
+            attrs.evolve(plan, catalog=self._catalog, listing=listing, marks_results=True)
+        )
         self._offer = self._offer_for(listing)
+
+    def _get_team(self) -> Team:
+        return self._team
+
+    def _with_models(self, swap: Swap) -> "CodeMode":
+        new = copy.copy(self)
+        new._hold([*map(swap, self._catalog.entries)], self._catalog)  # noqa: SLF001
+        return new
 
     def __repr__(self) -> str:
         return f"CodeMode({list(self._catalog.read().tools)})"

@@ -1,5 +1,6 @@
 """Replacing old messages in a request with a summary, which the history then carries."""
 
+import copy
 import hashlib
 import math
 from collections import OrderedDict
@@ -11,6 +12,7 @@ from .._hosts.crossings import either_loop
 from .._turn.agent import Agent
 from .._turn.hooks import Hook, NextModel, cuts_history, keeps_reply
 from .._turn.state import ModelContext, state_of
+from .._turn.swapping import Swap
 from .._values.checks import require_count
 from .._values.errors import AgentloopError
 from .._values.events import Compacted
@@ -217,6 +219,11 @@ class CompactHistory:
 
     def __repr__(self) -> str:
         return f"CompactHistory({self._writer.model!r}, max_tokens={self._cutter.max_tokens})"
+
+    def _with_models(self, swap: Swap) -> "CompactHistory":
+        new = copy.copy(self)
+        vars(new).update(_writer=swap(self._writer), _remembered=OrderedDict())
+        return new
 
     @cuts_history
     @keeps_reply

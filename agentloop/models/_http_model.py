@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import attrs
 
@@ -72,6 +72,11 @@ def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
     wanted = 'a dict of plain values, such as {"top_p": 0.9}'
     require(isinstance(copy, dict), "extra_body", body, wanted)
     return dict(copy)
+
+
+def _has_secrets(client: "httpx.AsyncClient") -> bool:
+    headers = {*client.headers} - {"accept", "accept-encoding", "connection", "user-agent"}
+    return bool(headers or client.auth or client.params or client.cookies)
 
 
 _MANY_MESSAGES = 2500
@@ -145,6 +150,33 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
 
             check("client", isinstance(self.client, httpx.AsyncClient), "an httpx.AsyncClient")
         require(self._cache in [*_CACHE_TTLS], "cache", self._cache, 'True, False, "5m" or "1h"')
+
+    def replace(self, **options: Any) -> Self:
+        """A copy with these options changed. `api_key=` and `credentials=` replace each other.
+
+        Raises:
+            ConfigError: `base_url` or `provider` changes, and a key, credentials, `extra_headers`
+                or a `client` with secrets of its own would follow. Give each again, or `None`.
+        """
+        if "credentials" in options:  # a tenant who has none must not get the environment's
+            options.setdefault("api_key", None if options["credentials"] is None else ...)
+        elif "api_key" in options and hasattr(self, "credentials"):
+            options["credentials"] = None
+        new = attrs.evolve(self, **options)
+        if (new.base_url, provider_of(new)) != (self.base_url, provider_of(self)):
+            gains_variable = self.base_url is not None and new.base_url is None
+            follows = {
+                "api_key": gains_variable if self.api_key is ... else self.api_key != "",
+                "credentials": getattr(self, "credentials", None) is not None,
+                "extra_headers": self.extra_headers,
+                "client": self.client and _has_secrets(self.client),
+            }
+            if names := ", ".join(f"{x}=" for x in follows if follows[x] and x not in options):
+                raise ConfigError(
+                    f"A copy at another base_url or provider cannot keep this model's {names}.",
+                    next_action=f"Pass {names} to replace() too. None means none.",
+                )
+        return new
 
     @property
     def _cache(self) -> Any:

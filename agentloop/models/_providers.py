@@ -2,15 +2,12 @@
 
 import importlib
 import inspect
-from types import EllipsisType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._values.checks import require
 from .._values.errors import ConfigError
 from .._wire.rules import rules_for
-from ._credentials import KeyFunction
 from ._endpoint import SERVICES
-from ._prices import Price
 from ._protocol import Model
 from ._retry import Retry
 
@@ -34,21 +31,13 @@ def class_for(wire_format: str) -> "type[HTTPModel]":
     return found
 
 
-def make_model(
-    model: str,
-    *,
-    base_url: str | None = None,
-    api_key: str | KeyFunction | EllipsisType | None = ...,
-    price: Price | None = None,
-) -> Model:
-    """Make the model that a `"provider:name"` string names, with your own URL, key or price.
+def make_model(model: str, **options: Any) -> "HTTPModel":
+    """Make the model that a `"provider:name"` string names, with options of your own.
 
     Args:
         model: As `Agent` takes it, such as `"anthropic:MODEL"`.
-        base_url: A server that speaks this provider's format. No key variable is sent to it.
-        api_key: The key or a function that gives it, in place of the provider's key variable.
-            `None` is no key.
-        price: What its tokens cost.
+        **options: Those of `OpenAIChat`, such as `base_url`, `api_key` and `price`, and any that
+            the provider's class adds.
 
     Raises:
         ConfigError: The provider is missing or unknown, or an option cannot work.
@@ -64,7 +53,7 @@ def make_model(
     service = SERVICES[provider]
     needs_responses = rules_for("responses", service.vendor, name).prefers_responses
     model_class = class_for("openai-responses" if needs_responses else service.formats[0])
-    return model_class(name, provider=provider, base_url=base_url, api_key=api_key, price=price)
+    return model_class(name, provider=provider, **options)
 
 
 def resolve_model(model: Model | str) -> Model:

@@ -14,9 +14,8 @@ from trio.lowlevel import Task
 from .._hosts.context import asyncio_caller
 from .._hosts.crossings import is_ours, on_its_loop, resolve
 from .._hosts.shared_loop import open_asyncio
-from .._tools.definition import tool
 from .._tools.tools import Tool
-from .._tools.toolsets import Toolset
+from .._tools.toolsets import ChangedToolset, Toolset
 from .._turn.agent import Agent, team_of
 from .._turn.handoffs import Transfers
 from .._turn.turn import Turn
@@ -281,20 +280,6 @@ async def _entered(make: Callable[[], object], stack: contextlib.AsyncExitStack)
     return await resolve(made)
 
 
-class _Changed:
-    """A toolset whose tools go through `change`, whenever they come."""
-
-    def __init__(self, toolset: Toolset, change: Callable[[Tool], Tool]) -> None:
-        self._toolset, self._change = toolset, change
-
-    @property
-    def tools(self) -> list[Tool]:
-        return [self._change(x if isinstance(x, Tool) else tool(x)) for x in self._toolset.tools]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._toolset, name)
-
-
 def _toolsets_of(root: Agent[Any, Any]) -> list[Toolset]:
     found = (each for plan in team_of(root).plans for each in plan.catalog.toolsets)
     return [each for each in found if not isinstance(each, Transfers)]
@@ -307,10 +292,12 @@ def _copy_team(root: Agent[Any, Any], change: Callable[[Tool], Tool]) -> Agent[A
     """
     copies: dict[Agent[Any, Any], Agent[Any, Any]] = {}
     models: dict[Model, Model] = {}
-    toolsets: dict[int, Any] = {id(each): _Changed(each, change) for each in _toolsets_of(root)}
+    toolsets: dict[int, Any] = {
+        id(each): ChangedToolset(each, change) for each in _toolsets_of(root)
+    }
 
     def changed(toolset: Toolset) -> Any:
-        return toolsets.setdefault(id(toolset), _Changed(toolset, change))
+        return toolsets.setdefault(id(toolset), ChangedToolset(toolset, change))
 
     def rewound(model: Model) -> Model:
         if isinstance(model, _script.ScriptedModel):
