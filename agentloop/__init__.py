@@ -1,5 +1,7 @@
 """An LLM agent loop on Trio's structured concurrency."""
 
+from typing import TYPE_CHECKING
+
 from ._hosts.crossings import LoopName
 from ._hosts.shared_loop import AsyncioLoop, open_asyncio
 from ._scheduler.scheduler import Scheduler, SchedulerStatistics, TurnHandle, open_scheduler
@@ -77,6 +79,21 @@ from ._values.pausing import Answer, Approve, Deny, PendingCall, PendingKind, Pr
 from ._values.results import ErrorInfo, TurnResult, TurnStatus
 from ._values.serial import dump_event, dump_messages, load_event, load_messages
 from ._values.usage import Usage
+
+if TYPE_CHECKING:
+    from ._wire.importing import import_messages
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "import_messages":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from ._wire.importing import import_messages
+
+        return import_messages
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Agent",
@@ -169,6 +186,7 @@ __all__ = [
     "client_tool",
     "dump_event",
     "dump_messages",
+    "import_messages",
     "load_event",
     "load_messages",
     "open_asyncio",

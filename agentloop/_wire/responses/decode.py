@@ -151,7 +151,7 @@ class Items:
         item.is_done = True
         if draft.kind == "provider":
             draft.keep(data)
-            if call := _hosted_call(data):
+            if call := hosted_call(data):
                 self._reply.add_hosted_call(*call)
             return
         if draft.kind == "text":
@@ -190,7 +190,7 @@ def _cite(draft: Draft, content: object) -> None:
         offset += len(block.get("text") or block.get("refusal") or "")
 
 
-def _hosted_call(item: _Json) -> tuple[str, _Json] | None:
+def hosted_call(item: _Json) -> tuple[str, _Json] | None:
     """The name and arguments of an item that is a call which the provider ran."""
     kind = str(item.get("type"))
     name = kind.removesuffix("_call").rpartition(":")[2]  # as in "openrouter:web_search"

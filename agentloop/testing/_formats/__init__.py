@@ -1,4 +1,4 @@
-"""The server's side of the five wire formats. No I/O, and no code shared with the client's side."""
+"""The server's side of the five wire formats. No I/O, and none of the client's encoders."""
 
 import re
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import attrs
 
 from ..._values import json
 from ..._values.errors import HistoryError, ModelError
+from ..._wire.readers import UNREADABLE, Json, problem_in
 from ..._wire.request import Request
 from . import anthropic, bedrock, chat, gemini, responses
-from .reading import Json
 from .writing import Writer
 
 
@@ -58,8 +58,6 @@ def read_request(format: Format, model: str | None, data: bytearray) -> tuple[st
         return model or body["model"], format.read(body)
     except HistoryError as error:
         problem = error.message
-    except KeyError as error:
-        problem = f"The request cannot be read: it lacks {error}."
-    except (ValueError, TypeError, AttributeError) as error:
-        problem = f"The request cannot be read: {error}."
+    except UNREADABLE as error:
+        problem = f"The request cannot be read: {problem_in(error)}."
     raise ModelError(problem, kind="bad_request")

@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 from ..._values import json
 from ..._values.errors import ModelError
-from ..._values.messages import ProviderPart, ReasoningPart, TextPart, ToolCall, text_of
+from ..._values.messages import ReasoningPart, TextPart, text_of
+from ..._wire.readers import Json, anthropic_blocks, read_anthropic
 from ..._wire.request import Request
 from .._script import Call
-from .reading import Block, Json, attachment, history, result, tool_spec, unknown
+from .reading import history, tool_spec
 from .writing import SIGNATURE, ErrorTable, Writer, event, uncached_tokens
 
 _REASONS = {
@@ -24,35 +25,13 @@ def read(body: Json) -> Request:
     choice = body.get("tool_choice") or {"type": None}
     tools = [tool for tool in body.get("tools") or () if "input_schema" in tool]
     return Request(
-        messages=history((each["role"], _blocks(each["content"])) for each in body["messages"]),
-        instructions=text_of(_blocks(body.get("system") or []), "\n\n"),
+        messages=history(map(read_anthropic, body["messages"])),
+        instructions=text_of(anthropic_blocks(body.get("system") or []), "\n\n"),
         tools=[tool_spec(tool, tool["input_schema"]) for tool in tools],
         web_search=any(x.get("type", "").startswith("web_search") for x in body.get("tools") or ()),
         tool_choice="required" if choice["type"] == "any" else choice.get("name", choice["type"]),
         output_schema=(body.get("output_config") or {}).get("format", {}).get("schema"),
     )
-
-
-def _blocks(content: str | list[Json]) -> list[Block]:
-    return [TextPart(content)] if isinstance(content, str) else list(map(_block, content))
-
-
-def _block(block: Json) -> Block:
-    match block:
-        case {"type": "text", "text": text}:
-            return TextPart(text)
-        case {"type": "image" | "document", "source": {"type": "base64"} as source}:
-            return attachment(source["data"], source["media_type"], block.get("title"))
-        case {"type": "thinking", "thinking": text, "signature": signature}:
-            return ReasoningPart(text, signature=signature)
-        case {"type": "tool_use", "id": id, "name": name, "input": arguments}:
-            return ToolCall(id, name, arguments)
-        case {"type": "server_tool_use" | "web_search_tool_result"}:
-            return ProviderPart(block)
-        case {"type": "tool_result", "tool_use_id": id}:
-            content = _blocks(block.get("content", []))
-            return result(id, content, is_error=block.get("is_error", False))
-    raise unknown(block)
 
 
 class AnthropicWriter(Writer):

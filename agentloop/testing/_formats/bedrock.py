@@ -8,9 +8,10 @@ from ..._values import json
 from ..._values.errors import ModelError
 from ..._values.messages import ReasoningPart, TextPart, ToolCall
 from ..._wire.media_rules import BEDROCK_DOCUMENTS
+from ..._wire.readers import Block, Json, attachment, result, unknown
 from ..._wire.request import Request
 from .._script import Call
-from .reading import Block, Json, attachment, history, result, tool_spec, unknown
+from .reading import history, tool_spec
 from .writing import SIGNATURE, ErrorTable, Writer, uncached_tokens
 
 _REASONS = {"tool_calls": "tool_use", "length": "max_tokens", "refusal": "content_filtered"}

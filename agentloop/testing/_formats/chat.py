@@ -3,14 +3,14 @@
 from typing import Any, ClassVar
 
 from ..._values.errors import ModelError
-from ..._values.messages import Citation, Content, ReasoningPart, TextPart, ToolCall, moved, text_of
+from ..._values.messages import Citation, ReasoningPart, TextPart, moved, text_of
 from ..._values.usage import Usage
+from ..._wire.readers import SYSTEM_ROLES, Json, read_chat
 from ..._wire.request import Request
 from .._script import Call
-from .reading import Block, Json, Turn, from_data_url, history, result, tool_spec, unknown
+from .reading import history, tool_spec
 from .writing import ErrorTable, Writer, event
 
-SYSTEM_ROLES = ("system", "developer")
 _REASONS = {"refusal": "content_filter", "continue": "stop"}
 _ERROR_TYPES = {
     "auth": "authentication_error",
@@ -21,54 +21,17 @@ _ERROR_TYPES = {
 
 
 def read(body: Json) -> Request:
-    system = [_content(each) for each in body["messages"] if each["role"] in SYSTEM_ROLES]
+    turns = list(map(read_chat, body["messages"]))
+    system = [turn.blocks for turn in turns if turn.role in SYSTEM_ROLES]
     functions = [tool["function"] for tool in body.get("tools") or ()]
     choice = body.get("tool_choice")
     return Request(
-        messages=history(_turn(x) for x in body["messages"] if x["role"] not in SYSTEM_ROLES),
+        messages=history(turn for turn in turns if turn.role not in SYSTEM_ROLES),
         instructions="\n\n".join(map(text_of, system)),
         tools=[tool_spec(each, each.get("parameters")) for each in functions],
         tool_choice=choice["function"]["name"] if isinstance(choice, dict) else choice,
         output_schema=(body.get("response_format") or {}).get("json_schema", {}).get("schema"),
     )
-
-
-def _turn(message: Json) -> Turn:
-    role = message["role"]
-    if role == "tool":
-        return "user", [result(message["tool_call_id"], _content(message))]
-    if role != "assistant":
-        return role, _content(message)
-    parts: list[Block] = []
-    if thought := message.get("reasoning_content"):
-        parts.append(ReasoningPart(thought))
-    if message.get("content"):
-        parts.append(TextPart(text_of(_content(message), "")))
-    for call in message.get("tool_calls") or ():
-        match call:
-            case {"id": str(id), "function": {"name": str(name), "arguments": str(arguments)}}:
-                parts.append(ToolCall(id, name, arguments))
-            case _:
-                raise unknown(call)
-    return role, parts
-
-
-def _content(message: Json) -> list[Content]:
-    role, content = message["role"], message.get("content")
-    if content is None:
-        raise ValueError(f"a message with the role {role!r:.40} has no content")
-    return [TextPart(content)] if isinstance(content, str) else [_part(x, role) for x in content]
-
-
-def _part(part: Json, role: str) -> Content:
-    match part:
-        case {"type": "text", "text": text}:
-            return TextPart(text)
-        case {"type": "image_url", "image_url": {"url": url}} if role == "user":
-            return from_data_url(url)
-        case {"type": "file", "file": file} if role == "user":
-            return from_data_url(file["file_data"], file.get("filename"))
-    raise ValueError(f"a {role} message cannot hold this {part['type']!r:.40} part")
 
 
 def openai_usage(usage: Usage, sent: str, received: str) -> Json:

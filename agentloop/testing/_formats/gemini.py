@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 from ..._values import json
 from ..._values.errors import ModelError
 from ..._values.messages import ReasoningPart, TextPart, ToolCall, parse_arguments
+from ..._wire.readers import Block, Json, attachment, result, unknown
 from ..._wire.request import Request
 from .._script import Call
-from .reading import Block, Json, Turn, attachment, history, joined, result, tool_spec, unknown
+from .reading import Turn, history, joined, tool_spec
 from .writing import ErrorTable, Writer, event
 
 _REASONS = {"length": "MAX_TOKENS", "refusal": "SAFETY"}

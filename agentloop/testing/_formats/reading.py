@@ -1,6 +1,5 @@
 """What the readers of requests share: from each format's turns to a neutral history."""
 
-import base64
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -10,27 +9,23 @@ import attrs
 from ..._values.history import ill_formed
 from ..._values.messages import (
     AssistantMessage,
-    Content,
-    FilePart,
-    ImagePart,
     Message,
     ReplyPart,
     ToolResultMessage,
     UserMessage,
     parse_arguments,
 )
+from ..._wire.readers import Block, Json
 from ..._wire.request import ToolSpec
 
-Json: TypeAlias = dict[str, Any]
-Block: TypeAlias = Content | ReplyPart | ToolResultMessage
-Turn: TypeAlias = tuple[str, Sequence[Any]]  # a role and its blocks
+Turn: TypeAlias = Sequence[Any]  # a role, its blocks, and perhaps more
 
 
 def history(turns: Iterable[Turn]) -> list[Message]:
     """A user's turn may hold results, which become messages of their own."""
     messages: list[Message] = []
     names: dict[str, str] = {}
-    for role, blocks in turns:
+    for role, blocks, *_ in turns:
         if role == "assistant":
             messages.append(reply := _reply(len(messages), blocks))
             names = {call.id: call.name for call in reply.calls}
@@ -51,7 +46,7 @@ def joined(turns: Iterable[Turn]) -> Iterator[Turn]:
     """For formats in which one reply may be several turns in a row."""
     for role, run in itertools.groupby(turns, lambda turn: turn[0]):
         if role == "assistant":
-            yield role, [block for _, blocks in run for block in blocks]
+            yield role, [block for turn in run for block in turn[1]]
         else:
             yield from run
 
@@ -71,28 +66,6 @@ def _reply(index: int, parts: Sequence[ReplyPart]) -> AssistantMessage:
     return attrs.evolve(reply, finish_reason="tool_calls" if reply.calls else "stop")
 
 
-def result(call_id: str, content: Any, *, is_error: bool = False) -> ToolResultMessage:
-    return ToolResultMessage(call_id, "", content, status="error" if is_error else "ok")
-
-
 def tool_spec(fields: Json, schema: Json | None) -> ToolSpec:
     description = fields.get("description") or ""
     return ToolSpec(name=fields["name"], description=description, schema=schema or {})
-
-
-def attachment(data: str, media_type: str, name: str | None = None) -> ImagePart | FilePart:
-    raw = base64.b64decode(data, altchars="-_", validate=True)  # Google's SDK writes those two
-    if media_type.startswith("image/"):
-        return ImagePart(raw, media_type)
-    return FilePart(raw, media_type, name=name)
-
-
-def from_data_url(url: str, name: str | None = None) -> ImagePart | FilePart:
-    head, found, data = url.partition(";base64,")
-    if not (found and head.startswith("data:")):
-        raise ValueError("images and files must be base64 data URLs")
-    return attachment(data, head.removeprefix("data:"), name)
-
-
-def unknown(value: object) -> ValueError:
-    return ValueError(f"this server does not know {value!r:.100}")

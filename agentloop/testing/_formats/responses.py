@@ -7,18 +7,16 @@ from typing import Any
 
 from ..._values.errors import ModelError
 from ..._values.messages import (
-    Content,
-    ProviderPart,
     ReasoningPart,
     TextPart,
-    ToolCall,
     parse_arguments,
     text_of,
 )
+from ..._wire.readers import SYSTEM_ROLES, Json, read_responses
 from ..._wire.request import Request
 from .._script import Call
-from .chat import SYSTEM_ROLES, ChatWriter, openai_usage, url_citation
-from .reading import Json, Turn, from_data_url, history, joined, result, tool_spec, unknown
+from .chat import ChatWriter, openai_usage, url_citation
+from .reading import history, joined, tool_spec
 from .writing import SIGNATURE, Writer, event
 
 _CUTS = {"length": "max_output_tokens", "refusal": "content_filter"}
@@ -27,9 +25,12 @@ _CUTS = {"length": "max_output_tokens", "refusal": "content_filter"}
 def read(body: Json) -> Request:
     items = body["input"]
     turns = list(
-        map(_turn, [{"role": "user", "content": items}] if isinstance(items, str) else items)
+        map(
+            read_responses,
+            [{"role": "user", "content": items}] if isinstance(items, str) else items,
+        )
     )
-    system = [text_of(blocks) for role, blocks in turns if role in SYSTEM_ROLES]
+    system = [text_of(turn.blocks) for turn in turns if turn.role in SYSTEM_ROLES]
     functions = [tool for tool in body.get("tools") or () if tool["type"] == "function"]
     choice = body.get("tool_choice")
     return Request(
@@ -40,35 +41,6 @@ def read(body: Json) -> Request:
         tool_choice=choice["name"] if isinstance(choice, dict) else choice,
         output_schema=(body.get("text") or {}).get("format", {}).get("schema"),
     )
-
-
-def _turn(item: Json) -> Turn:
-    match item:
-        case {"type": "function_call", "call_id": id, "name": name, "arguments": str(arguments)}:
-            return "assistant", [ToolCall(id, name, arguments)]
-        case {"type": "function_call_output", "call_id": id, "output": output}:
-            return "user", [result(id, _content(output))]
-        case {"type": "reasoning", "summary": summary}:
-            text = "\n\n".join(each["text"] for each in summary)
-            return "assistant", [ReasoningPart(text, signature=item.get("encrypted_content"))]
-        case {"type": "web_search_call"}:
-            return "assistant", [ProviderPart(item)]
-        case {"role": role, "content": content}:
-            return role, _content(content)
-    raise unknown(item)
-
-
-def _content(content: str | list[Json]) -> list[Content]:
-    return [TextPart(content)] if isinstance(content, str) else list(map(_part, content))
-
-
-def _part(part: Json) -> Content:
-    match part:
-        case {"type": "input_text" | "output_text", "text": text}:
-            return TextPart(text)
-        case {"type": "input_image", "image_url": url} | {"type": "input_file", "file_data": url}:
-            return from_data_url(url, part.get("filename"))
-    raise unknown(part)
 
 
 class ResponsesWriter(Writer):

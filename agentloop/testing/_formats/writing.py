@@ -10,8 +10,8 @@ from ..._values.errors import ConfigError, ModelError, ModelErrorKind
 from ..._values.events import HostedToolCalled
 from ..._values.messages import ReasoningPart, TextPart
 from ..._values.usage import Usage
+from ..._wire.readers import Json
 from .._script import Call, Finish, Item, estimate_tokens
-from .reading import Json
 
 # For each kind: the usual status, the provider's code, and the words by which clients know the
 # kind if it has no code of its own.
