@@ -42,14 +42,14 @@ class Admission:
         self.refused = 0
         self.running: set[Seat] = set()
         self.waiting: OrderedDict[Seat, None] = OrderedDict()
-        self._seats: dict[str, Seat] = {}
+        self.seats: dict[str, Seat] = {}
         self._emptied = trio.lowlevel.ParkingLot()
 
     def enter(self, driver: Driver) -> Seat:
         """Give the turn a slot or a place in line, or raise. The caller must `leave`."""
         if self.closed_for is not None:
             raise self._refuse_closed()
-        if driver.id in self._seats:
+        if driver.id in self.seats:
             raise ConfigError(
                 f"A turn with the id {driver.id!r} has not ended yet.",
                 code="duplicate_turn_id",
@@ -68,20 +68,20 @@ class Admission:
                 next_action="Try again later, or raise open_scheduler(max_turns=...) "
                 "or open_scheduler(max_waiting=...).",
             )
-        self._seats[driver.id] = seat
+        self.seats[driver.id] = seat
         return seat
 
     def leave(self, seat: Seat) -> None:
-        del self._seats[seat.id]
+        del self.seats[seat.id]
         self.waiting.pop(seat, None)
         self.running.discard(seat)
         if self.waiting and len(self.running) < self.max_turns:
             self._admit(self.waiting.popitem(last=False)[0])
-        if not self._seats:
+        if not self.seats:
             self._emptied.unpark_all()
 
     def find(self, turn_id: str) -> Seat | None:
-        return self._seats.get(turn_id)
+        return self.seats.get(turn_id)
 
     def close(self, reason: str) -> None:
         """Refuse those who wait, and all who come later."""
@@ -93,16 +93,16 @@ class Admission:
             seat.ready.set()
 
     def stop_all(self, reason: str) -> None:
-        for seat in list(self._seats.values()):
+        for seat in list(self.seats.values()):
             seat.stop(reason)
 
     def hand_over_all(self) -> None:
-        for seat in self._seats.values():
+        for seat in self.seats.values():
             seat.driver.hand_over()
         self.stop_all("handover")
 
     async def wait_empty(self) -> None:
-        if self._seats:
+        if self.seats:
             await self._emptied.park()
         else:
             await trio.lowlevel.checkpoint()

@@ -10,6 +10,7 @@ from .._turn.driver import Driver, build_turn, new_turn_id
 from .._turn.family import current_parent
 from .._values.checks import require, require_count
 from .._values.errors import ConfigError
+from .._values.metadata import encode_metadata
 from .._values.progress import TurnStart
 from .._wire.history_cache import HistoryCache
 
@@ -108,6 +109,9 @@ class TurnRequest:
                 start,
                 id=turn_id,
                 conversation_id=found.conversation_id or turn_id,  # as the store will name it
+                metadata=found.metadata,
                 history=found.history or start.history,
             )
+        elif self.metadata is not None:
+            start = attrs.evolve(start, metadata=encode_metadata(self.metadata))
         return build_turn(team_of(self.agent), start, self.deps, parent), found

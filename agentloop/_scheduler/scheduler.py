@@ -18,6 +18,7 @@ from .._http.connections import Pool
 from .._turn.agent import Agent, DepsT, team_of
 from .._turn.driver import Driver, build_turn
 from .._turn.turn import Turn, open_turn
+from .._turn.waits import WaitingFor
 from .._values.checks import require_count, require_seconds
 from .._values.errors import ConfigError, SchedulerClosedError
 from .._values.events import Event
@@ -130,6 +131,35 @@ class SchedulerStatistics:
     closed: bool
     refused: int
     ended: Counter[TurnStatus] = attrs.field(hash=False)
+
+
+@attrs.frozen(kw_only=True)
+class TurnInfo:
+    """A live turn at one moment, from `Scheduler.turns`.
+
+    Attributes:
+        waiting_for: `"rate_limit"` is any wait before an attempt. `"tools"` is also a background
+            call, an `around_turn` hook, and a sub-agent, unless that waits for an `"answer"`, a
+            `"limiter"` or a `"rate_limit"`. Those last two are told only while no call is at work.
+        since: The Unix time at which that wait began.
+    """
+
+    id: str
+    conversation_id: str | None
+    metadata: Mapping[str, Any] = attrs.field(hash=False)
+    waiting_for: WaitingFor
+    since: float
+
+
+def _info_of(driver: Driver) -> TurnInfo:
+    waiting_for, since = driver.find_wait()
+    return TurnInfo(
+        id=driver.id,
+        conversation_id=driver.outermost.conversation_id,
+        metadata=driver.metadata.value,
+        waiting_for=waiting_for,
+        since=since,
+    )
 
 
 class Scheduler:
@@ -358,6 +388,11 @@ class Scheduler:
             ended=self._ended.copy(),
         )
 
+    def turns(self) -> list[TurnInfo]:
+        """Its live turns, the oldest first, and what each is waiting for. From any thread."""
+        seats = self._admission.seats
+        return ask_trio(self._token, lambda: [_info_of(each.driver) for each in seats.values()])
+
     @trio.lowlevel.enable_ki_protection  # or Ctrl-C could leave a seat taken that nobody drives
     async def _start(self, driver: Driver, claim: "Claim | None") -> TurnHandle[Any]:
         await trio.lowlevel.checkpoint()
@@ -382,7 +417,8 @@ class Scheduler:
                 recorder = recorder_of(self.store)
                 driver.attach_journal(journal := claim.open_journal(recorder, seat))
                 driver.announce()
-                await claim.claim(recorder, journal)
+                with driver.waits.held("store"):
+                    await claim.claim(recorder, journal)
                 carry_over(driver, claim)
         except BaseException:
             driver.attach_journal(None)

@@ -14,7 +14,7 @@ from .._tools.tools import subagent_of
 from .._turn.agent import Agent, team_of
 from .._values import json
 from .._values.errors import AgentloopError, ConfigError
-from .._values.log import logger
+from .._values.log import TurnIds, logger, logging_about
 from .._values.messages import Content, Prompts, TextPart, UserMessage
 from .._values.pausing import Answer, PendingCall, is_nested
 from ..store import Store, TurnRecord
@@ -209,7 +209,8 @@ class ThreadTurns:
                 raise
             if isinstance(error, AgentloopError) and error.code == "temporal_unavailable":
                 # It is stored as failed, and no worker will log it.
-                logger.error("Turn %s could not be queued", turn_id, exc_info=error)
+                with logging_about(TurnIds(turn_id, self.thread.conversation_id)):
+                    logger.error("Turn %s could not be queued", turn_id, exc_info=error)
         if (record := await self.store.get_turn(turn_id)) is None:
             raise thread_busy()  # a copy is being committed
         return record

@@ -1,6 +1,6 @@
 """What a running tool knows of its turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, Protocol
 
 import trio
@@ -13,7 +13,9 @@ from .._values.checks import require
 from .._values.errors import AgentloopError, ToolError, too_large
 from .._values.events import CustomEvent, Event
 from .._values.limits import Limits
+from .._values.log import TurnIds, logging_about
 from .._values.messages import ToolCall
+from .._values.metadata import Metadata
 
 DepsT_co = TypeVar("DepsT_co", covariant=True, default=Any)
 
@@ -29,7 +31,13 @@ class RunningTurn(Protocol):
     def id(self) -> str: ...
 
     @property
-    def conversation_id(self) -> str | None: ...
+    def outermost(self) -> TurnIds: ...
+
+    @property
+    def metadata(self) -> Metadata: ...
+
+    @property
+    def agent(self) -> str | None: ...
 
     @property
     def deps(self) -> Any: ...
@@ -92,7 +100,17 @@ class ToolContext(Generic[DepsT_co]):
     @property
     def conversation_id(self) -> str | None:
         """The stored conversation that the turn, or its parent, is in; `None` without a store."""
-        return self._turn.conversation_id
+        return self._turn.outermost.conversation_id
+
+    @property
+    def agent(self) -> str | None:
+        """The `name` of the agent that made this call, even if it has since handed off."""
+        return self._turn.agent
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The outermost turn's `metadata=`, read-only at every depth; `{}` if it has none."""
+        return self._turn.metadata.value
 
     @property
     def idempotency_key(self) -> str:
@@ -165,7 +183,8 @@ class ToolContext(Generic[DepsT_co]):
                 code="not_background",
                 next_action="Make it with tool(fn, background_after=math.inf).",
             )
-        self._on_started(value, is_daemon)
+        with logging_about(self._turn.outermost):
+            self._on_started(value, is_daemon)
 
     def _snapshot(self, name: str, value: object) -> CustomEvent:
         self._require_running()

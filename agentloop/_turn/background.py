@@ -48,12 +48,12 @@ class Background:
         self._paused: dict[str, tuple[ToolCall, list[PendingCall]]] = {}
 
     @property
-    def running(self) -> list[str]:
-        return [job.call.name for job in self._jobs.values()]
+    def running(self) -> list[ToolCall]:
+        return [job.call for job in self._jobs.values()]
 
     @property
-    def is_awaited(self) -> bool:
-        return any(not job.is_daemon for job in self._jobs.values())
+    def awaited(self) -> list[str]:
+        return [call_id for call_id, job in self._jobs.copy().items() if not job.is_daemon]
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:

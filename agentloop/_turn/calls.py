@@ -99,7 +99,9 @@ class CallRunner:
     ) -> None:
         state, step = self._state, self._step
         for index, kind in calls:
-            if not await ask_about(state, step, index, kind):
+            with state.waits.held("answer"):
+                is_answered = await ask_about(state, step, index, kind)
+            if not is_answered:
                 self._hold(index, kind)
             elif state.transcript.results[index] is not None:
                 report_settled(state, index)
@@ -149,7 +151,7 @@ class CallRunner:
             state.transcript.answer(index, execution.cut_off)
             if state.resources.journal is not None and not await self._commit_start(index, call):
                 return
-            self._step.note_begun(index, call.name)
+            self._step.note_begun(index, call)
             try:
                 if self._early and early:
                     self._early.adopt(call)
@@ -169,7 +171,8 @@ class CallRunner:
         borrower = object()
         release = functools.partial(limiter.release_on_behalf_of, borrower)
         while True:
-            await limiter.acquire_on_behalf_of(borrower)
+            with self._state.waits.held("limiter"):
+                await limiter.acquire_on_behalf_of(borrower)
             if self._state.outbox.has_room():
                 return release
             release()
@@ -180,7 +183,8 @@ class CallRunner:
         state = self._state
         assert state.resources.journal is not None
         try:
-            await state.resources.journal.commit()
+            with state.waits.held("store"):
+                await state.resources.journal.commit()
         finally:
             if state.lifecycle.is_stopping:
                 state.transcript.reopen(index, call)
@@ -223,7 +227,8 @@ class CallRunner:
             execution = Execution(self._step, state, call)
             state.transcript.add_record(resume_mark(execution.cut_off))
             if state.resources.journal is not None:
-                await state.resources.journal.commit()
+                with state.waits.held("store"):
+                    await state.resources.journal.commit()
             on_end, release = release, _do_nothing
             await self._background.run(None, execution, 0, on_end)
         finally:

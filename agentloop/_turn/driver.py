@@ -13,8 +13,9 @@ from .._tools.output import PartialOutput
 from .._values.errors import AgentloopError, ConfigError
 from .._values.events import Retrying, TurnFinished, TurnStarted
 from .._values.groups import bare_errors
-from .._values.log import logger
+from .._values.log import TurnIds, logged_turn, logger
 from .._values.messages import Prompt, UserSource
+from .._values.metadata import Metadata
 from .._values.progress import Progress, Snapshot, TurnStart
 from .._values.results import ErrorInfo, TurnResult, TurnStatus, cut_off_citations, describe_error
 from .._wire.history_cache import HistoryCache
@@ -28,6 +29,7 @@ from .loop import Loop
 from .outbox import Outbox
 from .state import ActiveAgent, Journal, TurnResources, TurnState
 from .transcript import Transcript, first_messages, user_message
+from .waits import Wait
 
 SLOW_REAP_SECONDS = 5
 _OWNER_LOST = ErrorInfo(code="turn_resumed", message="The turn moved to another process.")
@@ -36,8 +38,13 @@ _OWNER_LOST = ErrorInfo(code="turn_resumed", message="The turn moved to another 
 class Driver:
     """All that code outside this package sees of a turn."""
 
-    def __init__(self, team: Team, state: TurnState, *, was_asking: bool) -> None:
+    def __init__(
+        self, team: Team, state: TurnState, parent: ParentLink | None, *, was_asking: bool
+    ) -> None:
         self.id = state.id
+        self.outermost = state.outermost
+        self.metadata = state.metadata
+        self.waits = state.waits
         self.token = trio.lowlevel.current_trio_token()
         self.lifecycle = state.lifecycle
         self.outbox = state.outbox
@@ -46,6 +53,8 @@ class Driver:
         self.finished = trio.Event()
         self._team = team
         self._state = state
+        self._siblings = above.waits.children if parent and (above := parent.state) else {}
+        self._call_id = parent.call_id if parent else None
         self._loop = Loop(team, state)
         self._was_asking = was_asking
         self._is_announced = False
@@ -62,8 +71,16 @@ class Driver:
 
     @property
     def tools_running(self) -> list[str]:
-        background = self._loop.background
-        return [*self._loop.step.running.values(), *(background.running if background else ())]
+        step, background = self._loop.step, self._loop.background
+        return [
+            x.name for x in (*step.running.values(), *(background.running if background else ()))
+        ]
+
+    def find_wait(self) -> Wait:
+        step, background = self._loop.step, self._loop.background
+        running = [call.id for call in step.running.copy().values()]
+        awaited = background.awaited if background else ()
+        return self.outbox.find_wait() or self.waits.find(running, step.running_since, awaited)
 
     def stop(self, reason: str, after_step: bool = False) -> None:
         self.lifecycle.stop(reason, after_step=after_step)
@@ -138,6 +155,8 @@ class Driver:
     async def drive(self) -> None:
         connections = Connections(self._state.resources.pool)
         loop_keeper.set(keeper := LoopKeeper())
+        logged_turn.set(self.outermost)
+        self._siblings[self.find_wait] = self._call_id
         self._start_watchers()
         stop_of_driver[trio.lowlevel.current_task()] = self.lifecycle.stop
         try:
@@ -149,6 +168,7 @@ class Driver:
                     await self._watch_for_stop()
         finally:
             del stop_of_driver[trio.lowlevel.current_task()]
+            del self._siblings[self.find_wait]
             try:
                 await connections.aclose()
                 await keeper.aclose()
@@ -193,6 +213,7 @@ class Driver:
         if (journal := self._state.resources.journal) is None:
             return self._sum_up()
         self.attach_journal(None)
+        self.waits.begin("store")
         if self.lifecycle.phase is Phase.HANDING_OVER:
             await journal.release()  # first, since summing up answers the open calls "not run"
         elif failure := await journal.finish(_last_event(self._sum_up())):
@@ -296,13 +317,16 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
     outbox.set_listener(escort or (parent if is_in_tool else None))
     lifecycles = tuple if parent is None else lambda: [each.lifecycle for each in ancestors()]
     budgets = tuple if parent is None else lambda: [each.budget for each in ancestors()]
-    lifecycle = Lifecycle(turn_id, outbox, lifecycles, resources.note_change)
+    nearest = next(ancestors(), None)
+    outermost = nearest.outermost if nearest else TurnIds(turn_id, start.conversation_id)
+    lifecycle = Lifecycle(turn_id, outermost, outbox, lifecycles, resources.note_change)
     budget = Budget(plan.limits, progress, budgets, lifecycle.fail_from_any_thread)
     # A model hook's own turn, such as a summary, may go one deeper than a sub-agent.
     budget.check_depth(extra=parent is not None and not is_in_tool)
     state = TurnState(
         id=turn_id,
-        conversation_id=next((each.conversation_id for each in ancestors()), start.conversation_id),
+        outermost=outermost,
+        metadata=nearest.metadata if nearest else Metadata(start.metadata),
         key_prefix=key_prefix,
         limits=plan.limits,
         ancestors=ancestors,
@@ -316,7 +340,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         outbox=outbox,
         transcript=transcript,
     )
-    driver = Driver(team, state, was_asking=progress.is_asking)
+    driver = Driver(team, state, parent, was_asking=progress.is_asking)
     if escort is not None:
         escort.start(lifecycle)
     return driver

@@ -19,7 +19,7 @@ from .._values.events import (
     TurnFinished,
     TurnStarted,
 )
-from .._values.log import logger
+from .._values.log import logged_turn, logger
 from .._values.messages import Message
 from .._values.pausing import PendingCall
 from .lifecycle import Lifecycle
@@ -172,6 +172,7 @@ class Escort:
             contextvars.Context().run(nursery.start_soon, self._run, child)
 
     async def _run(self, child: Lifecycle) -> None:
+        logged_turn.set(child.outermost)
         try:
             with self._scope:
                 await self._relay(may_drop=self._link.call_id is None)

@@ -10,7 +10,7 @@ import trio
 from .._hosts.trio_calls import tell_trio
 from .._values.errors import LimitExceededError
 from .._values.groups import lone_leaf, without_cancelled
-from .._values.log import logger
+from .._values.log import TurnIds, logger, logging_about
 from .._values.progress import StopRequest
 from .outbox import Outbox
 
@@ -51,10 +51,12 @@ class Lifecycle:
     def __init__(
         self,
         turn_id: str,
+        outermost: TurnIds,
         outbox: Outbox,
         ancestors: Callable[[], Iterable["Lifecycle"]],
         on_change: Callable[[], None],
     ) -> None:
+        self.outermost = outermost
         self.phase = Phase.RUNNING
         self.scope = trio.CancelScope()
         self.reason: str | None = None
@@ -92,7 +94,8 @@ class Lifecycle:
         if self._apply("fail", "failed"):
             self.error = error
         elif not isinstance(error, LimitExceededError):  # the turn with that limit reports it
-            logger.error("Turn %s raised while it was stopping", self._turn_id, exc_info=error)
+            with logging_about(self.outermost):
+                logger.error("Turn %s raised while it was stopping", self._turn_id, exc_info=error)
 
     def fail_from_any_thread(self, error: Exception) -> None:
         """A child on another thread may reach this turn's limit."""

@@ -68,6 +68,7 @@ class Loop:
     async def run(self, connections: Connections, driver_scope: trio.CancelScope) -> None:
         """Take the steps, and tell the lifecycle and the driver how they ended."""
         lifecycle = self._state.lifecycle
+        self._state.waits.begin("tools")
         try:
             with ParentLink(self._state, None):
                 cache = self._state.resources.history_cache or HistoryCache()
@@ -146,9 +147,9 @@ class Loop:
     async def _is_answered(self) -> bool:
         """Only what follows the outcome of every awaited call can be the answer."""
         if (background := self.background) is not None:
-            while background.is_awaited and self._is_idle() and self._can_go_on():
+            while background.awaited and self._is_idle() and self._can_go_on():
                 await self._state.resources.wait_for_change()
-            if background.is_awaited or background.pending:
+            if background.awaited or background.pending:
                 return False
         return await self.answering.is_answered(self.step)
 
@@ -166,7 +167,7 @@ class Loop:
     def _must_pause(self) -> bool:
         if (background := self.background) is None or not background.pending:
             return self.step.is_waiting and self._is_idle()
-        return not background.is_awaited and self._is_idle()
+        return not background.awaited and self._is_idle()
 
     def _early_calls(self) -> EarlyCalls | None:
         self._early = None

@@ -80,6 +80,7 @@ class ModelCall:
             step=self._step.number,
             limits=state.limits,
         )
+        state.waits.begin("model")
         try:
             message = await (
                 self._ask_models() if self._buffer is None else self._guard(self._buffer)
@@ -89,6 +90,7 @@ class ModelCall:
             raise
         finally:
             self._shown = None
+            state.waits.begin("tools")
         state.transcript.add_reply(message)
         self._step.note_reply(self._offered)
         if self._early is not None:
@@ -97,7 +99,7 @@ class ModelCall:
 
     def _ask_models(self) -> Awaitable[AssistantMessage]:
         models = candidates_of(self._step.plan.model)
-        return with_retries(models, self._attempt, self._prepare_retry)
+        return with_retries(models, self._attempt, self._prepare_retry, self._state.waits.held)
 
     async def _guard(self, buffer: GuardBuffer) -> AssistantMessage:
         message = await buffer.beside_prompt_checks(self._ask_models, self._look)

@@ -11,6 +11,7 @@
 """
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -20,6 +21,7 @@ from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._hosts.trio_calls import tell_trio
 from .._values.events import Event, TurnFinished
+from .waits import Wait
 
 # The slots' own setters: events are frozen, and these are faster than `object.__setattr__`.
 _set_turn_id, _set_step, _set_seq = (
@@ -53,6 +55,7 @@ class Outbox:
         self._tail: list[Event] = []
         self._batch = _NO_BATCH  # out of the channel, and not counted in `unread`
         self._room = trio.lowlevel.ParkingLot()
+        self._blocked_at = 0.0
         self._is_closed = False
         # What wakes each reader that is not a Trio task, and so cannot wait on the channel.
         self._outsiders: dict[Callable[[], object], None] | None = None
@@ -109,9 +112,18 @@ class Outbox:
         """Where a sender has to wait, if it has to."""
         if self._stopping:
             return None
-        if self.unread + len(self._batch) >= self._capacity:
-            return self._room
-        return None if self._listener is None else self._listener.blocker()
+        lot: trio.lowlevel.ParkingLot | None = self._room
+        if self.unread + len(self._batch) < self._capacity:
+            lot = None if self._listener is None else self._listener.blocker()
+        if lot is not None and not lot:  # whoever asks is the first to wait there
+            self._blocked_at = time.time()
+        return lot
+
+    def find_wait(self) -> Wait | None:
+        """What holds up a sender, if any is held up. An outermost turn's listener is its store."""
+        if self._room or (self._listener is not None and self._listener.blocker()):
+            return "reader" if self._room else "store", self._blocked_at
+        return None
 
     async def wait_for_room(self) -> None:
         """Not a checkpoint unless it waits."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, Generic, Protocol
 
 import attrs
@@ -13,7 +13,9 @@ from .._http.connections import Pool
 from .._tools.context import DepsT_co
 from .._values.events import TurnFinished
 from .._values.limits import Limits
+from .._values.log import TurnIds
 from .._values.messages import Message
+from .._values.metadata import Metadata
 from .._values.usage import Usage
 from .._wire.history_cache import HistoryCache
 from ..models._protocol import Model
@@ -21,6 +23,7 @@ from .budget import Budget
 from .lifecycle import Lifecycle
 from .outbox import Listener, Outbox
 from .transcript import Transcript
+from .waits import Waits
 
 
 class Journal(Listener, Protocol):
@@ -105,6 +108,7 @@ class TurnState:
     """What the parts of one turn share. It never leaves this package.
 
     Attributes:
+        outermost: The ids of the turn that all others run inside. `metadata` is that one's too.
         key_prefix: Starts its calls' idempotency keys. Random, since a caller may reuse an `id`.
         ancestors: Lists the turns that this one runs inside, the nearest first.
         is_in_tool: Its parent opened it in a call, and not in a model hook or a guard.
@@ -113,7 +117,8 @@ class TurnState:
     """
 
     id: str
-    conversation_id: str | None
+    outermost: TurnIds
+    metadata: Metadata
     key_prefix: str
     limits: Limits
     scratch: dict[Any, Any] = attrs.field(factory=dict)
@@ -127,6 +132,13 @@ class TurnState:
     lifecycle: Lifecycle
     outbox: Outbox
     transcript: Transcript
+    waits: Waits = attrs.field(factory=Waits)
+
+    @property
+    def agent(self) -> str | None:
+        """A program's calls are those of the agent that wrote it."""
+        parent = next(self.ancestors(), None) if self.active.plan.marks_results else None
+        return parent.agent if parent else self.active.name
 
     @property
     def deps(self) -> Any:
@@ -173,7 +185,17 @@ class ModelContext(Generic[DepsT_co]):
     @property
     def conversation_id(self) -> str | None:
         """The stored conversation that the turn, or its parent, is in; `None` without a store."""
-        return self._state.conversation_id
+        return self._state.outermost.conversation_id
+
+    @property
+    def agent(self) -> str | None:
+        """The `name` of the agent that has the current step."""
+        return self._state.agent
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The outermost turn's `metadata=`, read-only at every depth; `{}` if it has none."""
+        return self._state.metadata.value
 
     @property
     def step(self) -> int:

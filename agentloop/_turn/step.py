@@ -1,6 +1,7 @@
 """One model call and the tool calls that it asks for."""
 
 import sys
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from .._tools.final import FinalResult
@@ -18,7 +19,8 @@ class Step:
     Attributes:
         tools: Those that the model was offered. No other may run.
         is_asking: Its reply is not in the history yet.
-        running: The names of the tools that have begun and not ended, by call index.
+        running: The calls that have begun and not ended, by index.
+        running_since: The Unix time from which there has always been one.
         finals: By call id, what its final tools gave, which a history may be unable to hold.
     """
 
@@ -28,7 +30,8 @@ class Step:
         self.tools: Mapping[str, Tool] = plan.tools
         self.specs = plan.specs
         self.is_asking = is_asking
-        self.running: dict[int, str] = {}
+        self.running: dict[int, ToolCall] = {}
+        self.running_since = 0.0
         self.finals: dict[str, FinalResult] = {}
         self._offered: Collection[str] | None = None
         self._pending: dict[int, Sequence[PendingCall]] = {}
@@ -81,8 +84,10 @@ class Step:
     def note_final(self, final: FinalResult) -> None:
         self.finals[final.result.call_id] = final
 
-    def note_begun(self, index: int, name: str) -> None:
-        self.running[index] = name
+    def note_begun(self, index: int, call: ToolCall) -> None:
+        if not self.running:
+            self.running_since = time.time()
+        self.running[index] = call
 
     def note_ended(self, index: int) -> None:
         del self.running[index]

@@ -20,7 +20,7 @@ from .._tools.output import PartialOutput
 from .._values.errors import AgentloopError
 from .._values.events import Event
 from .._values.groups import bare_errors
-from .._values.log import logger
+from .._values.log import blame, logger, logging_about
 from .._values.messages import Prompt
 from .._values.results import OutputT, TurnResult
 from .driver import Driver
@@ -173,6 +173,7 @@ async def open_turn(prepare: Callable[[], Awaitable[Driver]]) -> AsyncIterator[T
                     driver.stop(driver.lifecycle.cancellation_reason() if cancelled else "stopped")
         if (error := driver.error) is not None:
             await trio.lowlevel.checkpoint_if_cancelled()  # the host's cancellation wins
+            blame(error, driver.outermost)
             raise error
         if driver.lifecycle.is_orphaned:  # or its tool would take half an answer for a whole one
             await trio.lowlevel.checkpoint_if_cancelled()
@@ -183,7 +184,10 @@ async def open_turn(prepare: Callable[[], Awaitable[Driver]]) -> AsyncIterator[T
             )
     except BaseException as winner:
         if driver.error is not None and winner is not driver.error:
-            logger.error("Turn %s failed, but its block did too", driver.id, exc_info=driver.error)
+            with logging_about(driver.outermost):
+                logger.error(
+                    "Turn %s failed, but its block did too", driver.id, exc_info=driver.error
+                )
         raise
     finally:
         # The error's traceback keeps this frame, which must not keep the error or the deps.

@@ -71,6 +71,7 @@ class TurnStart:
 
     Attributes:
         id: `None` asks for a random one.
+        metadata: As JSON.
         has_unreported_answers: It is a sub-agent, and its parent wrote answers into its history.
         is_delegated: `as_tool` runs it, so its parent's `ask` may answer for it.
         last_seq: Of the events that earlier owners sent. 0 for a new turn.
@@ -78,6 +79,7 @@ class TurnStart:
 
     id: str | None = None
     conversation_id: str | None = None
+    metadata: str = "{}"
     history: Iterable[Message] = ()
     prompt: Prompt | None = None
     answers: Mapping[str, Answer] | None = None

@@ -21,7 +21,7 @@ from .._turn.family import current_parent
 from .._values.checks import require
 from .._values.errors import ConfigError
 from .._values.groups import bare_errors
-from .._values.log import logger
+from .._values.log import logged_turn, logger, logging_about
 
 T = TypeVar("T")
 # A server that has yet to hear of a stop may still ask on behalf of the stopped call.
@@ -160,6 +160,7 @@ class Questions:
             return types.ErrorData(code=types.INVALID_REQUEST, message=_UNCLEAR)
         context = callers[0].tool_context if len(callers) == 1 else None
         question = Elicitation(asked.message, copy.deepcopy(asked.requested_schema), context)
+        about = callers[0].variables.get(logged_turn)
         self._open.append(callers)
         try:
             answer = await run_for(callers, partial(self._ask, question))
@@ -167,7 +168,8 @@ class Questions:
         except CallerLeftError:
             return types.ElicitResult(action="cancel")
         except Exception:
-            logger.exception("The elicit function of open_mcp failed.")
+            with logging_about(about):
+                logger.exception("The elicit function of open_mcp failed.")
             return types.ErrorData(
                 code=types.INTERNAL_ERROR, message="The client failed to ask the user."
             )

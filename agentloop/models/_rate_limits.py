@@ -7,7 +7,8 @@ So the model holds nothing, and other runs and threads can use it at the same ti
 import contextvars
 import math
 from collections.abc import Callable
-from typing import Self
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal, Self, TypeAlias
 
 import trio
 
@@ -28,6 +29,8 @@ _CATCH_UP = 0.1
 _HEAD_START = 0.5
 # Fewer later calls than this may get past one that was refused by luck alone.
 _OVERTAKERS = 4
+
+Held: TypeAlias = Callable[[Literal["rate_limit"]], AbstractContextManager[object]]
 
 _by_model = trio.lowlevel.RunVar[dict[object, "RateLimitQueue"]]("agentloop queues")
 # Weak, or a context that was copied during a call would keep the model and its key.
@@ -143,9 +146,15 @@ class QueuedCall:
     """
 
     def __init__(
-        self, model: Model, key: str = "", *, is_witness: bool = True, queues: bool = False
+        self,
+        model: Model,
+        key: str = "",
+        *,
+        is_witness: bool = True,
+        queues: bool = False,
+        held: Held = nullcontext,
     ) -> None:
-        self._is_witness, self._queues = is_witness, queues
+        self._is_witness, self._queues, self._held = is_witness, queues, held
         try:  # so that equal models, as made from one string, share a queue
             hash(model)
             self._key: tuple[object, int] = model, hash(key)
@@ -195,7 +204,8 @@ class QueuedCall:
         self._has_passed_queue = is_limited and not self._was_paced
         if self._was_paced:
             self._was_in_crowd |= queue.refused_members > 1
-            await queue.wait()
+            with self._held("rate_limit"):
+                await queue.wait()
         self.note_sent()
 
     def note_sent(self) -> None:

@@ -11,7 +11,7 @@ import trio
 from .._values.checks import require_count, require_seconds
 from .._values.errors import ModelError
 from ._protocol import Model
-from ._rate_limits import NotesOwnRequests, QueuedCall, current_call, is_overload
+from ._rate_limits import Held, NotesOwnRequests, QueuedCall, current_call, is_overload
 
 T = TypeVar("T")
 
@@ -69,11 +69,12 @@ async def with_retries(
     models: Sequence[Model],
     attempt: Callable[[Model], Awaitable[T]],
     on_retry: Callable[[float, ModelError], Awaitable[None]],
+    held: Held,
 ) -> T:
     """Call `attempt(model)` until it succeeds: as each model's `retry` allows, then the next.
 
     `on_retry` gets the delay and the error. A wait that would outlast the caller's deadline is not
-    begun: the error is raised while it can still be seen.
+    begun: the error is raised while it can still be seen. Each wait is inside `held`.
     """
     given_up: list[dict[str, object]] = []
     for number, model in enumerate(models, 1):
@@ -84,7 +85,7 @@ async def with_retries(
         failures = excused = 0
         delay: float | None = 0.0
         is_witness = not isinstance(model, NotesOwnRequests)
-        with QueuedCall(model, is_witness=is_witness, queues=queues) as call:
+        with QueuedCall(model, is_witness=is_witness, queues=queues, held=held) as call:
             while delay is not None:
                 await call.wait()
                 token = current_call.set(weakref.ref(call))
@@ -116,7 +117,8 @@ async def with_retries(
                 finally:
                     current_call.reset(token)
                 # Outside the handler, so that the error and its frames are already freed.
-                await trio.sleep(delay or 0.0)
+                with held("rate_limit"):
+                    await trio.sleep(delay or 0.0)
     raise AssertionError("There is always a last model.")
 
 

@@ -13,6 +13,7 @@ from .._values.checks import require
 from .._values.errors import HistoryError, StoreError, conversation_busy
 from .._values.history import find_open_calls
 from .._values.messages import Message
+from .._values.metadata import encode_metadata
 from .._values.notices import is_notice
 from .._values.progress import TurnStart
 from .._values.results import describe_error
@@ -25,24 +26,12 @@ from ._recent import Reading, Recent
 from ._recorder import Journal, Recorder, RunningTurn
 from ._writes import Entry
 
-_MAX_METADATA_BYTES = 64 * 2**10
-
 
 def require_id(setting: str, value: object) -> None:
     require(not inspect.isawaitable(value), setting, value, "a str. Await the call that gave it")
     # At 4 bytes each, 512 characters fit PostgreSQL's index rows (2,704) and notifications (8,000).
     is_id = isinstance(value, str) and 0 < len(value) <= 512 and value.isprintable()
     require(is_id, setting, value, "a str of 1 to 512 printable characters, such as str(uuid)")
-
-
-def _encode_metadata(metadata: Mapping[str, Any] | None) -> str:
-    try:
-        encoded = json.dumps({} if metadata is None else metadata)
-    except TypeError:
-        encoded = b""
-    is_object = encoded.startswith(b"{") and len(encoded) <= _MAX_METADATA_BYTES
-    require(is_object, "metadata", metadata, "a dict of plain data, at most 64 KiB as JSON")
-    return encoded.decode()
 
 
 @attrs.frozen(kw_only=True)
@@ -72,7 +61,7 @@ class NewTurn:
         conversation_id: str | None,
         metadata: Mapping[str, Any] | None,
     ) -> "NewTurn":
-        encoded = _encode_metadata(metadata)
+        encoded = encode_metadata(metadata)
         if conversation_id is None:
             return NewTurn(conversation_id=None, metadata=encoded)
         require_id("conversation_id", conversation_id)
@@ -223,6 +212,7 @@ class InterruptedTurn:
         return TurnStart(
             id=self.turn.record.id,
             conversation_id=self.turn.record.conversation_id,
+            metadata=json.dumps(self.turn.record.metadata).decode(),
             history=[row.message for row in self.stored],
             last_seq=self.turn.record.last_seq,
             progress=self.turn.progress,

@@ -31,7 +31,7 @@ from .._values.checks import require_count, require_seconds
 from .._values.errors import AgentloopError, OutputError, SchedulerClosedError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors
-from .._values.log import logger
+from .._values.log import TurnIds, logged_turn, logger, logging_about
 from .._values.messages import Message, Prompt, ToolResultMessage
 from .._values.pausing import Answer
 from .._values.progress import StopRequest, TurnStart
@@ -265,7 +265,8 @@ class Client:
             with trio.move_on_after(RPC_SECONDS):  # its worker may have died
                 await _queueing.wait_for_end(self.store, handle.id)
         except StoreError:
-            logger.exception("Turn %s may still run, though its start was cancelled", handle.id)
+            with logging_about(TurnIds(handle.id)):
+                logger.exception("Turn %s may still run, though its start was cancelled", handle.id)
 
     def follow(
         self, turn_id: str, *, after: int = 0
@@ -311,6 +312,7 @@ class Client:
                     self._stops[turn_id] = None
                     await self.store.request_stop(turn_id, stop.reason, after_step=stop.after_step)
         except StoreError:
+            logged_turn.set(TurnIds(turn_id))
             logger.exception("The stop of turn %s could not be written", turn_id)
         finally:
             del self._stops[turn_id]
@@ -339,7 +341,8 @@ class Client:
             scope.relative_deadline = RPC_SECONDS
             record = await self.store.get_turn(turn_id)
             is_queued = record is not None and record.status == "queued"
-            if is_queued and (cause := await self._queue.explain_wait(turn_id)):
+            if record and is_queued and (cause := await self._queue.explain_wait(turn_id)):
+                logged_turn.set(TurnIds(turn_id, record.conversation_id))
                 logger.warning("Turn %s is still queued. %s", turn_id, cause)
         self._checking = None
 

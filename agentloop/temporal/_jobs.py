@@ -35,7 +35,7 @@ from .._values.errors import (
     StoreError,
 )
 from .._values.groups import bare_errors
-from .._values.log import logger
+from .._values.log import TurnIds, logged_turn, logger, logging_about
 from .._values.results import ErrorInfo, describe_error
 from ..store import Store, _queueing
 from ._workflow import UNKNOWN_TURN
@@ -88,6 +88,7 @@ class Jobs:
             raise
         if not isinstance(found, _queueing.Assignment):
             return found
+        logged_turn.set(TurnIds(turn_id, found.turn.turn.record.conversation_id))
         try:
             if (handle := await self._start(turn_id, found)) is None:
                 return _AT_ONCE
@@ -192,6 +193,7 @@ class Activities:
             run = functools.partial(
                 self._run,
                 functools.partial(work, *arguments),
+                about := TurnIds(arguments[0]),
                 functools.partial(contextvars.copy_context().run, activity.heartbeat),
                 timeout.total_seconds() / _BEATS_PER_TIMEOUT if timeout else math.inf,
                 done,
@@ -203,11 +205,12 @@ class Activities:
             if (outcome := done.result()) == UNKNOWN_TURN:
                 # It is tried again all the same, since another worker may have the right store.
                 if info.attempt == 1:
-                    logger.warning(
-                        "This worker's store has no turn %s. Either it was deleted while it was "
-                        "queued, or its client has another store.",
-                        arguments[0],
-                    )
+                    with logging_about(about):
+                        logger.warning(
+                            "This worker's store has no turn %s. Either it was deleted while it "
+                            "was queued, or its client has another store.",
+                            about.turn_id,
+                        )
                 raise ApplicationError(
                     "The worker's store has no such turn.",
                     type=UNKNOWN_TURN,
@@ -228,10 +231,12 @@ class Activities:
     async def _run(
         self,
         work: Callable[[], Awaitable[float | None]],
+        about: TurnIds,
         heartbeat: Callable[[], None],
         period: float,
         done: "asyncio.Future[Any]",
     ) -> None:
+        logged_turn.set(about)
         outcome: float | str | None = "worker_closed"
         try:
             with bare_errors():

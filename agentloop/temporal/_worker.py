@@ -13,7 +13,7 @@ from .._hosts.blocks import opens_block
 from .._hosts.context import at_loop_end
 from .._hosts.crossings import either_loop
 from .._hosts.to_asyncio import run_on_asyncio
-from .._scheduler.scheduler import SchedulerStatistics, begin_hand_over, open_scheduler
+from .._scheduler.scheduler import SchedulerStatistics, TurnInfo, begin_hand_over, open_scheduler
 from .._turn.agent import Agent, team_of
 from .._values.checks import require, require_count, require_seconds, takes_arguments
 from .._values.groups import bare_errors
@@ -41,6 +41,10 @@ class Worker:
     def statistics(self) -> SchedulerStatistics:
         """What its scheduler is doing now. A turn that was handed over counts as stopped."""
         return self._jobs.scheduler.statistics()
+
+    def turns(self) -> list[TurnInfo]:
+        """The turns that run on this worker, as `Scheduler.turns` gives them."""
+        return self._jobs.scheduler.turns()
 
     @either_loop
     async def shutdown(self, *, grace: float = 0) -> None:

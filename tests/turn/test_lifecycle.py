@@ -6,6 +6,7 @@ import trio
 from agentloop import Agent, ToolContext
 from agentloop._turn.lifecycle import Lifecycle, Phase
 from agentloop._turn.outbox import Outbox
+from agentloop._values.log import TurnIds
 from agentloop.testing import Call, ScriptedModel
 
 CAUSES = {
@@ -31,7 +32,7 @@ TABLE = {
 async def test_a_cause_moves_the_phase_as_the_table_says(phase, cause, has_ended, caplog):
     """The first reason wins, a late error is logged, and nothing moves once the work has ended."""
     way_in, row = TABLE[phase]
-    turn = Lifecycle("t", Outbox("t", 1, 0, 0), list, lambda: None)
+    turn = Lifecycle("t", TurnIds("t"), Outbox("t", 1, 0, 0), list, lambda: None)
     if way_in:
         CAUSES[way_in](turn)
     assert turn.phase is Phase[phase]
