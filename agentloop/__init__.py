@@ -4,7 +4,13 @@ from typing import TYPE_CHECKING
 
 from ._hosts.crossings import LoopName
 from ._hosts.shared_loop import AsyncioLoop, open_asyncio
-from ._scheduler.scheduler import Scheduler, SchedulerStatistics, TurnHandle, open_scheduler
+from ._scheduler.scheduler import (
+    Scheduler,
+    SchedulerStatistics,
+    TurnHandle,
+    TurnInfo,
+    open_scheduler,
+)
 from ._tools.context import ToolContext
 from ._tools.definition import client_tool, tool
 from ._tools.tools import ApprovalRule, Tool
@@ -175,6 +181,7 @@ __all__ = [
     "TurnFinished",
     "TurnHandle",
     "TurnHook",
+    "TurnInfo",
     "TurnResult",
     "TurnStarted",
     "TurnStatistics",
