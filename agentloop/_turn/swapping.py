@@ -16,7 +16,7 @@ import attrs
 from .._tools.tools import Tool, subagent_of
 from .._tools.toolsets import ChangedToolset, is_toolset
 from .._wire.request import WebSearch
-from ..models._fallback import Fallback
+from ..models._fallback import Fallback, candidates_of
 from ..models._protocol import Model
 from ..models._providers import resolve_model
 
@@ -33,6 +33,7 @@ class Swap:
         self._copies = weakref.WeakKeyDictionary[Any, Any]()
         self._toolsets = weakref.WeakValueDictionary[int, ChangedToolset]()
         self._later: list[Callable[[], object]] | None = []
+        self._made: list[tuple[Model, Model]] = []
         self._seen: set[object] = set()
 
     def start(self, agent: T) -> T:
@@ -46,11 +47,16 @@ class Swap:
     def model(self, old: Model) -> Model:
         if isinstance(self._new, Model):
             return self._new
-        return (
-            Fallback(*map(self._new, old.models))
-            if isinstance(old, Fallback)
-            else resolve_model(self._new(old))
-        )
+        # An agent that is made anew for the first turn gets what its like got at the start.
+        for seen, new in self._made if self._later is None else ():
+            if seen == old:
+                return new
+        is_many = isinstance(old, Fallback)
+        new = Fallback(*map(self._new, candidates_of(old))) if is_many else self._new(old)
+        new = resolve_model(new)
+        if self._later is not None:
+            self._made.append((old, new))
+        return new
 
     def __call__(self, item: Any) -> Any:
         """The copy of an agent, a hook, a tool or its function; or itself, if it has no model."""

@@ -144,6 +144,8 @@ async def open_mcp(
         headers: Sent with each request.
         auth: Signs in to `url`: an `httpx2.Auth`, such as one from `mcp.client.oauth`.
         elicit: Answers the server's questions: a dict accepts one, and `None` declines.
+            It runs on the caller's loop, and `auth` on the block's. In a call, both see its
+            context variables, and a stop cancels them; renewing a session belongs to no call.
         prefix: Put before each tool's name.
         include: The tools to keep: a bool, the server's names, or a function of `mcp.types.Tool`.
         needs_approval: The tools that pause for approval, chosen in the same ways.

@@ -20,7 +20,12 @@ from ._endpoint import clean_header
 T = TypeVar("T")
 
 KeyFunction: TypeAlias = Callable[[], str | Awaitable[str | None] | None]
-"""A sync or async function for `api_key=`, which is asked for each request."""
+"""A sync or async function for `api_key=`, asked for each request, in the turn's context.
+
+It has `connect_timeout` seconds. A sync one runs in a thread, for several turns at once. If it
+raises, the `ModelError` names only the type, since the text may hold a secret. Its kind is
+`network` for a `ConnectionError` or `TimeoutError`, else `auth`; your own `ModelError` passes.
+"""
 
 _THREAD_NAME = "agentloop credentials"
 # A refresh that hangs is replaced, but nothing can end its thread. So only this many may run.

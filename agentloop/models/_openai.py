@@ -89,6 +89,7 @@ class OpenAIChat(_OpenAIModel):
         connect_timeout: Seconds to make a connection, through any proxy and TLS.
         idle_timeout: Seconds that the server may send nothing.
         progress_timeout: Seconds that it may add nothing to the reply. Pings do not reset it.
+            No timeout counts waits for your reader. A whole reply has 2 s to send its usage.
         max_tokens: The most tokens in one reply.
         temperature: Sent only if given.
         reasoning_effort: From `"none"` to `"max"`; models differ in which they take.

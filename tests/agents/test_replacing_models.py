@@ -62,10 +62,11 @@ async def test_a_copied_subagent_pauses_and_goes_on():
     assert (result.output, theirs.requests[0].instructions) == ("Done.", "Ask the clerk.")
 
 
-async def test_each_copy_made_in_a_loop_has_its_own_tenants_models():
+@pytest.mark.parametrize("get", [lambda x: x, Agent.replace], ids=["same", "made anew"])
+async def test_each_copy_made_in_a_loop_has_its_own_tenants_models(get):
     """Though the handoffs are lazy and go in a circle, and the function's variable moves on."""
     clerk = Agent(saying("ours"), name="clerk")
-    front = Agent(saying("ours"), name="front", handoffs=lambda: [billing])
+    front = Agent(saying("ours"), name="front", handoffs=lambda: [get(billing)])
     billing = Agent(saying("ours"), name="billing", tools=[clerk.as_tool()], handoffs=[front])
     copies = {}
     for tenant in "ann", "bob":
