@@ -1,7 +1,7 @@
 """A turn's history as it grows. Every change is synchronous, so no cancellation can split one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Self, TypeVar
 
 import attrs
@@ -131,6 +131,8 @@ class Transcript:
         if find_open_calls(self.messages):
             self._reopen_calls(key_prefix)
         self.call_ids: set[str] = set()
+        self._attempt_ids: Collection[str] = ()
+        self._void_ids: tuple[str, ...] = ()
         has_background = any(x and x.is_background for x in self.results)
         for index, message in enumerate(self.messages):
             if isinstance(message, AssistantMessage):
@@ -176,6 +178,18 @@ class Transcript:
     def _hide_records(self, index: int, result: ToolResultMessage) -> None:
         if result.subagent_calls or result.answer is not None:
             self._sent_as[index] = attrs.evolve(result, subagent_calls=None, answer=None)
+
+    def begin_attempt(self, call_ids: Collection[str]) -> None:
+        """`call_ids` grows with the new reply. No later call gets an id that the consumer saw."""
+        if self._attempt_ids:
+            self._void_ids = self.void_ids
+            self.call_ids.update(self._void_ids)
+        self._attempt_ids = call_ids
+
+    @property
+    def void_ids(self) -> tuple[str, ...]:
+        """Of the calls that this turn has begun to show, and that the history lacks."""
+        return (*self._void_ids, *(x for x in self._attempt_ids if x not in self.call_ids))
 
     def _hide_summary(self, index: int) -> None:
         if isinstance(reply := self.messages[index], AssistantMessage) and reply.summary:

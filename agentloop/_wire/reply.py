@@ -304,7 +304,7 @@ class ReplyBuffer:
         self._meter = Meter(max_bytes)
         self.unsent = self._meter.unsent
         self._taken_ids = taken_ids
-        self._own_ids: dict[str, None] = {}  # smaller than a set when empty
+        self.call_ids: dict[str, bool] = {}  # all that it has claimed, and whether each stands
         self._drafts: list[Draft] = []
 
     @property
@@ -411,7 +411,7 @@ class ReplyBuffer:
     def drop_calls(self) -> None:
         """Forget the calls so far, which the provider has taken back."""
         self._drafts = [draft for draft in self._drafts if draft.kind != "call"]
-        self._own_ids.clear()
+        self.call_ids.update(dict.fromkeys(self.call_ids, False))  # the consumer has seen them
 
     def note_fee(self) -> None:
         """A hosted tool ran that the usage does not count, so a price gives only an estimate."""
@@ -470,14 +470,14 @@ class ReplyBuffer:
 
     def unique_id(self, wanted: str) -> str:
         """Claim this call id, or one like it if it is empty or taken."""
-        if wanted and wanted not in self._own_ids and wanted not in self._taken_ids:
-            self._own_ids[wanted] = None
+        if wanted and wanted not in self.call_ids and wanted not in self._taken_ids:
+            self.call_ids[wanted] = True
             return wanted
 
         def is_free(name: str) -> bool:
-            return name not in self._own_ids and name not in self._taken_ids
+            return name not in self.call_ids and name not in self._taken_ids
 
-        candidate, stem, number = "", wanted or "call", len(self._own_ids)
+        candidate, stem, number = "", wanted or "call", len(self.call_ids)
         while not (candidate and is_free(candidate)):
             number += 1
             if number > _FEW_IDS:  # some models want the same id at each of thousands of steps
@@ -485,12 +485,12 @@ class ReplyBuffer:
                     range(1 << 30), False, lo=number, key=lambda n: is_free(f"{stem}_{n}")
                 )
             candidate = f"{stem}_{number}"
-        self._own_ids[candidate] = None
+        self.call_ids[candidate] = True
         return candidate
 
     def to_message(self, model: str = "", *, key_prefix: str = "") -> AssistantMessage:
         """The finished reply. One that announces a call and has none raises a retryable error."""
-        if self.finish_reason == "tool_calls" and not self._own_ids:
+        if self.finish_reason == "tool_calls" and not any(self.call_ids.values()):
             raise ModelError(
                 "The model's reply announces a tool call, but holds none.",
                 kind="server",
@@ -517,7 +517,7 @@ class ReplyBuffer:
                 parts.append(call)
         reason = self.finish_reason
         if reason in ("stop", "tool_calls"):
-            reason = "tool_calls" if self._own_ids else "stop"
+            reason = "tool_calls" if any(self.call_ids.values()) else "stop"
         return self._message(parts, reason, model)
 
     def to_partial_message(self, model: str) -> AssistantMessage | None:
