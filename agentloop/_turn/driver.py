@@ -129,6 +129,7 @@ class Driver:
                 has_replied=transcript.last_reply is not None,
                 steers=len(transcript.steers),
                 daemons=tuple(transcript.daemons),
+                void_ids=transcript.void_ids,
                 usage=budget.usage,
             ),
             messages=messages,
@@ -296,6 +297,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
             lambda messages: team.author_of_last_reply(messages).current().tools,
             key_prefix,
         )
+        transcript.begin_attempt(progress.void_ids)
         # The last owner counted the open calls, and the loop will count them again as it runs them.
         counted = max(0, progress.calls_made - len(transcript.open_indexes()))
         progress = attrs.evolve(progress, calls_made=counted)

@@ -280,6 +280,7 @@ class ModelCall:
             history_cache=self._cache,
             resend_event=self._next_retry,
         )
+        state.transcript.begin_attempt(reply.call_ids)
         self._shown = reply, model.name
         return reply
 

@@ -35,6 +35,7 @@ class Progress:
             `ToolStarted` and no `ToolFinished`.
         steers: How many of its last messages are steers or notices that still wait.
         daemons: The ids of the background calls whose end calls for no further step.
+        void_ids: The ids of calls that were shown but are not in the history. None is used again.
     """
 
     step: int = 0
@@ -48,6 +49,7 @@ class Progress:
     unreported: tuple[str, ...] = ()
     steers: int = 0
     daemons: tuple[str, ...] = ()
+    void_ids: tuple[str, ...] = ()
     usage: Usage = attrs.field(factory=Usage)
 
     def last_reply_in(self, messages: list[Message]) -> AssistantMessage | None:

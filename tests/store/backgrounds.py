@@ -27,6 +27,7 @@ CALLS = {
     "look": Call("look", id="look"),
     "sign": Call("sign", id="sign"),
 }
+DAEMONS = {"serve", "serve_1", "serve_2"}  # a call that a crash cut short has used up its id
 
 
 def outcomes(messages):
@@ -44,7 +45,7 @@ def check_ending(result):
     assert (result.status, result.error) == ("completed", None)
     assert result.output == "Done."
     check_history(result.messages)
-    assert untold(result.messages) <= {"serve"}
+    assert untold(result.messages) <= DAEMONS
     assert len(outcomes(result.messages)) == len(dict(outcomes(result.messages)))
 
 
@@ -73,7 +74,7 @@ def make_agent(note, *steps):
         step = sum(isinstance(x, AssistantMessage) for x in request.messages)
         if step < len(steps):
             return [CALLS[name] for name in steps[step].split()]
-        return "Waiting." if untold(request.messages) - {"serve"} else "Done."
+        return "Waiting." if untold(request.messages) - DAEMONS else "Done."
 
     async def ask(ctx, pending):
         await trio.sleep(0.01)

@@ -214,6 +214,13 @@ async def test_a_model_that_declined_leaves_only_its_text():
     assert replayed(again) == [TEXT, handover, TEXT]
 
 
+async def test_the_model_that_takes_over_reopens_no_call():
+    """Its call would be streamed as more of the one that was taken back."""
+    body = block(CALL) + block({"type": "fallback"}) + block(CALL) + ending("tool_use")
+    [call] = (await run([body], tools=[look])).result.messages[1].calls
+    assert call.id != CALL["id"]
+
+
 async def test_paused_work_goes_on_in_its_container():
     """Even if `extra_body` names the container's skills."""
     delta = {"stop_reason": "pause_turn", "container": {"id": "box"}}
