@@ -16,7 +16,6 @@ from .records import (
     branch_of,
     id_at,
     ids_sent_in,
-    is_foreign,
     notes_of,
     pick_from_turns,
     read_rows,
@@ -24,7 +23,7 @@ from .records import (
     was_refused,
 )
 from .request import Request
-from .turns import HeldMessage, ThreadTurns, short_name
+from .turns import HeldMessage, ThreadTurns
 
 _CUT_SHORT = ("failed", "stopped")
 _ANSWERED = ("completed", "paused")
@@ -132,7 +131,6 @@ class _Turn(NamedTuple):
     id: str
     message_id: str | None  # `None` if it only answered calls
     is_sender: bool
-    is_foreign: bool
     replaces: int | None
     proves_it_was_held: bool
 
@@ -141,12 +139,12 @@ def _summarise(message_id: str, record: TurnRecord) -> _Turn:
     notes, replaces = notes_of(record), replaced_by(record)
     is_sender = message_id in ids_sent_in(record)
     is_void = notes["replaces"] and not replaces  # a refused edit is no work on the old message
-    has_dropped = bool(replaces) and short_name(message_id) in notes["dropped"].split()
+    ours = OUR_ID.fullmatch(message_id)
+    has_dropped = bool(replaces and ours and int(ours[1]) <= notes["last_unnamed"])
     return _Turn(
         record.id,
         record.id if is_void else notes["message_id"],
         is_sender,
-        is_foreign(record),
         replaces,
         has_dropped or (is_sender and record.status in _ANSWERED),
     )
@@ -157,15 +155,13 @@ async def _find_message(store: Store, latest: TurnRecord, message_id: str) -> He
     conversation, numbers = latest.conversation_id, range(1, latest.number + 1)
     turns = await pick_from_turns(store, conversation, numbers, partial(_summarise, message_id))
     senders = {turn.id: number for number, turn in enumerate(turns, 1) if turn.is_sender}
-    foreign = {turn.id for turn in turns if turn.is_foreign}
     if len(turns) < latest.number:  # the thread has just been deleted
         raise stale_edit()
-    if not (senders or foreign or OUR_ID.fullmatch(message_id)):
+    if not (senders or OUR_ID.fullmatch(message_id)):
         return None  # the usual case, for which no message need be read
     found: tuple[StoredMessage, int] | None = None
     # Counted, since positions have gaps where a crash left a call without its result.
-    count, kept, is_last = 0, 0, False
-    unnoted: list[str] = []
+    count, kept, last_unnamed, is_last = 0, 0, 0, False
     async with contextlib.aclosing(read_rows(store, conversation)) as rows:
         async for row in rows:
             source, count = getattr(row.message, "source", None), count + 1
@@ -173,12 +169,12 @@ async def _find_message(store: Store, latest: TurnRecord, message_id: str) -> He
                 client_id = getattr(row.message, "client_id", None)
                 its_id = client_id or id_at(row.position)
                 # In a store that 0.1 wrote, the id is noted only on the turn.
-                is_old = source == "prompt" and not client_id
-                if its_id == message_id or (is_old and row.turn_id in senders):
-                    found, is_last, unnoted = (row, kept), True, []
-                else:
-                    is_last &= source == "steer"
-                    unnoted += [its_id] if source == "steer" or row.turn_id in foreign else []
+                is_old = source == "prompt" and not client_id and row.turn_id in senders
+                if its_id == message_id or is_old:
+                    found, is_last = (row, kept), True
+                elif source == "prompt":
+                    is_last = False
+                last_unnamed = last_unnamed if client_id else row.position
             if source != "context":
                 kept = count
     if found is None:
@@ -202,4 +198,4 @@ async def _find_message(store: Store, latest: TurnRecord, message_id: str) -> He
         last_id = later.id if is_its_own else last_id
     last_turn = latest if last_id == latest.id else await store.get_turn(last_id)
     assert isinstance(row.message, UserMessage)
-    return HeldMessage(row.message.content, kept, turn, last_turn or turn, is_last, unnoted)
+    return HeldMessage(row.message.content, kept, turn, last_turn or turn, is_last, last_unnamed)

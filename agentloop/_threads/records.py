@@ -18,7 +18,7 @@ Json: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 _BATCH = 100
 PAGE_BYTES = 4 * 2**20
-OUR_ID = re.compile(r"message-[0-9]+")  # what `id_at` gives
+OUR_ID = re.compile(r"message-([0-9]{1,15})")  # what `id_at` gives
 
 
 def notes_of(record: TurnRecord) -> Json:
@@ -30,7 +30,7 @@ def notes_of(record: TurnRecord) -> Json:
         "calls": [],
         "replaces": None,
         "branch": "",
-        "dropped": "",
+        "last_unnamed": 0,
         "state": None,
     }
     return {**defaults, **record.metadata.get("ag_ui", {})}
@@ -40,11 +40,6 @@ def ids_sent_in(record: TurnRecord) -> list[str | None]:
     """The client's ids of the messages that this turn brought."""
     notes = notes_of(record)
     return [notes["message_id"], *notes.get("earlier_ids", ())]
-
-
-def is_foreign(record: TurnRecord) -> bool:
-    """An import, or a turn that other code started. No notes name its messages."""
-    return "ag_ui" not in record.metadata
 
 
 def was_refused(record: TurnRecord) -> bool:

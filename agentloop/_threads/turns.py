@@ -1,6 +1,5 @@
 """Starting and reviving the turns of one thread."""
 
-import contextlib
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
@@ -31,7 +30,6 @@ from .records import (
     notes_of,
     pending_of,
     pick_from_turns,
-    read_rows,
     result_id,
 )
 from .request import (
@@ -45,11 +43,6 @@ from .request import (
 from .rules import Rules
 
 _HEADING = "[Context from the user's application, as it is now. The user did not type this.]"
-_MAX_DROPPED = 2000  # which take 18 KB of a turn's metadata
-
-
-def short_name(message_id: str) -> str:
-    return digest_of(message_id, 8)
 
 
 class HeldMessage(NamedTuple):
@@ -61,7 +54,7 @@ class HeldMessage(NamedTuple):
         last_turn: The last that worked on its reply. A prompt that a guard refused, or that an
             edit dropped, may have had turns since.
         is_last: No prompt follows it.
-        unnoted: The ids of the later user messages that no notes name, such as imported ones.
+        last_unnamed: The position of the last user's message with no client's id, or 0.
     """
 
     content: Sequence[Content]
@@ -69,7 +62,7 @@ class HeldMessage(NamedTuple):
     turn: TurnRecord
     last_turn: TurnRecord
     is_last: bool
-    unnoted: Sequence[str]
+    last_unnamed: int
 
 
 class SchedulerOrClient(Protocol):
@@ -182,8 +175,8 @@ class ThreadTurns:
             "calls": calls,
             "replaces": replaced and replaced.turn.number,
         }
-        if replaced and replaced.unnoted:
-            notes["dropped"] = " ".join(map(short_name, replaced.unnoted[-_MAX_DROPPED:]))
+        if replaced:  # so that imported messages, which no turn names, are known to be dropped
+            notes["last_unnamed"] = replaced.last_unnamed
         if run.state is not None:
             notes["state"] = run.state
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
@@ -299,11 +292,8 @@ async def _said_before_last(
     last, *earlier = reversed(run.messages)
     seen: set[str | None] = {"", last.id}  # without an id, a new message looks like an old one
     if earlier and latest:
-        conversation, numbers = latest.conversation_id, range(1, latest.number + 1)
-        seen.update(*await pick_from_turns(store, conversation, numbers, ids_sent_in))
-        if None in seen:  # perhaps an import, whose messages may have clients' ids
-            async with contextlib.aclosing(read_rows(store, conversation)) as rows:
-                seen.update([getattr(row.message, "client_id", None) async for row in rows])
+        numbers = range(1, latest.number + 1)
+        seen.update(*await pick_from_turns(store, latest.conversation_id, numbers, ids_sent_in))
     new = list(itertools.takewhile(lambda x: not (x.id in seen or OUR_ID.fullmatch(x.id)), earlier))
     if len(new) >= MAX_NEW_MESSAGES:
         problem = f"The request has over {MAX_NEW_MESSAGES} new user messages."

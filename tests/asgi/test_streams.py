@@ -22,7 +22,7 @@ from agentloop import (
     tool,
 )
 from agentloop.asgi import Caller, create_app
-from agentloop.models import OpenAIChat
+from agentloop.models import Fallback, OpenAIChat, Retry
 from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel, Wait, open_model_server
 from tests.asgi.support import (
@@ -311,3 +311,29 @@ async def test_an_image_that_is_left_out_is_a_custom_event(tmp_path):
     [call] = of_type(events, "TOOL_CALL_START")
     assert told.pop("reason")
     assert told == {"mediaType": "image/tiff", "name": None, "toolCallId": call["toolCallId"]}
+
+
+@pytest.mark.parametrize("how", ["retry", "fallback", "crash"])
+async def test_a_call_that_was_taken_back_is_never_reopened(tmp_path, how):
+    """Some models give their first call the same id each time."""
+    busy = ModelError("Busy.", kind="server", retry_after=0)
+    first = [Call("refund", {"euros": 5}, id="c"), Wait(math.inf) if how == "crash" else busy]
+    second = Call("search", {"query": "a"}, id="c"), "Done."
+    model = ScriptedModel(first, *second, retry=Retry(attempts=2, initial_delay=0.001))
+    if how == "fallback":
+        model = Fallback(ScriptedModel(first, busy), ScriptedModel(*second))
+    agent = Agent(model, tools=[search])
+    (copy := tmp_path / "copy").mkdir()
+    async with serving(agent, tmp_path) as client:
+        await (leave_at(client, say(), "refund") if how == "crash" else post(client, say()))
+        with (
+            contextlib.closing(sqlite3.connect(tmp_path / "chat.db")) as live,
+            contextlib.closing(sqlite3.connect(copy / "chat.db")) as crashed,
+        ):
+            live.backup(crashed)
+            crashed.executescript("UPDATE agentloop_turns SET lease_until = 0")
+        await client.post("/threads/t/stop")
+    async with serving(agent, copy) as client:
+        void, real = of_type(events_of(await client.get("/threads/t/events")), "TOOL_CALL_START")
+        [stored] = (await history(client))["messages"][1]["toolCalls"]
+    assert void["toolCallId"] != real["toolCallId"] == stored["id"]

@@ -2,7 +2,8 @@
 
 import trio
 
-from agentloop.asgi import create_app
+from agentloop import ConfigError
+from agentloop.asgi import Caller, create_app
 from tests.asgi.support import events_of, history, host, post, say, text_in
 from tests.asgi.test_rules import start_slow, stop_all
 from tests.asgi.test_threads import by_header, counting, shown
@@ -40,3 +41,14 @@ async def test_queued_turns_count_and_threads_are_edited_listed_and_deleted(temp
             "slow",
         ]
         assert (await web.delete("/threads/t")).status_code == 204
+
+
+async def test_a_callers_own_agent_is_refused(temporal, url, caplog):
+    """A worker would run its own instead, on the operator's key."""
+    caller = Caller("ann", agent=counting())
+    async with Rig(temporal, url).client() as client:
+        app = create_app(counting(), scheduler=client, authenticate=lambda request: caller)
+        async with host(app) as web:
+            assert (await web.post("/", json=say())).status_code == 500
+        assert await client.store.list_conversations() == []
+    assert [x.exc_info[0] for x in caplog.records if x.exc_info] == [ConfigError]

@@ -8,6 +8,7 @@ import trio
 from agentloop import Agent, Citation, HostedToolCalled, ReasoningPart, TextPart, ToolContext, tool
 from agentloop.testing import Call, ScriptedModel, Wait
 from tests.asgi.support import history, serving
+from tests.asgi.test_state import add
 
 AG_UI = """
 import { HttpAgent } from "@ag-ui/client";
@@ -47,7 +48,7 @@ async def refund(euros: int) -> str:
 async def drive(node, node_modules, folder, script, *replies):
     """The client's events and messages, and the server's messages."""
     child = Agent(ScriptedModel(Call("search", {"query": "b"}), "Inner."), tools=[search])
-    tools = [search, refund, child.as_tool(name="ask", description="Ask.")]
+    tools = [search, refund, add, child.as_tool(name="ask", description="Ask.")]
     agent = Agent(ScriptedModel(*replies), tools=tools)
     async with serving(agent, folder, may_answer=lambda *_: True) as client:
         with trio.fail_after(60):
@@ -154,3 +155,47 @@ async def test_searches_and_sources(node, node_modules, tmp_path):
         ("agentloop.citations", named | {"citations": [source]}),
     ]
     assert stored[-1]["metadata"] == {"hostedCalls": [call], "citations": [source]}
+
+
+async def test_shared_state(node, node_modules, tmp_path):
+    """It goes round twice, and a new client that joins after the snapshot gets it too."""
+    script = (
+        AG_UI
+        % """const { deepStrictEqual } = await import("node:assert");
+    agent.setState({ cart: ["tea"] });
+    await run();
+    agent.addMessage({ id: "m2", role: "user", content: "More" });
+    await run();
+    deepStrictEqual(agent.state, { cart: ["tea", "jam", "figs"] });
+    const route = new URL("/threads/t/events", url);
+    const ids = (await (await fetch(route)).text()).match(/(?<=^id: ).*/gm);
+    const headers = { "Last-Event-ID": ids.at(-3) };
+    const late = new HttpAgent({ url, threadId: "t", fetch: () => fetch(route, { headers }) });
+    await late.runAgent();
+    deepStrictEqual(late.state, agent.state);"""
+    )
+    replies = Call("add", {"item": "jam"}), "Added.", Call("add", {"item": "figs"}), "Done."
+    await drive(node, node_modules, tmp_path, script, *replies)
+
+
+async def test_a_compressing_proxy_holds_nothing_back(node, node_modules, tmp_path):
+    """The reply ends only once the client has seen its first word, through Express."""
+    script = (
+        AG_UI
+        % """const { default: express } = await import("express");
+    const { default: compression } = await import("compression");
+    const { request } = await import("node:http");
+    const forward = (req, res) =>
+      req.pipe(request(url, { method: "POST", headers: req.headers }, got => {
+        got.pipe(res.writeHead(got.statusCode, got.headers));
+      }));
+    const proxy = express().use(compression(), forward).listen(0, "127.0.0.1");
+    await new Promise((resolve) => proxy.on("listening", resolve));
+    agent.url = `http://127.0.0.1:${proxy.address().port}/`;
+    await run({}, { onTextMessageContentEvent: async () => {
+      await fetch(new URL("/threads/t/stop", url), { method: "POST" });
+    } });
+    proxy.close().closeAllConnections();"""
+    )
+    _, messages, _ = await drive(node, node_modules, tmp_path, script, ["Half", Wait(math.inf)])
+    assert messages[-1]["content"] == "Half"

@@ -216,8 +216,10 @@ async def test_a_model_that_declined_leaves_only_its_text():
 
 async def test_the_model_that_takes_over_reopens_no_call():
     """Its call would be streamed as more of the one that was taken back."""
-    body = block(CALL) + block({"type": "fallback"}) + block(CALL) + ending("tool_use")
-    [call] = (await run([body], tools=[look])).result.messages[1].calls
+    handover = {"type": "fallback", "from": {"model": "a"}, "to": {"model": "b"}}
+    body = block(CALL) + block(handover) + block(CALL) + ending("tool_use")
+    played = await run([body], beta.MessageCreateParamsStreaming, tools=[look])
+    [call] = played.result.messages[1].calls
     assert call.id != CALL["id"]
 
 

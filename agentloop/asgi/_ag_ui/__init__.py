@@ -1,13 +1,15 @@
 """AG-UI: its events as SSE frames, with ids from which a client can go on."""
 
+import copy
 import re
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..._threads.errors import Refusal
 from ..._threads.matching import find_or_start
 from ..._threads.records import Json, branch_of, notes_of
 from ..._threads.turns import ThreadTurns
+from ..._tools.context import ToolContext
 from ..._values.events import Event, TurnFinished
 from ...store import TurnRecord
 from ...store._following import Delta
@@ -15,6 +17,15 @@ from .._streaming import Encoder, EventId, frame, unknown_event_id
 from .history import read_page
 from .reader import read_request
 from .translator import Translator, last_event, snapshot_of
+
+
+def shared_state(ctx: ToolContext[Any]) -> Any:
+    """A fresh copy of the `state` that the AG-UI client sent for this turn; `{}` if it sent none.
+
+    To change the client's, call `await ctx.emit("agentloop.state", whole_state)`. That does not
+    change what this gives: the client sends its state back with its next request.
+    """
+    return copy.deepcopy(ctx.metadata.get("ag_ui", {}).get("state", {}))
 
 
 class AgUi:

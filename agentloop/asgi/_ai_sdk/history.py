@@ -147,6 +147,12 @@ class _Reply:
             self.cut_off(but=[*resumed, *(call.id for call in records.pending_of(latest))])
         return self._messages(latest)
 
+    def ended_within_turn(self, after: int) -> list[Json]:
+        """Its messages, if its own turn holds a later prompt, as an import does."""
+        self._id, self._end = f"{self._id}-{after}", None
+        self.cut_off(but=())
+        return self._messages(None)
+
     def parts(self, pending: Sequence[PendingCall]) -> list[Json]:
         # A call that paused in the background may be in an earlier step.
         ids = self._calls.keys() - {part.get("toolCallId") for part in self._step}
@@ -218,7 +224,9 @@ async def _read_messages(
                 row.turn_id in reply.turn_ids or isinstance(message, ToolResultMessage)
             )
             if is_prompt or not is_own:
-                if reply and row.turn_id not in reply.turn_ids:  # a turn may have several prompts
+                if reply and row.turn_id in reply.turn_ids:
+                    show(reply.ended_within_turn(before))
+                elif reply:
                     # A turn that failed with nothing to show gives way to the next try.
                     ended = await reply.finish(turns, latest, before)
                     show([x for x in ended if is_prompt or x["parts"]])
