@@ -25,7 +25,8 @@ class Caller:
         deps: The `deps=` of this request's turn. Never stored.
         agent: Runs this caller's turns, recovered ones too, in place of the app's. Never stored,
             so it is a `ConfigError` with a Temporal client, whose workers have their own.
-        metadata: A JSON object, stored in the turn's metadata.
+        metadata: A JSON object, stored in the turn's metadata beside `caller_id`, `thread_id` and
+            the private `ag_ui`.
     """
 
     id: str = attrs.field()

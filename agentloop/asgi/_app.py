@@ -78,9 +78,11 @@ def create_app(
         allow_edits: A message that the thread holds, sent under a new `runId`, replaces that
             message and all after it.
         may_answer: Asked about each answer to a pending call. One false refuses them all.
-            Without it, an approval may not change its call's arguments.
+            Without it, an approval may not change its call's arguments. An `Approve`'s
+            `arguments` are `None` unless the caller changed them, and are not yet validated.
         max_turns_per_caller: Running and queued turns past which a caller is refused. By default
-            a fifth of the scheduler's `max_turns`, and no limit for `"anonymous"`.
+            a fifth of the scheduler's `max_turns`, and no limit for `"anonymous"`. Each further
+            app on the store can exceed it by one. Resuming is never refused.
         stop_on_disconnect: Stop a turn when the client that posted it goes away.
         max_body_bytes: The largest request body.
         keep_alive: Seconds of silence after which a stream gets a comment.
