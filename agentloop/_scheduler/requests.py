@@ -26,6 +26,7 @@ class ScheduledOptions(TurnOptions, total=False):
     conversation_id: str | None
     metadata: Mapping[str, Any] | None
     keep: int | None
+    after_turn: str | None
 
 
 def require_agent(agent: object) -> None:
@@ -69,6 +70,7 @@ class TurnRequest:
     conversation_id: str | None
     metadata: Mapping[str, Any] | None
     keep: int | None
+    after_turn: str | None
 
     async def prepare(
         self, store: "Store | None", *, is_independent: bool
@@ -78,11 +80,13 @@ class TurnRequest:
         parent = None if is_independent else current_parent()
         if self.keep is not None:
             require_count("keep", self.keep, minimum=0)
-            if self.conversation_id is None:
-                raise ConfigError(
-                    "keep= cuts a stored conversation, but the turn names none.",
-                    next_action="Pass conversation_id= too, or slice history= yourself.",
-                )
+        if self.after_turn is not None:
+            require(isinstance(self.after_turn, str), "after_turn", self.after_turn, "a turn's id")
+        if self.conversation_id is None and (self.keep, self.after_turn) != (None, None):
+            raise ConfigError(
+                "keep= and after_turn= are for a stored conversation, but the turn names none.",
+                next_action="Pass conversation_id= too, or slice history= yourself.",
+            )
         if self.conversation_id is not None:
             require_store(store, "conversation_id=")
             if parent is not None:
@@ -97,6 +101,8 @@ class TurnRequest:
 
             recorder, recent = recorder_of(store), recent_of(store)
             found = await NewTurn.find(recorder, recent, self.conversation_id, self.metadata)
+            if self.after_turn is not None:
+                found.require_latest(self.after_turn)
             if found.history and start.history:
                 raise ConfigError(
                     f"Conversation {self.conversation_id!r} already has a history in the store.",

@@ -208,6 +208,7 @@ class Scheduler:
         conversation_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         keep: int | None = None,
+        after_turn: str | None = None,
     ) -> AbstractAsyncContextManager[Turn[OutputT], Any]:
         """Run a turn beside a block, as `Agent.open_turn` does. Entering it waits for a slot.
 
@@ -215,16 +216,17 @@ class Scheduler:
         block is still open.
 
         With a store, the history is that of `conversation_id`, and the turn keeps `metadata`.
-        `keep=N` starts from the conversation's first N messages, and drops the rest for good.
+        `keep=N` starts from the conversation's first N messages, and drops the rest for good once
+        any guards have passed the prompt.
 
         Raises:
             HistoryError: `keep` is past the end, or between a call and its result.
-            ConversationBusyError: Another turn of the conversation is running.
+            ConversationBusyError: The conversation has a running turn, or one after `after_turn`.
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown began before the turn had a slot.
         """
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
-        request = TurnRequest(agent, start, deps, conversation_id, metadata, keep)
+        request = TurnRequest(agent, start, deps, conversation_id, metadata, keep, after_turn)
         return open_turn(functools.partial(self._prepare_in_block, request))
 
     async def _prepare_in_block(self, request: TurnRequest) -> Driver:
@@ -263,6 +265,7 @@ class Scheduler:
         conversation_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         keep: int | None = None,
+        after_turn: str | None = None,
     ) -> TurnHandle[OutputT]:
         """Start a turn in the scheduler's task tree, and return at once, slot or no slot.
 
@@ -271,12 +274,12 @@ class Scheduler:
 
         Raises:
             HistoryError: `keep` is past the end, or between a call and its result.
-            ConversationBusyError: Another turn of the conversation is running.
+            ConversationBusyError: The conversation has a running turn, or one after `after_turn`.
             SchedulerBusyError: `max_waiting` turns are waiting already.
             SchedulerClosedError: A shutdown has begun.
         """
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
-        request = TurnRequest(agent, start, deps, conversation_id, metadata, keep)
+        request = TurnRequest(agent, start, deps, conversation_id, metadata, keep, after_turn)
 
         async def begin() -> TurnHandle[OutputT]:
             return await self._start(*await request.prepare(self.store, is_independent=True))

@@ -137,6 +137,8 @@ class Driver:
             dropped_at=transcript.dropped_at,
             seq=self.outbox.seq,
             stop=self.lifecycle.stop_request,
+            awaits_guards=not (transcript.last_reply or transcript.has_passed_guards)
+            and any(x.prompt for x in self._team.active_after(transcript.messages).guards),
         )
 
     def announce(self) -> None:

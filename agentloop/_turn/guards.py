@@ -89,6 +89,7 @@ class GuardBuffer:
         self._opened = trio.Event()
         self.holds_whole_reply = bool(self._reply_checks)
         self._has_passed = not self._prompts
+        state.transcript.has_passed_guards |= self._has_passed
 
     @property
     def hides_reply(self) -> bool:
@@ -145,7 +146,7 @@ class GuardBuffer:
                 return
         finally:
             refusals.clear()  # or they form a cycle with this frame
-        self._has_passed = True
+        self._has_passed = state.transcript.has_passed_guards = True
         on_pass()
         while self._held:
             await state.outbox.send(self._held.popleft())

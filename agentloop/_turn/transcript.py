@@ -89,6 +89,7 @@ class Transcript:
         provided: What the caller gave for final tools, which a history may be unable to hold.
         unreported: Results that an earlier owner stored, but had not yet sent the event of.
         dropped_at: The index of the first message that a guard refused, if there is one.
+        has_passed_guards: They have passed the prompts of one of its steps.
         last_reply: The newest reply that this turn got.
         summaries: Those of the history and of this turn, by `summary_of`, the newest last.
         new_summary: The key of the one that the next reply is to carry.
@@ -124,6 +125,7 @@ class Transcript:
         self.daemons: set[str] = set()
         self.denied: list[tuple[ToolCall, ToolResultMessage]] = []
         self.dropped_at: int | None = None
+        self.has_passed_guards = False
         self.last_reply: AssistantMessage | None = None
         self.summaries: dict[str, str] = {}
         self.new_summary: str | None = None

@@ -36,6 +36,7 @@ class Progress:
         steers: How many of its last messages are steers or notices that still wait.
         daemons: The ids of the background calls whose end calls for no further step.
         void_ids: The ids of calls that were shown but are not in the history. None is used again.
+        can_undo: It is an edit that its guards have not passed, so the store keeps what it cut.
     """
 
     step: int = 0
@@ -50,6 +51,7 @@ class Progress:
     steers: int = 0
     daemons: tuple[str, ...] = ()
     void_ids: tuple[str, ...] = ()
+    can_undo: bool = False
     usage: Usage = attrs.field(factory=Usage)
 
     def last_reply_in(self, messages: list[Message]) -> AssistantMessage | None:
@@ -100,6 +102,7 @@ class Snapshot:
         settled: How many of the turn's messages will never change again.
         dropped_at: How many messages came before the first that a guard took out, if it took any.
         stop: The stop that a next owner would have to honour.
+        awaits_guards: It has guards on prompts, and they have not passed its first ones.
     """
 
     progress: Progress
@@ -108,3 +111,4 @@ class Snapshot:
     dropped_at: int | None
     seq: int
     stop: StopRequest | None
+    awaits_guards: bool

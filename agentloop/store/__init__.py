@@ -2,6 +2,7 @@
 
 from ._reads import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
 from ._store import Store, open_store
+from ._usage import UsageRecord
 
 __all__ = [
     "ConversationRecord",
@@ -9,5 +10,6 @@ __all__ = [
     "StoredEvent",
     "StoredMessage",
     "TurnRecord",
+    "UsageRecord",
     "open_store",
 ]

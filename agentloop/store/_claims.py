@@ -10,7 +10,7 @@ import attrs
 
 from .._values import json
 from .._values.checks import require
-from .._values.errors import HistoryError, StoreError, conversation_busy
+from .._values.errors import ConversationBusyError, HistoryError, StoreError, conversation_busy
 from .._values.history import find_open_calls
 from .._values.messages import Message
 from .._values.metadata import encode_metadata
@@ -18,6 +18,7 @@ from .._values.notices import is_notice
 from .._values.progress import TurnStart
 from .._values.results import describe_error
 from .._values.serial import dump_messages
+from . import _edits
 from ._database import Connection, is_outage
 from ._listing import title_among
 from ._ownership import begin, cut_off_paused, missing_results, take_over
@@ -41,6 +42,7 @@ class NewTurn:
     Attributes:
         cut_after: The position after which the claim drops the messages, for `keep=`.
         emptied: By position, the kept marks of pauses, without their sub-agents' histories.
+        shared: If the claim undoes an interrupted edit, how many messages that edit had kept.
     """
 
     conversation_id: str | None
@@ -51,6 +53,7 @@ class NewTurn:
     history: Sequence[Message] = ()
     cut_after: int | None = None
     emptied: Mapping[int, Message] = attrs.Factory(dict)
+    shared: int | None = None
     reading: Reading = attrs.Factory(Reading)
     recent: Recent | None = None
 
@@ -81,7 +84,12 @@ class NewTurn:
         stored, history = reading.rows, reading.messages
         if revision_of(db, conversation_id) != revision:
             raise conversation_busy(conversation_id, None)
-        if previous and previous.record.status == "interrupted":  # which this turn will end
+        shared = None
+        if previous and previous.record.status == "interrupted" and previous.progress.can_undo:
+            shared = _edits.cut_of(db, previous.record.id)
+            stored = _edits.if_undone(db, conversation_id, stored[:shared])
+            history, reading = [row.message for row in stored], Reading()
+        elif previous and previous.record.status == "interrupted":  # which this turn will end
             places = {row.position: row.message for row in stored} | missing_results(stored)
             history = [message for _, message in sorted(places.items()) if message]
         return NewTurn(
@@ -91,11 +99,23 @@ class NewTurn:
             previous=previous,
             stored=stored,
             history=history,
+            shared=shared,
             reading=reading,
         )
 
+    def require_latest(self, turn_id: str) -> None:
+        if (latest := self.previous and self.previous.record.id) != turn_id:
+            raise ConversationBusyError(
+                f"Turn {turn_id!r} is not the latest of conversation {self.conversation_id!r}.",
+                details={"conversation_id": self.conversation_id, "turn_id": latest},
+                next_action="Read the conversation again: it has gone on, or was deleted.",
+            )
+
     def keeping(self, keep: int) -> "NewTurn":
         """The same, from only the first `keep` of the stored messages."""
+        if self.previous and self.shared is not None and keep > self.shared:
+            # The caller has counted that edit's prompt, which only its own turn can keep.
+            raise conversation_busy(self.previous.record.conversation_id, self.previous.record.id)
         if keep > len(self.stored):
             raise HistoryError(
                 f"keep={keep} is past the end: the conversation has {len(self.stored)} messages.",
@@ -136,7 +156,8 @@ class NewTurn:
 
     def open_journal(self, recorder: Recorder, turn: RunningTurn) -> Journal:
         require_id("turn_id", turn.id)
-        return Journal(recorder, turn, self.conversation_id or turn.id, self.stored)
+        is_edit = self.cut_after is not None
+        return Journal(recorder, turn, self.conversation_id or turn.id, self.stored, is_edit)
 
     async def claim(self, recorder: Recorder, journal: Journal) -> None:
         with self.beginning(recorder, journal) as begin_turn:
@@ -220,7 +241,14 @@ class InterruptedTurn:
 
     def open_journal(self, recorder: Recorder, turn: RunningTurn) -> Journal:
         record, progress = self.turn.record, self.turn.progress
-        return Journal(recorder, turn, record.conversation_id, self.stored, progress.unreported)
+        return Journal(
+            recorder,
+            turn,
+            record.conversation_id,
+            self.stored,
+            progress.can_undo,
+            progress.unreported,
+        )
 
     async def claim(self, recorder: Recorder, journal: Journal) -> None:
         await recorder.claim(

@@ -25,12 +25,14 @@ class Connection(Protocol):
     Attributes:
         dialect: For the few statements that the two do not share.
         size_of_body: The expression for how many bytes a row's `body` has.
+        row_id: The column that finds a row again within a transaction.
         for_update: What makes a SELECT lock its rows until the transaction ends.
         live_owners: Those whose turns run through this store.
     """
 
     dialect: str
     size_of_body: str
+    row_id: str
     for_update: str
     live_owners: Collection[str]
 
@@ -46,6 +48,11 @@ class Connection(Protocol):
 
     def erase(self, table: str, where: str, parameters: Sequence[object]) -> None:
         """These rows are about to go or lose content. Clear it from the files too, if possible."""
+
+
+def delete(db: Connection, table: str, where: str, *parameters: object) -> None:
+    db.erase(table, where, parameters)
+    db.execute(f"DELETE FROM {table} WHERE {where}", parameters)
 
 
 class Backend(Protocol):

@@ -18,7 +18,7 @@ from ._reads import ConversationRecord, latest_turn, messages_within
 _TITLE_CHARACTERS = 100
 _SEARCH_BYTES = 64 * 2**10
 # It sorts after every other character, and no id holds it, as it is not printable.
-_LAST_CHARACTER = "\U0010ffff"
+LAST_CHARACTER = "\U0010ffff"
 
 
 def title_among(messages: Iterable[Message | None]) -> str | None:
@@ -73,7 +73,7 @@ def read_page(
     conditions, parameters = ["TRUE"], list[object]()
     if prefix:
         conditions.append("id >= ? AND id < ?")
-        parameters += [prefix, prefix + _LAST_CHARACTER]
+        parameters += [prefix, prefix + LAST_CHARACTER]
     if before:
         conditions.append(f"({time}, id) < (?, ?)")
         parameters += before

@@ -15,6 +15,7 @@ from .._values.notices import outcome_notice
 from .._values.progress import StopRequest
 from .._values.results import ErrorInfo, TurnStatus
 from .._values.serial import dump_event
+from . import _edits
 from ._database import Connection
 from ._listing import set_title
 from ._reads import (
@@ -26,7 +27,7 @@ from ._reads import (
     require_turn,
     revision_of,
 )
-from ._writes import Entry, event_line, forget_turns_after, storable, write
+from ._writes import Entry, event_line, storable, write
 
 FOR_GOOD = 1e18
 
@@ -64,7 +65,9 @@ def begin(
     if abandoned:
         abandon(db, abandoned, "interrupted")
     if entry.cut_after is not None:
-        forget_turns_after(db, conversation_id, entry.cut_after)
+        _edits.prepare(
+            db, conversation_id, entry.cut_after, entry.messages, entry.progress.can_undo
+        )
     number = previous.record.number + 1 if previous else 1
     db.execute(
         "UPDATE agentloop_conversations SET revision = ? WHERE id = ?",

@@ -19,12 +19,12 @@ class _Place(NamedTuple):
     """How far a reader has come.
 
     Attributes:
-        turn: The number and the start of the latest turn, just before the last page was read.
+        turn: The latest turn's number, start and id, just before the last page was read.
         open_step: By position, what was read and may change with no edit. `None` is a gap.
     """
 
     position: int
-    turn: tuple[int, float] | None
+    turn: tuple[int, float, str] | None
     open_step: dict[int, Message | None]
     is_end: bool = False
 
@@ -34,7 +34,7 @@ def _read_page(
 ) -> tuple[list[StoredMessage], _Place]:
     # On PostgreSQL each statement sees other commits, so the check comes after the page.
     latest = db.execute(
-        "SELECT number, started_at FROM agentloop_turns WHERE conversation_id = ?"
+        "SELECT number, started_at, id FROM agentloop_turns WHERE conversation_id = ?"
         " ORDER BY number DESC LIMIT 1",
         [conversation_id],
     )
@@ -75,11 +75,11 @@ def _was_cut(db: Connection, conversation_id: str, place: _Place) -> bool:
     if place.turn is None:
         return False
     turns = db.execute(
-        "SELECT number, started_at, cut_after FROM agentloop_turns"
+        "SELECT number, started_at, id, cut_after FROM agentloop_turns"
         " WHERE conversation_id = ? AND number >= ? ORDER BY number",
         [conversation_id, place.turn[0]],
     )
-    if not turns or turns[0][:2] != place.turn:  # deleted, and perhaps begun again
+    if not turns or turns[0][:3] != place.turn:  # deleted, and perhaps begun again
         return True
     return any(cut is not None and cut < place.position for *_, cut in turns[1:])
 

@@ -106,6 +106,7 @@ class PostgresConnection:
 
     dialect = "postgresql"
     size_of_body = "octet_length(body)"
+    row_id = "ctid"
     for_update = " FOR UPDATE"
     live_owners: Collection[str] = ()
 

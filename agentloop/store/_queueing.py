@@ -31,7 +31,10 @@ _ACCEPT_SECONDS = 60
 
 async def submit(store: Store, found: NewTurn, journal: Journal, client_tools: str) -> None:
     """Write a turn that has no owner yet, with the JSON of the tools that its caller runs."""
-    recorder, entry = recorder_of(store), attrs.evolve(journal.entry(), lease=0)
+    recorder, entry = recorder_of(store), journal.entry()
+    # Only the worker knows whether its agent has guards.
+    progress = attrs.evolve(entry.progress, can_undo=found.cut_after is not None)
+    entry = attrs.evolve(entry, lease=0, progress=progress, confirms=False)
 
     def work(db: Connection) -> None:
         begin_turn(db, entry)

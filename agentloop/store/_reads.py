@@ -49,6 +49,8 @@ class TurnRecord:
         last_seq: The `seq` of its newest stored event.
         outcome: Its last event, once it has ended. It outlasts pruning.
         is_stopping: A stop has been asked for, and it has not ended yet.
+        is_undone: It was an edit, and ended before its guards had passed it. So it has dropped no
+            message, and left none.
     """
 
     id: str
@@ -61,6 +63,7 @@ class TurnRecord:
     last_seq: int
     outcome: TurnFinished | None
     is_stopping: bool = False
+    is_undone: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -149,6 +152,7 @@ def _turn_row(row: Any, now: float, live_owners: Container[str]) -> TurnRow:
     outcome = cast("TurnFinished", load_event(dumped)) if dumped else None
     ownerless: Literal["queued", "interrupted"] = "queued" if queued_until > now else "interrupted"
     is_owned = _is_owned(owner, lease_until, now, live_owners)
+    is_cut_short = outcome is not None and outcome.status in ("failed", "stopped")
     record = TurnRecord(
         id=id,
         conversation_id=conversation_id,
@@ -160,6 +164,7 @@ def _turn_row(row: Any, now: float, live_owners: Container[str]) -> TurnRow:
         last_seq=last_seq,
         outcome=outcome,
         is_stopping=outcome is None and stop_request is not None,
+        is_undone=is_cut_short and msgspec.json.decode(progress, type=Progress).can_undo,
     )
     return TurnRow(
         record=record,

@@ -69,6 +69,7 @@ class Journal:
         turn: RunningTurn,
         conversation_id: str,
         stored: Sequence[StoredMessage],
+        can_undo: bool,
         unreported: Sequence[str] = (),
     ) -> None:
         self.turn_id = turn.id
@@ -78,6 +79,7 @@ class Journal:
         self._turn = turn
         self._recorder = recorder
         self._conversation_id = conversation_id
+        self._can_undo = can_undo
         self._lines: list[str] = []
         self._characters = 0
         self._room = trio.lowlevel.ParkingLot()
@@ -191,6 +193,7 @@ class Journal:
             for position, message in enumerate(now.messages, self._settled + 1)
             if message is not self._written.get(position)
         }
+        can_undo = self._can_undo and now.awaits_guards
         return Entry(
             turn_id=self.turn_id,
             conversation_id=self._conversation_id,
@@ -199,7 +202,10 @@ class Journal:
             last_seq=self._outcome.seq if self._outcome else now.seq,
             lines=list(self._lines),
             messages=changed,
-            progress=attrs.evolve(now.progress, unreported=tuple(self._unreported)),
+            progress=attrs.evolve(
+                now.progress, unreported=tuple(self._unreported), can_undo=can_undo
+            ),
+            confirms=self._can_undo and not can_undo,
             outcome=self._outcome,
             settled=now.settled,
             cut_after=now.dropped_at,
@@ -212,6 +218,7 @@ class Journal:
         del self._lines[: len(entry.lines)]
         self._characters = sum(map(len, self._lines))
         self._settled = entry.settled
+        self._can_undo &= not entry.confirms
         self._written = {
             position: message
             for position, message in (self._written | entry.messages).items()

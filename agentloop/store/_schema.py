@@ -6,6 +6,7 @@ from ._database import Connection
 _LIST_NEW_TURN = """INSERT INTO agentloop_listing VALUES (NEW.conversation_id, NEW.started_at, NULL)
     ON CONFLICT (id) DO UPDATE SET updated_at = excluded.updated_at, title = NULL"""
 _UNLIST = "DELETE FROM agentloop_listing WHERE id = OLD.id"
+_DROP_UNDO = "DELETE FROM agentloop_undo WHERE conversation_id = OLD.id"
 
 
 def _trigger(name: str, event: str, statement: str) -> dict[str, str]:
@@ -92,6 +93,31 @@ MIGRATIONS: list[list[str | dict[str, str]]] = [
         _trigger("agentloop_unlist", "DELETE ON agentloop_conversations", _UNLIST),
         # Digests, since an id may itself be something that its user wanted deleted.
         "CREATE TABLE agentloop_deleted (digest TEXT PRIMARY KEY)",
+    ],
+    # See `_usage` and `_edits`. No row is rewritten, and older processes need know nothing of it.
+    [
+        "ALTER TABLE agentloop_turns ADD COLUMN has_usage_record INTEGER NOT NULL DEFAULT 0",
+        """CREATE INDEX agentloop_unrecorded ON agentloop_turns (finished_at)
+            WHERE finished_at IS NOT NULL AND has_usage_record = 0""",
+        # `body` is the JSON of the turn's metadata, status and usage.
+        """CREATE TABLE agentloop_usage (
+            turn_id TEXT NOT NULL,
+            body TEXT NOT NULL,
+            ended_at DOUBLE PRECISION NOT NULL,
+            number BIGINT
+        )""",
+        "CREATE INDEX agentloop_numbered ON agentloop_usage (number) WHERE number IS NOT NULL",
+        "CREATE INDEX agentloop_unnumbered ON agentloop_usage (ended_at) WHERE number IS NULL",
+        "CREATE TABLE agentloop_usage_counter (number BIGINT NOT NULL)",
+        "INSERT INTO agentloop_usage_counter VALUES (0)",
+        """CREATE TABLE agentloop_undo (
+            conversation_id TEXT NOT NULL,
+            position BIGINT NOT NULL,
+            turn_id TEXT NOT NULL,
+            body TEXT NOT NULL,
+            PRIMARY KEY (conversation_id, position)
+        )""",
+        _trigger("agentloop_drop_undo", "DELETE ON agentloop_conversations", _DROP_UNDO),
     ],
 ]
 

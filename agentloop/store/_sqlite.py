@@ -27,6 +27,7 @@ _MARK_AS_ERASING = "CREATE VIEW IF NOT EXISTS agentloop_erasing AS SELECT 1"
 class _Connection:
     dialect = "sqlite"
     size_of_body = "length(CAST(body AS BLOB))"
+    row_id = "rowid"
     for_update = ""  # a write transaction already has the whole file
     live_owners: Collection[str] = ()
 

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import math
 import os
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import trio
 
@@ -14,19 +17,23 @@ from .._values.checks import needs_extra, require, require_count, require_second
 from .._values.errors import ConfigError, StoreError
 from .._values.events import Event
 from .._values.groups import bare_errors
+from .._values.history import require_messages
 from .._values.messages import Message
 from .._values.progress import StopRequest
-from . import _listing, _ownership, _reads, _writes
+from . import _deleting, _listing, _ownership, _reads, _usage
 from ._claims import require_id
-from ._database import Backend, Database, in_thread
+from ._database import Backend, Connection, Database, in_thread
 from ._following import Follower
+from ._importing import prepare_import
 from ._paging import Messages, Pages
 from ._reads import ConversationRecord, StoredEvent, StoredMessage, TurnRecord
 from ._recent import Recent
 from ._recorder import Recorder
 from ._sqlite import SQLite
+from ._usage import UsageRecord
 
-_PRUNE_BATCH = 100
+T = TypeVar("T")
+
 _EVENT_PAGE_BYTES = 4 * 2**20
 
 
@@ -185,19 +192,64 @@ class Store:
         return found
 
     @either_loop
-    async def prune(self, *, older_than: float) -> int:
-        """Delete the events of turns that ended `older_than` seconds ago, and count those turns.
+    async def import_conversation(
+        self, id: str, messages: Iterable[Message], *, updated_at: float | None = None
+    ) -> None:
+        """Store a history as a new conversation, whole or not at all, without running a turn.
 
-        Their messages and records stay. It works in short transactions, so turns run on.
+        Calls that have no result are closed. Each prompt gets a completed turn, with no journal
+        and no usage record. `updated_at` is in Unix seconds, and is now by default.
+
+        Raises:
+            HistoryError: The history is ill-formed.
+            StoreError: The id is taken, with the code `conversation_exists`.
         """
-        require_seconds("older_than", older_than, allow_zero=True)
-        prune_some = functools.partial(
-            _writes.prune_some, older_than=older_than, limit=_PRUNE_BATCH
-        )
-        total, count = 0, _PRUNE_BATCH
-        while count == _PRUNE_BATCH:
-            await trio.lowlevel.checkpoint()
-            count = await self._database.write(prune_some)
+        require_id("id", id)
+        require_messages("messages", messages)
+        if updated_at is not None:
+            is_time = isinstance(updated_at, int | float) and 0 <= updated_at < time.time() + 86400
+            require(is_time, "updated_at", updated_at, "a past time, in Unix seconds")
+        prepare = functools.partial(prepare_import, id, list(messages), updated_at)
+        await self._write(await in_thread(prepare))
+
+    @either_loop
+    async def read_usage(self, after: str | None = None, limit: int = 100) -> list[UsageRecord]:
+        """A record for each ended turn, from after that `cursor`. An empty page is the end so far.
+
+        They come in order of ending, except that one whose commit was slow comes later, and never
+        behind a cursor. This call fixes that order, so it needs to write.
+        """
+        number = 0 if after is None else _usage.parse_cursor(after)
+        _check_page("after", "any", number, limit)
+        for done in range(0, limit, _usage.BATCH):
+            size = min(_usage.BATCH, limit - done)
+            work = functools.partial(_usage.number_some, after=number, limit=size)
+            if await self._write(work) < size:
+                break
+        return await self._database.read(lambda db: _usage.read_page(db, number, limit))
+
+    @either_loop
+    async def prune(
+        self, *, older_than: float | None = None, usage_through: str | None = None
+    ) -> int:
+        """Delete old events or usage records, in short transactions, so that turns run on.
+
+        Args:
+            older_than: The events go of turns that ended this many seconds ago, and those turns
+                are counted. Their messages and records stay.
+            usage_through: The usage records go up to and including the one with this `cursor`.
+        """
+        if older_than is not None or usage_through is None:
+            require_seconds("older_than", older_than, allow_zero=True)
+        if usage_through is not None:
+            work = functools.partial(_usage.prune_some, through=_usage.parse_cursor(usage_through))
+            while await self._write(work):
+                pass
+        total, count = 0, _deleting.BATCH
+        while older_than is not None and count == _deleting.BATCH:
+            count = await self._write(
+                functools.partial(_deleting.prune_some, older_than=older_than)
+            )
             total += count
         return total
 
@@ -205,23 +257,60 @@ class Store:
     async def delete_conversation(self, conversation_id: str) -> bool:
         """Delete a conversation with its turns and their events. False if there is none.
 
-        Raises `ConversationBusyError` while one of its turns is running or queued.
+        Its usage records stay. Raises `ConversationBusyError` while a turn is running or queued.
         """
         require_id("conversation_id", conversation_id)
-        await trio.lowlevel.checkpoint()
-        last = await self._database.write(
-            lambda db: _writes.delete_conversation(db, conversation_id)
-        )
-        self._recent.forget(conversation_id)
-        if last is not None:
-            self._signals.fire(last)
+        last = await self._write(lambda db: _deleting.delete_conversation(db, conversation_id))
+        self._note_deleted(conversation_id, last)
         return last is not None
+
+    @either_loop
+    async def delete_conversations(
+        self, *, prefix: str | None = None, older_than: float | None = None
+    ) -> int:
+        """Delete the conversations that meet both conditions, 100 at a time, and count them.
+
+        One with a running or queued turn is skipped. At least one condition is needed.
+
+        Args:
+            prefix: What their ids begin with, taken literally. `""` is no condition.
+            older_than: The least age of their `updated_at`, in seconds.
+        """
+        if prefix not in (None, ""):
+            require_id("prefix", prefix)
+        elif older_than is None:
+            raise ConfigError(
+                "delete_conversations has no condition, and would delete everything.",
+                next_action="Pass older_than=, or a prefix= that is not empty.",
+            )
+        until = math.inf
+        if older_than is not None:
+            require_seconds("older_than", older_than, allow_zero=True)
+            until = await self._database.read(lambda db: db.now()) - older_than
+        find = functools.partial(_deleting.find_some, prefix=prefix or "", until=until)
+        total, last = 0, None
+        while found := await self._database.read(functools.partial(find, after=last)):
+            last, ids = found[-1], [id for updated_at, id in found if updated_at <= until]
+            work = functools.partial(_deleting.delete_idle, ids=ids, until=until)
+            for deleted in (await self._write(work)).items():
+                self._note_deleted(*deleted)
+                total += 1
+        return total
+
+    async def _write(self, work: Callable[[Connection], T]) -> T:
+        await trio.lowlevel.checkpoint()  # since a write cannot be cancelled
+        return await self._database.write(work)
+
+    def _note_deleted(self, conversation_id: str, last_turn: str | None) -> None:
+        self._recent.forget(conversation_id)
+        if last_turn is not None:
+            self._signals.fire(last_turn)
 
     @either_loop
     async def was_deleted(self, conversation_id: str) -> bool:
         """Whether a conversation with this id was ever deleted. Only the id's SHA-256 is kept."""
         require_id("conversation_id", conversation_id)
-        return await self._database.read(lambda db: _writes.was_deleted(db, conversation_id))
+        return await self._database.read(lambda db: _deleting.was_deleted(db, conversation_id))
 
 
 def recorder_of(store: Store) -> Recorder:

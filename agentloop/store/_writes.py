@@ -1,19 +1,18 @@
-"""Writing what has happened in a turn, for as long as its owner still owns it, and deleting."""
+"""Writing what has happened in a turn, for as long as its owner still owns it."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from typing import cast
 
 import attrs
 
 from .._values import json
-from .._values.errors import StoreError, conversation_busy
+from .._values.errors import StoreError
 from .._values.events import TurnFinished
 from .._values.messages import Message
 from .._values.progress import Progress, StopRequest
-from .._values.serial import dump_event, dump_messages, load_event
+from .._values.serial import dump_event, dump_messages
+from . import _edits
 from ._database import Connection
-from ._reads import latest_turn, revision_of, stop_request_of
+from ._reads import stop_request_of
 
 _ROW_CHARACTERS = 64 * 2**10
 
@@ -27,6 +26,7 @@ class Entry:
         messages: By position. `None` leaves a gap there.
         settled: How many messages will not change again.
         cut_after: The stored messages after this position are deleted first.
+        confirms: Its edit has passed the guards, so what that cut can go for good.
         lease: Seconds from now that the owner is to be taken for alive. 0 lets the turn go.
         stop: Set once it has been asked to stop, so that a next owner stops too.
     """
@@ -41,6 +41,7 @@ class Entry:
     progress: Progress
     settled: int = 0
     cut_after: int | None = None
+    confirms: bool = False
     stop: StopRequest | None = None
     outcome: TurnFinished | None = None
 
@@ -92,13 +93,21 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
     now = db.now()
     turns, gaps, messages, events = [], [], [], []
     for entry, stored_seq in due:
-        outcome, stop = entry.outcome, entry.stop
+        outcome, stop, ids = entry.outcome, entry.stop, (entry.conversation_id, entry.turn_id)
+        progress, changed = entry.progress, entry.messages
+        if entry.confirms:
+            _edits.confirm(db, *ids)
+        if outcome and progress.can_undo:
+            length = min(progress.length, _edits.undo(db, *ids))
+            progress, changed = attrs.evolve(progress, length=length), {}
+        elif entry.cut_after is not None:
+            _edits.cut(db, *ids, entry.cut_after, changed)
         turns.append(
             (
                 entry.owner,
                 now + entry.lease if entry.lease else 0,
                 entry.last_seq,
-                json.dumps(entry.progress).decode(),
+                json.dumps(progress).decode(),
                 now if outcome else None,
                 dump_event(outcome) if outcome else None,
                 stop and storable(stop.reason),
@@ -106,9 +115,7 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
                 entry.turn_id,
             )
         )
-        if entry.cut_after is not None:
-            _cut(db, entry)
-        for position, message in entry.messages.items():
+        for position, message in changed.items():
             place = entry.conversation_id, position
             if message is None:
                 gaps.append(place)
@@ -135,44 +142,6 @@ def write(db: Connection, *due: tuple[Entry, int]) -> None:
     db.execute_many("INSERT INTO agentloop_events VALUES (?, ?, ?)", events)
 
 
-def _delete(db: Connection, table: str, where: str, *parameters: object) -> None:
-    db.erase(table, where, parameters)
-    db.execute(f"DELETE FROM {table} WHERE {where}", parameters)
-
-
-def forget_turns_after(db: Connection, conversation_id: str, position: int) -> None:
-    """Before an edit: the journals and outcomes of the turns that it cuts repeat what it drops."""
-    rows = db.execute(
-        "SELECT id, outcome FROM agentloop_turns WHERE conversation_id = ? AND number >= ("
-        " SELECT MIN(number) FROM agentloop_turns WHERE id IN ("
-        " SELECT turn_id FROM agentloop_messages WHERE conversation_id = ? AND position > ?))",
-        [conversation_id, conversation_id, position],
-    )
-    for turn_id, dumped in rows:
-        outcome = attrs.evolve(cast("TurnFinished", load_event(dumped)), pending=(), citations=())
-        _delete(db, "agentloop_events", "turn_id = ?", turn_id)
-        db.erase("agentloop_turns", "id = ?", [turn_id])
-        sql = "UPDATE agentloop_turns SET pruned = 1, outcome = ? WHERE id = ?"
-        db.execute(sql, [dump_event(outcome), turn_id])
-
-
-def _cut(db: Connection, entry: Entry) -> None:
-    where = "conversation_id = ? AND position > ?"
-    _delete(db, "agentloop_messages", where, entry.conversation_id, entry.cut_after)
-    for position in entry.messages:  # it may replace some that it keeps
-        place = [entry.conversation_id, position]
-        db.erase("agentloop_messages", "conversation_id = ? AND position = ?", place)
-    # So that nobody takes what replaces those messages for an earlier turn's result.
-    db.execute(
-        "UPDATE agentloop_turns SET cut_after = ?"
-        " WHERE id = ? AND (cut_after IS NULL OR cut_after > ?)",
-        [entry.cut_after, entry.turn_id, entry.cut_after],
-    )
-    # The first prompt may be among them.
-    db.erase("agentloop_listing", "id = ?", [entry.conversation_id])
-    db.execute("UPDATE agentloop_listing SET title = NULL WHERE id = ?", [entry.conversation_id])
-
-
 def _in_rows(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
     start = size = 0
     for end, line in enumerate(lines, 1):
@@ -180,46 +149,3 @@ def _in_rows(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
         if size >= _ROW_CHARACTERS or end == len(lines):
             yield end, "\n".join(lines[start:end])
             start, size = end, 0
-
-
-def prune_some(db: Connection, older_than: float, limit: int) -> int:
-    rows = db.execute(
-        "SELECT id FROM agentloop_turns WHERE finished_at IS NOT NULL AND pruned = 0"
-        f" AND finished_at <= ? ORDER BY finished_at LIMIT ?{db.for_update}",
-        [db.now() - older_than, limit],
-    )
-    db.execute_many("UPDATE agentloop_turns SET pruned = 1 WHERE id = ?", rows)
-    if rows:
-        where = f"turn_id IN ({', '.join('?' * len(rows))})"
-        _delete(db, "agentloop_events", where, *(row[0] for row in rows))
-    return len(rows)
-
-
-def delete_conversation(db: Connection, conversation_id: str) -> str | None:
-    """Returns the id of its last turn; `None` if there is no such conversation."""
-    revision_of(db, conversation_id, lock=True)
-    if (turn := latest_turn(db, conversation_id, lock=True)) is None:
-        return None
-    if turn.is_running_or_queued:
-        raise conversation_busy(conversation_id, turn.record.id)
-    db.erase("agentloop_listing", "id = ?", [conversation_id])  # a trigger deletes it
-    for table, where in (
-        ("events", "turn_id IN (SELECT id FROM agentloop_turns WHERE conversation_id = ?)"),
-        ("messages", "conversation_id = ?"),
-        ("turns", "conversation_id = ?"),
-        ("conversations", "id = ?"),
-    ):
-        _delete(db, f"agentloop_{table}", where, conversation_id)
-    remember = "INSERT INTO agentloop_deleted VALUES (?) ON CONFLICT DO NOTHING"
-    db.execute(remember, [_digest(conversation_id)])
-    db.announce(turn.record.id)
-    return turn.record.id
-
-
-def was_deleted(db: Connection, conversation_id: str) -> bool:
-    sql = "SELECT 1 FROM agentloop_deleted WHERE digest = ?"
-    return bool(db.execute(sql, [_digest(conversation_id)]))
-
-
-def _digest(conversation_id: str) -> str:
-    return hashlib.sha256(conversation_id.encode()).hexdigest()

@@ -194,6 +194,7 @@ class Client:
         conversation_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         keep: int | None = None,
+        after_turn: str | None = None,
     ) -> RemoteTurnHandle[OutputT]:
         """Store a turn and queue it. If this call is cancelled, no turn is left running.
 
@@ -202,13 +203,15 @@ class Client:
 
         Raises:
             HistoryError: `keep` is past the end, or between a call and its result.
-            ConversationBusyError: Another turn of the conversation is running or queued.
+            ConversationBusyError: The conversation has a live turn, or one after `after_turn`.
             SchedulerClosedError: A shutdown has begun.
             AgentloopError: Temporal did not take it. The stored turn has then failed.
         """
         self._require_open()
         start = TurnStart(id=turn_id, history=history, prompt=prompt, answers=answers)
-        request = TurnRequest(agent, start, _WORKERS_DEPS, conversation_id, metadata, keep)
+        request = TurnRequest(
+            agent, start, _WORKERS_DEPS, conversation_id, metadata, keep, after_turn
+        )
         return await run_on_trio(functools.partial(self._start, agent, request), self._call_off)
 
     async def _start(

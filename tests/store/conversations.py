@@ -46,7 +46,7 @@ async def main():
     async with open_store(sys.argv[1]):
         pass
 
-_schema.MIGRATIONS[1].insert(-1, Kill())
+_schema.MIGRATIONS[-1].insert(-1, Kill())
 trio.run(main)
 """
 # Others' ids sort on both sides of "me/", and their turns both before and after its own.
@@ -122,7 +122,7 @@ async def test_the_title_is_the_first_prompt_still_held(url):
             (ECHO, "first", None, "first"),
             (guarded, "secret", None, "first"),
             (ECHO, "anew", 0, "anew"),
-            (guarded, "secret", 0, ""),
+            (guarded, "secret", 0, "anew"),
         ]:
             await run(scheduler, agent, prompt, conversation_id="c", keep=keep)
             assert await titles(scheduler.store, limit=1) == [("c", title)]

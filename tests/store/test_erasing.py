@@ -14,7 +14,7 @@ import trio
 
 from agentloop import Agent, StoreError, tool
 from agentloop.store import _sqlite, open_store
-from agentloop.store._writes import delete_conversation
+from agentloop.store._deleting import delete_conversation
 from agentloop.testing import Call, ScriptedModel
 from tests.store.conformance import ECHO, run, serving
 from tests.store.released import FIXTURES
@@ -86,14 +86,14 @@ def test_a_large_store_keeps_no_copy_of_rows_that_moved(tmp_path, monkeypatch):
 
     def fill(db):
         for name in names:
-            db.execute("INSERT INTO agentloop_conversations VALUES (?, '')", [name])
+            db.execute("INSERT INTO agentloop_conversations VALUES (?, 'r')", [name])
             db.execute(ADD_TURN, [name, name])
         for position in range(700):
             name = random.choice(names)
             text = f"<{name}>" * random.choice([10, 20, 40, 100, 300, 1200])
             db.execute(ADD_MESSAGE, [name, position, name, text])
             db.execute("INSERT INTO agentloop_events VALUES (?, ?, ?)", [name, position, text])
-            db.execute(CHANGE_TURN, [f'["{text[:900]}"]', name])
+            db.execute(CHANGE_TURN, [f'{{"ag_ui": "{text[:900]}"}}', name])
 
     with contextlib.closing(_sqlite.SQLite(path, create=True)) as store:
         store._writer.execute("PRAGMA synchronous = OFF")

@@ -1,0 +1,36 @@
+"""Billing, deleting, importing and guarded edits on SQLite."""
+
+import shutil
+import sqlite3
+
+import pytest
+
+from tests.store.customers import *  # noqa: F403
+from tests.store.customers import CROWD, costs_of_each_call
+from tests.store.released import FIXTURES
+from tests.store.test_conversations import sql, url  # noqa: F401
+
+
+@pytest.fixture
+def released(url):  # noqa: F811
+    return lambda version: shutil.copy(FIXTURES / f"store-v{version}.db", url)
+
+
+async def test_each_call_takes_as_many_steps_among_100_000_others(url, sql, monkeypatch):  # noqa: F811
+    """Steps of SQLite's virtual machine. Erasing rewrites some pages' rows, so it is left out."""
+    steps, connect = [], sqlite3.connect
+
+    def connect_and_count(*arguments, **options):
+        connection = connect(*arguments, **options)
+        if options:  # the store's own
+            connection.set_progress_handler(lambda: steps.append(1), 1)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", connect_and_count)
+    monkeypatch.setattr("agentloop.store._sqlite._MAX_REBUILT_BYTES", 0)
+    monkeypatch.setattr("agentloop.store._sqlite.rewrite_around", lambda db, dropped: None)
+    alone = await costs_of_each_call(url, steps.__len__)
+    for statement in CROWD:
+        sql(url, statement)
+    crowded = await costs_of_each_call(url, steps.__len__, f"{101000:016}")
+    assert min(alone) > 0 and crowded == pytest.approx(alone, rel=0.2)
