@@ -21,10 +21,14 @@ def prune_some(db: Connection, older_than: float) -> int:
         [db.now() - older_than, BATCH],
     )
     db.execute_many("UPDATE agentloop_turns SET pruned = 1 WHERE id = ?", rows)
-    if rows:
-        where = f"turn_id IN ({', '.join('?' * len(rows))})"
-        delete(db, "agentloop_events", where, *(row[0] for row in rows))
+    _delete_journals(db, rows)
     return len(rows)
+
+
+def _delete_journals(db: Connection, turns: list[Any]) -> None:
+    # One by one: without fresh statistics, PostgreSQL would read the whole table for a join.
+    for (turn_id,) in turns:
+        delete(db, "agentloop_events", "turn_id = ?", turn_id)
 
 
 def delete_conversation(
@@ -40,14 +44,11 @@ def delete_conversation(
         raise conversation_busy(conversation_id, turn.record.id)
     copy_from_turns(db, f"conversation_id = ?{db.for_update}", conversation_id)
     db.erase("agentloop_listing", "id = ?", [conversation_id])  # a trigger deletes it
-    for table, where in (
-        ("events", "turn_id IN (SELECT id FROM agentloop_turns WHERE conversation_id = ?)"),
-        ("messages", "conversation_id = ?"),
-        ("undo", "conversation_id = ?"),
-        ("turns", "conversation_id = ?"),
-        ("conversations", "id = ?"),
-    ):
-        delete(db, f"agentloop_{table}", where, conversation_id)
+    turns = "SELECT id FROM agentloop_turns WHERE conversation_id = ?"
+    _delete_journals(db, db.execute(turns, [conversation_id]))
+    for table in "messages", "undo", "turns":
+        delete(db, f"agentloop_{table}", "conversation_id = ?", conversation_id)
+    delete(db, "agentloop_conversations", "id = ?", conversation_id)
     remember = "INSERT INTO agentloop_deleted VALUES (?) ON CONFLICT DO NOTHING"
     db.execute(remember, [_digest(conversation_id)])
     db.announce(turn.record.id)

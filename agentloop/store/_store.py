@@ -40,7 +40,7 @@ _EVENT_PAGE_BYTES = 4 * 2**20
 class Store:
     """A database of conversations, their turns and their events. Only `open_store` makes one.
 
-    Give it to `open_scheduler`, which does the writing.
+    Give it to `open_scheduler`, which does the writing. Ids have 1 to 512 printable characters.
     """
 
     def __init__(self, recorder: Recorder, recent: Recent) -> None:
@@ -142,6 +142,8 @@ class Store:
         self, prefix: str = "", before: str | None = None, limit: int = 50
     ) -> list[ConversationRecord]:
         """A page of conversations, newest first by the start of their latest turn.
+
+        One that gets a new turn while you page moves to the top, so later pages miss it.
 
         Args:
             prefix: What their ids begin with, taken literally.
@@ -340,7 +342,9 @@ async def open_store(
         url: `sqlite:///relative.db`, `sqlite:////absolute.db`, a file's path, or, with the
             `postgres` extra, `postgresql://user:password@host/database`.
         create: Whether to make the store if there is none. A PostgreSQL database must exist.
-        lease: Seconds of silence after which this process's turns count as interrupted.
+        lease: Seconds of silence after which this process's turns count as interrupted. On
+            SQLite, a jump of the wall clock can look the same. An ending turn, even a cancelled
+            one, waits this long for its outcome to be stored, or 10 s if that is less.
 
     Raises:
         StoreError: It cannot be opened, or is a newer release's or another program's.

@@ -242,7 +242,7 @@ def test_usage_outlives_deletion_in_order_and_counts_a_subagent_once(url, monkey
         async with serving(url) as scheduler:
             store, metadata = scheduler.store, {"plan": "\0", "ag_ui": {"text": "private"}}
             ended = await say(scheduler, "go", agent=parent, metadata=metadata)
-            answers = {ended[0].pending[0].id: Approve()}
+            answers = {ended[0].pending[-1].id: Approve()}
             ended += await say(scheduler, None, agent=parent, answers=answers)
             for _ in range(3):
                 ended.append(await run(scheduler, ECHO, turn_id="again"))
@@ -253,7 +253,6 @@ def test_usage_outlives_deletion_in_order_and_counts_a_subagent_once(url, monkey
             assert [(x.turn_id, x.status, x.usage, x.usage.cost) for x in records] == [
                 (x.turn_id, x.status, x.usage, x.usage.cost) for x in ended
             ]
-            print(records)
             assert sum(each.usage.input_tokens for each in records[:2]) == 40
             assert records[0].metadata == {"plan": "\0"}
 
