@@ -18,12 +18,11 @@ from typing import Any
 
 import trio
 
-from .._hosts.threads import in_own_thread
+from .._hosts.threads import in_own_thread, in_stoppable_thread
 from .._tools.tools import Tool
 from .._values import json
 from .._values.checks import needs_extra
 from .._values.errors import format_size
-from .._values.groups import bare_errors
 from .._values.limits import Limits
 from .._values.messages import AssistantMessage, Message, ProviderPart, TextPart, ToolResultMessage
 from .._wire.request import Request
@@ -70,7 +69,6 @@ class Program:
         self._seconds, self._memory = seconds, memory
         self._printed = HeadAndTail(limits.max_tool_result_bytes // 2)
         self._ending = ""
-        self._is_busy = False
         self._is_killed = threading.Event()
         self._process = contextlib.ExitStack()
         self._pid: int | None = None
@@ -92,19 +90,15 @@ class Program:
         return "\n".join(filter(None, [printed, ending]))
 
     async def respond(self, request: Request, reply: Reply) -> None:
-        with bare_errors():
-            async with trio.open_nursery() as nursery:
-                self._is_busy = True
-                nursery.start_soon(self._kill_if_cancelled)  # which ends the wait for the thread
-                await in_own_thread(lambda: self._advance(request.messages), name=self.name)
-                self._is_busy = False
-                nursery.cancel_scope.cancel()
+        await in_stoppable_thread(lambda: self._advance(request.messages), self._kill, self.name)
+        needs_record = not self.messages_read or self._readings  # the first keeps the seed
         self.messages_read += len(request.messages)
         if self._at is None:
             reply.add_text("The program has ended.")
             return
-        reply.start("provider").keep({"seed": self._seed, "clock": list(self._readings)})
-        self._readings.clear()
+        if needs_record:
+            reply.start("provider").keep({"seed": self._seed, "clock": list(self._readings)})
+            self._readings.clear()
         for call_id, name, arguments in self._unsent:
             reply.add_call(name, arguments, id=call_id)
         self._unsent.clear()
@@ -115,17 +109,10 @@ class Program:
         with trio.CancelScope(shield=True), contextlib.suppress(monty.MontyError):
             await in_own_thread(self._process.close)
 
-    async def _kill_if_cancelled(self) -> None:
-        try:
-            await trio.sleep_forever()
-        finally:
-            if self._is_busy:
-                self._kill()
-
     def _kill(self) -> None:
         self._is_killed.set()
         if (pid := self._pid) is not None:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(OSError):  # it has ended already
                 os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def _advance(self, messages: Sequence[Message]) -> None:

@@ -30,7 +30,7 @@ _PRIVATE_NAMES = (
     "CancelStatus._scope",
     "CancelStatus.parent",
 )
-_TO_ASYNCIO = "agentloop._hosts.to_asyncio"
+_CROSSINGS = ("agentloop._hosts.to_asyncio", "agentloop._hosts.threads")
 _THREAD_LOCALS = ("limiter", "placeholder")
 _PROCESS_MODULES = ("trio._subprocess", *["trio._unix_pipes"] * (os.name == "posix"))
 
@@ -107,7 +107,7 @@ def awaited_frames(awaitable: object) -> Iterator[tuple[FrameType, int]]:
 def waits_for_real_work(task: Task) -> bool:
     return any(
         frame.f_code is trio.to_thread.run_sync.__code__
-        or frame.f_globals.get("__name__") in (*_PROCESS_MODULES, _TO_ASYNCIO)
+        or frame.f_globals.get("__name__") in (*_PROCESS_MODULES, *_CROSSINGS)
         for frame in frames_of(task)
     )
 
