@@ -13,7 +13,7 @@ from tests.bench.running import DRIVERS, close_to_best
 FEATURES = [
     *("plain calls", "toolset", "turn hooks", "background", "approval", "early starts"),
     *("citations", "trimming", "summaries", "shortened results", "tool search", "skills"),
-    *("code mode", "raw schema"),
+    *("code mode", "gathered code", "raw schema"),
 ]
 HOSTS = ["Trio", "asyncio", "sync", "web"]
 USUAL, LARGE = 10, 100

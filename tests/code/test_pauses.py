@@ -91,8 +91,9 @@ DRAW = """
 """
 
 
-async def test_the_clock_and_randomness_repeat():
-    agent = shop([], DRAW)
+@pytest.mark.parametrize("before", ["", "    await slow(0)\n    await slow(0)"])
+async def test_the_clock_and_randomness_repeat(before):
+    agent = shop([], before + DRAW)
     assert outcome(await answer(agent, await agent.run("go"), Approve())) == ("ok", "true")
 
 

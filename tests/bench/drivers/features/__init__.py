@@ -50,6 +50,10 @@ def program(n, call="work(n=n)"):
     return {"code": f"for n in range({n}):\n    await {call}"}
 
 
+def gathering(n):
+    return {"code": f"import asyncio\n_ = await asyncio.gather(*[work(n=n) for n in range({n})])"}
+
+
 def write_skills(n, folder):
     for i in range(n):
         (folder / f"s{i}").mkdir()
@@ -95,7 +99,7 @@ def check(feature, n, request, left):
             is_right = holds(request, "Rule {}.")
         case "tool search":
             is_right = "Result 0." in request and request.count("Read the records") < 30
-        case "code mode":
+        case "code mode" | "gathered code":
             is_right = "Result 0." not in request
         case "trimming" | "summaries":
             is_right = f"Result {n - 1}." in request and len(request) < HISTORY_BYTES * 1.6

@@ -68,6 +68,7 @@ def features(url, n, folder):
             *(("load_skill", {"name": f"s{i}"}) for i in range(n)),
         ),
         "code mode": (lambda: agent(CodeMode([f.work])), ("run_code", f.program(n))),
+        "gathered code": (lambda: agent(CodeMode([f.work])), ("run_code", f.gathering(n))),
         "raw schema": lambda: agent(tool(f.raw, name="work", schema=f.SCHEMA)),
     }
 

@@ -54,6 +54,7 @@ def features(url, n, folder):
             *(("load_capability", {"id": f"s{i}"}) for i in range(n)),
         ),
         "code mode": (lambda: agent(CodeMode()), ("run_code", f.program(n))),
+        "gathered code": (lambda: agent(CodeMode()), ("run_code", f.gathering(n))),
         "raw schema": lambda: agent(tools=[Tool.from_schema(f.raw, "work", "Work.", f.SCHEMA)]),
     }
 

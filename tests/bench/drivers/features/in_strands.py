@@ -66,6 +66,10 @@ def features(url, n, folder):
             lambda: agent(work, programmatic_tool_caller),
             ("programmatic_tool_caller", f.program(n)),
         ),
+        "gathered code": (
+            lambda: agent(work, programmatic_tool_caller),
+            ("programmatic_tool_caller", f.gathering(n)),
+        ),
         "raw schema": lambda: agent(PythonAgentTool("work", spec, raw)),
     }
 
