@@ -9,6 +9,7 @@ import trio
 
 from .._turn.driver import Driver
 from .._values.errors import ConfigError, SchedulerBusyError, SchedulerClosedError
+from .requests import require_turn_id
 
 
 class Seat:
@@ -81,6 +82,7 @@ class Admission:
             self._emptied.unpark_all()
 
     def find(self, turn_id: str) -> Seat | None:
+        require_turn_id(turn_id)
         return self.seats.get(turn_id)
 
     def close(self, reason: str) -> None:

@@ -37,8 +37,15 @@ from .requests import (
     recorder_of,
     require_agent,
     require_store,
-    require_turn_id,
 )
+
+if TYPE_CHECKING:
+    from ..store import Store
+    from ..store._claims import InterruptedTurn
+
+# ruff: noqa: SLF001
+
+_CANCELLED_REAP_SECONDS = 30
 
 
 class TurnHandle(Generic[OutputT]):
@@ -98,16 +105,6 @@ async def _run_in_background(seat: Seat) -> None:
     finally:
         if driver.error is not None and not isinstance(driver.error, SchedulerClosedError):
             logger.error("Background turn %s failed", driver.id, exc_info=driver.error)
-
-
-# ruff: noqa: SLF001
-
-
-if TYPE_CHECKING:
-    from ..store import Store
-    from ..store._claims import InterruptedTurn
-
-_CANCELLED_REAP_SECONDS = 30
 
 
 @attrs.frozen(kw_only=True)
@@ -326,21 +323,17 @@ class Scheduler:
     @trio.lowlevel.enable_ki_protection
     def stop(self, turn_id: str, reason: str = "stopped", *, after_step: bool = False) -> bool:
         """Stop a running or waiting turn. False if there is no such turn, or it has ended."""
-        require_turn_id(turn_id)
-        seat = self._admission.find(turn_id)
-        if seat is not None:
+        if (seat := self._admission.find(turn_id)) is not None:
             ask_trio(self._token, seat.stop, str(reason), after_step)
         return seat is not None
 
     def steer(self, turn_id: str, prompt: Prompt) -> bool:
         """Steer a turn, as `Turn.steer` does. False also if there is no such turn."""
-        require_turn_id(turn_id)
         seat = self._admission.find(turn_id)
         return seat is not None and ask_trio(self._token, seat.driver.steer, prompt)
 
     def notify(self, turn_id: str, text: Prompt) -> bool:
         """Give a turn a notice, as `Turn.notify` does. False also if there is no such turn."""
-        require_turn_id(turn_id)
         seat = self._admission.find(turn_id)
         return seat is not None and ask_trio(self._token, seat.driver.steer, text, "notice")
 

@@ -56,19 +56,42 @@ class RunningTurn(Protocol):
     async def stop_call(self, call_id: str) -> bool: ...
 
 
-class ToolContext(Generic[DepsT_co]):
+class TurnContext:
+    """What tools and hooks alike are told."""
+
+    __slots__ = ("_turn",)
+    _turn: RunningTurn
+
+    @property
+    def turn_id(self) -> str:
+        """The id of the turn."""
+        return self._turn.id
+
+    @property
+    def conversation_id(self) -> str | None:
+        """The stored conversation that the turn, or its parent, is in; `None` without a store."""
+        return self._turn.outermost.conversation_id
+
+    @property
+    def agent(self) -> str | None:
+        """The `name` of the agent that has the step. A call stays with the agent that made it."""
+        return self._turn.agent
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The outermost turn's `metadata=`, read-only at every depth; `{}` if it has none."""
+        return self._turn.metadata.value
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the turn is stopping, set before any `finally` runs; `None` if it is not."""
+        return self._turn.stop_reason
+
+
+class ToolContext(TurnContext, Generic[DepsT_co]):
     """A tool's access to its turn: deps, ids and `emit`. Annotate its first parameter with it."""
 
-    __slots__ = (
-        "__weakref__",
-        "_call",
-        "_deps",
-        "_on_started",
-        "_pin",
-        "_returned",
-        "_token",
-        "_turn",
-    )
+    __slots__ = ("__weakref__", "_call", "_deps", "_on_started", "_pin", "_returned", "_token")
 
     def __init__(self, turn: RunningTurn, call: ToolCall) -> None:
         self._turn = turn
@@ -93,34 +116,9 @@ class ToolContext(Generic[DepsT_co]):
         return self._call.id
 
     @property
-    def turn_id(self) -> str:
-        """The id of the turn."""
-        return self._turn.id
-
-    @property
-    def conversation_id(self) -> str | None:
-        """The stored conversation that the turn, or its parent, is in; `None` without a store."""
-        return self._turn.outermost.conversation_id
-
-    @property
-    def agent(self) -> str | None:
-        """The `name` of the agent that made this call, even if it has since handed off."""
-        return self._turn.agent
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        """The outermost turn's `metadata=`, read-only at every depth; `{}` if it has none."""
-        return self._turn.metadata.value
-
-    @property
     def idempotency_key(self) -> str:
         """Unique to this call, and the same after a resume. Pass it to APIs that take one."""
         return self._call.idempotency_key
-
-    @property
-    def stop_reason(self) -> str | None:
-        """Why the turn is stopping, set before any `finally` runs; `None` if it is not."""
-        return self._turn.stop_reason
 
     @either_loop
     async def emit(self, name: str, value: object = None) -> None:

@@ -181,14 +181,17 @@ class CallRunner:
     async def _commit_start(self, index: int, call: ToolCall) -> bool:
         """So that no crash can hide that it began. False if it will not begin after all."""
         state = self._state
-        assert state.resources.journal is not None
         try:
-            with state.waits.held("store"):
-                await state.resources.journal.commit()
+            await self._commit()
         finally:
             if state.lifecycle.is_stopping:
                 state.transcript.reopen(index, call)
         return state.transcript.results[index] is not None
+
+    async def _commit(self) -> None:
+        if (journal := self._state.resources.journal) is not None:
+            with self._state.waits.held("store"):
+                await journal.commit()
 
     def _record(self, index: int, execution: Execution) -> None:
         transcript = self._state.transcript
@@ -226,9 +229,7 @@ class CallRunner:
                 return
             execution = Execution(self._step, state, call)
             state.transcript.add_record(resume_mark(execution.cut_off))
-            if state.resources.journal is not None:
-                with state.waits.held("store"):
-                    await state.resources.journal.commit()
+            await self._commit()
             on_end, release = release, _do_nothing
             await self._background.run(None, execution, 0, on_end)
         finally:

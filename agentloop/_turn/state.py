@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Generic, Protocol
 
 import attrs
@@ -10,7 +10,7 @@ import trio
 
 from .._hosts.own_loop import OwnLoop
 from .._http.connections import Pool
-from .._tools.context import DepsT_co
+from .._tools.context import DepsT_co, TurnContext
 from .._values.events import TurnFinished
 from .._values.limits import Limits
 from .._values.log import TurnIds
@@ -155,7 +155,7 @@ class TurnState:
         return self.resources.stop_call is not None and await self.resources.stop_call(call_id)
 
 
-class ModelContext(Generic[DepsT_co]):
+class ModelContext(TurnContext, Generic[DepsT_co]):
     """The turn and its model call, as hooks, guards, `enabled=` and `validate=` see them.
 
     Attributes:
@@ -170,56 +170,31 @@ class ModelContext(Generic[DepsT_co]):
         self.usage = Usage()
         self.response_id: str | None = None
         self.response_model: str | None = None
-        self._state = state
+        self._turn: TurnState = state
 
     @property
     def deps(self) -> DepsT_co:
         """What the turn was given as `deps=`."""
-        return self._state.deps  # type: ignore[no-any-return]
-
-    @property
-    def turn_id(self) -> str:
-        """The id of the turn."""
-        return self._state.id
-
-    @property
-    def conversation_id(self) -> str | None:
-        """The stored conversation that the turn, or its parent, is in; `None` without a store."""
-        return self._state.outermost.conversation_id
-
-    @property
-    def agent(self) -> str | None:
-        """The `name` of the agent that has the current step."""
-        return self._state.agent
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        """The outermost turn's `metadata=`, read-only at every depth; `{}` if it has none."""
-        return self._state.metadata.value
+        return self._turn.deps  # type: ignore[no-any-return]
 
     @property
     def step(self) -> int:
         """Which of the turn's model calls this is, from 1."""
-        return self._state.budget.steps
+        return self._turn.budget.steps
 
     @property
     def messages(self) -> tuple[Message, ...]:
         """The history so far."""
-        return self._state.transcript.so_far()
-
-    @property
-    def stop_reason(self) -> str | None:
-        """Why the turn is stopping; `None` if no stop has been asked for."""
-        return self._state.stop_reason
+        return self._turn.transcript.so_far()
 
     @property
     def scratch(self) -> dict[Any, Any]:
         """A dict that lasts as long as the turn. Turns share a hook, so it keeps state here."""
-        return self._state.scratch
+        return self._turn.scratch
 
 
 def state_of(ctx: ModelContext[Any]) -> TurnState:
-    return ctx._state  # noqa: SLF001
+    return ctx._turn  # noqa: SLF001
 
 
 def active_agent(ctx: ModelContext[Any]) -> ActiveAgent:

@@ -645,7 +645,28 @@ async def test_a_turn_deleted_while_queued_costs_one_warning(rig, caplog):
             await rig.history(handle.id)
     [record] = [each for each in caplog.records if each.levelno >= logging.WARNING]
     assert (record.levelname, record.exc_info) == ("WARNING", None)
-    assert "deleted while it was queued" in record.getMessage()
+    assert "deleted while it was queued" in record.getMessage() and record.turn_id == handle.id
+
+
+async def test_a_worker_knows_whose_turn_it_runs(rig, caplog):
+    """Its tools, its list of turns and its log all do, also before the turn has begun."""
+    seen = []
+
+    async def look(ctx: ToolContext) -> None:
+        seen.append(
+            (ctx.agent, ctx.metadata, [(x.metadata, x.waiting_for) for x in worker.turns()])
+        )
+        raise RuntimeError
+
+    acme = {"tenant": "acme"}
+    agent = Agent(ScriptedModel(Call("look"), "Done."), name="front", tools=[look])
+    async with rig.client() as client, rig.worker(lambda x: agent if x else None) as worker:
+        for name, metadata in ("a", acme), ("b", None):
+            options = {"turn_id": f"{rig.queue}-{name}", "conversation_id": name}
+            await (await client.start_turn(agent, "go", metadata=metadata, **options)).wait()
+    assert seen == [("front", acme, [(acme, "tools")])]
+    named = [(x.turn_id, x.conversation_id) for x in caplog.records if x.name == "agentloop"]
+    assert named == [(f"{rig.queue}-{name}", name) for name in "ab"]
 
 
 async def test_invalid_answers_are_counted_across_a_hand_over(rig):

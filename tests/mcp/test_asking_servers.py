@@ -204,7 +204,7 @@ async def test_a_bad_answer_is_logged_without_its_value(answer, caplog):
     async with open_mcp(command=OLD_STDIO, elicit=lambda _: answer) as tools:
         result = await call(tools, "ask", message="?")
     assert "failed to ask" in result.content[0].text
-    assert "cannot carry" in caplog.text
+    assert "cannot carry" in caplog.text and "(in turn 'turn_" in caplog.text
     assert "hunter2" not in caplog.text
 
 
