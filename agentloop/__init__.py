@@ -19,6 +19,7 @@ from ._turn.agent import Agent
 from ._turn.hooks import Hook, ModelHook, NextModel, NextTool, NextTurn, ToolHook, TurnHook
 from ._turn.state import ModelContext
 from ._turn.turn import SyncTurn, Turn, TurnStatistics
+from ._turn.waits import WaitingFor
 from ._values.errors import (
     AgentloopError,
     ConfigError,
@@ -190,6 +191,7 @@ __all__ = [
     "Usage",
     "UserMessage",
     "UserSource",
+    "WaitingFor",
     "client_tool",
     "dump_event",
     "dump_messages",

@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 WaitingFor: TypeAlias = Literal[
     "slot", "model", "rate_limit", "tools", "limiter", "answer", "reader", "store"
 ]
+"""What holds a live turn up, as `TurnInfo.waiting_for` gives it."""
+
 Wait: TypeAlias = tuple[WaitingFor, float]  # with the Unix time at which it began
 
 # Of waits side by side, the lowest is told. What is only in line gives way to what is at work.
