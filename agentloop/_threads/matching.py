@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
+from .._values.errors import GuardError
 from .._values.messages import Content, TextPart, UserMessage, text_of
 from ..store import Store, StoredMessage, TurnRecord
 from .callers import Thread, check_id
@@ -20,7 +21,6 @@ from .records import (
     pick_from_turns,
     read_rows,
     replaced_by,
-    was_refused,
 )
 from .request import Request
 from .turns import HeldMessage, ThreadTurns
@@ -40,7 +40,7 @@ async def find_or_start(turns: ThreadTurns, run: Request) -> TurnRecord:
         message_id = check_id("The message's id", last.id or run.run_id)
         turn_id = turns.thread.message_turn_id(message_id, prompt)
         asked = await turns.store.get_turn(turn_id)
-        if latest and notes_of(latest)["message_id"] == message_id:
+        if latest and not latest.is_undone and notes_of(latest)["message_id"] == message_id:
             tried = latest
         if run.replace and not turns.rules.allow_edits:
             raise edits_not_allowed()
@@ -75,7 +75,7 @@ async def find_or_start(turns: ThreadTurns, run: Request) -> TurnRecord:
         return asked
     if run.run_id in (notes_of(asked)["run_id"], notes_of(tried)["run_id"]):
         return asked
-    if was_refused(tried):
+    if tried.outcome and tried.outcome.error and tried.outcome.error.code == GuardError.code:
         return tried  # a refusal stands, and its prompt may have left the history
     return await turns.start(run, latest, turn_id, None, message_id)  # "try again"
 
@@ -130,6 +130,7 @@ class _Turn(NamedTuple):
 
     id: str
     message_id: str | None  # `None` if it only answered calls
+    is_undone: bool
     is_sender: bool
     replaces: int | None
     proves_it_was_held: bool
@@ -137,13 +138,13 @@ class _Turn(NamedTuple):
 
 def _summarise(message_id: str, record: TurnRecord) -> _Turn:
     notes, replaces = notes_of(record), replaced_by(record)
-    is_sender = message_id in ids_sent_in(record)
-    is_void = notes["replaces"] and not replaces  # a refused edit is no work on the old message
+    is_sender = not record.is_undone and message_id in ids_sent_in(record)
     ours = OUR_ID.fullmatch(message_id)
     has_dropped = bool(replaces and ours and int(ours[1]) <= notes["last_unnamed"])
     return _Turn(
         record.id,
-        record.id if is_void else notes["message_id"],
+        notes["message_id"],
+        record.is_undone,
         is_sender,
         replaces,
         has_dropped or (is_sender and record.status in _ANSWERED),
@@ -194,8 +195,9 @@ async def _find_message(store: Store, latest: TurnRecord, message_id: str) -> He
         raise stale_edit()
     own_ids, is_its_own, last_id = (message_id, notes_of(turn)["message_id"]), True, turn.id
     for later in turns[turn.number :]:
-        is_its_own = later.message_id in own_ids if later.message_id else is_its_own
-        last_id = later.id if is_its_own else last_id
+        if not later.is_undone:
+            is_its_own = later.message_id in own_ids if later.message_id else is_its_own
+            last_id = later.id if is_its_own else last_id
     last_turn = latest if last_id == latest.id else await store.get_turn(last_id)
     assert isinstance(row.message, UserMessage)
     return HeldMessage(row.message.content, kept, turn, last_turn or turn, is_last, last_unnamed)

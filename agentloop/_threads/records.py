@@ -7,7 +7,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import attrs
 
-from .._values.errors import GuardError
 from .._values.history import approved_calls, interrupted
 from .._values.messages import AssistantMessage, Message, ToolCall, ToolResultMessage, UserMessage
 from .._values.notices import is_notice, outcome_in
@@ -42,14 +41,9 @@ def ids_sent_in(record: TurnRecord) -> list[str | None]:
     return [notes["message_id"], *notes.get("earlier_ids", ())]
 
 
-def was_refused(record: TurnRecord) -> bool:
-    error = record.outcome.error if record.outcome else None
-    return error is not None and error.code == GuardError.code
-
-
 def replaced_by(record: TurnRecord) -> int | None:
     """The number of the first turn whose messages this one dropped, if it is an edit that did."""
-    return None if was_refused(record) else notes_of(record)["replaces"]
+    return None if record.is_undone else notes_of(record)["replaces"]
 
 
 def pending_of(record: TurnRecord | None) -> Sequence[PendingCall]:

@@ -82,7 +82,8 @@ class SchedulerOrClient(Protocol):
         turn_id: str,
         conversation_id: str,
         metadata: Json,
-        keep: int | None = None,
+        keep: int | None,
+        after_turn: str | None,
     ) -> object: ...
 
     async def resume_turn(
@@ -127,6 +128,15 @@ class ThreadTurns:
         found = await self.store.read_turns(self.thread.conversation_id, after=number - 1, limit=1)
         return found[0] if found else None
 
+    async def standing(self, record: TurnRecord | None) -> TurnRecord | None:
+        """The turn whose pause and branch still hold. An edit that was undone changed neither."""
+        while record and record.is_undone:
+            record = await self.numbered(record.number - 1)
+        return record
+
+    async def before(self, record: TurnRecord) -> TurnRecord | None:
+        return await self.standing(await self.numbered(record.number - 1))
+
     async def start(
         self,
         run: Request,
@@ -138,6 +148,7 @@ class ThreadTurns:
     ) -> TurnRecord:
         if latest is not None and latest.status in ("queued", "running") and latest.id != turn_id:
             raise thread_busy()
+        seen, latest = latest, await self.standing(latest)
         pending, caller = () if replaced else pending_of(latest), self.thread.caller
         branch = branch_of(latest)
         if replaced or (not latest and await self.store.was_deleted(self.thread.conversation_id)):
@@ -182,11 +193,13 @@ class ThreadTurns:
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
         require_storable(caller.metadata or {}, ours)
         agent = with_client_tools(self.agent, tools)
-        cut = {"keep": replaced.kept} if replaced else {}
+        # Answers and cuts were meant for the thread as it was read, perhaps long ago.
+        after = seen if answers or replaced else None
         try:
             async with self.rules.room_for(caller, self.scheduler, self.store):
-                if answers or replaced:
-                    await self._require_no_turn_since(latest, turn_id)
+                # A thread that was deleted and begun again has the same ids, on another branch.
+                if after and branch_of(await self.store.get_turn(after.id)) != branch_of(after):
+                    raise thread_busy()
                 await self.scheduler.start_turn(
                     agent,
                     prompts,
@@ -195,7 +208,8 @@ class ThreadTurns:
                     turn_id=turn_id,
                     conversation_id=self.thread.conversation_id,
                     metadata={**(caller.metadata or {}), **ours},
-                    **cut,
+                    keep=replaced.kept if replaced else None,
+                    after_turn=after.id if after else None,
                 )
         except (AgentloopError, Refusal) as error:
             if await self.store.get_turn(turn_id) is None:  # else a copy got there first
@@ -207,14 +221,6 @@ class ThreadTurns:
         if (record := await self.store.get_turn(turn_id)) is None:
             raise thread_busy()  # a copy is being committed
         return record
-
-    async def _require_no_turn_since(self, latest: TurnRecord | None, turn_id: str) -> None:
-        """Answers and cuts were meant for the thread as it was read, perhaps long ago."""
-        now = await self.latest()
-        # A thread that was deleted and begun again may have the same turn ids, on another branch.
-        is_same = now and latest and (now.id, branch_of(now)) == (latest.id, branch_of(latest))
-        if not (is_same or (now and now.id == turn_id)):
-            raise thread_busy()
 
     async def follow(self, turn_id: str) -> Follower:
         """From its start. It gives deltas before they are stored, so their `seq` may come again."""

@@ -156,13 +156,13 @@ class _App:
         turns = self._turns(caller, check_thread_id(thread_id))
         if action == "messages":
             return await http.send_json(await self.protocol.read_page(turns, request.query))
-        if action == "turn":
-            return await http.send_json(state_of(await turns.latest()))
         if action == "delete":
             if not await turns.store.delete_conversation(turns.thread.conversation_id):
                 raise _unknown_thread()
             return await http.send_nothing()
         latest = await turns.latest()
+        if action == "turn":
+            return await http.send_json(state_of(latest, await turns.standing(latest)))
         if action == "live" and (latest is None or latest.outcome is not None):
             return await http.send_nothing()  # so the client knows not to resume
         if latest is None:

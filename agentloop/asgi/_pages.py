@@ -78,15 +78,15 @@ async def list_threads(store: Store, caller: Caller, query: Mapping[str, str]) -
     }
 
 
-def state_of(latest: TurnRecord | None) -> Json:
+def state_of(latest: TurnRecord | None, standing: TurnRecord | None) -> Json:
     if latest is None:
         return {"version": None, "turn": None}
     state = [latest.id, latest.started_at, latest.status, latest.is_stopping]
-    return {"version": digest_of(state, 16), "turn": _describe(latest)}
+    return {"version": digest_of(state, 16), "turn": _describe(latest, standing)}
 
 
-def _describe(record: TurnRecord) -> Json:
-    outcome, pending = record.outcome, as_shown(pending_of(record), branch_of(record))
+def _describe(record: TurnRecord, standing: TurnRecord | None) -> Json:
+    outcome, pending = record.outcome, as_shown(pending_of(standing), branch_of(standing))
     return {
         "runId": notes_of(record)["run_id"],
         "status": record.status,

@@ -2,11 +2,13 @@
 
 import pytest
 
-from agentloop import Agent
+from agentloop import Agent, AssistantMessage, UserMessage
+from agentloop.hooks import Guard
 from agentloop.store import Store
-from agentloop.testing import ScriptedModel
+from agentloop.testing import Call, ScriptedModel
 from tests.asgi import test_ai_sdk as sdk
-from tests.asgi.support import history, leave_at, refusal, say, serving
+from tests.asgi.support import history, leave_at, refusal, resume, say, serving
+from tests.asgi.test_retries import no_poems
 from tests.asgi.test_threads import counting, stop
 
 pytestmark = pytest.mark.parametrize("protocol", ["ag-ui", "ai-sdk"])
@@ -28,7 +30,7 @@ async def send(client, *message, **options):
 async def drawn(client, **params):
     page = await history(client, params=params)
     found = [
-        (x["id"], x.get("content") or "".join(part.get("text", "") for part in x["parts"]))
+        (x["id"], x.get("content") or "".join(y.get("text", "") for y in x.get("parts", ())))
         for x in page["messages"]
     ]
     if page["nextCursor"]:
@@ -106,3 +108,63 @@ async def test_an_edit_that_races_a_deletion_is_refused(
         monkeypatch.setattr(Store, before, delete_first)
         status, _ = await send(client, protocol, "Edited", id, "r", replace=True)
         assert (status, await client.store.list_conversations()) == (409, [])
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+async def test_an_imported_thread_is_like_any_other(tmp_path, protocol, has_ids):
+    """A fork's messages have their clients' ids, and other imports have none."""
+    old = []
+    for text in "one", "two", "three":
+        old += UserMessage(text, client_id=text if has_ids else None), AssistantMessage("Old.")
+    async with serving(echo(), tmp_path, protocol=protocol, allow_edits=True) as client:
+        await client.store.import_conversation("anonymous/t", old, updated_at=1e9)
+        listed = (await client.get("/threads")).json()["threads"]
+        assert listed == [{"threadId": "t", "title": "one", "updatedAt": 1e9}]
+        assert await texts(client, limit=1) == [message.text for message in old]
+        _, _, two, _, three, _ = await drawn(client)
+        await send(client, protocol, "three", three, "again")
+        assert (await texts(client))[-3:] == ["Old.", "three", "re three"]
+        await send(client, protocol, "TWO", two, "edit")
+        await send(client, protocol, "more", "m4")
+        assert await send(client, protocol, "THREE", three, "late") == STALE
+        assert await texts(client) == ["one", "Old.", "TWO", "re TWO", "more", "re more"]
+        assert (await client.delete("/threads/t")).status_code == 204
+
+
+async def test_a_seeded_thread_shows_every_reply(tmp_path, protocol):
+    """One turn wrote them all, and no turn names the messages that an edit then drops."""
+    seed = [UserMessage("one"), AssistantMessage("Old.")]
+    async with serving(echo(), tmp_path, protocol=protocol, allow_edits=True) as client:
+        options = {"history": seed, "conversation_id": "anonymous/t"}
+        await (await client.scheduler.start_turn(echo(), "two", **options)).wait()
+        assert await texts(client) == ["one", "Old.", "two", "re two"]
+        one, _, two, _ = await drawn(client)
+        await send(client, protocol, "ONE", one, "edit")
+        assert await send(client, protocol, "TWO", two, "late") == STALE
+
+
+async def test_a_refused_edit_leaves_the_thread_as_it_was(tmp_path, protocol):
+    """Its pause can still be answered, and its messages edited."""
+    paid = []
+    call = Call("refund", {"euros": 9}, id="r")
+    model = ScriptedModel(lambda request: "Done." if request.messages[1:] else call)
+    agent = sdk.refunder(paid).replace(model=model, hooks=[Guard(prompt=no_poems)])
+    async with serving(agent, tmp_path, protocol=protocol, allow_edits=True) as client:
+        await send(client, protocol, "Hi", "m1")
+        before = await history(client)
+        for run in "ab":
+            await send(client, protocol, "A poem", "m1", run, replace=True)
+        after = await history(client)
+        assert (after["messages"], after["turn"]["status"]) == (before["messages"], "failed")
+        assert after["turn"]["interrupts"] == before["turn"]["interrupts"] != []
+        answer = resume("r", {"approved": True})
+        if protocol == "ai-sdk":
+            answer = sdk.approving(after["messages"][-1]["id"])
+        assert (await client.post("/", json=answer)).status_code == 200
+        shown = await texts(client)
+    assert (paid, shown[0], shown[-1], len(shown)) == (
+        [9],
+        "Hi",
+        "Done.",
+        4 if protocol == "ag-ui" else 2,
+    )

@@ -28,17 +28,17 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
     store = turns.store
     latest = await turns.latest()
     while True:
-        after = read_position(query, latest)
+        after = read_position(query, standing := await turns.standing(latest))
         rows, following = await _read_rows(turns, after, limit)
         approved, outcomes = await _read_later(turns, rows)
         before, latest = latest, await turns.latest()
         if _phase(before) == _phase(latest):  # else a turn began or ended meanwhile
             break
     if latest is None:
-        return {"messages": [], "endings": [], "nextCursor": None, **state_of(None)}
+        return {"messages": [], "endings": [], "nextCursor": None, **state_of(None, None)}
     live = latest if latest.outcome is None else None
     streamed_calls = records.notes_of(live)["calls"] if live else ()
-    pending = await _resumed_calls(turns, live) if live else records.pending_of(latest)
+    pending = await _resumed_calls(turns, live) if live else records.pending_of(standing)
     messages: list[Json] = []
     endings: list[Json] = []
     author: TurnRecord | None = None  # of the row before
@@ -53,7 +53,7 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
         if row is None or (live and row.turn_id == live.id and _is_streamed(row.message)):
             break
         if row is following:
-            next_cursor = cursor_after(rows[-1].position, latest)
+            next_cursor = cursor_after(rows[-1].position, standing)
         elif getattr(message := row.message, "call_id", None) in streamed_calls:
             continue
         elif isinstance(message, ToolResultMessage) and message.is_background:
@@ -62,7 +62,8 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
                 messages.append(_result(outcome, records.branch_of(author)))
         else:
             messages += _shown(row, author, pending, approved.get(row.position, {}))
-    return {"messages": messages, "endings": endings, "nextCursor": next_cursor, **state_of(latest)}
+    page = {"messages": messages, "endings": endings, "nextCursor": next_cursor}
+    return page | state_of(latest, standing)
 
 
 async def _read_rows(
@@ -127,7 +128,7 @@ async def _resumed_calls(turns: ThreadTurns, live: TurnRecord) -> Sequence[Pendi
     """The calls that were pending before this turn, and whose results its stream will carry."""
     if not (calls := records.notes_of(live)["calls"]):
         return ()
-    earlier = await turns.numbered(live.number - 1)
+    earlier = await turns.before(live)
     return [call for call in records.pending_of(earlier) if call.id in calls]
 
 

@@ -49,15 +49,19 @@ def _only_answers(record: TurnRecord) -> bool:
 
 async def turns_up_to(turns: ThreadTurns, last: TurnRecord) -> list[TurnRecord]:
     reply = [last]
-    while _only_answers(reply[0]) and (earlier := await turns.numbered(reply[0].number - 1)):
+    while _only_answers(reply[0]) and (earlier := await turns.before(reply[0])):
         reply.insert(0, earlier)
     return reply
 
 
 async def _turns_around(turns: ThreadTurns, record: TurnRecord) -> list[TurnRecord]:
     reply = await turns_up_to(turns, record)
-    while (later := await turns.numbered(reply[-1].number + 1)) and _only_answers(later):
-        reply.append(later)
+    while (later := await turns.numbered(record.number + 1)) and (
+        later.is_undone or _only_answers(later)
+    ):
+        record = later
+        if not later.is_undone:
+            reply.append(later)
     return reply
 
 
@@ -192,10 +196,11 @@ async def read_page(turns: ThreadTurns, query: Mapping[str, str]) -> Json:
     limit = read_limit(query, 100)
     latest = await turns.latest()
     while True:
-        page = await _read_messages(turns, latest, read_position(query, latest), limit)
-        before, latest = latest, await turns.latest()
-        if state_of(before)["version"] == state_of(latest)["version"]:
-            return page | state_of(latest)  # else a turn began or ended meanwhile
+        standing = await turns.standing(latest)
+        page = await _read_messages(turns, standing, read_position(query, standing), limit)
+        state, latest = state_of(latest, standing), await turns.latest()
+        if state["version"] == state_of(latest, None)["version"]:
+            return page | state  # else a turn began or ended meanwhile
 
 
 async def _read_messages(

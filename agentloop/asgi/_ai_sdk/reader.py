@@ -171,19 +171,20 @@ def _verdict(part: _Part) -> Json:
 
 async def find_or_start_chat(turns: ThreadTurns, run: ChatRequest) -> TurnRecord:
     latest = await turns.latest()
-    reply = await turns_up_to(turns, latest) if latest else []
+    standing = await turns.standing(latest)
+    reply = await turns_up_to(turns, standing) if standing else []
     if run.run_id.startswith(ANSWERS):
         for record in reply:
             if notes_of(record)["run_id"] == run.run_id:
                 return record
     # An answer in another message was meant for another call, even if their ids are the same.
     is_current = bool(reply) and reply_id(reply[0]) == run.reply_id and not run.is_edit
-    kinds = {call.id: call.kind for call in pending_of(latest)} if is_current else {}
+    kinds = {call.id: call.kind for call in pending_of(standing)} if is_current else {}
 
     def still_open(answers: Sequence[ClientAnswer], kind: str) -> list[ClientAnswer]:
         # Tied to the branch that was checked here, in case another process edits it meanwhile.
         fitting = (x for x in answers if kinds.get(x.call_id) == kind)
-        return [ClientAnswer(branch_of(latest) + x.call_id, x.read) for x in fitting]
+        return [ClientAnswer(branch_of(standing) + x.call_id, x.read) for x in fitting]
 
     results, approvals = still_open(run.results, "client"), still_open(run.approvals, "approval")
     if run.approvals and not (approvals or results):
