@@ -227,8 +227,8 @@ MUTANTS = [
         "true",
         "the answer does not wait for a background call",
         "_turn/background.py",
-        "return any(not job.is_daemon for job in self._jobs.values())",
-        "return False",
+        "if not job.is_daemon]",
+        "if False]",
     ),
 ]
 
