@@ -1,9 +1,15 @@
 // The service's routes. The page's URL names the thread.
 
-export const threadId = new URLSearchParams(location.search).get("chat") || crypto.randomUUID();
+const query = () => new URLSearchParams(location.search);
 export const linkTo = (id) => `?chat=${encodeURIComponent(id)}`;
-history.replaceState(null, "", linkTo(threadId));
+if (!query().get("chat")) history.replaceState(null, "", `${linkTo(crypto.randomUUID())}&new`);
+export const threadId = query().get("chat");
 
+// The service gives a new thread and a deleted one alike as empty, so the URL tells them apart.
+export const isNew = () => query().has("new");
+export const markBegun = () => isNew() && history.replaceState(null, "", linkTo(threadId));
+
+export const CHECK_EVERY_MS = 2000; // for what another tab or device has done
 const PATIENCE_MS = 15_000; // three of the service's keep-alives
 const pathOf = (id) => `threads/${encodeURIComponent(id)}`;
 const thread = pathOf(threadId);
@@ -33,7 +39,7 @@ const read = async (url) => (await request(url)).json().catch(unreachable);
 export const readAbout = () => read("about.json");
 export const readThreads = (cursor) => read(cursor ? `threads?cursor=${encodeURIComponent(cursor)}` : "threads");
 export const deleteThread = (id) => request(pathOf(id), { method: "DELETE" });
-export const readVersion = async () => (await read(`${thread}/turn`)).version;
+export const readTurn = (id = threadId) => read(`${pathOf(id)}/turn`);
 export const stopRun = () => request(`${thread}/stop`, { method: "POST" });
 
 export async function readThread() {
@@ -48,6 +54,13 @@ export async function readThread() {
   }
   return pages.every((page) => page.version === pages[0].version) ? pages : readThread();
 }
+
+// Without `replace`, the same text after a stop or a failure would go on from where that left off.
+export const requestFor = (content, idToReplace) => ({
+  runId: crypto.randomUUID(),
+  messages: [{ id: idToReplace ?? crypto.randomUUID(), role: "user", content }],
+  forwardedProps: { replace: Boolean(idToReplace) },
+});
 
 // The turn goes on without this response. The page follows it as it would another tab's.
 export async function startRun(input) {

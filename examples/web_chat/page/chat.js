@@ -5,10 +5,9 @@ import * as api from "./api.js";
 import * as draft from "./draft.js";
 import { showThreads } from "./threads.js";
 import { Transcript } from "./transcript.js";
+import { describe } from "./trouble.js";
 import { byId, drawTranscript, followTheEnd, setText } from "./view.js";
-import { explain } from "./words.js";
 
-const CHECK_EVERY_MS = 2000; // for a turn that another tab or device has started
 const PHASES = {
   loading: "Loading…",
   idle: "",
@@ -24,7 +23,7 @@ const [prompt, send, stop, error] = ["prompt", "send", "stop", "error"].map(byId
 let phase = "loading";
 let transcript = new Transcript();
 let outbox = null; // the request that the loop is to send next
-let unconfirmed = null; // the runId of a request that failed, but may have arrived
+let trouble = null; // the last request, if it failed
 let wake = () => {};
 
 function draw(newPhase = phase) {
@@ -32,7 +31,12 @@ function draw(newPhase = phase) {
   const focused = document.activeElement;
   const isIdle = phase === "idle";
   drawTranscript(transcript, isIdle);
-  setText(byId("status"), isIdle && transcript.calls("asking").length ? "Waiting for your decision." : PHASES[phase]);
+  const { alert = "", status = "" } = trouble ? describe(trouble, transcript) : {};
+  const isDeleted = transcript.isEmpty && !api.isNew();
+  const hint = transcript.calls("asking").length ? "Waiting for your decision." : "";
+  setText(error, alert);
+  setText(byId("status"), PHASES[phase] || status || hint);
+  setText(byId("deleted"), isIdle && isDeleted ? "This chat was deleted. You can start a new one here." : "");
   byId("welcome").hidden = !isIdle || transcript.items.length > 0;
   send.disabled = !isIdle && phase !== "offline";
   byId("log").ariaBusy = send.disabled; // so that a screen reader waits for whole sentences
@@ -45,38 +49,45 @@ function draw(newPhase = phase) {
 function submit(request) {
   if (!request || send.disabled) return;
   outbox = { runId: crypto.randomUUID(), ...request };
-  setText(error, "");
+  trouble = null;
   followTheEnd();
   draw("sending");
   wake();
 }
 
+// An edit drops all after its message, and another tab may have moved on since the page was drawn.
+async function checkEdit(messageId) {
+  const now = new Transcript(await api.readThread());
+  if (!now.find(messageId)) throw new api.Problem("stale_edit", 409);
+  if (!now.canReplace(messageId)) throw new api.Problem("paid_since", 409);
+  if (now.version !== transcript.version) throw new api.Problem("thread_changed", 409);
+}
+
 async function deliver(request) {
+  const decisions = transcript.calls("approving", "denying").map(({ id, state }) => ({ id, state }));
   try {
-    const messageId = request.messages?.[0].id;
-    if (transcript.items.some((item) => item.id === messageId && item.kind === "user")) {
-      // An edit. Look again, as another tab may have paid a refund since the page was drawn.
-      if (!new Transcript(await api.readThread()).canReplace(messageId)) throw new api.Problem("paid_since", 409);
-    }
+    if (request.forwardedProps?.replace) await checkEdit(request.messages[0].id);
     await api.startRun(request);
-    draft.clearIfSentAs(request.runId);
+    draft.clearIfSent((sent) => sent.runId === request.runId);
   } catch (problem) {
-    const mayHaveArrived = request.resume && !problem.isRefusal;
-    setText(error, `${mayHaveArrived ? "Your decision may or may not have arrived." : "Not sent."} ${explain(problem)}`);
-    unconfirmed = request.runId;
+    if (problem.code === "stale_edit") draft.keepAsNew(request.runId);
+    trouble = { request, decisions, problem };
   }
 }
 
 async function catchUp() {
-  if (phase === "idle" && (await api.readVersion()) === transcript.version) return;
+  if (phase === "idle" && (await api.readTurn()).version === transcript.version) return;
   for (let wasCutOff = phase === "offline"; ; wasCutOff = false) {
     const [about, pages] = await Promise.all([api.readAbout(), api.readThread(), showThreads()]);
     if (outbox) return; // the customer was quicker, and the loop comes back here after sending
     setText(byId("model"), `Model: ${about.model}`);
+    if (phase === "idle" && pages[0].version !== transcript.version) trouble = null; // old news by now
     transcript = new Transcript(pages);
-    const { runId, lastEventId, isResuming, isStopping } = transcript.turn ?? {};
-    draft.clearIfSentAs(runId);
-    if (runId === unconfirmed) setText(error, "");
+    const { lastEventId, isResuming, isStopping } = transcript.turn ?? {};
+    if (!transcript.isEmpty) api.markBegun();
+    draft.clearIfSent((sent) => transcript.shows(sent));
+    if (trouble?.request && transcript.shows(trouble.request)) trouble = null;
+    if (trouble) trouble.isChecked = true;
     if (!lastEventId) return draw("idle");
     if (isStopping) draw("stopping");
     else draw(isResuming || wasCutOff ? "resuming" : "working");
@@ -97,7 +108,7 @@ function decide(call, state) {
   submit({ resume });
 }
 
-const say = (content, id = crypto.randomUUID()) => submit({ messages: [{ id, role: "user", content }] });
+const say = (content, idToReplace) => submit(api.requestFor(content, idToReplace));
 const ACTIONS = {
   approve: (call) => decide(call, "approving"),
   deny: (call) => decide(call, "denying"),
@@ -113,7 +124,7 @@ addEventListener("click", (event) => {
 }, { capture: true });
 byId("log").addEventListener("click", ({ target }) => {
   if (phase !== "idle" || !target.dataset.action) return;
-  ACTIONS[target.dataset.action](transcript.items.find((item) => item.id === target.closest("[data-id]").dataset.id));
+  ACTIONS[target.dataset.action](transcript.find(target.closest("[data-id]").dataset.id));
 });
 byId("welcome").addEventListener("click", ({ target }) => target.matches("button") && say(target.textContent));
 byId("composer").addEventListener("submit", (event) => {
@@ -121,14 +132,15 @@ byId("composer").addEventListener("submit", (event) => {
   if (!send.disabled) submit(draft.toRequest());
 });
 stop.addEventListener("click", () => {
-  setText(error, "");
+  const { runId } = transcript.turn;
+  trouble = null;
   draw("stopping");
   api.stopRun().catch((problem) => {
-    setText(error, `It may not have stopped. ${explain(problem)}`);
-    if (phase === "stopping") draw("working");
+    trouble = { runId, problem };
+    draw(phase === "stopping" ? "working" : phase);
   });
 });
-document.addEventListener("visibilitychange", () => wake());
+for (const name of ["visibilitychange", "threaddeleted"]) document.addEventListener(name, () => wake());
 
 for (;;) {
   const request = outbox;
@@ -144,6 +156,6 @@ for (;;) {
   if (outbox) continue;
   await new Promise((resolve) => {
     wake = resolve;
-    if (!document.hidden) setTimeout(resolve, CHECK_EVERY_MS);
+    if (!document.hidden) setTimeout(resolve, api.CHECK_EVERY_MS);
   });
 }

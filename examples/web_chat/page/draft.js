@@ -1,6 +1,6 @@
 // The message box. Its text, caret and edit are kept for each chat, across reloads of the tab.
 
-import { threadId } from "./api.js";
+import { requestFor, threadId } from "./api.js";
 import { byId } from "./view.js";
 
 const prompt = byId("prompt");
@@ -39,23 +39,28 @@ function cancelEdit() {
 export function toRequest() {
   const content = prompt.value.trim();
   if (!content) return null;
-  if (sent?.messages[0].content !== content) {
-    const message = { id: editing?.id ?? crypto.randomUUID(), role: "user", content };
-    sent = { runId: crypto.randomUUID(), messages: [message] };
-  }
+  if (sent?.messages[0].content !== content) sent = requestFor(content, editing?.id);
   save();
   return sent;
 }
 
 // The text stays in the box until the service has it. What was typed after it stays for good.
-export function clearIfSentAs(runId) {
-  if (!sent || sent.runId !== runId) return;
+export function clearIfSent(hasArrived) {
+  if (!sent || !hasArrived(sent)) return;
   const [{ content }] = sent.messages;
   const typed = prompt.value.trimStart();
   const rest = typed.startsWith(content) ? typed.slice(content.length).trimStart() : typed;
   const aside = editing?.aside ?? "";
   editing = sent = null;
   show(aside + rest);
+}
+
+// The message to replace is gone, so the edit becomes an ordinary draft.
+export function keepAsNew(runId) {
+  if (sent?.runId !== runId) return;
+  const { aside } = editing;
+  editing = sent = null;
+  show(aside ? `${prompt.value}\n${aside}` : prompt.value);
 }
 
 show(text);

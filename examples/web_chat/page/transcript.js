@@ -34,6 +34,19 @@ export class Transcript {
     }
   }
 
+  get isEmpty() {
+    return !this.turn && !this.items.length;
+  }
+
+  find(id) {
+    return this.items.findLast((item) => item.id === id);
+  }
+
+  // Whether a request has arrived. A new message shows that even after later turns.
+  shows({ runId, messages, forwardedProps }) {
+    return this.turn?.runId === runId || Boolean(messages && !forwardedProps?.replace && this.find(messages[0].id));
+  }
+
   calls(...states) {
     return this.items.filter((item) => item.kind === "tool" && states.includes(item.state));
   }
@@ -60,11 +73,11 @@ export class Transcript {
         this.loseTrack(this.#background);
         return this.items.push({ kind: "assistant", id: event.messageId, text: "" });
       case "TEXT_MESSAGE_CONTENT":
-        return (this.#find(event.messageId).text += event.delta);
+        return (this.find(event.messageId).text += event.delta);
       case "TOOL_CALL_START":
         return this.#addCall(event.toolCallId, event.toolCallName, "");
       case "TOOL_CALL_ARGS":
-        return (this.#find(event.toolCallId).arguments += event.delta);
+        return (this.find(event.toolCallId).arguments += event.delta);
       case "TOOL_CALL_RESULT":
         return this.#addResult(event);
       case "CUSTOM":
@@ -85,12 +98,8 @@ export class Transcript {
     }
   }
 
-  #find(id) {
-    return this.items.findLast((item) => item.id === id);
-  }
-
   #update(id, changes) {
-    Object.assign(this.#find(id) ?? {}, changes);
+    Object.assign(this.find(id) ?? {}, changes);
   }
 
   #addMessage({ id, role, content, toolCalls = [], ...rest }) {
@@ -118,7 +127,7 @@ export class Transcript {
   }
 
   #addResult({ toolCallId, content, metadata }) {
-    const call = this.#find(toolCallId);
+    const call = this.find(toolCallId);
     if (!call) return;
     call.result = textOf(content);
     this.#finish(call, stateOf(metadata, call.result));

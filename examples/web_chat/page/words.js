@@ -55,8 +55,10 @@ const BUSY = "We are busy right now. Please try again in a moment.";
 const PROBLEMS = {
   unreachable: "We could not reach the shop.",
   thread_busy: "The assistant is still answering in that chat.",
-  unknown_interrupt: "That request was no longer open. Its card shows what became of it.",
+  unknown_interrupt: "That request was no longer open. See above for what became of it.",
   paid_since: "A refund was or may have been made after that message, so it can no longer be changed.",
+  stale_edit: "The message to replace is no longer in this chat. You can send a new one.",
+  thread_changed: "This chat has changed meanwhile. Please look it over first.",
   unauthorized: "Please sign in again.",
   answer_forbidden: "You can only approve or deny this as it stands.",
   too_many_turns: "Too many of your chats are busy. Please wait for one to finish.",

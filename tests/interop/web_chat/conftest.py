@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -10,8 +11,16 @@ from tests.interop.web_chat.support import Service, screenshot
 
 
 @pytest.fixture
-def service(tmp_path):
+def release(tmp_path):
+    """In a test that asks for this, tools and the word "hold" wait until it is called."""
+    return (tmp_path / "may_end").touch
+
+
+@pytest.fixture
+def service(tmp_path, request):
     service = Service(tmp_path)
+    if "release" in request.fixturenames:
+        service.program = Path(__file__).with_name("held_service.py")
     try:
         service.start()
         yield service
@@ -33,10 +42,10 @@ def browser():
 def page(browser, service, request):
     """The open page. An uncaught error in it, or a breach of its policy, fails the test."""
     faults = []
-    with browser.new_context(viewport={"width": 1100, "height": 680}) as context:
+    with browser.new_context(viewport={"width": 1100, "height": 680}, has_touch=True) as context:
         page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", lambda line: "Policy" in line.text and faults.append(line.text))
         page.goto(service.url)
         yield page
         screenshot(page, request.node.name)

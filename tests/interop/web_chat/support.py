@@ -59,7 +59,7 @@ def say(page, text):
 
 
 def expect_progress(page):
-    expect(page.locator(".state")).to_have_text([re.compile(r"[2-9] of|1\d of")] * 2)
+    expect(page.locator(".state")).to_have_text(["2 of 12", "2 of 18"])
 
 
 def expect_ended(page, texts, states):
@@ -91,6 +91,14 @@ def second_tab(page):
     other = page.context.new_page()
     other.goto(page.url)
     return other
+
+
+def freeze(page, *routes):
+    """Until `unroute_all`, the page is told what these routes of its thread say now."""
+    for name in routes:
+        url = page.url.split("?")[0] + f"threads/{thread_id(page)}/{name}"
+        answer = page.request.get(url).json()
+        page.route(url, lambda route, _, answer=answer: route.fulfill(json=answer))
 
 
 def thread_id(page):

@@ -14,6 +14,7 @@ from tests.interop.web_chat.support import (
     echo,
     expect_ended,
     expect_same_after_reload,
+    freeze,
     say,
     screenshot,
     second_tab,
@@ -36,7 +37,7 @@ def expect_no_way_to_drop_it(page):
     expect(button(page, "Regenerate")).to_have_count(0)
 
 
-def test_approval_survives_a_restart(page, service):
+def test_approval_survives_a_restart(page, service, release):
     """An open approval outlives the page and the service, and can be given by keyboard."""
     say(page, "Refund order 1042")
     expect(button(page, "Approve")).to_be_enabled()
@@ -53,6 +54,7 @@ def test_approval_survives_a_restart(page, service):
     expect(page.locator(".state")).to_contain_text("of 8")
     expect(page.get_by_role("group", name="Refund")).to_be_focused()
     page.reload()
+    release()
     expect_ended(page, ["Refund order 1042", "That needs your approval.", STOCK_TEXT[2]], ["Done"])
     expect(page.locator(".result")).to_have_text("Refunded 49.90 EUR for order 1042")
     expect_same_after_reload(page)
@@ -83,8 +85,7 @@ def test_the_other_tab_shows_it_paid(page):
 def test_a_stale_tab_cannot_hide_a_payment(page, action):
     """Whatever is done in a tab that has yet to hear of the payment, it then shows it paid."""
     ask_for_refund(page)
-    version = page.request.get(page.url.split("?")[0] + f"threads/{thread_id(page)}/turn").json()
-    page.route("**/turn", lambda route: route.fulfill(json=version))
+    freeze(page, "turn")
     other = second_tab(page)
     button(other, "Approve").click()
     expect_ended(other, [*ASKED, STOCK_TEXT[2]], ["Done"])
@@ -96,27 +97,42 @@ def test_a_stale_tab_cannot_hide_a_payment(page, action):
         expect(page.get_by_role("alert")).to_contain_text("can no longer be changed")
     else:
         button(page, action).click()
-        expect(page.get_by_role("alert")).to_contain_text("no longer open")
     later = echo("Hello") if action == "send" else []
     expect_ended(page, [*ASKED, STOCK_TEXT[2], *later], ["Done"])
     expect(page.locator(".result")).to_have_text(PAID)
+    if action == "Deny":
+        expect(page.get_by_role("alert")).to_contain_text("no longer open")
+    elif action != "edit":
+        expect(page.locator("#error")).to_be_empty()
 
 
-def test_kill_during_an_approved_refund(page, service):
+def test_approving_in_two_tabs_at_once(page, release):
+    """The slower tab got what it asked for, so it is left with no error."""
+    ask_for_refund(page)
+    freeze(page, "turn")
+    other = second_tab(page)
+    button(other, "Approve").click()
+    expect(other.locator(".state")).to_contain_text("of 8")
+    button(page, "Approve").click()
+    expect(page.locator(".state")).to_contain_text("of 8")
+    release()
+    expect_ended(page, [*ASKED, STOCK_TEXT[2]], ["Done"])
+    expect(page.locator("#error")).to_be_empty()
+
+
+def test_kill_during_an_approved_refund(page, service, release):
     """After kill -9 both the card and the assistant say that it may have gone through."""
     approve_and_wait_for_progress(page)
     assert service.end(signal.SIGKILL) == -signal.SIGKILL
     expect(page.locator(".result")).to_have_text(UNSURE)
     service.start()
-    expect(page.get_by_role("status")).to_have_text("Resuming…")
-    screenshot(page, "resuming")
     expect_ended(page, [*ASKED, UNSURE], ["Not confirmed"])
     expect(page.locator(".result")).to_have_text(UNSURE)
     expect_no_way_to_drop_it(page)
     expect_same_after_reload(page)
 
 
-def test_stop_during_an_approved_refund(page):
+def test_stop_during_an_approved_refund(page, release):
     """Stop does not pass for a cancelled payment."""
     approve_and_wait_for_progress(page)
     button(page, "Stop").click()
@@ -128,9 +144,14 @@ def test_stop_during_an_approved_refund(page):
 def test_an_approval_that_cannot_be_sent(page):
     """The page claims neither outcome, and asks again once it knows that the call is still open."""
     ask_for_refund(page)
-    page.route(re.compile(r"/$"), lambda route: route.abort(), times=1)
+    freeze(page, "turn")  # or a failed check could take the buttons away before the click
+    page.context.set_offline(True)
     button(page, "Approve").click()
     expect(page.get_by_role("alert")).to_contain_text("may or may not have arrived")
+    page.context.set_offline(False)
+    expect(button(page, "Approve")).to_be_visible()
+    expect(page.locator("#error")).to_be_empty()
+    expect(page.get_by_role("status")).to_contain_text("not sent")
     button(page, "Approve").click()
     expect_ended(page, [*ASKED, STOCK_TEXT[2]], ["Done"])
     expect(page.locator("#error")).to_be_empty()

@@ -20,7 +20,7 @@ from tests.interop.web_chat.support import (
 )
 
 
-def test_each_tool_has_a_progress_bar(page):
+def test_each_tool_has_a_progress_bar(page, release):
     """Two tools report progress side by side, and the page says that its model is scripted."""
     expect(page.locator("#model")).to_contain_text("scripted")
     button(page, STOCK).click()
@@ -28,12 +28,13 @@ def test_each_tool_has_a_progress_bar(page):
     bars = page.get_by_role("progressbar").evaluate_all("all => all.map(bar => bar.position)")
     screenshot(page, "progress")
     assert [0 < bar < 1 for bar in bars] == [True, True]
+    release()
     expect_ended(page, STOCK_TEXT, ["Done", "Done"])
     expect(page.locator(".result")).to_have_text(STOCK_RESULTS)
     expect_same_after_reload(page)
 
 
-def test_reload_rejoins_the_tools(page):
+def test_reload_rejoins_the_tools(page, release):
     """A reload in a second turn shows the first one once, and the running tools' progress."""
     say(page, "Hello")
     expect(page.locator(".assistant")).to_contain_text("“failure”.")
@@ -43,20 +44,22 @@ def test_reload_rejoins_the_tools(page):
     expect_progress(page)
     page.reload()
     expect_progress(page)
+    release()
     expect_ended(page, earlier + STOCK_TEXT, ["Done", "Done"])
 
 
-def test_reload_rejoins_the_text(page):
+def test_reload_rejoins_the_text(page, release):
     """Text shows while it streams, and a reload in mid-sentence loses and repeats no word."""
-    words = " ".join(map(str, range(80)))
+    words = "1 2 hold 3 4"
     say(page, words)
-    expect(page.locator(".assistant")).to_contain_text("0 1 2")
-    assert "79" not in page.locator(".assistant").inner_text()
+    expect(page.locator(".assistant")).to_have_text("You said: 1 2")
     page.reload()
-    expect_ended(page, [words, re.compile(rf"^You said: {words}\sI follow[^0]*”\.$")], [])
+    expect(page.locator(".assistant")).to_have_text("You said: 1 2")
+    release()
+    expect_ended(page, [words, re.compile(r"^You said: 1 2 3 4\sI follow\D*”\.$")], [])
 
 
-def test_stop(page):
+def test_stop(page, release):
     """Stop ends both tools, also from a reloaded page, and the conversation goes on."""
     say(page, STOCK)
     expect(page.get_by_role("progressbar")).to_have_count(2)
@@ -69,11 +72,14 @@ def test_stop(page):
     expect(page.locator(".assistant").last).to_contain_text("You said: Hello")
 
 
-def test_sigterm_drains(page, service):
+def test_sigterm_drains(page, service, release):
     """SIGTERM lets the turn finish, and a message that is then not sent can be sent later."""
     say(page, STOCK)
     expect_progress(page)
-    assert service.end(signal.SIGTERM) == 0
+    service.process.send_signal(signal.SIGTERM)
+    assert service.process.stdout.readline().startswith("Shutting down")
+    release()
+    assert service.end(0) == 0
     expect_ended(page, STOCK_TEXT, ["Done", "Done"])
     say(page, "Still there?")
     expect(page.get_by_role("alert")).to_contain_text("could not reach")
@@ -86,7 +92,7 @@ def test_sigterm_drains(page, service):
     expect(page.get_by_role("textbox")).to_be_empty()
 
 
-def test_crash(page, service):
+def test_crash(page, service, release):
     """After a crash the page reconnects by itself, and the turn goes on."""
     say(page, STOCK)
     expect_progress(page)
@@ -94,10 +100,12 @@ def test_crash(page, service):
     expect(page.get_by_role("status")).to_contain_text("Reconnecting")
     service.start()
     expect(page.get_by_role("status")).to_have_text("Resuming…")
+    screenshot(page, "resuming")
+    release()
     expect_ended(page, STOCK_TEXT, ["Done", "Done"])
 
 
-def test_earlier_endings_stay(page):
+def test_earlier_endings_stay(page, release):
     """A stop and a failure keep their places, in plain words, after more turns and a reload."""
     say(page, STOCK)
     expect_progress(page)
@@ -110,7 +118,7 @@ def test_earlier_endings_stay(page):
     expect_same_after_reload(page)
 
 
-def test_stopping_is_shown(page):
+def test_stopping_is_shown(page, release):
     """The page says "Stopping…" from the click until the turn has ended."""
     held = []
     page.route("**/stop", lambda route: held.append(route))
