@@ -45,8 +45,8 @@ TOPICS = {
     "asyncio and plain code": ("hosts", "_hosts"),
     "Pausing": ("pausing", "_values.pausing"),
     "Hooks": ("hooks", "_turn.hooks _turn.state"),
-    "Scheduler": ("scheduler", "_scheduler.scheduler _scheduler"),
-    "Messages": ("turns", "_values.messages _values.serial"),
+    "Scheduler": ("scheduler customers", "_scheduler.scheduler _scheduler _turn.waits"),
+    "Messages": ("turns", "_values.messages _values.serial _wire.importing"),
     "Events": ("turns", "_values.events"),
     "Errors": ("limits", "_values.errors"),
     "Models": (
