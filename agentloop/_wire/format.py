@@ -24,7 +24,6 @@ class Settings:
     """A model's options, as its format needs them to encode a request.
 
     Attributes:
-        model: The model's name.
         vendor: Whose dialect to speak, such as `"mistral"`; empty for an unknown server.
         origin: Replies with this origin get their signatures and provider data replayed.
         tool_choice: `"auto"`, `"none"`, `"required"` or the name of one of the request's tools.

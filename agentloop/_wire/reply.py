@@ -6,7 +6,7 @@ failure is still there. Nothing here waits: the deltas queue in `unsent`.
 
 import bisect
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -94,8 +94,6 @@ class Draft:
 
     Attributes:
         is_finished: For a call, that it was seen to end, so the output limit did not cut it.
-        name: For a call, the tool's name.
-        signature: For reasoning, its signature.
     """
 
     kind: DraftKind
@@ -121,7 +119,6 @@ class Draft:
 
     @property
     def text(self) -> str:
-        """All that was appended."""
         return self._utf8.decode("utf-8", "ignore")
 
     @property
@@ -134,7 +131,6 @@ class Draft:
         return self._utf8[-16:].rstrip().endswith(b"}")
 
     def head(self, size: int) -> str:
-        """The text in the first `size` bytes."""
         return self._utf8[:size].decode("utf-8", "ignore")
 
     def append(self, text: str) -> None:
@@ -277,8 +273,6 @@ class ReplyBuffer:
     Writing past `max_bytes` raises `PayloadTooLargeError`.
 
     Attributes:
-        usage: Set it as soon as it is known, so that a stopped or failed attempt is counted.
-        finish_reason: Set it if the reply was cut by `"length"`, or is a `"refusal"`.
         origin: Names whoever may be sent this reply's signatures and provider data.
         original_keys: By tool, what the keys that were renamed for the provider stand for.
         has_search: The request offered `found_tools.CALL`.
@@ -305,7 +299,7 @@ class ReplyBuffer:
         self.unsent = self._meter.unsent
         self._taken_ids = taken_ids
         self.call_ids: dict[str, bool] = {}  # all that it has claimed, and whether each stands
-        self._drafts: list[Draft] = []
+        self.drafts: list[Draft] = []
 
     @property
     def usage(self) -> Usage:
@@ -331,7 +325,7 @@ class ReplyBuffer:
 
     def estimate_output(self) -> None:
         """Take the output count as a mere floor, and raise it to what has been written."""
-        written = tokens_in_bytes(self.progress + sum(len(draft.name) for draft in self._drafts))
+        written = tokens_in_bytes(self.progress + sum(len(draft.name) for draft in self.drafts))
         output = max(self._usage.output_tokens, written)
         self.usage = attrs.evolve(self._usage, output_tokens=output, is_estimate=True)
 
@@ -351,19 +345,13 @@ class ReplyBuffer:
         return self._meter.progress
 
     @property
-    def drafts(self) -> Sequence[Draft]:
-        """The parts so far."""
-        return self._drafts
-
-    @property
     def open_text(self) -> Draft | None:
         """The part that `add_text` would add to, unless it would start one."""
-        return self._drafts[-1] if self._drafts and self._drafts[-1].kind == "text" else None
+        return self.drafts[-1] if self.drafts and self.drafts[-1].kind == "text" else None
 
     @property
     def text_drafts(self) -> list[Draft]:
-        """The parts that hold visible text."""
-        return [draft for draft in self._drafts if draft.kind == "text" and len(draft)]
+        return [draft for draft in self.drafts if draft.kind == "text" and len(draft)]
 
     def add_progress(self, size: int) -> None:
         """Count content that is held outside the drafts for now."""
@@ -371,7 +359,7 @@ class ReplyBuffer:
 
     def expect_think_tags(self) -> None:
         """Take text between tags at the start as reasoning. Drafts still hold it as it came."""
-        self._expects_tags = not (self._drafts and any(x.kind == "text" for x in self._drafts))
+        self._expects_tags = not (self.drafts and any(x.kind == "text" for x in self.drafts))
 
     def has_content(self, *, besides: frozenset[str]) -> bool:
         """Whether there is an answer, a call, or a provider's block with other fields."""
@@ -381,7 +369,7 @@ class ReplyBuffer:
             draft.kind == "call"
             or (draft.kind == "text" and may_have_answer and not draft.is_blank)
             or (draft.kind == "provider" and not besides.issuperset(draft.provider_data or ()))
-            for draft in self._drafts
+            for draft in self.drafts
         )
 
     def add_text(self, text: str) -> None:
@@ -410,7 +398,7 @@ class ReplyBuffer:
 
     def drop_calls(self) -> None:
         """Forget the calls so far, which the provider has taken back."""
-        self._drafts = [draft for draft in self._drafts if draft.kind != "call"]
+        self.drafts = [draft for draft in self.drafts if draft.kind != "call"]
         self.call_ids.update(dict.fromkeys(self.call_ids, False))  # the consumer has seen them
 
     def note_fee(self) -> None:
@@ -430,10 +418,10 @@ class ReplyBuffer:
 
     def start(self, kind: Literal["text", "reasoning", "call", "provider"]) -> Draft:
         """Begin a new part, to stream into. One of kind `"provider"` sends no deltas."""
-        self._meter.charge(_PART_OVERHEAD if len(self._drafts) >= _FREE_PARTS else 1)
+        self._meter.charge(_PART_OVERHEAD if len(self.drafts) >= _FREE_PARTS else 1)
         if kind == "text" and self._expects_tags:
             self._expects_tags, self._meter.tags = False, _splitter(self.unsent.append)
-        self._drafts.append(draft := Draft(kind, self._meter))
+        self.drafts.append(draft := Draft(kind, self._meter))
         return draft
 
     def start_call(self, name: str, *, id: str = "") -> Draft:
@@ -459,13 +447,13 @@ class ReplyBuffer:
 
     def close(self) -> None:
         """Write out any half character or tag held back, so the deltas add up to the text."""
-        for draft in self._drafts:
+        for draft in self.drafts:
             draft.close()
         if self._meter.tags:
             self._meter.tags.release()
 
     def _continue(self, kind: DraftKind) -> Draft:
-        drafts = self._drafts
+        drafts = self.drafts
         return drafts[-1] if drafts and drafts[-1].kind == kind else self.start(kind)
 
     def unique_id(self, wanted: str) -> str:
@@ -500,7 +488,7 @@ class ReplyBuffer:
             )
         self.close()
         parts: list[ReplyPart] = []
-        for index, draft in enumerate(self._drafts):
+        for index, draft in enumerate(self.drafts):
             if draft.kind != "call":
                 parts += _as_part(draft)
             elif self.finish_reason != "refusal":
@@ -524,7 +512,7 @@ class ReplyBuffer:
         """The text and reasoning so far. Calls and provider blocks may be incomplete, so go."""
         parts: list[ReplyPart] = []
         room = _OVERSIZED_HEAD if self.size > self._meter.max_bytes else self.size
-        for draft in self._drafts:
+        for draft in self.drafts:
             if draft.kind == "text" and len(draft) and room > 0:
                 text = draft.head(room)
                 cited = () if self.size > self._meter.max_bytes else draft.citations_in(text)

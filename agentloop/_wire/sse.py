@@ -47,7 +47,6 @@ class SSEParser:
         self.saw_field = False
 
     def feed(self, data: bytes) -> None:
-        """Take the next bytes of the stream."""
         if self._between_events and 8 < len(data) <= self._max_shortcut and data[-1] == _LF:
             # A live stream mostly arrives as one whole event to a read.
             lines = data.splitlines()

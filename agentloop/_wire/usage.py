@@ -12,6 +12,7 @@ from .._values import json
 from .._values.usage import Bill, Usage
 from .format import token_count
 from .reply import ReplyBuffer
+from .sources import objects_in
 from .sse import EventData
 
 _USUAL = (None, "", "auto", "default", "standard", "on_demand", "global", "not_available")
@@ -21,10 +22,6 @@ def _at(value: Any, *path: str) -> Any:
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
     return value
-
-
-def _objects(value: Any) -> list[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def _bill(units: dict[str, int], passes: tuple[Usage, ...] = (), **context: Any) -> Bill | None:
@@ -113,7 +110,7 @@ def read_responses_usage(reply: ReplyBuffer, response: dict[str, Any]) -> None:
         return
     fees = Counter(
         fee
-        for item in _objects(response.get("output"))
+        for item in objects_in(response.get("output"))
         if (fee := _FEES.get(str(item.get("type"))))
         and _at(item, "action", "type") in (None, "search")  # unconfirmed: the others are free
     )
@@ -151,7 +148,7 @@ def _anthropic_usage(usage: dict[str, Any], passes: tuple[Usage, ...] = ()) -> U
         "code_executions": token_count(usage.get("server_tool_use"), "code_execution_requests"),
     }
     context = {name: usage.get(name) for name in _ANTHROPIC_CONTEXT}
-    for each in _objects(usage.get("iterations")):
+    for each in objects_in(usage.get("iterations")):
         if each.get("type") == "fallback_message":  # no list says what the declined try costs
             usage, context["route"] = usage | {"model": each.get("model")}, "fallback"
     own = Usage(
@@ -175,7 +172,7 @@ def read_anthropic_usage(reply: ReplyBuffer, usage: Any, so_far: dict[str, Any])
     # The SDK's `BetaUsage.iterations`: these two kinds are not in the top-level counts.
     passes = tuple(
         _anthropic_usage(each)
-        for each in _objects(so_far.get("iterations"))
+        for each in objects_in(so_far.get("iterations"))
         if each.get("type") in ("compaction", "advisor_message")
     )
     reply.usage = _anthropic_usage(so_far, passes)
@@ -186,7 +183,7 @@ def read_bedrock_usage(reply: ReplyBuffer, metadata: dict[str, Any]) -> None:
         return
     read = token_count(usage, "cacheReadInputTokens")
     written = token_count(usage, "cacheWriteInputTokens")
-    writes = _objects(_at(usage, "cacheDetails"))
+    writes = objects_in(_at(usage, "cacheDetails"))
     for_an_hour = sum(token_count(w, "inputTokens") for w in writes if w.get("ttl") == "1h")
     reply.usage = Usage(
         input_tokens=token_count(usage, "inputTokens") + read + written,
@@ -230,7 +227,7 @@ class GeminiUsage:
             # Hashes, so that a long stream of them holds little.
             self._queries.update(hash(str(query)) for query in queries if query)
             self._fees["web_searches"] = len(self._queries)
-        if any("maps" in each for each in _objects(_at(grounding, "groundingChunks"))):
+        if any("maps" in each for each in objects_in(_at(grounding, "groundingChunks"))):
             self._fees["maps_searches"] = 1
         if _at(grounding, "imageSearchQueries") or _at(grounding, "retrievalQueries"):
             self._fees["other_fees"] = 1
@@ -252,7 +249,7 @@ class GeminiUsage:
             return None
         units = Counter(self._fees)
         for field, unit in _GEMINI_DETAILS.items():
-            for each in _objects(self._so_far.get(field)):
+            for each in objects_in(self._so_far.get(field)):
                 if modality := _MODALITIES.get(str(each.get("modality"))):
                     units[unit.format(modality)] += token_count(each, "tokenCount")
         tier = self._so_far.get("serviceTier") or self._so_far.get("trafficType", "")

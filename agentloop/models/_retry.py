@@ -30,7 +30,8 @@ class Retry:
 
     Attributes:
         attempts: Tries in all, the first included. `1` turns retries off. A refusal for load
-            uses none while the model is serving other turns.
+            uses none while the model is serving other turns, nor does the one resend after a
+            kept connection turns out to be closed.
         initial_delay: Seconds before the second try. It doubles each time, and a random part of
             up to half is taken off.
         max_delay: The doubling stops here.

@@ -176,8 +176,6 @@ _FEW_FRAGMENTS = 3
 
 
 class ChatDecoder(Decoder):
-    """Reads chunks, or one whole completion."""
-
     def __init__(self, reply: ReplyBuffer) -> None:
         super().__init__(reply)
         self._calls = CallAssembler(reply)

@@ -30,7 +30,6 @@ _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}
 
 
 def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
-    """The JSON body of a streaming request."""
     rules = rules_for("chat", settings.vendor, settings.model)
     cache.prepare(request.messages, settings.origin, re.compile(rules.valid_id))
     messages = cache.items(_messages, rules)
@@ -58,7 +57,6 @@ def encode(request: Request, settings: Settings, cache: HistoryCache) -> bytes:
 
 
 def _effort(request: Request, settings: Settings, rules: Rules) -> Mapping[str, Any]:
-    """The fields that say how hard to think."""
     effort = settings.reasoning_effort
     if rules.thinking_off_fields and (effort == "none" or settings.forces_call):
         return rules.thinking_off_fields
