@@ -11,7 +11,7 @@ from .._turn.family import current_parent
 from .._values.checks import require, require_count
 from .._values.errors import ConfigError
 from .._values.metadata import encode_metadata
-from .._values.progress import TurnStart
+from .._values.progress import Progress, TurnStart
 from .._wire.history_cache import HistoryCache
 
 if TYPE_CHECKING:
@@ -110,6 +110,9 @@ class TurnRequest:
                 )
             if self.keep is not None:
                 found = found.keeping(self.keep)
+            if found.previous and (void_ids := found.previous.progress.void_ids):
+                # A page may still show those calls. Only the latest, so that they do not pile up.
+                start = attrs.evolve(start, progress=Progress(void_ids=void_ids[-100:]))
             turn_id = new_turn_id() if start.id is None else start.id
             start = attrs.evolve(
                 start,

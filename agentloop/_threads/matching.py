@@ -156,9 +156,7 @@ async def _find_message(store: Store, latest: TurnRecord, message_id: str) -> He
     conversation, numbers = latest.conversation_id, range(1, latest.number + 1)
     turns = await pick_from_turns(store, conversation, numbers, partial(_summarise, message_id))
     senders = {turn.id: number for number, turn in enumerate(turns, 1) if turn.is_sender}
-    if len(turns) < latest.number:  # the thread has just been deleted
-        raise stale_edit()
-    if not (senders or OUR_ID.fullmatch(message_id)):
+    if len(turns) == latest.number and not (senders or OUR_ID.fullmatch(message_id)):
         return None  # the usual case, for which no message need be read
     found: tuple[StoredMessage, int] | None = None
     # Counted, since positions have gaps where a crash left a call without its result.
@@ -180,12 +178,8 @@ async def _find_message(store: Store, latest: TurnRecord, message_id: str) -> He
                 kept = count
     if found is None:
         # Otherwise it is new, or a guard kept it out.
-        was_cut = any(
-            turn.replaces <= sent < number
-            for number, turn in enumerate(turns, 1)
-            if turn.replaces
-            for sent in senders.values()
-        )
+        sent = max(senders.values(), default=len(turns))
+        was_cut = any(later.replaces and later.replaces <= sent for later in turns[sent:])
         is_deleted = await store.get_turn(latest.id) is None
         if was_cut or is_deleted or any(turn.proves_it_was_held for turn in turns):
             raise stale_edit()

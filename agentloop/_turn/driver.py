@@ -299,7 +299,6 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
             lambda messages: team.author_of_last_reply(messages).current().tools,
             key_prefix,
         )
-        transcript.begin_attempt(progress.void_ids)
         # The last owner counted the open calls, and the loop will count them again as it runs them.
         counted = max(0, progress.calls_made - len(transcript.open_indexes()))
         progress = attrs.evolve(progress, calls_made=counted)
@@ -310,6 +309,7 @@ def build_turn(team: Team, start: TurnStart, deps: Any, parent: ParentLink | Non
         transcript = Transcript(start.history, first_messages(start.prompt), key_prefix)
         apply_answers(transcript, start.answers, team, has_deps=deps is not None)
         transcript.require_question()
+    transcript.begin_attempt(progress.void_ids)
 
     ancestors = ().__iter__ if parent is None else parent.lineage
     is_in_tool = parent is not None and parent.call_id is not None

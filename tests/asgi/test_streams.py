@@ -337,3 +337,13 @@ async def test_a_call_that_was_taken_back_is_never_reopened(tmp_path, how):
         void, real = of_type(events_of(await client.get("/threads/t/events")), "TOOL_CALL_START")
         [stored] = (await history(client))["messages"][1]["toolCalls"]
     assert void["toolCallId"] != real["toolCallId"] == stored["id"]
+
+
+async def test_no_later_turn_reopens_a_call_that_a_failure_cut_short(tmp_path):
+    """The page still shows it, as not run."""
+    call = Call("search", {"query": "a"}, id="c")
+    model = ScriptedModel([call, ModelError("No.", kind="auth")], "Sorry.", call, "Done.")
+    async with serving(Agent(model, tools=[search]), tmp_path) as client:
+        events = [x for id in "abc" for x in await post(client, say(message=id, run=id))]
+    void, real = of_type(events, "TOOL_CALL_START")
+    assert void["toolCallId"] != real["toolCallId"]
