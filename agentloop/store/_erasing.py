@@ -31,7 +31,7 @@ def rewrite_around(db: sqlite3.Connection, dropped: Mapping[str, Iterable[int]])
 def _rewrite_next(db: sqlite3.Connection, table: str, holes: deque[int], page: int) -> None:
     def bytes_in_page(row: Any) -> int:
         """At least this. SQLite keeps about an eighth of a page of a row that overflows."""
-        size = sum(len(x.encode()) if isinstance(x, str) else 1 for x in row)
+        size = 4 + sum(len(x.encode()) + 1 if isinstance(x, str) else 1 for x in row)
         return size if size < page - 200 else page // 9
 
     rows, margin = deque[Any](), _PAGES_EACH_SIDE * page

@@ -10,7 +10,7 @@ from .._values.history import find_open_calls, interrupted, unfinished, without_
 from .._values.messages import AssistantMessage, Message, UserMessage
 from .._values.serial import dump_event, dump_messages
 from ._database import Connection
-from ._listing import set_title, title_among
+from ._listing import title_among
 from ._ownership import cut_off_paused
 from ._reads import revision_of
 
@@ -74,6 +74,7 @@ def prepare_import(
             [(*turn, time, time) for turn in turns],
         )
         db.execute_many("INSERT INTO agentloop_messages VALUES (?, ?, ?, ?)", rows)
-        set_title(db, id, title_among(messages) or "")
+        title = json.dumps(title_among(messages) or "").decode()
+        db.execute("INSERT INTO agentloop_listing VALUES (?, ?, ?)", [id, time, title])
 
     return write

@@ -46,6 +46,9 @@ _SERVER_DEFAULTS = {
 }
 _ANSWER_MARGIN_SECONDS = 2
 _RETRY_SECONDS = 10
+_MAX_UNSENT = (
+    2000  # statements, so that a long job outlasts neither the idle nor the answer timeout
+)
 # Two writers met. The second time round, the loser sees what the winner wrote.
 _CONFLICTS = (errors.DeadlockDetected, errors.SerializationFailure, errors.UniqueViolation)
 _MAX_CONFLICTS = 5
@@ -134,7 +137,10 @@ class PostgresConnection:
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         template = sql.replace("%", "%%").replace("?", "%s")
         with psycopg.ClientCursor(self._raw) as cursor:
-            self._unsent += [cursor.mogrify(template, row) for row in rows]
+            for row in rows:
+                if len(self._unsent) >= _MAX_UNSENT:
+                    self._send("")
+                self._unsent.append(cursor.mogrify(template, row))
 
     def now(self) -> float:
         """The server's time, which comes with every read."""

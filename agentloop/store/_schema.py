@@ -9,8 +9,8 @@ _UNLIST = "DELETE FROM agentloop_listing WHERE id = OLD.id"
 _DROP_UNDO = "DELETE FROM agentloop_undo WHERE conversation_id = OLD.id"
 
 
-def _trigger(name: str, event: str, statement: str) -> dict[str, str]:
-    head = f"CREATE TRIGGER {name} AFTER {event} FOR EACH ROW"
+def _trigger(name: str, event: str, statement: str, when: str = "") -> dict[str, str]:
+    head = f"CREATE TRIGGER {name} AFTER {event} FOR EACH ROW{when and f' WHEN ({when})'}"
     return {
         "sqlite": f"{head} BEGIN {statement}; END",
         "postgresql": f"CREATE OR REPLACE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql"
@@ -118,6 +118,12 @@ MIGRATIONS: list[list[str | dict[str, str]]] = [
             PRIMARY KEY (conversation_id, position)
         )""",
         _trigger("agentloop_drop_undo", "DELETE ON agentloop_conversations", _DROP_UNDO),
+        # An import lists itself, since PostgreSQL slows with each update of one row.
+        {
+            "sqlite": "DROP TRIGGER agentloop_list",
+            "postgresql": "DROP TRIGGER agentloop_list ON agentloop_turns",
+        },
+        _trigger("agentloop_list", "INSERT ON agentloop_turns", _LIST_NEW_TURN, "NEW.pruned = 0"),
     ],
 ]
 

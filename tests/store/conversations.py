@@ -59,6 +59,12 @@ OTHERS = CROWD.format(count=100_000, id="substr('az', n % 2 + 1, 1)", time="n - 
 PAGES = [("", None), ("", (30.0, "me/30")), ("me/", None), ("me/", (30.0, "me/30"))]
 
 
+async def run_until_killed(script, url):
+    command = [sys.executable, "-c", script, url]
+    killed = await trio.run_process(command, check=False, cwd=Path(__file__).parents[2])
+    assert killed.returncode == -signal.SIGKILL
+
+
 async def titles(store, **options):
     return [(each.id, each.title) for each in await store.list_conversations(**options)]
 
@@ -244,9 +250,7 @@ async def test_a_follower_reads_little_ahead(url):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 async def test_a_migration_that_is_killed_leaves_the_released_store_whole(released_url, sql):
     """The next opening migrates it, with every title and time. Titles are parsed only once."""
-    command = [sys.executable, "-c", KILLED_MIGRATING, released_url]
-    killed = await trio.run_process(command, check=False, cwd=Path(__file__).parents[2])
-    assert killed.returncode == -signal.SIGKILL
+    await run_until_killed(KILLED_MIGRATING, released_url)
     async with open_store(released_url) as store:
         assert await titles(store) == await titles(store) == RELEASED_TITLES
         for each in await store.list_conversations():

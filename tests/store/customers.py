@@ -5,10 +5,8 @@ Import these where fixtures give `url` (empty), `released` (fills it from a fixt
 
 import asyncio
 import math
-import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import trio
@@ -33,7 +31,7 @@ from agentloop.hooks import Guard
 from agentloop.store import _deleting, _usage, open_store
 from agentloop.testing import Call, ScriptedModel, Wait
 from tests.store.conformance import ECHO, HANGING, followed, run, serving, stored
-from tests.store.conversations import KILLED_MIGRATING, texts, titles
+from tests.store.conversations import KILLED_MIGRATING, run_until_killed, texts, titles
 from tests.store.released import check_released_store
 from tests.support import statuses
 
@@ -84,12 +82,6 @@ GUARDED = Agent(ECHO.model, hooks=[Guard(prompt=refuse_rudeness)])
 
 async def say(scheduler, *prompts, agent=ECHO, **options):
     return [await run(scheduler, agent, x, conversation_id="c", **options) for x in prompts]
-
-
-async def run_until_killed(script, url):
-    command = [sys.executable, "-c", script, url]
-    killed = await trio.run_process(command, check=False, cwd=Path(__file__).parents[2])
-    assert killed.returncode == -signal.SIGKILL
 
 
 async def costs_of_each_call(url, count, after=None):
@@ -197,6 +189,12 @@ async def test_a_crash_while_the_guard_runs_loses_nothing(url, sql, then):
             await say(scheduler, "rude", agent=GUARDED, keep=0)
         assert await texts(store) == expected
     assert not sql(url, "SELECT 1 FROM agentloop_undo")
+
+
+async def test_a_long_import_is_whole(url):
+    async with open_store(url) as store:
+        await store.import_conversation("c", CHAT * 700)
+        assert await stored(store, "c", page_size=2000) == CHAT * 700
 
 
 async def test_an_import_is_a_conversation_like_any_other(url):

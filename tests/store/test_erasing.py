@@ -17,6 +17,7 @@ from agentloop.store import _sqlite, open_store
 from agentloop.store._deleting import delete_conversation
 from agentloop.testing import Call, ScriptedModel
 from tests.store.conformance import ECHO, run, serving
+from tests.store.customers import GUARDED
 from tests.store.released import FIXTURES
 
 TELLER = Agent(ScriptedModel(lambda _: "zebra fever"))
@@ -35,9 +36,12 @@ def copies_in(folder):
     return int(subprocess.check_output([sys.executable, "-S", "-c", SEARCH, folder]))
 
 
-@pytest.mark.parametrize("way", ["delete", "edit"])
-async def test_what_is_dropped_is_in_no_file(tmp_path, way):
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("way", ["delete", "delete many", "edit", "guarded edit"])
+async def test_what_is_dropped_is_in_no_file(tmp_path, monkeypatch, way, is_large):
     """With a second store open on the same file."""
+    if is_large:
+        monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
     async with (
         serving(tmp_path / "chat.db") as scheduler,
         open_store(tmp_path / "chat.db") as other,
@@ -47,9 +51,25 @@ async def test_what_is_dropped_is_in_no_file(tmp_path, way):
         assert await other.read_messages("c") and copies_in(tmp_path)
         if way == "delete":
             await scheduler.store.delete_conversation("c")
+        elif way == "delete many":
+            await scheduler.store.delete_conversations(prefix="c")
         else:
-            await run(scheduler, ECHO, conversation_id="c", keep=0)
+            await run(scheduler, ECHO if way == "edit" else GUARDED, conversation_id="c", keep=0)
         assert not copies_in(tmp_path)
+
+
+async def test_metadata_goes_with_its_usage_record(tmp_path, monkeypatch):
+    """The web app's notes go with the conversation."""
+    monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
+    async with serving(tmp_path / "chat.db") as scheduler:
+        store = scheduler.store
+        for key in "ag_ui", "tenant", "other":
+            await run(scheduler, ECHO, turn_id=key, metadata={key: "zebra" * (key != "other")})
+            records = await store.read_usage()
+            await store.delete_conversation(key)
+            assert bool(copies_in(tmp_path)) == (key != "ag_ui")
+        await store.prune(usage_through=records[1].cursor)
+        assert not copies_in(tmp_path) and await store.read_usage() == records[2:]
 
 
 async def test_a_copy_in_unused_space_goes_too(tmp_path):
