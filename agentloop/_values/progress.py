@@ -54,6 +54,11 @@ class Progress:
     can_undo: bool = False
     usage: Usage = attrs.field(factory=Usage)
 
+    def usage_if_abandoned(self) -> Usage:
+        """A request that was under way has cost something that nobody counted."""
+        is_short = self.is_asking and not self.is_counted
+        return attrs.evolve(self.usage, is_estimate=True) if is_short else self.usage
+
     def last_reply_in(self, messages: list[Message]) -> AssistantMessage | None:
         return last_whole_reply(messages) if self.has_replied else None
 

@@ -82,8 +82,6 @@ class NewTurn:
             raise conversation_busy(conversation_id, previous.record.id)
         reading = known.brought_up_to(db, previous)
         stored, history = reading.rows, reading.messages
-        if revision_of(db, conversation_id) != revision:
-            raise conversation_busy(conversation_id, None)
         shared = None
         if previous and previous.record.status == "interrupted" and previous.progress.can_undo:
             shared = _edits.cut_of(db, previous.record.id)

@@ -67,7 +67,7 @@ class Backend(Protocol):
     has_remains: bool
 
     def read(self, work: Callable[[Connection], T]) -> T:
-        """Run `work`, or raise `StoreError`. Reads never overlap each other."""
+        """Run `work` on one snapshot, or raise `StoreError`. Reads never overlap each other."""
 
     def write(self, work: Callable[[Connection], T]) -> T:
         """Run `work` in a transaction, or raise `StoreError`. Writes never overlap each other."""

@@ -12,6 +12,7 @@ from ._reads import latest_turn, revision_of
 from ._usage import copy_from_turns
 
 BATCH = 100
+_CONVERSATIONS_AT_ONCE = 20  # every writer to a SQLite file waits while they are erased
 
 
 def prune_some(db: Connection, older_than: float) -> int:
@@ -63,8 +64,8 @@ def find_some(db: Connection, prefix: str, until: float, after: Any) -> list[Any
     else:
         where = "(updated_at, id) > (?, ?) AND updated_at <= ? ORDER BY updated_at, id"
         parameters = [*(after or (-1, "")), until]
-    sql = f"SELECT updated_at, id FROM agentloop_listing WHERE {where} LIMIT {BATCH}"
-    return db.execute(sql, parameters)
+    sql = f"SELECT updated_at, id FROM agentloop_listing WHERE {where} LIMIT ?"
+    return db.execute(sql, [*parameters, _CONVERSATIONS_AT_ONCE])
 
 
 def delete_idle(db: Connection, ids: Iterable[str], until: float) -> dict[str, str]:

@@ -138,7 +138,7 @@ def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
         status="stopped" if isinstance(cause, str) else "failed",
         stop_reason=cause if isinstance(cause, str) else None,
         error=None if isinstance(cause, str) else cause,
-        usage=progress.usage,
+        usage=progress.usage_if_abandoned(),
     )
     missing = missing_results(messages_after(db, record.conversation_id, 0))
     entry = Entry(

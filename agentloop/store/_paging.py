@@ -19,7 +19,7 @@ class _Place(NamedTuple):
     """How far a reader has come.
 
     Attributes:
-        turn: The latest turn's number, start and id, just before the last page was read.
+        turn: The latest turn's number, start and id, when the last page was read.
         open_step: By position, what was read and may change with no edit. `None` is a gap.
     """
 
@@ -32,7 +32,12 @@ class _Place(NamedTuple):
 def _read_page(
     conversation_id: str, place: _Place, limit: int, db: Connection
 ) -> tuple[list[StoredMessage], _Place]:
-    # On PostgreSQL each statement sees other commits, so the check comes after the page.
+    if _has_changed(db, conversation_id, place):
+        raise StoreError(
+            f"Conversation {conversation_id!r} was changed or deleted while it was being read.",
+            code="conversation_changed",
+            next_action="Discard what you have read of it, and read it again.",
+        )
     latest = db.execute(
         "SELECT number, started_at, id FROM agentloop_turns WHERE conversation_id = ?"
         " ORDER BY number DESC LIMIT 1",
@@ -51,16 +56,7 @@ def _read_page(
         "SELECT 1 FROM agentloop_messages WHERE conversation_id = ? AND position > ? LIMIT 1",
         [conversation_id, position],
     )
-    reached = _Place(position, latest[0] if latest else None, step, is_end=not has_more)
-    if _has_changed(db, conversation_id, place) or (
-        reached.is_end and _was_cut(db, conversation_id, reached)
-    ):
-        raise StoreError(
-            f"Conversation {conversation_id!r} was changed or deleted while it was being read.",
-            code="conversation_changed",
-            next_action="Discard what you have read of it, and read it again.",
-        )
-    return rows, reached
+    return rows, _Place(position, latest[0] if latest else None, step, is_end=not has_more)
 
 
 def _has_changed(db: Connection, conversation_id: str, place: _Place) -> bool:
@@ -68,10 +64,6 @@ def _has_changed(db: Connection, conversation_id: str, place: _Place) -> bool:
         now = messages_after(db, conversation_id, position - 1, 1)
         if seen != (now[0].message if now and now[0].position == position else None):
             return True
-    return _was_cut(db, conversation_id, place)
-
-
-def _was_cut(db: Connection, conversation_id: str, place: _Place) -> bool:
     if place.turn is None:
         return False
     turns = db.execute(

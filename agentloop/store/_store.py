@@ -270,7 +270,7 @@ class Store:
     async def delete_conversations(
         self, *, prefix: str | None = None, older_than: float | None = None
     ) -> int:
-        """Delete the conversations that meet both conditions, 100 at a time, and count them.
+        """Delete the conversations that meet both conditions, a few at a time, and count them.
 
         One with a running or queued turn is skipped. At least one condition is needed.
 
@@ -294,7 +294,7 @@ class Store:
         while found := await self._database.read(functools.partial(find, after=last)):
             last, ids = found[-1], [id for updated_at, id in found if updated_at <= until]
             work = functools.partial(_deleting.delete_idle, ids=ids, until=until)
-            for deleted in (await self._write(work)).items():
+            for deleted in (await self._write(work) if ids else {}).items():
                 self._note_deleted(*deleted)
                 total += 1
         return total

@@ -81,7 +81,11 @@ def copy_from_turns(db: Connection, clause: str, *parameters: object) -> None:
             end = cast("TurnFinished", load_event(outcome))
             body = [kept, end.status, end.usage]
         else:
-            body = [kept, "stopped", msgspec.json.decode(progress, type=Progress).usage]
+            body = [
+                kept,
+                "stopped",
+                msgspec.json.decode(progress, type=Progress).usage_if_abandoned(),
+            ]
         records.append((turn_id, json.dumps(body).decode(), finished_at or db.now()))
     db.execute_many("INSERT INTO agentloop_usage VALUES (?, ?, ?, NULL)", records)
     mark = "UPDATE agentloop_turns SET has_usage_record = 1 WHERE id = ?"

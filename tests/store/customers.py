@@ -21,6 +21,7 @@ from agentloop import (
     GuardError,
     HistoryError,
     StoreError,
+    TextDelta,
     ToolCall,
     ToolResultMessage,
     Usage,
@@ -30,7 +31,7 @@ from agentloop import (
 from agentloop.hooks import Guard
 from agentloop.store import _deleting, _usage, open_store
 from agentloop.testing import Call, ScriptedModel, Wait
-from tests.store.conformance import ECHO, HANGING, followed, run, serving, stored
+from tests.store.conformance import ECHO, HANGING, followed, frozen_owner, run, serving, stored
 from tests.store.conversations import KILLED_MIGRATING, run_until_killed, texts, titles
 from tests.store.released import check_released_store
 from tests.support import statuses
@@ -269,9 +270,19 @@ def test_usage_outlives_deletion_in_order_and_counts_a_subagent_once(url, monkey
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("is_deleted", [False, True])
+async def test_a_turn_given_up_in_mid_request_is_billed_as_an_estimate(url, is_deleted):
+    """Its owner, on waking, adds no second record."""
+    async with open_store(url) as store:
+        async with frozen_owner(url, HANGING, [TextDelta]):
+            assert await (store.delete_conversation("c") if is_deleted else store.request_stop("t"))
+        [record] = await store.read_usage()
+    assert (record.turn_id, record.status, record.usage.is_estimate) == ("t", "stopped", True)
+
+
 async def test_deleting_many_goes_by_prefix_and_age_and_skips_the_live(url, monkeypatch):
     """A batch that deletes nothing is not the end."""
-    monkeypatch.setattr(_deleting, "BATCH", 2)
+    monkeypatch.setattr(_deleting, "_CONVERSATIONS_AT_ONCE", 2)
     async with serving(url) as scheduler:
         store = scheduler.store
         for id in "a_/", "a_/3", "a_/4", "a_/5", "ab/1", "A_/1", "b/1":
