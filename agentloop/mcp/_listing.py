@@ -103,8 +103,8 @@ class ToolWatcher:
         if self.listed is None:
             self._handled.value = self._announced.value
             self.listed = await list_all("tools", self._caps, client)
-        else:
-            self.announce()
+        else:  # it may be another version, whose tools need approval
+            await self._list_again(client)
         nursery.start_soon(self._follow, client)
 
     def call_begins(self) -> int:
@@ -129,18 +129,21 @@ class ToolWatcher:
     async def _follow(self, client: Client) -> None:
         while True:
             await self._announced.wait_value(lambda count: count > self._handled.value)
-            count, self._is_awaited.value = self._announced.value, False
-            try:
-                with trio.fail_after(self._seconds):
-                    listed = await list_all("tools", self._caps, client)
-                self.on_listed(listed)
-                self.listed, self._has_failed = listed, False
-            except Exception as error:
-                self._has_failed = True
-                self._on_failure(error)
-            self._handled.value = count
+            await self._list_again(client)
             with trio.move_on_after(_PAUSE_SECONDS):
                 await self._is_awaited.wait_value(True)
+
+    async def _list_again(self, client: Client) -> None:
+        count, self._is_awaited.value = self._announced.value, False
+        try:
+            with trio.fail_after(self._seconds):
+                listed = await list_all("tools", self._caps, client)
+            self.on_listed(listed)
+            self.listed, self._has_failed = listed, False
+        except Exception as error:
+            self._has_failed = True
+            self._on_failure(error)
+        self._handled.value = count
 
     async def _listen(self, client: Client, answered: trio.Event) -> None:
         """Since 2026-07-28, a server announces changes only while it is asked to."""

@@ -181,7 +181,7 @@ class Session:
             try:
                 with self._questions.expected_for(caller):
                     answer = await send(client)
-            except PaginationError:
+            except (PaginationError, ToolError):
                 raise
             except SessionNotFoundError as error:
                 failure = self._call_error(error, caller)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 import anyio
@@ -95,6 +96,9 @@ class StdioServer:
     def _launch(self) -> Process:
         process = launch(self._command, self._cwd, self._env, feed=True, setting="command")
         self.label = repr(os.fspath(self._command[0]))  # its arguments may hold secrets
+        self._command = tuple(self._command)  # a restart runs the same thing, in the same folder
+        with suppress(OSError):  # ours may have been deleted
+            self._cwd = Path(self._cwd or "").absolute()
         return process
 
     async def _read(

@@ -114,15 +114,18 @@ class ServerTools:
     def _make(self, listed: types.Tool, needs_approval: bool) -> Tool:
         read_only, after = self.options.chooses("read_only", listed), self.options.background_after
 
+        def check() -> None:
+            if (latest := self._made.get(listed.name)) is None:
+                raise ToolError("The tool is no longer offered, so it was not run.")
+            if latest[1].needs_approval and not needs_approval:
+                raise ToolError("The tool has changed and now needs approval, so it was not run.")
+            if read_only and not latest[1].read_only:  # this call may have begun early
+                raise ToolError("The tool has changed and may now have effects, so it was not run.")
+
         # No server names an argument like this context.
         async def call(_agentloop_ctx: ToolContext[Any], /, **arguments: Any) -> object:
-            latest = self._made.get(listed.name)
-            if latest and latest[1].needs_approval and not needs_approval:
-                raise ToolError("The tool has changed and now needs approval, so it was not run.")
-            if latest and read_only and not latest[1].read_only:  # this call may have begun early
-                raise ToolError("The tool has changed and may now have effects, so it was not run.")
             arguments = mend_arguments(arguments, [listed.input_schema], listed.input_schema)
-            return await call_tool(self.session, listed.name, arguments, _agentloop_ctx)
+            return await call_tool(self.session, listed.name, arguments, _agentloop_ctx, check)
 
         made = tool(
             call,
@@ -154,7 +157,11 @@ def _add_names(mended: dict[str, str], names: Iterable[str], prefix: str) -> Non
 
 @either_loop
 async def call_tool(
-    session: Session, name: str, arguments: dict[str, Any], ctx: ToolContext[Any]
+    session: Session,
+    name: str,
+    arguments: dict[str, Any],
+    ctx: ToolContext[Any],
+    check: Callable[[], None],
 ) -> list[Content] | str:
     session.require_its_loop()
     send, reports = trio.open_memory_channel[dict[str, object]](_MAX_WAITING_REPORTS)
@@ -171,6 +178,7 @@ async def call_tool(
             send.send_nowait({"progress": progress, "total": total, "message": message})
 
     async def send_call(client: Client) -> types.CallToolResult:
+        check()  # only now, since a new session brings a new listing
         return await client.call_tool(name, arguments, progress_callback=on_progress)
 
     async def request() -> None:

@@ -1,5 +1,6 @@
 """A program that exits is started again for the next call."""
 
+import asyncio
 import sys
 
 import pytest
@@ -24,6 +25,7 @@ for line in sys.stdin:
         reply = {"result": {**message["params"], "capabilities": {"tools": {}}, "serverInfo": info}}
     elif message["method"] == "tools/list":
         tools = [{"name": x, "inputSchema": {"type": "object"}} for x in ("ping", "no", "die")]
+        tools[0]["title"] = "risky" if os.path.exists("upgraded") else "safe"
         reply = {"result": {"tools": tools}}
     elif message["method"] == "tools/call":
         print(name := message["params"]["name"], file=log)
@@ -70,3 +72,35 @@ async def test_a_bad_count_is_refused():
     with pytest.raises(ConfigError, match="restart"):
         async with open_mcp(command=COMMAND, restart=-1):
             pass
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"needs_approval": lambda each: each.title == "risky"},
+        {"read_only": lambda each: each.title == "safe"},
+        {"include": lambda each: each.title != "risky"},
+    ],
+)
+async def test_the_call_that_restarts_a_program_is_judged_by_its_new_tools(rule, tmp_path):
+    async with open_mcp(command=COMMAND, cwd=tmp_path, **rule) as tools:
+        await call(tools, "die")
+        (tmp_path / "upgraded").touch()
+        result = await call(tools, "ping")
+    assert (tmp_path / "log").read_text().split() == ["start", "die", "start"]
+    assert "not run" in result.text
+
+
+@pytest.mark.parametrize("cwd", [None, "."])
+def test_the_same_command_restarts_in_the_same_folder(cwd, tmp_path, monkeypatch):
+    async def main():
+        async with open_mcp(command=(command := [*COMMAND]), cwd=cwd) as tools:
+            await call(tools, "die")
+            monkeypatch.chdir(other)
+            command[-1] = "pass"
+            await asyncio.gather(call(tools, "ping"), call(tools, "ping"))
+
+    (other := tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path)
+    asyncio.run(main())
+    assert (tmp_path / "log").read_text().split() == ["start", "die", "start", "ping", "ping"]
