@@ -104,6 +104,7 @@ def read_responses(item: Json) -> Turn:
     part: Block
     if kind == "message":
         content = _content_of(item)
+        ending = "interrupted" if item.get("status") == "in_progress" else ending
         ending = "refusal" if _refuses(content) else ending
         return Turn(item["role"], _parts(content, _responses_part), ending)
     if kind in _OPENAI_SETTINGS:

@@ -240,6 +240,11 @@ def test_responses_other_calls_and_replies_in_a_row():
     assert two == AssistantMessage("Tw", finish_reason="length")
 
 
+def test_a_reply_that_was_saved_as_it_streamed_is_not_whole():
+    saved = {"role": "assistant", "content": "Tw", "status": "in_progress"}
+    assert import_messages([saved], "openai")[0].finish_reason == "interrupted"
+
+
 def test_anthropics_documents_and_failed_results():
     text = [{"type": "text", "text": "Tea."}]
     blocks = [
