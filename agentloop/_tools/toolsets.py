@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol
 
 from .._hosts.blocks import Block
@@ -33,17 +34,17 @@ def is_toolset(item: object) -> bool:
 
 
 class ChangedToolset:
-    """A toolset whose tools go through `change`. All else is the original's."""
+    """A toolset whose tools and plain functions go through `change`. All else is the original's."""
 
-    def __init__(self, toolset: Toolset, change: Callable[[Tool], Tool]) -> None:
+    def __init__(self, toolset: Toolset, change: Callable[[Any], Any]) -> None:
         self._toolset, self._change = toolset, change
-        self._last: tuple[list[Any], list[Tool]] = [], []
+        self._last: tuple[list[Any], list[Any]] = [], []
 
     @property
-    def tools(self) -> list[Tool]:
+    def tools(self) -> list[Any]:
         _require_list(f"{type(self._toolset).__name__}.tools", now := self._toolset.tools)
         if (last := self._last)[0] != (now := list(now)):
-            self._last = last = now, [self._change(_as_tool(each)) for each in now]
+            self._last = last = now, [*map(self._change, now)]
         return last[1]
 
     def __getattr__(self, name: str) -> Any:
@@ -99,6 +100,7 @@ class Listing(NamedTuple):
         owners: By the name of each toolset's tool, the toolset's `id`.
         left_out: Names that a toolset brought when they were taken already.
         read: What each toolset held.
+        made: The tools of their plain functions, since a schema is slow to build.
     """
 
     tools: Mapping[str, Tool] = {}
@@ -106,6 +108,7 @@ class Listing(NamedTuple):
     owners: Mapping[str, int] = {}
     left_out: frozenset[str] = frozenset()
     read: Sequence[tuple[list[Any], Any]] = ()
+    made: Mapping[object, Tool] = {}
 
 
 class Catalog:
@@ -151,9 +154,14 @@ class Catalog:
     def _list(
         self, read: list[tuple[list[Any], Any]], before: Listing, may_clash: Callable[[str], bool]
     ) -> Listing:
-        found = [
-            (self._adapt(x) if self._adapt else x, owner) for x, owner in self._with_owners(read)
-        ]
+        found, made = list[tuple[Tool, int]](), dict[object, Tool]()
+        for item, owner in self._with_owners(read):
+            if isinstance(item, FunctionType | MethodType):
+                made[item] = before.made.get(item) or _as_tool(item)
+                item = made[item]
+            elif owner:
+                item = _as_tool(item)
+            found.append((self._adapt(item) if self._adapt else item, owner))
         kept: dict[str, int] = {}
         left_out: set[str] = set()
 
@@ -198,12 +206,13 @@ class Catalog:
             owners={each.name: owner for each, owner in chosen if owner},
             left_out=frozenset(left_out),
             read=read,
+            made=made,
         )
 
-    def _with_owners(self, read: list[tuple[list[Any], Any]]) -> Iterable[tuple[Tool, int]]:
+    def _with_owners(self, read: list[tuple[list[Any], Any]]) -> Iterable[tuple[Any, int]]:
         held = iter(read)
         for entry in self.entries:
             if isinstance(entry, Tool):
                 yield entry, 0
             else:
-                yield from ((_as_tool(item), _owner_id(entry)) for item in next(held)[0])
+                yield from ((item, _owner_id(entry)) for item in next(held)[0])

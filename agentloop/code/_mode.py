@@ -63,23 +63,26 @@ class CodeMode:
         require(max_seconds < math.inf, "max_seconds", max_seconds, "a finite number")
         require_count("max_memory", max_memory)
         self._caps = max_seconds, max_memory
-        self._hold(tools)
+        self._offer = self._offer_for(self._hold(tools))
 
-    def _hold(self, tools: Any, earlier: Catalog | None = None) -> None:
+    def _hold(self, tools: Any, earlier: Catalog | None = None) -> Listing:
         self._catalog = Catalog(tools, earlier, adapt=_for_programs)
         plan = team_of(Agent(Program({}, (), Limits(), "", *self._caps))).root
         listing = self._catalog.read()
         self._team = Team(
             attrs.evolve(plan, catalog=self._catalog, listing=listing, marks_results=True)
         )
-        self._offer = self._offer_for(listing)
+        return listing
 
     def _get_team(self) -> Team:
         return self._team
 
     def _with_models(self, swap: Swap) -> "CodeMode":
+        """The stubs stay, as they are slow to write and no model is in them."""
         new = copy.copy(self)
-        new._hold([*map(swap, self._catalog.entries)], self._catalog)  # noqa: SLF001
+        listing = new._hold([*map(swap, self._catalog.entries)], self._catalog)  # noqa: SLF001
+        made = attrs.evolve(self.tools[0], function=new._run_code, subagent=new._get_team)  # noqa: SLF001
+        new._offer = listing, made, self._offer[2]  # noqa: SLF001
         return new
 
     def __repr__(self) -> str:

@@ -215,14 +215,15 @@ class CompactHistory:
         self._max_input_tokens = max_input_tokens
         self._count_tokens = count_tokens
         self._max_summaries = max_summaries
-        self._remembered: OrderedDict[str, str] = OrderedDict()  # the next to be dropped first
+        # The next to be dropped is first. Copies share it, but trust only their own model's.
+        self._remembered: OrderedDict[str, tuple[Model, str]] = OrderedDict()
 
     def __repr__(self) -> str:
         return f"CompactHistory({self._writer.model!r}, max_tokens={self._cutter.max_tokens})"
 
     def _with_models(self, swap: Swap) -> "CompactHistory":
         new = copy.copy(self)
-        vars(new).update(_writer=swap(self._writer), _remembered=OrderedDict())
+        new._writer = swap(self._writer)  # noqa: SLF001
         return new
 
     @cuts_history
@@ -250,7 +251,8 @@ class CompactHistory:
 
     def _recall(self, ctx: ModelContext, cuts: Cuts, start: int) -> tuple[int, str] | None:
         for count in range(cuts.latest, start, -1):
-            if summary := self._remembered.get(key := _digest(cuts, count)):
+            model, summary = self._remembered.get(key := _digest(cuts, count), (None, ""))
+            if summary and model == self._writer.model:
                 self._keep(ctx, key, summary)
                 return count, summary
         return None
@@ -260,7 +262,7 @@ class CompactHistory:
         transcript.summaries[key], transcript.new_summary = summary, key
         self._remembered.pop(key, None)
         if self._max_summaries:
-            self._remembered[key] = summary
+            self._remembered[key] = self._writer.model, summary
         if len(self._remembered) > self._max_summaries:
             self._remembered.popitem(last=False)
 

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypedDict, Unpack
 
 import attrs
 
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _CACHE_TTLS = {None: None, False: None, True: "5m", "5m": "5m", "1h": "1h"}
+_KEY_HEADERS = {"authorization", "api-key", "x-api-key", "x-goog-api-key"}
 _TOOL_CHOICES = '"auto", "none", "required" or the name of one of the agent\'s tools'
 
 
@@ -76,7 +77,38 @@ def _copy_body(body: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 def _has_secrets(client: "httpx.AsyncClient") -> bool:
     headers = {*client.headers} - {"accept", "accept-encoding", "connection", "user-agent"}
-    return bool(headers or client.auth or client.params or client.cookies)
+    cookies = [each for each in client.cookies.jar if not each.domain]  # a server's go back to it
+    return bool(headers or client.auth or client.params or cookies or client.event_hooks["request"])
+
+
+class ModelOptions(TypedDict, total=False):
+    """Those of `OpenAIChat`, and from `cache` on, those that only some classes add."""
+
+    base_url: str | None
+    api_key: str | KeyFunction | EllipsisType | None
+    retry: Retry
+    price: Price | None
+    client: "httpx.AsyncClient | None"
+    connect_timeout: float
+    idle_timeout: float
+    progress_timeout: float
+    max_tokens: int | None
+    temperature: float | None
+    reasoning_effort: str | None
+    tool_choice: str | None
+    extra_body: Mapping[str, Any] | None
+    extra_headers: Mapping[str, str] | None
+    cache: bool | Literal["5m", "1h"] | None
+    credentials: Any
+    region: str | None
+    project: str | None
+    location: str | None
+    quota_project: str | None
+
+
+class _Changes(ModelOptions, total=False):
+    name: str
+    provider: str | None
 
 
 _MANY_MESSAGES = 2500
@@ -151,31 +183,38 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
             check("client", isinstance(self.client, httpx.AsyncClient), "an httpx.AsyncClient")
         require(self._cache in [*_CACHE_TTLS], "cache", self._cache, 'True, False, "5m" or "1h"')
 
-    def replace(self, **options: Any) -> Self:
+    def replace(self, **options: Unpack[_Changes]) -> Self:
         """A copy with these options changed. `api_key=` and `credentials=` replace each other.
 
         Raises:
             ConfigError: `base_url` or `provider` changes, and a key, credentials, `extra_headers`
-                or a `client` with secrets of its own would follow. Give each again, or `None`.
+                or a `client` with secrets of its own would follow. Or the key changes, and those
+                last two hold one that could be used in its place. Give each again, or `None`.
         """
         if "credentials" in options:  # a tenant who has none must not get the environment's
             options.setdefault("api_key", None if options["credentials"] is None else ...)
         elif "api_key" in options and hasattr(self, "credentials"):
             options["credentials"] = None
-        new = attrs.evolve(self, **options)
+        new, client = attrs.evolve(self, **options), self.client  # type: ignore[misc]
+        follows: dict[str, object] = {}
         if (new.base_url, provider_of(new)) != (self.base_url, provider_of(self)):
             gains_variable = self.base_url is not None and new.base_url is None
             follows = {
                 "api_key": gains_variable if self.api_key is ... else self.api_key != "",
                 "credentials": getattr(self, "credentials", None) is not None,
                 "extra_headers": self.extra_headers,
-                "client": self.client and _has_secrets(self.client),
+                "client": client and _has_secrets(client),
             }
-            if names := ", ".join(f"{x}=" for x in follows if follows[x] and x not in options):
-                raise ConfigError(
-                    f"A copy at another base_url or provider cannot keep this model's {names}.",
-                    next_action=f"Pass {names} to replace() too. None means none.",
-                )
+        elif "api_key" in options:
+            follows = {
+                "extra_headers": _KEY_HEADERS & {*self.extra_headers},
+                "client": client and (client.auth or _KEY_HEADERS & {*client.headers}),
+            }
+        if names := ", ".join(f"{x}=" for x in follows if follows[x] and x not in options):
+            raise ConfigError(
+                f"A copy for another server or key cannot keep the secrets in this one's {names}.",
+                next_action=f"Pass {names} to replace() too. None means none.",
+            )
         return new
 
     @property

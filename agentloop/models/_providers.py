@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from .._values.checks import require
 from .._values.errors import ConfigError
@@ -12,7 +12,7 @@ from ._protocol import Model
 from ._retry import Retry
 
 if TYPE_CHECKING:
-    from ._http_model import HTTPModel
+    from ._http_model import HTTPModel, ModelOptions
 
 CLASS_NAMES = {
     "anthropic": "Anthropic",
@@ -31,7 +31,7 @@ def class_for(wire_format: str) -> "type[HTTPModel]":
     return found
 
 
-def make_model(model: str, **options: Any) -> "HTTPModel":
+def make_model(model: str, **options: "Unpack[ModelOptions]") -> "HTTPModel":
     """Make the model that a `"provider:name"` string names, with options of your own.
 
     Args:
@@ -53,7 +53,7 @@ def make_model(model: str, **options: Any) -> "HTTPModel":
     service = SERVICES[provider]
     needs_responses = rules_for("responses", service.vendor, name).prefers_responses
     model_class = class_for("openai-responses" if needs_responses else service.formats[0])
-    return model_class(name, provider=provider, **options)
+    return model_class(name, provider=provider, **options)  # type: ignore[misc]
 
 
 def resolve_model(model: Model | str) -> Model:

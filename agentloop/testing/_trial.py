@@ -14,6 +14,7 @@ from trio.lowlevel import Task
 from .._hosts.context import asyncio_caller
 from .._hosts.crossings import is_ours, on_its_loop, resolve
 from .._hosts.shared_loop import open_asyncio
+from .._tools.definition import tool
 from .._tools.tools import Tool
 from .._tools.toolsets import ChangedToolset, Toolset
 from .._turn.agent import Agent, team_of
@@ -292,12 +293,14 @@ def _copy_team(root: Agent[Any, Any], change: Callable[[Tool], Tool]) -> Agent[A
     """
     copies: dict[Agent[Any, Any], Agent[Any, Any]] = {}
     models: dict[Model, Model] = {}
-    toolsets: dict[int, Any] = {
-        id(each): ChangedToolset(each, change) for each in _toolsets_of(root)
-    }
+    toolsets: dict[int, Any] = {}
 
     def changed(toolset: Toolset) -> Any:
-        return toolsets.setdefault(id(toolset), ChangedToolset(toolset, change))
+        new = ChangedToolset(toolset, lambda x: change(x if isinstance(x, Tool) else tool(x)))
+        return toolsets.setdefault(id(toolset), new)
+
+    for each in _toolsets_of(root):
+        changed(each)
 
     def rewound(model: Model) -> Model:
         if isinstance(model, _script.ScriptedModel):

@@ -50,16 +50,9 @@ async def test_a_subagent_is_reached_however_it_is_held(hold, calls):
         assert tool_results(result)[-1].text == said
 
 
-async def test_a_copied_subagent_pauses_and_goes_on():
-    pay = tool(lambda: "paid", name="pay", needs_approval=True)
-    clerk = Agent(saying("ours"), name="clerk", tools=[pay])
-    theirs = ScriptedModel(ASK, Call("pay"), "Paid.", "Done.")
-    lead = Agent(saying("ours"), tools=toolset(clerk.as_tool())).replace_models(theirs)
-    paused = await lead.run("go")
-    result = await lead.run(
-        None, history=paused.messages, answers={paused.pending[-1].id: Approve()}
-    )
-    assert (result.output, theirs.requests[0].instructions) == ("Done.", "Ask the clerk.")
+async def test_a_copied_toolset_keeps_its_instructions():
+    await Agent(saying("ours"), tools=toolset()).replace_models(theirs := saying("a")).run("go")
+    assert theirs.requests[0].instructions == "Ask the clerk."
 
 
 @pytest.mark.parametrize("get", [lambda x: x, Agent.replace], ids=["same", "made anew"])
@@ -182,3 +175,71 @@ def test_a_tenant_with_no_credentials_does_not_get_the_environments(kind):
     assert kind("m", api_key="k").replace(credentials=CREDENTIALS).credentials is CREDENTIALS
     with pytest.raises(ConfigError, match="api_key="):
         kind("m", **URL).replace(base_url=None)
+
+
+@pytest.mark.parametrize("change", [{"api_key": "theirs"}, {"credentials": None}])
+@pytest.mark.parametrize(
+    ("secret", "value"),
+    [
+        ("extra_headers", {"Authorization": "Bearer ours"}),
+        ("extra_headers", {"api-key": "ours"}),
+        ("client", httpx.AsyncClient(verify=False, headers={"X-Api-Key": "ours"})),
+        ("client", httpx.AsyncClient(verify=False, auth=("a", "ours"))),
+    ],
+)
+def test_a_key_that_we_send_another_way_does_not_pay_for_a_tenant(secret, value, change):
+    ours = Bedrock("m", **{secret: value})
+    with pytest.raises(ConfigError, match=f"{secret}="):
+        ours.replace(**change)
+    assert getattr(ours.replace(**change, **{secret: value}), secret)
+    assert Bedrock("m", extra_headers={"x-title": "App"}).replace(**change).extra_headers
+
+
+def test_only_what_a_client_sends_everywhere_is_its_secret():
+    """A provider's cookie comes with its first reply, and goes only back to it."""
+    ours = OpenAIChat("m", client=(client := httpx.AsyncClient(verify=False)))
+    client.cookies.set("visit", "1", domain="api.openai.com")
+    assert ours.replace(**URL).client is client
+    client.cookies.set("session", "ours")
+    with pytest.raises(ConfigError, match="client="):
+        ours.replace(**URL)
+    signing = httpx.AsyncClient(verify=False, event_hooks={"request": [print]})
+    with pytest.raises(ConfigError, match="client="):
+        ours.replace(client=signing).replace(**URL)
+
+
+@pytest.mark.parametrize("hold", [toolset, lambda x: CodeMode(toolset(x))])
+async def test_a_copy_builds_no_schema_or_stub_again(hold):
+    class Shop:
+        def stock(self, item: str) -> int:
+            return 3
+
+    agent = Agent(ScriptedModel("Hi."), tools=hold(Shop().stock))
+    copy = agent.replace_models(ScriptedModel("Hi."))
+    for each in agent, copy:
+        await each.run("go")
+    [ours], [theirs] = (each.model.requests[0].tools for each in (agent, copy))
+    assert ours is theirs
+
+
+async def test_a_tenants_copies_share_remembered_summaries_and_no_one_else_does():
+    hook = CompactHistory(saying("ours"), max_tokens=500, max_summaries=5)
+    agent, asked = Agent(saying("ours"), hooks=[hook]), []
+    history = [UserMessage("word " * 50), AssistantMessage("Yes.")] * 10
+    for model in (ann := saying("ann")), ann, saying("bob"):
+        before = len(model.requests)
+        await agent.replace_models(model).run("go", history=history)
+        asked.append(len(model.requests) - before)
+    assert asked[0] == asked[2] > asked[1] == 1
+
+
+@pytest.mark.parametrize(("hold", "ask"), [(toolset, ASK), (lambda x: CodeMode([x]), PROGRAM)])
+async def test_a_subagent_that_paused_in_one_copy_goes_on_in_another(hold, ask):
+    pay = tool(lambda: "paid", name="pay", needs_approval=True)
+    clerk = Agent(saying("ours"), name="clerk", tools=[pay])
+    lead = Agent(saying("ours"), tools=hold(clerk.as_tool()))
+    paused = await lead.replace_models(ScriptedModel(ask, Call("pay"))).run("go")
+    result = await lead.replace_models(ScriptedModel("Paid.", "Done.")).run(
+        None, history=paused.messages, answers={paused.pending[-1].id: Approve()}
+    )
+    assert (tool_results(result)[-1].text, result.output) == ("Paid.", "Done.")
