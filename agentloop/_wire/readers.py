@@ -218,8 +218,8 @@ def _anthropic_block(block: Json) -> Iterable[Block]:
 
 
 def _content_of(message: Json) -> Any:
-    if message.get("tool_calls"):  # which would be lost
-        raise ValueError('it has "tool_calls", as only Chat Completions does')
+    if message.get("tool_calls") or message.get("function_call"):  # which would be lost
+        raise ValueError('it has "tool_calls" or "function_call", as only Chat Completions does')
     if (content := message["content"]) is None:
         raise ValueError("its content is null")
     return content

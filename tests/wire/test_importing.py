@@ -308,3 +308,10 @@ def test_an_unknown_format_is_refused_and_none_is_loaded_unasked():
         import_messages([], "langchain")
     script = "import sys, agentloop; sys.exit('agentloop._wire.readers' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("format", ["openai", "anthropic"])
+def test_an_older_chat_call_is_not_lost_under_another_format(format):
+    old = {"name": "f", "arguments": "{}"}
+    with pytest.raises(HistoryError, match="Chat Completions"):
+        import_messages([{"role": "assistant", "content": "Wait.", "function_call": old}], format)
