@@ -2,9 +2,10 @@
 
 import codecs
 import contextlib
+import inspect
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 import attrs
@@ -51,6 +52,7 @@ async def run_command(
     argv: Sequence[StrPath],
     *,
     ctx: ToolContext[Any] | None = None,
+    on_line: Callable[[str], object] | None = None,
     cwd: StrPath | None = None,
     env: Mapping[str, str] | None = None,
     stdin: str | bytes | None = None,
@@ -66,6 +68,7 @@ async def run_command(
     Args:
         argv: The program and its arguments.
         ctx: If given, each line is emitted as a custom event named "stdout" or "stderr".
+        on_line: A quick sync function, called on Trio's thread with each line of either stream.
         cwd: The folder to run in.
         env: The whole environment. By default, this process's without its credentials.
         stdin: The whole input. By default, none.
@@ -82,6 +85,8 @@ async def run_command(
     require_seconds("grace", grace, allow_zero=True)
     require(grace <= _MAX_GRACE, "grace", grace, f"at most {_MAX_GRACE} seconds")
     require(ctx is None or hasattr(ctx, "emit"), "ctx", ctx, "the tool's ToolContext")
+    is_sync = callable(on_line) and not inspect.iscoroutinefunction(on_line)
+    require(on_line is None or is_sync, "on_line", on_line, "a sync function")
     require(isinstance(stdin, str | bytes | bytearray | None), "stdin", stdin, "a str or bytes")
     if env is None:
         env = {k: v for k, v in os.environ.items() if not is_credential(k, v)}
@@ -91,7 +96,8 @@ async def run_command(
     with contextlib.ExitStack() as pipes:
         for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
             pipes.enter_context(pipe)
-        return await _RunningCommand(process, ctx, deadline).finish(data, max_output_bytes, grace)
+        running = _RunningCommand(process, ctx, on_line, deadline)
+        return await running.finish(data, max_output_bytes, grace)
 
 
 class HeadAndTail:
@@ -143,8 +149,14 @@ class Lines:
 
 
 class _RunningCommand:
-    def __init__(self, process: Process, ctx: ToolContext[Any] | None, deadline: float) -> None:
-        self._process, self._ctx, self._deadline = process, ctx, deadline
+    def __init__(
+        self,
+        process: Process,
+        ctx: ToolContext[Any] | None,
+        on_line: Callable[[str], object] | None,
+        deadline: float,
+    ) -> None:
+        self._process, self._ctx, self._on_line, self._deadline = process, ctx, on_line, deadline
         self._timed_out = self._ended = False
 
     async def finish(self, data: bytes, max_output_bytes: int, grace: float) -> CommandResult:
@@ -223,9 +235,12 @@ class _RunningCommand:
         await self._emit(name, lines, b"")
 
     async def _emit(self, name: str, lines: Lines, data: bytes) -> None:
-        if self._ctx is None or self._timed_out:
+        if (self._ctx is None and self._on_line is None) or self._timed_out:
             return
         with trio.move_on_at(self._deadline) as scope:
             for line in lines.split(data):
-                await self._ctx.emit(name, line)
+                if self._on_line is not None:
+                    self._on_line(line)
+                if self._ctx is not None:
+                    await self._ctx.emit(name, line)
         self._timed_out |= scope.cancelled_caught

@@ -196,3 +196,19 @@ def test_a_command_ends_when_our_process_is_killed(tmp_path):
         ours.kill()
         assert select.select([held], [], [], 25)[0]
         assert held.read() == ""
+
+
+async def test_on_line_hears_a_command_that_still_runs():
+    """From both streams. What it raises ends the command, and comes out bare."""
+    lines = []
+
+    def hear(line):
+        lines.append(line)
+        if len(lines) == 2:
+            raise LookupError
+
+    with pytest.raises(LookupError):
+        await run_command(["sh", "-c", "echo $$; echo $$ >&2; exec sleep 60"], on_line=hear)
+    assert (lines[0], is_running(lines[0])) == (lines[1], False)
+    with pytest.raises(ConfigError, match="a sync function"):
+        await run_command(["true"], on_line=trio.sleep)
