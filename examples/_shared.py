@@ -3,10 +3,14 @@
 import argparse
 import codecs
 import contextlib
+import fnmatch
 import functools
 import io
+import logging
 import os
 import re
+import secrets
+import shutil
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -68,6 +72,28 @@ def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> TextFile:
     return TextFile(text, encoding, read.bom, whole, guessed)
 
 
+def save(target: Path, text: str, *, like: TextFile) -> None:
+    """Replace the file in one step, so that a crash or a full disk leaves the old one whole."""
+    try:
+        data = like.bom + text.encode(like.encoding)
+    except UnicodeEncodeError as error:
+        raise ToolError(
+            f"The file is in {like.encoding}, which has no {text[error.start]!a}. Use an escape."
+        ) from None
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 @functools.lru_cache(maxsize=4096)  # Every search reads the file again; the user is told once.
 def note_guess(path: Path, encoding: str) -> None:
     note(f"{path} is not UTF-8, so it was read as {encoding}. Choose another with --encoding NAME.")
@@ -96,6 +122,7 @@ def walk(top: Path) -> Iterator[Path]:
         yield top
     for parent, folders, names in os.walk(top):
         folders[:] = sorted(f for f in folders if f[0] != "." and f not in SKIPPED_FOLDERS)
+        folders[:] = [f for f in folders if not os.path.exists(Path(parent, f, "pyvenv.cfg"))]
         for name in sorted(names):
             path = Path(parent, name)
             if name[0] != "." and not path.is_symlink():
@@ -111,6 +138,8 @@ def first_matches(root: Path, path: str, find: Callable[[Path, str], Iterator[st
             trio.from_thread.check_cancelled()  # A stop waits for this thread.
             for match in find(file, file.relative_to(root.resolve()).as_posix()):
                 if len(found) == MAX_MATCHES:
+                    inner = ", ".join(sorted(next(os.walk(top), ("", [], []))[1])[:MAX_MATCHES])
+                    found += [f"[The folders in {path}: {inner}]"] if inner else []
                     return "\n".join([*found, "[There are more. Narrow the request.]"])
                 found.append(match)
     return "\n".join(found) or "Nothing found."
@@ -121,9 +150,12 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def list_files(ctx: ToolContext[Path], path: str = ".") -> str:
-    """List the files under a folder, except hidden ones."""
-    return first_matches(ctx.deps, path, lambda file, name: iter([name]))
+def list_files(ctx: ToolContext[Path], path: str = ".", pattern: str = "*") -> str:
+    """List the files under a folder, except hidden ones. A pattern is like "test_*.py"."""
+    glob = "*/" + pattern.replace("**/", "*")
+    return first_matches(
+        ctx.deps, path, lambda file, name: iter([name] * fnmatch.fnmatch(f"/{name}", glob))
+    )
 
 
 def search(ctx: ToolContext[Path], text: str, path: str = ".") -> str:
@@ -199,7 +231,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if options.encoding is not None:
         try:
             "a".encode(options.encoding)
@@ -219,10 +251,29 @@ def choose_model(options: argparse.Namespace) -> Model | str:
     return make_model(model, base_url=options.base_url, api_key=os.getenv("MODEL_API_KEY"))
 
 
+def explain(error: BaseException) -> str:
+    remedy = ". Check the path, its permissions and the free space."
+    text = f"{error}{remedy}" if isinstance(error, OSError) else str(error)
+    if isinstance(error, AgentloopError) and (providers := error.details.get("providers")):
+        text = f"{error.message} Use PROVIDER:NAME with one of {', '.join(providers)}."
+    elif isinstance(error, ModelError) and error.kind in ("auth", "network"):
+        text += " Here, base_url= is --base-url, and api_key= is MODEL_API_KEY beside it."
+    return f"Error: {text}"
+
+
+class PrintableLog(logging.Formatter):
+    """A warning or a traceback may quote a model or a file."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), keep="\n")
+
+
 def run_main(main: Callable[[], int]) -> None:
     """Exit with the status of `main`, or with an error's message and remedy."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if logging.lastResort:
+        logging.lastResort.setFormatter(PrintableLog())
     try:
         status = main()
     except* KeyboardInterrupt:
@@ -231,12 +282,6 @@ def run_main(main: Callable[[], int]) -> None:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        remedy = ". Check the path, its permissions and the free space."
-        text = f"{error}{remedy}" if isinstance(error, OSError) else str(error)
-        if isinstance(error, AgentloopError) and (providers := error.details.get("providers")):
-            text = f"{error.message} Use PROVIDER:NAME with one of {', '.join(providers)}."
-        elif isinstance(error, ModelError) and error.kind in ("auth", "network"):
-            text += " Here, base_url= is --base-url, and api_key= is MODEL_API_KEY beside it."
-        note(f"Error: {text}")
+        note(explain(error))
         status = 1
     sys.exit(status)

@@ -1,17 +1,25 @@
 """The coding agent keeps to its folder, keeps files as they were saved, and asks first."""
 
 import os
+import sys
 
 import pytest
+import trio
 
-from agentloop import ModelError
+from agentloop import Approve, ModelError, Usage
 from agentloop.testing import Call, ScriptedModel, open_model_server
-from examples.coding_agent import build_agent
+from examples import coding_agent
+from examples.coding_agent import make_agent, price
 
 
-async def use(folder, name, **arguments):
-    result = await build_agent(ScriptedModel(Call(name, arguments), "Done.")).run("Go", deps=folder)
-    return result.messages[-2]
+async def play(folder, *script):
+    model = ScriptedModel(*script)
+    await make_agent(folder, model).replace(ask=lambda ctx, call: Approve()).run("Go")
+    return model.requests
+
+
+async def use(folder, name, /, **arguments):
+    return (await play(folder, Call(name, arguments), "Done."))[-1].messages[-1]
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
@@ -86,14 +94,14 @@ async def test_a_huge_file_comes_in_pages(tmp_path):
 
 async def test_the_shell_asks_and_hides_keys(tmp_path, run_example):
     """A yes runs the command without keys; the end of input is a no."""
-    first = Call("shell", {"command": "env > env.txt #\x1b[2K\r"})
-    second = Call("shell", {"command": "touch denied"})
+    first = Call("run_shell", {"command": "env > env.txt #\x1b[2K\r"})
+    second = Call("run_shell", {"command": "touch denied"})
     async with open_model_server(first, second, "Done\x1b[2J") as server:
         status, out, err = await run_example(
             "coding_agent", server, tmp_path, "Go", stdin=b"y\n", MODEL_API_KEY="hush"
         )
     assert (status, out, os.listdir(tmp_path)) == (0, "Done\\x1b[2J\n", ["env.txt"])
-    assert r"run: 'env > env.txt #\x1b[2K\r'" in err
+    assert r"Run 'env > env.txt #\x1b[2K\r'?" in err
     env = (tmp_path / "env.txt").read_text()
     assert "PATH=" in env
     assert "hush" not in env
@@ -117,3 +125,112 @@ async def test_a_file_of_keys_is_not_opened(tmp_path, path):
     (tmp_path / "link").symlink_to(tmp_path / ".env")
     assert "may hold keys" in (await use(tmp_path, "read_file", path=path)).text
     assert "private" not in (await use(tmp_path, "search", text="KEY", path=path)).text
+
+
+async def test_listing_by_pattern(tmp_path):
+    """Installed packages are left out, and a listing that is cut says where else to look."""
+    for name in ["test_a.py", "z/test_b.py", "z/c.py", "env/pyvenv.cfg", "env/test_c.py"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for pattern in ("test_*.py", "**/test_*.py"):
+        assert (await use(tmp_path, "list_files", pattern=pattern)).text == "test_a.py\nz/test_b.py"
+    for number in range(200):
+        (tmp_path / str(number)).touch()
+    assert "[The folders in .: env, z]" in (await use(tmp_path, "list_files")).text
+
+
+async def test_what_the_model_is_told(tmp_path):
+    """AGENTS.md, skills and its own notes, but nothing that a link brings in from outside."""
+    root, outside = tmp_path / "root", tmp_path / "outside"
+    for skill in (root / ".agents/skills/release", outside):
+        skill.mkdir(parents=True)
+        (skill / "SKILL.md").write_text(f"---\ndescription: About {skill.name}.\n---\nTag it.")
+    (root / ".agents/skills/link").symlink_to(outside)
+    (root / "AGENTS.md").write_text("Use tabs, señor.", "utf-16")
+    await use(root, "remember", topic="style", text="No emoji.")
+    assert (await use(root, "remember", topic="../up", text="x")).status == "error"
+    told = (await play(root, "Hi."))[0].instructions
+    assert all(each in told for each in ("Use tabs, señor.", "About release.", "No emoji."))
+    assert "Tag it." in (await use(root, "load_skill", name="release")).text
+    assert "No emoji." not in (await play(outside, "Hi."))[0].instructions
+
+    (root / "AGENTS.md").unlink()
+    (root / "AGENTS.md").symlink_to(outside / "SKILL.md")
+    await use(root, "remember", topic="style", text="")
+    told = (await play(root, "Hi."))[0].instructions
+    assert not any(each in told for each in ("About outside.", "No emoji."))
+
+
+async def test_the_list_outlasts_a_summary(tmp_path):
+    """The oldest read is summarised away, and the older to-do list is not."""
+    (tmp_path / "f").write_text(("x" * 99 + "\n") * 290)
+    todos = Call("set_todos", {"todos": [{"content": "Mend it"}]})
+    script = [todos, *[Call("read_file", {"path": "f"})] * 12, "Done."]
+    last = (await play(tmp_path, lambda request: script.pop(0) if request.tools else "Read f."))[-1]
+    texts = [message.text for message in last.messages]
+    assert "[ ] Mend it" in texts
+    assert any("Read f." in text for text in texts)
+
+
+async def test_a_read_starts_while_the_reply_streams(tmp_path):
+    """Here the reply cannot end until it has."""
+    read = trio.Event()
+
+    class Hook:
+        async def around_tool(self, ctx, call, call_next):
+            read.set()
+            return await call_next(call)
+
+    class Slow(ScriptedModel):
+        async def respond(self, request, reply):
+            await super().respond(request, reply)
+            await read.wait()
+
+    agent = make_agent(tmp_path, Slow([Call("list_files"), "And"], "Done."))
+    with trio.fail_after(60):
+        await agent.replace(hooks=[*agent.hooks, Hook()]).run("Go")
+
+
+async def test_a_slow_command_moves_to_the_background(tmp_path, mock_clock):
+    """The model reads its output meanwhile, and hears how it ended."""
+    for name in ("began", "gate"):
+        os.mkfifo(tmp_path / name)
+    # More than a pipe holds, so some of it has been read by the time of the signal.
+    command = "yes early | head -30000; echo > began; cat gate; exit 3"
+    script = [
+        Call("run_shell", {"command": command}, id="slow"),
+        Call("read_output", {"call_id": "slow"}),
+        Call("run_shell", {"command": "echo late > gate"}),
+    ]
+
+    async def let_time_pass():
+        await trio.run_process(["cat", tmp_path / "began"], capture_stdout=True)
+        mock_clock.jump(10)
+        mock_clock.rate = 1
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(let_time_pass)
+        requests = await play(tmp_path, lambda request: script.pop(0) if script else "Waiting.")
+    assert requests[2].messages[-1].text == "Its output so far:\n" + "early\n" * 100
+    assert any("late\n[Exit status 3]" in message.text for message in requests[-1].messages)
+
+
+async def test_a_server_that_fails_says_why(tmp_path):
+    """At once, and not as a success."""
+    result = await use(tmp_path, "run_server", command="echo taken >&2; exit 1", ready="up")
+    assert result.text == "taken\n[Exit status 1]"
+
+
+def test_unknown_is_never_zero():
+    """Nor is a very small cost."""
+    tiny = Usage(requests=1, cost=1e-7)
+    assert (price(tiny), price(tiny + Usage(requests=1))) == ("$0.0001", "cost unknown")
+    assert price(Usage(requests=1, cost=0.07, is_estimate=True)) == "about $0.0700"
+
+
+async def test_with_no_key_it_mends_a_project():
+    """Whose tests really fail, and then pass."""
+    argv = [sys.executable, coding_agent.__file__]
+    done = await trio.run_process(argv, stdin=b"", capture_stdout=True, capture_stderr=True)
+    assert b"***Test Failed***" in done.stderr
+    assert done.stdout.endswith(b"The tests pass.\n")
