@@ -1,7 +1,8 @@
 """A history with a note in place of each image or file that a provider would refuse.
 
 A refusal seldom says which part it means. The first request that gets through ends the search, so
-the guesses at the provider's rules that leave out least come first.
+the guesses at the provider's rules that leave out least come first. The wordings are from users'
+reports, such as anthropics/claude-code#14887, nexu-io/nexu#733 and ollama/ollama#17301.
 """
 
 import io

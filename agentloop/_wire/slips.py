@@ -1,4 +1,7 @@
-"""Replies that the model got wrong and may get right if asked again: a bad call, or no answer."""
+"""Replies that the model got wrong and may get right if asked again: a bad call, or no answer.
+
+Servers' rejections: console.groq.com/docs/tool-use, ai.google.dev/api/generate-content.
+"""
 
 from .._values.errors import ModelError
 from .._values.messages import ToolResultMessage, UserMessage

@@ -14,6 +14,7 @@ class Anthropic(HTTPModel):
     """A model on Anthropic's Messages API, or on a server that imitates it.
 
     It is a frozen value that holds no connection. Options not listed are as in `OpenAIChat`.
+    A refusal's `stop_details`, and a code container's id, are in the reply's `ProviderPart`s.
 
     Attributes:
         base_url: The server's root, without `/v1`. By default `ANTHROPIC_BASE_URL`, or else
@@ -21,7 +22,8 @@ class Anthropic(HTTPModel):
         api_key: By default `ANTHROPIC_API_KEY`, which is never sent to a `base_url=` argument.
         max_tokens: The most tokens in one reply, thinking included. By default 32,000.
         reasoning_effort: Turns thinking on. Up to Claude 4.5, not in a step that forces a call.
-        temperature: Left out where Claude refuses it: while thinking, and from 4.7 on.
+            `"none"` is `between_tools` from Sonnet 5.5 on, or the least if a model always thinks.
+        temperature: Like `top_k` and `top_p`, left out while Claude thinks, and from 4.7 on.
         cache: Cache the prompt for `"5m"` (or `True`) or `"1h"`, or not at all (`False`).
             By default `"5m"` on Anthropic's own host, if a request has tools or a history.
         extra_body: Merged over the request's top-level fields; `None` removes a field. Its
@@ -37,6 +39,7 @@ class Anthropic(HTTPModel):
         return "v1/messages"
 
     def _headers(self, key: str) -> dict[str, str]:
+        # Not the newer 2026-10-21, which has no `temperature`.
         return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
 
     def _all_headers(self, endpoint: Endpoint, key: str) -> dict[str, str]:

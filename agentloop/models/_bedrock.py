@@ -41,12 +41,15 @@ class Bedrock(HTTPModel):
     """A model on Amazon Bedrock, named by its id, its inference profile or its ARN.
 
     It is a frozen value that holds no connection. Options not listed are as in `OpenAIChat`.
+    A guardrail's or a filter's stop is a `"refusal"`. In a request with no tools, earlier calls and
+    results go as text, since Converse would refuse them.
 
     Attributes:
         region: By default the one in an AWS URL or in the model's ARN, `AWS_REGION`,
             `AWS_DEFAULT_REGION`, or else the AWS profile's.
         base_url: The server's root, such as a private endpoint. By default
             `AWS_ENDPOINT_URL_BEDROCK_RUNTIME`, `AWS_ENDPOINT_URL`, or else the region's.
+            `AWS_USE_FIPS_ENDPOINT` and `AWS_CA_BUNDLE` are read, but no profile's URL or bundle.
         api_key: A Bedrock key; by default `AWS_BEARER_TOKEN_BEDROCK`, which is never sent to a
             `base_url=` argument. Without one, requests are signed with AWS's usual credentials,
             which needs the `bedrock` extra. `None` is no key and no signature.
@@ -57,7 +60,7 @@ class Bedrock(HTTPModel):
             By default `"5m"` for Claude on AWS's own hosts, if a request has tools or a history.
         extra_body: Merged over the request's top-level fields; `None` removes a field.
             `inferenceConfig`, `outputConfig`, `toolConfig` and `additionalModelRequestFields`
-            merge field by field.
+            merge field by field. Bedrock's own tools go in `toolConfig`.
     """
 
     _format = "bedrock"

@@ -12,6 +12,7 @@ class Gemini(HTTPModel):
     """A model on Google's Gemini API. Options not listed here are as for `OpenAIChat`.
 
     It is a frozen value that holds no connection, so any number of turns may share it.
+    A block or a safety finish is a `"refusal"`, whose reason is in a `ProviderPart`.
 
     Attributes:
         name: Such as `"gemini-2.5-flash"`, with or without `models/`.

@@ -75,6 +75,9 @@ class OpenAIChat(_OpenAIModel):
     """A model on any server that speaks OpenAI's Chat Completions API.
 
     It is a frozen value that holds no connection, so any number of turns may share it.
+    A result's images and files follow it in a user message, and one that is not `"ok"` starts with
+    `Error: `. Adjacent user messages are joined, for templates whose roles must alternate. If a
+    server refuses `stream_options` or `max_completion_tokens`, the model does without from then on.
 
     Attributes:
         name: The model's name, as the server knows it.
@@ -109,7 +112,9 @@ class OpenAIResponses(_OpenAIModel):
     """A model on OpenAI's Responses API, or on a server that speaks it.
 
     It takes the same options as `OpenAIChat`. The server is asked to store nothing: reasoning
-    comes back encrypted, stays in the history, and is sent again only to the same host.
+    comes back encrypted, stays in the history, and is sent again only to the same host. Hosted
+    tools' items go back unless they failed, expired or await a client's answer. Strict mode is on
+    only for schemas that already qualify.
 
     In `extra_body`, `"tools"`, `"include"`, `"reasoning"` and `"text"` add to what is sent, so
     `{"reasoning": {"summary": "auto"}}` asks for summaries and keeps `reasoning_effort`.

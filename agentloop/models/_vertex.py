@@ -171,14 +171,18 @@ class Vertex(HTTPModel):
 
     Attributes:
         name: Such as `"gemini-2.5-flash"` or `"claude-sonnet-4-5@20250929"`, or a resource's
-            name, such as a tuned model's `"projects/P/locations/L/endpoints/ID"`.
+            name, such as a tuned model's `"projects/P/locations/L/endpoints/ID"`. One that
+            begins with `claude` or has the publisher `anthropic/` uses Anthropic's format.
         project: By default `GOOGLE_CLOUD_PROJECT`, or else that of the credentials.
         location: `"us"`, `"eu"` or a region. By default `GOOGLE_CLOUD_LOCATION`, or `"global"`.
-        quota_project: The project whose quota is used. By default that of the credentials.
+        quota_project: The project whose quota is used. By default that of the credentials, or
+            `GOOGLE_CLOUD_QUOTA_PROJECT` for the default ones.
         credentials: From google-auth. By default the application's default credentials.
+            They are refreshed with `requests`, so `client=` does not apply to that.
         api_key: An OAuth access token, or a function that gives one, in place of credentials.
         base_url: A private endpoint or a gateway. The default credentials go only to Vertex AI's
             own hosts and its variable's URL, so another needs `credentials=` or `api_key=`.
+            It has `/v1` only for Claude.
         cache: For Claude, as in `Anthropic`. Gemini caches by itself.
     """
 

@@ -47,7 +47,10 @@ def check_cancellation(
     """Run a turn, then cancel it at each scheduling point, by `stop()` and by the host's scope.
 
     Call it without `await`, from anywhere. The tools really run, many times.
-    Provisional: it reads private parts of Trio.
+    Provisional: it reads private parts of Trio. It seeds Trio's scheduler while it runs, and sees
+    threads and processes through an audit hook, which stays, idle, afterwards. On Python 3.11,
+    which has no audit event for a thread, it wraps `Thread.start`. A turn that cannot be ended
+    stops the check, and stays parked in a daemon thread with its deps open.
 
     Args:
         agent: An agent, or a function that makes one for each trial, as `make_deps` does.

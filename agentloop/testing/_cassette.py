@@ -78,6 +78,11 @@ class Cassette:
     apart by their turns' deps, and then by order. One that was not recorded raises
     `CassetteError`, which fails the outermost turn if a sub-agent made it.
 
+    A background call's notice may come at another step in a replay: a reply waits for those that it
+    had followed, and one that only waited for a notice that is already there is skipped. A reply
+    that was stopped waits to be stopped again, until 5 s after the time that the recording took.
+    A missing key, or a bug in a model of your own, is raised and not recorded.
+
     Args:
         path: The file, which is JSON. It and its folder are made as needed.
         model: A model or a `"provider:name"` string. Replay needs it only to choose among the

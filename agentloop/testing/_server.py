@@ -258,6 +258,12 @@ async def open_model_server(
     Leaving the block closes every connection. If a reply function raises anything but a
     `ModelError`, the block is cancelled and raises it.
 
+    Formats lose what they cannot carry. In OpenAI's two, every result arrives as `"ok"`, and Chat
+    has no reasoning signature. Responses and Bedrock give usage only at the end. Bedrock has no
+    reasoning count, and shows a `tool_choice` of `"auto"` or `"none"` as `None`. Gemini has no
+    cache writes, plays broken JSON as `MALFORMED_FUNCTION_CALL`, and `"quota"` as status 402.
+    Only Anthropic's has `Finish("continue")`.
+
     Args:
         *replies: One for each request, retries included; or one function.
         record: Whether to keep the requests.

@@ -11,6 +11,12 @@ from pathlib import Path
 import pytest
 
 FIGURES = re.compile(r"(?<=<!-- figures -->\n\n).*(?=\n\n<!-- end of figures -->)", re.DOTALL)
+# Besides targets, the page leaves out these columns. Most repeat a figure from another table.
+ONLY_PRINTED = {
+    "From asyncio": ("From Trio", "Best peer"),
+    "agentloop against itself": ("Measured", "Baseline"),
+    "Features": ("Slower peers",),
+}
 
 
 def describe_machine():
@@ -48,18 +54,21 @@ class Report:
         assert is_met, miss
 
     def write(self, page):
-        figures = "\n".join(self.lines())
+        figures = "\n".join(self.lines(for_page=True))
         page.write_text(FIGURES.sub(lambda _: figures, page.read_text("utf-8")), "utf-8")
 
-    def lines(self):
+    def lines(self, for_page=False):
         if self.shrink > 1:
             yield f"**A trial at 1/{self.shrink} of each size: these figures mean nothing.**\n"
         own = [f"{name} {version(name)}" for name in ("trio", "httpx", "msgspec")]
         versions = ", ".join(dict.fromkeys(own + self.peer_versions))
-        setting = f"Runs: up to {self.repeat}. {describe_machine()}. Versions: {versions}."
+        setting = f"Samples: up to {self.repeat}. {describe_machine()}. Versions: {versions}."
         yield textwrap.fill(setting, 100, break_on_hyphens=False)
         for title in sorted(self.tables, key=lambda title: not title.startswith("CPU")):
             rows = self.tables[title]
+            if for_page:
+                left_out = ("Target", *ONLY_PRINTED.get(title.partition(":")[0], ()))
+                rows = [{name: row[name] for name in row if name not in left_out} for row in rows]
             yield f"\n### {title}\n"
             yield f"| {' | '.join(rows[0])} |"
             yield "| --- |" + " --: |" * (len(rows[0]) - 1)

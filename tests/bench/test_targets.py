@@ -80,7 +80,7 @@ def test_asyncio_host(need, side_by_side, report):
 @needing(*(Need(workload, "asyncio") for workload in ("burst", "steps50", "many500")))
 def test_asyncio_bridge(need, side_by_side, report):
     """Crossing from asyncio adds less than the work itself."""
-    label = f"`{need.workload}` from asyncio against from Trio, ms"
+    label = f"`{need.workload}` from asyncio against from Trio"
     figures = cpu_ms(side_by_side(need))
     hold_to_baseline(report, label, figures["asyncio"], figures["agentloop"], 1.7)
 
@@ -108,7 +108,7 @@ def test_starting_early(need, side_by_side, report):
 @needing(*(Need("burst", model) for model in ("OpenAIResponses", "Anthropic", "Gemini")))
 def test_delta_format(need, side_by_side, report):
     """A delta costs about the same in each wire format."""
-    label = f"A delta in `{need.variant}` against `OpenAIChat`, µs"
+    label = f"A delta in `{need.variant}` against `OpenAIChat`"
     figures = medians(side_by_side(need), "cpu_us_per_delta")
     hold_to_baseline(report, label, figures[need.variant], figures["agentloop"], 1.5)
 
@@ -116,7 +116,7 @@ def test_delta_format(need, side_by_side, report):
 @needing(Need("long100", "Anthropic"), Need("long100", "Gemini"))
 def test_history_format(need, side_by_side, report):
     """A long history costs about the same in each wire format."""
-    label = f"`long100` in `{need.variant}` against `OpenAIChat`, ms"
+    label = f"`long100` in `{need.variant}` against `OpenAIChat`"
     figures = cpu_ms(side_by_side(need))
     hold_to_baseline(report, label, figures[need.variant], figures["agentloop"], 1.5)
 
@@ -124,14 +124,14 @@ def test_history_format(need, side_by_side, report):
 @needing(Need("many500", "SQLite"))
 def test_store(need, side_by_side, report):
     """The SQLite store at most doubles a turn's cost."""
-    label = "A turn of `many500` with SQLite against without, ms"
+    label = "A turn of `many500` with SQLite against without"
     figures = medians(side_by_side(need), "cpu_ms_per_turn")
     hold_to_baseline(report, label, figures["SQLite"], figures["agentloop"], 2)
 
 
 def test_scaling(runner, own_python, report):
     """A turn among 2,000 costs little more than one among 200."""
-    label = "A turn among 2,000 against one among 200, ms"
+    label = "A turn among 2,000 against one among 200"
     crowds = {
         name: Command("with_agentloop", (name,), own_python) for name in ("many2000", "many200")
     }

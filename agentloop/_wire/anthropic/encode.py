@@ -29,7 +29,7 @@ from .rules import BUDGETS, MAX_TOKENS, MIN_BUDGET, reduce_schema
 _Json = dict[str, Any]
 
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
-_VERTEX_VERSION = "vertex-2023-10-16"
+_VERTEX_VERSION = "vertex-2023-10-16"  # build-with-claude/claude-on-vertex-ai, not the SDK's
 BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
@@ -79,7 +79,7 @@ def encode(request: Request, settings: Settings, history: HistoryCache) -> bytes
     }
     if settings.vendor == "vertex":
         body.update(model=None, anthropic_version=_VERTEX_VERSION, cache_control=None)
-        if cache:  # Vertex AI does not place the mark itself
+        if cache:  # Vertex AI does not place the mark itself, as dust-tt/dust#27109 reports
             messages[-1]["content"][-1]["cache_control"] = cache
     extra = dict(settings.extra_body)
     if isinstance(extra.get("output_config"), dict):  # an effort must not displace the schema
