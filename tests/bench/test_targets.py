@@ -155,5 +155,5 @@ def test_flooding(runner, own_python, report):
     wall, cpu = medians(runs, "wall_ms"), medians(runs, "cpu_ms")
     for flood, label in FLOODS.items():
         row = {"Flood": label, "Wall time": wall[flood], "CPU time": cpu[flood]}
-        row["Wall time, worst run"] = max(run["wall_ms"] for run in runs[flood])
+        row["Worst wall time"] = max(run["wall_ms"] for run in runs[flood])
         report.add("The longest that a sibling is held up, in ms", row)
