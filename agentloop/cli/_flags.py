@@ -52,6 +52,12 @@ def make_parser() -> argparse.ArgumentParser:
     chat.add_argument(
         "--history-file", metavar="FILE", help="keep typed prompts here, for later chats to recall"
     )
+    acp = add_command("acp", help="serve an agent to an editor, over ACP on stdio")
+    acp.add_argument(
+        "target", nargs="?", metavar="module:agent", help="or a function of the project's folder"
+    )
+    _add_agent_options(acp)
+    acp.add_argument("--store", metavar="URL", help=f"{_STORES} (default: in your data folder)")
     _add_store_commands(add_command)
     demo = add_command(
         "demo",

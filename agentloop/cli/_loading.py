@@ -28,15 +28,19 @@ _DOTTED = r"[^\W\d][\w-]*(?:\.[^\W\d][\w-]*)*"
 _TARGET = re.compile(rf"(?P<source>{_DOTTED}|.+\.py):(?P<attribute>{_DOTTED})")
 
 
-def choose_agent(target: str | None, options: argparse.Namespace) -> Agent[Any, Any]:
+def choose_agent(
+    target: str | None, options: argparse.Namespace, made: Agent[Any, Any] | None = None
+) -> Agent[Any, Any]:
+    """`made` is the agent that the target gave, if that is a function. All its models go."""
     model = choose_model(options)
     if target is not None:
         remedy = (
             "Name an agent without deps_type=, whose tools hold what they need, "
             "or call agent.run(prompt, deps=...) from a script."
         )
-        agent = load_agent(target, remedy)
-        agent = agent if model is None else agent.replace(model=model)
+        agent = load_agent(target, remedy, made)
+        if model is not None:
+            agent = agent.replace_models(model) if made else agent.replace(model=model)
     elif model is not None:
         agent = Agent(model)
     else:
@@ -112,9 +116,12 @@ def _find(target: str, kind: str) -> tuple[Any, str, ModuleType]:
     return found, match["source"], module
 
 
-def load_agent(target: str, deps_remedy: str | None) -> Agent[Any, Any]:
+def load_agent(
+    target: str, deps_remedy: str | None, made: Agent[Any, Any] | None = None
+) -> Agent[Any, Any]:
     """With a `deps_remedy`, the command has no deps, and refuses an agent that needs them."""
     agent, source, module = _find(target, "agent")
+    agent = made or agent
     if not isinstance(agent, Agent):
         raise ConfigError(
             f"{source} has no {target.rpartition(':')[2]!r}."
@@ -128,6 +135,11 @@ def load_agent(target: str, deps_remedy: str | None) -> Agent[Any, Any]:
             next_action=deps_remedy,
         )
     return agent
+
+
+def find_agent_function(target: str) -> Callable[[Path], Any] | None:
+    found = _find(target, "agent")[0]
+    return found if callable(found) and takes_arguments(found, 1) else None
 
 
 def load_deps_function(target: str) -> Callable[..., Any]:

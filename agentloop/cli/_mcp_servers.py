@@ -49,8 +49,9 @@ async def with_servers(
     agent: Agent[Any, Any],
     entries: Sequence[ServerEntry],
     work: Callable[[Agent[Any, Any]], Awaitable[int]],
+    skipped: list[ConfigError] | None = None,
 ) -> int:
-    """Start all side by side, then `work`."""
+    """Start all side by side, then `work`. With `skipped`, failures go there, and all may fail."""
     if not entries:
         return await work(agent)
     with importing_for("--mcp-config"):
@@ -76,7 +77,11 @@ async def with_servers(
             for index, entry in enumerate(entries):
                 nursery.start_soon(hold, index, entry)
             await settled.wait()
-            servers = _usable([outcomes[index] for index in range(len(entries))])
+            found = [outcomes[index] for index in range(len(entries))]
+            if skipped is not None:
+                skipped += [each for each in found if isinstance(each, ConfigError)]
+                found = [each for each in found if not isinstance(each, ConfigError)]
+            servers = _usable(found)
             uses = collections.Counter(team_of(agent).root.tools.keys())
             uses.update(each.name for server, _ in servers for each in server.tools)
             toolsets = [_NamedApart(server, entry, uses) for server, entry in servers]
