@@ -193,7 +193,6 @@ class ThreadTurns:
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
         require_storable(caller.metadata or {}, ours)
         agent = with_client_tools(self.agent, tools)
-        # Answers and cuts were meant for the thread as it was read, perhaps long ago.
         after = seen if answers or replaced else None
         try:
             async with self.rules.room_for(caller, self.scheduler, self.store):
@@ -209,7 +208,7 @@ class ThreadTurns:
                     conversation_id=self.thread.conversation_id,
                     metadata={**(caller.metadata or {}), **ours},
                     keep=replaced.kept if replaced else None,
-                    after_turn=after.id if after else None,
+                    after_turn=seen.id if seen else None,  # all of the above was judged by it
                 )
         except (AgentloopError, Refusal) as error:
             if await self.store.get_turn(turn_id) is None:  # else a copy got there first

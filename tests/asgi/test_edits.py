@@ -110,6 +110,33 @@ async def test_an_edit_that_races_a_deletion_is_refused(
         assert (status, await client.store.list_conversations()) == (409, [])
 
 
+@pytest.mark.parametrize(
+    ("before", "id"),
+    [("read_messages", "message-3"), ("count_live_turns", "message-3"), ("read_turns", "new")],
+)
+async def test_a_request_that_an_edit_overtakes_is_refused(
+    tmp_path, monkeypatch, protocol, before, id
+):
+    """Else a dropped message would come back as a new one, or a new one revive a dropped branch."""
+    options = {"protocol": protocol, "allow_edits": True, "max_turns_per_caller": 5}
+    read = getattr(Store, before)
+
+    async def edit_first(store, *arguments, **more):
+        monkeypatch.undo()
+        await send(other, protocol, "ONE", "message-1", "other", replace=True)
+        return await read(store, *arguments, **more)
+
+    async with (
+        serving(echo(), tmp_path, **options) as client,
+        serving(echo(), tmp_path, **options) as other,
+    ):
+        old = [UserMessage("one"), AssistantMessage("Old."), UserMessage("two")]
+        await client.store.import_conversation("anonymous/t", old)
+        monkeypatch.setattr(Store, before, edit_first)
+        status, _ = await send(client, protocol, "TWO", id, "r", replace=True)
+        assert (status, await texts(client)) == (409, ["ONE", "re ONE"])
+
+
 @pytest.mark.parametrize("has_ids", [False, True])
 async def test_an_imported_thread_is_like_any_other(tmp_path, protocol, has_ids):
     """A fork's messages have their clients' ids, and other imports have none."""
