@@ -48,6 +48,11 @@ class Budget:
         self.calls_made = progress.calls_made
         self.invalid_outputs = progress.invalid_outputs
         self._ancestors = ancestors
+        self.asking_inside: dict[Budget, None] = {}  # the descendants with a request under way
+
+    def usage_if_cut(self) -> Usage:
+        """What a crash now would leave. No next owner would know of a descendant's request."""
+        return attrs.evolve(self.usage, is_estimate=True) if self.asking_inside else self.usage
 
     def has_step_left(self) -> bool:
         return self.steps - self.cut_steps < self.limits.max_steps
@@ -126,10 +131,15 @@ class Budget:
     def _estimator(self) -> InputEstimator:
         return InputEstimator()
 
+    def begin_request(self) -> None:
+        for budget in self._ancestors():
+            budget.asking_inside[self] = None
+
     def spend(self, usage: Usage) -> None:
         with _adding:
             for budget in self._lineage():
                 budget.usage += usage
+                budget.asking_inside.pop(self, None)
 
     def check_depth(self, *, extra: int) -> None:
         for depth, budget in enumerate(self._lineage()):

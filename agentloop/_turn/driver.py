@@ -130,7 +130,7 @@ class Driver:
                 steers=len(transcript.steers),
                 daemons=tuple(transcript.daemons),
                 void_ids=transcript.void_ids,
-                usage=budget.usage,
+                usage=budget.usage_if_cut(),
             ),
             messages=messages,
             settled=transcript.settled,

@@ -30,6 +30,7 @@ from agentloop import (
     tool,
 )
 from agentloop.store import _recorder, _sqlite, open_store
+from agentloop.store._store import recorder_of
 from agentloop.testing import Call, ScriptedModel, Wait, check_history
 from tests.store.conformance import ECHO, HANGING, followed, run, serving, stored
 from tests.support import agent_calling, of_type, read_until, statuses
@@ -319,3 +320,41 @@ async def test_a_request_that_a_crash_cut_is_not_free(url, database):
         assert (await scheduler.store.get_turn("t")).outcome.usage.is_estimate
     assert (usage.requests, usage.is_estimate) == (2, True)
     assert usage.input_tokens > 3000
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+async def test_a_sub_agents_request_that_a_crash_cut_is_not_billed_as_exact(
+    url, database, is_resumed
+):
+    """A crash after that request's end leaves the usage exact."""
+    exact, go_on = Usage(input_tokens=1, output_tokens=1), trio.Event()
+    has_begun = trio.Event()
+
+    async def hang() -> None:
+        has_begun.set()
+        await trio.sleep_forever()
+
+    async def think(request):
+        has_begun.set()
+        await go_on.wait()
+        return [Call("hang"), exact]
+
+    helper = Agent(ScriptedModel(think), name="helper", description="Help.", tools=[hang])
+    agent = Agent(ScriptedModel([Call("helper", {"prompt": "?"}), exact]), tools=[helper.as_tool()])
+    left = {}
+    async with serving(url) as scheduler:
+        await scheduler.start_turn(agent, "go", turn_id="t")
+        for is_estimate in True, False:
+            await has_begun.wait()
+            await recorder_of(scheduler.store).journals["t"].commit()
+            left[is_estimate], has_begun = database.crash(url), trio.Event()
+            go_on.set()
+    for is_estimate, copy in left.items():
+        async with serving(copy) as scheduler:
+            if is_resumed:
+                agent = agent.replace(model=ScriptedModel(["Done.", exact]))
+                await (await scheduler.resume_turn(agent, "t")).wait()
+            else:
+                await scheduler.store.request_stop("t")
+            [record] = await scheduler.store.read_usage()
+        assert record.usage.is_estimate == is_estimate
