@@ -9,6 +9,7 @@ from typing import cast
 
 import attrs
 
+from .._values import json
 from .._values.events import TurnFinished
 from .._values.serial import dump_event, load_event
 from ._database import Connection, delete
@@ -77,16 +78,19 @@ def _drop_after(db: Connection, id: str, after: int) -> None:
 
 
 def _forget_turns(db: Connection, messages: str, id: str, after: int) -> None:
-    """The journals and outcomes of the turns that an edit cuts repeat what it drops."""
+    """The journals, outcomes and pages' states of the turns that it cuts repeat what it drops."""
     rows = db.execute(
-        "SELECT id, outcome FROM agentloop_turns WHERE conversation_id = ? AND outcome IS NOT NULL"
+        "SELECT id, outcome, metadata FROM agentloop_turns"
+        " WHERE conversation_id = ? AND outcome IS NOT NULL"
         " AND number >= (SELECT MIN(number) FROM agentloop_turns WHERE id IN ("
         f" SELECT turn_id FROM {messages} WHERE {_AFTER}))",
         [id, id, after],
     )
-    for turn_id, dumped in rows:
+    for turn_id, dumped, metadata in rows:
+        if isinstance(notes := (kept := json.loads(metadata)).get("ag_ui"), dict):
+            notes.pop("state", None)
         outcome = attrs.evolve(cast("TurnFinished", load_event(dumped)), pending=(), citations=())
         delete(db, "agentloop_events", "turn_id = ?", turn_id)
         db.erase("agentloop_turns", "id = ?", [turn_id])
-        sql = "UPDATE agentloop_turns SET pruned = 1, outcome = ? WHERE id = ?"
-        db.execute(sql, [dump_event(outcome), turn_id])
+        sql = "UPDATE agentloop_turns SET pruned = 1, outcome = ?, metadata = ? WHERE id = ?"
+        db.execute(sql, [dump_event(outcome), json.dumps(kept).decode(), turn_id])

@@ -52,6 +52,16 @@ async def test_an_approved_call_gets_the_state_that_came_with_its_answer(tmp_pat
     assert "figs" in model.requests[-1].messages[-1].text
 
 
+async def test_an_edit_drops_the_state_that_came_with_what_it_drops(tmp_path):
+    """It is the user's data, as the messages are."""
+    agent = Agent(ScriptedModel(lambda request: "Hello."))
+    async with serving(agent, tmp_path, allow_edits=True) as client:
+        await post(client, say(state={"card": "4242-4242"}))
+        await post(client, say("Bye", run="r2", state={"card": "5555-5555"}))
+    files = b"".join(each.read_bytes() for each in tmp_path.glob("chat.db*"))
+    assert (b"4242-4242" in files, b"5555-5555" in files) == (False, True)
+
+
 async def test_state_is_bounded_and_costs_nothing_when_empty(tmp_path):
     """Stock clients send `{}` with every request."""
     agent = Agent(ScriptedModel("Hello."))
