@@ -54,7 +54,7 @@ def tests(session: nox.Session) -> None:
     session.run("pytest", *ON_EVERY_CORE, *session.posargs)
 
 
-@nox.session(python=["3.12", "3.13"], default=False)
+@nox.session(python=["3.12", "3.13", "3.14"], default=False)
 def pythons(session: nox.Session) -> None:
     """Run the default tests on each later Python that the project supports."""
     tests(session)

@@ -28,6 +28,7 @@ jobs:
           - {python: "3.11", command: nox -s coverage oldest}
           - {python: "3.12", command: nox -s pythons-3.12}
           - {python: "3.13", command: nox -s pythons-3.13}
+          - {python: "3.14", command: nox -s pythons-3.14}
     steps:
       - uses: actions/checkout@v5
         with:
