@@ -18,6 +18,7 @@ SERVICE = (
 FLAGS = {
     "run": f"{AGENT}, --encoding NAME, --json",
     "chat": f"{AGENT}, --encoding NAME, --history-file FILE",
+    "acp": f"{AGENT}, --encoding NAME, --store URL",
     "serve": f"{SERVICE}, --port N, --host HOST, --token-env NAME, --allow-origin ORIGIN, "
     "--allow-edits",
     "worker": f"{SERVICE}, --deps module:function, --max-turns N",
