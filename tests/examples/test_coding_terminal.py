@@ -77,7 +77,7 @@ async def test_always_covers_one_command_exactly(open_screen, tmp_path):
         open_model_server(*writes, *runs, "Done\x1b]0;title\x07") as server,
         open_screen(server) as screen,
     ):
-        await screen.answer(PROMPT, "Go\ny\n")  # typed ahead, so it answers nothing
+        await screen.answer(PROMPT, "Go\nn\n")  # typed ahead, so it answers nothing
         await screen.expect(r"+ \x1b[2Jhi")
         await screen.answer(QUESTION, "a\n")
         await screen.answer(QUESTION, "a\n")
