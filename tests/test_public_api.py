@@ -23,6 +23,8 @@ MODULES = [
 MODULES = [name for name in MODULES if "._" not in name]
 # Of a `Reply`, the rest serves the shipped models and is provisional.
 KEPT_OF = {"Reply": {"add_call", "add_reasoning", "add_text", "finish_reason", "flush", "usage"}}
+# What a turn notes for itself. Fields, so that they survive a dump or a copy, but private.
+INTERNAL = {"_fields", "bill", "form", "had_deps", "summary_of"}
 PROTOCOL_METHODS = ("__add__", "__aiter__", "__call__", "__getitem__", "__iter__", "__len__")
 # Users get these from a function or a method, and never construct them.
 MADE_FOR_YOU = re.compile(
@@ -58,7 +60,7 @@ def parameters_of(function):
     """Names, kinds and defaults. Annotations print differently in each version of Python."""
     found, words = inspect.signature(function).parameters.values(), []
     for each in found:
-        if each.name in ("self", "cls"):
+        if each.name in ("self", "cls", *INTERNAL):
             continue
         if each.kind is each.KEYWORD_ONLY and not any(word[0] == "*" for word in words):
             words.append("*")
@@ -98,7 +100,7 @@ def describe_class(name, cls, exported):
     for owner in cls.__mro__:
         if is_ours(owner) and (owner is cls or owner not in exported):
             members.update(vars(owner), inspect.get_annotations(owner), assigned_in_init(owner))
-    for member in sorted(KEPT_OF.get(cls.__name__, members)):
+    for member in sorted(KEPT_OF.get(cls.__name__, members - INTERNAL)):
         if member.startswith("_") and member not in PROTOCOL_METHODS:
             continue
         value = getattr(cls, member, None)

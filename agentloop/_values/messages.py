@@ -196,7 +196,6 @@ class ToolCall:
         arguments_json: The arguments as the model wrote them, which may not be valid JSON.
         idempotency_key: Ours, unique to this call, and the same whenever the history is resumed.
         approval: `"asked"` once it has paused a turn, and `"given"` once the caller approved it.
-        had_deps: True if the turn that asked for its approval had deps, and so the next needs them.
         subagent_history: While its sub-agent is paused, that agent's history. No model is sent it.
     """
 
@@ -206,6 +205,7 @@ class ToolCall:
     arguments_json: str = attrs.field(default="{}", alias="arguments", converter=_arguments_json)
     idempotency_key: str = attrs.field(default="", kw_only=True, repr=False)
     approval: Literal["asked", "given"] | None = attrs.field(default=None, kw_only=True, repr=False)
+    # Private. The turn that asked for its approval had deps, and so the next needs them.
     had_deps: bool | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
     provider_data: ProviderData | None = attrs.field(
         default=None, kw_only=True, repr=False, hash=False
@@ -334,7 +334,6 @@ class AssistantMessage:
         hosted_calls: The calls that the provider ran itself, to show again. They have no ids or
             results, and no model is sent them.
         summary: A new summary of the history's start, which `CompactHistory` asked this reply with.
-        summary_of: The number and a digest of the messages that it covers. No request has either.
     """
 
     content: tuple[ReplyPart, ...] = attrs.field(converter=_as_reply_parts)
@@ -345,6 +344,7 @@ class AssistantMessage:
     origin: str = attrs.field(default="", kw_only=True, repr=False)
     hosted_calls: tuple[ToolCall, ...] = attrs.field(default=(), kw_only=True, repr=False, eq=False)
     summary: str | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+    # Private. The number and a digest of the messages that it covers. No request has either.
     summary_of: str | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
 
     @property
@@ -384,8 +384,6 @@ class ToolResultMessage:
         is_background: True if it only stands in for a call that went on in the background. A
             later notice has the outcome.
         pin: The key that its tool gave `ctx.pin`.
-        form: For a program's call: `"json"` if the value was not a string, or `"cut"` if a limit
-            shortened it.
     """
 
     call_id: str
@@ -398,6 +396,7 @@ class ToolResultMessage:
     answer: str | None = attrs.field(default=None, kw_only=True, repr=False)
     is_background: bool | None = attrs.field(default=None, kw_only=True, repr=False)
     pin: str | None = attrs.field(default=None, kw_only=True, repr=False)
+    # Private. For a program's call: its value was not a string, or a limit shortened it.
     form: Literal["json", "cut"] | None = attrs.field(default=None, kw_only=True, repr=False)
 
     @property

@@ -32,7 +32,6 @@ class Usage:
         is_estimate: Whether some tokens are estimated, as for a reply that was stopped, or the
             cost lacks a rate, as for a hosted tool's fee. It takes no part in `==` either.
         by_model: The same for each model name.
-        bill: Internal. Only a `reply.usage` has one, until it is priced.
     """
 
     input_tokens: int = 0
@@ -44,6 +43,7 @@ class Usage:
     cost: float | None = attrs.field(default=None, eq=False)
     is_estimate: bool = attrs.field(default=False, eq=False)
     by_model: Mapping[str, "Usage"] = attrs.field(factory=dict, repr=False, hash=False)
+    # Private. Only a `reply.usage` has one, until it is priced.
     bill: Bill | None = attrs.field(default=None, eq=False, repr=False)
 
     @property

@@ -49,7 +49,7 @@ class CodeMode:
     Args:
         tools: As for an `Agent`. The model can reach them only through a program.
         max_seconds: Of one program's computing. Waiting for tools does not count.
-        max_memory: Of one program, in bytes.
+        max_memory_bytes: Of one program.
     """
 
     def __init__(
@@ -57,12 +57,12 @@ class CodeMode:
         tools: Sequence[Tool | Callable[..., Any] | Toolset] | Toolset,
         *,
         max_seconds: float = 10,
-        max_memory: int = 256 * 2**20,
+        max_memory_bytes: int = 256 * 2**20,
     ) -> None:
         require_seconds("max_seconds", max_seconds)
         require(max_seconds < math.inf, "max_seconds", max_seconds, "a finite number")
-        require_count("max_memory", max_memory)
-        self._caps = max_seconds, max_memory
+        require_count("max_memory_bytes", max_memory_bytes)
+        self._caps = max_seconds, max_memory_bytes
         self._offer = self._offer_for(self._hold(tools))
 
     def _hold(self, tools: Any, earlier: Catalog | None = None) -> Listing:

@@ -48,7 +48,7 @@ async def test_no_files_network_or_environment(tmp_path, monkeypatch):
     ],
 )
 async def test_excess_gets_an_error_result(code, why):
-    mode = CodeMode([echo], max_seconds=0.1 if "time" in why else 10, max_memory=2**25)
+    mode = CodeMode([echo], max_seconds=0.1 if "time" in why else 10, max_memory_bytes=2**25)
     limits = Limits(max_response_bytes=2**22, max_tool_calls=200)
     status, text = outcome(await Agent(writer(code), tools=[mode], limits=limits).run("go"))
     assert (status, why in text[-300:]) == ("error", True), text[-300:]
