@@ -15,6 +15,7 @@ from .._values.notices import outcome_notice
 from .._values.progress import StopRequest
 from .._values.results import ErrorInfo, TurnStatus
 from .._values.serial import dump_event
+from .._values.usage import Usage
 from . import _edits
 from ._database import Connection
 from ._listing import set_title
@@ -128,7 +129,9 @@ def missing_results(history: Sequence[StoredMessage]) -> dict[int, Message | Non
     return {}
 
 
-def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
+def abandon(
+    db: Connection, turn: TurnRow, cause: str | ErrorInfo, usage: Usage | None = None
+) -> None:
     """End a turn that has no owner, as stopped or failed. Its old owner is shut out."""
     record, progress = turn.record, turn.progress
     outcome = TurnFinished(
@@ -138,7 +141,7 @@ def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
         status="stopped" if isinstance(cause, str) else "failed",
         stop_reason=cause if isinstance(cause, str) else None,
         error=None if isinstance(cause, str) else cause,
-        usage=progress.usage_if_abandoned(),
+        usage=usage or progress.usage_if_abandoned(),
     )
     missing = missing_results(messages_after(db, record.conversation_id, 0))
     entry = Entry(
@@ -155,7 +158,9 @@ def abandon(db: Connection, turn: TurnRow, cause: str | ErrorInfo) -> None:
     write(db, (entry, record.last_seq))
 
 
-def fail_own(turn_id: str, error: ErrorInfo, owner: str, db: Connection) -> TurnStatus | None:
+def fail_own(
+    turn_id: str, error: ErrorInfo, usage: Usage | None, owner: str, db: Connection
+) -> TurnStatus | None:
     """End this owner's turn as failed, unless it has ended. Its status; `None` if another's."""
     if (turn := find_turn(db, turn_id, lock=True)) is None:
         return None
@@ -163,7 +168,7 @@ def fail_own(turn_id: str, error: ErrorInfo, owner: str, db: Connection) -> Turn
     if turn.owner != owner:  # also on a repeat, since `abandon` leaves no owner
         return "failed" if outcome and outcome.error == error else None
     if outcome is None:
-        abandon(db, turn, error)
+        abandon(db, turn, error, usage)  # its stored progress may be many requests behind
     return outcome.status if outcome else "failed"
 
 

@@ -31,6 +31,7 @@ from .._values.messages import Message
 from .._values.progress import Snapshot, StopRequest
 from .._values.results import ErrorInfo, TurnStatus, describe_error
 from .._values.serial import dump_event
+from .._values.usage import Usage
 from ._database import Connection, Database, Rounds, is_outage
 from ._following import Follower, Signals, Tail
 from ._ownership import fail_own
@@ -158,7 +159,7 @@ class Journal:
                 return error
             # The caller will hear "failed" and may try again, so no recovery may go on with it.
             cause = outcome.error or describe_error(error)
-            stored = await self._recorder.end_as_failed(self, cause)
+            stored = await self._recorder.end_as_failed(self, cause, outcome.usage)
             if stored is None:
                 return _with_warning(error)
             return None if stored == outcome.status else error
@@ -267,7 +268,7 @@ class Recorder:
         self._shortest_wait = math.inf  # that anything in that batch has asked for
         self._has_turns = AsyncValue(False)
         # By owner, the turns that were reported as failed, but are not yet stored as that.
-        self._failed: dict[str, tuple[str, ErrorInfo]] = {}
+        self._failed: dict[str, tuple[str, ErrorInfo, Usage | None]] = {}
 
     def start(self, nursery: trio.Nursery) -> None:
         nursery.start_soon(self._write_in_batches)
@@ -321,14 +322,18 @@ class Recorder:
         self._has_turns.value = bool(self.journals)
         self.signals.fire(journal.turn_id)
 
-    def end_later(self, turn_id: str, owner: str, error: ErrorInfo) -> None:
-        self._failed[owner] = turn_id, error
+    def end_later(
+        self, turn_id: str, owner: str, error: ErrorInfo, usage: Usage | None = None
+    ) -> None:
+        self._failed[owner] = turn_id, error, usage
         self.database.live_owners.add(owner)
         self._write_within(_RETRY_SECONDS)
 
-    async def end_as_failed(self, journal: Journal, error: ErrorInfo) -> TurnStatus | None:
+    async def end_as_failed(
+        self, journal: Journal, error: ErrorInfo, usage: Usage
+    ) -> TurnStatus | None:
         """End a turn with the smallest write, and give its stored status. `None` if not known."""
-        self.end_later(journal.turn_id, journal.owner, error)
+        self.end_later(journal.turn_id, journal.owner, error, usage)
         self.forget(journal)  # or a renewal of its lease could yet store another outcome
         return (await self._write_failures()).get(journal.owner)
 

@@ -107,7 +107,7 @@ async def test_an_ending_waits_for_writes_to_work_again(path, reply, status):
 
 
 async def test_a_turn_whose_events_cannot_be_stored_still_ends_in_the_store(path):
-    """A smaller write says that it failed."""
+    """A smaller write says that it failed, and what it used."""
     shop = Shop("poison")
     async with serving(path, lease=0.3) as scheduler:
         handle = await shop.start(scheduler)
@@ -117,9 +117,11 @@ async def test_a_turn_whose_events_cannot_be_stored_still_ends_in_the_store(path
             " BEGIN SELECT RAISE(ABORT, 'too big'); END",
         )
         shop.go_on.set()
-        error = (await handle.wait()).error
-        assert "may_resume" not in error.details
-        assert (await scheduler.store.get_turn("t")).outcome.error.message == error.message
+        result = await handle.wait()
+        assert "may_resume" not in result.error.details
+        assert (await scheduler.store.get_turn("t")).outcome.error.message == result.error.message
+        [bill] = await scheduler.store.read_usage()
+        assert bill.usage == result.usage and bill.usage.requests == 1
 
 
 async def test_an_outage_longer_than_the_lease_is_owned_up_to_and_then_settled(path):
