@@ -49,7 +49,8 @@ def delete_conversation(
     _delete_journals(db, db.execute(turns, [conversation_id]))
     for table in "messages", "undo", "turns":
         delete(db, f"agentloop_{table}", "conversation_id = ?", conversation_id)
-    delete(db, "agentloop_conversations", "id = ?", conversation_id)
+    # Not erased: these rows are the most to a page, and hold only what their index does too.
+    db.execute("DELETE FROM agentloop_conversations WHERE id = ?", [conversation_id])
     remember = "INSERT INTO agentloop_deleted VALUES (?) ON CONFLICT DO NOTHING"
     db.execute(remember, [_digest(conversation_id)])
     db.announce(turn.record.id)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_PAGES_EACH_SIDE = 6
+_PAGES_EACH_SIDE = 2  # SQLite evens out three pages at a time
 _ROWS_AT_ONCE = 2000
 
 
@@ -28,25 +28,29 @@ def rewrite_around(db: sqlite3.Connection, dropped: Mapping[str, Iterable[int]])
         db.execute(sql)
 
 
-def _rewrite_next(db: sqlite3.Connection, table: str, holes: deque[int], page: int) -> None:
-    def bytes_in_page(row: Any) -> int:
-        """At least this. SQLite keeps about an eighth of a page of a row that overflows."""
-        size = 4 + sum(len(x.encode()) + 1 if isinstance(x, str) else 1 for x in row)
-        return size if size < page - 200 else page // 9
+def _bytes_in_page(row: Any, page: int) -> int:
+    """At least this, by the file format. A long row's overflow fills whole pages elsewhere."""
+    size = len(row) + sum(len(x.encode()) for x in row if isinstance(x, str))
+    size += 8 * sum(isinstance(x, float) and not x.is_integer() for x in row)
+    least = page // 9
+    kept = least + (size - least) % (page - 4) if size > page else size
+    return 4 + kept if kept < page - 200 else least
 
+
+def _rewrite_next(db: sqlite3.Connection, table: str, holes: deque[int], page: int) -> None:
     rows, margin = deque[Any](), _PAGES_EACH_SIDE * page
     select = f"SELECT rowid, * FROM {table} WHERE rowid"
     before = after = 0
     for row in (cursor := db.execute(f"{select} < ? ORDER BY rowid DESC", [holes[0]])):
         rows.appendleft(row)
-        if (before := before + bytes_in_page(row)) >= margin:
+        if (before := before + _bytes_in_page(row, page)) >= margin:
             break
     for row in cursor.execute(f"{select} >= ? ORDER BY rowid", [holes.popleft()]):
         while holes and holes[0] <= row[0] and len(rows) < _ROWS_AT_ONCE:
             holes.popleft()
             after = 0
         rows.append(row)
-        if (after := after + bytes_in_page(row)) >= margin:
+        if (after := after + _bytes_in_page(row, page)) >= margin:
             break
     else:
         holes.clear()

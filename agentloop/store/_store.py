@@ -209,8 +209,9 @@ class Store:
         require_id("id", id)
         require_messages("messages", messages)
         if updated_at is not None:
-            is_time = isinstance(updated_at, int | float) and 0 <= updated_at < time.time() + 86400
-            require(is_time, "updated_at", updated_at, "a past time, in Unix seconds")
+            require_seconds("updated_at", updated_at, allow_zero=True)
+            is_past = updated_at < time.time() + 86400
+            require(is_past, "updated_at", updated_at, "a past time, in Unix seconds")
         prepare = functools.partial(prepare_import, id, list(messages), updated_at)
         await self._write(await in_thread(prepare))
 

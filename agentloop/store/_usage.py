@@ -79,14 +79,11 @@ def copy_from_turns(db: Connection, clause: str, *parameters: object) -> None:
         kept = {key: value for key, value in json.loads(metadata).items() if key != "ag_ui"}
         if outcome:
             end = cast("TurnFinished", load_event(outcome))
-            body = [kept, end.status, end.usage]
         else:
-            body = [
-                kept,
-                "stopped",
-                msgspec.json.decode(progress, type=Progress).usage_if_abandoned(),
-            ]
-        records.append((turn_id, json.dumps(body).decode(), finished_at or db.now()))
+            usage = msgspec.json.decode(progress, type=Progress).usage_if_abandoned()
+            end = TurnFinished(status="stopped", usage=usage)
+        body = json.dumps([kept, end.status, end.usage]).decode()
+        records.append((turn_id, body, finished_at or db.now()))
     db.execute_many("INSERT INTO agentloop_usage VALUES (?, ?, ?, NULL)", records)
     mark = "UPDATE agentloop_turns SET has_usage_record = 1 WHERE id = ?"
     db.execute_many(mark, [row[:1] for row in rows])

@@ -15,7 +15,7 @@ from tests.cluster.test_postgres_opening import execute
 from tests.store.conformance import ECHO, run, serving
 from tests.store.conversations import texts
 from tests.store.customers import *  # noqa: F403
-from tests.store.customers import CHAT, CROWD, GUARDED, TWO_TURNS, costs_of_each_call, say
+from tests.store.customers import CHAT, GUARDED, TWO_TURNS, costs_of_each_call, crowd, say
 from tests.store.released import FIXTURES
 
 # ruff: noqa: F811
@@ -109,7 +109,7 @@ async def test_each_call_reads_few_blocks_among_100_000_others(url, monkeypatch)
         lambda db, begin, work: transact(db, begin, functools.partial(counting, work)),
     )
     async with open_store(url):
-        execute(url, ";".join(CROWD))
+        execute(url, ";".join(crowd(100_000)))
     for number in 101000, 101001:
         costs = await costs_of_each_call(url, lambda: sum(blocks), f"{number:016}")
         assert all(0 < each < 300 for each in costs), costs  # the smallest table has over 500

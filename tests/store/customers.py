@@ -4,9 +4,11 @@ Import these where fixtures give `url` (empty), `released` (fills it from a fixt
 """
 
 import asyncio
+import contextlib
 import math
 import sys
 import time
+from random import Random
 
 import pytest
 import trio
@@ -40,8 +42,8 @@ DAY = 86400
 CHAT = (UserMessage("Tea?"), AssistantMessage("Yes."))
 TWO_TURNS = ["one", "heard 1", "two", "heard 3"]
 # Half sort before "me/", and half after. Each has a turn, a message, an event and a usage record.
-CROWD = [
-    """WITH RECURSIVE each (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM each WHERE n < 100000)
+_CROWD = [
+    """WITH RECURSIVE each (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM each WHERE n < {size})
     INSERT INTO agentloop_conversations SELECT substr('az', n % 2 + 1, 1) || n, 'r' FROM each""",
     """INSERT INTO agentloop_turns (id, conversation_id, number, metadata, owner, lease_until,
     last_seq, progress, started_at, finished_at, has_usage_record)
@@ -79,6 +81,10 @@ async def refuse_rudeness(ctx, message):
 
 
 GUARDED = Agent(ECHO.model, hooks=[Guard(prompt=refuse_rudeness)])
+
+
+def crowd(size):
+    return [sql.replace("{size}", str(size)) for sql in _CROWD]
 
 
 async def say(scheduler, *prompts, agent=ECHO, **options):
@@ -192,6 +198,39 @@ async def test_a_crash_while_the_guard_runs_loses_nothing(url, sql, then):
     assert not sql(url, "SELECT 1 FROM agentloop_undo")
 
 
+async def test_turns_edits_imports_and_deletions_race_and_each_turn_is_billed_once(url):
+    """From three stores. Some of the calls are cancelled before they begin, or soon after."""
+    ended = []
+
+    async def act(random):
+        async with serving(url) as scheduler:
+            store = scheduler.store
+            calls = [
+                lambda: store.import_conversation("c", CHAT * 2),
+                lambda: store.delete_conversation("c"),
+                lambda: store.delete_conversations(older_than=0),
+                store.read_usage,
+            ]
+            for _ in range(8):
+                prompt, keep = random.choice([("one", None), ("two", 0), ("rude", 2)])
+                with contextlib.suppress(ConversationBusyError, HistoryError):
+                    ended.extend(await say(scheduler, prompt, agent=GUARDED, keep=keep))
+                try:
+                    with trio.move_on_after(random.choice([0, 0.001, math.inf])):
+                        await random.choice(calls)()
+                except (ConversationBusyError, StoreError) as error:
+                    assert error.code in (ConversationBusyError.code, "conversation_exists")
+
+    async with open_store(url) as store:
+        async with trio.open_nursery() as nursery:
+            for seed in range(3):
+                nursery.start_soon(act, Random(seed))
+        bills = [(x.turn_id, x.status, x.usage) for x in await store.read_usage()]
+        assert sorted(bills) == sorted((x.turn_id, x.status, x.usage) for x in ended)
+        assert [id for id, _ in await titles(store)] == await store.read_conversations()
+    assert all(x.error is None or isinstance(x.error, GuardError) for x in ended)
+
+
 async def test_a_long_import_is_whole(url):
     async with open_store(url) as store:
         await store.import_conversation("c", CHAT * 700)
@@ -218,6 +257,7 @@ async def test_an_import_is_a_conversation_like_any_other(url):
             (HistoryError, "d", [{"role": "user"}], None),
             (ConfigError, "d", CHAT, time.time() * 1000),
             (ConfigError, "d", CHAT, float("nan")),
+            (ConfigError, "d", CHAT, True),
         ]:
             with pytest.raises(error):
                 await store.import_conversation(id, messages, updated_at=when)

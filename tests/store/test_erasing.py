@@ -12,12 +12,13 @@ from random import Random
 import pytest
 import trio
 
-from agentloop import Agent, StoreError, tool
+from agentloop import Agent, AssistantMessage, StoreError, tool
 from agentloop.store import _sqlite, open_store
 from agentloop.store._deleting import delete_conversation
 from agentloop.testing import Call, ScriptedModel
 from tests.store.conformance import ECHO, run, serving
-from tests.store.customers import GUARDED
+from tests.store.conversations import run_until_killed
+from tests.store.customers import GUARDED, needs_sigkill
 from tests.store.released import FIXTURES
 
 TELLER = Agent(ScriptedModel(lambda _: "zebra fever"))
@@ -28,6 +29,28 @@ ADD_MESSAGE = "INSERT INTO agentloop_messages VALUES (?, ?, ?, ?)"
 SEARCH = """
 import pathlib, sys
 print(sum(x.read_bytes().count(b"zebra") for x in pathlib.Path(sys.argv[1]).iterdir()))
+"""
+KILLED_REWRITING = """
+import os, signal, sys, trio
+from agentloop.store import _sqlite, open_store
+
+def die_with_neighbours_out(db, dropped, rewrite=_sqlite.rewrite_around):
+    def note(sql):
+        if last[0].startswith("DELETE FROM agentloop_messages WHERE rowid >"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        last[0] = sql
+
+    last = [""]
+    db.execute("PRAGMA cache_size = 1")  # so that the half-done work is in the log
+    db.set_trace_callback(note)
+    rewrite(db, dropped)
+
+async def main():
+    async with open_store(sys.argv[1]) as store:
+        await store.delete_conversation("c")
+
+_sqlite._MAX_REBUILT_BYTES, _sqlite.rewrite_around = 0, die_with_neighbours_out
+trio.run(main)
 """
 
 
@@ -125,6 +148,42 @@ def test_a_large_store_keeps_no_copy_of_rows_that_moved(tmp_path, monkeypatch):
         assert store.read(lambda db: db.execute("PRAGMA integrity_check")) == [("ok",)]
     found = set(re.findall(r"<(c\d+)>", path.read_bytes().decode("latin-1")))
     assert found == set(names[15:]) == {name for (name,) in kept}
+
+
+@needs_sigkill
+async def test_rewriting_changes_no_neighbour_even_if_killed(tmp_path, monkeypatch):
+    """Nor a trigger. Another store has the file open throughout."""
+    monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
+    path = tmp_path / "chat.db"
+
+    def dump():
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+            return set(db.iterdump())
+
+    async with serving(path) as scheduler:
+        for id in "abcde":
+            await run(scheduler, ECHO, "\0é" * 500, conversation_id=id, turn_id=id)
+        await scheduler.store.read_usage()
+        before = dump()
+        await run_until_killed(KILLED_REWRITING, path)
+        assert dump() == before
+        await scheduler.store.delete_conversation("c")
+        kept = {x for x in before if "'c'" not in x or "agentloop_usage" in x}
+        assert {x for x in dump() if 'INTO "agentloop_deleted"' not in x} == kept
+
+
+async def test_few_long_neighbours_are_rewritten(tmp_path, monkeypatch):
+    """Or a deletion would cost as much as a hundred of others' attachments."""
+    monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
+    async with open_store(tmp_path / "chat.db") as store:
+        messages = [AssistantMessage("x" * (9000 + 397 * n)) for n in range(60)]
+        for id, history in ("a", messages), ("c", messages[:1]), ("z", messages):
+            await store.import_conversation(id, history)
+        db = store._database.backend._writer.raw
+        before = db.total_changes
+        await store.delete_conversation("c")
+        assert db.total_changes - before < 2 * 40
 
 
 async def test_a_large_store_of_an_older_release_is_rebuilt_once(tmp_path, monkeypatch):
