@@ -4,8 +4,10 @@ The `acp` package's own connection runs on asyncio, and reads a line of any leng
 """
 
 import contextlib
+import io
 import itertools
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, BinaryIO
 
@@ -22,6 +24,16 @@ _LAST_ANSWERS_SECONDS = 3
 Handler = Callable[[str, Any], Awaitable[Json]]
 
 
+class _Log(io.FileIO):
+    """The editor reads it. Once that has died, a `print` must not break a tool's clean-up."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
 def take_stdio() -> tuple[BinaryIO, int]:
     """Give the editor's pipes. To all other code, stdin is now empty and stdout is stderr.
 
@@ -32,6 +44,8 @@ def take_stdio() -> tuple[BinaryIO, int]:
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
+    log = io.BufferedWriter(_Log(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(log, sys.stderr.encoding, "backslashreplace", line_buffering=True)
     return open(source, "rb", closefd=False), sink
 
 

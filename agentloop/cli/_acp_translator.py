@@ -28,7 +28,7 @@ from .._values.messages import (
 )
 from .._values.pausing import PendingCall, nested_id
 from .._wire.media import as_base64
-from ._terminal import printable
+from ._terminal import printable, printable_lines
 
 _ATTACHED = re.compile(r"\[Attached: (\S+)\]\n(.*)", re.DOTALL)
 # An editor picks an icon by the kind, which we guess from the first word of the tool's name.
@@ -82,7 +82,7 @@ def _shown(parts: Sequence[Content]) -> list[Json]:
     for block in blocks:
         if "\n" in (text := block.get("text", "")):
             fence = max(re.findall("`{2,}", text), key=len, default="``") + "`"
-            block["text"] = f"{fence}\n{text}\n{fence}"
+            block["text"] = "\n".join([fence, text.removesuffix("\n"), fence])
     return [{"type": "content", "content": block} for block in blocks]
 
 
@@ -170,7 +170,7 @@ class Translator:
             f"{key}: {value if isinstance(value, str) else json.dumps(value).decode()}\n"
             for key, value in call.arguments.items()
         ]
-        update["content"] = _shown(list(map(TextPart, lines)))
+        update["content"] = _shown([TextPart(printable_lines(x)) for x in lines])
         return self._path + call.name, update
 
     def replay(self, message: Message) -> Iterator[Json]:

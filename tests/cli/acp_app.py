@@ -11,16 +11,20 @@ import trio
 
 from agentloop import (
     Agent,
+    Citation,
     GuardError,
+    HostedToolCalled,
     Limits,
     ModelError,
     ReasoningPart,
+    TextPart,
     ToolContext,
     UserMessage,
     client_tool,
     tool,
 )
 from agentloop.hooks import Guard
+from agentloop.models import Retry
 from agentloop.testing import Call, Finish, ScriptedModel
 
 print("noise at import")
@@ -30,7 +34,7 @@ atexit.register(print, "noise at exit")
 
 @tool
 def read_file(path: str) -> str:
-    print("noise from a tool", end="")
+    print("noise from a tool")
     code = "import sys; print('noise from a child'); sys.exit(len(sys.stdin.read()))"
     child = subprocess.run([sys.executable, "-S", "-c", code])
     return f"stdin: {sys.stdin.read()!r} {os.read(0, 1)!r} {child.returncode}"
@@ -54,6 +58,7 @@ async def dev_server(ctx: ToolContext) -> None:
         ctx.started("Listening.", daemon=True)
         await trio.sleep_forever()
     finally:
+        print("Cleaning up.")
         child.kill()
         with trio.CancelScope(shield=True):
             await child.wait()
@@ -76,6 +81,8 @@ async def leave() -> None:
     sys.exit(3)
 
 
+SOURCED = TextPart("So.", citations=[Citation("https://a.example/", "A")])
+FLAKY = [["Hal", Call("build"), ModelError("Busy.", kind="rate_limit", retry_after=0)]]
 SCRIPTS = {
     "read": [[ReasoningPart("Hmm."), "Looking.", Call("read_file", {"path": "a.py"})]],
     "deploy": [Call("deploy", {"target": x}, id="same") for x in "abcd"],
@@ -88,6 +95,7 @@ SCRIPTS = {
     "client": [Call("pick")],
     "mcp": [Call("where")],
     "leave": [Call("leave")],
+    "cite": [[HostedToolCalled(name="web_search", arguments={"query": "q"}), SOURCED]],
     "length": [["Cut", Finish("length")]],
     "refuse": [["No.", Finish("refusal")]],
     "loop": [Call("missing")] * 9,
@@ -100,6 +108,8 @@ def reply(request):
     prompts = [x for x in request.messages if isinstance(x, UserMessage) and x.source == "prompt"]
     since = request.messages[max(i for i, x in enumerate(request.messages) if x is prompts[-1]) :]
     done = sum(hasattr(x, "finish_reason") for x in since)
+    if prompts[-1].text == "flaky":
+        return FLAKY.pop() if FLAKY else "Whole."
     if prompts[-1].text == "recall":
         return repr([x.text for x in prompts])
     if prompts[-1].text.startswith("echo"):
@@ -115,7 +125,7 @@ def polite(ctx, message):
 helper = Agent(ScriptedModel(reply), name="helper", tools=[deploy])
 tools = [read_file, deploy, run_shell, dev_server, build, hang, leave, helper.as_tool()]
 agent = Agent(
-    ScriptedModel(reply),
+    ScriptedModel(reply, retry=Retry(initial_delay=0)),
     tools=[*tools, client_tool("pick", description="Pick.")],
     limits=Limits(max_steps=6),
     hooks=[Guard(prompt=polite)],

@@ -244,6 +244,21 @@ def test_a_background_call_ends_with_its_real_outcome(editor, tmp_path):
     )
 
 
+def test_a_retry_is_marked_and_closes_its_calls(editor):
+    assert editor.say("flaky") == "end_turn"
+    first, remark, second = editor.text().split("\n\n")
+    assert (first, "discarded" in remark, second) == ("Hal", True, "Whole.")
+    assert [x[:2] for x in editor.calls] == [("build", "failed")]
+
+
+def test_a_search_and_its_sources_are_shown_again(editor, tmp_path):
+    link = {"type": "resource_link", "uri": "https://a.example/", "name": "A"}
+    for show in lambda: editor.say("cite"), lambda: editor.load(tmp_path, editor.id):
+        show()
+        assert editor.calls == [("web_search q", "completed", "")]
+        assert editor.updates[-1]["content"] == link
+
+
 def test_a_client_tool_is_denied(editor):
     assert editor.say("client") == "end_turn"
     assert "editor cannot run" in editor.calls[0][2]
@@ -409,12 +424,13 @@ def test_bad_lines_get_errors_noise_goes_to_stderr_and_a_dead_editor_is_noticed(
         assert exchange(prompt("read"))["result"] == {"stopReason": "end_turn"}
         assert exchange(prompt("echo \ud800"))["result"] == {"stopReason": "end_turn"}
         assert exchange(prompt("ask"))["method"] == "session/request_permission"
+        noise = process.stderr.read1(2**16).decode()
+        process.stderr.close()
         process.stdout.close()  # with stdin still open, as if the editor's child held it
         process.stdin.write(b"{\n")
         process.stdin.flush()
-        noise = process.stderr.read().decode()
         assert process.wait() == 0
-    assert (noise.count("noise"), "Traceback" in noise) == (5, False)
+    assert (noise.count("noise"), "Traceback" in noise) == (4, False)
     assert_reaped(tmp_path)
 
 

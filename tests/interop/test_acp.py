@@ -1,6 +1,7 @@
 """`agentloop acp`, driven by the official npm client."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ def test_a_stop_an_approval_and_a_restart(node, node_modules, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     # The client logs any message that its schema refuses.
-    assert [line for line in done.stderr.splitlines() if "noise" not in line] == []
+    assert [line for line in done.stderr.splitlines() if not re.search("noise|Clean", line)] == []
     seen = json.loads(done.stdout)
     assert seen["stops"] == ["end_turn", "end_turn", "cancelled", "end_turn"]
     assert (seen["error"], seen["exit"], (tmp_path / "reaped").exists()) == (-32603, 0, True)
