@@ -15,6 +15,7 @@ from pathlib import Path
 import attrs
 
 from tests.test_public_api import (
+    INTERNAL,
     KEPT_OF,
     MADE_FOR_YOU,
     PROTOCOL_METHODS,
@@ -134,7 +135,7 @@ def parameters_of(function, module):
     positional = [*found.posonlyargs, *found.args]
     defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults
     for each, default in zip(positional, defaults, strict=True):
-        if each.arg not in ("self", "cls"):
+        if each.arg not in ("self", "cls", *INTERNAL):
             yield parameter(each.arg, each.annotation, default, module)
     if found.vararg:
         yield parameter(f"*{found.vararg.arg}", found.vararg.annotation, None, module)
@@ -180,7 +181,7 @@ def constructor_of(cls):
     positional, keywords = [], []
     for field in attrs.fields(cls) if attrs.has(cls) else ():
         owner, node = members[field.name]
-        if field.init and not is_exported_base(owner, cls):
+        if field.init and field.name not in INTERNAL and not is_exported_base(owner, cls):
             text = field_parameter(field, node, owner.__module__)
             (keywords if field.kw_only else positional).append(text)
     return [*positional, *["*"] * bool(keywords), *keywords]
@@ -265,6 +266,7 @@ def member_bullets(cls, parameters, notes):
         is_private = name.startswith("_") and name not in PROTOCOL_METHODS
         if (
             is_private
+            or name in INTERNAL
             or (kept and name not in kept)
             or name in arguments
             or is_exported_base(owner, cls)
