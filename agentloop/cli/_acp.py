@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
                 open_scheduler(store=store) as scheduler,
                 trio.open_nursery() as sessions,
             ):
-                server = Server(peer, scheduler, open_agent, entries, sessions)
+                server = Server(peer, scheduler, options.target, open_agent, entries, sessions)
                 await peer.serve(server.handle, server.cancel_all)
                 await server.close_all()
             return 0

@@ -1,6 +1,7 @@
 """The Agent Client Protocol's methods: an editor's sessions, and their prompts."""
 
 import contextlib
+import os
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -22,9 +23,10 @@ from .._values import json
 from .._values.errors import AgentloopError, ConfigError, GuardError
 from .._values.groups import bare_errors
 from .._values.log import logger
-from .._values.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
+from .._values.messages import AssistantMessage, ToolResultMessage, UserMessage
 from .._values.notices import without_last_notices
 from .._values.secrets import Secrets
+from ..store import Store
 from ._acp_stdio import Peer
 from ._acp_translator import Translator, read_block, remark
 from ._flags import advice_for
@@ -56,6 +58,7 @@ _STOP_REASONS = {
 class Server:
     peer: Peer
     scheduler: Scheduler
+    target: str | None
     open_agent: OpenAgent
     entries: Sequence[ServerEntry]
     nursery: trio.Nursery
@@ -100,14 +103,24 @@ class Server:
         return {"protocolVersion": 1, "agentCapabilities": _CAPABILITIES, "authMethods": []}
 
     async def _new(self, request: schema.NewSessionRequest) -> Json:
-        return {"sessionId": (await self._open(secrets.token_hex(16), request)).thread.id}
+        thread = (await self._open(secrets.token_hex(16), request)).thread
+        # An editor also loads a session in which nothing was said.
+        await store_of(self.scheduler).import_conversation(thread.conversation_id, [])
+        return {"sessionId": thread.id}
 
     async def _load(self, request: schema.LoadSessionRequest) -> None:
-        id = check_id("sessionId", request.session_id)
-        stored = Thread(ANONYMOUS, id).conversation_id
-        if id not in self._sessions and not await store_of(self.scheduler).latest_turn(stored):
+        thread = Thread(ANONYMOUS, check_id("sessionId", request.session_id))
+        if not (latest := await store_of(self.scheduler).latest_turn(thread.conversation_id)):
             raise _unknown_session()
-        await (await self._open(id, request)).replay()
+        # Its paths would lead into another project. A folder that is gone may have moved here.
+        home = latest.metadata.get("cwd", request.cwd)
+        with contextlib.suppress(OSError, ValueError):
+            if not await trio.Path(home).samefile(request.cwd):
+                raise invalid_request(f"This conversation belongs to {home}.", "Open it there.")
+        session = await self._open(thread.id, request)
+        await session.replay()
+        if (was := latest.metadata.get("agent", self.target)) != self.target:
+            await session.send([remark(f"[This conversation was with {was or 'another agent'}.]")])
 
     async def _prompt(self, request: schema.PromptRequest) -> Json:
         return {"stopReason": await self._find(request.session_id).prompt(request.prompt)}
@@ -126,7 +139,8 @@ class Server:
     async def _open(
         self, id: str, request: schema.NewSessionRequest | schema.LoadSessionRequest
     ) -> "_Session":
-        if not (folder := Path(request.cwd)).is_absolute() or not await trio.Path(folder).is_dir():
+        folder = Path(request.cwd)
+        if not (folder.is_absolute() and await trio.to_thread.run_sync(os.path.isdir, folder)):
             raise invalid_request("cwd is not a folder's absolute path.", "Open a project first.")
         session = _Session(self, Thread(ANONYMOUS, id), folder)
         while earlier := self._sessions.pop(id, None):
@@ -144,10 +158,11 @@ def _unknown_session() -> RequestError:
 def _as_request_error(error: BaseException) -> RequestError:
     """In full, unlike on the web: the editor's user is the one who can mend it."""
     if isinstance(error, Refusal | AgentloopError):
+        if error.code == "empty_prompt":
+            error = Invalid(error.code, "The prompt is empty.", "Type something.")
         advice = error.next_action if isinstance(error, Refusal) else advice_for(error)
-        is_invalid = isinstance(error, Invalid) or error.code == "empty_prompt"
-        message = f"{error.message} {advice}".strip()
-        return RequestError(-32602 if is_invalid else -32603, message, {"code": error.code})
+        code = -32602 if isinstance(error, Invalid) else -32603
+        return RequestError(code, f"{error.message} {advice}".strip(), {"code": error.code})
     logger.error("An editor's request failed", exc_info=error)
     message = f"The agent raised {type(error).__name__}. Its standard error has the traceback."
     message = f"{message} {advise_loop(error)}".strip()
@@ -167,6 +182,27 @@ def _entry_of(server: Any, folder: Path) -> ServerEntry | ConfigError:
     options["needs_approval"] = lambda x: not (x.annotations and x.annotations.read_only_hint)
     hidden = Secrets().add(*getattr(server, "args", ()), shortest=8)
     return ServerEntry(name=server.name, label=label, options=options, secrets=hidden)
+
+
+async def _before_refusal(store: Store, conversation_id: str) -> int | None:
+    """How many messages precede the last prompt, if that was refused and no tool ran for it.
+
+    ACP leaves such a prompt, and all that follows it, out of the next turn.
+    """
+    count, kept, turn_id, reason = 0, None, "", ""
+    async with contextlib.aclosing(read_rows(store, conversation_id)) as rows:
+        async for row in rows:
+            match row.message:
+                case UserMessage(source="prompt"):
+                    kept, turn_id, reason = count, row.turn_id, ""
+                case AssistantMessage() as reply:
+                    reason = reply.finish_reason
+                case ToolResultMessage():
+                    kept = None
+            count += 1
+    record = None if kept is None else await store.get_turn(turn_id)
+    error = record.outcome.error if record and record.outcome else None
+    return kept if _STOP_REASONS.get(error.code if error else reason) == "refusal" else None
 
 
 @attrs.define
@@ -189,9 +225,8 @@ class _Session:
         self._unsent, self._sending = deque[Json](), trio.StrictFIFOLock()
         self._lease_ends = trio.current_time() + LEASE_SECONDS
         self._closing, self._closed = trio.Event(), trio.Event()
-        self._always_allowed: set[tuple[str, bytes]] = set()
+        self._always_allowed: set[tuple[str | None, str, bytes]] = set()
         self._skipped: list[ConfigError] = []
-        self._keep_after: dict[str, int] = {}
 
     async def hold(self, servers: Sequence[Any], task_status: trio.TaskStatus[None]) -> None:
         """Keep the session's agent and MCP servers until it is closed."""
@@ -229,20 +264,15 @@ class _Session:
         await self._closed.wait()
 
     async def replay(self) -> None:
-        translator, count, last = Translator(self._folder), 0, list[Message]()
-        rows = read_rows(self._store, self.thread.conversation_id)
-        async with self._lock, contextlib.aclosing(rows):
+        translator, id = Translator(self._folder), self.thread.conversation_id
+        async with self._lock, contextlib.aclosing(read_rows(self._store, id)) as rows:
+            count, kept = 0, await _before_refusal(self._store, id)
             async for row in rows:
-                await self._send(translator.replay(row.message))
-                count, last = count + 1, [*last[-1:], row.message]
-                self._note_refusal(row.turn_id, count, last)
-            await self._send(translator.close("turn_end"))
-
-    def _note_refusal(self, turn_id: str, count: int, last: Sequence[Message]) -> None:
-        """ACP leaves a refused prompt out of the next turn. We keep one for which tools ran."""
-        match last:
-            case [UserMessage(source="prompt"), AssistantMessage(finish_reason="refusal")]:
-                self._keep_after = {turn_id: count - 2}
+                if count == kept:
+                    break
+                await self.send(translator.replay(row.message))
+                count += 1
+            await self.send(translator.close("turn_end"))
 
     async def prompt(self, blocks: Sequence[Any]) -> str:
         if self._prompts and not self._prompts[-1].waiting.cancel_called:
@@ -252,37 +282,40 @@ class _Session:
         try:
             async with self._lock:
                 result = await self._take_turn(prompt, content)
+        except AgentloopError:  # it could not start
+            if not prompt.waiting.cancel_called:
+                raise
+            result = None
         finally:
             self._prompts.remove(prompt)
         if prompt.waiting.cancel_called or result is None or result.status == "stopped":
             return "cancelled"  # ACP wants this after any cancel, whatever else happened
-        if result.error is not None:
-            if isinstance(result.error, GuardError):
-                await self._send([remark(result.error.message)])
-            if isinstance(result.error, AgentloopError) and result.error.code in _STOP_REASONS:
-                return _STOP_REASONS[result.error.code]
-            raise result.error
+        if (error := result.error) is not None:
+            if not (isinstance(error, AgentloopError) and error.code in _STOP_REASONS):
+                raise error
+            await self.send([remark(error.message)])  # an editor may show nothing of the reason
+            return _STOP_REASONS[error.code]
         answer, output = result.output, self._agent.output  # which raises if it has paused
         if isinstance(without_last_notices(result.messages)[-1], ToolResultMessage):
-            await self._send([remark(answer if output is str else answer_as_json(answer, output))])
+            await self.send([remark(answer if output is str else answer_as_json(answer, output))])
         return _STOP_REASONS.get(result.finish_reason or "", "end_turn")
 
     async def _take_turn(self, prompt: _Prompt, content: Any) -> TurnResult[Any] | None:
         skipped, self._skipped = self._skipped, []
-        await self._send(remark(f"[Skipped {x.message} {x.next_action}]") for x in skipped)
+        await self.send(remark(f"[Skipped {x.message} {x.next_action}]") for x in skipped)
         latest = await self._store.latest_turn(self.thread.conversation_id)
         if latest and latest.status == "running":  # in another process, which may have been killed
             with prompt.waiting:
                 await trio.sleep_until(self._lease_ends)
             if prompt.waiting.cancelled_caught:
                 return None
-        keep = self._keep_after.get(latest.id) if latest else None
+        keep = await _before_refusal(self._store, self.thread.conversation_id)
         try:
             async with self._server.scheduler.open_turn(
                 self._agent,
                 content,
                 conversation_id=self.thread.conversation_id,
-                metadata={"cwd": str(self._folder)},
+                metadata={"cwd": str(self._folder), "agent": self._server.target},
                 keep=keep,
                 after_turn=latest.id if latest and keep is not None else None,
             ) as turn:
@@ -290,17 +323,16 @@ class _Session:
                 if prompt.waiting.cancel_called:
                     turn.stop("cancelled")
                 async for event in turn:
-                    await self._send(prompt.translator.translate(event))
+                    await self.send(prompt.translator.translate(event))
                     prompt.shown_seq = event.seq
                     prompt.shown.unpark_all()
         except (Exception, SystemExit) as error:
-            await self._send(prompt.translator.close("turn_end"))
+            await self.send(prompt.translator.close("turn_end"))
             if prompt.turn is None or error is not turn.result.error:
                 raise
-        self._note_refusal(turn.id, len(turn.result.messages), turn.result.messages[-2:])
         return turn.result
 
-    async def _send(self, updates: Iterable[Json]) -> None:
+    async def send(self, updates: Iterable[Json]) -> None:
         """The translator counts these as shown, so after a cancel the next call sends them."""
         self._unsent += updates
         async with self._sending:
@@ -318,27 +350,32 @@ class _Session:
         while prompt.shown_seq < sent:  # what led to the question comes before it
             await prompt.shown.park()
         name, update = prompt.translator.question(call)
-        await self._send([update])
-        # To allow one command for good is not to allow every command.
-        is_command = update["kind"] == "execute" or "command" in call.arguments
-        grant = name, json.dumps(call.arguments) if is_command else b""
-        if grant in self._always_allowed:
-            return Approve()
-        choices = {
-            "allow_once": "Allow",
-            "allow_always": f"Always allow {'this exact call' if is_command else name}",
-            "reject_once": "Reject",
+        await self.send([update])
+        # After a handoff, the same name may be another tool's.
+        grants = {
+            "allow_always": (ctx.agent, name, json.dumps(call.arguments)),
+            "allow_tool": (ctx.agent, name, b""),
         }
+        if not self._always_allowed.isdisjoint(grants.values()):
+            return Approve()
+        options = [
+            ("allow_once", "allow_once", "Allow"),
+            ("allow_always", "allow_always", "Always allow this exact call"),
+            ("allow_tool", "allow_always", f"Always allow {name}, with any arguments"),
+            ("reject_once", "reject_once", "Reject"),
+        ]
+        if update["kind"] == "execute" or "command" in call.arguments:  # that would be everything
+            del options[2], grants["allow_tool"]
         params = {
             "sessionId": self.thread.id,
             "toolCall": {key: value for key, value in update.items() if key != "sessionUpdate"},
-            "options": [{"optionId": x, "kind": x, "name": text} for x, text in choices.items()],
+            "options": [{"optionId": id, "kind": kind, "name": text} for id, kind, text in options],
         }
         match await self._server.peer.request("session/request_permission", params):
             case {"outcome": {"outcome": "selected", "optionId": "allow_once"}}:
                 return Approve()
-            case {"outcome": {"outcome": "selected", "optionId": "allow_always"}}:
-                self._always_allowed.add(grant)
+            case {"outcome": {"outcome": "selected", "optionId": str(id)}} if id in grants:
+                self._always_allowed.add(grants[id])
                 return Approve()
             case {"outcome": {"outcome": "selected", "optionId": "reject_once"}}:
                 return Deny()

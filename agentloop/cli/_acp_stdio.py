@@ -94,7 +94,7 @@ class Peer:
                 rest = memoryview(b"".join(lines))
                 while rest:
                     rest = rest[await _in_thread(os.write, self._sink, rest) :]
-        except ConnectionError:
+        except OSError:  # on Windows, a closed pipe is no ConnectionError
             serving.cancel()
 
     async def _read_line(self) -> bytes:

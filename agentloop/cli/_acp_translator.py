@@ -31,6 +31,7 @@ from .._wire.media import as_base64
 from ._terminal import printable, printable_lines
 
 _ATTACHED = re.compile(r"\[Attached: (\S+)\]\n(.*)", re.DOTALL)
+_MARKUP = re.compile(r"[\n\\`*_~<&\[#>]")
 # An editor picks an icon by the kind, which we guess from the first word of the tool's name.
 _VERBS = {
     "read": "read list view",
@@ -80,7 +81,7 @@ def _shown(parts: Sequence[Content]) -> list[Json]:
     """Editors render text as Markdown, which would garble a file's or a command's lines."""
     blocks = list(map(_block, parts))
     for block in blocks:
-        if "\n" in (text := block.get("text", "")):
+        if _MARKUP.search(text := block.get("text", "")):
             fence = max(re.findall("`{2,}", text), key=len, default="``") + "`"
             block["text"] = "\n".join([fence, text.removesuffix("\n"), fence])
     return [{"type": "content", "content": block} for block in blocks]
@@ -182,6 +183,7 @@ class Translator:
             for part in message.content:
                 if isinstance(part, ToolCall):
                     yield self._show(part.id, part.name, part.arguments, "pending")
+                    self._calls.states[part.id] = "running"  # if no result follows, it may have run
                 elif isinstance(part, TextPart | ReasoningPart) and part.text:
                     kind = "agent_message" if isinstance(part, TextPart) else "agent_thought"
                     yield from self._say(kind, _block(TextPart(part.text)))

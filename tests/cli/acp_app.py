@@ -50,6 +50,11 @@ def run_shell(command: str) -> str:
     return f"ran {command}"
 
 
+@tool(needs_approval=True)
+def sql(query: str) -> str:
+    return query
+
+
 @tool(background_after=math.inf)
 async def dev_server(ctx: ToolContext) -> None:
     child = await trio.lowlevel.open_process(["cat"], stdin=subprocess.PIPE)
@@ -87,6 +92,9 @@ SCRIPTS = {
     "read": [[ReasoningPart("Hmm."), "Looking.", Call("read_file", {"path": "a.py"})]],
     "deploy": [Call("deploy", {"target": x}, id="same") for x in "abcd"],
     "shell": [Call("run_shell", {"command": x}) for x in ("ls", "ls", "rm")],
+    "sql": [Call("sql", {"query": x}) for x in ("select", "select", "drop")],
+    "markup": [Call("sql", {"query": "![](a.png) __init__.py"})],
+    "handoff": [Call(x, {"query": "select"}) for x in ("sql", "transfer_to_live", "sql")],
     "team": [Call("helper", {"prompt": "inner"}, id="same")],
     "inner": [["On it.", Call("deploy", {"target": "inner"}, id="same")]],
     "build": [Call("build")],
@@ -98,6 +106,7 @@ SCRIPTS = {
     "cite": [[HostedToolCalled(name="web_search", arguments={"query": "q"}), SOURCED]],
     "length": [["Cut", Finish("length")]],
     "refuse": [["No.", Finish("refusal")]],
+    "blurt": ["Rude."],
     "loop": [Call("missing")] * 9,
     "fail": [ModelError("The key is wrong.", kind="auth")],
     "bug": [ZeroDivisionError("a secret")],
@@ -118,17 +127,19 @@ def reply(request):
 
 
 def polite(ctx, message):
-    if message.text == "rude":
+    if message.text in ("rude", "Rude."):
         raise GuardError("Be polite.")
 
 
 helper = Agent(ScriptedModel(reply), name="helper", tools=[deploy])
-tools = [read_file, deploy, run_shell, dev_server, build, hang, leave, helper.as_tool()]
+live = Agent(ScriptedModel(reply), name="live", tools=[sql])
+tools = [read_file, deploy, run_shell, sql, dev_server, build, hang, leave, helper.as_tool()]
 agent = Agent(
     ScriptedModel(reply, retry=Retry(initial_delay=0)),
     tools=[*tools, client_tool("pick", description="Pick.")],
     limits=Limits(max_steps=6),
     hooks=[Guard(prompt=polite)],
+    handoffs=[live],
 )
 
 
@@ -136,6 +147,8 @@ agent = Agent(
 async def in_folder(folder):
     if folder.name == "wrong":
         yield None
+    elif folder.name == "guarded":
+        yield agent.replace(hooks=[Guard(prompt=polite, reply=polite)])
     else:
         yield agent
         (folder / "closed").touch()

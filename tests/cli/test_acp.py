@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import json
 import os
 import signal
@@ -12,10 +11,12 @@ from pathlib import Path
 
 import acp
 import pytest
+import trio
 from acp import schema
 
 from agentloop import Agent
 from agentloop.mcp import open_mcp
+from agentloop.store import open_store
 from agentloop.testing import Call, ScriptedModel
 from tests.cli.support import command
 
@@ -50,7 +51,7 @@ class Editor:
     def __init__(self, runner, home, target):
         self.run = lambda work: runner.run(asyncio.wait_for(work, 60))
         self.updates, self.questions, self.answers, self.invalid = [], [], [], []
-        self.changed = asyncio.Event()
+        self.changed, self.home = asyncio.Event(), home
         self.run(self._start(home, target))
 
     async def _start(self, home, target):
@@ -160,7 +161,16 @@ def start():
 
 @pytest.fixture(scope="module")
 def shared(start, tmp_path_factory):
-    return start(tmp_path_factory.mktemp("home"), "in_folder")
+    """A process takes seconds to start, so this one's end is also the test of a hangup."""
+    editor = start(home := tmp_path_factory.mktemp("home"), "in_folder")
+    yield editor
+    editor.open(home)
+    task = editor.begin("ask")
+    assert editor.end() == 0
+    editor.run(asyncio.wait([task]))
+    task.exception()  # the answer may have come after the client closed
+    assert_reaped(home)
+    assert (home / "closed").exists()
 
 
 @pytest.fixture
@@ -208,7 +218,7 @@ def test_images_and_resources_reach_the_model_and_come_back(editor, tmp_path):
 
 
 def test_permission_is_asked_inside_the_turn(editor, tmp_path):
-    assert editor.say("deploy", answers=["allow_once", "reject_once", "allow_always"]) == "end_turn"
+    assert editor.say("deploy", answers=["allow_once", "reject_once", "allow_tool"]) == "end_turn"
     assert [x["toolCall"]["rawInput"]["target"] for x in editor.questions] == ["a", "b", "c"]
     assert [x[1] for x in editor.calls] == ["completed", "failed", "completed", "completed"]
     editor.say("deploy")
@@ -222,6 +232,24 @@ def test_always_covers_one_command_and_not_all(editor):
     editor.say("shell", answers=["allow_always", "reject_once"])
     assert [x["toolCall"]["title"] for x in editor.questions] == ["run_shell ls", "run_shell rm"]
     assert [x[1] for x in editor.calls] == ["completed", "completed", "failed"]
+    assert "allow_tool" not in json.dumps(editor.questions)
+    editor.say("shell", answers=["allow_tool"])  # which was not offered
+    assert editor.calls[2][1] == "failed"
+
+
+def test_always_is_narrow_whatever_a_tool_is_called(editor):
+    editor.say("sql", answers=["allow_always", "reject_once"])
+    assert [x[1] for x in editor.calls] == ["completed", "completed", "failed"]
+
+
+def test_always_does_not_pass_to_another_agents_tool_of_that_name(editor):
+    editor.say("handoff", answers=["allow_always", "reject_once"])
+    assert [x[1] for x in editor.calls] == ["completed", "completed", "failed"]
+
+
+def test_a_result_of_one_line_is_not_taken_for_markdown(editor):
+    editor.say("markup", answers=["allow_once"])
+    assert editor.calls[0][2] == "```\n![](a.png) __init__.py\n```"
 
 
 def test_a_subagents_calls_are_shown_and_asked_about(editor):
@@ -278,10 +306,10 @@ def test_a_cancel_reaps_and_the_session_goes_on(editor, prompt, tmp_path):
 
 def test_a_cancel_straight_after_its_prompt_counts(editor):
     async def burst():
-        cancel = editor.agent.cancel(session_id=editor.id)
-        return await asyncio.gather(editor._prompt("hang"), cancel, editor._prompt("recall"))
+        cancels = [editor.agent.cancel(session_id=editor.id) for _ in range(2)]
+        return await asyncio.gather(editor._prompt("hang"), *cancels, editor._prompt("recall"))
 
-    first, _, second = editor.run(burst())
+    first, *_, second = editor.run(burst())
     assert (first.stop_reason, second.stop_reason) == ("cancelled", "end_turn")
 
 
@@ -292,17 +320,20 @@ def test_a_cancelled_question_stops_the_turn(editor, tmp_path):
 
 def test_stop_reasons(editor):
     assert editor.say("length") == "max_tokens"
-    assert editor.say("loop") == "max_turn_requests"
+    assert (editor.say("loop"), "max_steps" in editor.text()) == ("max_turn_requests", True)
     assert (editor.say("rude"), editor.text().strip()) == ("refusal", "Be polite.")
 
 
 @pytest.mark.parametrize("reloads", [False, True])
-@pytest.mark.parametrize("prompt", ["refuse", "rude"])
-def test_a_refused_prompt_is_not_sent_again(editor, prompt, reloads, tmp_path):
+@pytest.mark.parametrize("prompts", ["refuse", "rude", "blurt", "refuse rude refuse rude"])
+def test_a_refused_prompt_is_not_sent_again(editor, prompts, reloads, tmp_path):
+    (folder := tmp_path / "guarded").mkdir()
+    editor.open(folder)
     editor.say("length")
-    assert editor.say(prompt) == "refusal"
+    assert {editor.say(x) for x in prompts.split()} == {"refusal"}
     if reloads:
-        editor.load(tmp_path, editor.id)
+        editor.load(folder, editor.id)
+        assert editor.text("user_message") == "length"
     editor.say("recall")
     assert editor.text() == repr(["length", "recall"])
 
@@ -313,7 +344,7 @@ def test_a_refused_prompt_is_not_sent_again(editor, prompt, reloads, tmp_path):
         (["fail"], -32603, "The key is wrong"),
         (["bug"], -32603, "raised ZeroDivisionError. Its"),
         (["leave"], -32603, "raised SystemExit"),
-        ([" "], -32602, "empty"),
+        ([" "], -32602, "empty. Type"),
         (["echo", {"type": "image", "data": "!", "mimeType": "image/png"}], -32602, "not base64"),
     ],
 )
@@ -327,11 +358,35 @@ def test_a_failure_is_an_error_and_the_session_goes_on(editor, prompt, code, wor
 
 def test_a_session_that_cannot_be_opened(editor, tmp_path):
     (tmp_path / "wrong").mkdir()
-    for folder, words in [("here", "absolute"), (tmp_path / "wrong", "give an Agent")]:
+    cases = {"here": "absolute", "/" + "x" * 5000: "absolute", tmp_path / "wrong": "give an Agent"}
+    for folder, words in cases.items():
         with pytest.raises(acp.RequestError, match=words):
             editor.open(folder)
     with pytest.raises(acp.RequestError, match="no such session"):
         editor.load(tmp_path, "unknown")
+
+
+def test_a_conversation_stays_in_its_folder_unless_that_has_moved(editor, tmp_path):
+    (first := tmp_path / "first").mkdir()
+    (tmp_path / "link").symlink_to(first)
+    editor.open(first)
+    editor.say("length")
+    with pytest.raises(acp.RequestError, match=r"belongs to .*first"):
+        editor.load(tmp_path, editor.id)
+    editor.load(tmp_path / "link", editor.id)
+    editor.run(editor.agent.close_session(session_id=editor.id))
+    editor.load(first.rename(tmp_path / "second"), editor.id)
+    assert editor.text() == "Cut"
+
+
+def test_two_sessions_at_once(editor, tmp_path):
+    task, first = editor.begin("ask"), editor.id
+    editor.open(tmp_path)
+    editor.run(editor.agent.cancel(session_id=editor.id))
+    assert (editor.say("recall"), editor.text(), task.done()) == ("end_turn", "['recall']", False)
+    editor.run(editor.agent.close_session(session_id=first))
+    assert editor.run(task).stop_reason == "cancelled"
+    assert_reaped(tmp_path)
 
 
 def test_the_editors_mcp_servers_last_as_long_as_the_session(editor, tmp_path):
@@ -341,7 +396,7 @@ def test_the_editors_mcp_servers_last_as_long_as_the_session(editor, tmp_path):
     editor.open(tmp_path, [bad, good])
     editor.say("mcp", answers=["allow_once"])
     assert "Skipped MCP server 'broken'" in editor.text()
-    pid, word, folder = editor.calls[0][2].split(" ", 2)
+    pid, word, folder = editor.calls[0][2].strip("`\n").split(" ", 2)
     assert (len(editor.questions), word, Path(folder)) == (1, "hello", tmp_path.resolve())
     editor.run(editor.agent.close_session(session_id=editor.id))
     assert (tmp_path / "closed").exists()
@@ -349,40 +404,46 @@ def test_the_editors_mcp_servers_last_as_long_as_the_session(editor, tmp_path):
         os.kill(int(pid), 0)
 
 
-def test_a_conversation_outlives_a_hangup_a_kill_and_a_signal(start, tmp_path):
-    first = start(tmp_path)
-    assert first.hello.agent_capabilities.load_session
-    first.open(tmp_path)
-    first.say("read")
-    shown = first.calls
-    task = first.begin("ask")
-    assert first.end() == 0
-    with contextlib.suppress(ConnectionError):
-        first.run(task)
-    assert_reaped(tmp_path)
-    (store,) = tmp_path.rglob("acp.db")
+def test_a_conversation_outlives_a_kill(start, editor, tmp_path):
+    killed = start(editor.home)
+    assert killed.hello.agent_capabilities.load_session
+    killed.open(tmp_path)
+    unused = killed.id
+    killed.open(tmp_path)
+    killed.say("read")
+    shown = killed.calls
+    task = killed.begin("hang")
+    killed.process.kill()
+    with pytest.raises(ConnectionError):
+        killed.run(task)
+    (store,) = editor.home.rglob("acp.db")
     assert store.stat().st_mode & 0o077 == 0
 
-    second = start(tmp_path)
-    second.load(tmp_path, first.id)
-    assert (second.text("user_message"), second.text()) == ("readask", "Looking.Done.")
-    assert (second.calls[:1], [x[1] for x in second.calls[1:]]) == (shown, ["failed"] * 2)
-    task = second.begin("ask")
-    second.process.kill()
-    with pytest.raises(ConnectionError):
-        second.run(task)
+    editor.load(tmp_path, unused)
+    assert editor.updates == []
+    editor.load(tmp_path, killed.id)
+    assert editor.text("user_message") == "readhang"
+    assert editor.text().startswith(f"Looking.Done.\n\n[This conversation was with {APP}:agent")
+    assert (editor.calls[:1], {x[1] for x in editor.calls[1:]}) == (shown, {"failed"})
+    assert "Not run" not in repr(editor.calls)
+    editor.say("recall")
+    assert editor.text() == repr(["read", "hang", "recall"])
 
-    third = start(tmp_path)
-    third.load(tmp_path, first.id)
-    assert {x[1] for x in third.calls[1:]} == {"failed"}
-    third.say("recall")
-    assert third.text() == repr(["read", "ask", "ask", "recall"])
-    (tmp_path / "reaped").unlink()
-    task = third.begin("hang")
-    third.process.terminate()
+    async def read_title():
+        async with open_store(store) as opened:
+            return (await opened.list_conversations(limit=1))[0].title
+
+    assert trio.run(read_title) == "read"
+
+
+def test_a_signal_reaps(start, tmp_path):
+    editor = start(tmp_path)
+    editor.open(tmp_path)
+    task = editor.begin("ask")
+    editor.process.terminate()
     with pytest.raises(ConnectionError):
-        third.run(task)
-    assert third.run(third.process.wait()) == 128 + signal.SIGTERM
+        editor.run(task)
+    assert editor.run(editor.process.wait()) == 128 + signal.SIGTERM
     assert_reaped(tmp_path)
 
 
