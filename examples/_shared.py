@@ -7,6 +7,7 @@ import fnmatch
 import functools
 import io
 import logging
+import math
 import os
 import re
 import secrets
@@ -22,7 +23,7 @@ from typing import Annotated
 import msgspec
 import trio
 
-from agentloop import AgentloopError, ModelError, ToolContext, ToolError
+from agentloop import AgentloopError, ModelError, ToolContext, ToolError, Usage
 from agentloop.models import Model, make_model
 from agentloop.toolkit import decode_text
 
@@ -72,6 +73,27 @@ def load(path: Path, *, max_bytes: int = MAX_FILE_BYTES) -> TextFile:
     return TextFile(text, encoding, read.bom, whole, guessed)
 
 
+def load_for_change(root: Path, target: Path) -> TextFile:
+    """Like `load`, for a file that may be new, and that must be safe to save again."""
+    # Git runs what is in its hooks and config, which would get around the approval of commands.
+    in_git = any(part.casefold() == ".git" for part in target.relative_to(root).parts)
+    if in_git or target.is_relative_to(os.path.realpath(root / ".git")):
+        raise ToolError("Nothing in .git can be written. Run git through the shell.")
+    if not target.exists():
+        return TextFile("", ENCODING.get() or "utf-8")  # As it will be read.
+    if not (file := load(target)).whole:
+        raise ToolError(f"{target.name} is too large to change here. Use the shell.")
+    if not os.access(target, os.W_OK):
+        raise ToolError(f"{target.name} is read-only. Ask the user before you change that.")
+    if file.bom + file.text.encode(file.encoding, "replace") != target.read_bytes():
+        raise ToolError(f"Saving in {file.encoding} would change other bytes too. Use the shell.")
+    return file
+
+
+def with_endings(text: str, *, like: str) -> str:
+    return NEWLINE.sub(ending[0], text) if (ending := NEWLINE.search(like)) else text
+
+
 def save(target: Path, text: str, *, like: TextFile) -> None:
     """Replace the file in one step, so that a crash or a full disk leaves the old one whole."""
     try:
@@ -109,11 +131,22 @@ def inside(root: Path, path: str) -> Iterator[Path]:
             raise ToolError(f"{path!r} is not a usable path.") from None
         if not target.is_relative_to(root.resolve()):
             raise ToolError(f"{path} is outside the folder. Use a path within it.")
-        if SECRETS_FILE.fullmatch(target.name):
+        if any(SECRETS_FILE.fullmatch(name) for name in (target.name, Path(path).name)):
             raise ToolError(f"{path} may hold keys, so it is not opened. Ask the user.")
         yield target
     except OSError as error:
         raise ToolError(f"{path}: {error.strerror}.") from error
+
+
+def may_be_read_whole(root: Path, folder: Path) -> bool:
+    """A skill opens every file in its folder to the model, so `inside`'s rules apply to all."""
+    if not folder.is_relative_to(root):
+        note(f"! {folder} is left out: it is outside the folder.")
+    elif keys := [each for each in folder.rglob("*") if SECRETS_FILE.fullmatch(each.name)]:
+        note(f"! {folder} is left out: {keys[0].name} in it may hold keys. Move that file.")
+    else:
+        return True
+    return False
 
 
 def walk(top: Path) -> Iterator[Path]:
@@ -152,20 +185,27 @@ def composed(text: str) -> str:
 
 def list_files(ctx: ToolContext[Path], path: str = ".", pattern: str = "*") -> str:
     """List the files under a folder, except hidden ones. A pattern is like "test_*.py"."""
-    glob = "*/" + pattern.replace("**/", "*")
+    if re.search(r"\{.*,.*\}", pattern):
+        raise ToolError("A pattern has only *, ? and [...], and no {a,b}. Ask once for each.")
+    glob = "*/" + pattern.removeprefix("./").replace("**/", "*")
     return first_matches(
         ctx.deps, path, lambda file, name: iter([name] * fnmatch.fnmatch(f"/{name}", glob))
     )
 
 
 def search(ctx: ToolContext[Path], text: str, path: str = ".") -> str:
-    """Find the lines that contain this literal text, in any case, under a folder or in a file."""
+    """Find the lines that contain this literal text, in any case, under a folder or in a file.
+    It is no regular expression. Hidden files and folders are searched only if `path` names one."""
+    if NEWLINE.search(text.strip()):
+        raise ToolError("A search looks at one line at a time. Give the text of one line.")
+    unread: list[str] = []
     wanted = re.compile(r"\s+".join(map(re.escape, composed(text).split())), re.IGNORECASE)
 
     def find(file: Path, name: str) -> Iterator[str]:
         try:
             loaded = load(file)
         except (ToolError, OSError):
+            unread.append(name)
             return
         for number, line in enumerate(map(composed, loaded.lines), 1):
             if match := wanted.search(line):
@@ -173,7 +213,11 @@ def search(ctx: ToolContext[Path], text: str, path: str = ".") -> str:
         if not loaded.whole:
             yield f"[Only the first {MAX_FILE_BYTES:,} bytes of {name} were searched.]"
 
-    return first_matches(ctx.deps, path, find)
+    found = first_matches(ctx.deps, path, find)
+    if unread:
+        names = ", ".join(unread[:10]) + ", ..." * (len(unread) > 10)
+        found += f"\n[{len(unread)} not searched, as binary or unreadable: {names}]"
+    return found
 
 
 def read_file(
@@ -209,6 +253,12 @@ def printable(text: str, *, keep: str = "") -> str:
 def note(text: str) -> None:
     """Show one line of progress."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def price(usage: Usage) -> str:
+    if usage.cost is None:
+        return "cost unknown"
+    return f"{'about ' * usage.is_estimate}${math.ceil(round(usage.cost * 1e4, 6)) / 1e4:.4f}"
 
 
 def existing_folder(value: str) -> Path:
@@ -278,7 +328,7 @@ def run_main(main: Callable[[], int]) -> None:
         status = main()
     except* KeyboardInterrupt:
         status = 130
-    except* (AgentloopError, OSError) as group:
+    except* (AgentloopError, OSError, ImportError) as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]

@@ -5,6 +5,8 @@ python examples/coding_agent.py FOLDER ["Make the tests pass"] --model anthropic
 agentloop acp examples/coding_agent.py:make_agent --model anthropic:MODEL      # for an editor
 """
 
+import difflib
+import fcntl
 import hashlib
 import math
 import os
@@ -23,7 +25,8 @@ from typing import Annotated, Any, Literal
 import _shared
 import msgspec
 import trio
-from _shared import NEWLINE, TextFile, inside, load, note, printable, save
+from _shared import NEWLINE, TextFile, inside, load, note, price, printable, save, with_endings
+from trio.to_thread import run_sync
 
 import agentloop
 from agentloop import Agent, Approve, Deny, ToolContext, ToolError, Usage, tool
@@ -45,47 +48,46 @@ SHOP = 'def total(xs):\n    """\n    >>> total([2, 3])\n    5\n    """\n    retu
 LEASE = 3  # Seconds after a crash until the store frees the conversation.
 
 
-def load_for_change(root: Path, target: Path) -> TextFile:
-    # Git runs what is in its hooks and config, which would get around the approval.
-    if any(part.casefold() == ".git" for part in target.relative_to(root).parts):
-        raise ToolError("Nothing in .git can be written. Run git through the shell.")
-    if not target.exists():
-        return TextFile("")
-    if not (file := load(target)).whole:
-        raise ToolError(f"{target.name} is too large to change here. Use the shell.")
-    if not os.access(target, os.W_OK):
-        raise ToolError(f"{target.name} is read-only. Ask the user before you change that.")
-    return file
+def plan(root: Path, target: Path, new: str, old: str | None = None) -> tuple[TextFile, str]:
+    """The file as it is, and its text with `new` in place of `old`, or of everything."""
+    file = _shared.load_for_change(root, target)
+    if old is None:
+        return file, with_endings(new, like=file.text)
+    if not old or not target.exists():
+        raise ToolError("`old` is empty, or the file is missing. To create one, use write_file.")
+    # The model sees every line ending as "\n".
+    pattern = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)".join(map(re.escape, NEWLINE.split(old)))
+    if not (match := re.search(pattern, file.text)):
+        raise ToolError(f"`old` is not in {target.name}. Read the file and copy the text exactly.")
+    if re.compile(pattern).search(file.text, match.start() + 1):
+        raise ToolError(f"`old` is in {target.name} more than once. Include the lines around it.")
+    before, after = file.text[: match.start()], file.text[match.end() :]
+    return file, before + with_endings(new, like=match[0] + after + before) + after
 
 
-def with_endings(text: str, *, like: str) -> str:
-    return NEWLINE.sub(ending[0], text) if (ending := NEWLINE.search(like)) else text
+def preview(root: Path, given: Any) -> list[str]:
+    with inside(root, given["path"]) as target:
+        file, text = plan(root, target, given.get("new", given.get("content")), given.get("old"))
+    diff = difflib.unified_diff(NEWLINE.split(file.text), NEWLINE.split(text), lineterm="")
+    verb = "Change" if target.exists() else "Create"
+    return [*list(diff)[2:], f"{verb} {str(target.relative_to(root))!r}?"]  # Where a link leads.
 
 
 @tool(sequential=True, needs_approval=True)
 def write_file(ctx: ToolContext[Path], path: str, content: str) -> str:
     """Create a text file, or replace all of one."""
     with inside(ctx.deps, path) as target:
-        file = load_for_change(ctx.deps, target)
-        save(target, with_endings(content, like=file.text), like=file)
+        file, text = plan(ctx.deps, target, content)
+        save(target, text, like=file)
     return f"Wrote {path}."
 
 
 @tool(sequential=True, needs_approval=True)
 def edit_file(ctx: ToolContext[Path], path: str, old: str, new: str) -> str:
     """Replace `old`, which must occur exactly once in the file, with `new`."""
-    if not old:
-        raise ToolError("`old` is empty. To create a file, use write_file.")
-    # The model sees every line ending as "\n".
-    pattern = r"(?:\r\n|\r(?!\n)|(?<!\r)\n)".join(map(re.escape, NEWLINE.split(old)))
     with inside(ctx.deps, path) as target:
-        file = load_for_change(ctx.deps, target)
-        if not (match := re.search(pattern, file.text)):
-            raise ToolError(f"`old` is not in {path}. Read the file and copy the text exactly.")
-        if re.compile(pattern).search(file.text, match.start() + 1):
-            raise ToolError(f"`old` is in {path} more than once. Include the lines around it.")
-        before, after = file.text[: match.start()], file.text[match.end() :]
-        save(target, before + with_endings(new, like=match[0] + after + before) + after, like=file)
+        file, text = plan(ctx.deps, target, new, old)
+        save(target, text, like=file)
     return f"Edited {path}."
 
 
@@ -128,10 +130,12 @@ class Project:
         env["PYTHONUNBUFFERED"] = "1"
         self.outputs[call_id] = deque(maxlen=100)
         try:
-            done = await run_command(["sh", "-c", command], cwd=self.folder, env=env, on_line=keep)
+            argv = ["sh", "-c", f"exec 2>&1; {command}"]  # One stream keeps errors in their place.
+            done = await run_command(argv, cwd=self.folder, env=env, on_line=keep)
         finally:
             del self.outputs[call_id]
-        return f"{done.stdout}{done.stderr}[Exit status {done.returncode}]"
+        text = done.stdout + done.stderr  # The shell's own syntax errors come before the `exec`.
+        return (text and text.removesuffix("\n") + "\n") + f"[Exit status {done.returncode}]"
 
     async def run_shell(self, ctx: ToolContext[Path], command: str) -> str:
         """Run a command with sh, with no input. A slow one moves to the background, and you are
@@ -171,7 +175,7 @@ class Project:
             raise ToolError("Keep to 50 notes of 1,000 characters. Shorten it, or delete one.")
         else:
             save(file, text, like=TextFile(""))
-        return f"Updated {file}."
+        return f"Noted: {' '.join(text.split())}" if text else "Deleted."  # The user sees it all.
 
     def brief(self, deps: object) -> str:
         parts = [INSTRUCTIONS]
@@ -183,7 +187,7 @@ class Project:
             except ToolError as error:
                 note(f"! AGENTS.md is left out: {error}")
         for path in sorted(self.notes.glob("*.md")):
-            parts += [f"# Your note on {path.stem}", load(path).text]
+            parts += [f"# Your note on {path.stem}", path.read_text("utf-8", "replace")]
         return "\n".join(parts)
 
 
@@ -202,19 +206,13 @@ def make_agent(folder: Path, model: Model | str | None = None) -> Agent[None, st
     readers = _shared.list_files, _shared.search, _shared.read_file
     tools: list[Any] = [tool(each, read_only=True) for each in readers]
     tools += [edit_file, write_file, set_todos, project, ShortenResults(max_tokens=12_000)]
-    found = (file.resolve() for file in sorted(folder.glob(".agents/skills/*/SKILL.md")))
-    if skills := [file.parent for file in found if file.is_relative_to(folder)]:
+    found = (file.resolve().parent for file in sorted(folder.glob(".agents/skills/*/SKILL.md")))
+    if skills := [skill for skill in found if _shared.may_be_read_whole(folder, skill)]:
         from agentloop.skills import Skills  # It needs the `skills` extra.
 
         tools.append(Skills(*skills))
     hooks, limits = [CompactHistory(model, max_tokens=100_000)], agentloop.Limits(max_steps=200)
     return Agent(model, tools=tools, instructions=project.brief, hooks=hooks, limits=limits)
-
-
-def price(usage: Usage) -> str:
-    if usage.cost is None:
-        return "cost unknown"
-    return f"{'about ' * usage.is_estimate}${math.ceil(round(usage.cost * 1e4, 6)) / 1e4:.4f}"
 
 
 class Terminal:
@@ -223,7 +221,7 @@ class Terminal:
     turn: agentloop.Turn[str]
 
     def __init__(self, folder: Path, model: Model | str) -> None:
-        self.agent = make_agent(folder, model).replace(ask=self.ask)
+        self.folder, self.agent = folder.resolve(), make_agent(folder, model).replace(ask=self.ask)
         self.database = state_of(folder) / "conversations.db"
         self.conversation = uuid.uuid4().hex
         self.always: set[str | None] = set()
@@ -231,11 +229,18 @@ class Terminal:
         self.screen = trio.Condition()  # Held during a question, so that nothing scrolls it away.
         self.shown, self.mid_line = 0, False
 
-    async def resume(self) -> None:
+    async def begin(self, new: bool) -> None:
+        lock = os.open(self.database.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            new = True
+            note("Another terminal has this folder open, so this is a new conversation.")
+        fcntl.flock(lock, fcntl.LOCK_SH)  # Every terminal holds this until it exits.
         async with open_store(self.database, lease=LEASE) as store:
-            for latest in await store.list_conversations(limit=1):
+            for latest in [] if new else await store.list_conversations(limit=1):
                 self.conversation = latest.id
-                note(f"Going on with {latest.title!r}. /new or --new starts another conversation.")
+                note(f"Going on with {latest.title!r}. For a fresh start, pass --new.")
                 if (last := await store.latest_turn(latest.id)) and last.outcome is None:
                     note('Its last turn did not end. To finish it, say "go on".')
                     await trio.sleep(LEASE if last.status == "running" else 0)
@@ -286,9 +291,11 @@ class Terminal:
             case agentloop.ToolFinished(name=name, status=status, content=content):
                 lines = "".join(getattr(part, "text", "") for part in content).split("\n")
                 if status != "ok":
-                    self.say(f"! {name}: {lines[0]}"[:300])
+                    self.say(f"! {name}: {' '.join(lines)}"[:300])
                 elif name in ("set_todos", "remember", "run_shell", "run_server"):
-                    self.say(*(f"  {line}"[:300] for line in lines[-20:]))
+                    self.say(*(f"  {line}"[:1010] for line in lines[-20:]))
+            case agentloop.Compacted(messages=count):
+                self.say(f"  A summary now stands for the first {count} messages.")
             case agentloop.Retrying(error=error):
                 self.say(f"! Trying again: {error.message}")
             case agentloop.TurnFinished(status=status, usage=usage):
@@ -298,18 +305,16 @@ class Terminal:
 
     async def ask(self, ctx: ToolContext[Any], call: agentloop.PendingCall) -> Approve | Deny:
         given = call.arguments
-        if call.name in ("edit_file", "write_file"):
-            rule, scope = None, "file changes"
-            old, new = given.get("old"), given.get("new" if call.name == "edit_file" else "content")
-            lines = [f"- {line}" for line in NEWLINE.split(str(old)) if old]
-            lines += [f"+ {line}" for line in NEWLINE.split(str(new))]
-            lines.append(f"Let {call.name} change {given['path']!r}?")
-        else:
+        rule, scope = None, "file changes"
+        if call.name not in ("edit_file", "write_file"):
             # The whole text and never a prefix, which `;`, `$(...)` or a flag could stretch.
             rule, scope = repr(given["command"]), "this exact command"
-            lines = [f"Run {rule}?"]
         if rule in self.always:
             return Approve()
+        try:
+            lines = [f"Run {rule}?"] if rule else await run_sync(preview, self.folder, given)
+        except ToolError as error:  # It cannot work, so the user is not troubled.
+            return Deny(str(error))
         async with self.screen:
             while self.shown < self.turn.statistics().events_sent:  # What led here comes first.
                 await self.screen.wait()
@@ -325,17 +330,19 @@ class Terminal:
 
     async def read_answer(self) -> str:
         if not sys.stdin.isatty():
-            return await trio.to_thread.run_sync(sys.stdin.readline)
+            return await run_sync(sys.stdin.readline, abandon_on_cancel=True)
         await trio.lowlevel.wait_readable(0)  # Unlike a thread, a stop can end this.
         return os.read(0, 4096).decode(errors="replace")
 
     def chat(self) -> int:
-        note("Ctrl-C stops a turn, and Ctrl-D leaves.")
+        note("Ctrl-C stops a turn, /new begins another conversation, and /exit or Ctrl-D leaves.")
         readline.parse_and_bind("set enable-bracketed-paste on")  # A paste is one prompt.
         while True:
             try:
                 if (prompt := input("you> ").strip()) == "/new":
                     self.conversation = uuid.uuid4().hex
+                elif prompt in ("/exit", "/quit"):
+                    return 0
                 elif prompt:
                     trio.run(self.take_turn, prompt)
             except EOFError:
@@ -383,8 +390,7 @@ def main() -> int:
     parser.add_argument("--new", action="store_true", help="start another conversation")
     options = _shared.parse_options(parser)
     terminal = Terminal(options.folder, _shared.choose_model(options))
-    if not options.new:
-        trio.run(terminal.resume)
+    trio.run(terminal.begin, options.new)
     return trio.run(terminal.take_turn, options.task) if options.task else terminal.chat()
 
 

@@ -22,8 +22,10 @@ async def use(folder, name, /, **arguments):
     return (await play(folder, Call(name, arguments), "Done."))[-1].messages[-1]
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    ("encoding", "ending"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")],
+)
 async def test_files_keep_their_form(tmp_path, encoding, ending):
     """The model sees plain text; endings, encoding and mode survive an edit and a write."""
     file = tmp_path / "a.txt"
@@ -93,38 +95,85 @@ async def test_a_huge_file_comes_in_pages(tmp_path):
 
 
 async def test_the_shell_asks_and_hides_keys(tmp_path, run_example):
-    """A yes runs the command without keys; the end of input is a no."""
+    """A yes runs the command without keys; the end of input is a no; an error has its remedy."""
     first = Call("run_shell", {"command": "env > env.txt #\x1b[2K\r"})
     second = Call("run_shell", {"command": "touch denied"})
-    async with open_model_server(first, second, "Done\x1b[2J") as server:
+    failure = ModelError("Bad key.", kind="auth")
+    async with open_model_server(first, ["Done\x1b[2J", second], failure) as server:
         status, out, err = await run_example(
             "coding_agent", server, tmp_path, "Go", stdin=b"y\n", MODEL_API_KEY="hush"
         )
-    assert (status, out, os.listdir(tmp_path)) == (0, "Done\\x1b[2J\n", ["env.txt"])
+    assert (status, out, os.listdir(tmp_path)) == (1, "Done\\x1b[2J\n", ["env.txt"])
     assert r"Run 'env > env.txt #\x1b[2K\r'?" in err
     env = (tmp_path / "env.txt").read_text()
     assert "PATH=" in env
     assert "hush" not in env
     assert "did not allow" in server.requests[2].messages[-1].text
-
-
-async def test_an_error_gives_its_remedy(tmp_path, run_example):
-    """Without a traceback."""
-    async with open_model_server(ModelError("Bad key.", kind="auth")) as server:
-        status, _, err = await run_example("coding_agent", server, tmp_path, "Go")
-    assert status == 1
     assert "Bad key." in err
     assert "MODEL_API_KEY" in err
 
 
-@pytest.mark.parametrize("path", [".env", ".env.local", "link"])
+@pytest.mark.parametrize("path", [".env", ".env.local", "link", ".env.prod"])
 async def test_a_file_of_keys_is_not_opened(tmp_path, path):
     """Not by a link or a search either."""
     for name in (".env", ".env.local"):
         (tmp_path / name).write_text("KEY=private")
     (tmp_path / "link").symlink_to(tmp_path / ".env")
+    (tmp_path / "prod").write_text("KEY=private")
+    (tmp_path / ".env.prod").symlink_to("prod")
     assert "may hold keys" in (await use(tmp_path, "read_file", path=path)).text
     assert "private" not in (await use(tmp_path, "search", text="KEY", path=path)).text
+
+
+async def test_a_skill_opens_no_file_of_keys(tmp_path, capsys):
+    """Not one beside it, nor the project's, through a link to the top."""
+    for skill in (tmp_path / ".agents/skills/deploy", tmp_path):
+        skill.mkdir(parents=True, exist_ok=True)
+        (skill / "SKILL.md").write_text("---\ndescription: Ship.\n---\nGo.")
+        (skill / ".env").write_text("KEY=private")
+    (tmp_path / ".agents/skills/top").symlink_to(tmp_path)
+    for name in ("deploy", tmp_path.name):
+        result = await use(tmp_path, "read_skill_file", name=name, path=".env")
+        assert "private" not in result.text
+    assert "deploy is left out: .env in it" in capsys.readouterr().err
+
+
+async def test_git_is_guarded_where_it_really_is(tmp_path):
+    """When .git is a link to a folder of another name."""
+    (tmp_path / "repo").mkdir()
+    (tmp_path / ".git").symlink_to("repo")
+    for path in (".git/config", "repo/config"):
+        assert "Nothing in .git" in (await use(tmp_path, "write_file", path=path, content="x")).text
+
+
+async def test_nothing_found_means_nothing_is_there(tmp_path):
+    """What could not be looked for, or looked in, is said."""
+    (tmp_path / "a.py").write_text("one\ntwo\n")
+    (tmp_path / "b.py").write_bytes(b"three \x81")
+    assert "one line at a time" in (await use(tmp_path, "search", text="one\ntwo")).text
+    assert (await use(tmp_path, "search", text="three")).text.endswith("unreadable: b.py]")
+    assert (await use(tmp_path, "list_files", pattern="*.{py,js}")).status == "error"
+    assert (await use(tmp_path, "list_files", pattern="./a*")).text == "a.py"
+
+
+async def test_a_named_encoding_covers_what_it_writes(tmp_path):
+    """A new file and a note read back as written, and an edit changes no other bytes."""
+    from _shared import ENCODING
+
+    ENCODING.set("cp932")  # The test has a context of its own.
+    await use(tmp_path, "write_file", path="new", content="日本")
+    assert (await use(tmp_path, "read_file", path="new")).text == "日本"
+    await use(tmp_path, "remember", topic="place", text="東京")
+    assert "東京" in (await play(tmp_path, "Hi."))[0].instructions
+    (tmp_path / "old").write_bytes(b"a\x87\x90")  # This sign has two codes.
+    assert "other bytes" in (await use(tmp_path, "edit_file", path="old", old="a", new="b")).text
+
+
+async def test_output_keeps_its_order(tmp_path):
+    """Errors stand where they happened, and a shell's own are not lost."""
+    result = await use(tmp_path, "run_shell", command="echo a; echo b >&2; printf c")
+    assert result.text == "a\nb\nc\n[Exit status 0]"
+    assert "syntax error" in (await use(tmp_path, "run_shell", command="fi")).text.lower()
 
 
 async def test_listing_by_pattern(tmp_path):

@@ -78,7 +78,7 @@ async def test_always_covers_one_command_exactly(open_screen, tmp_path):
         open_screen(server) as screen,
     ):
         await screen.answer(PROMPT, "Go\nn\n")  # typed ahead, so it answers nothing
-        await screen.expect(r"+ \x1b[2Jhi")
+        await screen.expect(r"+\x1b[2Jhi")
         await screen.answer(QUESTION, "a\n")
         await screen.answer(QUESTION, "a\n")
         for tail in tails:
@@ -92,6 +92,30 @@ async def test_always_covers_one_command_exactly(open_screen, tmp_path):
     assert (tmp_path / "log").read_text() == "x\nx\n"
     assert "use make" in server.requests[-1].messages[-1].text
     assert b"\x1b[2J" not in screen.seen
+
+
+async def test_a_question_shows_what_would_change(open_screen, tmp_path):
+    """With the lines that would be lost, and in the real file. A second terminal keeps apart."""
+    (tmp_path / "real").write_text("kept\nlost\n")
+    (tmp_path / "link").symlink_to("real")
+    hopeless = Call("edit_file", {"path": "real", "old": "absent", "new": ""})
+    write = Call("write_file", {"path": "link", "content": "kept\n"})
+    async with (
+        open_model_server([hopeless, write], "Left.", "Apart.") as server,
+        open_screen(server) as screen,
+    ):
+        await screen.answer(PROMPT, "Go\n")
+        await screen.expect(" kept\r\n-lost\r\n \r\nChange 'real'?")
+        await screen.answer(QUESTION, "\n")
+        await screen.expect("Left.")
+        await screen.expect(PROMPT)
+        async with open_screen(server, "Hi") as second:
+            await second.expect("Apart.")
+        await screen.stream.send_all(b"/exit\n")
+        assert await screen.process.wait() == 0
+    assert "`old` is not in real" in server.requests[1].messages[-2].text
+    assert len(server.requests[2].messages) == 1
+    assert (tmp_path / "real").read_text() == "kept\nlost\n"
 
 
 async def test_a_stop_leaves_no_process(open_screen, tmp_path):
@@ -117,7 +141,7 @@ async def test_a_stop_leaves_no_process(open_screen, tmp_path):
 
 async def test_a_conversation_outlives_kill_9(open_screen, tmp_path):
     """Its processes do not, and the command that was cut off is not run again."""
-    async with open_model_server(SERVER, HANG, "Back.", "Still here.") as server:
+    async with open_model_server(SERVER, HANG, "Back.") as server:
         async with open_screen(server) as screen:
             with await start_both(screen, tmp_path) as ended:
                 screen.process.send_signal(signal.SIGKILL)
@@ -126,11 +150,7 @@ async def test_a_conversation_outlives_kill_9(open_screen, tmp_path):
             await screen.expect("did not end")
             await screen.answer(PROMPT, "go on\n")
             await screen.expect("Back.")
-            await screen.expect(PROMPT)
-        async with open_screen(server, "And now?") as screen:
-            await screen.expect("Still here.")
-            assert await screen.process.wait() == 0
     texts = [message.text for message in server.requests[-1].messages]
-    assert (texts[0], texts[-2:]) == ("Serve it", ["Back.", "And now?"])
+    assert (texts[0], texts[-1].endswith("go on")) == ("Serve it", True)
     assert any("may have had effects" in text for text in texts)
     assert (tmp_path / "runs").read_text() == "once\n"
