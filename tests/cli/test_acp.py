@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -434,17 +433,6 @@ def test_a_conversation_outlives_a_kill(start, editor, tmp_path):
             return (await opened.list_conversations(limit=1))[0].title
 
     assert trio.run(read_title) == "read"
-
-
-def test_a_signal_reaps(start, tmp_path):
-    editor = start(tmp_path)
-    editor.open(tmp_path)
-    task = editor.begin("ask")
-    editor.process.terminate()
-    with pytest.raises(ConnectionError):
-        editor.run(task)
-    assert editor.run(editor.process.wait()) == 128 + signal.SIGTERM
-    assert_reaped(tmp_path)
 
 
 def test_bad_lines_get_errors_noise_goes_to_stderr_and_a_dead_editor_is_noticed(tmp_path):

@@ -1,11 +1,17 @@
-"""`agentloop acp`, driven by the official npm client."""
+"""`agentloop acp`, driven by the official npm client, and ended by a signal."""
 
+import asyncio
 import json
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+from tests.cli.test_acp import Editor, assert_reaped
 
 HERE = Path(__file__).parent
 
@@ -29,3 +35,15 @@ def test_a_stop_an_approval_and_a_restart(node, node_modules, tmp_path):
     said = [x["content"]["text"] for x in seen["loaded"] if x["sessionUpdate"].endswith("_chunk")]
     assert said[:4] == ["read", "Hmm.", "Looking.", "Done."]
     assert "".join(said).endswith(repr(["read", "team", "ask", "fail", "recall"]))
+
+
+def test_a_signal_reaps(tmp_path):
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        editor = Editor(runner, tmp_path, "agent")
+        editor.open(tmp_path)
+        task = editor.begin("ask")
+        editor.process.terminate()
+        with pytest.raises(ConnectionError):
+            editor.run(task)
+        assert editor.end() == 128 + signal.SIGTERM
+    assert_reaped(tmp_path)
