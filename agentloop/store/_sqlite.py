@@ -19,7 +19,7 @@ T = TypeVar("T")
 _APPLICATION_ID = int.from_bytes(b"AgLp")
 _BUSY_SECONDS = 5
 _ERASE_SECONDS = 1  # every writer waits meanwhile
-_MAX_REBUILT_BYTES = 2**18  # up to here, a VACUUM costs no more than rewriting
+_MAX_REBUILT_BYTES = 2**20  # up to here, a VACUUM costs no more than rewriting
 # Not a migration, which would shut out the older release.
 _MARK_AS_ERASING = "CREATE VIEW IF NOT EXISTS agentloop_erasing AS SELECT 1"
 
@@ -60,13 +60,15 @@ class _Connection:
     def is_to_be_rebuilt(self) -> bool:
         """A small store is, and once one whose older release left deleted data anywhere in it."""
         is_marked = self.execute("SELECT 1 FROM sqlite_master WHERE name = 'agentloop_erasing'")
-        size = self.pragma("page_count") * self.pragma("page_size")
-        return size <= _MAX_REBUILT_BYTES or not is_marked
+        return self._is_small() or not is_marked
 
     def rebuild(self) -> None:
-        self.execute("PRAGMA temp_store = FILE")  # a small copy never leaves the cache
+        self.execute(f"PRAGMA temp_store = {'MEMORY' if self._is_small() else 'FILE'}")
         self.execute("VACUUM")
         self.execute(_MARK_AS_ERASING)
+
+    def _is_small(self) -> bool:
+        return bool(self.pragma("page_count") * self.pragma("page_size") <= _MAX_REBUILT_BYTES)
 
     def empty_log(self, patience: float) -> bool:
         """The log has old copies of pages. False if a reader still needs them, or on a fault."""
@@ -124,8 +126,8 @@ class SQLite:
         writer.dropped.clear()
         with self._explaining(), writer.transaction("IMMEDIATE"):
             value = work(writer)
-            if rows := writer.dropped:
-                rebuilds = writer.is_to_be_rebuilt() or not rewrite_around(writer.raw, rows)
+            if writer.dropped and not (rebuilds := writer.is_to_be_rebuilt()):
+                rewrite_around(writer.raw, writer.dropped)
         if rebuilds:
             try:
                 writer.rebuild()

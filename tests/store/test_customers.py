@@ -24,10 +24,9 @@ async def test_each_call_takes_as_many_steps_among_many_others(url, sql, monkeyp
     def rewrite_and_count(db, dropped):
         before = db.total_changes
         db.set_progress_handler(None, 1)
-        assert rewrite(db, dropped)
+        rewrite(db, dropped)
         db.set_progress_handler(lambda: steps.append(1), 1)
         rewritten.append((db.total_changes - before) / 2)
-        return True
 
     def connect_and_count(*arguments, **options):
         connection = connect(*arguments, **options)

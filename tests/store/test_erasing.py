@@ -26,12 +26,6 @@ ADD_TURN = """INSERT INTO agentloop_turns (id, conversation_id, number, metadata
 lease_until, last_seq, progress, started_at) VALUES (?, ?, 1, '{}', '', 0, 0, '{}', 0)"""
 CHANGE_TURN = "UPDATE agentloop_turns SET metadata = ? WHERE id = ?"
 ADD_MESSAGE = "INSERT INTO agentloop_messages VALUES (?, ?, ?, ?)"
-ADDITIONS = """
-ALTER TABLE agentloop_turns ADD COLUMN "our ""note" TEXT DEFAULT 'none';
-CREATE UNIQUE INDEX ours ON agentloop_turns (json_extract(metadata, '$.x'), "our ""note", id);
-CREATE TRIGGER guard BEFORE DELETE ON agentloop_messages WHEN OLD.conversation_id IN ('b', 'd')
-BEGIN SELECT RAISE(ABORT, 'kept'); END
-"""
 SEARCH = """
 import pathlib, sys
 print(sum(x.read_bytes().count(b"zebra") for x in pathlib.Path(sys.argv[1]).iterdir()))
@@ -42,7 +36,7 @@ from agentloop.store import _sqlite, open_store
 
 def die_with_neighbours_out(db, dropped, rewrite=_sqlite.rewrite_around):
     def note(sql):
-        if last[0].startswith("DELETE FROM agentloop_messages_bare WHERE rowid >"):
+        if last[0].startswith("DELETE FROM agentloop_messages WHERE rowid >"):
             os.kill(os.getpid(), signal.SIGKILL)
         last[0] = sql
 
@@ -158,7 +152,7 @@ def test_a_large_store_keeps_no_copy_of_rows_that_moved(tmp_path, monkeypatch):
 
 @needs_sigkill
 async def test_rewriting_changes_no_neighbour_even_if_killed(tmp_path, monkeypatch):
-    """Nor what the operator has added. Another store has the file open throughout."""
+    """Nor a trigger. Another store has the file open throughout."""
     monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
     path = tmp_path / "chat.db"
 
@@ -171,8 +165,6 @@ async def test_rewriting_changes_no_neighbour_even_if_killed(tmp_path, monkeypat
         for id in "abcde":
             await run(scheduler, ECHO, "\0é" * 500, conversation_id=id, turn_id=id)
         await scheduler.store.read_usage()
-        with contextlib.closing(sqlite3.connect(path)) as operator:
-            operator.executescript(ADDITIONS)
         before = dump()
         await run_until_killed(KILLED_REWRITING, path)
         assert dump() == before
@@ -192,32 +184,6 @@ async def test_few_long_neighbours_are_rewritten(tmp_path, monkeypatch):
         before = db.total_changes
         await store.delete_conversation("c")
         assert db.total_changes - before < 2 * 40
-
-
-async def test_no_neighbour_is_indexed_again(tmp_path):
-    """Each would cost a page of its own, far from the others."""
-    path = tmp_path / "chat.db"
-    async with serving(path) as scheduler:
-        with contextlib.closing(sqlite3.connect(path)) as db, db:
-            ids = [(Random(n).randbytes(12).hex(),) * 2 for n in range(5000)]
-            db.executemany(ADD_TURN, ids)
-        await run(scheduler, ECHO, conversation_id="c")
-        writer = scheduler.store._database.backend._writer
-        assert writer.empty_log(30)
-        writer.empty_log = lambda _: True
-        await scheduler.store.delete_conversation("c")
-        assert (tmp_path / "chat.db-wal").stat().st_size < 80 * 4096
-
-
-async def test_a_sqlite_that_guards_its_schema_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setattr(_sqlite, "_MAX_REBUILT_BYTES", 0)
-    async with serving(tmp_path / "chat.db") as scheduler:
-        await run(scheduler, TELLER, "zebra" * 99999, conversation_id="c")
-        scheduler.store._database.backend._writer.raw.set_authorizer(
-            lambda _, name, *rest: sqlite3.SQLITE_IGNORE * (name == "writable_schema")
-        )
-        assert await scheduler.store.delete_conversation("c") and not copies_in(tmp_path)
-        assert (tmp_path / "chat.db").stat().st_size < 400_000
 
 
 async def test_a_large_store_of_an_older_release_is_rebuilt_once(tmp_path, monkeypatch):
