@@ -57,7 +57,8 @@ async def strands(url):
 
 
 async def openai_agents(url):
-    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing it downloads one
+    for table in "MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS":
+        os.environ[f"LITELLM_LOCAL_{table}"] = "True"  # or it downloads one
     from agents import Agent, Runner, function_tool, set_tracing_disabled
     from agents.extensions.models.litellm_model import LitellmModel
 
