@@ -135,6 +135,8 @@ class ThreadTurns:
         return record
 
     async def before(self, record: TurnRecord) -> TurnRecord | None:
+        if record.number == 1:
+            return None
         return await self.standing(await self.numbered(record.number - 1))
 
     async def start(
@@ -169,11 +171,16 @@ class ThreadTurns:
         calls = [call.id for call in pending]
         if prompt:  # then only the answered calls go on, with the calls that they are inside
             calls = [x for x in calls if any(y == x or is_nested(y, x) for y in answers)]
+        base = await self.before(replaced.turn) if replaced else latest
+        old = notes_of(base) if base else {}
+        sees_state = old.get("sees_state", old.get("state") is not None)
+        # Silence would leave the model with the last state that it was shown.
+        told = attrs.evolve(run, state={}) if sees_state and run.state is None else run
         prompts: Prompts | None
         if prompt is not None and message_id:
-            prompts, said = await _prompts_for_message(self.store, latest, run, prompt, message_id)
+            prompts, said = await _prompts_for_message(self.store, latest, told, prompt, message_id)
         else:
-            prompts, said = _prompts_for_answers(self.agent, latest, run, pending, answers)
+            prompts, said = _prompts_for_answers(self.agent, latest, told, pending, answers)
         results = run.results_for(shown)
         notes = {
             **said,
@@ -190,6 +197,8 @@ class ThreadTurns:
             notes["last_unnamed"] = replaced.last_unnamed
         if run.state is not None:
             notes["state"] = run.state
+        if told.state is not None:
+            notes["sees_state"] = run.state is not None if prompts else sees_state
         ours = {"caller_id": caller.id, "thread_id": self.thread.id, "ag_ui": notes}
         require_storable(caller.metadata or {}, ours)
         agent = with_client_tools(self.agent, tools)
@@ -258,14 +267,14 @@ def _prompts_for_answers(
     pending: Sequence[PendingCall],
     answers: Mapping[str, Answer],
 ) -> tuple[Prompts | None, Json]:
-    """The context, if it has changed since the thread paused, and what to note of it."""
+    """The context, if it has changed since the thread paused or failed, and what to note of it."""
     held = notes_of(latest).get("context") if latest else None
     tools = [x.current().tools.get(call.name) for x in team_of(agent).plans for call in pending]
     # A message would abandon a call that is still open, and take a turn past a final tool.
     is_in_the_way = any(call.id not in answers for call in pending) or any(
         tool and (tool.final or subagent_of(tool)) for tool in tools
     )
-    if not answers or is_in_the_way or (digest := _context_digest(run)) in (None, held):
+    if is_in_the_way or (digest := _context_digest(run)) in (None, held):
         return None, {"context": held}
     return Prompts(_context_of(run)), {"context": digest}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentloop import Agent, ConfigError, ToolContext, tool
+from agentloop import Agent, ConfigError, ModelError, ToolContext, tool
 from agentloop.asgi import Caller, shared_state
 from agentloop.testing import Call, ScriptedModel
 from tests.asgi.support import (
@@ -90,3 +90,31 @@ async def test_a_caller_may_bring_an_agent(tmp_path):
         assert [text_in(await post(client, say())) for _ in range(2)] == ["Theirs.", "Ours."]
     with pytest.raises(ConfigError, match=r"Caller\.agent"):
         Caller("ann", agent=ours.model)
+
+
+def states_in(request):
+    return [
+        x.text.splitlines()[-1] for x in request.messages if getattr(x, "source", 0) == "context"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("state", "added"), [({"n": 1}, []), ({"n": 2}, ['{"n":2}']), ({}, ["{}"])]
+)
+async def test_another_try_shows_the_model_a_state_that_changed(tmp_path, state, added):
+    """Tools get the new one, so the model must not act on the old."""
+    model = ScriptedModel(ModelError("No.", kind="auth"), "Done.")
+    async with serving(Agent(model), tmp_path) as client:
+        await post(client, say(state={"n": 1}))
+        assert text_in(await post(client, say(run="r2", state=state))) == "Done."
+    assert states_in(model.requests[-1]) == [f"State: {x}" for x in ('{"n":1}', *added)]
+
+
+async def test_the_model_is_told_once_that_the_state_was_emptied(tmp_path):
+    """An edit that drops those words says them again."""
+    model = ScriptedModel(lambda request: "Hello.")
+    async with serving(Agent(model), tmp_path, allow_edits=True) as client:
+        for n, (id, state) in enumerate([("a", {"n": 1}), ("b", {}), ("c", {}), ("b", {})]):
+            messages = [{"id": id, "role": "user", "content": f"Try {n}"}]
+            await post(client, say(run=f"r{n}", state=state) | {"messages": messages})
+    assert [states_in(x) for x in model.requests[1:]] == [['State: {"n":1}', "State: {}"]] * 3
