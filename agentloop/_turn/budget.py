@@ -24,6 +24,7 @@ from ..models._http_model import HTTPModel, provider_of
 from ..models._prices import Pricing, listed_pricing, own_pricing
 from ..models._protocol import Model
 
+_MESSAGES_READ = 32  # or a stored turn would cost more as its conversation grows
 _adding = threading.Lock()  # a child may be on another thread than its ancestors
 
 
@@ -49,10 +50,28 @@ class Budget:
         self.invalid_outputs = progress.invalid_outputs
         self._ancestors = ancestors
         self.asking_inside: dict[Budget, None] = {}  # the descendants with a request under way
+        self._asking: tuple[Request, Model, Pricing | None] | Usage | None = None
+        self._last_input = 0
 
     def usage_if_cut(self) -> Usage:
         """What a crash now would leave. No next owner would know of a descendant's request."""
-        return attrs.evolve(self.usage, is_estimate=True) if self.asking_inside else self.usage
+        with _adding:
+            usage, inside = self.usage, [*self.asking_inside]
+        return sum(filter(None, (each.request_if_cut() for each in inside)), usage)
+
+    def request_if_cut(self) -> Usage | None:
+        """The input of the request under way. A store asks at each step, so this is rough."""
+        if not isinstance(asking := self._asking, tuple):
+            return asking
+        request, model, pricing = asking
+        tokens = self._last_input or InputEstimator().estimate(
+            request.replace(messages=request.messages[-_MESSAGES_READ:])
+        )
+        usage = as_one_request(Usage(input_tokens=tokens, is_estimate=True), model.name, pricing)
+        with _adding:
+            if self._asking is asking:
+                self._asking = usage
+        return usage
 
     def has_step_left(self) -> bool:
         return self.steps - self.cut_steps < self.limits.max_steps
@@ -131,12 +150,14 @@ class Budget:
     def _estimator(self) -> InputEstimator:
         return InputEstimator()
 
-    def begin_request(self) -> None:
+    def begin_request(self, request: Request, model: Model, pricing: Pricing | None) -> None:
+        self._asking = request, model, pricing
         for budget in self._ancestors():
             budget.asking_inside[self] = None
 
     def spend(self, usage: Usage) -> None:
         with _adding:
+            self._asking, self._last_input = None, usage.input_tokens
             for budget in self._lineage():
                 budget.usage += usage
                 budget.asking_inside.pop(self, None)

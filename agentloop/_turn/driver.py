@@ -131,6 +131,7 @@ class Driver:
                 daemons=tuple(transcript.daemons),
                 void_ids=transcript.void_ids,
                 usage=budget.usage_if_cut(),
+                cut_request=budget.request_if_cut(),
             ),
             messages=messages,
             settled=transcript.settled,

@@ -196,7 +196,7 @@ class ModelCall:
         if self._early is not None:
             self._early.watch(reply, self._key_prefix)
             reply.on_flush = self._look
-        state.budget.begin_request()
+        state.budget.begin_request(request, model, pricing)
         try:
             await _respond(model, request, reply)
             message = reply.to_message(model.name, key_prefix=self._key_prefix)

@@ -37,6 +37,7 @@ class Progress:
         daemons: The ids of the background calls whose end calls for no further step.
         void_ids: The ids of calls that were shown but are not in the history. None is used again.
         can_undo: It is an edit that its guards have not passed, so the store keeps what it cut.
+        cut_request: An estimate for the request under way, in case the turn is given up.
     """
 
     step: int = 0
@@ -53,11 +54,14 @@ class Progress:
     void_ids: tuple[str, ...] = ()
     can_undo: bool = False
     usage: Usage = attrs.field(factory=Usage)
+    cut_request: Usage | None = None
 
     def usage_if_abandoned(self) -> Usage:
         """A request that was under way has cost something that nobody counted."""
         is_short = self.is_asking and not self.is_counted
-        return attrs.evolve(self.usage, is_estimate=True) if is_short else self.usage
+        return (
+            self.usage + (self.cut_request or Usage(is_estimate=True)) if is_short else self.usage
+        )
 
     def last_reply_in(self, messages: list[Message]) -> AssistantMessage | None:
         return last_whole_reply(messages) if self.has_replied else None

@@ -318,6 +318,7 @@ async def test_a_turn_given_up_in_mid_request_is_billed_as_an_estimate(url, is_d
             assert await (store.delete_conversation("c") if is_deleted else store.request_stop("t"))
         [record] = await store.read_usage()
     assert (record.turn_id, record.status, record.usage.is_estimate) == ("t", "stopped", True)
+    assert record.usage.requests == 1 and record.usage.input_tokens > 0
 
 
 async def test_deleting_many_goes_by_prefix_and_age_and_skips_the_live(url, monkeypatch):

@@ -85,7 +85,7 @@ async def test_the_desk_resumes_from_every_commit(url, database):
                 assert of_type(events, TurnFinished) == [events[-1]]
                 assert len(of_type(events, HandedOff)) == (record.number == 1)
                 assert desk.CARD not in "".join(map(dump_event, events))
-                usage = result.usage  # a sub-agent's cut request shows only as `is_estimate`
+                usage = result.usage  # a cut request is estimated
                 assert usage.requests - int(usage.cost) in (0, usage.is_estimate)
 
                 result = await approve_to_the_end(scheduler, agent, result)

@@ -358,3 +358,5 @@ async def test_a_sub_agents_request_that_a_crash_cut_is_not_billed_as_exact(
                 await scheduler.store.request_stop("t")
             [record] = await scheduler.store.read_usage()
         assert record.usage.is_estimate == is_estimate
+        assert record.usage.requests == 2 + is_resumed
+        assert (record.usage.input_tokens > record.usage.requests) == is_estimate
