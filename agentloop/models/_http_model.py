@@ -187,8 +187,8 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
         """A copy with these options changed. `api_key=` and `credentials=` replace each other.
 
         Raises:
-            ConfigError: `base_url` or `provider` changes, and a key, credentials, `extra_headers`
-                or a `client` with secrets of its own would follow. Or the key changes, and those
+            ConfigError: `base_url` or `provider` changes, and a key, credentials, `extra_body`,
+                `extra_headers` or a `client` with secrets would follow. Or the key changes, and the
                 last two hold one that could be used in its place. Give each again, or `None`.
         """
         if "credentials" in options:  # a tenant who has none must not get the environment's
@@ -203,6 +203,7 @@ class HTTPModel(NotesOwnRequests, abc.ABC):
                 "api_key": gains_variable if self.api_key is ... else self.api_key != "",
                 "credentials": getattr(self, "credentials", None) is not None,
                 "extra_headers": self.extra_headers,
+                "extra_body": self.extra_body,  # as with a hosted MCP server's token
                 "client": client and _has_secrets(client),
             }
         elif "api_key" in options:

@@ -155,6 +155,7 @@ URL = {"base_url": "http://127.0.0.1:1"}
         (OpenAIChat, "extra_headers", {"x-key": "ours"}, URL),
         (OpenAIChat, "client", httpx.AsyncClient(verify=False, headers={"x-key": "ours"}), URL),
         (OpenAIChat, "client", httpx.AsyncClient(verify=False, auth=("a", "ours")), URL),
+        (OpenAIChat, "extra_body", {"tools": [{"type": "mcp", "authorization": "ours"}]}, URL),
         (Bedrock, "credentials", CREDENTIALS, URL),
         (Vertex, "credentials", CREDENTIALS, URL),
     ],
