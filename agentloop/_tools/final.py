@@ -1,6 +1,7 @@
 """A final tool's result: the answer that it gives, and what a history needs to give it again."""
 
 import contextlib
+import datetime
 import enum
 import math
 import sys
@@ -113,7 +114,7 @@ def _lost(result: ToolResultMessage, why: str) -> _Failure:
             f"from text, and {why}.",
             code="output_lost",
             next_action="Return a value that reads back from its JSON unchanged: one with no "
-            "secret, no excluded field and no validator that converts.",
+            "secret, no ZoneInfo, no excluded field and no validator that converts.",
         )
     )
 
@@ -209,10 +210,16 @@ def _is_same(one: Any, other: Any) -> bool:
     are_alike = type(one) in (type(other), origin) or {type(one), type(other)} == {int, float}
     if not are_alike and not (isinstance(one, dict) and isinstance(other, dict)):
         return False
+    if isinstance(one, datetime.datetime) and _has_rules(one) != _has_rules(other):
+        return False  # JSON keeps a zone's offset, and not its rules
     ours, theirs = parts_of(one), parts_of(other)
     if ours is None or theirs is None:
         return (one == other) is True
     return ours.keys() == theirs.keys() and all(_is_same(ours[key], theirs[key]) for key in ours)
+
+
+def _has_rules(moment: datetime.datetime) -> bool:
+    return moment.tzinfo is not None and moment.tzinfo.utcoffset(None) is None
 
 
 def _is_altered(given: Any, converted: Any) -> bool:

@@ -2,7 +2,9 @@
 
 import enum
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Annotated, Generic, Literal, TypeVar
+from zoneinfo import ZoneInfo
 
 import attrs
 import pytest
@@ -63,6 +65,8 @@ REBUILT = [
     (list[Granted | Declined], [Declined("No."), Granted("Yes.")]),
     (Literal["sent", "held"], "sent"),
     (Fate, Fate.SENT),
+    (datetime, datetime(2027, 3, 27, tzinfo=UTC)),
+    (float, 1.0),
     (int | str, "123"),
     (int | str, 123),
     (str | None, "null"),
@@ -80,6 +84,7 @@ LOST = [
     (dict[str, SecretStr], {"key": SecretStr("hunter2")}),
     (SecretStr, SecretStr("hunter2")),
     (float | None, float("inf")),
+    (datetime, datetime(2027, 3, 27, tzinfo=ZoneInfo("Europe/Paris"))),
     (Granted | dict[str, str], {"note": "Yes."}),
 ]
 
