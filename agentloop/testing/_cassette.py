@@ -64,7 +64,7 @@ from ._cassette_file import (
     read_file,
     tape_for,
 )
-from ._cassette_keys import keys_of, request_without, without_keys
+from ._cassette_keys import keys_of, request_without, save_without_keys
 
 # Seconds to wait for a recorded stop or notice, beyond what the recording took.
 _MARGIN = 5
@@ -225,7 +225,7 @@ class Cassette:
             history_cache=reply.history_cache,
         )
         own.note_resend = reply.note_resend  # type: ignore[method-assign]
-        own.credentials = sent = self._tape.credentials
+        own.credentials = self._tape.credentials
 
         def finish(message: AssistantMessage | None, error: BaseException | None = None) -> None:
             self._tape.seconds += trio.current_time() - started
@@ -233,12 +233,10 @@ class Cassette:
             own.flush_nowait()
             plain = plain_message(message or AssistantMessage((), finish_reason="interrupted"))
             del plain["type"], plain["model"]
-            recording = Recording(self.name, plain_request(request), plain, relay.deltas)
+            recording = Recording(self.name, {}, plain, relay.deltas)
             recording.usage, recording.inside_calls = _plain_usage(own), enclosing_calls()
             recording.response_id, recording.response_model = own.response_id, own.response_model
             recording.deps, recording.options = deps, self._options
-            if recording.notices:
-                recording.heard_after = math.ceil(self._tape.seconds)
             relay.end(recording)
             if _lacks_credentials(self._model, error):
                 return  # or the next run, with the key set, would replay the complaint
@@ -249,7 +247,7 @@ class Cassette:
                     return  # a bug or Ctrl-C is nothing that the model said
                 recording.stopped_after = math.ceil(self._tape.seconds)
             # Not in a thread: a stopped reply must be saved too, and virtual time would jump.
-            self._tape.save(ticket, without_keys(recording, self._model, sent), self._facts)
+            save_without_keys(self._tape, ticket, request, recording, self._model, self._facts)
 
         try:
             with lone_errors():

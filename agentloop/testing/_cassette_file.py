@@ -16,7 +16,7 @@ import unicodedata
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -129,6 +129,8 @@ class Recording(_Stored):
         deps: A short digest of the turn's deps, which chooses among equal requests.
         heard_after: If the request has notices, the seconds that models had taken by then.
         options: Those of the model that shape a reply. `None` if they are not known.
+        number: Names a request with a long history, for a later one's `follows`.
+        follows: In the file, the request lacks its first messages, which are all of that one's.
     """
 
     model: str
@@ -145,6 +147,8 @@ class Recording(_Stored):
     deps: str | None = None
     heard_after: int | None = None
     options: dict[str, Any] | None = None
+    number: int | None = None
+    follows: int | None = None
 
     @property
     def notices(self) -> collections.Counter[str]:
@@ -169,6 +173,21 @@ class Contents(_Stored):
     exchanges: list[Recording]
 
 
+class SavedHistory(NamedTuple):
+    """A request's messages, so that the next request need only add to them.
+
+    Attributes:
+        keys: Those that were looked for. `begun` has how much of each the messages spell.
+    """
+
+    number: int | None = None
+    messages: tuple[Message, ...] = ()
+    plain: tuple[dict[str, Any], ...] = ()
+    keys: frozenset[str] = frozenset()
+    begun: dict[bool, dict[str, set[int]]] = {True: {}, False: {}}  # noqa: RUF012
+    has_hidden: bool = False
+
+
 def read_file(path: Path) -> Contents:
     try:
         document = json.loads(path.read_bytes())
@@ -180,8 +199,18 @@ def read_file(path: Path) -> Contents:
             problem = f"has format version {version}; this release reads {VERSION}."
             raise cassette_error(path, "newer_format", problem, "Upgrade agentloop.")
         contents = msgspec.convert(document, Contents)
+        histories: dict[int | None, list[Any]] = {}
         for recording in contents.exchanges:
             recording.read_reply()
+            messages = recording.request.get("messages", [])
+            if recording.follows is not None:
+                if recording.follows not in histories:
+                    raise ValueError(f"exchange number {recording.follows} is missing")
+                messages = recording.request["messages"] = [
+                    *histories[recording.follows],
+                    *messages,
+                ]
+            histories[recording.number] = messages
     except OSError as error:
         problem = f"cannot be read: {error.strerror}."
         raise cassette_error(path, "cassette_unreadable", problem, "Check the path.") from None
@@ -273,6 +302,7 @@ class Tape:
     Attributes:
         seconds: How long the recorded models have taken, in all.
         credentials: Those that they have sent, which a later request may still quote.
+        histories: The long ones that were saved last, by the `id` of their first message.
     """
 
     def __init__(self, path: Path, contents: Contents | None) -> None:
@@ -281,6 +311,7 @@ class Tape:
         self.is_used = False
         self.seconds = 0.0
         self.credentials: set[str] = set()
+        self.histories: dict[int, SavedHistory] = {}
         self._models: dict[str, ModelFacts] = {}
         self._tickets = itertools.count()
         self._saved: list[tuple[int, bytes]] = []  # in order of ticket

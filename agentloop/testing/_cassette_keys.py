@@ -1,7 +1,10 @@
 """Keeping keys out of a cassette, even those that a tool, a model or an error quotes."""
 
+import copy
 import itertools
 import json
+import math
+import operator
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,9 +13,21 @@ import msgspec
 
 from .._values.messages import AssistantMessage, ProviderPart, ReasoningPart, ToolCall
 from .._values.secrets import CREDENTIAL_VARIABLE, MARK, Secrets
+from .._wire.request import Request
 from ..models._http_model import HTTPModel
 from ..models._protocol import Model
-from ._cassette_file import Called, Delta, Hosted, Reasoned, Recording, digest_of
+from ._cassette_file import (
+    Called,
+    Delta,
+    Hosted,
+    ModelFacts,
+    Reasoned,
+    Recording,
+    SavedHistory,
+    Tape,
+    digest_of,
+    plain_request,
+)
 
 # A shorter key is taken for a placeholder, such as "none", which a reply may use as a word.
 _SHORTEST_KEY = 12
@@ -20,6 +35,7 @@ _SHORTEST_KEY = 12
 _TELLING_START = 4
 # This much of a key is hidden even if the rest never comes, as it may in a later reply.
 _TELLING_RUN = 12
+_SHORT_HISTORY = 20  # messages, up to which each request is kept whole, for whoever reads the file
 _Spans = set[tuple[int, int, int]]
 _Begun = dict[str, set[int]]  # by key, how much of it the messages so far may have spelled
 _LABELS = ("type", "id", "call_id", "name", "status", "origin", "finish_reason")
@@ -44,14 +60,48 @@ def _spellings(keys: Iterable[object], shortest: int = _SHORTEST_KEY) -> list[st
     ]
 
 
-def without_keys(recording: Recording, model: Model | None, sent: set[str]) -> Recording:
-    """`sent` has the credentials known only from a request, such as a key function's."""
+def save_without_keys(
+    tape: Tape,
+    ticket: int,
+    request: Request,
+    recording: Recording,
+    model: Model | None,
+    facts: ModelFacts,
+) -> None:
+    """Fill in the request. Of a long history that only grew, only what is new is read and kept."""
     # A copy, as a model in another thread may add to it.
-    keys = keys_of(model).add(*_spellings(sent.copy()))
+    keys = keys_of(model).add(*_spellings(tape.credentials.copy()))
+    messages, sought = request.messages, frozenset(keys)
+    base = tape.histories.get(id(messages[0])) if messages else None
+    if not (
+        base
+        and (base.number or 0) < ticket
+        and base.keys == sought
+        and len(base.messages) <= len(messages)
+        and all(map(operator.is_, base.messages, messages))
+    ):
+        base = SavedHistory()
+    recording.request = plain_request(request.replace(messages=messages[len(base.messages) :]))
+    plain = (*base.plain, *recording.request.get("messages", ()))
+    if any("source" in each for each in plain):
+        recording.heard_after = math.ceil(tape.seconds)
+    safe = _without_keys(recording, model, keys, begun := copy.deepcopy(base.begun))
+    if has_hidden := base.has_hidden or safe.request != recording.request:
+        safe.digest = digest_of(recording.request | ({"messages": plain} if plain else {}))
+    if is_long := len(messages) > _SHORT_HISTORY:
+        safe.number, safe.follows = ticket, base.number
+    tape.save(ticket, safe, facts)
+    if is_long:
+        saved = SavedHistory(ticket, messages, plain, sought, begun, has_hidden)
+        tape.histories[id(messages[0])] = saved
+
+
+def _without_keys(
+    recording: Recording, model: Model | None, keys: Secrets, begun: dict[bool, _Begun]
+) -> Recording:
     plain = msgspec.to_builtins(recording)
-    begun: dict[bool, _Begun] = {True: {}, False: {}}
     plain["request"] = request_without(plain["request"], keys, begun)
-    plain["reply"] = _hide_split(plain["reply"], keys, begun[True])
+    plain["reply"] = _hide_split(plain["reply"], keys, copy.deepcopy(begun[True]))
     plain["deltas"] = [
         _hide_split(x, keys) if isinstance(x, dict) and "arguments" in x else x
         for x in plain.get("deltas", ())
@@ -61,8 +111,6 @@ def without_keys(recording: Recording, model: Model | None, sent: set[str]) -> R
     if (error := safe.error) is not None:
         texts = [error.message, error.next_action, error.details]
         error.message, error.next_action, error.details = keys_of(model, shortest=1).hide(texts)
-    if safe.request != recording.request:
-        safe.digest = digest_of(recording.request)
     pieces = [x if isinstance(x, str) else getattr(x, "text", "") for x in recording.deltas]
     streamed = "".join(pieces)
     is_streamed = keys.hide(streamed) != streamed or _hide_split(pieces, keys) != pieces

@@ -573,3 +573,27 @@ async def test_a_reply_is_only_for_the_options_it_was_made_with(tmp_path, option
     with pytest.raises(CassetteError, match=rf"options\.{next(iter(option))}"):
         await Agent(Cassette(path, OpenAIChat("m", base_url=server.base_url))).run("go")
     assert "private" not in path.read_text()
+
+
+async def test_a_long_turns_file_grows_with_its_steps(tmp_path, monkeypatch):
+    """A key stays hidden, and the turn replays, though later requests only point to its place."""
+    monkeypatch.setenv("SHOP_API_KEY", key := "sk-0123456789abcdef0123")
+
+    async def look(n: int) -> str:
+        return {3: key, 25: key[:10], 26: key[10:]}.get(n, "word " * 200)
+
+    sizes = []
+    for steps in 30, 60:
+        path, results = tmp_path / f"{steps}.json", []
+        model = ScriptedModel(*(Call("look", {"n": n}) for n in range(steps)), "Done.")
+        for _ in "record", "replay":
+            agent = Agent(Cassette(path, model), tools=[look], limits=Limits(max_steps=999))
+            results.append(await agent.run("Go."))
+        assert [len(x.messages) for x in results] == [2 * steps + 2] * 2
+        text = path.read_text()
+        assert key[10:] not in text
+        sizes.append(len(text))
+    assert sizes[1] < 2.1 * sizes[0]
+    path.write_text(text.replace('"follows": 50', '"follows": 5000'))
+    with pytest.raises(CassetteError, match="damaged"):
+        Cassette(path)
