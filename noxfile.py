@@ -95,7 +95,7 @@ def coverage(session: nox.Session) -> None:
     scratch = Path(session.virtualenv.location)
     session.env["COVERAGE_FILE"] = str(scratch / ".coverage")
     paths = ["turn", "tools", "scheduler", "agents", "promises", "hooks", "store", "otel"]
-    paths += ["background", "code"]
+    paths += ["background", "code", "hosts/test_children_on_threads.py"]
     paths += ["hosts/test_asyncio_tools.py", "hosts/test_errors.py", "hosts/test_sync_callers.py"]
     # Before Python 3.13, a traced frame keeps a copy of its variables, which these two would see.
     untraceable = "freed_without_the_cycle_collector or the_store_forgets_a_turn"
