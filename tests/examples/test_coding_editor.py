@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import select
 import sys
 
 import acp
@@ -12,7 +11,7 @@ import trio
 from agentloop.testing import Call, open_model_server
 from examples import coding_agent
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs pidfd")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 class Editor:
@@ -49,11 +48,11 @@ async def test_approvals_and_a_stop(tmp_path):
             id = (await agent.new_session(**place)).session_id
             turn = asyncio.create_task(agent.prompt(session_id=id, prompt=go))
             await editor.is_waiting.wait()
-            ended = os.pidfd_open(int((tmp_path / "pid").read_text()))
+            process = "/proc/" + (tmp_path / "pid").read_text().strip()
+            assert os.access(process, os.F_OK)
             await agent.cancel(session_id=id)
             assert (await turn).stop_reason == "cancelled"
-            assert select.select([ended], [], [], 0)[0]
-            os.close(ended)
+            assert not os.access(process, os.F_OK)
 
     async with open_model_server(*script) as server:
         await trio.to_thread.run_sync(asyncio.run, asyncio.wait_for(drive(server.base_url), 120))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
@@ -13,9 +14,9 @@ import trio
 from agentloop import ModelError
 from agentloop.testing import Call, open_model_server
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs setsid and pidfd")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs setsid")
 QUESTION, PROMPT = "what to do instead:", "you> "
-SERVER = Call("run_server", {"command": "sleep 600 & echo $! > pid; echo up; wait", "ready": "up"})
+SERVER = Call("run_server", {"command": "exec 3> alive; sleep 600 & echo up; wait", "ready": "up"})
 HANG = Call("run_shell", {"command": "echo once >> runs; echo > began; sleep 600"})
 
 
@@ -60,11 +61,14 @@ def open_screen(command, tmp_path):
 async def start_both(screen, folder):
     """Start SERVER and HANG, and give what becomes readable when the server's child has ended."""
     os.mkfifo(folder / "began")
+    os.mkfifo(folder / "alive")
+    ended = os.open(folder / "alive", os.O_RDONLY | os.O_NONBLOCK)
     await screen.answer(PROMPT, "Serve it\n")
     await screen.answer(QUESTION, "y\n")
     await screen.answer(QUESTION, "y\n")
     await trio.run_process(["cat", folder / "began"], stdout=subprocess.DEVNULL)
-    return open(os.pidfd_open(int((folder / "pid").read_text())), "rb")  # noqa: ASYNC230
+    assert not select.select([ended], [], [], 0)[0]
+    return open(ended, "rb")  # noqa: ASYNC230
 
 
 async def test_always_covers_one_command_exactly(open_screen, tmp_path):
