@@ -56,15 +56,11 @@ from ._cassette_file import (
     Recording,
     Remarked,
     cassette_error,
-    digest_of,
-    mark_of,
-    notices_in,
-    plain_message,
-    plain_request,
     read_file,
     tape_for,
 )
 from ._cassette_keys import keys_of, request_without, save_without_keys
+from ._cassette_matching import digest_of, mark_of, notices_in, plain_message, plain_request
 
 # Seconds to wait for a recorded stop or notice, beyond what the recording took.
 _MARGIN = 5

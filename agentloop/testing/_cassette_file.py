@@ -1,4 +1,4 @@
-"""A cassette's file: its JSON, what it keeps of a request, and the tape that plays or fills it.
+"""A cassette's file: its JSON, and the tape that plays or fills it.
 
 Its field names are a released format. Add to them; never rename or remove one.
 """
@@ -6,37 +6,26 @@ Its field names are a released format. Add to them; never rename or remove one.
 import bisect
 import collections
 import contextlib
-import difflib
-import hashlib
 import itertools
 import json
 import os
 import threading
-import unicodedata
 import weakref
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from .._values.errors import AgentloopError, HistoryError, ModelErrorKind
-from .._values.json import dumps
 from .._values.messages import AssistantMessage, Message
-from .._values.notices import is_notice
-from .._values.serial import dump_messages, load_messages
+from .._values.serial import load_messages
 from .._values.usage import Usage
-from .._wire.request import Request
 from ..models._prices import Price
 from ..models._retry import Retry
+from ._cassette_matching import compare_with_nearest, course_of, digest_of, has_calls, notices_in
 
 VERSION = 1
 RECORD_AGAIN = 'To record it again, delete the file or pass mode="record".'
-# No model is sent these, and some are new in every run.
-_BOOKKEEPING = ("idempotency_key", "approval", "subagent_history", "client_id", "source")
-_ABOUT_A_REPLY = ("model", "origin", "finish_reason", "hosted_calls")
-_MAX_SHOWN = 6
-_EXCERPT = 200
 _WIDTH = 100
 _END = b"\n  ]\n}\n"
 _SMALL_BYTES = 256 * 2**10  # replacing the whole file costs little up to here
@@ -156,7 +145,7 @@ class Recording(_Stored):
 
     def suits(self, heard: collections.Counter[str]) -> bool:
         """A reply with no calls would pass for the answer, so it must have heard them all."""
-        return _has_calls(self.reply) or heard <= self.notices
+        return has_calls(self.reply) or heard <= self.notices
 
     def has_options(self, options: dict[str, Any] | None) -> bool:
         return options is None or self.options in (None, options)
@@ -324,7 +313,7 @@ class Tape:
         self._courses = collections.defaultdict[tuple[str, str], list[int]](list)
         if contents and any(each.heard_after is not None for each in contents.exchanges):
             for place, each in enumerate(contents.exchanges):
-                self._courses[each.model, _course_of(each.request)].append(place)
+                self._courses[each.model, course_of(each.request)].append(place)
 
     def next_ticket(self) -> int:
         """A request's rank in the file. Replay goes by who asks first, not by whose reply ends."""
@@ -373,7 +362,7 @@ class Tape:
         places = [x for x in self._places_of(model, options, request) if x not in played]
         if not places and self._courses:
             heard = notices_in(request)
-            alike = self._courses.get((model, _course_of(request)), ())
+            alike = self._courses.get((model, course_of(request)), ())
             places = [place for place in alike if exchanges[place].suits(heard)]
             places = [place for place in places if exchanges[place].has_options(options)]
 
@@ -413,117 +402,9 @@ class Tape:
                 {**x.request, "options": options if x.has_options(options) else x.options}
                 for x in own
             )
-            differences = _compare_with_nearest({**request, "options": options}, recorded)
+            differences = compare_with_nearest({**request, "options": options}, recorded)
             problem = f"has no reply to this request. The nearest differs in:\n{differences}"
         else:
             problem = f"has no replies of model {model!r}, only of {list(self.contents.models)}."
             remedy += " Make all of a file's cassettes before using any."
         return cassette_error(self.path, CassetteError.code, problem, remedy)
-
-
-def plain_message(message: Message) -> dict[str, Any]:
-    plain: dict[str, Any] = json.loads(dump_messages([message]))["messages"][0]
-    for fields in (plain, *plain["content"]):
-        for name in _BOOKKEEPING:
-            fields.pop(name, None)
-    if is_notice(message):
-        plain["source"] = "notice"
-    for part, fields in zip(message.content, plain["content"], strict=True):
-        if data := getattr(part, "data", None):
-            fields["data"] = f"{len(data)} bytes, sha256 {hashlib.sha256(data).hexdigest()}"
-    return plain
-
-
-def plain_request(request: Request) -> dict[str, Any]:
-    messages = [
-        {name: value for name, value in plain.items() if name not in _ABOUT_A_REPLY}
-        for plain in map(plain_message, request.messages)
-    ]
-    for message in messages:
-        for part in message["content"]:
-            part.pop("citations", None)  # no model is sent these
-    fields = {
-        "instructions": request.instructions,
-        "tools": {
-            tool.name: {"description": tool.description, "schema": tool.schema}
-            for tool in request.tools
-        },
-        "web_search": request.web_search,
-        "tool_choice": request.tool_choice,
-        "output_schema": request.output_schema,
-        "messages": messages,
-    }
-    return {name: value for name, value in json.loads(dumps(fields)).items() if value}
-
-
-def digest_of(request: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
-
-
-def notices_in(request: dict[str, Any]) -> collections.Counter[str]:
-    return collections.Counter(digest_of(x) for x in request.get("messages", ()) if "source" in x)
-
-
-def _has_calls(message: dict[str, Any]) -> bool:
-    return any(part.get("type") == "tool_call" for part in message.get("content", ()))
-
-
-def _course_of(request: dict[str, Any]) -> str:
-    """A digest without the notices, or the replies that only waited for one."""
-    kept: list[dict[str, Any]] = []
-    for message in request.get("messages", ()):
-        if "source" not in message:
-            kept.append(message)
-        elif kept and kept[-1].get("type") == "assistant" and not _has_calls(kept[-1]):
-            kept.pop()
-    return digest_of({**request, "messages": kept})
-
-
-def mark_of(deps: object) -> str | None:
-    """A digest of the plain data in `deps`, too short to give away a secret among it."""
-
-    def plain(value: object) -> object:
-        fields = getattr(value, "__dict__", {})
-        return {name: x for name, x in fields.items() if isinstance(x, str | int)}
-
-    try:
-        data = msgspec.json.encode(deps, enc_hook=plain, order="deterministic")
-    except (TypeError, ValueError, RecursionError):
-        return None
-    return hashlib.sha256(data).hexdigest()[:6]
-
-
-def _compare_with_nearest(request: dict[str, Any], recorded: Iterable[dict[str, Any]]) -> str:
-    def distance(differences: list[tuple[str, str, str]]) -> float:
-        pairs = (difflib.SequenceMatcher(None, old, new) for _, old, new in differences)
-        return sum(2 - pair.quick_ratio() for pair in pairs)
-
-    nearest = min((list(_differences(each, request, "")) for each in recorded), key=distance)
-    lines = [
-        f"  {place.lstrip('.')}\n    recorded: {old}\n    now:      {new}\n"
-        for place, old, new in nearest[:_MAX_SHOWN]
-    ]
-    if not nearest:
-        return "  a key, which the file does not hold\n"
-    more = len(nearest) - _MAX_SHOWN
-    return "".join(lines) + (f"  and {more} more\n" if more > 0 else "")
-
-
-def _differences(old: Any, new: Any, place: str) -> Iterator[tuple[str, str, str]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from _differences(old.get(name, ...), new.get(name, ...), f"{place}.{name}")
-    elif isinstance(old, list) and isinstance(new, list):
-        for index, (one, other) in enumerate(itertools.zip_longest(old, new, fillvalue=...)):
-            yield from _differences(one, other, f"{place}[{index}]")
-    elif old != new or type(old) is not type(new):
-        texts = ["nothing" if x is ... else json.dumps(x, ensure_ascii=False) for x in (old, new)]
-        if len({unicodedata.normalize("NFKC", text) for text in texts}) == 1:
-            texts = [json.dumps(old), json.dumps(new)]  # they look alike, so show their escapes
-        start = max(0, len(os.path.commonprefix(texts)) - _EXCERPT // 2)  # noqa: RUF071
-        yield place, _excerpt(texts[0], start), _excerpt(texts[1], start)
-
-
-def _excerpt(text: str, start: int) -> str:
-    end = start + _EXCERPT
-    return ("..." if start else "") + text[start:end] + ("..." if text[end:] else "")

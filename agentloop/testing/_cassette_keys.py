@@ -25,9 +25,8 @@ from ._cassette_file import (
     Recording,
     SavedHistory,
     Tape,
-    digest_of,
-    plain_request,
 )
+from ._cassette_matching import digest_of, plain_request
 
 # A shorter key is taken for a placeholder, such as "none", which a reply may use as a word.
 _SHORTEST_KEY = 12
