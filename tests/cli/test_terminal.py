@@ -90,6 +90,7 @@ class Terminal:
     async def start_work(self):
         await self.type("work\r")
         await self.wait_until(lambda: {"working", "  work {}"} == set(self.rows[-2:]))
+        await self.wait_until(lambda: self._screen.cursor.x == 0)  # or an echo joins that row
 
     async def exit_code(self):
         async def drain():  # macOS keeps a process until its output has been read
